@@ -1,4 +1,4 @@
-"""Compiles the drafter as the package is built, with the compiler that pip installs for the purpose."""
+"""Compiles the C++ parts as the package is built, with the compiler that pip installs for the purpose."""
 
 import runpy
 import subprocess
@@ -10,26 +10,35 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-_NATIVE = "runtime/treespec/drafters/native"
-# Without contraction, its arithmetic is that of its Python twin.
+# Each main source, and what serves if it cannot be compiled.
+SOURCES = {
+    "runtime/treespec/drafters/native/auto.cpp": "its slower Python twin",
+    "plugins_cpu/treespec_cpu/source/operators.cpp": "ONNX Runtime's slower operators",
+}
+# Contraction would part the drafter from its Python twin, and a row's arithmetic in one tile from that in another.
 FLAGS = ["-x", "c++", "-std=c++17", "-O2", "-ffp-contract=off", "-mcpu=baseline", "-fno-exceptions", "-fno-rtti"]
 FLAGS += ["-nostdlib++", "-shared", "-fPIC", "-fvisibility=hidden", "-s"]
 
 
 class NativeBuild(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        folder = Path(self.root, _NATIVE)
-        library: Path = runpy.run_path(str(folder / "library.py"))["library_path"]()
-        for outdated in set(folder.glob("auto-*")) - {library}:
-            outdated.unlink()
-        if not library.exists():
-            with tempfile.TemporaryDirectory(dir=folder) as work:
-                built = Path(work, library.name)
-                command = [sys.executable, "-m", "ziglang", "cc", *FLAGS, str(folder / "auto.cpp"), "-o", str(built)]
-                if subprocess.run(command).returncode:
-                    self.app.display_warning("The drafter could not be compiled, so its slower Python twin will serve.")
-                    return
-                built.replace(library)
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data.update(pure_python=False, tag=f"py3-none-{platform}")
-        build_data["artifacts"].append(f"/{_NATIVE}/{library.name}")
+        library_path = runpy.run_path(str(Path(self.root, "plugins_cpu/treespec_cpu/library.py")))["library_path"]
+        for name, fallback in SOURCES.items():
+            library = library_path(main := Path(self.root, name))
+            for outdated in set(main.parent.glob(f"{main.stem}-*")) - {library}:
+                outdated.unlink()
+            if library.exists() or _compile(main, library):
+                platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+                build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+                build_data["artifacts"].append(f"/{library.relative_to(self.root).as_posix()}")
+            else:
+                self.app.display_warning(f"{name} could not be compiled, so {fallback} will serve.")
+
+
+def _compile(main: Path, library: Path) -> bool:
+    with tempfile.TemporaryDirectory(dir=main.parent) as work:
+        built = Path(work, library.name)
+        if subprocess.run([sys.executable, "-m", "ziglang", "cc", *FLAGS, str(main), "-o", str(built)]).returncode:
+            return False
+        built.replace(library)
+    return True

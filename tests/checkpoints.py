@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from byte_text import BOS, EOS, TEMPLATE, byte_tokenizer
 from treespec.backends import Rows
 from treespec.backends.cpu import CpuBackend
 from treespec.device import default_threads
@@ -17,34 +17,18 @@ from treespec_export.pipeline import export
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
-BOS, EOS = 256, 257
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
-)
-
-
-def byte_tokenizer():
-    """One token for each byte, then <s> and </s>."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    return tokenizer
-
 
 def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", **changes):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 258}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
     config = transformers.AutoConfig.for_model(
-        family, **{**sizes, **heads, "bos_token_id": BOS, "eos_token_id": EOS, **changes}
+        family, **{**sizes, **heads, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, **changes}
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # the usual start, with zero biases and equal norms, would hide miswiring
         for name, parameter in model.named_parameters():
-            parameter.normal_(1 if "norm" in name else 0, 0.15)
+            parameter.normal_(1 if "norm" in name and "gemma" not in family else 0, 0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}

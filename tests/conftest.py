@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -17,6 +18,10 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and sys.platform == "linux"
     cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
     os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % len(cores) :: workers])
     os.environ["OMP_NUM_THREADS"] = "1"
+
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 with suppress(ImportError):
     from hypothesis import HealthCheck, settings
@@ -72,6 +77,29 @@ def _storyteller(story_bundle):
 def storyteller(_storyteller):
     _storyteller.reset()
     return _storyteller
+
+
+@pytest.fixture(scope="session")
+def drafted_story(tmp_path_factory):
+    """Call it with a drafter's name for the storyteller's bundle in fp32. Tests must not change it."""
+    from treespec_export.pipeline import export
+
+    @cache
+    def bundle(name, backend="cpu"):
+        drafter = DATA / "storyteller" if name == "itself" else DATA / "drafters" / name
+        settings = {"drafter": drafter, "precision": "fp32", "backends": [backend]}
+        return export(DATA / "storyteller", tmp_path_factory.mktemp(name) / "bundle", **settings)[0]
+
+    return bundle
+
+
+@pytest.fixture(scope="session")
+def sorter_bundle(tmp_path_factory):
+    """The large diffusion model in fp32, with the small one as its drafter. Tests must not change it."""
+    from treespec_export.pipeline import export
+
+    settings = {"drafter": DATA / "sorters/small", "precision": "fp32", "backends": ["cpu"]}
+    return export(DATA / "sorters/large", tmp_path_factory.mktemp("sorter") / "bundle", **settings)[0].folder
 
 
 @cache

@@ -3,10 +3,12 @@
 import numpy as np
 import onnxruntime
 
-from checkpoints import make_checkpoint
-from treespec.bundle import Embedding, graph_file
+from checkpoints import edit_tensors, make_checkpoint
+from treespec.bundle import graph_file
+from treespec.embedding import Embedding
 from treespec.gpu.builder import sized_graph
 
+GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 40, "sliding_window": 12}
 FAMILIES = {
     "llama": {"tie_word_embeddings": True, "num_key_value_heads": 4},
     "mistral": {"sliding_window": 12},
@@ -16,6 +18,10 @@ FAMILIES = {
         "vocab_size": 272,
         "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0},
     },
+    "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 12},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "smollm3": {"no_rope_layers": [1, 0]},
 }
 PRECISIONS = ("int4", "int8", "fp16", "fp32")
 
@@ -55,3 +61,12 @@ def logits_on_cpu(bundle, backend, ids, chunks=(7, 1, 20), slots=96):
         cache = {name: outputs[name.replace("past_", "present_")] for name in cache}
         logits += list(outputs["logits"][0])
     return np.array(logits)
+
+
+def scaled_checkpoint(folder, **factors):
+    def scale(tensors):
+        for name, factor in factors.items():
+            tensors[f"model.layers.0.{name.replace('__', '.')}.weight"] *= factor
+
+    edit_tensors(wide_checkpoint(folder, "mistral"), scale)
+    return folder

@@ -1,10 +1,11 @@
 """Test doubles: a model whose logits a test dictates, and drafters that are right as often as a test wants."""
 
 import random
+from functools import cache
 
 import numpy as np
 
-from checkpoints import EOS, TEMPLATE, byte_tokenizer
+from byte_text import EOS, TEMPLATE, byte_tokenizer
 from treespec.backends import TOP_LOGITS
 from treespec.backends.dense import DenseScores
 from treespec.budget import WholeDraft
@@ -76,7 +77,7 @@ class ScriptedBackend:
 
 
 def peak(token, vocabulary=258):
-    return np.eye(vocabulary)[token] * 30
+    return (np.arange(vocabulary) == token) * 30.0
 
 
 def babble(vocabulary=258):
@@ -144,3 +145,19 @@ def scripted_model(script, drafter=None, context=512, tokenizer=None, template=T
             NoDrafter() if rule == "off" else drafter, WholeDraft(), 127
         )
     return model
+
+
+def reciting_model(answer, **settings):
+    """A scripted model that replies with `answer(the prompt's text)`."""
+    tokenizer = byte_tokenizer()
+    cue = "".join(map(chr, tokenizer.encode("[assistant]").ids))
+
+    @cache
+    def reply_to(prompt):
+        return [*tokenizer.encode(answer(tokenizer.decode(list(map(ord, prompt))))).ids, EOS]
+
+    def script(text):
+        prompt, found, written = "".join(map(chr, text)).rpartition(cue)
+        return peak(reply_to(prompt)[len(written)] if found and len(written) < len(reply_to(prompt)) else EOS)
+
+    return scripted_model(script, **settings)

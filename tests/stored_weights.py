@@ -38,8 +38,9 @@ def stored_tensor(bundle, name):
 def model_with_stored_weights(folder, bundle):
     model = reference_model(folder)
     parameters = model.state_dict()
-    for tensor in plan_tensors(read_architecture(folder), Checkpoint(folder)):
-        parts = torch.tensor(stored_tensor(bundle, tensor.name)).split([shape[0] for shape in tensor.sources.values()])
-        for source, part in zip(tensor.sources, parts, strict=True):
-            parameters[source].copy_(part)
+    for tensor in plan_tensors(read_architecture(folder), Checkpoint(folder), bundle.manifest.precision):
+        spans = [tensor.rows or range(shape[0]) for shape in tensor.sources.values()]
+        parts = torch.tensor(stored_tensor(bundle, tensor.name)).split(list(map(len, spans)))
+        for source, span, part in zip(tensor.sources, spans, parts, strict=True):
+            parameters[source][span.start : span.stop] = part - tensor.offset
     return model

@@ -4,7 +4,28 @@ import sys
 from pathlib import Path
 
 
-def test_the_host_time_benchmark_replays_what_it_recorded(story_bundle):
-    script = Path(__file__).parents[1] / "benchmarks" / "host_time.py"
-    command = [sys.executable, script, story_bundle, "--context", "60", "--max-tokens", "8", "--repeats", "2"]
-    assert len(re.findall(r"\d ms a round", subprocess.check_output(command, text=True))) == 3
+def output_of(script, *arguments):
+    command = [sys.executable, Path(__file__).parents[1] / "benchmarks" / script, *map(str, arguments)]
+    return subprocess.check_output(command, text=True)
+
+
+def test_the_host_time_benchmark_replays_what_it_recorded(data):
+    output = output_of(
+        "host_time.py", data / "storyteller", "--domino", "--context=60", "--max-tokens=8", "--repeats=2"
+    )
+    assert len(re.findall(r"\d ms a round", output)) == 3
+
+
+def test_the_drafting_benchmark_counts_the_rounds_that_the_authors_do(drafted_story, data):
+    output = output_of("drafting.py", "rules", drafted_story("dflash").folder, "--prompts", data / "storyteller.jsonl")
+    assert "chain 4.66, ddtree 5.62" in output
+
+
+def test_the_diffusion_benchmark_gets_the_same_ids_without_a_cache(sorter_bundle, data):
+    options = ["--prompts", data / "sorters/questions.jsonl", "--block-length=8", "--max-tokens=24"]
+    assert "same ids for 50 of 50" in output_of("diffusion.py", "cache", sorter_bundle, *options)
+
+
+def test_a_crowd_with_bad_and_dropped_requests_gets_what_each_would_alone(story_bundle):
+    output = output_of("endurance.py", story_bundle, "--requests=100", "--turns=25")
+    assert re.search(r"'dropped': \d+.*\n  0 answers differ", output)

@@ -52,6 +52,9 @@ def test_a_bundle_needs_neither_its_checkpoint_nor_its_place(data, tmp_path, sto
 
 def test_what_format_version_1_stored_still_opens(data, stories):
     assert_tells_stories(data / "format-1" / "bundle", stories)
+    with treespec.load(data / "format-1" / "drafted-bundle") as model:
+        reply = model.generate(stories[0]["prompt"], tree="dartree", max_tokens=10)
+    assert (reply.token_ids, reply.accepted) == (stories[0]["greedy_ids"][:10], [9])
     profile = Profile.read(data / "format-1" / "profile.json")
     assert profile.seconds(0)[0] == pytest.approx(profile.milliseconds[0][0] / 1000)
 
@@ -132,7 +135,7 @@ def test_a_folder_that_appears_during_the_export_is_not_overwritten(data, tmp_pa
 
 
 def test_an_empty_folder_is_used(data, tmp_path):
-    assert names(export(data / "storyteller", tmp_path)[0].folder) == FILES
+    assert names(export(data / "storyteller", tmp_path)[0].folder) == sorted([*FILES, "native.onnx"])
 
 
 def test_a_bundle_is_replaced_and_a_users_files_in_it_are_kept(bundle, data):

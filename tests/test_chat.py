@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import treespec
-from checkpoints import EOS, byte_tokenizer, quick_export
+from byte_text import EOS, byte_tokenizer
+from checkpoints import quick_export
 from scripted import babble, peak, scripted_model
 from treespec import ContextOverflowError
 
@@ -78,7 +79,7 @@ def test_a_full_context_drops_whole_old_turns_keeps_the_system_text_and_says_so(
         "ok",
     ]
     assert chat.dropped_turns == 8
-    assert "oldest turn was dropped" in caplog.text
+    assert "oldest 2 turns were dropped" in caplog.text
 
     before = list(chat.messages)
     with pytest.raises(ContextOverflowError, match=r"has 2\d\d tokens.*context of 128"):

@@ -1,11 +1,9 @@
 import json
 import os
 import re
-import select
 import signal
 import subprocess
 import sys
-import time
 from dataclasses import replace
 
 import pytest
@@ -18,7 +16,7 @@ from treespec.bundle import Bundle
 from treespec.cli import terminal
 from treespec.latency import Profile
 from treespec.progress import no_progress
-from treespec_export import pipeline
+from treespec_export import pipeline, sources
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX terminals or signals")
 ENDLESS = ["--temperature", "100", "--top-k", "30", "--seed", "1", "--tree", "off"]
@@ -37,6 +35,7 @@ def test_run_json_has_the_documented_fields(story_bundle, stories):
     reply = json.loads(succeeded(run_treespec("run", story_bundle, stories[0]["prompt"], *arguments)))
     assert " ".join(reply) == (
         "text token_ids finish_reason prompt_tokens cached_tokens accepted tree_sizes prefill_s decode_s backend"
+        " thinking answer"
     )
     assert (reply["text"], reply["finish_reason"]) == (text_of(stories[0]).partition(" green")[0], "stop")
     assert max(reply["tree_sizes"]) == 8
@@ -72,7 +71,7 @@ def test_a_file_follows_the_prompt(story_bundle, storyteller, tmp_path):
 
 def test_output_is_utf8_whatever_the_locale(story_bundle, storyteller):
     options = {"temperature": 100, "seed": 1, "max_tokens": 60}
-    expected = storyteller.generate("Hi", **options).text
+    expected = terminal.printable(storyteller.generate("Hi", **options).text)
     assert not expected.isascii()
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     assert (
@@ -106,54 +105,11 @@ def test_closed_standard_streams_do_no_harm(story_bundle, descriptor, arguments)
     succeeded(run_treespec(arguments[0], story_bundle, *arguments[1:], preexec_fn=lambda: os.close(descriptor)))
 
 
-def test_a_terminal_gets_no_control_characters(capsys, monkeypatch):
+def test_control_characters_are_never_written(capsys):
     hostile = "a\x1b]0;title\x07\x9b2J\rb\tc\n[red]"
     terminal.write(hostile)
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    terminal.write(hostile)
     terminal.say(hostile)
-    assert capsys.readouterr() == (hostile + "a]0;title2Jb\tc\n[red]", "a]0;title2Jb\tc\n[red]\n")
-
-
-def test_chat_from_a_pipe_goes_on_after_a_refused_turn(story_bundle, stories):
-    lines = [stories[0]["prompt"], "", "/clear", "x " * 600, stories[1]["prompt"], "/exit", "never read"]
-    result = run_treespec("chat", story_bundle, stdin="\r\n".join(lines).encode("utf-8-sig"))
-    assert result.stdout.splitlines() == [text_of(stories[0]), text_of(stories[1])]
-    assert (result.returncode, result.stderr.count("Error: The prompt has")) == (1, 1)
-
-
-def test_chat_says_when_it_drops_turns(story_bundle, stories):
-    lines = "\n".join(story["prompt"] for story in stories)
-    result = run_treespec("chat", story_bundle, "--context", 128, "--max-tokens", 20, stdin=lines.encode())
-    assert succeeded(result).count("\n") >= 6
-    assert "oldest turn was dropped" in result.stderr
-
-
-@posix_only
-def test_chat_in_a_terminal(story_bundle, stories):
-    controller, device = os.openpty()
-    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-    streams = dict.fromkeys(["stdin", "stdout", "stderr"], device)
-    with subprocess.Popen([sys.executable, "-m", "treespec", "chat", story_bundle], env=environment, **streams) as chat:
-
-        def read_until(pattern):
-            screen, deadline = b"", time.monotonic() + 60
-            while not re.search(pattern, screen, re.DOTALL):
-                assert time.monotonic() < deadline, screen
-                if select.select([controller], [], [], 0.1)[0]:
-                    screen += os.read(controller, 4096)
-            return screen.decode()
-
-        try:
-            read_until(b">>>")
-            os.write(controller, stories[0]["prompt"].encode() + b"\r")
-            assert text_of(stories[0]) in read_until(b"tokens/s.*>>>")
-            os.write(controller, b"\x04")
-            assert chat.wait(60) == 0
-        finally:
-            chat.kill()
-            os.close(controller)
-            os.close(device)
+    assert capsys.readouterr() == ("a]0;title2Jb\tc\n[red]", "a]0;title2Jb\tc\n[red]\n")
 
 
 @posix_only
@@ -198,6 +154,17 @@ def test_bench_compares_plain_decoding_the_best_chain_and_trees(story_bundle, st
     assert figures["auto:7"]["tokens_per_round"] == figures["auto"]["tokens_per_round"] > 1.2
 
 
+def test_bench_compares_all_rules_of_a_drafter_and_draws_speed_against_budget(drafted_story, data):
+    arguments = ["bench", drafted_story("domino").folder, "--prompts", data / "storyteller.jsonl", "--max-tokens", 12]
+    table = succeeded(run_treespec(*arguments)).splitlines()
+    assert table[0].split() == ["group", "off", "chain", "ddtree", "bastion", "dominotree", "dartree", "goose", "auto"]
+    assert table[2].split()[2:] == ["6/6"] * 8
+    sweep = succeeded(run_treespec(*arguments, "--tree", "chain", "--tree", "auto", "--budgets", "7, 1"))
+    assert re.match(r"budget +off +chain +auto\n1 .* 1\.\d\d\n7 .* [3-9]\.\d\d\n", sweep)
+    assert re.search(r"\|.*o.*speed \+-+\n +budget +1 +7 *\nRules: o auto  x chain", sweep, re.S)
+    assert_one_error(run_treespec(*arguments, "--budgets", "3,many"), "budget", "many")
+
+
 def test_bench_takes_turns_and_averages_geometrically():
     prompts, order = [BenchPrompt("g", text, 1) for text in "abc"], []
     runs = {
@@ -231,8 +198,8 @@ def test_verification_tells_the_precisions_apart(data, tmp_path):
 
 
 def test_a_bundle_that_fails_verification_is_not_written(data, tmp_path, monkeypatch):
-    misread = replace(pipeline.read_architecture(data / "storyteller"), norm_epsilon=0.01)
-    monkeypatch.setattr(pipeline, "read_architecture", lambda folder: misread)
+    misread = replace(sources.read_architecture(data / "storyteller"), norm_epsilon=0.01)
+    monkeypatch.setattr(sources, "read_architecture", lambda *arguments: misread)
     with pytest.raises(TreespecError, match="too far off"):
         pipeline.export(data / "storyteller", tmp_path / "out", precision="fp32", verify=True)
     assert list(tmp_path.iterdir()) == []

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -12,6 +13,7 @@ import onnxruntime
 import pytest
 
 from checkpoints import quick_export
+from drafter_checkpoints import make_drafter
 from gpu_models import wide_checkpoint
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
@@ -33,10 +35,11 @@ from treespec.gpu.target import Target
 runtime, bundle = ctypes.CDLL("libcudart.so.13"), Bundle.open(Path(sys.argv[1]))
 count = lambda name: ctypes.c_int.in_dll(runtime, name).value
 with simulating(Machine(sys.argv[2]), kernels_only=True), mock.patch.object(onnxruntime, "preload_dlls"):
-    gpu = Target("cuda", bundle, 256, bundle.folder / "cuda.onnx").open()
+    graphs = {part: bundle.folder / f"{part}cuda.onnx" for part in bundle.manifest.parts}
+    gpu = Target("cuda", bundle, 256, graphs).open()
     captured, launches = count("kernels_captured"), [count("graph_launches")]
     for gpu.replays in (True, False):
-        gpu._buffers.download_results = lambda rows: None  # nothing was computed
+        gpu._buffers.download_results = lambda part, rows: None  # nothing was computed
         thread = threading.Thread(target=lambda: (gpu.rewind(0), gpu.run(Rows.run_of([1] * 20, 0))))
         thread.start()
         thread.join()
@@ -68,15 +71,30 @@ def hollow_libraries(host_libraries, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("family", "precision"), [("qwen3", "int4"), ("qwen2", "int8"), ("mistral", "fp16"), ("llama", "fp32")]
+    ("family", "precision", "drafter"),
+    [("qwen3", "int4", "domino"), ("qwen2", "int8", None), ("mistral", "fp16", "dspark"), ("llama", "fp32", None)],
 )
-def test_it_takes_every_node_and_captures_each_size_once(hollow_libraries, host_libraries, tmp_path, family, precision):
+def test_it_takes_every_node_and_captures_each_size_once(
+    hollow_libraries, host_libraries, tmp_path, family, precision, drafter
+):
     """With graphs on, it refuses a model that has a node on the CPU."""
-    bundle = quick_export(wide_checkpoint(tmp_path / "model", family), precision, backends=["cuda"])
+    target = wide_checkpoint(tmp_path / "model", family)
+    drafter = drafter and make_drafter(tmp_path / "drafter", target, drafter)
+    bundle = quick_export(target, precision, backends=["cuda"], drafter=drafter)
+    assert_captured(bundle, hollow_libraries, host_libraries)
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "fp16", "fp32"])
+def test_it_takes_experts_and_their_router(hollow_libraries, host_libraries, tmp_path, data, precision):
+    bundle = quick_export(shutil.copytree(data / "sorters/large", tmp_path / "model"), precision, backends=["cuda"])
+    assert_captured(bundle, hollow_libraries, host_libraries)
+
+
+def assert_captured(bundle, hollow_libraries, host_libraries):
     environment = os.environ | {"LD_LIBRARY_PATH": str(hollow_libraries), "PYTHONPATH": str(TESTS)}
     command = [sys.executable, "-c", SCRIPT, bundle.folder, host_libraries]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     captured_at_load, captured_in_all, misuses, launches = json.loads(result.stdout)
     assert captured_in_all == captured_at_load > 8 * 20
-    assert (misuses, launches) == (0, [8, 9, 9])
+    assert (misuses, launches) == (0, [count + bool(bundle.manifest.block_drafter) for count in (8, 9, 9)])

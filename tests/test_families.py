@@ -27,7 +27,9 @@ from treespec.backends import Rows
 from treespec.backends.cpu import CpuBackend
 from treespec.device import default_threads
 from treespec.tree import Tree
+from treespec_export import verify
 
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 12}
 FAMILIES = {
     "llama": ("llama", {}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
@@ -38,6 +40,13 @@ FAMILIES = {
     "qwen2-sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 24}),
     "qwen3-biased": ("qwen3", {"head_dim": 32, "attention_bias": True}),
+    "phi3": ("phi3", {"sliding_window": 12}),
+    "phi4-mini": ("phi3", {"hidden_size": 128, "partial_rotary_factor": 0.5, "tie_word_embeddings": True}),
+    "phi3-odd-rotary": ("phi3", {"partial_rotary_factor": 0.75}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 7}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5}),
+    "smollm3-sliding": ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 12}),
 }
 ROPES = {
     "default": {"rope_type": "default"},
@@ -62,10 +71,52 @@ def test_half_precision_checkpoints_are_widened_exactly(tmp_path, dtype):
     assert_matches_transformers(make_checkpoint(tmp_path / "model", dtype=dtype))
 
 
-def test_an_older_qwen_config_slides_from_max_window_layers(tmp_path):
-    folder = make_checkpoint(tmp_path / "model", "qwen2", **FAMILIES["qwen2-sliding"][1])
-    edit_json(folder / "config.json", drop=["layer_types"])
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        ("qwen2-sliding", {}),
+        ("gemma2", {"hidden_act": "gelu_pytorch_tanh"}),
+        ("gemma3", {}),
+        ("gemma3", {"sliding_window_pattern": 2, "rope_theta": 900.0, "rope_local_base_freq": 50.0}),
+        ("gemma3", {"rope_scaling": ROPES["linear"], "final_logit_softcapping": 3.0}),
+        ("smollm3", {"no_rope_layers": None}),
+        ("smollm3-sliding", {"rope_theta": 500.0}),
+    ],
+)
+def test_older_configs_that_list_no_layers(tmp_path, name, older):
+    folder = make_checkpoint(tmp_path / "model", FAMILIES[name][0], **FAMILIES[name][1])
+    edit_json(folder / "config.json", drop=["layer_types", "rope_parameters", "tie_word_embeddings"], **older)
     assert_matches_transformers(folder)
+
+
+def test_phi_has_one_rope_for_short_texts_and_one_for_long(tmp_path, caplog):
+    folder = make_checkpoint(tmp_path / "model", "phi3")
+    factors = {"short_factor": [1, 1.1, 1.2, 1.5, 2, 2], "long_factor": [1.5, 2, 4, 8, 9, 9.5]}
+    published = {"rope_scaling": {"type": "longrope", **factors}, "rope_theta": 100.0, "partial_rotary_factor": 0.75}
+    edit_json(folder / "config.json", drop=["rope_parameters"], original_max_position_embeddings=40, **published)
+    assert assert_matches_transformers(folder, tokens=40).manifest.max_context == 40
+    assert "holds up to 40 tokens. For up to 256" in caplog.text
+    long, ids = quick_export(folder, context=100), random_ids(64)
+    assert long.manifest.max_context == 256
+    np.testing.assert_allclose(bundle_logits(long, ids), reference_logits(reference_model(folder), ids), atol=2e-4)
+    np.testing.assert_allclose(bundle_logits(long, ids[:30]), verify.reference_logits(folder, ids[:30], 256), atol=2e-4)
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_text_model_is_taken_out_of_a_multimodal_gemma(tmp_path, prefix):
+    folder = make_checkpoint(tmp_path / "model", "gemma3_text", **GEMMA)
+    expected = quick_export(folder, name="expected").manifest.files
+
+    def nest(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.", prefix, 1)] = tensors.pop(name)
+        tensors["vision_tower.vision_model.post_layernorm.weight"] = torch.ones(4)
+
+    edit_tensors(folder, nest)
+    text = json.loads((folder / "config.json").read_text())
+    outer = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": text}
+    (folder / "config.json").write_text(json.dumps(outer))
+    assert quick_export(folder).manifest.files == expected
 
 
 @pytest.mark.parametrize("layout", ["new", "old", "oldest"])
@@ -128,7 +179,7 @@ def test_the_index_decides_which_shards_are_read(tmp_path):
     assert not (tmp_path / "nested").exists()
 
 
-@pytest.fixture(scope="module", params=["qwen3", "llama-wide-heads", "mistral-sliding"])
+@pytest.fixture(scope="module", params=["qwen3", "llama-wide-heads", "gemma2"])
 def pair(request, tmp_path_factory):
     family, changes = FAMILIES[request.param]
     folder = make_checkpoint(tmp_path_factory.mktemp("pair") / "model", family, **changes)

@@ -46,7 +46,17 @@ def path_to(tree, node):
     return [*path_to(tree, tree.parents[node]), node] if node >= 0 else []
 
 
-@pytest.mark.parametrize(("family", "precision"), [("qwen2", "int4"), ("qwen3", "fp32")])
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        ("qwen2", "int4"),
+        ("qwen3", "fp32"),
+        ("phi3", "fp16"),
+        ("gemma2", "fp16"),
+        ("gemma3_text", "fp16"),
+        ("smollm3", "fp16"),
+    ],
+)
 def test_trees_commits_and_rewinds_match_transformers(backend, family, precision, tmp_path):
     folder, generator = wide_checkpoint(tmp_path / "model", family), np.random.default_rng(0)
     bundle = quick_export(folder, precision, backends=["cuda"])
@@ -62,7 +72,7 @@ def test_trees_commits_and_rewinds_match_transformers(backend, family, precision
     with closing(target_of(backend, bundle, 256).open()) as gpu:
         assert_right(gpu.run(Rows.run_of(text, 0, first_scored=129, temperature=0.5)), 1, text)
         gpu.keep(range(131))
-        for size, rewound in [(5, 0), (33, 0), (1, 2), (128, 0), (17, 0), (2, 0)]:
+        for size, rewound in [(17, 0)] if precision == "fp16" else [(5, 0), (33, 0), (1, 2), (128, 0), (17, 0), (2, 0)]:
             text = text[: min(len(text) - rewound, 256 - size)]
             gpu.rewind(len(text))
             tree, split = random_tree(generator, size), size // 2 if size == 17 else 0

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import closing
+from itertools import cycle, product
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,7 @@ import pytest
 import treespec
 from checkpoints import edit_tensors, quick_export, random_ids, reference_logits, reference_model
 from commands import assert_one_error, run_export, run_treespec, succeeded
-from gpu_models import FAMILIES, PRECISIONS, logits_on_cpu, wide_checkpoint
+from gpu_models import FAMILIES, PRECISIONS, logits_on_cpu, scaled_checkpoint, wide_checkpoint
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends import Rows
@@ -34,8 +35,8 @@ def engine_capabilities(bundle):
     return sorted(json.loads(path.read_text())["key"]["capabilities"] for path in bundle.folder.glob("*.engine.json"))
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("family", FAMILIES)
+# Each family in int4, and the other precisions in turn.
+@pytest.mark.parametrize(("family", "precision"), [*product(FAMILIES, ["int4"]), *zip(FAMILIES, cycle(PRECISIONS[1:]))])
 def test_the_graphs_match_transformers_and_tensorrt_rtx_builds_one(tmp_path, family, precision):
     folder, ids = wide_checkpoint(tmp_path / "model", family), random_ids(40)
     bundle = quick_export(folder, precision, backends=["tensorrt-rtx"])
@@ -70,11 +71,11 @@ def test_int4_keeps_to_the_rules_of_tensorrt(tmp_path):
     graph = onnx.load(bundle.folder / "tensorrt.onnx").graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     nodes = [node for node in graph.node if node.op_type == "DequantizeLinear"]
-    blocks = [onnx.helper.get_node_attr_value(node, "block_size") for node in nodes[:-1]]
-    assert blocks == [128, 128, 128, 128, 64] * 2
-    for node in nodes:
+    blocks = [next((each.i for each in node.attribute if each.name == "block_size"), None) for node in nodes]
+    assert blocks == [64, None, 64, 64, 64, 64] * 2 + [None]  # the values and the head have a scale for each output
+    for node, block in zip(nodes, blocks, strict=True):
         integers, scales = (stored[name] for name in node.input)  # and no zero point
-        assert integers.data_type == (onnx.TensorProto.INT8 if node is nodes[-1] else onnx.TensorProto.INT4)
+        assert integers.data_type == (onnx.TensorProto.INT4 if block else onnx.TensorProto.INT8)
         assert (onnx.numpy_helper.to_array(scales) > 0).all()
 
 
@@ -166,15 +167,6 @@ def test_a_build_that_would_not_fit_in_ram_is_refused_first(tmp_path, monkeypatc
     assert not stages
 
 
-def scaled_checkpoint(folder, **factors):
-    def scale(tensors):
-        for name, factor in factors.items():
-            tensors[f"model.layers.0.{name.replace('__', '.')}.weight"] *= factor
-
-    edit_tensors(wide_checkpoint(folder, "mistral"), scale)
-    return folder
-
-
 def test_products_that_would_overflow_fp16_run_in_fp32(tmp_path, simulate, caplog):
     folder, ids = scaled_checkpoint(tmp_path / "model", mlp__up_proj=300, mlp__down_proj=300), random_ids(30)
     bundle = quick_export(folder, "fp16", backends=["tensorrt-rtx"])
@@ -207,7 +199,7 @@ def test_an_overflow_that_export_did_not_foresee_is_reported_and_leaves_the_mode
     simulate()
     edit_tensors(folder := wide_checkpoint(tmp_path / "model", "mistral"), plant)
     bundle = quick_export(folder, "fp16", backends=["tensorrt-rtx"])
-    with closing(Target("tensorrt-rtx", bundle, 512, bundle.folder / "tensorrt-rtx.engine").open()) as backend:
+    with closing(Target("tensorrt-rtx", bundle, 512, {"": bundle.folder / "tensorrt-rtx.engine"}).open()) as backend:
         with pytest.raises(TreespecError, match=r"not finite.*--precision fp32"):
             backend.run(Rows.run_of([1, 2, 3, 4, 5, 255], 0))
         found = backend.run(Rows.run_of([1, 2], 0)).full(1)

@@ -31,7 +31,7 @@ def load(source, **settings):
     """The backend that it came to, and the stages on the way."""
     stages = []
     with treespec.load(source, progress=lambda stage, *_: stages.append(stage), **settings) as model:
-        return model.backend, [stage.split()[0] for stage in dict.fromkeys(stages)]
+        return model.backend, [stage.split()[0] for stage in dict.fromkeys(stages) if stage != "Loading"]
 
 
 def test_an_engine_is_built_and_checked_once_for_each_context_and_driver(
@@ -222,6 +222,8 @@ def test_the_first_run_on_a_card_replaces_its_estimate(simulate, gpu_story_bundl
 def test_the_gpu_graphs_of_format_version_1_still_pass_their_check(simulate, data, backend):
     simulate()
     assert load(data / "format-1" / "gpu-bundle", backend=backend, context=4)[0] == backend
+    if backend == "cuda":
+        assert load(data / "format-1" / "drafted-bundle", backend=backend, context=4)[0] == backend
 
 
 def test_a_jetson_is_known_by_its_memory(simulate):

@@ -52,4 +52,4 @@ def test_an_installed_package_exports_and_answers(package, data, stories, tmp_pa
     reply = json.loads(check(site / "bin/treespec", "run", "bundle", stories[0]["prompt"], "--json", **elsewhere))
     assert reply["token_ids"] == stories[0]["greedy_ids"]
     assert "Ada" in check(site / "bin/treespec", "run", data / "storyteller", stories[0]["prompt"], **elsewhere)
-    assert (site / "treespec/bench_prompts.jsonl").is_file()
+    assert all((site / "treespec" / name).is_file() for name in ("bench_prompts.jsonl", "py.typed"))

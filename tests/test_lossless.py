@@ -11,7 +11,7 @@ from scripted import ScriptedBackend, ScriptedDrafter, babble, decoded, random_t
 from treespec.backends.cpu import CpuBackend
 from treespec.bundle import Bundle
 from treespec.device import default_threads
-from treespec.options import TREE_RULES
+from treespec.options import NETWORK_RULES, TREE_RULES
 from treespec.tree import Tree
 
 SAMPLING = [
@@ -82,7 +82,7 @@ def test_greedy_ids_are_those_of_transformers(storyteller, stories):
 
 
 @pytest.mark.parametrize("budget", [None, 0, 1, 3, 15, 63, 127])
-@pytest.mark.parametrize("tree", [rule for rule in TREE_RULES if rule != "off"])
+@pytest.mark.parametrize("tree", [rule for rule in TREE_RULES if rule not in ("off", *NETWORK_RULES)])
 def test_every_rule_and_budget_gives_the_ids_of_plain_decoding(storyteller, stories, tree, budget):
     for story, sampling in zip(stories, SAMPLING, strict=False):
         plain = storyteller.generate(story["prompt"], tree="off", max_tokens=90, **sampling)

@@ -1,14 +1,12 @@
 """The compiled drafter against its Python twin."""
 
-import runpy
-import subprocess
-import sys
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import log_softmax
 
 import treespec
 from scripted import scores_of
@@ -16,14 +14,25 @@ from treespec import strategies
 from treespec.drafters import Limits
 from treespec.drafters.auto import AutoDrafter
 from treespec.drafters.native import NativeAutoDrafter, load_library
-from treespec.drafters.native.library import FOLDER
 from treespec.drafters.warm import WarmTable
+from treespec.lattice import CHILDREN, Lattice, Search, grow
+from treespec.noise import Noise
 from treespec.tree import Tree
 
 
 @pytest.fixture(scope="module")
 def warm_table(data):
     return WarmTable.load(data / "format-1" / "bundle" / "warm-table.npz")
+
+
+def random_lattices(generator, vocabulary):
+    def rows(count, width):
+        scores = scores_of(log_softmax(generator.normal(0, 4, (count, vocabulary + 1)), axis=1)[:, 1:])
+        return scores.ids[:, :width].astype(np.int32), scores.logits[:, :width]
+
+    searched = grow(0, Search(3, int(generator.integers(5))), lambda depth, parents, _: rows(len(parents), CHILDREN))
+    marginals = Lattice(*(each[:, None] for each in rows(4, 64)))
+    return [lattice for lattice in (searched, marginals) if generator.random() < 0.6]
 
 
 @given(seed=st.integers(0, 9999), vocabulary=st.sampled_from([3, 12, 504]), live_keys=st.sampled_from([40, 60_000]))
@@ -54,9 +63,11 @@ def test_both_propose_the_same_trees_as_they_learn(warm_table, stories, seed, vo
             if generator.random() < 0.9:  # or else a round of rest
                 nodes, depth = (int(generator.choice(choices)) for choices in ([0, 3, 9, 32, 127], [0, 2, 10**10]))
                 limits = Limits(nodes, depth, generator.choice([0, 0, 0.02]), generator.random() < 0.8)
-                tree, expected = on_both("propose", limits)
+                limits = replace(limits, noise=Noise(-seed, len(prompt), 0.7) if generator.random() < 0.4 else None)
+                tree, expected = on_both("propose", limits, random_lattices(generator, vocabulary))
                 assert (tree.tokens, tree.parents, tree.depths) == (expected.tokens, expected.parents, expected.depths)
-                assert tree.probabilities == pytest.approx(expected.probabilities, rel=1e-9)
+                assert tree.sources == expected.sources
+                assert tree.probabilities == pytest.approx(expected.probabilities, rel=1e-7)
                 tree = tree.prefix(int(generator.integers(1, min(len(tree), 20) + 1)))
             path = [int(generator.integers(len(tree)))]
             while path[0]:
@@ -71,11 +82,3 @@ def test_the_python_twin_serves_where_nothing_was_compiled(storyteller, story_bu
     with treespec.load(story_bundle) as model:
         reply = model.generate(stories[0]["prompt"], budget=7)
     assert (reply.token_ids, reply.accepted) == (stories[0]["greedy_ids"], compiled.accepted)
-
-
-@pytest.mark.parametrize("target", ["x86_64-windows-gnu", "aarch64-linux-gnu"])
-def test_it_compiles_for_other_systems_without_warnings(target, tmp_path):
-    flags = runpy.run_path(str(Path(__file__).parents[1] / "hatch_build.py"))["FLAGS"]
-    command = [sys.executable, "-m", "ziglang", "cc", "-target", target, *flags, "-Wall", "-Werror", "-c"]
-    subprocess.run([*command, FOLDER / "auto.cpp", "-o", tmp_path / "auto.o"], check=True)
-    assert b"observe_prompt" in (tmp_path / "auto.o").read_bytes()

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, processors
 
 import treespec
-from checkpoints import BOS, EOS, byte_tokenizer, edit_json, make_checkpoint, quick_export
+from byte_text import BOS, EOS, byte_tokenizer
+from checkpoints import edit_json, make_checkpoint, quick_export
 from scripted import babble, scripted_model
 from treespec import ContextOverflowError, TreespecError, files
 from treespec.bench import read_prompts

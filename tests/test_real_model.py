@@ -74,6 +74,21 @@ def test_trees_give_the_ids_of_plain_decoding(exact, sampling):
         )
 
 
+def test_in_int4_every_tree_and_seed_gives_the_very_ids_of_plain_decoding(quantised):
+    with treespec.load(quantised.folder) as model:
+        for sampling in ({}, {"temperature": 1, "seed": 1}, {"temperature": 0.7, "top_p": 0.9, "seed": 2}):
+            plain = model.generate(PROMPTS[0], tree="off", max_tokens=48, **sampling).token_ids
+            for tree, budget in [("auto", None), ("auto", 3), ("auto", 20), ("chain", 6), ("goose", 12)]:
+                assert (
+                    model.generate(PROMPTS[0], tree=tree, budget=budget, max_tokens=48, **sampling).token_ids == plain
+                )
+
+
+@pytest.fixture(scope="module")
+def quantised(checkpoint, tmp_path_factory):
+    return export(checkpoint, tmp_path_factory.mktemp("int4") / "bundle", backends=["cpu"], warm_prompts=0)[0]
+
+
 @pytest.fixture(scope="module")
 def for_gpu(checkpoint, tmp_path_factory):
     pytest.importorskip("tensorrt_rtx")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from checkpoints import EOS, byte_tokenizer
+from byte_text import EOS, byte_tokenizer
 from scripted import ScriptedDrafter, peak, scripted_model
 from treespec.tree import Tree
 from treespec.writer import Detokenizer, Writer

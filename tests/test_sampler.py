@@ -174,3 +174,20 @@ def test_a_node_is_penalised_for_its_ancestors_and_not_for_their_siblings():
     tokens, rounds = decoded(backend, [1, 1, 1], 5, ScriptedDrafter(draft), frequency_penalty=1)
     assert tokens == [1, 1, 1, 2, 1]
     assert len(rounds) == 1
+
+
+@given(
+    temperature=st.sampled_from([0, 0.5, 3.0]),
+    top_k=st.sampled_from([0, 5, 100]),
+    top_p=st.sampled_from([1, 0.6, 0.99]),
+    min_p=st.sampled_from([0, 0.02]),
+    seed=st.integers(0, 99),
+)
+def test_a_candidate_comes_with_its_probability_after_the_filters(temperature, top_k, top_p, min_p, seed):
+    options = Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+    logits, sampler = np.random.default_rng(seed).normal(0, 2, 300).astype(np.float32), Sampler(options, [0])
+    scores, expected = DenseScores.of_row(logits, sampler.temperature), reference(logits, options).softmax(0)
+    for _ in range(5):
+        token, probability = sampler.propose(scores, 0, barred=-1, unless=-1)
+        assert probability == pytest.approx(float(expected[token]), rel=1e-4)
+        assert sampler.propose(scores, 0, barred=logits.argmax(), unless=-1)[0] != logits.argmax()

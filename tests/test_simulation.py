@@ -56,7 +56,7 @@ def test_each_faked_name_of_tensorrt_is_real(simulate, gpu_story_bundle):
     simulate()
     module = import_module("tensorrt")
     with closing(Target.prepare("tensorrt", gpu_story_bundle, 1, find_card(), no_progress).open()) as gpu:
-        executor = gpu._executor
+        (executor,) = gpu._executors.values()
         instances = [executor._engine, *executor._contexts.values(), module.OnnxParser(None, None), module]
         attributes = {type(each): set(vars(each)) for each in instances}
         del instances

@@ -24,7 +24,10 @@ ASK = ("Tell me about Ada and the cat.", "--max-tokens", 8, "--budget", 3)
 def hub(data, tmp_path, empty_home):
     files = {path.name: path.read_bytes() for path in (data / "storyteller").iterdir()}
     files |= {"modeling.py": b"raise SystemExit", "pytorch_model.bin": b"pickle"}
+    drafter = {path.name: path.read_bytes() for path in (data / "drafters" / "domino").iterdir()}
     repositories = {
+        "acme/domino": drafter | {"modeling.py": files["modeling.py"]},
+        "acme/wide": files | {"config.json": files["config.json"].replace(b'"hidden_size": 64', b'"hidden_size": 128')},
         "acme/story": files,
         "acme/gated": files,
         "acme/pickled": {"config.json": files["config.json"], "pytorch_model.bin": b"pickle"},
@@ -70,6 +73,17 @@ def hub(data, tmp_path, empty_home):
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
+
+
+def test_a_drafter_comes_from_the_hub_too_and_a_misfit_is_refused_before_the_model_is_downloaded(hub, tmp_path):
+    assert_one_error(
+        run_export("acme/wide", "--drafter", "acme/domino", "-o", tmp_path / "out", env=hub.online), "width"
+    )
+    assert hub.downloads == {"config.json", "model.safetensors"}
+    assert not list(tmp_path.glob("hf/hub/*wide/snapshots/*/model.safetensors"))
+    result = run_treespec("run", "acme/story", *ASK, "--drafter", "acme/domino", "--tree", "dominotree", env=hub.online)
+    assert "Ada" in succeeded(result)
+    assert "modeling.py" not in hub.downloads
 
 
 def test_a_hub_model_is_downloaded_once_and_then_runs_offline(hub, tmp_path, empty_home):

@@ -53,23 +53,23 @@ class Checkpoint:
                     view = file.get_slice(name)
                     self.tensors[name] = SourceTensor(path, list(view.get_shape()), view.get_dtype())
 
-    def slices(self, name: str) -> Iterator[Floats]:
+    def slices(self, name: str, rows: range | None = None) -> Iterator[Floats]:
         """The tensor in float32, in pieces of whole rows."""
         tensor = self.tensors[name]
-        rows = tensor.shape[0]
-        step = max(1, _SLICE_ELEMENTS // tensor.shape[1]) if len(tensor.shape) > 1 else rows
+        rows = rows or range(tensor.shape[0])
+        step = max(1, _SLICE_ELEMENTS // tensor.shape[1]) if len(tensor.shape) > 1 else len(rows)
         with _opened(tensor.path) as file:  # for this tensor alone, so that mapped pages do not pile up
             view = file.get_slice(name)
-            for start in range(0, rows, step):
-                values = view[start : min(start + step, rows)].astype(np.float32)
+            for start in rows[::step]:
+                values = view[start : min(start + step, rows.stop)].astype(np.float32)
                 if not np.isfinite(values).all():
                     raise TreespecError(f"{name} in {tensor.path} holds values that are not finite. {DOWNLOAD_AGAIN}")
                 yield values
 
-    def are_equal(self, first: str, second: str) -> bool:
-        if self.tensors[first].shape != self.tensors[second].shape:
+    def are_equal(self, name: str, other: "Checkpoint", other_name: str) -> bool:
+        if self.tensors[name].shape != other.tensors[other_name].shape:
             return False
-        return all(map(np.array_equal, self.slices(first), self.slices(second)))
+        return all(map(np.array_equal, self.slices(name), other.slices(other_name)))
 
 
 def read_index(folder: Path) -> dict[str, str]:

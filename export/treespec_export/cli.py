@@ -16,6 +16,11 @@ from treespec.progress import Progress
 @click.command(context_settings=HELP)
 @click.argument("model")
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The bundle's folder.")
+@click.option(
+    "--drafter",
+    metavar="MODEL",
+    help="A DFlash, Domino or DSpark drafter that was trained for the model, or a small model with its tokenizer.",
+)
 @click.option("--precision", type=click.Choice(["int4", "int8", "fp16", "fp32"]), default="int4", show_default=True)
 @click.option(
     "--backend",
@@ -32,6 +37,7 @@ from treespec.progress import Progress
     help="Built-in prompts that the model answers to warm its drafter. Fewer export sooner and decode slower.  "
     "[default: 128, and fewer above two billion weights]",
 )
+@click.option("--calibrate", is_flag=True, help="Round int4 better, by GPTQ on the model's own text. It takes longer.")
 @click.option("--verify", is_flag=True, help="Compare with transformers, and report KL and top-token agreement.")
 @click.option("--report-json", is_flag=True, hidden=True, help="Report to the runtime that started this export.")
 @click.version_option(__version__, prog_name="treespec-export")
@@ -47,7 +53,7 @@ def _export(model: str, output: Path, progress: Progress, **settings: Any) -> No
     from treespec_export.pipeline import export
 
     bundle, agreement = export(model, output, progress=progress, **settings)
-    size = sum(path.stat().st_size for path in bundle.folder.iterdir())
+    size = sum(path.stat().st_size for path in bundle.folder.rglob("*") if path.is_file())
     say(f"Wrote {output} ({bundle.manifest.precision}, {size / 1e6:,.1f} MB).")
     if agreement:
         write(f"{agreement}\n")

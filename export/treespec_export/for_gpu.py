@@ -5,21 +5,23 @@ The three graphs are small, so a bundle that gets one gets all, and `--backend a
 
 import logging
 from collections.abc import Collection
+from functools import partial
+from itertools import product
 
 from treespec.backends.buffers import slots_for
-from treespec.bundle import REFERENCE, Bundle, FloatType, GpuGraphs, Manifest, graph_file
+from treespec.bundle import DRAFTER, REFERENCE, Bundle, FloatType, GpuGraphs, Manifest, graph_file
 from treespec.errors import TreespecError
+from treespec.gpu.card import Card
 from treespec.gpu.engines import EngineKey, build_engine, bundled_engine
 from treespec.gpu.memory import require_memory_to_build, video_shortage
-from treespec.gpu.survey import TURING, Survey, missing_package, refusal, survey_machine
+from treespec.gpu.survey import TURING, Survey, missing_package, refusal, refusal_of_experts, survey_machine
 from treespec.gpu.target import obstacle_to
 from treespec.options import GPU_BACKENDS
 from treespec.progress import Progress
-from treespec_export.architecture import Architecture
-from treespec_export.decoder import Decoder
 from treespec_export.graph import Graph
-from treespec_export.lowering_gpu import LOWERINGS, OPSET, attention_settings
+from treespec_export.lowering_gpu import LOWERINGS, attention_settings
 from treespec_export.numerics import ATTENTION, measure_numerics
+from treespec_export.parts import Architectures, build_part
 
 _PORTABLE_CAPABILITIES = (86, 89, 120)  # the RTX 30, 40 and 50 series
 
@@ -38,25 +40,24 @@ class GpuExport:
         if "tensorrt-rtx" in self._named and (missing := missing_package("tensorrt-rtx")):
             raise TreespecError(f"--backend tensorrt-rtx builds an engine, and {missing}")
 
-    def foresee(self, architecture: Architecture, manifest: Manifest) -> None:
+    def foresee(self, architectures: Architectures, manifest: Manifest) -> None:
         """Before anything is written."""
-        self._require_named(_refusals(architecture, overflowing=()))
+        self._require_named(refusals := _refusals(architectures, manifest, overflowing=()))
         if "tensorrt-rtx" in self._named or ("tensorrt" in self._named and "tensorrt" in self._survey.usable):
             require_memory_to_build(manifest.shape, manifest.precision)
-        if self._wanted and self._engines and (card := self._survey.card):
-            backend = self._wanted[0]
+        backend = next((each for each in self._wanted if each not in refusals), None)
+        if backend and self._engines and (card := self._survey.card):
             cache_type = _cache_type(backend, manifest, overflowing=())
-            if shortage := video_shortage(
-                backend, manifest.shape, manifest.precision, cache_type, manifest.default_context, card
-            ):
+            sizes = (backend, manifest.shape, manifest.precision, cache_type, manifest.default_context)
+            if shortage := video_shortage(*sizes, card, manifest.block_drafter):
                 logger.warning("%s", shortage)
 
-    def write_graphs(self, architecture: Architecture, bundle: Bundle, progress: Progress) -> GpuGraphs | None:
+    def write_graphs(self, architectures: Architectures, bundle: Bundle, progress: Progress) -> GpuGraphs | None:
         if not self._wanted:
             return None
-        manifest, numerics = bundle.manifest, measure_numerics(architecture, bundle, progress)
+        manifest, numerics = bundle.manifest, measure_numerics(architectures, bundle, progress)
         numerics.reference.save(bundle.folder / REFERENCE)
-        self._require_named(refusals := _refusals(architecture, numerics.overflowing))
+        self._require_named(refusals := _refusals(architectures, manifest, numerics.overflowing))
         if numerics.overflowing and manifest.precision != "fp32":
             logger.warning(
                 "On a GPU these run in fp32, as fp16 would overflow: %s.", ", ".join(sorted(numerics.overflowing))
@@ -68,11 +69,13 @@ class GpuExport:
         ]
         backends = [backend for backend in GPU_BACKENDS if backend not in refusals]
         caches = {backend: _cache_type(backend, manifest, numerics.overflowing) for backend in backends}
-        for backend, cache_type in caches.items():
-            graph = Graph(manifest.tensors, OPSET, None if backend == "cuda" else slots_for(manifest.default_context))
-            lowering = LOWERINGS[backend](graph, architecture, cache_type, fp32_matrices)
-            Decoder(graph, architecture, lowering).build(manifest.text.token_count)
-            (bundle.folder / graph_file(backend)).write_bytes(graph.serialize())
+        for (backend, cache_type), part in product(caches.items(), architectures):
+            slots = None if backend == "cuda" else slots_for(manifest.default_context)
+            rows = manifest.block_drafter.rows if manifest.block_drafter and part == DRAFTER else None
+            graph = Graph(manifest.tensors, slots, rows)
+            lower = partial(LOWERINGS[backend], graph, cache_type=cache_type, fp32_matrices=fp32_matrices)
+            build_part(graph, part, architectures, manifest, lower)
+            (bundle.folder / graph_file(backend, part)).write_bytes(graph.serialize())
         return GpuGraphs(caches, refusals, fp32_matrices, numerics.rounding)
 
     def _require_named(self, refusals: dict[str, str]) -> None:
@@ -83,42 +86,49 @@ class GpuExport:
     def build_engines(self, bundle: Bundle, progress: Progress) -> None:
         for backend in self._wanted if self._engines else ():
             try:
-                for key in self._engine_keys(backend, bundle):
-                    build_engine(key, bundle, bundled_engine(bundle.folder, backend, key.capabilities), progress)
+                for card, part in product(self._cards_to_build_for(backend, bundle), bundle.manifest.parts):
+                    key = EngineKey.of(backend, bundle, bundle.manifest.default_context, card, part)
+                    build_engine(key, bundle, bundled_engine(bundle.folder, backend, key.capabilities, part), progress)
             except TreespecError as error:
                 if backend in self._named:
                     raise
                 logger.warning("The bundle has no %s engine. %s", backend, error)
 
-    def _engine_keys(self, backend: str, bundle: Bundle) -> list[EngineKey]:
+    def _cards_to_build_for(self, backend: str, bundle: Bundle) -> list[Card | list[int]]:
         manifest, card, context = bundle.manifest, self._survey.card, bundle.manifest.default_context
         if backend == "cuda":
             return []
+        if refused := refusal_of_experts(backend, manifest):
+            raise TreespecError(refused)
         if backend == "tensorrt-rtx" and backend in self._named:
             own = {card.capability} if card and backend in self._survey.usable else set()
             groups = [sorted({*_PORTABLE_CAPABILITIES, *own} - {TURING}), [TURING]]
-            return [
-                EngineKey.of(backend, bundle, context, each)
-                for each in groups
-                if not refusal(backend, manifest, each[0])
-            ]
+            return [each for each in groups if not refusal(backend, manifest, each[0])]
         obstacle = self._survey.obstacles.get(backend)
         if card is None or (obstacle := obstacle or obstacle_to(backend, bundle, context, card)):
             logger.warning("The %s engine is left to be built where the bundle is first used. %s", backend, obstacle)
             return []
-        return [EngineKey.of(backend, bundle, context, card)]
+        return [card]
 
 
 def _cache_type(backend: str, manifest: Manifest, overflowing: Collection[str]) -> FloatType:
     return "fp32" if backend != "tensorrt" and (manifest.precision == "fp32" or ATTENTION in overflowing) else "fp16"
 
 
-def _refusals(architecture: Architecture, overflowing: Collection[str]) -> dict[str, str]:
+def _refusals(architectures: Architectures, manifest: Manifest, overflowing: Collection[str]) -> dict[str, str]:
+    if manifest.shape.experts:
+        refusals = {each: refused for each in GPU_BACKENDS if (refused := refusal_of_experts(each, manifest))}
+        if any(".experts." in name and manifest.tensors[name].block for name in overflowing):
+            refusals["cuda"] = "This model's experts overflow fp16, which quantised ones run in. Export it in fp16."
+        return refusals
     remedy = "Use the tensorrt-rtx or cuda backend."
-    try:
-        attention_settings(architecture, 0)
-    except ValueError as error:
-        return {"tensorrt": f"The TreeAttention plugin cannot serve this model: {error}. {remedy}"}
+    for part, architecture in architectures.items():
+        try:
+            for layer in range(architecture.shape.layers):
+                attention_settings(architecture, layer)
+        except ValueError as error:
+            subject = "drafter" if part == DRAFTER else "model"
+            return {"tensorrt": f"The TreeAttention plugin cannot serve this {subject}: {error}. {remedy}"}
     if ATTENTION in overflowing:
         return {"tensorrt": f"This model's attention overflows fp16, the plugin's type, and needs fp32. {remedy}"}
     return {}

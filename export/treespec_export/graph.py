@@ -13,17 +13,20 @@ from treespec.bundle import WEIGHTS, StoredTensor
 MICROSOFT = "com.microsoft"
 FLOAT, HALF, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64
 
+_OPSET = 24  # the first with TensorScatter
+
 Dimensions = Sequence[int | str]
 
 
 class Graph:
-    def __init__(self, tensors: Mapping[str, StoredTensor], opset: int = 23, slots: int | None = None) -> None:
-        """`slots` fixes the dimensions of that name. They keep it as their denotation, so they can be changed."""
+    def __init__(self, tensors: Mapping[str, StoredTensor], slots: int | None = None, rows: int | None = None) -> None:
+        """`slots` and `rows` fix the dimensions of those names. Slots keep it as their denotation, to be changed."""
         self.tensors = tensors
-        self._slots = slots
-        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="decoder")
+        self._slots, self._rows = slots, rows
+        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name="decoder")
         self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         self._inputs: dict[str, ir.Value] = {}
+        self._externals: dict[tuple[object, ...], ir.Value] = {}
 
     def input(self, name: str, dtype: ir.DataType, shape: Dimensions) -> ir.Value:
         """The input of that name, declared on first use, so that a graph has no input that it ignores."""
@@ -36,7 +39,12 @@ class Graph:
         value.name, value.type, value.shape = name, ir.TensorType(dtype), self._shape(shape)
         self._graph.outputs.append(value)
 
+    def rows(self, times: int = 1) -> int | str:
+        """The dimension of a pass's rows, or of a multiple of them."""
+        return times * self._rows if self._rows else "rows" if times == 1 else f"{times}*rows"
+
     def _shape(self, shape: Dimensions) -> ir.Shape:
+        shape = [self.rows() if size == "rows" else size for size in shape]
         if self._slots is None:
             return ir.Shape(shape)
         sizes = [self._slots if size == "slots" else size for size in shape]
@@ -60,6 +68,10 @@ class Graph:
     def reshape(self, value: ir.Value, *shape: int) -> ir.Value:
         return self.op("Reshape", value, self.constant(shape))
 
+    def slice(self, value: ir.Value, axis: int, start: int | ir.Value, stop: int = np.iinfo(np.int64).max) -> ir.Value:
+        first = self.constant([start]) if isinstance(start, int) else start
+        return self.op("Slice", value, first, self.constant([stop]), self.constant([axis]))
+
     def cast(self, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
         """Each cast is made once, and a value that was only widened gets its original back."""
         if source != target and (value, target) not in self._casts:
@@ -82,14 +94,18 @@ class Graph:
 
     def external(self, name: str, offset: int, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
         """A view of the weights file. The graph holds none of its bytes, so it stays far below protobuf's 2 GB."""
+        if (key := (offset, dtype, *shape)) in self._externals:
+            return self._externals[key]
+        if name in self._graph.initializers:
+            name = f"{name}.{len(self._externals)}"
         length = math.prod(shape) * dtype.bitwidth // 8
         tensor = ir.ExternalTensor(WEIGHTS, offset, length, dtype, shape=ir.Shape(shape), name=name)
-        value = ir.val(name, dtype, shape, const_value=tensor)
+        value = self._externals[key] = ir.val(name, dtype, shape, const_value=tensor)
         self._graph.register_initializer(value)
         return value
 
     def serialize(self) -> bytes:
-        model = ir.Model(self._graph, ir_version=11 + (self._graph.opset_imports[""] > 23), producer_name="treespec")
+        model = ir.Model(self._graph, ir_version=12, producer_name="treespec")
         RemoveUnusedNodesPass()(model)
         serialized: bytes = ir.to_proto(model).SerializeToString()
         return serialized

@@ -1,6 +1,7 @@
 """Downloading a checkpoint from the Hugging Face hub: configs, tokenizer and safetensors, never code or pickles."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,11 @@ from treespec_export.text import TEXT_FILES
 _TIMEOUT_S = 15
 
 
-def download_checkpoint(model_id: str, progress: Progress) -> Path:
-    """The checkpoint's folder in the hub's cache. What is cached there serves without a network."""
+def download_checkpoint(model_id: str, progress: Progress, check: Callable[[Path], object] = read_architecture) -> Path:
+    """The checkpoint's folder in the hub's cache. What is cached there serves without a network.
+
+    `check` gets the folder once it holds config.json, to refuse before gigabytes arrive.
+    """
     try:
         try:
             # One request, where a download would keep retrying for half a minute.
@@ -26,14 +30,14 @@ def download_checkpoint(model_id: str, progress: Progress) -> Path:
             if folder := _cached_copy(model_id):
                 return folder
             raise
-        return _download(model_id, files, progress)
+        return _download(model_id, files, progress, check)
     except TreespecError:
         raise
     except Exception as error:  # the hub, its HTTP client and its transfer library each have their own
         raise TreespecError(_explain(model_id, error)) from None
 
 
-def _download(model_id: str, files: set[str], progress: Progress) -> Path:
+def _download(model_id: str, files: set[str], progress: Progress, check: Callable[[Path], object]) -> Path:
     if "config.json" not in files or not files & {INDEX, SINGLE_FILE}:
         raise TreespecError(
             f"{model_id} lacks config.json or {SINGLE_FILE}, and treespec reads neither pickled nor GGUF weights. "
@@ -44,7 +48,7 @@ def _download(model_id: str, files: set[str], progress: Progress) -> Path:
         return Path(hf_hub_download(model_id, name, revision=revision, tqdm_class=_bar(name, progress)))
 
     folder = download("config.json", "main").parent  # which is named after its commit
-    read_architecture(folder)  # refuse before gigabytes arrive
+    check(folder)
     for name in sorted(files & {*TEXT_FILES, INDEX}):
         download(name, folder.name)
     for name in sorted(files.intersection(shard_names(read_index(folder)))):

@@ -3,12 +3,16 @@
 It uses their fused forms. Streaming the weights empties the caches, so even a trivial node costs about 10 µs.
 """
 
+from functools import cache, cached_property
+
 import numpy as np
 import onnx_ir as ir
 
 from treespec_export.architecture import Architecture
 from treespec_export.graph import FLOAT, INT32, INT64, MICROSOFT, Graph
-from treespec_export.operators import packed_product, rotary_tables
+from treespec_export.mixture import mixture
+from treespec_export.operators import CacheTensors, packed_product, rotary_tables, rotated
+from treespec_export.rope import Rope
 
 
 class CpuLowering:
@@ -18,29 +22,52 @@ class CpuLowering:
     def __init__(self, graph: Graph, architecture: Architecture) -> None:
         self._graph = graph
         self._architecture = architecture
-        self._slots = graph.input("slots", INT32, [1])  # in use once this pass has written its rows
-        self._last_slot = graph.op("Sub", self._slots, graph.constant([1], np.int32))
-        self._rotation = self._rotation_by_row()
+        self._cache = CacheTensors(graph, architecture, FLOAT, "capacity")
+        self._rotation = cache(self._rotation_of)
 
-    def _rotation_by_row(self) -> list[ir.Value]:
-        """Cosines and sines [slots, head_dim / 2], and the index of each row in them [1, rows].
+    @property
+    def _slots(self) -> ir.Value:
+        """In use once this pass has written its rows."""
+        return self._graph.input("slots", INT32, [1])
+
+    @cached_property
+    def _last_slot(self) -> ir.Value:
+        return self._graph.op("Sub", self._slots, self._graph.constant([1], np.int32))
+
+    @cached_property
+    def _first_slot(self) -> ir.Value:
+        rows = self._graph.op("Shape", self._graph.input("positions", INT64, ["rows"]))
+        return self._graph.op("Sub", self._graph.op("Cast", self._slots, to=INT64), rows)
+
+    def _rotation_of(self, rope: Rope) -> list[ir.Value]:
+        """Cosines and sines [slots, pairs], and the index of each row in them [1, rows].
 
         Attention expects tables by position, and with an empty cache it ignores its indices and takes 0, 1, 2, ...
         Tables that hold each row's angles in row order are right either way, and put no limit on the context.
         """
-        graph, rope = self._graph, self._architecture.rope
+        graph = self._graph
         positions = graph.input("positions", INT64, ["rows"])
-        rows = graph.op("Shape", positions)
-        missing = graph.op("Sub", graph.op("Cast", self._slots, to=INT64), rows)  # it insists on an entry per slot
-        padding = graph.op("Concat", graph.constant([0, 0]), missing, graph.constant([0]), axis=0)
+        # It insists on an entry for each slot.
+        padding = graph.op("Concat", graph.constant([0, 0]), self._first_slot, graph.constant([0]), axis=0)
         tables = [graph.op("Pad", table, padding) for table in rotary_tables(graph, rope, positions)]
-        indices = graph.op("Range", graph.constant(0), graph.op("Squeeze", rows), graph.constant(1))
+        indices = graph.op(
+            "Range", graph.constant(0), graph.op("Squeeze", graph.op("Shape", positions)), graph.constant(1)
+        )
         return [*tables, graph.reshape(indices, 1, -1)]
 
     def matmul(self, inputs: ir.Value, name: str) -> ir.Value:
         if self._graph.tensors[name].block is None:
             return self._graph.op("FusedMatMul", inputs, self._graph.weight(name), domain=MICROSOFT, transB=1)
         return packed_product(self._graph, inputs, name, FLOAT, self.accuracy_level)
+
+    def gated_matmul(self, inputs: ir.Value, name: str, gate: str) -> ir.Value | None:
+        return None
+
+    def joined_matmul(self, inputs: ir.Value, name: str, further: str) -> ir.Value | None:
+        return None
+
+    def experts(self, inputs: ir.Value, layer: str) -> ir.Value:
+        return mixture(self._graph, self._architecture, inputs, layer, FLOAT, accuracy_level=self.accuracy_level)
 
     def add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
         normed, mean, inverse_deviation, total = self._graph.node(
@@ -56,35 +83,48 @@ class CpuLowering:
         return total, normed
 
     def attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        graph, shape = self._graph, self._architecture.shape
-        cache_shape: list[int | str] = [1, shape.kv_heads, "capacity", shape.head_dim]
-        mask = "window_mask" if layer in self._architecture.sliding_layers else "mask"
-        rotates = shape.head_dim % 16 == 0  # for other sizes the operator cannot
-        attended, *cache = graph.node(
+        graph, architecture, shape = self._graph, self._architecture, self._architecture.shape
+        mask, rope = (
+            architecture.part + ("window_mask" if architecture.window_of(layer) else "mask"),
+            architecture.ropes[layer],
+        )
+        pairs = len(rope.frequencies)
+        rotates = pairs and pairs % 8 == shape.head_dim % 16 == 0  # for other sizes the operator cannot
+        attended, *written = graph.node(
             "GroupQueryAttention",
-            packed if rotates else self._rotated(packed),
+            packed if rotates or not pairs else self._rotated(packed, rope),
             None,
             None,
-            graph.input(f"past_keys.{layer}", FLOAT, cache_shape),
-            graph.input(f"past_values.{layer}", FLOAT, cache_shape),
+            *self._cache.past(layer),
             self._last_slot,
             self._slots,
-            *(self._rotation if rotates else [None] * 3),
+            *(self._rotation(rope) if rotates else [None] * 3),
             graph.input(mask, FLOAT, [1, 1, "rows", "slots"]),
             outputs=3,
             domain=MICROSOFT,
             num_heads=shape.heads,
             kv_num_heads=shape.kv_heads,
             do_rotary=int(rotates),
+            scale=architecture.score_scale,
+            softcap=architecture.score_cap,
+            **({} if self._architecture.causal else {"causal": 0}),
         )
-        for kind, present in zip(("keys", "values"), cache, strict=True):
-            graph.output(present, f"present_{kind}.{layer}", FLOAT, cache_shape)
+        self._cache.present(layer, written)
         return attended
 
-    def _rotated(self, packed: ir.Value) -> ir.Value:
+    def store(self, layer: int, packed: ir.Value) -> None:
+        graph, shape = self._graph, self._architecture.shape
+        by_head = graph.op("Transpose", graph.reshape(packed, 0, 0, -1, shape.head_dim), perm=[0, 2, 1, 3])
+        keys, values = graph.node("Split", by_head, outputs=2, axis=1, num_outputs=2)
+        rope = self._architecture.ropes[layer]
+        self._cache.write(
+            layer, [rotated(graph, keys, rope, self._rotation(rope), shape.head_dim), values], self._first_slot
+        )
+
+    def _rotated(self, packed: ir.Value, rope: Rope) -> ir.Value:
         graph, shape = self._graph, self._architecture.shape
         heads = shape.heads + shape.kv_heads
         widths = graph.constant([heads * shape.head_dim, shape.kv_heads * shape.head_dim])
         queries_and_keys, values = graph.node("Split", packed, widths, outputs=2, axis=2)
-        rotated = graph.op("RotaryEmbedding", queries_and_keys, *self._rotation, num_heads=heads)
-        return graph.op("Concat", rotated, values, axis=2)
+        turned = rotated(graph, queries_and_keys, rope, self._rotation(rope), shape.head_dim, num_heads=heads)
+        return graph.op("Concat", turned, values, axis=2)

@@ -3,25 +3,28 @@
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, compress
 
-import numpy as np
 import onnx_ir as ir
 
-from treespec.backends.cpu import CpuBackend
-from treespec.bundle import Bundle
+from treespec.backends import Rows
+from treespec.backends.cpu import CacheOverflowError, CpuBackend
+from treespec.bundle import Bundle, graph_file
 from treespec.device import default_threads
 from treespec.gpu.reference import CAPACITY, Probe, Reference
 from treespec.progress import Progress
 from treespec_export.architecture import Architecture
-from treespec_export.decoder import Decoder
 from treespec_export.graph import FLOAT, HALF, Graph
 from treespec_export.lowering_cpu import CpuLowering
+from treespec_export.parts import Architectures, build_part
 from treespec_export.verify import sample_ids
 
 ATTENTION = "attention"  # named among the matrices, for all layers at once
 
 _LARGEST_SAFE = 65504 / 2  # other text may go further than the probe's
-_GRAPH = "measuring.onnx"
+_SHORT_TEXT = 32
+_GRAPHS = "measuring"
 _STAGE = "Recording reference logits"
 
 
@@ -37,51 +40,78 @@ class _WatchedLowering(CpuLowering):
 
     accuracy_level = 1  # fp32 activations
 
-    def __init__(self, graph: Graph, architecture: Architecture, rounded: Collection[str]) -> None:
+    def __init__(
+        self, graph: Graph, rounded: Collection[str], peaks: list[tuple[str, ir.Value]], architecture: Architecture
+    ) -> None:
         super().__init__(graph, architecture)
         self._rounded = rounded
-        self.peaks: list[tuple[str, ir.Value]] = []
+        self._peaks = peaks
 
     def matmul(self, inputs: ir.Value, name: str) -> ir.Value:
         return self._watched(super().matmul(self._watched(inputs, name), name), name)
 
+    def experts(self, inputs: ir.Value, layer: str) -> ir.Value:
+        name = f"{layer}.experts.down"
+        return self._watched(super().experts(self._watched(inputs, name), layer), name)
+
     def attention(self, layer: int, packed: ir.Value) -> ir.Value:
         return super().attention(layer, self._watched(packed, ATTENTION))
 
+    def store(self, layer: int, packed: ir.Value) -> None:
+        super().store(layer, self._watched(packed, ATTENTION))
+
     def _watched(self, value: ir.Value, name: str) -> ir.Value:
         graph = self._graph
-        self.peaks.append((name, graph.op("ReduceMax", graph.op("Abs", value))))
+        self._peaks.append((name, graph.op("ReduceMax", graph.op("Abs", value))))
         return graph.op("Cast", graph.op("Cast", value, to=HALF), to=FLOAT) if name in self._rounded else value
 
 
-def measure_numerics(architecture: Architecture, bundle: Bundle, progress: Progress) -> Numerics:
-    probe = Probe.over(sample_ids(bundle))
+def overflows_native_cache(bundle: Bundle) -> bool:
+    """On a short text. The largest keys and values are mostly those of a text's first tokens."""
+    ids = sample_ids(bundle)[: min(_SHORT_TEXT, bundle.manifest.max_context)]
+    with closing(CpuBackend(bundle, len(ids), default_threads())) as backend:
+        try:
+            backend.run(Rows.run_of(ids, 0, first_scored=len(ids) - 1))
+        except CacheOverflowError:
+            return True
+    return False
+
+
+def measure_numerics(architectures: Architectures, bundle: Bundle, progress: Progress) -> Numerics:
+    probe, overflowing = Probe.over(sample_ids(bundle), bundle.manifest), set[str]()
     progress(_STAGE, 0, 2)
-    with _watching(architecture, bundle, rounded=()) as (backend, places):
-        peaks = np.zeros(len(places))
-        reference = Reference.record(probe, backend, lambda: np.maximum(peaks, backend.tapped[0].ravel(), out=peaks))
-    overflowing = frozenset(place for place, peak in zip(places, peaks, strict=True) if peak > _LARGEST_SAFE)
+    with _watching(architectures, bundle, rounded=()) as (backend, places):
+
+        def note_overflows() -> None:
+            for output in places.keys() & backend.outputs.keys():
+                overflowing.update(compress(places[output], backend.outputs[output].ravel() > _LARGEST_SAFE))
+
+        reference = Reference.record(probe, backend, note_overflows)
     progress(_STAGE, 1, 2)
     # An fp32 bundle is narrowed only by the plugin's attention.
-    rounded = ({ATTENTION} if bundle.manifest.precision == "fp32" else set(places)) - overflowing
-    with _watching(architecture, bundle, rounded) as (backend, _):
+    rounded = ({ATTENTION} if bundle.manifest.precision == "fp32" else set(chain(*places.values()))) - overflowing
+    with _watching(architectures, bundle, rounded) as (backend, _):
         rounding = reference.error_of(backend)
     progress(_STAGE, 2, 2)
-    return Numerics(reference, overflowing, rounding)
+    return Numerics(reference, frozenset(overflowing), rounding)
 
 
 @contextmanager
 def _watching(
-    architecture: Architecture, bundle: Bundle, rounded: Collection[str]
-) -> Iterator[tuple[CpuBackend, list[str]]]:
-    graph = Graph(bundle.manifest.tensors)
-    lowering = _WatchedLowering(graph, architecture, rounded)
-    Decoder(graph, architecture, lowering).build(bundle.manifest.text.token_count)
-    places, peaks = zip(*lowering.peaks, strict=True)
-    graph.output(graph.op("Concat", *peaks, axis=2), "peaks", FLOAT, [1, 1, len(peaks)])
-    (bundle.folder / _GRAPH).write_bytes(graph.serialize())
+    architectures: Architectures, bundle: Bundle, rounded: Collection[str]
+) -> Iterator[tuple[CpuBackend, dict[str, list[str]]]]:
+    """Each graph gains an output of peaks. Yield a backend for them, and the places of each output's numbers."""
+    places = {}
     try:
-        with closing(CpuBackend(bundle, CAPACITY, default_threads(), _GRAPH, taps=["peaks"])) as backend:
-            yield backend, list(places)
+        for part in architectures:
+            graph, peaks = Graph(bundle.manifest.tensors), list[tuple[str, ir.Value]]()
+            build_part(graph, part, architectures, bundle.manifest, partial(_WatchedLowering, graph, rounded, peaks))
+            places[f"{part}peaks"] = [place for place, _ in peaks]
+            joined = graph.op("Concat", *(peak for _, peak in peaks), axis=2)
+            graph.output(joined, f"{part}peaks", FLOAT, [1, 1, len(peaks)])
+            (bundle.folder / graph_file(_GRAPHS, part)).write_bytes(graph.serialize())
+        with closing(CpuBackend(bundle, CAPACITY, default_threads(), _GRAPHS)) as backend:
+            yield backend, places
     finally:
-        (bundle.folder / _GRAPH).unlink()
+        for part in architectures:
+            (bundle.folder / graph_file(_GRAPHS, part)).unlink(missing_ok=True)

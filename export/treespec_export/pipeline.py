@@ -1,12 +1,17 @@
 """From a checkpoint to a bundle."""
 
+import logging
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from treespec.bundle import (
-    CPU_GRAPH,
+    CORRECTION,
+    DRAFT_MODEL,
+    DRAFTER,
     MANIFEST,
+    NATIVE,
     TOKENIZER,
     WARM_TABLE,
     WEIGHTS,
@@ -14,80 +19,117 @@ from treespec.bundle import (
     Manifest,
     Precision,
     describe_file,
+    graph_file,
 )
-from treespec.options import choose_context
+from treespec.errors import TreespecError
 from treespec.progress import Progress, no_progress
-from treespec.store import local_folder
-from treespec_export.architecture import Architecture, read_architecture
-from treespec_export.checkpoint import Checkpoint
+from treespec_cpu import MOST_HEAD_DIM
+from treespec_export.block_drafters import context_views
+from treespec_export.calibrate import calibrate_weights
+from treespec_export.correction import build_step
 from treespec_export.decoder import Decoder
 from treespec_export.for_gpu import GpuExport
 from treespec_export.graph import Graph
-from treespec_export.hub import download_checkpoint
 from treespec_export.lowering_cpu import CpuLowering
-from treespec_export.plan import plan_tensors
+from treespec_export.lowering_native import NativeLowering
+from treespec_export.numerics import overflows_native_cache
+from treespec_export.parts import Architectures, build_part
+from treespec_export.sources import Source, read_source
 from treespec_export.staging import check_destination, staged
-from treespec_export.text import read_sampling_defaults, read_text_settings, read_tokenizer
 from treespec_export.verify import Agreement, compare_with_reference, require_reference
 from treespec_export.warmup import derive_warm_table
 from treespec_export.weights import weights_size, write_weights
 
-DEFAULT_CONTEXT = 8192
+logger = logging.getLogger("treespec.export")
 
 
 def export(
     model: str | Path,
     destination: Path,
     *,
+    drafter: str | Path | None = None,
     precision: Precision = "int4",
     backends: Collection[str] = ("auto",),
     engines: bool = True,
     context: int | None = None,
     warm_prompts: int | None = None,
+    calibrate: bool = False,
     verify: bool = False,
     progress: Progress = no_progress,
 ) -> tuple[Bundle, Agreement | None]:
     """Everything that the configs and the tensors' headers can show to be wrong is refused before any writing."""
+    if calibrate and precision != "int4":
+        raise TreespecError(f"--calibrate improves int4, and {precision} has no need of it. Drop one of the two.")
     if verify:
         require_reference()
     check_destination(destination)
     gpu = GpuExport(backends, engines)
-    local = local_folder(model)
-    folder = local or download_checkpoint(str(model), progress)
-    architecture = read_architecture(folder)
-    checkpoint = Checkpoint(folder)
-    plan = plan_tensors(architecture, checkpoint)
-    tokenizer = read_tokenizer(folder)
-    manifest = Manifest(
-        source=local.resolve().name if local else str(model),
-        precision=precision,
-        shape=architecture.shape,
-        max_context=architecture.max_context,
-        default_context=choose_context(context, DEFAULT_CONTEXT, architecture.max_context),
-        window=architecture.window,
-        text=read_text_settings(folder, tokenizer, architecture.shape.vocab),
-        sampling=read_sampling_defaults(folder),
-        embedding="embedding" if any(tensor.name == "embedding" for tensor in plan) else "head",
-        tensors={},
-        files={},
-    )
-    gpu.foresee(architecture, manifest)
+    source = read_source(model, drafter, precision, context, progress)
+    if calibrate and source.manifest.shape.experts:
+        raise TreespecError("--calibrate does not reach experts, which are most of this model. Export without it.")
+    if source.manifest.diffusion and warm_prompts:
+        raise TreespecError("--warm-prompts is for trees, which a diffusion model has none of. Drop it.")
+    sources = [source, source.draft_model] if source.draft_model else [source]
+    for each in sources:
+        gpu.foresee(each.architectures, each.manifest)
 
-    with staged(destination, weights_size(plan, precision)) as staging:
-        manifest = replace(manifest, tensors=write_weights(staging / WEIGHTS, plan, checkpoint, precision, progress))
-        (staging / CPU_GRAPH).write_bytes(_cpu_graph(architecture, manifest))
-        (staging / TOKENIZER).write_bytes(tokenizer.to_str().encode())
-        unfinished = Bundle(staging, manifest)
-        agreement = compare_with_reference(folder, unfinished, progress) if verify else None
-        manifest = replace(manifest, gpu=gpu.write_graphs(architecture, unfinished, progress))
-        derive_warm_table(unfinished, tokenizer, warm_prompts, progress).save(staging / WARM_TABLE)
-        manifest = replace(manifest, files={path.name: describe_file(path) for path in sorted(staging.iterdir())})
-        (staging / MANIFEST).write_bytes(manifest.to_json().encode())
-        gpu.build_engines(Bundle(staging, manifest), progress)
+    with staged(destination, sum(weights_size(each.plan, precision) for each in sources)) as staging:
+        manifest, agreement = _write_bundle(staging, source, gpu, progress, warm_prompts, calibrate, verify)
+        if source.draft_model:
+            (staging / DRAFT_MODEL).mkdir()
+            _write_bundle(staging / DRAFT_MODEL, source.draft_model, gpu, progress, warm_prompts=0)
     return Bundle(destination, manifest), agreement
 
 
-def _cpu_graph(architecture: Architecture, manifest: Manifest) -> bytes:
-    graph = Graph(manifest.tensors)
-    Decoder(graph, architecture, CpuLowering(graph, architecture)).build(manifest.text.token_count)
-    return graph.serialize()
+def _write_bundle(
+    folder: Path,
+    source: Source,
+    gpu: GpuExport,
+    progress: Progress,
+    warm_prompts: int | None,
+    calibrate: bool = False,
+    verify: bool = False,
+) -> tuple[Manifest, Agreement | None]:
+    manifest = source.manifest
+    warm_prompts = 0 if manifest.diffusion else warm_prompts
+    tensors = write_weights(folder / WEIGHTS, source.plan, manifest.precision, progress)
+    if manifest.block_drafter:
+        tensors |= context_views(manifest.block_drafter, tensors)
+    manifest = replace(manifest, tensors=tensors)
+    manifest = replace(manifest, native_matrices=_write_cpu_graphs(folder, source.architectures, manifest))
+    (folder / TOKENIZER).write_bytes(source.tokenizer.to_str().encode())
+    runs_anyway = warm_prompts != 0 or calibrate or verify  # otherwise an export need not hold the model in memory
+    if runs_anyway and manifest.native_matrices is not None and overflows_native_cache(Bundle(folder, manifest)):
+        logger.warning("This model's attention overflows fp16, so on the CPU it gets ONNX Runtime's slower operators.")
+        manifest = replace(manifest, native_matrices=None)
+        for part in manifest.parts:
+            (folder / graph_file(NATIVE, part)).unlink()
+    unfinished = Bundle(folder, manifest)
+    if calibrate:
+        calibrate_weights(unfinished, source, progress)
+    agreement = compare_with_reference(source.folder, unfinished, progress) if verify else None
+    manifest = replace(manifest, gpu=gpu.write_graphs(source.architectures, unfinished, progress))
+    derive_warm_table(unfinished, source.tokenizer, warm_prompts, progress).save(folder / WARM_TABLE)
+    manifest = replace(manifest, files={path.name: describe_file(path) for path in sorted(folder.iterdir())})
+    (folder / MANIFEST).write_bytes(manifest.to_json().encode())
+    gpu.build_engines(Bundle(folder, manifest), progress)
+    return manifest, agreement
+
+
+def _write_cpu_graphs(folder: Path, architectures: Architectures, manifest: Manifest) -> list[str] | None:
+    """Return the matrices that the native graphs need. Only a quantised model has those."""
+    matrices: dict[str, None] = {}
+    head_dim = max(shape.head_dim for shape in manifest.parts.values())
+    has_native = manifest.precision in ("int4", "int8") and head_dim <= MOST_HEAD_DIM
+    for part in manifest.parts:
+        build_part(graph := Graph(manifest.tensors), part, architectures, manifest, partial(CpuLowering, graph))
+        (folder / graph_file("cpu", part)).write_bytes(graph.serialize())
+        if has_native:
+            graph = Graph(manifest.tensors)
+            build_part(graph, part, architectures, manifest, partial(NativeLowering, graph, matrices))
+            (folder / graph_file(NATIVE, part)).write_bytes(graph.serialize())
+    if (drafter := manifest.block_drafter) and drafter.correction != "none":
+        graph, architecture = Graph(manifest.tensors), architectures[DRAFTER]
+        build_step(Decoder(graph, architecture, CpuLowering(graph, architecture)), drafter)
+        (folder / CORRECTION).write_bytes(graph.serialize())
+    return list(matrices) if has_native else None

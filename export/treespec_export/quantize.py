@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from treespec.arrays import Floats
 
-_BLOCKS = (128, 64)  # the sizes that TensorRT takes; the larger makes each extra row of a pass a quarter cheaper
+_BLOCK = 64  # the smallest that TensorRT takes
 
 Quantized = tuple[NDArray[np.uint8], NDArray[np.float16]]
 
 
 def block_for(width: int) -> int | None:
-    """How many inputs of a matrix share an int4 scale. None if no block divides its width."""
-    return next((block for block in _BLOCKS if width % block == 0), None)
+    """How many inputs of a matrix share an int4 scale. None if its width allows no blocks."""
+    return None if width % _BLOCK else _BLOCK
 
 
 def quantize_int4(matrix: Floats) -> Quantized:
@@ -24,7 +24,11 @@ def quantize_int4(matrix: Floats) -> Quantized:
     block = block_for(matrix.shape[1])
     assert block
     integers, scales = _quantize(matrix.reshape(len(matrix), -1, block), lowest=-8, highest=7)
-    return ((integers[:, 0::2] & 15) | (integers[:, 1::2] << 4)).view(np.uint8), scales
+    return pack_int4(integers), scales
+
+
+def pack_int4(integers: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return ((integers[:, 0::2] & 15) | (integers[:, 1::2] << 4)).view(np.uint8)
 
 
 def quantize_int8(matrix: Floats) -> Quantized:

@@ -2,28 +2,42 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from treespec.arrays import Floats
 from treespec_export.config import Config
+from treespec_export.families import Family
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
-    frequencies: Floats  # [head_dim / 2], in radians per position
+    frequencies: Floats  # [pairs], in radians per position. They turn the first 2 * pairs numbers of a head
     amplitude: float = 1.0  # multiplies cosine and sine
-    reach: int = 0  # the context that the scaling itself promises
+    reach: int = 0  # the context that it holds for
 
 
-def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
+NO_ROPE = Rope(np.zeros(0))
+
+
+def read_rope(
+    config: Config, family: Family, head_dim: int, context: int | None, layer_type: str = "full_attention"
+) -> Rope:
+    max_positions = config.count("max_position_embeddings", least=2)
     # Older configs keep the base at the top level, and the scaling under `rope_scaling`, which wins if both exist.
-    nested = config.section("rope_scaling") or config.section("rope_parameters")
+    scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
+    if "rope_local_base_freq" in family.reads:
+        parameters = Config(parameters, config.origin).section(layer_type)
+    if layer_type == "sliding_attention":
+        scaling, theta = {}, config.get("rope_local_base_freq")
+    else:
+        theta = config.get("rope_theta")
+    nested = scaling or parameters
     settings = Config(
         {
             "rope_type": nested.get("type", "default"),
-            "rope_theta": config.get("rope_theta", config.section("rope_parameters").get("rope_theta")),
+            "rope_theta": parameters.get("rope_theta", theta),
             "partial_rotary_factor": config.get("partial_rotary_factor"),
             **nested,
             "original_max_position_embeddings": config.get(
@@ -32,16 +46,22 @@ def read_rope(config: Config, head_dim: int, max_positions: int) -> Rope:
         },
         config.origin,
     )
-    kind = settings.get("rope_type", "default")
-    if not isinstance(kind, str) or kind not in _SCALINGS:
-        settings.refuse("rope_type", f"The rope types are {', '.join(_SCALINGS)}.")
-    if settings.get("partial_rotary_factor", 1) != 1:
-        settings.refuse("partial_rotary_factor", "Use a model that rotates whole heads.")
     for key, value in nested.items():
         if isinstance(value, dict):
             settings.refuse(key, "Use a model with one rope setting for all layers.")
-    frequencies = settings.positive("rope_theta", 10_000) ** -(np.arange(0, head_dim, 2) / head_dim)
-    return _SCALINGS[kind](frequencies, settings, max_positions)
+    share = settings.positive("partial_rotary_factor", 1)
+    if share != 1 and "partial_rotary_factor" not in family.reads:
+        settings.refuse("partial_rotary_factor", "Use a model that rotates whole heads.")
+    if not 0 < (width := int(head_dim * share)) <= head_dim or width % 2:
+        settings.reject("partial_rotary_factor", "a share of the head that is a whole number of pairs")
+    frequencies = settings.positive("rope_theta", 10_000) ** -(np.arange(0, width, 2) / width)
+    kind = settings.get("rope_type", "default")
+    if "longrope" in family.reads and kind in ("longrope", "su", "yarn"):  # the last two are Phi's older names for it
+        return _longrope(frequencies, settings, max_positions, context)
+    if not isinstance(kind, str) or kind not in _SCALINGS:
+        settings.refuse("rope_type", f"For this architecture the rope types are {', '.join(_SCALINGS)}.")
+    rope = _SCALINGS[kind](frequencies, settings, max_positions)
+    return replace(rope, reach=max(rope.reach, max_positions))
 
 
 def _default(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
@@ -50,6 +70,19 @@ def _default(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
 
 def _linear(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
     return Rope(frequencies / settings.positive("factor"))
+
+
+def _longrope(frequencies: Floats, settings: Config, max_positions: int, context: int | None) -> Rope:
+    """transformers changes ropes when a text outgrows the short one, which voids the cache. A bundle has just one."""
+    original = settings.count("original_max_position_embeddings", least=2)
+    is_long = isinstance(context, int) and context > original
+    factors = settings.get(key := "long_factor" if is_long else "short_factor")
+    numbers = isinstance(factors, list) and all(type(each) in (int, float) and each > 0 for each in factors)
+    if not numbers or len(factors) != len(frequencies):
+        settings.reject(key, f"a list of {len(frequencies)} numbers above zero")
+    stretch = max(settings.positive("factor", max_positions / original), 1)
+    amplitude = settings.positive("attention_factor", math.sqrt(1 + math.log(stretch, original)))
+    return Rope(frequencies / factors, amplitude, max_positions if is_long else min(original, max_positions))
 
 
 def _llama3(frequencies: Floats, settings: Config, max_positions: int) -> Rope:

@@ -16,7 +16,7 @@ from treespec.tree import shared_length
 
 @dataclass
 class Answer:
-    """A prompt and its greedy continuation."""
+    """A prompt and its continuation."""
 
     prompt: list[int]
     tokens: list[int] = field(default_factory=list)
@@ -26,9 +26,14 @@ class Answer:
 
 
 def write_answers(
-    backend: Backend, prompts: list[list[int]], max_tokens: int, end_ids: Collection[int]
+    backend: Backend,
+    prompts: list[list[int]],
+    max_tokens: int,
+    end_ids: Collection[int],
+    temperature: float = 0,
 ) -> list[Answer]:
-    """The backend needs room for all the prompts and answers together."""
+    """The backend needs room for all the prompts and answers together. A sample is seeded, and among the top logits."""
+    random = np.random.default_rng(prompts[0])
     opening = prompts[0][: shared_length(*(prompt[:-1] for prompt in prompts))]  # the template's, computed once
     backend.rewind(0)
     if opening:
@@ -49,7 +54,7 @@ def write_answers(
             answer.ids.append(ids)
             answer.logits.append(logits)
             if position >= len(answer.prompt) - 1:
-                answer.tokens.append(int(ids[0]))
+                answer.tokens.append(int(ids[np.argmax(logits + temperature * random.gumbel(size=len(ids)))]))
 
     rows = [(index, *row) for index, prompt in enumerate(prompts) for row in list(enumerate(prompt))[len(opening) :]]
     for start in range(0, len(rows), backend.prefill_chunk):

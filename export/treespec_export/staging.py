@@ -8,14 +8,16 @@ import errno
 import os
 import shutil
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
 from filelock import FileLock
 
-from treespec.bundle import MANIFEST, read_raw_manifest
+from treespec.bundle import DRAFT_MODEL, DRAFTER, MANIFEST, TARGET, read_raw_manifest
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.gpu.engines import bundled_engine, record_of
 from treespec.gpu.survey import TURING
@@ -70,7 +72,8 @@ def _files_to_carry_over(destination: Path) -> list[Path]:
     if destination.is_dir() and not any(destination.iterdir()):
         return []
     try:
-        own_files = {MANIFEST, *read_raw_manifest(destination).get("files", ())}
+        manifest = read_raw_manifest(destination)
+        own_files = {MANIFEST, *manifest.get("files", ()), *([DRAFT_MODEL] if manifest.get("draft_model") else [])}
     except NewerFormatError:
         raise
     except (TreespecError, TypeError):
@@ -79,7 +82,7 @@ def _files_to_carry_over(destination: Path) -> list[Path]:
         raise TreespecError(
             f"{destination} exists and is not a treespec bundle, so it was left as it is. Choose another folder."
         ) from None
-    engines = [bundled_engine(destination, backend, each) for backend in GPU_BACKENDS for each in ([], [TURING])]
+    engines = [bundled_engine(destination, *each) for each in product(GPU_BACKENDS, ([], [TURING]), (TARGET, DRAFTER))]
     own_files |= {path.name for path in (*engines, *map(record_of, engines))}
     return [path for path in destination.iterdir() if path.name not in own_files]
 
@@ -95,7 +98,7 @@ def _clear_up_after_others(prefix: str, destination: Path) -> None:
 
 def _swap(workspace: Path, destination: Path) -> None:
     new = workspace / "new"
-    for path in new.iterdir():
+    for path in filter(Path.is_file, new.rglob("*")):
         _sync(path)
     for attempt in range(1, _SWAP_ATTEMPTS + 1):
         try:
@@ -109,6 +112,7 @@ def _swap(workspace: Path, destination: Path) -> None:
         except OSError:  # another export got in between, or on Windows a scanner has a file open
             if attempt == _SWAP_ATTEMPTS:
                 raise
+            time.sleep(0.02 * attempt)
     if sys.platform != "win32":
         with suppress(OSError):  # not every file system syncs folders
             _sync(destination.parent)

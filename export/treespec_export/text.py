@@ -1,11 +1,12 @@
 """What a checkpoint says about text: its tokenizer, chat template, end tokens and sampling defaults."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from treespec.bundle import TOKENIZER, TextSettings
+from treespec.bundle import TOKENIZER, Diffusion, TextSettings
 from treespec.errors import TreespecError
 from treespec.files import read_text
 from treespec.options import Options
@@ -33,6 +34,10 @@ _NOT_APPLIED = {
     "suppress_tokens": [],
     "typical_p": 1,
 }
+
+# What LLaDA2's files may leave unsaid: each token's text, and its id in the released models.
+_DIFFUSION_TOKENS = {"mask_token": ("<|mask|>", 156_895), "eos_token": ("<|endoftext|>", 156_892)}
+_END_OF_TURN = "<|role_end|>"
 
 logger = logging.getLogger("treespec.export")
 
@@ -100,6 +105,23 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer, embedding_rows: int) 
         token_count=min(max([*vocabulary.values(), *end_ids]) + 1, embedding_rows),
         longest_token=max(1, *map(len, vocabulary)),
     )
+
+
+def read_diffusion(folder: Path, tokenizer: Tokenizer, text: TextSettings, rows: int) -> tuple[Diffusion, TextSettings]:
+    """The tokenizer's word on the mask and the end comes before the config's. The settings gain the end tokens."""
+    config, ids = Config.read(folder / "config.json"), []
+    for name, (usual_text, usual_id) in _DIFFUSION_TOKENS.items():
+        listed = config.get(f"{name}_id")
+        found = (
+            tokenizer.token_to_id(text.special_tokens[name]) if name in text.special_tokens else None,
+            listed[0] if isinstance(listed, list) and listed else listed,
+            tokenizer.token_to_id(usual_text),
+        )
+        ids.append(token := next((each for each in found if each is not None), usual_id))
+        if type(token) is not int or not 0 <= token < rows:
+            config.reject(f"{name}_id", f"an id below {rows}, unless tokenizer_config.json names a {name}")
+    end_ids = sorted(each for each in {*text.end_ids, ids[1], tokenizer.token_to_id(_END_OF_TURN)} if each is not None)
+    return Diffusion(*ids), replace(text, end_ids=end_ids, token_count=max(text.token_count, max(ids) + 1))
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """`--verify`: a bundle's logits against those of transformers, in float32, on the same text."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -48,23 +49,33 @@ def sample_ids(bundle: Bundle) -> list[int]:
     return [token for token in encoded if token < bundle.manifest.text.token_count] or [0]
 
 
-def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress) -> Agreement:
-    manifest = bundle.manifest
-    ids = sample_ids(bundle)[: min(_TOKENS, manifest.max_context)]
-    progress("Verifying", 0, len(ids))
-    reference = _reference_logits(folder, ids)[:, : manifest.text.token_count]
-    divergence, same = 0.0, 0
+def verified_ids(bundle: Bundle) -> list[int]:
+    return sample_ids(bundle)[: min(_TOKENS, bundle.manifest.max_context)]
+
+
+def bundle_logits(bundle: Bundle, ids: list[int], progress: Progress) -> Iterator[Floats]:
     with closing(CpuBackend(bundle, len(ids), default_threads())) as backend:
         for start in range(0, len(ids), _CHUNK):
             chunk = ids[start : start + _CHUNK]
-            scores = backend.run(Rows.run_of(chunk, start))
+            yield from backend.run(Rows.run_of(chunk, start)).all_logits
             backend.keep(range(len(chunk)))
-            for row in range(len(chunk)):
-                expected, found = _log_softmax(reference[start + row]), _log_softmax(scores.full(row))
-                divergence += float((np.exp(expected) * (expected - found)).sum())
-                same += int(expected.argmax() == found.argmax())
             progress("Verifying", start + len(chunk), len(ids))
-    agreement = Agreement(len(ids), divergence / len(ids), same / len(ids))
+
+
+def agreement_of(reference: Floats, logits: Iterable[Floats]) -> Agreement:
+    """The reference's rows are cut to the width of the others, which may leave out padding."""
+    divergence, same = 0.0, 0
+    for row, other in zip(reference, logits, strict=True):
+        expected, found = _log_softmax(row[: len(other)]), _log_softmax(other)
+        divergence += float((np.exp(expected) * (expected - found)).sum())
+        same += int(expected.argmax() == found.argmax())
+    return Agreement(len(reference), divergence / len(reference), same / len(reference))
+
+
+def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress) -> Agreement:
+    manifest, ids = bundle.manifest, verified_ids(bundle)
+    progress("Verifying", 0, len(ids))
+    agreement = agreement_of(reference_logits(folder, ids, manifest.max_context), bundle_logits(bundle, ids, progress))
     if not agreement.divergence <= _LARGEST_DIVERGENCE[manifest.precision]:
         raise TreespecError(
             f"{agreement}. That is too far off for {manifest.precision}, so no bundle was written. "
@@ -73,18 +84,12 @@ def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress) -> 
     return agreement
 
 
-def _reference_logits(folder: Path, ids: list[int]) -> Floats:
+def reference_logits(folder: Path, ids: list[int], context: int = 0) -> Floats:
     import torch
-    import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-        )
-    except Exception as error:  # it has no error class of its own
-        raise TreespecError(f"transformers cannot load {folder} ({error}). Export without --verify.") from None
+    from treespec_export.reference_models import load_reference
+
+    model = load_reference(folder, context)
     with torch.inference_mode():
         logits: Floats = model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
     return logits

@@ -28,22 +28,28 @@ _BATCH = 16
 _ANSWER_TOKENS = 96
 _LONGEST_PROMPT = 256
 _WEIGHTS_TIMES_PROMPTS = 240e9  # bounds the default effort for a large model
-_EARLIER = "{earlier}"  # in a prompt, stands for an earlier answer, so that some answers have a text to draw on
+EARLIER = "{earlier}"  # in a prompt, stands for an earlier answer, so that some answers have a text to draw on
 
 logger = logging.getLogger("treespec.export")
 
 
 def derive_warm_table(bundle: Bundle, tokenizer: Tokenizer, count: int | None, progress: Progress) -> WarmTable:
     """`count` prompts are answered, or by default as many as suit the model's size."""
-    prompts = files("treespec_export").joinpath("warmup_prompts.txt").read_text("utf-8").splitlines()
-    prompts = prompts[: _default_count(bundle.manifest) if count is None else count]
+    prompts = built_in_prompts()[: _default_count(bundle.manifest) if count is None else count]
+    answers = answer_prompts(bundle, tokenizer, prompts, "Warming the drafter", progress)
+    if prompts and not answers:
+        logger.warning("The model's template or context admits none of the built-in prompts, so drafting starts cold.")
     rows = RecycledRows(kinds.WARM_ROWS, memory=math.inf, capacity=math.inf)
     calibration = Calibration(kinds.initial_weights(), [1.0] * kinds.COUNT)
-    for answer in _answers(bundle, tokenizer, prompts, progress):
+    for answer in answers:
         # Its own rows join the table afterwards, so the calibration learns what the table is worth on new text.
         _follow(answer, AutoDrafter(rows, calibration))
         _harvest(answer, rows)
     return WarmTable.of(rows, calibration)
+
+
+def built_in_prompts() -> list[str]:
+    return files("treespec_export").joinpath("warmup_prompts.txt").read_text("utf-8").splitlines()
 
 
 def _default_count(manifest: Manifest) -> int:
@@ -51,7 +57,13 @@ def _default_count(manifest: Manifest) -> int:
     return min(max(int(_WEIGHTS_TIMES_PROMPTS / weights), _BATCH), manifest.text.token_count // 32)
 
 
-def _answers(bundle: Bundle, tokenizer: Tokenizer, prompts: list[str], progress: Progress) -> list[Answer]:
+def with_earlier(prompt: str, answer: str) -> str:
+    return prompt.replace(EARLIER, f"\n\n{answer}\n\n").strip()
+
+
+def answer_prompts(
+    bundle: Bundle, tokenizer: Tokenizer, prompts: list[str], stage: str, progress: Progress, temperature: float = 0
+) -> list[Answer]:
     manifest, answers = bundle.manifest, list[Answer]()
     if not prompts:
         return answers
@@ -61,19 +73,17 @@ def _answers(bundle: Bundle, tokenizer: Tokenizer, prompts: list[str], progress:
     options = Options(raw=manifest.text.chat_template is None, think=False)
     with closing(CpuBackend(bundle, _BATCH * (longest_prompt + answer_tokens), default_threads())) as backend:
         for start in range(0, len(prompts), _BATCH):
-            progress("Warming the drafter", start, len(prompts))
+            progress(stage, start, len(prompts))
             earlier = [tokenizer.decode(answer.tokens) for answer in answers[-_BATCH:]]
             batch = []
             for index, prompt in enumerate(prompts[start : start + _BATCH]):
-                if earlier or _EARLIER not in prompt:
-                    text = prompt.replace(_EARLIER, f"\n\n{earlier[index % len(earlier)]}\n\n") if earlier else prompt
+                if earlier or EARLIER not in prompt:
+                    text = with_earlier(prompt, earlier[index % len(earlier)] if earlier else "")
                     with suppress(TreespecError):  # too long for this model, or beyond its tokenizer
-                        batch.append(encoder.encode(text.strip(), options))
+                        batch.append(encoder.encode(text, options))
             if batch:
-                answers += write_answers(backend, batch, answer_tokens, manifest.text.end_ids)
-    progress("Warming the drafter", len(prompts), len(prompts))
-    if not answers:
-        logger.warning("The model's template or context admits none of the built-in prompts, so drafting starts cold.")
+                answers += write_answers(backend, batch, answer_tokens, manifest.text.end_ids, temperature)
+    progress(stage, len(prompts), len(prompts))
     return answers
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,7 +12,6 @@ from treespec.arrays import Floats
 from treespec.bundle import BYTES_PER_NUMBER, Precision, StoredTensor
 from treespec.errors import TreespecError
 from treespec.progress import Progress
-from treespec_export.checkpoint import Checkpoint
 from treespec_export.plan import PlannedTensor
 from treespec_export.quantize import block_for, quantize_int4, quantize_int8
 
@@ -19,12 +19,10 @@ _ALIGNMENT = 64
 
 
 def encoding_of(tensor: PlannedTensor, precision: Precision) -> Precision:
-    if precision in ("fp16", "fp32") and len(tensor.shape) > 1:
-        return precision
-    if len(tensor.shape) == 1 or not block_for(tensor.shape[1]):
+    encoding = max(precision, tensor.narrowest, key=BYTES_PER_NUMBER.__getitem__)
+    if len(tensor.shape) == 1 or (encoding.startswith("int") and not block_for(tensor.shape[1])):
         return "fp32"
-    # An error in these two reaches the logits undamped.
-    return "int8" if tensor.name in ("embedding", "head") else precision
+    return encoding
 
 
 def weights_size(plan: list[PlannedTensor], precision: Precision) -> int:
@@ -33,17 +31,16 @@ def weights_size(plan: list[PlannedTensor], precision: Precision) -> int:
 
 
 def write_weights(
-    path: Path, plan: list[PlannedTensor], checkpoint: Checkpoint, precision: Precision, progress: Progress
+    path: Path, plan: list[PlannedTensor], precision: Precision, progress: Progress
 ) -> dict[str, StoredTensor]:
     done, total = 0, sum(math.prod(tensor.shape) for tensor in plan)
 
     def slices_of(tensor: PlannedTensor) -> Iterator[Floats]:
         nonlocal done
-        for source in tensor.sources:
-            for values in checkpoint.slices(source):
-                yield values
-                done += values.size
-                progress("Converting weights", done, total)
+        for values in tensor.slices():
+            yield values
+            done += values.size
+            progress("Converting weights", done, total)
 
     with path.open("wb") as file:
         return {tensor.name: _write(file, tensor, encoding_of(tensor, precision), slices_of(tensor)) for tensor in plan}
@@ -70,6 +67,16 @@ def _write(file: BinaryIO, tensor: PlannedTensor, encoding: Precision, slices: I
     scales_offset = _align(file)
     file.write(np.concatenate(all_scales).tobytes())
     return StoredTensor(encoding, tensor.shape, offset, tensor.shape[1] // scales.shape[1], scales_offset)
+
+
+def last_rows(stored: StoredTensor, count: int) -> StoredTensor:
+    """A view of the same bytes."""
+    skipped = math.prod([stored.shape[0] - count, *stored.shape[1:]])
+    offset = stored.offset + int(skipped * BYTES_PER_NUMBER[stored.encoding])
+    view = replace(stored, shape=[count, *stored.shape[1:]], offset=offset)
+    if stored.block and stored.scales_offset is not None:
+        return replace(view, scales_offset=stored.scales_offset + 2 * skipped // stored.block)
+    return view
 
 
 def _align(file: BinaryIO) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from treespec_trt.driver import Device, blocks_for
+from treespec_trt.layout import REACH
 
 _THREADS = 128
 
@@ -28,10 +29,11 @@ class CacheShape:
 
 
 class CacheKernels:
-    def __init__(self, shape: CacheShape, device: Device) -> None:
+    def __init__(self, shape: CacheShape, device: Device, reach: int = REACH) -> None:
+        defines = {} if reach == REACH else {"REACH": reach}
         self._shape, self._stream = shape, device.stream
-        self._compact = device.kernel("cache.cu", {}, "compact", _THREADS)
-        self._expand_mask = device.kernel("cache.cu", {}, "expand_mask", _THREADS)
+        self._compact = device.kernel("cache.cu", defines, "compact", _THREADS)
+        self._expand_mask = device.kernel("cache.cu", defines, "expand_mask", _THREADS)
 
     def compact(self, cache: int, moves: int) -> None:
         """Carry out the moves in all layers."""

@@ -8,17 +8,31 @@ from treespec.errors import ContextOverflowError, TreespecError
 
 if TYPE_CHECKING:
     from treespec.chat import Chat
+    from treespec.children import freeze_support
     from treespec.model import Model, load
-    from treespec.reply import Event, Reply
+    from treespec.reply import Event, Logprob, Reply, ToolCall
     from treespec.stream import Stream
 
 __version__ = "0.1.0"
-__all__ = ["Chat", "ContextOverflowError", "Event", "Model", "Reply", "Stream", "TreespecError", "load"]
+__all__ = [
+    "Chat",
+    "ContextOverflowError",
+    "Event",
+    "Logprob",
+    "Model",
+    "Reply",
+    "Stream",
+    "ToolCall",
+    "TreespecError",
+    "freeze_support",
+    "load",
+]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 # Imported on first use, so that `treespec --help` does not wait for NumPy and ONNX Runtime.
-_MODULES = {"Chat": "chat", "Event": "reply", "Model": "model", "Reply": "reply", "Stream": "stream", "load": "model"}
+_MODULES = {"Chat": "chat", "Model": "model", "Stream": "stream", "freeze_support": "children", "load": "model"}
+_MODULES |= dict.fromkeys(["Event", "Logprob", "Reply", "ToolCall"], "reply")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,10 +1,13 @@
 """Comparing ways of decoding on the same prompts, in turns."""
 
 import json
+import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
+from typing import Any, TypeVar
 
 from treespec.errors import TreespecError
 from treespec.files import read_text
@@ -13,12 +16,15 @@ from treespec.progress import Progress
 BUILT_IN_PROMPTS = Path(__file__).with_name("bench_prompts.jsonl")
 ALL = "all"
 
+_NUMBER = re.compile(r"(?:(?<!\w)-)?[$€£]?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?", re.ASCII)
+
 
 @dataclass(frozen=True)
 class BenchPrompt:
     group: str
     text: str
     line: int
+    answer: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Timing:
     token_ids: list[int]
     rounds: int
     decode_s: float
+    answer: str = field(default="", kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -41,35 +48,47 @@ class Figures:
     same_text: int  # replies whose ids equal the first contender's
 
 
-Contender = Callable[[str], Timing]
+Result = TypeVar("Result")
 
 
 def read_prompts(path: Path) -> list[BenchPrompt]:
-    """JSON Lines, each with a "prompt" and optionally a "group"."""
+    """Each may have a "group" and an "answer"."""
     prompts = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, entry in prompt_lines(read_text(path).split("\n"), path):
+        group, answer = entry.get("group"), entry.get("answer")
+        if not isinstance(group, str | None):
+            raise TreespecError(f"Line {number} of {path} has a group that is no text. Put it in quotes.")
+        if answer is not None and (type(answer) not in (str, int, float) or not _plain(str(answer))):
+            raise TreespecError(f"Line {number} of {path} has an answer that is neither text nor a number. Correct it.")
+        prompts.append(BenchPrompt(group or ALL, entry["prompt"], number, None if answer is None else str(answer)))
+    return prompts
+
+
+def prompt_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of JSON Lines, each with a "prompt", and their lines' numbers."""
+    is_empty = True
+    for number, line in enumerate(lines, 1):
         if not (line := line.lstrip("\ufeff").strip()):  # files joined together have a mark each
             continue
         try:
             entry = json.loads(line)
         except (ValueError, RecursionError):
             entry = None
-        text, group = (entry.get("prompt"), entry.get("group")) if isinstance(entry, dict) else (None, None)
-        if not (isinstance(text, str) and text.strip() and isinstance(group, str | None)):
-            example = '{"group": "qa", "prompt": "Why is the sky blue?"}'
+        if not (isinstance(entry, dict) and isinstance(entry.get("prompt"), str) and entry["prompt"].strip()):
+            example = '{"prompt": "Why is the sky blue?"}'
             raise TreespecError(f"Line {number} of {path} is no prompt. Write each on one line, like {example}")
-        prompts.append(BenchPrompt(group or ALL, text, number))
-    if not prompts:
+        is_empty = False
+        yield number, entry
+    if is_empty:
         raise TreespecError(f"{path} holds no prompts. Give one JSON object on each line.")
-    return prompts
 
 
 def take_turns(
-    contenders: Mapping[str, Contender], prompts: Sequence[BenchPrompt], progress: Progress
-) -> dict[str, list[Timing]]:
+    contenders: Mapping[str, Callable[[str], Result]], prompts: Sequence[BenchPrompt], progress: Progress
+) -> dict[str, list[Result]]:
     """All contenders answer a prompt before any sees the next, because a machine's speed drifts."""
     names = list(contenders)
-    timings: dict[str, list[Timing]] = {name: [] for name in names}
+    timings: dict[str, list[Result]] = {name: [] for name in names}
     for index, prompt in enumerate(prompts):
         progress("Benchmarking", index, len(prompts))
         first = index % len(names)
@@ -79,7 +98,30 @@ def take_turns(
     return timings
 
 
-def summarise(prompts: Sequence[BenchPrompt], timings: Mapping[str, list[Timing]]) -> dict[str, dict[str, Figures]]:
+def accuracy(prompts: Sequence[BenchPrompt], replies: Sequence[str]) -> float | None:
+    """Among the prompts that have an answer."""
+    scores = [is_right(reply, each.answer) for each, reply in zip(prompts, replies, strict=True) if each.answer]
+    return statistics.fmean(scores) if scores else None
+
+
+def is_right(reply: str, answer: str) -> bool:
+    """A number must be the reply's last. Other answers must be its last words."""
+    reply, answer = (text.replace("\N{MINUS SIGN}", "-") for text in (reply, answer.strip()))
+    if _NUMBER.fullmatch(answer):
+        return [_value(number) for number in _NUMBER.findall(reply)[-1:]] == [_value(answer)]
+    return re.search(rf"(?<![a-z0-9]){re.escape(_plain(answer))}\Z", _plain(reply)) is not None
+
+
+def _value(number: str) -> Decimal:
+    above, _, below = re.sub("[,$€£]", "", number).partition("/")
+    return Decimal(above) / Decimal(below) if below and Decimal(below) else Decimal(above)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).strip(" .!*`\"'()[]{}\N{IDEOGRAPHIC FULL STOP}")
+
+
+def summarise(prompts: Sequence[BenchPrompt], timings: Mapping[str, Sequence[Timing]]) -> dict[str, dict[str, Figures]]:
     """Group -> contender -> figures, with "all" last. A prompt that anyone answered in one token has no speed."""
     timed = [index for index in range(len(prompts)) if all(runs[index].rounds for runs in timings.values())]
     if not timed:

@@ -1,23 +1,27 @@
 """How much of a draft to verify. Bastion's rule: the prefix with the most expected tokens per second."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
+from treespec.arrays import Floats
 from treespec.costs import PassCosts
 from treespec.drafters import Limits
 from treespec.latency import Profile
-from treespec.tree import Tree
+from treespec.options import MAX_BUDGET
+from treespec.tree import Source, Tree
 
 _SMOOTHING = 0.1
 _TRUST_MEMORY = 0.95
 _TRUST_MARGIN = 1.25  # chance alone takes a calibrated drafter this far below its claims
+_RECYCLED = 0.003  # the tokens that a verified row is worth to later drafts
 _LOWEST_FLOOR = 0.005
 _PROBING_SHARE = 0.02  # of the time, the most that a drafter may waste while it does not pay
 _LONGEST_REST = 64
-_PLAIN_EVERY = 128  # rounds at the most; every size is judged against a plain pass, so one has to be timed
+_PLAIN_EVERY = 128  # rounds that belie the profile; only a plain pass tells whether it is wrong for all sizes alike
+_EXTRA_ROWS = np.arange(1, MAX_BUDGET + 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,57 +60,120 @@ class WholeDraft:
         pass
 
 
-class ProfiledBudget:
-    """Its corrections carry over from one request to the next."""
+@dataclass(frozen=True)
+class SpineBudget:
+    """Any budget under a grammar. The `forced` tokens are certain, so it neither cuts them nor rests through them."""
+
+    budget: Budget
+    forced: Sized
+
+    def limits(self, context: int, limits: Limits) -> Limits | None:
+        return self.budget.limits(context, limits) or (replace(limits, nodes=0) if self.forced else None)
+
+    def size(self, draft: Tree) -> int:
+        return max(self.budget.size(draft), 1 + draft.sources.count(Source.GRAMMAR))
+
+    def record(self, outcome: Outcome) -> None:
+        self.budget.record(outcome)
+
+
+class BastionBudget:
+    """Takes the drafter at its word. Its corrections to the profile carry over from one request to the next."""
 
     def __init__(self, profile: Profile) -> None:
         self._costs = PassCosts(profile)
-        self._since_plain = _PLAIN_EVERY - 16
-        self._host_s = 0.0  # what a round costs besides its pass
-        self._node_s = 0.0  # what drafting one node costs
-        self._tokens = 1.0  # that a drafted round gives
-        self._saved_s = 0.0  # what a drafted round saves over plain decoding
-        self._rest = 0  # rounds until the drafter runs again
-        self._drafting = True
-        self._claimed = self._delivered = 0.0  # steps down a draft: those that it promised, and those that came true
+        self._host_s = 0.0  # what a round costs besides its pass and a draft's `network_s`
 
     def limits(self, context: int, limits: Limits) -> Limits | None:
         self._seconds = self._costs.seconds(context)
+        self._round_s = self._seconds + self._host_s
+        return limits
+
+    def size(self, draft: Tree) -> int:
+        # Every size is tried, since a measured curve has steps at which a greedy rule would stop too early.
+        return int(np.argmax(self._expected_tokens(draft) / (self._round_s[: len(draft)] + draft.network_s))) + 1
+
+    def _expected_tokens(self, draft: Tree) -> Floats:
+        """For each prefix."""
+        return np.cumsum(draft.probabilities)
+
+    def record(self, outcome: Outcome) -> None:
+        self._costs.record(outcome.size, outcome.pass_s)
+        self._record_host_time(outcome)
+
+    def _record_host_time(self, outcome: Outcome) -> None:
+        self._host_s += _SMOOTHING * (outcome.draft_s - outcome.draft.network_s + outcome.other_s - self._host_s)
+
+
+class CalibratedBudget(BastionBudget):
+    """For `auto`. It also checks the drafter's claims, bounds its effort, and rests it while it does not pay."""
+
+    def __init__(self, profile: Profile) -> None:
+        super().__init__(profile)
+        self._since_plain = _PLAIN_EVERY - 16
+        self._node_s = 0.0  # what drafting one node costs
+        self._tokens = 1.0  # that a drafted round gives
+        self._cost = 1.0  # of that round, in plain passes
+        self._saved_s = 0.0  # what it saves over plain decoding
+        self._rest = 0  # rounds until the drafter runs again
+        self._drafting = True
+        self._claimed = self._delivered = 4.0  # steps down a draft: those that it promised, and those that came true
+
+    @property
+    def plain_s(self) -> float:
+        return float(self._seconds[0])
+
+    @property
+    def token_s(self) -> float:
+        return self.plain_s * min(self._cost / self._tokens, 1)
+
+    def appraise(self, draft: Tree) -> tuple[int, float]:
+        worth_s = self._expected_tokens(draft) * self.token_s - self._seconds[: len(draft)]
+        best = int(worth_s.argmax())
+        return best + 1, float(worth_s[best])
+
+    def limits(self, context: int, limits: Limits) -> Limits | None:
+        super().limits(context, limits)
         self._drafting = self._rest == 0
         if not self._drafting:
             self._rest -= 1
             return None
-        self._round_s = self._seconds + self._host_s
         # A node pays only if its probability is above the share of a plain round that the cheapest extra row costs,
         # plus the tokens that are lost in drafting it. On a GPU, where rows are nearly free, the second decides.
-        cheapest_row = ((self._round_s[1:] - self._round_s[0]) / np.arange(1, len(self._round_s))).min()
+        cheapest_row = ((self._round_s[1:] - self._round_s[0]) / _EXTRA_ROWS).min()
         floor = float((cheapest_row + self._node_s * self._tokens) / self._round_s[0])
-        return replace(limits, floor=max(floor, _LOWEST_FLOOR))
+        return replace(limits, floor=max(floor - _RECYCLED, _LOWEST_FLOOR), prices=self)
 
     def size(self, draft: Tree) -> int:
-        if len(draft) == 1 or self._since_plain >= _PLAIN_EVERY:
-            return 1
+        return 1 if len(draft) == 1 or self._since_plain >= _PLAIN_EVERY else super().size(draft)
+
+    def _expected_tokens(self, draft: Tree) -> Floats:
         probabilities = np.array(draft.probabilities)
         if (trust := self._trust()) < 1:
             probabilities *= trust ** np.array(draft.depths)
-        # Every size is tried, since a measured curve has steps at which a greedy rule would stop too early.
-        return int(np.argmax(probabilities.cumsum() / self._round_s[: len(draft)])) + 1
+        probabilities[1:] += _RECYCLED
+        return probabilities.cumsum()
 
     def record(self, outcome: Outcome) -> None:
         self._costs.record(outcome.size, outcome.pass_s)
-        self._since_plain = 0 if outcome.size == 1 else self._since_plain + 1
+        if outcome.size == 1:
+            self._since_plain = 0
+        elif not self._costs.is_as_profiled(outcome.size):
+            self._since_plain += 1
         if not self._drafting:
             return
+        self._record_host_time(outcome)
         self._check_claims(outcome)
-        plain_s = float(self._seconds[0])
-        saved_s = len(outcome.tokens) * plain_s - float(self._seconds[outcome.size - 1]) - outcome.draft_s
+        plain_s, pass_s = self.plain_s, float(self._seconds[outcome.size - 1])
+        draft_s = outcome.draft_s - outcome.draft.network_s  # a network keeps its own account
+        saved_s = len(outcome.tokens) * plain_s - pass_s - draft_s
         self._saved_s += _SMOOTHING * (saved_s - self._saved_s)
-        self._host_s += _SMOOTHING * (outcome.draft_s + outcome.other_s - self._host_s)
-        self._node_s += _SMOOTHING * (outcome.draft_s / len(outcome.draft) - self._node_s)
+        self._node_s += _SMOOTHING * (draft_s / len(outcome.draft) - self._node_s)
         self._tokens += _SMOOTHING * (len(outcome.tokens) - self._tokens)
+        self._cost += _SMOOTHING * ((pass_s + outcome.draft_s) / plain_s - self._cost)
         recovering = self._trust() < 1 and self._foresaw(outcome)
         if self._saved_s < 0 and saved_s < 0 and not recovering:
-            self._rest = min(int(outcome.draft_s / (_PROBING_SHARE * plain_s)), _LONGEST_REST)
+            self._rest = min(int(draft_s / (_PROBING_SHARE * plain_s)), _LONGEST_REST)
 
     def _trust(self) -> float:
         """Under 1, the factor by which the drafter overstates each step."""

@@ -7,9 +7,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
-from treespec.arrays import Floats, Ints
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.files import read_json_object
 from treespec.records import parse_record
@@ -19,17 +16,36 @@ FORMAT_VERSION = 1
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
-CPU_GRAPH = "cpu.onnx"
 TOKENIZER = "tokenizer.json"
 WARM_TABLE = "warm-table.npz"
 REFERENCE = "reference.npz"
+CORRECTION = "correction.onnx"
+NATIVE = "native"  # names the CPU graphs that use treespec's own operators
+DRAFT_MODEL = "draft-model.bundle"  # the folder of an ordinary model that drafts
+
+# The parts of a model that have a graph each. A part's name begins those of its tensors, caches and outputs.
+TARGET, DRAFTER = "", "drafter."
 
 Precision = Literal["int4", "int8", "fp16", "fp32"]
 FloatType = Literal["fp16", "fp32"]
 
+MAX_BLOCK_ROWS = 64
+CORRECTION_TENSORS = {"none": (), "gru": ("gru_input", "gru_state", "mix", "readout"), "markov": ("markov", "readout")}
+
 BYTES_PER_NUMBER = {"int4": 0.5, "int8": 1, "fp16": 2, "fp32": 4}
 
 _EXPORT_AGAIN = "Copy the bundle again, or make a new one with treespec-export."
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The sizes of a mixture, which takes the place of the MLP."""
+
+    layers: int  # that have one
+    count: int
+    chosen: int  # for each row
+    width: int  # of an expert
+    shared: int  # the width of the MLP that runs beside them, or 0
 
 
 @dataclass(frozen=True)
@@ -43,17 +59,32 @@ class Shape:
     kv_heads: int
     head_dim: int
     vocab: int
+    experts: Experts | None = None
 
-    def matrix_weights(self) -> tuple[int, int]:
-        """How many the layers hold, and how many the head."""
-        per_layer = self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate)
-        return self.layers * per_layer, self.vocab * self.hidden
+    def matrix_weights(self, rows: int | None = None) -> tuple[float, int]:
+        """How many the layers hold, or a pass of that many `rows` is expected to read, and how many the head."""
+        widths: float = self.layers * self.intermediate
+        if experts := self.experts:
+            unused = (1 - experts.chosen / experts.count) ** rows if rows else 0
+            widths += experts.layers * (
+                experts.count * (1 - unused) * experts.width + experts.shared - self.intermediate
+            )
+        attention = 2 * self.layers * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden * (attention + 3 * widths), self.vocab * self.hidden
 
-    def matrices_size(self, precision: str, int8_bytes: int = 1) -> float:
-        """In bytes, about: what a pass reads and a GPU holds. The head is never below int8."""
-        widths = {**BYTES_PER_NUMBER, "int4": 0.5 + 2 / 128, "int8": int8_bytes}
-        in_layers, in_head = self.matrix_weights()
-        return in_layers * widths[precision] + in_head * max(widths[precision], int8_bytes)
+    def matrices_size(self, precision: str, int8_bytes: int = 1, rows: int | None = None) -> float:
+        """The same in bytes, about. The head and the values are at least int8."""
+        widths = {**BYTES_PER_NUMBER, "int4": 0.5 + 2 / 64, "int8": int8_bytes}
+        in_layers, in_head = self.matrix_weights(rows)
+        in_values = self.layers * self.hidden * self.kv_heads * self.head_dim
+        return (in_layers - in_values) * widths[precision] + (in_head + in_values) * max(widths[precision], int8_bytes)
+
+    def counts(self) -> dict[str, int]:
+        """Those that must be above zero."""
+        experts = {f"experts.{name}": size for name, size in vars(self.experts).items()} if self.experts else {}
+        return {
+            name: size for name, size in (vars(self) | experts).items() if name not in ("experts", "experts.shared")
+        }
 
 
 @dataclass(frozen=True)
@@ -96,6 +127,40 @@ class GpuGraphs:
 
 
 @dataclass(frozen=True)
+class BlockDrafter:
+    """A network that guesses a block of tokens in one pass, from the target's hidden states."""
+
+    source: str
+    family: Literal["dflash", "domino", "dspark"]
+    shape: Shape
+    taps: list[int]  # the target's layers whose outputs it reads; -1 is the embeddings
+    rows: int  # of a block: the newest token, then masks
+    first_row: int  # the row that guesses the next token
+    mask_token: int
+    correction: Literal["none", "gru", "markov"]  # the head that makes a guess depend on the path to it
+    plain_depths: int  # that the head leaves as they are
+    embedding: str  # keys of the manifest's `tensors`, which are the target's own wherever they are equal
+    head: str
+
+    @property
+    def depth(self) -> int:
+        return self.rows - self.first_row
+
+    @property
+    def correction_table(self) -> str:
+        """In which the head looks a path's tokens up."""
+        return self.embedding if self.correction == "gru" else f"{DRAFTER}markov"
+
+
+@dataclass(frozen=True)
+class Diffusion:
+    """A model whose rows predict their own tokens, and see the whole of their block."""
+
+    mask_token: int
+    end_token: int  # that fills a canvas after the reply
+
+
+@dataclass(frozen=True)
 class Manifest:
     source: str
     precision: Precision
@@ -109,6 +174,14 @@ class Manifest:
     tensors: dict[str, StoredTensor]
     files: dict[str, StoredFile]
     gpu: GpuGraphs | None = None
+    block_drafter: BlockDrafter | None = None
+    native_matrices: list[str] | None = None  # that the NATIVE graphs take packed, if there are such graphs
+    draft_model: str | None = None  # the source of the bundle in DRAFT_MODEL
+    diffusion: Diffusion | None = None
+
+    @property
+    def parts(self) -> dict[str, Shape]:
+        return {TARGET: self.shape} | ({DRAFTER: self.block_drafter.shape} if self.block_drafter else {})
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
@@ -124,11 +197,22 @@ class Bundle:
         """Read the manifest and check the files against it."""
         bundle = cls(folder, _read_manifest(folder))
         gpu = bundle.manifest.gpu
-        for_gpu = [REFERENCE, *map(graph_file, gpu.caches)] if gpu else []
-        for name in sorted({WEIGHTS, CPU_GRAPH, TOKENIZER, WARM_TABLE, *for_gpu, *bundle.manifest.files}):
+        backends, for_gpu = (["cpu", *gpu.caches], [REFERENCE]) if gpu else (["cpu"], [])
+        backends += [NATIVE] * (bundle.manifest.native_matrices is not None)
+        graphs = [graph_file(backend, part) for backend in backends for part in bundle.manifest.parts]
+        if (drafter := bundle.manifest.block_drafter) and drafter.correction != "none":
+            graphs.append(CORRECTION)
+        for name in sorted({WEIGHTS, TOKENIZER, WARM_TABLE, *graphs, *for_gpu, *bundle.manifest.files}):
             if problem := bundle._problem_with(name):
                 raise TreespecError(f"The bundle {folder} is damaged: {name} {problem}. {_EXPORT_AGAIN}")
+        if bundle.manifest.draft_model is not None:
+            bundle.open_draft_model()
         return bundle
+
+    def open_draft_model(self) -> "Bundle":
+        if not (self.folder / DRAFT_MODEL / MANIFEST).is_file():
+            raise TreespecError(f"The bundle {self.folder} is damaged: {DRAFT_MODEL} is missing. {_EXPORT_AGAIN}")
+        return Bundle.open(self.folder / DRAFT_MODEL)
 
     def _problem_with(self, name: str) -> str | None:
         path, expected = self.folder / name, self.manifest.files.get(name)
@@ -145,25 +229,8 @@ class Bundle:
         return "is not the file that was exported" if changed else None
 
 
-class Embedding:
-    """Looks tokens up in the weights file, outside any graph, so that graphs can share one table."""
-
-    def __init__(self, bundle: Bundle) -> None:
-        stored = bundle.manifest.tensors[bundle.manifest.embedding]
-        path, (vocab, hidden) = bundle.folder / WEIGHTS, stored.shape
-        dtype = {"fp32": np.float32, "fp16": np.float16, "int8": np.int8}[stored.encoding]
-        self._rows = np.asarray(np.memmap(path, dtype, "r", stored.offset, (vocab, hidden)))
-        self._scales = np.ones(vocab, np.float32)
-        if stored.scales_offset is not None:
-            self._scales = np.fromfile(path, np.float16, vocab, offset=stored.scales_offset).astype(np.float32)
-
-    def __call__(self, tokens: Ints, out: Floats | None = None) -> Floats:
-        vectors: Floats = np.multiply(self._rows[tokens], self._scales[tokens, None], out=out)
-        return vectors
-
-
-def graph_file(backend: str) -> str:
-    return f"{backend}.onnx"
+def graph_file(backend: str, part: str = TARGET) -> str:
+    return f"{part}{backend}.onnx"
 
 
 def describe_file(path: Path) -> StoredFile:
@@ -206,12 +273,35 @@ def _read_manifest(folder: Path) -> Manifest:
 
 def _check_consistency(manifest: Manifest) -> None:
     shape, text, embedding = manifest.shape, manifest.text, manifest.tensors.get(manifest.embedding)
-    counts = {**asdict(shape), "longest_token": text.longest_token, "token_count": text.token_count}
+    counts = {**shape.counts(), "longest_token": text.longest_token, "token_count": text.token_count}
     counts |= {"max_context": manifest.max_context - 1, "default_context": manifest.default_context - 1}
     for name, count in {**counts, "window": 1 if manifest.window is None else manifest.window}.items():
         if count < 1:
             raise ValueError(f"{name} is too small")
     if not embedding or embedding.shape != [shape.vocab, shape.hidden] or embedding.encoding == "int4":
         raise ValueError("the embedding does not fit the shape")
+    if manifest.diffusion and not all(0 <= token < text.token_count for token in vars(manifest.diffusion).values()):
+        raise ValueError("a token of diffusion is out of range")
     if manifest.gpu and not 0 <= manifest.gpu.rounding < math.inf:
         raise ValueError("gpu.rounding is out of range")
+    for name in manifest.native_matrices or ():
+        stored = manifest.tensors.get(name)
+        if not stored or len(stored.shape) != 2 or min(*stored.shape, stored.block or 0, stored.scales_offset or 0) < 1:
+            raise ValueError(f"{name} is no quantised matrix")
+        if stored.block and (stored.block % 64 or stored.shape[1] % stored.block):
+            raise ValueError(f"the block of {name} does not fit its shape")
+    if manifest.block_drafter:
+        _check_block_drafter(manifest.block_drafter, manifest)
+
+
+def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
+    vocab, hidden = manifest.shape.vocab, manifest.shape.hidden
+    if not 0 <= drafter.first_row < drafter.rows <= MAX_BLOCK_ROWS or min(drafter.shape.counts().values()) < 1:
+        raise ValueError("the sizes of block_drafter are out of range")
+    if not 0 <= drafter.mask_token < vocab:
+        raise ValueError("block_drafter.mask_token is out of range")
+    for name in (drafter.embedding, *(DRAFTER + name for name in CORRECTION_TENSORS[drafter.correction])):
+        if name not in manifest.tensors or manifest.tensors[name].encoding == "int4":
+            raise ValueError(f"the drafter has no usable {name}")
+    if manifest.tensors[drafter.embedding].shape != [vocab, hidden]:
+        raise ValueError("the drafter's embedding does not fit the shape")

@@ -16,6 +16,7 @@ _OCTAVES = np.log2([1, 2, 3, 4, 6, 8, 16, 32, 64, 128])
 _SHAPE_DOUBT = 0.1**2 * (np.minimum.outer(_OCTAVES, _OCTAVES) + np.outer(_OCTAVES, _OCTAVES))
 _DRIFT = 0.03**2 + _SHAPE_DOUBT / 500
 _JITTER = 0.1**2
+_AS_PROFILED = 0.1
 _HOPE = 3  # standard deviations
 _HOPEFUL_EVERY = 12
 # [rows - 1, knots]: interpolation between the knots.
@@ -44,6 +45,9 @@ class PassCosts:
             log_correction = log_correction - _HOPE * np.sqrt(self._covariance.diagonal())
         corrected: Floats = self._profiled * np.exp(self._spread @ log_correction)
         return corrected
+
+    def is_as_profiled(self, rows: int) -> bool:
+        return abs(float(self._spread[rows - 1] @ self._log_correction)) < _AS_PROFILED
 
     def record(self, rows: int, seconds: float) -> None:
         """Learn from a pass at the context last asked about."""

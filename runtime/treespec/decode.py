@@ -1,7 +1,7 @@
 """The decode loop: draft, cut, verify, walk, commit. Every way of decoding goes through it."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,8 @@ class Round:
 
     tokens: list[int]
     rows: int
+    tree: Tree | None = None
+    path: Sequence[int] = ()  # the nodes that chose the tokens
 
 
 def decode(
@@ -36,7 +38,7 @@ def decode(
     sampler: Sampler,
     strategy: Strategy,
     clock: Callable[[], float] = time.perf_counter,
-) -> Iterator[Round]:
+) -> Generator[Round, None, None]:
     """Yield each pass, until they have given at least `max_tokens`.
 
     At each yield the cache holds committed tokens only, so the caller may leave at any time.
@@ -51,7 +53,7 @@ def decode(
     while (left := end - (context := len(backend.committed)) - 1) > 0:
         started = clock()
         nodes = min(strategy.nodes, backend.capacity - context - 1)
-        limits = budget.limits(context, Limits(nodes, depth=left - 1, branches=strategy.branches))
+        limits = budget.limits(context, Limits(nodes, left - 1, branches=strategy.branches, noise=sampler.noise()))
         draft = drafter.propose(limits) if limits else Tree.root(tokens[-1])
         tree = draft.prefix(budget.size(draft))
         drafted = clock()
@@ -65,7 +67,7 @@ def decode(
         budget.record(
             Outcome(draft, len(tree), path, tokens, drafted - started, verified - drafted, clock() - verified)
         )
-        yield Round(tokens, len(tree))
+        yield Round(tokens, len(tree), tree, path)
 
 
 def walk(tree: Tree, scores: Scores, sampler: Sampler) -> tuple[list[int], list[int]]:

@@ -1,5 +1,6 @@
 """What this machine's processor is, and how much of it this process may use."""
 
+import ctypes
 import math
 import platform
 import subprocess
@@ -38,3 +39,9 @@ def _linux_cpu_name() -> str:
     # Virtual machines give one name to several generations, and Arm boards give none.
     details = ", ".join(f"{key} {fields[key]}" for key in ("cpu family", "model", "CPU part") if key in fields)
     return fields.get("model name", platform.machine()) + (f" ({details})" if details else "")
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed below anything that is still in use, which after a model is tens of megabytes."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from treespec import __version__
+from treespec.backends.cpu_native import STOCK, choose_kernels
 from treespec.bundle import Bundle
 from treespec.children import run_child
 from treespec.device import cpu_name, default_threads
@@ -35,6 +36,9 @@ def describe_machine(survey: Survey) -> Iterator[Finding]:
     yield Finding(
         "Drafter", "compiled" if load_library() else "in Python, which holds a GPU back. Install treespec again"
     )
+    kernels, reason = choose_kernels()
+    stock = f"ONNX Runtime's, which are slower: {reason}"
+    yield Finding("CPU operators", stock if kernels == STOCK else f"treespec's, with {kernels} kernels")
     if card := survey.card:
         memory = f"{card.free_memory / 1e9:.1f} of {card.memory / 1e9:.1f} GB free"
         yield Finding("GPU", f"{card.name}, compute capability {card.capability / 10}, {memory}")
@@ -63,6 +67,9 @@ def describe_model(survey: Survey, bundle: Bundle, capacity: int) -> Iterator[Fi
     """What `--backend auto` would try first, and the profile that it would size trees by."""
     manifest, card = bundle.manifest, survey.card
     yield Finding("Model", f"{manifest.source}, {manifest.precision}, context {capacity}")
+    if manifest.native_matrices is None:
+        needs = "They take int4 and int8 models whose attention fits fp16"
+        yield Finding("Model on cpu", f"has no graph for treespec's faster operators. {needs}")
     setup = cpu_setup(manifest, default_threads())
     for backend in survey.usable:
         assert card
@@ -70,6 +77,9 @@ def describe_model(survey: Survey, bundle: Bundle, capacity: int) -> Iterator[Fi
             setup = gpu_setup(backend, manifest, capacity, card)
             break
         yield Finding(f"Model on {backend}", f"unusable. {obstacle}")
+    if manifest.diffusion:
+        yield Finding("Profile in use", f"{setup.backend}: none, since a diffusion model has no trees to size")
+        return
     profile = find_profile(setup, capacity, home() / "profiles")
     text = f"{profile.origin}, {1000 * profile.seconds(0)[0]:.3g} ms for one row" if profile else "none yet"
     later = "; the first run measures one" if needs_measuring(profile, capacity) else ""

@@ -3,14 +3,19 @@
 import codecs
 import json
 import os
+import sys
+import time
 import uuid
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from treespec.errors import TreespecError
 
 MAX_TEXT_BYTES = 64 << 20
+
+_PAUSES_S = (0.02, 0.1, 0.3, 0.6)
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = (
@@ -28,10 +33,10 @@ def read_stream(stream: BinaryIO, name: str) -> str:
 
 def read_lines(stream: BinaryIO, name: str) -> Iterator[str]:
     """Like `read_stream`, but UTF-8 comes a line at a time, so that another program can hold a conversation."""
-    while line := stream.readline(MAX_TEXT_BYTES + 1):
-        if b"\0" in line or _encoding_of(line) != "utf-8":  # wider characters, which a byte cannot split
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_TEXT_BYTES + 1), b""), 1):
+        if is_wide := b"\0" in line or _encoding_of(line) != "utf-8":  # characters that a byte cannot split
             line += stream.read(MAX_TEXT_BYTES)
-        yield from _decoded(line, name).removesuffix("\n").split("\n")
+        yield from _decoded(line, name if is_wide else f"Line {number} of {name}").removesuffix("\n").split("\n")
 
 
 def _decoded(data: bytes, name: str) -> str:
@@ -60,11 +65,34 @@ def _encoding_of(data: bytes) -> str:
 
 
 def read_text(path: Path) -> str:
+    with _opened(path) as stream:
+        return read_stream(stream, str(path))
+
+
+def read_file_lines(path: Path) -> Iterator[str]:
+    with _opened(path) as stream:
+        yield from read_lines(stream, str(path))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    _refuse_impossible(path)
     try:
         with path.open("rb") as stream:
-            return read_stream(stream, str(path))
+            yield stream
     except OSError as error:
         raise TreespecError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def _refuse_impossible(path: Path) -> None:
+    if "\0" in str(path):
+        raise TreespecError(f"No file can be called {str(path)!r}. Take out the null character.")
+
+
+def trimmed(text: str) -> str:
+    """Without the blank lines that editors leave around a text. The first line keeps its indentation."""
+    text = text.rstrip()
+    return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
 
 
 def read_json_object(path: Path, remedy: str) -> dict[str, Any]:
@@ -77,16 +105,27 @@ def read_json_object(path: Path, remedy: str) -> dict[str, Any]:
     return value
 
 
-def write_atomically(path: Path, content: str | memoryview) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def replace_patiently(source: Path, destination: Path) -> None:
+    """Windows refuses while any program has either open, as a virus scanner does for a moment after a write."""
+    for pause in _PAUSES_S if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            source.replace(destination)
+            return
+        time.sleep(pause)
+    source.replace(destination)
+
+
+def write_atomically(path: Path, content: str | memoryview, mode: int = 0o666) -> None:
+    _refuse_impossible(path)
+    partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as stream:
+            with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
                 stream.write(content.encode() if isinstance(content, str) else content)
                 stream.flush()
                 os.fsync(stream.fileno())
-            partial.replace(path)
+            replace_patiently(partial, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

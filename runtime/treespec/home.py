@@ -11,6 +11,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from treespec.errors import TreespecError
+
 logger = logging.getLogger(__name__)
 
 
@@ -22,6 +24,18 @@ def home() -> Path:
 def digest(value: object) -> str:
     """A short name for JSON data."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
+
+
+@contextmanager
+def explaining_files(subject: object) -> Iterator[None]:
+    """For work on a model's files and on the cache."""
+    try:
+        yield
+    except OSError as error:
+        raise TreespecError(
+            f"Cannot use {error.filename or subject}: {error.strerror}. "
+            "Check its permissions and free space. TREESPEC_HOME moves treespec's cache."
+        ) from None
 
 
 @contextmanager

@@ -45,7 +45,8 @@ class Setup:
     def file_name(self) -> str:
         device = re.sub("[^a-z0-9]+", "-", self.device.partition(" (cpu")[0].lower()).strip("-")[:40]
         runner, size = f"{self.threads}t" if self.threads else self.backend, f"{self.shape.layers}x{self.shape.hidden}"
-        return f"{device}-{runner}-{self.precision}-{size}-{digest(asdict(self))[:8]}.json"
+        given = asdict(self, dict_factory=lambda fields: {name: value for name, value in fields if value is not None})
+        return f"{device}-{runner}-{self.precision}-{size}-{digest(given)[:8]}.json"
 
 
 @dataclass(frozen=True)

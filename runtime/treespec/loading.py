@@ -1,24 +1,31 @@
 """Opening a model's bundle on a device."""
 
 import logging
-import os
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 
 from tokenizers import Tokenizer
 
 from treespec.backends import Backend
 from treespec.bundle import TOKENIZER, WARM_TABLE, Bundle
 from treespec.device import MAX_THREADS, default_threads
+from treespec.diffusion.spans import SpanCache
+from treespec.drafters.draft_model import DraftModel
+from treespec.drafters.networks import BlockNetwork, Network
 from treespec.drafters.warm import WarmTable
 from treespec.errors import TreespecError
+from treespec.grammar import Grammars
 from treespec.home import home
 from treespec.latency import Profile, Setup, find_profile, needs_measuring
+from treespec.lattice import Search
 from treespec.measure import measure_quick_profile
 from treespec.options import check_number, choose_context
-from treespec.progress import Progress
+from treespec.progress import LOADING, Progress
 from treespec.prompts import PromptEncoder, load_tokenizer
 from treespec.selection import Selection
-from treespec.store import open_bundle
+from treespec.store import Name, is_bundle, open_bundle
+from treespec.vocabulary import require_same_kind, require_same_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -33,29 +40,81 @@ class Loaded:
     warm_table: WarmTable
     progress: Progress
     _profile: Profile | None = None
+    network: Network | None = None
+    drafter_name: str | None = None
+    draft_backend: Backend | None = None  # that a small model drafts on
 
     @classmethod
     def open(
-        cls, model: str | os.PathLike[str], backend: str, context: int | None, threads: int | None, progress: Progress
+        cls,
+        model: Name,
+        backend: str,
+        context: int | None,
+        threads: int | None,
+        progress: Progress,
+        drafter: Name | None = None,
     ) -> "Loaded":
         threads = default_threads() if threads is None else check_number("threads", threads, int, 1, MAX_THREADS)
         if context is not None:
             check_number("context", context, int, 2)  # before an export, which may take minutes
         selection = Selection(backend)
-        bundle = open_bundle(model, progress, selection.wants_gpu)
+        apart = drafter is not None and (is_bundle(model) or is_bundle(drafter))
+        bundle = open_bundle(model, progress, selection.wants_gpu, drafter)
+        progress(LOADING, 0, 2)
         manifest = bundle.manifest
         context = choose_context(context, manifest.default_context, manifest.max_context)
-        tokenizer = load_tokenizer(bundle.folder / TOKENIZER)
-        encoder = PromptEncoder(tokenizer, manifest.text, context)
+        tokenizer, models = load_tokenizer(bundle.folder / TOKENIZER), [(bundle, context)]
+        if drafter is not None and apart:
+            small = open_bundle(drafter, progress, selection.wants_gpu)
+            require_same_kind(manifest, small.manifest)
+            require_same_tokens(tokenizer, load_tokenizer(small.folder / TOKENIZER), small.manifest.source)
+            models.append((small, min(context, small.manifest.max_context)))
+        elif manifest.draft_model is not None:
+            models.append((small := bundle.open_draft_model(), min(context, small.manifest.max_context)))
+        # Block drafters are trained on replies without thinking.
+        think = False if manifest.block_drafter and len(models) == 1 else None
+        encoder = PromptEncoder(tokenizer, manifest.text, context, think)
         warm_table = WarmTable.load(bundle.folder / WARM_TABLE)
-        started, setup = selection.start(bundle, context, threads, progress)
+        progress(LOADING, 1, 2)
+        backends, setup = selection.start(models, threads, progress)
+        loaded = cls(bundle, backends[0], setup, tokenizer, encoder, warm_table, progress)
+        if len(models) > 1:
+            loaded.draft_backend, loaded.drafter_name = backends[1], small.manifest.source
+            if not manifest.diffusion:
+                loaded.network = DraftModel(backends[1], small.manifest.text.token_count, manifest.text.token_count)
+        elif manifest.block_drafter:
+            loaded.network = BlockNetwork(backends[0], bundle, threads)
+            loaded.drafter_name = manifest.block_drafter.source
         try:
-            if Bundle.open(bundle.folder) != bundle:  # some of the files may be the new export's
-                raise TreespecError(f"The bundle {bundle.folder} was replaced while it was loading. Load it again.")
+            for each, _ in models:
+                if Bundle.open(each.folder) != each:  # some of the files may be the new export's
+                    raise TreespecError(f"The bundle {each.folder} was replaced while it was loading. Load it again.")
+            if loaded.network:  # a first guess is slow, and would count against the network
+                loaded.network.guess([0], Search(1, 1))
+            progress(LOADING, 2, 2)
         except BaseException:
-            started.close()
+            loaded.close()
             raise
-        return cls(bundle, started, setup, tokenizer, encoder, warm_table, progress)
+        return loaded
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.bundle.manifest.text)
+
+    @cached_property
+    def span_caches(self) -> list[SpanCache]:
+        """A diffusion model's, and its drafter's."""
+        return [SpanCache(backend) for backend in (self.backend, self.draft_backend) if backend]
+
+    def forget(self) -> None:
+        for backend in filter(None, (self.backend, self.draft_backend)):
+            backend.rewind(0)
+
+    def close(self) -> None:
+        self.network = None
+        with ExitStack() as backends:
+            for backend in filter(None, (self.backend, self.draft_backend)):
+                backends.callback(backend.close)
 
     def profile(self) -> Profile:
         """The profile for this device. If none is measured, measure a quick one, which empties the cache."""

@@ -1,18 +1,51 @@
 """The options of one request, checked once for the command line and the API alike."""
 
+import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
-from treespec.errors import TreespecError
+from treespec.errors import OptionError, TreespecError
 
 MAX_BUDGET = 127
+MAX_LOGPROBS = 20
+MAX_BLOCK_LENGTH = 128
 GPU_BACKENDS = ("tensorrt", "tensorrt-rtx", "cuda")  # in the order that auto tries them
 BACKENDS = ("auto", *GPU_BACKENDS, "cpu")
-TREE_RULES = ("auto", "off", "chain", "goose", "bastion")
-BLOCK_DRAFTER_RULES = ("ddtree", "dominotree", "dartree")
+NETWORK_RULES = ("ddtree", "dominotree", "dartree")  # that need a drafter
+TREE_RULES = ("auto", "off", "chain", "goose", "bastion", *NETWORK_RULES)
+CHOICES = {
+    "preset": ("quality", "speed"),
+    "refine": ("off", "global", "local"),
+    "refine_from": ("drafter", "self", "masks"),
+}
+REFINING_OPTIONS = ("refine_from", "refine_threshold", "refine_passes")
+DIFFUSION_OPTIONS = (
+    "preset",
+    "block_length",
+    "threshold",
+    "editing_threshold",
+    "editing_passes",
+    "refine",
+    *REFINING_OPTIONS,
+)
+
+# Those that need a reply to be written from left to right.
+CAUSAL_OPTIONS = (
+    "tree",
+    "budget",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "logprobs",
+    "schema",
+    "regex",
+)
+_LONGEST_JSON = 1 << 20  # characters of a schema, a regex, all tools, or a template's variables
+_TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
 class OptionArguments(TypedDict, total=False):
@@ -33,6 +66,21 @@ class OptionArguments(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     seed: int | None
+    logprobs: int | None
+    schema: Mapping[str, Any] | None
+    regex: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    preset: str | None
+    block_length: int | None
+    threshold: float | None
+    editing_threshold: float | None
+    editing_passes: int | None
+    refine: str | None
+    refine_from: str | None
+    refine_threshold: float | None
+    refine_passes: int | None
 
 
 @dataclass(frozen=True)
@@ -52,11 +100,34 @@ class Options:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int | None = None
+    logprobs: int | None = None
+    schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    tools: tuple[Mapping[str, Any], ...] = ()
+    tool_choice: str = "auto"
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    preset: str | None = None
+    block_length: int = 32
+    threshold: float | None = None  # these three override the preset
+    editing_threshold: float | None = None
+    editing_passes: int | None = None
+    refine: str = "off"
+    refine_from: str | None = None
+    refine_threshold: float = 0.5
+    refine_passes: int = 4
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.schema is not None or self.regex is not None or self.must_call
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> "Options":
         """Check and merge sets of options. Later ones win, and None is no choice."""
-        known = [field.name for field in fields(cls)]
+        known = [each.name for each in fields(cls)]
         chosen: dict[str, Any] = {}
         for layer in layers:
             for name, value in layer.items():
@@ -64,12 +135,44 @@ class Options:
                     raise TreespecError(f"There is no option {name!r}. The options are {', '.join(known)}.")
                 if value is not None:
                     chosen[name] = _checked(name, value)
+        if (think := chosen.get("chat_template_kwargs", {}).get("enable_thinking")) is not None:
+            chosen["think"] = _checked("think", think)
+        if chosen.get("refine") == "off":  # which overrides the settings of an earlier layer's refinement
+            chosen = {name: value for name, value in chosen.items() if name not in REFINING_OPTIONS}
         options = cls(**chosen)
-        if options.raw and options.system is not None:
-            raise TreespecError(
-                "A raw prompt skips the chat template, so it takes no system text. Drop one of the two."
-            )
+        options._refuse_conflicts()
         return options
+
+    def require_kind(self, is_diffusion: bool) -> None:
+        """Refuse what a model of that kind would have to ignore."""
+        if is_diffusion and (name := self._first_set(*CAUSAL_OPTIONS, *["tool_choice"] * self.must_call)):
+            raise OptionError(
+                f"{_spelled(name)} does not apply to a diffusion model, which does not write token by token. Drop it.",
+                name,
+            )
+        if not is_diffusion and (name := self._first_set(*DIFFUSION_OPTIONS)):
+            raise OptionError(f"{_spelled(name)} is for diffusion models, and this is none. Drop it.", name)
+        if self.refine == "off" and (name := self._first_set(*REFINING_OPTIONS)):
+            raise OptionError(f"{_spelled(name)} needs refine to be global or local. Set that too.", name)
+
+    def _first_set(self, *names: str) -> str | None:
+        return next((name for name in names if getattr(self, name) != getattr(Options, name)), None)
+
+    def _refuse_conflicts(self) -> None:
+        if self.refine_from == "masks" and not self.refine_passes:
+            raise TreespecError("Masks need at least one pass to become text. Raise refine-passes.")
+        if self.raw and (self.system is not None or self.tools):
+            raise TreespecError("A raw prompt skips the chat template, so it takes no system text or tools. Drop one.")
+        if self.regex is not None and (self.schema is not None or self.tools):
+            raise TreespecError("A regex describes the whole reply, so it goes with no schema or tools. Drop one.")
+        names = [tool["function"]["name"] for tool in self.tools]
+        if len(set(names)) < len(names):
+            raise TreespecError("Two tools have the same name. Rename one.")
+        if self.must_call and self.tool_choice not in (["required", *names] if names else []):
+            raise TreespecError(
+                f"tool_choice is {self.tool_choice!r:.80}, but no such tool is given. "
+                "Pass tools, and choose auto, none, required or a tool's name."
+            )
 
 
 # Each number's type, lowest value and highest value.
@@ -84,6 +187,10 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
     "seed": (int, -(2**63), 2**64 - 1),
+    "logprobs": (int, 0, MAX_LOGPROBS),
+    "block_length": (int, 1, MAX_BLOCK_LENGTH),
+    **dict.fromkeys(["threshold", "editing_threshold", "refine_threshold"], (float, 0, 1)),
+    **dict.fromkeys(["editing_passes", "refine_passes"], (int, 0, 1000)),
 }
 
 
@@ -95,13 +202,48 @@ def _checked(name: str, value: Any) -> object:
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
             raise TreespecError(f"stop must be one or more strings, none of them empty, not {value!r}.")
         return tuple(stops)
+    if name in ("schema", "chat_template_kwargs"):
+        return _plain_data(name, value, dict, "a dict")
+    if name == "regex":
+        return _plain_data(name, value, str, "a string")
+    if name == "tools":
+        return tuple(map(_checked_tool, _plain_data(name, value, list, "a list")))
     if name == "tree" and value not in TREE_RULES:
-        problem = "needs a block drafter, and this model has none" if value in BLOCK_DRAFTER_RULES else "is unknown"
-        raise TreespecError(f"The tree rule {value!r} {problem}. Choose one of {', '.join(TREE_RULES)}.")
+        raise TreespecError(f"The tree rule {value!r} is unknown. Choose one of {', '.join(TREE_RULES)}.")
+    if name in CHOICES and value not in CHOICES[name]:
+        raise OptionError(f"{_spelled(name)} must be one of {', '.join(CHOICES[name])}, not {value!r:.60}.", name)
     kind, wanted = (bool, "True or False") if name in ("raw", "think") else (str, "a string")
     if not isinstance(value, kind):
         raise TreespecError(f"{name} must be {wanted}, not {value!r}.")
     return value
+
+
+def _plain_data(name: str, value: object, kind: type, wanted: str) -> Any:
+    """A copy, which later changes to the caller's cannot reach."""
+    try:
+        text = json.dumps(dict(value) if isinstance(value, Mapping) else value, allow_nan=False, ensure_ascii=False)
+        copy = json.loads(text.encode())
+    except (RecursionError, TypeError, ValueError) as error:
+        raise TreespecError(f"{name} must be {wanted} that JSON can hold ({error}).") from None
+    if not isinstance(copy, kind):
+        raise TreespecError(f"{name} must be {wanted}, not {value!r:.60}.")
+    if len(text) > _LONGEST_JSON:
+        raise TreespecError(f"{name} is longer than the limit of {_LONGEST_JSON:,} characters. Shorten it.")
+    return copy
+
+
+def _checked_tool(tool: Any) -> Mapping[str, Any]:
+    """In OpenAI's form, which templates expect, whether or not it came wrapped like that."""
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    name = function.get("name") if isinstance(function, dict) else None
+    if not (function and isinstance(name, str) and _TOOL_NAME.fullmatch(name)):
+        raise TreespecError(
+            f"A tool needs a name of letters, digits, dots, dashes and underscores, unlike {tool!r:.80}."
+        )
+    parameters = {} if function.get("parameters") is None else function["parameters"]
+    if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+        raise TreespecError(f"The parameters of the tool {name} must be the JSON schema of an object, as a dict.")
+    return {"type": "function", "function": function}
 
 
 def check_number(name: str, value: Any, kind: type, lowest: float, highest: float = math.inf) -> Any:
@@ -110,8 +252,20 @@ def check_number(name: str, value: Any, kind: type, lowest: float, highest: floa
     if not (right_type and lowest <= value <= highest):
         noun = "a whole number" if kind is int else "a number"
         span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
-        raise TreespecError(f"{name.replace('_', '-')} must be {noun} {span}, not {value!r}.")
+        raise OptionError(f"{_spelled(name)} must be {noun} {span}, not {value!r}.", name)
     return kind(value)
+
+
+def _spelled(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def require_drafter_for(rule: str, has_drafter: bool) -> None:
+    if rule in NETWORK_RULES and not has_drafter:
+        raise TreespecError(
+            f"The tree rule {rule!r} needs a block drafter or a small model, and this model has neither. "
+            "Name one with --drafter, or choose auto."
+        )
 
 
 def choose_context(asked: int | None, default: int, model_limit: int) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 # Called with the stage's name, the work done and the stage's total, in any one unit.
 Progress = Callable[[str, int, int], None]
 
+LOADING = "Loading"  # the one stage that every load has
+
 
 def no_progress(stage: str, done: int, total: int) -> None:
     """Ignore the report."""

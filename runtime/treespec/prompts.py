@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -11,6 +12,7 @@ from treespec.errors import ContextOverflowError, TreespecError
 from treespec.files import read_text
 from treespec.options import Options
 from treespec.template import ChatTemplate, Message
+from treespec.tools import checked_calls
 
 Prompt = str | Sequence[Message]
 
@@ -29,7 +31,9 @@ def load_tokenizer(path: Path) -> Tokenizer:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, settings: TextSettings, context: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, settings: TextSettings, context: int, think: bool | None = None) -> None:
+        """`think` holds unless a request says otherwise."""
+        self._think = think
         self._tokenizer = tokenizer
         self._settings = settings
         self._context = context
@@ -39,7 +43,8 @@ class PromptEncoder:
 
     def is_raw(self, prompt: Prompt, options: Options) -> bool:
         """Whether the reply continues the prompt's own text. A model with no template can do nothing else."""
-        return options.raw or (self._template is None and isinstance(prompt, str) and options.system is None)
+        is_bare = isinstance(prompt, str) and options.system is None and not options.tools
+        return options.raw or (self._template is None and is_bare)
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
         """The prompt's ids, which leave room for at least one more."""
@@ -63,12 +68,13 @@ class PromptEncoder:
         return self._template
 
     def _render(self, prompt: Prompt, options: Options) -> str:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _checked(prompt)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else checked_messages(prompt)
         if options.system is not None:
             if messages[0]["role"] == "system":
                 raise TreespecError("The messages already begin with system text. Drop it or the system option.")
             messages = [{"role": "system", "content": options.system}, *messages]
-        return self.require_template().render(messages, options.think)
+        think = (False if options.is_constrained else self._think) if options.think is None else options.think
+        return self.require_template().render(messages, think, options.tools, options.chat_template_kwargs)
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         fewest_tokens = len(text) // self._settings.longest_token
@@ -98,10 +104,14 @@ class PromptEncoder:
         )
 
 
-def _checked(messages: object) -> list[Message]:
+def checked_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise TreespecError(f"A prompt must be a string or a list of messages, not {messages!r:.60}.")
+    checked = []
     for number, message in enumerate(messages, 1):
+        if isinstance(message, Mapping) and (calls := message.get("tool_calls")):
+            message = {**message, "content": message.get("content") or "", "tool_calls": checked_calls(calls, number)}
         if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
             raise TreespecError(f"Message {number} must be a dict with the strings 'role' and 'content'.")
-    return list(messages)
+        checked.append(dict(message))
+    return checked

@@ -23,7 +23,7 @@ class Roofline:
             raise ValueError("a roofline's figures must be above zero")
 
     def milliseconds(self, shape: Shape, precision: str, rows: int, slots_read: int) -> float:
-        products = self._seconds(shape.matrices_size(precision), 2 * sum(shape.matrix_weights()) * rows)
+        products = self._seconds(shape.matrices_size(precision, rows=rows), 2 * sum(shape.matrix_weights(1)) * rows)
         numbers = 2 * shape.layers * shape.head_dim * slots_read  # keys and values, for one head
         attention = self._seconds(2 * numbers * shape.kv_heads, 2 * numbers * shape.heads * rows)
         return round(1000 * ((products + attention) / _EFFICIENCY + shape.layers * _LAUNCHES_PER_LAYER_S), 3)

@@ -1,7 +1,7 @@
 """Choosing the next token, as a pure function of a row's logits, the text before it and keyed noise.
 
-The order is that of transformers: penalties, temperature, top-k, top-p, min-p. The draw is among the top logits plus
-one bucket for all the others, so the full row is needed only when that bucket may win.
+The order is that of transformers: grammar, penalties, temperature, top-k, top-p, min-p. The draw is among the top
+logits plus one bucket for all the others, so the full row is needed only when that bucket may win.
 """
 
 import math
@@ -11,10 +11,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treespec.arrays import Floats, Ints
+from treespec.arrays import Bools, Floats, Ints
 from treespec.backends import TOP_LOGITS, Scores
 from treespec.backends.dense import DenseScores, top_ids
-from treespec.noise import gumbel
+from treespec.grammar import Constraint
+from treespec.logprobs import Logprobs
+from treespec.noise import Noise, gumbel
 from treespec.options import Options
 
 _TAIL_BUCKET = -1  # its noise key, which is no token's
@@ -25,8 +27,14 @@ _COLDEST = 1e-5  # colder than this is greedy; dividing by it would overflow
 class Sampler:
     """Follows one reply. Each chosen token joins the history, so a walk down a tree penalises just its own path."""
 
-    def __init__(self, options: Options, prompt: Sequence[int]) -> None:
-        self._options = options
+    def __init__(
+        self,
+        options: Options,
+        prompt: Sequence[int],
+        constraint: Constraint | None = None,
+        logprobs: Logprobs | None = None,
+    ) -> None:
+        self._options, self.constraint, self._logprobs = options, constraint, logprobs
         self._greedy = options.temperature < _COLDEST
         self.temperature = 1.0 if self._greedy else options.temperature
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
@@ -37,12 +45,49 @@ class Sampler:
         self._penalises = any(penalties)
         self._only_lowers = min(penalties) >= 0
 
+    def noise(self) -> Noise | None:
+        """For the tokens that it has yet to choose."""
+        is_random = not self._greedy and self._options.top_k != 1
+        return Noise(self._seed, self._position, self.temperature) if is_random else None
+
     def choose(self, scores: Scores, row: int) -> int:
-        token = self._choose_with_penalties(scores, row) if self._penalises else self._choose(scores, row)
+        if constraint := self.constraint:
+            token = (
+                constraint.forced[0] if constraint.forced else self._choose_allowed(scores, row, constraint.allowed())
+            )
+            constraint.accept(token)
+        else:
+            token = self._choose_with_penalties(scores, row) if self._penalises else self._choose(scores, row)
+        if self._logprobs:
+            self._logprobs.record(scores, row, self.temperature, token)
         self._position += 1
         self._seen.add(token)
         self._written[token] += 1
         return token
+
+    def propose(self, scores: Scores, row: int, barred: int, unless: int) -> tuple[int, float]:
+        """A diffusion model's candidate, and its probability after the filters. That is not worked out for `unless`."""
+        self._position += 1  # every draw has noise of its own
+        if (token := self._choose(scores, row)) == barred:
+            logits = scores.full(row).copy()
+            logits[barred] = np.finfo(np.float32).min * _COLDEST / 2
+            return self.propose(DenseScores.of_row(logits, self.temperature), 0, barred, unless)
+        return token, 1.0 if token == unless else min(max(self._probability(scores, row, token), 1e-300), 1.0)
+
+    def _probability(self, scores: Scores, row: int, token: int) -> float:
+        ids, logits, options = scores.ids[row], scores.logits[row], self._options
+        if self._greedy or not (options.top_k or options.top_p < 1 or options.min_p):
+            logit = logits[ids == token][0] if token in ids else scores.full(row)[token]
+            return math.exp(float(logit) / self.temperature - scores.log_total(row))
+        if 0 < options.top_k <= len(ids):
+            log_probabilities = self._log_softmax(logits[: options.top_k])
+        else:
+            log_probabilities = logits.astype(np.float64) / self.temperature - scores.log_total(row)
+            if options.top_k or self._survivors(log_probabilities) == len(ids):  # the filters end outside the top
+                ids = top_ids(logits := scores.full(row), options.top_k or len(logits))
+                log_probabilities = self._log_softmax(logits[ids])
+        kept = np.exp(log_probabilities[: self._survivors(log_probabilities)])
+        return float(kept[ids[: len(kept)] == token].sum() / kept.sum())
 
     def _choose_with_penalties(self, scores: Scores, row: int) -> int:
         ids, needed = scores.ids[row], 1 if self._greedy else self._options.top_k
@@ -51,9 +96,22 @@ class Sampler:
             best = np.lexsort((ids, -logits))[:needed]
             if logits[best[-1]] > scores.logits[row, -1]:  # then no token outside the top logits can be among them
                 return self._draw_among(ids[best], logits[best])
-        logits, seen = scores.full(row).copy(), list(self._seen)
-        logits[seen] = self._penalised(seen, logits[seen])
-        return self._choose(DenseScores.of_row(logits, self.temperature), 0)
+        return self._choose(DenseScores.of_row(self._penalised_row(scores, row), self.temperature), 0)
+
+    def _choose_allowed(self, scores: Scores, row: int, allowed: Bools) -> int:
+        if self._greedy and not self._penalises and len(ids := scores.ids[row][allowed[scores.ids[row]]]):
+            return int(ids[0])
+        logits = np.where(allowed, self._penalised_row(scores, row), -np.inf)
+        ids = np.flatnonzero(allowed)
+        ids = ids[top_ids(logits[ids], TOP_LOGITS)]
+        return self._choose(DenseScores(ids[None], logits[ids][None], logits[None], self.temperature), 0)
+
+    def _penalised_row(self, scores: Scores, row: int) -> Floats:
+        logits = scores.full(row).copy()
+        if self._penalises:
+            seen = list(self._seen)
+            logits[seen] = self._penalised(seen, logits[seen])
+        return logits
 
     def _penalised(self, tokens: list[int], logits: Floats) -> Floats:
         options = self._options

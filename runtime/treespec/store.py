@@ -6,21 +6,26 @@ import re
 import shutil
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 from treespec.bundle import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
+from treespec.cache import WITH, label_of
 from treespec.children import run_child
 from treespec.errors import NewerFormatError, TreespecError
-from treespec.home import digest, exclusively, home
+from treespec.home import digest, exclusively, explaining_files, home
 from treespec.progress import Progress
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_LONGEST_NAME = 210  # that leaves room in a file's name for what the exporter adds
+
+Name = str | os.PathLike[str]
 
 logger = logging.getLogger(__name__)
 
 
-def local_folder(model: str | os.PathLike[str]) -> Path | None:
+def local_folder(model: Name) -> Path | None:
     """The folder that `model` names, or None if it is a Hugging Face id."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise TreespecError(f"A model is named by a folder or a Hugging Face id, not by {model!r}.")
@@ -34,40 +39,64 @@ def local_folder(model: str | os.PathLike[str]) -> Path | None:
     raise TreespecError(f"There is no folder {path}. Pass a bundle, a checkpoint folder or an id like owner/name.")
 
 
-def open_bundle(model: str | os.PathLike[str], progress: Progress, for_gpu: bool = False) -> Bundle:
-    """With `for_gpu`, a cached bundle from before this machine could use a GPU is exported again."""
+def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter: Name | None = None) -> Bundle:
+    """A checkpoint is exported with `drafter`, unless one of the two `is_bundle`.
+
+    With `for_gpu`, a cached bundle from before this machine could use a GPU is exported again.
+    """
+    with explaining_files(model):
+        if is_bundle(model):
+            return Bundle.open(Path(model).expanduser())
+        sources = [
+            _Source.of(name) for name in ([model] if drafter is None or is_bundle(drafter) else [model, drafter])
+        ]
+        # The name holds the state of local files, so that a changed checkpoint is exported again.
+        stem, states = WITH.join(source.label for source in sources), [source.state for source in sources]
+        if len(stem) > _LONGEST_NAME:
+            stem = digest(stem)
+        if not any(states):
+            return _cached(sources, stem, progress, for_gpu)
+        bundle = _cached(sources, f"{stem}-{digest(states if len(states) > 1 else states[0])}", progress, for_gpu)
+        for outdated in bundle.folder.parent.glob(f"{stem}-{'[0-9a-f]' * 12}"):
+            if outdated != bundle.folder:
+                shutil.rmtree(outdated, ignore_errors=True)
+        return bundle
+
+
+def is_bundle(model: Name) -> bool:
+    """As opposed to a checkpoint's folder or id."""
     folder = local_folder(model)
-    try:
-        if folder is None:
-            return _cached(str(model), str(model).replace("/", "--"), progress, for_gpu)
-        if (folder / "config.json").exists() and not (folder / WEIGHTS).exists():
-            return _cached_checkpoint(folder.resolve(), progress, for_gpu)
+    with explaining_files(model):
+        if folder is None or ((folder / "config.json").exists() and not (folder / WEIGHTS).exists()):
+            return False
         if (folder / MANIFEST).exists():
-            return Bundle.open(folder)
-    except OSError as error:
-        raise TreespecError(
-            f"Cannot use {error.filename or model}: {error.strerror}. "
-            "Check its permissions and free space. TREESPEC_HOME moves treespec's cache."
-        ) from None
-    if (folder / WEIGHTS).exists():
-        raise TreespecError(f"The bundle {folder} has lost its {MANIFEST}. Copy it again, or export the model again.")
+            return True
+        if (folder / WEIGHTS).exists():
+            raise TreespecError(
+                f"The bundle {folder} has lost its {MANIFEST}. Copy it again, or export the model again."
+            )
     raise TreespecError(f"{folder} has neither a bundle's {MANIFEST} nor a checkpoint's config.json. Check the path.")
 
 
-def _cached_checkpoint(folder: Path, progress: Progress, for_gpu: bool) -> Bundle:
-    """The bundle's name holds the state of the checkpoint's files, so that a changed checkpoint is exported again."""
-    files = [path for path in sorted(folder.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
-    state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
-    prefix = f"local-{digest(str(folder))}-"
-    bundle = _cached(str(folder), prefix + digest(state), progress, for_gpu)
-    for outdated in bundle.folder.parent.glob(f"{prefix}*"):
-        if outdated != bundle.folder:
-            shutil.rmtree(outdated, ignore_errors=True)
-    return bundle
+@dataclass(frozen=True)
+class _Source:
+    """A checkpoint."""
+
+    name: str  # for the exporter
+    label: str  # for the cache
+    state: list[tuple[str, int, int]]  # of a local folder's files
+
+    @classmethod
+    def of(cls, model: Name) -> "_Source":
+        if (folder := local_folder(model)) is None:
+            return cls(str(model), label_of(model), [])
+        files = [path for path in sorted(folder.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
+        state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
+        return cls(str(folder.resolve()), label_of(folder), state)
 
 
-def _cached(source: str, name: str, progress: Progress, for_gpu: bool) -> Bundle:
-    folder = home() / "bundles" / name
+def _cached(sources: list[_Source], name: str, progress: Progress, for_gpu: bool) -> Bundle:
+    folder, source = home() / "bundles" / name, sources[0].name
 
     def suits(bundle: Bundle | None) -> bool:
         return bundle is not None and (bundle.manifest.gpu is not None or not for_gpu)
@@ -80,7 +109,7 @@ def _cached(source: str, name: str, progress: Progress, for_gpu: bool) -> Bundle
     try:
         with exclusively(name, f"exporting {source}"):  # whoever comes second finds the first one's bundle
             if not suits(_whole_bundle(source, folder)):
-                _run_exporter(source, folder, progress)
+                _run_exporter(folder, progress, *(each.name for each in sources))
             return Bundle.open(folder)
     except (TreespecError, OSError) as error:
         if cached is None:
@@ -105,11 +134,11 @@ def _whole_bundle(source: str, folder: Path) -> Bundle | None:
     return None
 
 
-def _run_exporter(source: str, destination: Path, progress: Progress) -> None:
+def _run_exporter(destination: Path, progress: Progress, source: str, drafter: str | None = None) -> None:
     """A child process keeps the exporter's libraries and memory out of this one."""
     if getattr(sys, "frozen", False) or find_spec("treespec_export") is None:
         raise TreespecError(f"{source} needs exporting, and this installation has no exporter. Pass a bundle.")
-    arguments = [source, "-o", str(destination), "--report-json"]
+    arguments = [source, "-o", str(destination), "--report-json", *(["--drafter", drafter] if drafter else [])]
     run_child(
         "treespec_export", arguments, progress, f"The export of {source}", "Run treespec-export on it to see more."
     )

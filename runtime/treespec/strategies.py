@@ -1,28 +1,45 @@
 """What each `--tree` rule means: a drafter and a budget. They live as long as the model and keep what they learn."""
 
+import time
 from collections.abc import Callable
+from functools import cached_property
 
-from treespec.budget import Budget, ProfiledBudget, WholeDraft
+from treespec.budget import BastionBudget, CalibratedBudget, WholeDraft
 from treespec.decode import Strategy
-from treespec.drafters import NoDrafter
+from treespec.drafters import Drafter, NoDrafter
 from treespec.drafters.auto import AutoDrafter
 from treespec.drafters.goose import GooseDrafter
+from treespec.drafters.merged import MergedDrafter
 from treespec.drafters.native import NativeAutoDrafter, load_library
+from treespec.drafters.networks import Network
+from treespec.drafters.rules import RULES, RuleDrafter
 from treespec.drafters.warm import WarmTable
 from treespec.latency import Profile
 from treespec.options import MAX_BUDGET
 
 
 class Strategies:
-    def __init__(self, warm_table: WarmTable, profile: Callable[[], Profile]) -> None:
+    def __init__(
+        self,
+        warm_table: WarmTable,
+        profile: Callable[[], Profile],
+        network: Network | None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         """`profile` is called only for a rule that needs one, since it may have to measure."""
         library = load_library()
-        self._auto = (
-            NativeAutoDrafter(library, warm_table) if library else AutoDrafter(warm_table, warm_table.calibration())
-        )
+        auto = NativeAutoDrafter(library, warm_table) if library else AutoDrafter(warm_table, warm_table.calibration())
+        self._auto: Drafter = MergedDrafter(auto, network, clock) if network else auto
         self._goose = GooseDrafter()
-        self._profile = profile
-        self._profiled: Budget | None = None
+        self._profile, self._network = profile, network
+
+    @cached_property
+    def _calibrated(self) -> CalibratedBudget:
+        return CalibratedBudget(self._profile())
+
+    @cached_property
+    def _bastion(self) -> BastionBudget:
+        return BastionBudget(self._profile())
 
     def choose(self, rule: str, budget: int | None) -> Strategy:
         nodes = MAX_BUDGET if budget is None else budget
@@ -30,7 +47,8 @@ class Strategies:
             return Strategy(NoDrafter(), WholeDraft(), 0)
         if rule == "goose":
             return Strategy(self._goose, WholeDraft(), nodes)
-        if budget is not None and rule != "bastion":
-            return Strategy(self._auto, WholeDraft(), nodes, branches=rule != "chain")
-        self._profiled = self._profiled or ProfiledBudget(self._profile())
-        return Strategy(self._auto, self._profiled, nodes, branches=rule != "chain")
+        if self._network and rule in RULES:
+            sizes = self._bastion if rule == "bastion" else WholeDraft()
+            return Strategy(RuleDrafter(self._network, RULES[rule]), sizes, budget or RULES[rule].nodes)
+        is_fixed = budget is not None and rule != "bastion"
+        return Strategy(self._auto, WholeDraft() if is_fixed else self._calibrated, nodes, branches=rule != "chain")

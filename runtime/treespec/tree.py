@@ -2,11 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntFlag
 from itertools import takewhile
 
 import numpy as np
 
 from treespec.arrays import Bools
+
+
+class Source(IntFlag):
+    """What suggested a node."""
+
+    MATCH = 1
+    RECYCLED = 2
+    WARM = 4
+    NETWORK = 8
+    GRAMMAR = 16
 
 
 @dataclass(slots=True)
@@ -20,24 +31,28 @@ class Tree:
     parents: list[int]
     depths: list[int]
     probabilities: list[float]
+    sources: list[int]
+    network_s: float = 0.0  # of the time that `auto` took to propose it, the part that a drafting network took
 
     @classmethod
     def root(cls, token: int) -> "Tree":
-        return cls([token], [-1], [0], [1.0])
+        return cls([token], [-1], [0], [1.0], [0])
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, parent: int, token: int, probability: float) -> int:
+    def add(self, parent: int, token: int, probability: float, sources: int = 0) -> int:
         """Append a node and return its index."""
         self.tokens.append(token)
         self.parents.append(parent)
         self.depths.append(self.depths[parent] + 1)
         self.probabilities.append(probability)
+        self.sources.append(sources)
         return len(self.tokens) - 1
 
     def prefix(self, size: int) -> "Tree":
-        return Tree(self.tokens[:size], self.parents[:size], self.depths[:size], self.probabilities[:size])
+        shape = self.tokens[:size], self.parents[:size], self.depths[:size]
+        return Tree(*shape, self.probabilities[:size], self.sources[:size])
 
     def child(self, parent: int, token: int) -> int | None:
         for node in range(parent + 1, len(self.tokens)):

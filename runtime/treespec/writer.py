@@ -58,7 +58,7 @@ class Writer:
         self._detokenizer = detokenizer
         self._end_ids = end_ids
         self._stops = stops
-        self._held = ""  # text that may yet turn out to begin a stop string
+        self.held = ""  # text that may yet turn out to begin a stop string
 
     def write(self, tokens: Sequence[int]) -> tuple[str, list[int]]:
         """Take tokens until the reply ends. Return the text that is now final, and the tokens taken."""
@@ -71,7 +71,7 @@ class Writer:
 
     def cancel(self) -> str:
         """End the reply here, and return the text that was held back. Half a character is dropped."""
-        text, self._held, self.finish_reason = self._held, "", "cancelled"
+        text, self.held, self.finish_reason = self.held, "", "cancelled"
         self.text += text
         return text
 
@@ -80,18 +80,18 @@ class Writer:
         if token in self._end_ids:
             self.finish_reason = "stop"
         else:
-            self._held += self._detokenizer.add(token)
+            self.held += self._detokenizer.add(token)
             if len(self.token_ids) == self.limit:
                 self.finish_reason = self._reason_at_limit
         if self.finish_reason:
-            self._held += self._detokenizer.flush()
-        if found := [start for stop in self._stops if (start := self._held.find(stop)) >= 0]:
-            self.finish_reason, self._held = "stop", self._held[: min(found)]
-        final = len(self._held) if self.finish_reason else self._first_undecided()
-        self.text += self._held[:final]
-        self._held = self._held[final:]
+            self.held += self._detokenizer.flush()
+        if found := [start for stop in self._stops if (start := self.held.find(stop)) >= 0]:
+            self.finish_reason, self.held = "stop", self.held[: min(found)]
+        final = len(self.held) if self.finish_reason else self._first_undecided()
+        self.text += self.held[:final]
+        self.held = self.held[final:]
 
     def _first_undecided(self) -> int:
-        held = self._held
+        held = self.held
         starts = (start for start in range(len(held)) if any(stop.startswith(held[start:]) for stop in self._stops))
         return next(starts, len(held))

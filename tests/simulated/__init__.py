@@ -28,7 +28,8 @@ class Machine:
     memory: int = 8 << 30
     cuda: int = 13000
     packages: dict = field(default_factory=lambda: ALL_PACKAGES)  # those of ALL_PACKAGES that are installed
-    # Backend -> "wrong mask", "wrong position", "empty graph", "crash", "no build", "no libraries" or "no capture".
+    # Backend -> "wrong mask", "wrong position", "wrong block", "wrong search", "empty graph", "crash", "no build",
+    # "no libraries" or "no capture".
     faults: dict = field(default_factory=dict)
 
 

@@ -52,7 +52,7 @@ def evaluator_of(model, run_plugin):
         op_domain = "treespec"
 
         def _run(self, packed, keys, values, layout, visible, **attributes):
-            return keys, values, run_plugin(self.onnx_node, packed)
+            return (keys, values, run_plugin(self.onnx_node, packed))[: len(self.onnx_node.output)]
 
     evaluator = ReferenceEvaluator(model, new_ops=[MatMul, Attention, DequantizeLinear, TopK, TreeAttention])
 

@@ -189,7 +189,8 @@ class Builder:
         model, monitor = network._model, config.progress_monitor
         declared = {value.name: _described(value)[1] for value in model.graph.input}
         profiles = [
-            {name: given.get(name, [shape, shape]) for name, shape in declared.items()} for given in config._profiles
+            {name: given.get(name, [shape, shape]) for name, shape in declared.items()}
+            for given in config._profiles or [{}]
         ]
         require(
             not any(isinstance(size, str) for each in profiles for least, _ in each.values() for size in least),
@@ -224,7 +225,8 @@ class Builder:
             )
         require(all(plugin.supports_format_combination(at, tensors, count) for at in range(len(tensors))), "formats")
         plugin.configure_plugin(tensors[:count], tensors[count:])
-        return _size(ends[1][0]) + _size(ends[1][-1]) + plugin.get_workspace_size(tensors[:count], tensors[count:])
+        workspace = plugin.get_workspace_size(tensors[:count], tensors[count:])
+        return _size(ends[1][0]) + sum(map(_size, ends[1][count + 2 :])) + workspace
 
 
 class Runtime:
@@ -379,9 +381,9 @@ class IExecutionContext:
         if self._changes_when_run != self._changes:
             plugin.set_tactic(0)
             plugin.on_shape_change(inputs, outputs)
-        packed, attended, workspace = self._scratch[0] + np.cumsum([0, _size(inputs[0]), _size(outputs[-1])])
+        packed, attended, workspace = self._scratch[0] + np.cumsum([0, _size(inputs[0]), sum(map(_size, outputs[2:]))])
         sources = [int(packed), *(self._addresses[name] for name in node.input[1:])]
-        results = [*(self._addresses[name] for name in node.output[:2]), int(attended)]
+        results = [*(self._addresses[name] for name in node.output[:2]), int(attended)][: len(outputs)]
         with device.recording(stream) as launches:
             plugin.enqueue(inputs, outputs, sources, results, int(workspace), stream)
 
@@ -391,7 +393,7 @@ class IExecutionContext:
             device.array(packed, np.float16, values.shape)[...] = values
             for launch in launches:
                 launch()()
-            return device.array(attended, np.float16, tuple(outputs[-1].dims)).copy()
+            return device.array(attended, np.float16, tuple(outputs[2].dims)).copy() if outputs[2:] else None
 
         return run
 
@@ -413,9 +415,13 @@ class IExecutionContext:
 
 
 def spoil(arrays, fault):
-    """Treat a tree as a chain, in its mask or in its positions."""
+    """Treat a tree as a chain, in its mask or in its positions, or give a drafter the wrong tokens."""
     rows = np.arange(arrays["embeddings"].shape[1])
-    if fault == "wrong position" and "layout" in arrays:
+    if fault == "wrong search" and "search" in arrays:
+        arrays["search"][0] += 1
+    elif fault == "wrong block" and "drafter.logits" in arrays:
+        arrays["embeddings"][0, 1:] = 0
+    elif fault == "wrong position" and "layout" in arrays:
         arrays["layout"][2 : 2 + len(rows)] = arrays["layout"][0] + rows
     elif fault == "wrong position":
         arrays["positions"][:] = arrays["first_slot"] + rows

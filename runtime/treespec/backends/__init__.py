@@ -1,21 +1,24 @@
 """What the decode loop needs from a device.
 
 A backend owns one model's graph and its preallocated cache. The cache's slots hold the *committed* tokens, each in
-the slot of its position, then the *pending* rows of the passes since the last `keep` or `rewind`.
+the slot of its position, then the *pending* rows of the passes since the last `keep` or `rewind`. A block
+drafter's cache has the same slots, which the model's passes fill.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 from treespec.arrays import Bools, Floats, Ints
+from treespec.lattice import Lattice, Search
 
 FILLER_TOKEN = -1  # equal to no real token, so that filler is never taken for a prompt's prefix
 
 # Logits that a pass returns for each row. Sampling treats the rest as one bucket, so seeded text depends on it.
 TOP_LOGITS = 64
+DRAFT_LOGITS = 128  # the same for a block drafter: enough for the largest tree to lie all at one depth
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,15 +56,34 @@ class Scores(Protocol):
         """[tokens]: the whole row, which on a GPU costs a copy."""
 
 
+@dataclass(frozen=True, slots=True)
+class BlockScores:
+    """The `Scores` of a block drafter, with a row for each depth. They are valid until the next pass."""
+
+    ids: Ints
+    logits: Floats
+    log_totals: Floats
+    full: Callable[[int], Floats]
+    hidden: Callable[[], Floats]  # [depths, hidden]: what a correction head reads
+    lattice: Lattice | None  # if the device has carried out the search itself
+
+    def log_total(self, row: int) -> float:
+        return float(self.log_totals[row])
+
+
 class Backend(Protocol):
     name: str
     capacity: int  # committed + pending + new rows never exceed it
     prefill_chunk: int  # the most rows that a prompt should send in one pass
+    reach: int  # the most that any pass may have, with the pending ones
     buckets: Sequence[int]  # if any, a tree is padded to the next of these sizes
     committed: list[int]
 
     def run(self, rows: Rows) -> Scores:
         """Run one pass. Its rows become pending."""
+
+    def draft(self, root: int, search: Search) -> BlockScores:
+        """Run the bundle's block drafter on the token that follows the committed ones. No rows may be pending."""
 
     def keep(self, path: Sequence[int]) -> None:
         """Commit these pending rows, given in rising order with consecutive positions, and drop the others."""

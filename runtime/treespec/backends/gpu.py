@@ -3,7 +3,7 @@
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -11,11 +11,13 @@ from typing import Protocol
 import numpy as np
 
 from treespec.arrays import Floats, Ints
-from treespec.backends import FILLER_TOKEN, Rows
-from treespec.backends.buffers import BUCKETS, TREE_BUCKETS, Buffers, Tensor, cache_shape
-from treespec.bundle import Bundle, Embedding
+from treespec.backends import FILLER_TOKEN, BlockScores, Rows
+from treespec.backends.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape
+from treespec.bundle import DRAFTER, TARGET, Bundle
+from treespec.embedding import Embedding
 from treespec.errors import TreespecError
 from treespec.home import home
+from treespec.lattice import LANES, Lattice, Search
 from treespec_trt import CudaError
 from treespec_trt.cache import CacheKernels
 from treespec_trt.driver import Device
@@ -57,101 +59,144 @@ class GpuBackend:
     prefill_chunk = REACH
     buckets: Sequence[int] = TREE_BUCKETS
 
-    def __init__(self, name: str, bundle: Bundle, capacity: int, open_executor: Callable[[Device], Executor]) -> None:
-        assert bundle.manifest.gpu
+    def __init__(
+        self, name: str, bundle: Bundle, capacity: int, open_executor: Callable[[str, Device], Executor]
+    ) -> None:
+        """`open_executor` is called for each part of the bundle."""
+        manifest = bundle.manifest
+        assert manifest.gpu
         self.name, self.capacity = name, capacity
         self.committed: list[int] = []
         self.replays = True  # if not, each pass is launched anew
         self._pending: list[int] = []
-        self._window = bundle.manifest.window
-        self._embed = Embedding(bundle)
-        self._cache = cache_shape(bundle.manifest.shape, capacity, bundle.manifest.gpu.caches[name])
+        self._window, self._drafter = manifest.window, manifest.block_drafter
+        self._embed = {TARGET: Embedding(bundle)}
+        self._sizes = buckets_for(manifest)
+        self.reach = self._sizes[-1]
+        sizes = [(TARGET, bucket) for bucket in self._sizes[: bisect_left(self._sizes, capacity) + 1]]
+        if self._drafter:
+            self._embed[DRAFTER] = Embedding(bundle, self._drafter.embedding)
+            sizes.append((DRAFTER, self._drafter.rows))
+        cache_type = manifest.gpu.caches[name]
+        self._caches = {part: cache_shape(shape, capacity, cache_type) for part, shape in manifest.parts.items()}
         with self._explained(), ExitStack() as owned:
             self._device = Device(home() / "kernels")
             owned.callback(self._device.close)
-            self._kernels = CacheKernels(self._cache, self._device)
-            self._executor = open_executor(self._device)
-            owned.callback(self._executor.close)
+            self._kernels = {
+                part: CacheKernels(cache, self._device, self.reach) for part, cache in self._caches.items()
+            }
+            self._executors = {
+                part: owned.enter_context(closing(open_executor(part, self._device))) for part in self._caches
+            }
             owned.callback(self._device.synchronize)  # nothing may be freed while it is in use
-            self._buffers = Buffers(self._device, bundle.manifest, self._cache, self._executor.names)
-            self._graphs: dict[int, Callable[[], None]] = {}
-            for bucket in BUCKETS[: bisect_left(BUCKETS, min(capacity, REACH)) + 1]:
-                self._prepare(bucket)
-            self._executor.save_caches()
-            self._clear_cache()
+            names = {name for executor in self._executors.values() for name in executor.names}
+            self._buffers = Buffers(self._device, manifest, self._caches, names)
+            self._graphs: dict[tuple[str, int], Callable[[], None]] = {}
+            for part, size in sizes:
+                self._prepare(part, size)
+            for executor in self._executors.values():
+                executor.save_caches()
+            self._clear_caches()
             owned.callback(self._device.activate)
             self._release = weakref.finalize(self, owned.pop_all().close)  # for a model that is never closed
 
-    def _prepare(self, bucket: int) -> None:
+    def _prepare(self, part: str, size: int) -> None:
         """A first launch allocates and compiles, which a capture forbids."""
-        tensors = self._buffers.tensors(bucket)
-        if unknown := set(self._executor.names) - set(tensors):
+        tensors, executor = self._buffers.tensors(size), self._executors[part]
+        if unknown := set(executor.names) - set(tensors):
             raise TreespecError(f"The bundle's manifest does not fit its graph's {min(unknown)}. Export it again.")
-        self._executor.bind(bucket, {name: tensors[name] for name in self._executor.names})
-        self._stage(Rows.run_of([0], 0), bucket)
-        self._enqueue(bucket)
+        executor.bind(size, {name: tensors[name] for name in executor.names})
+        self._stage(part, Rows.run_of([0], 0), size)
+        self._enqueue(part, size)
         self._device.synchronize()
-        if self._executor.can_capture(bucket):
-            self._graphs[bucket] = self._device.capture(partial(self._enqueue, bucket))
+        if executor.can_capture(size):
+            self._graphs[part, size] = self._device.capture(partial(self._enqueue, part, size))
 
     def run(self, rows: Rows) -> DeviceScores:
         count, host = len(rows.tokens), self._buffers.host
-        bucket = BUCKETS[bisect_left(BUCKETS, count)]
-        assert len(self._pending) + bucket <= REACH
+        bucket = self._sizes[bisect_left(self._sizes, count)]
+        assert len(self._pending) + bucket <= self.reach
         assert len(self.committed) + len(self._pending) + count <= self.capacity
-        self._stage(rows, bucket)
-        with self._explained():
-            self._device.activate()
-            try:
-                self._graphs[bucket]() if self.replays and bucket in self._graphs else self._enqueue(bucket)
-                self._device.synchronize()
-                write_moves(host["moves"], 0, ())
-            except BaseException:  # Ctrl-C too: it is unknown whether the moves were made
-                self._clear_cache()
-                raise
-            if not np.isfinite(host["log_totals"][:count]).all():
-                self._clear_cache()
-                raise TreespecError(
-                    "The GPU produced logits that are not finite, most likely because fp16 overflowed. "
-                    "Export with --precision fp32, or use --backend cpu."
-                )
+        self._launch(TARGET, rows, bucket)
         self._pending += rows.tokens.tolist()
+        if not np.isfinite(host["log_totals"][:count]).all():
+            with self._explained():
+                self._clear_caches()
+            raise TreespecError(
+                "The GPU produced logits that are not finite, most likely because fp16 overflowed. "
+                "Export with --precision fp32, or use --backend cpu."
+            )
         scored = slice(rows.first_scored, count)
         return DeviceScores(
             host["top_ids"][scored].copy(),
             host["top_logits"][scored].copy(),
             host["log_totals"][scored, 0].tolist(),
-            lambda row: self._fetch_logits(rows.first_scored + row),
+            lambda row: self._fetch("logits", rows.first_scored + row),
         )
 
-    def _stage(self, rows: Rows, bucket: int) -> None:
-        # Padding repeats the last row. So it stays finite, which matters: even a hidden slot enters the value product.
-        padded = np.minimum(np.arange(bucket), len(rows.tokens) - 1)
-        host, committed, pending = self._buffers.host, len(self.committed), len(self._pending)
-        self._embed(rows.tokens[padded], out=host["embeddings"][:bucket])
-        host["positions"][:bucket] = positions = rows.positions[padded]
-        host["first_slot"][0], host["used_slots"][0] = committed + pending, committed + pending + bucket
-        host["temperature"][0] = rows.temperature
-        write_layout(host["layout"], committed, pending, positions)
-        write_visible(host["visible"][:bucket], rows.visible[padded])
+    def draft(self, root: int, search: Search) -> BlockScores:
+        """One launch runs the whole block, and then the search, if the drafter has a correction head."""
+        assert self._drafter and not self._pending
+        size, host = self._drafter.rows, self._buffers.host
+        tokens = np.array([root] + [self._drafter.mask_token] * (size - 1))
+        host["search"][:] = root, search.lanes, search.children
+        self._launch(
+            DRAFTER, Rows(tokens, len(self.committed) + np.arange(size), np.ones((size, size), np.bool_)), size
+        )
+        ids, logits, log_totals = (host[DRAFTER + name].copy() for name in ("top_ids", "top_logits", "log_totals"))
+        if not np.isfinite(log_totals).all():  # what overflowed would spoil every later block
+            with self._explained():
+                self._device.zero(self._buffers.caches[DRAFTER], self._caches[DRAFTER].size)
+            self.committed[:1] = [FILLER_TOKEN] * bool(self.committed)  # so that the next prompt fills it again
+        lattice = None
+        if "lattice.ids" in host and 0 < search.lanes <= LANES:
+            lattice = Lattice(*(host[f"lattice.{name}"].copy() for name in ("ids", "log_probs", "chosen", "scores")))
+        full, hidden = (partial(self._fetch, DRAFTER + name) for name in ("logits", "hidden"))
+        return BlockScores(ids, logits, log_totals[:, 0], full, hidden, lattice)
 
-    def _enqueue(self, bucket: int) -> None:
-        """A whole pass. All that varies between passes of one size is read from the inputs, on the device."""
-        buffers, address = self._buffers, self._buffers.address
-        buffers.upload_inputs(bucket)
-        self._kernels.compact(buffers.cache, address("moves"))
-        for mask in buffers.masks:
-            window = self._window if self._window and mask == "window_mask" else 0
-            self._kernels.expand_mask(
-                address(mask), address("layout"), address("visible"), bucket, buffers.group, window
-            )
-        self._executor.enqueue(bucket, self.replays)
-        buffers.download_results(bucket)
-
-    def _fetch_logits(self, row: int) -> Floats:
+    def _launch(self, part: str, rows: Rows, size: int) -> None:
+        self._stage(part, rows, size)
         with self._explained():
             self._device.activate()
-            return self._buffers.fetch_logits(row)
+            try:
+                self._graphs[part, size]() if self.replays and (part, size) in self._graphs else self._enqueue(
+                    part, size
+                )
+                self._device.synchronize()
+                write_moves(self._buffers.host["moves"], 0, ())
+            except BaseException:  # Ctrl-C too: it is unknown whether the moves were made
+                self._clear_caches()
+                raise
+
+    def _stage(self, part: str, rows: Rows, size: int) -> None:
+        # Padding repeats the last row. So it stays finite, which matters: even a hidden slot enters the value product.
+        padded = np.minimum(np.arange(size), len(rows.tokens) - 1)
+        host, committed, pending = self._buffers.host, len(self.committed), len(self._pending)
+        self._embed[part](rows.tokens[padded], out=host["embeddings"][:size])
+        host["positions"][:size] = positions = rows.positions[padded]
+        host["first_slot"][0], host["used_slots"][0] = committed + pending, committed + pending + size
+        host["temperature"][0] = rows.temperature
+        write_layout(host["layout"], committed, pending, positions)
+        write_visible(host["visible"][:size], rows.visible[padded])
+
+    def _enqueue(self, part: str, size: int) -> None:
+        """A whole pass. All that varies between passes of one size is read from the inputs, on the device."""
+        buffers, address = self._buffers, self._buffers.address
+        buffers.upload_inputs(size)
+        for each, cache in buffers.caches.items():
+            self._kernels[each].compact(cache, address("moves"))
+        for mask in buffers.masks[part]:
+            window = self._window if self._window and mask == "window_mask" else 0
+            self._kernels[part].expand_mask(
+                address(mask), address("layout"), address("visible"), size, buffers.groups[part], window
+            )
+        self._executors[part].enqueue(size, self.replays)
+        buffers.download_results(part, size)
+
+    def _fetch(self, name: str, index: int = 0) -> Floats:
+        with self._explained():
+            self._device.activate()
+            return self._buffers.fetch(name, index)
 
     def keep(self, path: Sequence[int]) -> None:
         pending, self._pending = self._pending, []
@@ -167,9 +212,10 @@ class GpuBackend:
         self.rewind(0)
         self.committed += [FILLER_TOKEN] * length
 
-    def _clear_cache(self) -> None:
+    def _clear_caches(self) -> None:
         self.rewind(0)
-        self._device.zero(self._buffers.cache, self._cache.size)
+        for part, cache in self._buffers.caches.items():
+            self._device.zero(cache, self._caches[part].size)
         self._device.synchronize()
         write_moves(self._buffers.host["moves"], 0, ())
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from treespec.cli.terminal import printable, progress_bars, write
+from treespec.cli.options import complete_model
+from treespec.cli.terminal import progress_bars, write
 from treespec.errors import TreespecError
 from treespec.options import choose_context
 
@@ -16,7 +17,7 @@ _TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @click.command()
-@click.argument("model", required=False)
+@click.argument("model", required=False, shell_complete=complete_model)
 @click.option("--context", type=int, help="With MODEL, as for run.")
 @click.option(
     "--self-test", is_flag=True, help=f"Check the kernels and each backend on the GPU, with MODEL or {_TEST_MODEL}."
@@ -47,6 +48,6 @@ def _show(findings: Iterable["Finding"]) -> bool:
     """Print each as it comes, and return whether any failed."""
     failed = False
     for finding in findings:
-        write(printable(f"{finding.subject + ':':<28} {finding.text}\n"))
+        write(f"{finding.subject + ':':<28} {finding.text}\n")
         failed |= finding.failed
     return failed

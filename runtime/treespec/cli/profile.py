@@ -1,7 +1,5 @@
 """`treespec profile`."""
 
-import math
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,15 +7,12 @@ from typing import TYPE_CHECKING
 import click
 
 from treespec.cli.options import loading_options
+from treespec.cli.plot import plot
 from treespec.cli.terminal import progress_bars, say, write
 from treespec.files import write_atomically
 
 if TYPE_CHECKING:
     from treespec.latency import Profile
-
-_PLOT_HEIGHT = 14
-_COLUMN = 4
-_MARKS = "ox+*#@%"
 
 
 @click.command()
@@ -28,15 +23,22 @@ _MARKS = "ox+*#@%"
     "-o", "--output", type=click.Path(path_type=Path), help="Also write it to this file, or into this folder, to share."
 )
 def profile(
-    model: str, backend: str, context: int | None, threads: int | None, quick: bool, as_json: bool, output: Path | None
+    model: str,
+    drafter: str | None,
+    backend: str,
+    context: int | None,
+    threads: int | None,
+    quick: bool,
+    as_json: bool,
+    output: Path | None,
 ) -> None:
     """Measure, save and plot what a pass costs on this device, by rows and context. Tree sizes follow from it."""
     from treespec.home import home
     from treespec.loading import Loaded
     from treespec.measure import measure_profile, measure_quick_profile
 
-    loaded = Loaded.open(model, backend, context, threads, progress_bars())
-    with closing(loaded.backend):
+    loaded = Loaded.open(model, backend, context, threads, progress_bars(), drafter)
+    with closing(loaded):
         measure = measure_quick_profile if quick else measure_profile
         measured = measure(loaded.backend, loaded.setup, loaded.bundle.manifest.source, loaded.progress)
     write(measured.to_json() if as_json else f"{_table(measured)}\n\n{_plot(measured)}\n")
@@ -60,21 +62,5 @@ def _table(profile: "Profile") -> str:
 
 
 def _plot(profile: "Profile") -> str:
-    """Time against rows, both on logarithmic scales, with a mark for each context."""
-    times = [time for line in profile.milliseconds for time in line]
-    lowest, span = math.log(min(times)), math.log(max(times) / min(times)) or 1
-    cells = [[" "] * len(profile.rows) for _ in range(_PLOT_HEIGHT)]
-    for mark, line in reversed(list(zip(_MARKS, profile.milliseconds, strict=False))):
-        for column, time in enumerate(line):
-            cells[round((math.log(time) - lowest) / span * (_PLOT_HEIGHT - 1))][column] = mark
-    lines = [
-        f"{math.exp(lowest + span * level / (_PLOT_HEIGHT - 1)):>7.1f} |" + _spaced(cells[level]).rstrip()
-        for level in reversed(range(_PLOT_HEIGHT))
-    ]
-    legend = "  ".join(f"{mark} {context}" for mark, context in zip(_MARKS, profile.contexts, strict=False))
-    axis = ["     ms +" + "-" * _COLUMN * len(profile.rows), "    rows " + _spaced(profile.rows)]
-    return "\n".join([*lines, *axis, f"Cached tokens: {legend}"])
-
-
-def _spaced(cells: Sequence[object]) -> str:
-    return "".join(f"{cell:^{_COLUMN}}" for cell in cells)
+    series = dict(zip(map(str, profile.contexts), profile.milliseconds, strict=True))
+    return plot(series, profile.rows, "ms", "rows", "Cached tokens")

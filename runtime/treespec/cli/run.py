@@ -2,17 +2,20 @@
 
 import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
 from treespec.cli.options import decoding_options, load_model, loading_options
-from treespec.cli.replies import follow, statistics_line
-from treespec.cli.terminal import INTERRUPTED, say, write
+from treespec.cli.replies import draw, follow, statistics_line
+from treespec.cli.terminal import INTERRUPTED, is_styled, say, write
 from treespec.errors import TreespecError
-from treespec.files import read_stream, read_text
+from treespec.files import read_stream, read_text, trimmed, write_atomically
+
+_JSON_FIELDS = ["text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens", "accepted", "tree_sizes"]
+_JSON_FIELDS += ["prefill_s", "decode_s", "backend", "thinking", "answer"]
+_FOR_DIFFUSION = {"accepted": "passes", "tree_sizes": "draft_passes"}
 
 
 @click.command()
@@ -21,16 +24,32 @@ from treespec.files import read_stream, read_text
 @click.option("--file", type=click.Path(path_type=Path), help="Read the prompt from a file. It follows PROMPT, if any.")
 @click.option("--raw", is_flag=True, help="Continue the text itself, without the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object with the reply and its statistics.")
+@click.option(
+    "--trace",
+    "page",
+    metavar="FILE.html",
+    type=click.Path(path_type=Path, dir_okay=False, writable=True),
+    help="Write a page that shows each round's tree.",
+)
 @decoding_options
-def run(prompt: str | None, file: Path | None, as_json: bool, **options: Any) -> int:
+def run(prompt: str | None, file: Path | None, as_json: bool, page: Path | None, **options: Any) -> int:
     """Answer one prompt. Without PROMPT or --file, it is read from standard input."""
     text = _prompt_text(prompt, file, options["raw"])
     with load_model(options) as model:
-        reply = follow(model.stream(text, **options), show=not as_json)
+        from treespec.trace import Trace
+
+        trace = Trace(model) if page else None
+        stream = model.stream(text, **options)
+        show = draw if model.is_diffusion and is_styled() else follow
+        reply = follow(stream, lambda event: None) if as_json else show(stream)
     if as_json:
-        write(json.dumps(asdict(reply)) + "\n")
+        names = [_FOR_DIFFUSION.get(name, name) for name in _JSON_FIELDS] if model.is_diffusion else _JSON_FIELDS
+        names = [*names, "draft"] if reply.draft is not None else names
+        write(json.dumps({name: getattr(reply, name) for name in names}) + "\n")
     elif sys.stderr.isatty():
-        say(statistics_line(reply))
+        say(statistics_line(reply, model.context), dim=True)
+    if page and trace:
+        write_atomically(page, trace.page(reply, statistics_line(reply, model.context)))
     return INTERRUPTED if reply.finish_reason == "cancelled" else 0
 
 
@@ -40,7 +59,7 @@ def _prompt_text(prompt: str | None, file: Path | None, raw: bool) -> str:
     else:
         name = "Standard input" if file is None or str(file) == "-" else str(file)
         text = read_text(file) if file and str(file) != "-" else _standard_input()
-        text = text if raw else _trimmed(text)  # a raw prompt's last line end is part of what the model continues
+        text = text if raw else trimmed(text)  # a raw prompt's last line end is part of what the model continues
     if not text:
         raise TreespecError(f"{name} is empty. Give a prompt as an argument, with --file, or on standard input.")
     return f"{prompt}\n\n{text}" if prompt else text
@@ -50,9 +69,3 @@ def _standard_input() -> str:
     if sys.stdin.isatty():
         say(f"Type the prompt, then press {'Ctrl-Z and Enter' if sys.platform == 'win32' else 'Ctrl-D'}.")
     return read_stream(sys.stdin.buffer, "Standard input")
-
-
-def _trimmed(text: str) -> str:
-    """Without the blank lines that editors leave around a text. The first line keeps its indentation."""
-    text = text.rstrip()
-    return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]

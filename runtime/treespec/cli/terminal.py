@@ -5,12 +5,15 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 from treespec.errors import TreespecError
+from treespec.progress import LOADING
 
 if TYPE_CHECKING:
     import rich.progress
@@ -26,15 +29,45 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("", text)
 
 
-def say(message: str) -> None:
+def is_styled() -> bool:
+    """Whether replies may have colours and be drawn again."""
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") in ("dumb", "unknown")
+    return sys.stdout.isatty() and sys.stderr.isatty() and not is_plain
+
+
+def say(message: str, dim: bool = False) -> None:
     """Everything but a command's result goes to stderr."""
-    print(printable(message), file=sys.stderr, flush=True)
+    if dim and is_styled():
+        from rich.console import Console
+
+        Console(stderr=True).out(printable(message), style="dim", highlight=False)  # it knows old Windows consoles
+    else:
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def write(text: str) -> None:
-    """A pipe gets the text as it is; a terminal gets no control characters."""
-    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+    """Without control characters, even in a pipe, which may well end on a terminal."""
+    sys.stdout.write(printable(text))
     sys.stdout.flush()
+
+
+def aligned(lines: list[list[str]]) -> str:
+    """A table, with its first column to the left and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)
+
+
+@contextmanager
+def without_echo() -> Iterator[None]:
+    """Keys that are typed ahead would move the cursor under text that is being redrawn. Windows echoes none."""
+    with ExitStack() as restoring:
+        if sys.platform != "win32" and sys.stdin.isatty():
+            import termios
+
+            modes = termios.tcgetattr(sys.stdin)
+            restoring.callback(termios.tcsetattr, sys.stdin, termios.TCSANOW, modes)
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, [*modes[:3], modes[3] & ~termios.ECHO, *modes[4:]])
+        yield
 
 
 class ProgressBars:
@@ -45,6 +78,9 @@ class ProgressBars:
         self._bar: rich.progress.Progress | None = None
 
     def __call__(self, stage: str, done: int, total: int) -> None:
+        if stage == LOADING and (done >= total or not is_styled()):  # it is short, and needs no trace
+            self.close()
+            return
         if stage != self._stage:
             self._start(stage)
         if self._bar:
@@ -55,7 +91,7 @@ class ProgressBars:
     def _start(self, stage: str) -> None:
         self.close()
         self._stage = stage
-        if not sys.stderr.isatty():
+        if not sys.stderr.isatty() or os.environ.get("NO_COLOR"):
             say(f"{stage}...")
             return
         from rich import console, progress
@@ -68,6 +104,7 @@ class ProgressBars:
             console=console.Console(stderr=True),
             refresh_per_second=2,  # drawing competes with the work that is being timed
             redirect_stdout=False,
+            transient=stage == LOADING,
         )
         self._bar.add_task(printable(stage))
         self._bar.start()

@@ -5,7 +5,23 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from treespec.backends import Scores
+from treespec.noise import Noise
 from treespec.tree import Tree
+
+
+class Prices(Protocol):
+    """What rounds cost on this device just now."""
+
+    @property
+    def plain_s(self) -> float:
+        """A round without guesses."""
+
+    @property
+    def token_s(self) -> float:
+        """What a token has lately taken."""
+
+    def appraise(self, draft: Tree) -> tuple[int, float]:
+        """The size of the best prefix, and the seconds that its tokens are worth beyond what verifying it takes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +30,8 @@ class Limits:
     depth: int  # deeper nodes would lie past the end of the reply
     floor: float = 0.0  # less likely nodes cannot pay for their rows
     branches: bool = True  # false asks for a chain
+    noise: Noise | None = None  # unless decoding is greedy
+    prices: Prices | None = None  # unless the size is fixed
 
 
 class Drafter(Protocol):

@@ -7,6 +7,7 @@ its weights, and a softmax over the candidates and `OTHER` gives the chance that
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 
 Evidence = list[tuple[int, int]]  # (token, kind)
 Forecast = dict[int, float]  # token -> probability
@@ -16,6 +17,11 @@ OTHER = -1  # stands for every token that no source suggested
 _STEP = 0.3
 _MOST_EXPERIENCE = 30.0  # keeps the step from shrinking to nothing, so that the weights follow a change of text
 _LARGEST_WEIGHT = 20.0
+
+
+def likeliest_first(forecast: Forecast) -> list[tuple[int, float]]:
+    """Without OTHER. Of equals, the first that was suggested wins."""
+    return [item for item in sorted(forecast.items(), key=itemgetter(1), reverse=True) if item[0] != OTHER]
 
 
 class Calibration:

@@ -13,7 +13,7 @@ import numpy as np
 
 from treespec.backends import Scores
 from treespec.drafters import Limits
-from treespec.tree import Tree, shared_length
+from treespec.tree import Source, Tree, shared_length
 
 ORDERS = (5, 4, 3)
 LOOKUP_LENGTH = 20
@@ -158,7 +158,7 @@ class GooseDrafter:
         allowed = [
             entry for entry in self._successors_of(tree, node) if entry[1] >= SCORE_FLOOR and entry[0] not in skip
         ]
-        return [(tree.add(node, token, 0.0), score) for token, score in allowed[: max(width, 0)]]
+        return [(tree.add(node, token, 0.0, Source.RECYCLED), score) for token, score in allowed[: max(width, 0)]]
 
     def _successors_of(self, tree: Tree, node: int) -> Successors:
         token = tree.tokens[node]
@@ -168,7 +168,7 @@ class GooseDrafter:
 
 def _hang(tree: Tree, chain: Sequence[int]) -> None:
     for parent, token in enumerate(chain):
-        tree.add(parent, token, 0.0)
+        tree.add(parent, token, 0.0, Source.MATCH)
 
 
 def _successors(scores: Scores) -> list[Successors]:

@@ -5,6 +5,8 @@ A bundle's warm table stores a weight under each number, so the numbering is par
 
 from bisect import bisect
 
+from treespec.tree import Source
+
 MATCH_LENGTHS = (16, 10, 6, 4, 3, 2, 1)
 GAPPED_LENGTHS = (4, 2)  # matches that end one token back, for a copy that goes on after a changed word
 FOLLOWERS = 3  # of one match, the most recent first
@@ -34,6 +36,12 @@ def of_match(pattern: int, rank: int, repeated: bool, written: bool) -> int:
 def of_rows(table: int, order_index: int, rows: int) -> int:
     """The kind of the smallest share in an average of that many rows. Larger shares follow, by SHARE_EDGES."""
     return table + order_index * _PER_ORDER + bisect(_COUNT_EDGES, rows) * _PER_COUNT
+
+
+def source_of(kind: int) -> int:
+    if kind < _MATCHES:
+        return 0
+    return Source.MATCH if kind < LIVE_ROWS else Source.RECYCLED if kind < WARM_ROWS else Source.WARM
 
 
 def initial_weights() -> list[float]:

@@ -23,7 +23,7 @@ _STEPS = 100
 def build(
     backend: str, graph: str, engine: str, slots: int, capabilities: Sequence[int], fused: bool, progress: Progress
 ) -> None:
-    """Without `fused`, TensorRT-RTX may assemble attention from several kernels."""
+    """Without `fused`, or if it has no kernel for the shape, TensorRT-RTX may assemble attention from several."""
     progress(_STAGE, 0, _STEPS)
     library, model = load_library(backend), sized_graph(Path(graph), slots)
     trt, require = library.trt, library.require
@@ -42,13 +42,18 @@ def build(
         config.progress_monitor = monitor = _monitor(trt, progress)
         _add_profiles(builder, config, model)
         if library.is_rtx:
-            _configure_rtx(library, network, config, capabilities, fused)
-        built = require(builder.build_serialized_network(network, config), "build the engine")
+            _configure_rtx(library, config, capabilities)
+        built = builder.build_serialized_network(network, config) if fused or not library.is_rtx else None
+        if built is None and library.is_rtx and (not fused or any("decomposable" in error for error in library.errors)):
+            library.errors.clear()
+            _let_attention_decompose(trt, network)
+            built = builder.build_serialized_network(network, config)
+        engine_bytes: Any = require(built, "build the engine")
         del monitor
     # An operator's input that TensorRT does not implement is dropped with no more than a warning.
     if unused := [warning for warning in library.warnings if "unused input" in warning.lower()]:
         raise CudaError(f"TensorRT would ignore part of the graph ({unused[0].strip()})")
-    write_atomically(Path(engine), memoryview(built))
+    write_atomically(Path(engine), memoryview(engine_bytes))
     progress(_STAGE, _STEPS, _STEPS)
 
 
@@ -68,24 +73,27 @@ def _add_profiles(builder: Any, config: Any, model: onnx.ModelProto) -> None:
     def size(dimension: Any, rows: int) -> int:
         return int(dimension.dim_value) or rows * int(dimension.dim_param.rpartition("*")[0] or 1)
 
-    for row_counts in PROFILES:
+    shapes = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
+    varying = {name: dimensions for name, dimensions in shapes.items() if any(each.dim_param for each in dimensions)}
+    for row_counts in PROFILES if varying else ():  # a drafter's block has one size
         profile = builder.create_optimization_profile()
-        for value in model.graph.input:
-            dimensions = value.type.tensor_type.shape.dim
-            if any(dimension.dim_param for dimension in dimensions):
-                profile.set_shape(value.name, *([size(each, rows) for each in dimensions] for rows in row_counts))
+        for name, dimensions in varying.items():
+            profile.set_shape(name, *([size(each, rows) for each in dimensions] for rows in row_counts))
         if config.add_optimization_profile(profile) < 0:
             raise CudaError(f"TensorRT refuses a profile for {row_counts} rows")
 
 
-def _configure_rtx(library: Library, network: Any, config: Any, capabilities: Sequence[int], fused: bool) -> None:
+def _configure_rtx(library: Library, config: Any, capabilities: Sequence[int]) -> None:
     trt = library.trt
     config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or no CUDA graph can record the engine
     config.num_compute_capabilities = len(capabilities)
     for index, capability in enumerate(capabilities):
         chosen = config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), index)
         library.require(chosen, f"build for SM {capability}")
-    for layer in () if fused else map(network.get_layer, range(network.num_layers)):
+
+
+def _let_attention_decompose(trt: Any, network: Any) -> None:
+    for layer in map(network.get_layer, range(network.num_layers)):
         if layer.type == trt.LayerType.ATTENTION_INPUT:
             layer.__class__ = trt.IAttentionInputLayer
             layer.attention.decomposable = True

@@ -18,7 +18,7 @@ from treespec.children import run_child
 from treespec.errors import TreespecError
 from treespec.files import read_json_object, write_atomically
 from treespec.gpu.card import Card
-from treespec.gpu.reference import CAPACITY, Reference
+from treespec.gpu.reference import CAPACITY, Reference, lattice_error
 from treespec.gpu.survey import PACKAGES, version_of
 from treespec.gpu.target import Target, obstacle_to
 from treespec.home import digest, home
@@ -66,7 +66,8 @@ def tolerance_for(bundle: Bundle) -> float:
 
 def _require_checked(target: Target, card: Card, progress: Progress) -> None:
     tolerance = tolerance_for(target.bundle)
-    record = _record(_circumstances(target.backend, target.bundle, target.capacity, card), sampled_hash(target.program))
+    programs = map(sampled_hash, target.programs.values())
+    record = _record(_circumstances(target.backend, target.bundle, target.capacity, card), *programs)
     with suppress(TreespecError, ValueError):
         if parse_record(Errors, read_json_object(record, "")).are_within(tolerance):
             return
@@ -101,7 +102,8 @@ def checked_target(backend: str, bundle: Bundle, capacity: int, card: Card, retr
 
 
 def _circumstances(backend: str, bundle: Bundle, capacity: int, card: Card) -> list[object]:
-    files = [bundle.manifest.files[name].sha256 for name in (graph_file(backend), WEIGHTS, REFERENCE)]
+    graphs = [graph_file(backend, part) for part in bundle.manifest.parts]
+    files = [bundle.manifest.files[name].sha256 for name in (*graphs, WEIGHTS, REFERENCE)]
     software = [_FORMAT, __version__, source_digest(), *map(version_of, PACKAGES[backend])]
     return [backend, slots_for(capacity), *files, *software, card.name, card.driver, card.cuda]
 
@@ -112,21 +114,30 @@ def _record(*identity: object) -> Path:
 
 def check(target: Target, progress: Progress) -> Errors:
     request = {"backend": target.backend, "capacity": max(target.capacity, CAPACITY)}
-    request |= {"bundle": str(target.bundle.folder), "program": str(target.program)}
+    request |= {
+        "bundle": str(target.bundle.folder),
+        "programs": {part: str(at) for part, at in target.programs.items()},
+    }
     remedy = "Please report this with `treespec doctor --self-test`."
     return Errors(**run_child("treespec.gpu.worker", ["check", json.dumps(request)], progress, "Its check", remedy))
 
 
-def measure_errors(backend: str, bundle: str, capacity: int, program: str, progress: Progress) -> dict[str, float]:
+def measure_errors(
+    backend: str, bundle: str, capacity: int, programs: dict[str, str], progress: Progress
+) -> dict[str, float]:
     """The child's side."""
-    target = Target(backend, Bundle.open(Path(bundle)), capacity, Path(program))
+    target = Target(backend, Bundle.open(Path(bundle)), capacity, {part: Path(at) for part, at in programs.items()})
     reference = Reference.load(target.bundle.folder / REFERENCE)
     progress(_STAGE, 0, 3)
     with closing(target.open()) as gpu:
+
+        def error() -> float:
+            return max(reference.error_of(gpu), lattice_error(gpu, target.bundle))
+
         progress(_STAGE, 1, 3)
-        replayed = reference.error_of(gpu)  # first, or a graph that did nothing could find the right values in place
+        replayed = error()  # first, or a graph that did nothing could find the right values in place
         progress(_STAGE, 2, 3)
         gpu.replays = False
-        errors = Errors(reference.error_of(gpu), replayed)
+        errors = Errors(error(), replayed)
     progress(_STAGE, 3, 3)
     return asdict(errors)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from treespec.backends.buffers import slots_for
 from treespec.backends.tensorrt import PROFILES
-from treespec.bundle import WEIGHTS, Bundle, StoredFile, describe_file, graph_file, sampled_hash
+from treespec.bundle import TARGET, WEIGHTS, Bundle, StoredFile, describe_file, graph_file, sampled_hash
 from treespec.children import run_child
 from treespec.errors import TreespecError
 from treespec.files import read_json_object, write_atomically
@@ -50,9 +50,12 @@ class EngineKey:
     slots: int
     profiles: list[list[int]]
     kernels: str  # the plugin's source
+    part: str = TARGET
 
     @classmethod
-    def of(cls, backend: str, bundle: Bundle, capacity: int, card: Card | Sequence[int]) -> "EngineKey":
+    def of(
+        cls, backend: str, bundle: Bundle, capacity: int, card: Card | Sequence[int], part: str = TARGET
+    ) -> "EngineKey":
         """TensorRT-RTX needs no card, and takes a list of capabilities instead."""
         files, portable = bundle.manifest.files, backend == "tensorrt-rtx"
         return cls(
@@ -60,11 +63,12 @@ class EngineKey:
             library_of(backend),
             f"{card.name}, {platform.system()}" if isinstance(card, Card) and not portable else "",
             [card.capability] if isinstance(card, Card) else list(card),
-            files[graph_file(backend)].sha256,
+            files[graph_file(backend, part)].sha256,
             files[WEIGHTS].sha256,
             slots_for(capacity),
             [list(profile) for profile in PROFILES],
             "" if portable else source_digest(),
+            part,
         )
 
 
@@ -75,9 +79,9 @@ class EngineRecord:
     modified_ns: int  # while the file keeps this time, its sampled hash is enough
 
 
-def bundled_engine(folder: Path, backend: str, capabilities: Sequence[int]) -> Path:
+def bundled_engine(folder: Path, backend: str, capabilities: Sequence[int], part: str) -> Path:
     """Turing has an engine of its own, since sharing one would slow the later cards."""
-    return folder / f"{backend}{'-turing' if TURING in capabilities else ''}.engine"
+    return folder / f"{part}{backend}{'-turing' if TURING in capabilities else ''}.engine"
 
 
 def record_of(engine: Path) -> Path:
@@ -86,7 +90,7 @@ def record_of(engine: Path) -> Path:
 
 def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
     """The bundle's own engine if it suits, and else one in the user's cache, since a bundle may be read-only."""
-    bundled = bundled_engine(bundle.folder, key.backend, key.capabilities)
+    bundled = bundled_engine(bundle.folder, key.backend, key.capabilities, key.part)
     # A new library's engine takes the old one's name, so that updates do not fill the disk.
     name = f"{key.backend}-{digest([key.machine, key.capabilities, key.graph, key.weights, key.slots])}.engine"
     cached = home() / "engines" / name
@@ -122,14 +126,14 @@ def problem_with(engine: Path, wanted: EngineKey) -> str | None:
 def build_engine(key: EngineKey, bundle: Bundle, engine: Path, progress: Progress) -> None:
     manifest = bundle.manifest
     assert manifest.gpu
-    require_memory_to_build(manifest.shape, manifest.precision)
+    require_memory_to_build(shape := manifest.parts[key.part], manifest.precision)
     request = {
         "backend": key.backend,
-        "graph": str(bundle.folder.absolute() / graph_file(key.backend)),
+        "graph": str(bundle.folder.absolute() / graph_file(key.backend, key.part)),
         "engine": str(engine.absolute()),
         "slots": key.slots,
         "capabilities": key.capabilities,
-        "fused": manifest.gpu.caches[key.backend] == "fp16" and manifest.shape.head_dim in _FUSED_HEAD_DIMS,
+        "fused": manifest.gpu.caches[key.backend] == "fp16" and shape.head_dim in _FUSED_HEAD_DIMS,
     }
     remedy = "Free some memory, or choose another backend."
     try:

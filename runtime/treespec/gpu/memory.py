@@ -3,7 +3,7 @@
 import psutil
 
 from treespec.backends.buffers import SPARE_SLOTS, cache_shape
-from treespec.bundle import FloatType, Shape
+from treespec.bundle import BYTES_PER_NUMBER, BlockDrafter, FloatType, Shape
 from treespec.errors import TreespecError
 from treespec.gpu.card import Card
 from treespec_trt.layout import REACH
@@ -13,8 +13,20 @@ _CUDA_EXPANSION = 450e6  # ONNX Runtime dequantises matrices for wide passes; it
 _BUILD_FACTOR = 5.5  # a build's peak RAM over the weights' size
 
 
-def video_memory(backend: str, shape: Shape, precision: str, cache_type: FloatType, capacity: int) -> float:
-    """An estimate in bytes."""
+def video_memory(
+    backend: str,
+    shape: Shape,
+    precision: str,
+    cache_type: FloatType,
+    capacity: int,
+    drafter: BlockDrafter | None = None,
+) -> float:
+    """An estimate in bytes, beyond what any process takes."""
+    if drafter:
+        # The tree builder looks tokens up in a copy of the embedding.
+        embedding = shape.vocab * shape.hidden * max(BYTES_PER_NUMBER[precision], 1) * (drafter.correction == "gru")
+        graphs = (video_memory(backend, each, precision, cache_type, capacity) for each in (shape, drafter.shape))
+        return embedding + sum(graphs)
     cache = cache_shape(shape, capacity, cache_type)
     logits = 2 * REACH * shape.vocab * 4  # the output, and as much scratch
     # Standard attention takes a mask over the whole cache, and copies one layer's keys and values.
@@ -23,16 +35,22 @@ def video_memory(backend: str, shape: Shape, precision: str, cache_type: FloatTy
     # TensorRT multiplies by int4 weights as they are, but not by int8 ones.
     weights = shape.matrices_size(precision, int8_bytes=2 if backend == "tensorrt" else 1)
     expanded = _CUDA_EXPANSION if backend == "cuda" and precision.startswith("int") else 0
-    return _OVERHEAD + weights + expanded + cache.size + logits + attention
+    return weights + expanded + cache.size + logits + attention
 
 
 def video_shortage(
-    backend: str, shape: Shape, precision: str, cache_type: FloatType, capacity: int, card: Card
+    backend: str,
+    shape: Shape,
+    precision: str,
+    cache_type: FloatType,
+    capacity: int,
+    card: Card,
+    drafter: BlockDrafter | None = None,
 ) -> str | None:
     """If the card's free memory is too little, sentences that say so and name a context that would fit."""
 
     def needed(context: int) -> float:
-        return video_memory(backend, shape, precision, cache_type, context)
+        return _OVERHEAD + video_memory(backend, shape, precision, cache_type, context, drafter)
 
     if needed(capacity) <= card.free_memory:
         return None

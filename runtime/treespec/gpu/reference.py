@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import cycle, pairwise
+from itertools import count, cycle, pairwise
 from pathlib import Path
 
 import numpy as np
 
 from treespec.arrays import Bools, Floats, Ints
-from treespec.backends import Backend, Rows, Scores
+from treespec.backends import TOP_LOGITS, Backend, Rows, Scores
 from treespec.backends.buffers import BUCKETS
+from treespec.bundle import Bundle, Manifest
+from treespec.correction import Correction
+from treespec.lattice import CHILDREN, LANES, Search
 from treespec.tree import Tree
 from treespec_trt.layout import REACH
 
@@ -27,9 +30,10 @@ class Probe:
     tokens: Ints  # [rows of all passes]
     parents: Ints  # within the pass
     kept: Bools
+    drafts: Ints  # [passes]: the depths that a block drafter is then asked for, after the pass's last token
 
     @classmethod
-    def over(cls, text: Sequence[int]) -> "Probe":
+    def over(cls, text: Sequence[int], manifest: Manifest) -> "Probe":
         """A prefill, a tree for every other bucket, and a last plain step. The committed tokens follow `text`."""
         generator, upcoming = np.random.default_rng(0), cycle(text)
         prefill, *trees = (smaller + 2 for smaller in reversed(BUCKETS[:-1]))
@@ -43,21 +47,22 @@ class Probe:
                 kept.append(node in steps)
                 parents.append(steps[node] if kept[-1] else int(generator.integers(node)))
                 tokens.append(next(upcoming) if kept[-1] else int(generator.choice(text)))
-        return cls(np.array([prefill, *trees, 1]), np.array(tokens), np.array(parents), np.array(kept))
+        sizes = np.array([prefill, *trees, 1])
+        drafts = np.zeros_like(sizes)
+        drafts[[1, -1]] = manifest.block_drafter.depth if manifest.block_drafter else 0
+        return cls(sizes, np.array(tokens), np.array(parents), np.array(kept), drafts)
 
-    def run(self, backend: Backend) -> Iterator[tuple[slice, Scores]]:
-        """Each pass's place among the rows, and its scores."""
+    def run(self, backend: Backend) -> Iterator[Scores]:
         backend.rewind(0)
-        for start, stop in pairwise([0, *self.sizes.cumsum().tolist()]):
+        for (start, stop), depth in zip(pairwise([0, *self.sizes.cumsum().tolist()]), self.drafts, strict=True):
             tree = Tree.root(int(self.tokens[start]))
             for row in range(start + 1, stop):
                 tree.add(int(self.parents[row]), int(self.tokens[row]), 1)
             positions = len(backend.committed) + np.array(tree.depths)
-            yield (
-                slice(start, stop),
-                backend.run(Rows(self.tokens[start:stop], positions, tree.visibility(), 0, _TEMPERATURE)),
-            )
+            yield backend.run(Rows(self.tokens[start:stop], positions, tree.visibility(), 0, _TEMPERATURE))
             backend.keep(np.flatnonzero(self.kept[start:stop]).tolist())
+            if depth:
+                yield backend.draft(tree.tokens[-1], Search(0, int(depth)))
 
 
 @dataclass(frozen=True)
@@ -70,22 +75,22 @@ class Reference:
     @classmethod
     def record(cls, probe: Probe, backend: Backend, after_pass: Callable[[], object]) -> "Reference":
         passes = []
-        for _, scores in probe.run(backend):
+        for scores in probe.run(backend):
             log_totals = [scores.log_total(row) for row in range(len(scores.ids))]
-            passes.append((scores.ids.copy(), scores.logits.copy(), log_totals))
+            passes.append((scores.ids[:, :TOP_LOGITS].copy(), scores.logits[:, :TOP_LOGITS].copy(), log_totals))
             after_pass()
         return cls(probe, *(np.concatenate(arrays) for arrays in zip(*passes, strict=True)))
 
     def error_of(self, backend: Backend) -> float:
         """In logits: the largest, over all rows, of the root-mean-square difference among a row's likeliest tokens."""
-        errors = []
-        for rows, scores in self.probe.run(backend):
-            for row, at in enumerate(range(rows.start, rows.stop)):
-                full = scores.full(row)
+        errors, places = [], count()
+        for scores in self.probe.run(backend):
+            for row, at in zip(range(len(scores.ids)), places, strict=False):
+                full, ids, logits = scores.full(row), scores.ids[row, :TOP_LOGITS], scores.logits[row, :TOP_LOGITS]
                 differences = (
                     full[self.ids[at]] - self.logits[at],
-                    scores.logits[row] - self.logits[at],  # by rank, since near-ties may swap
-                    full.take(scores.ids[row], mode="clip") - scores.logits[row],
+                    logits - self.logits[at],  # by rank, since near-ties may swap
+                    full.take(ids, mode="clip") - logits,
                     (scores.log_total(row) - self.log_totals[at]) * _TEMPERATURE,
                 )
                 errors += [np.sqrt(np.mean(np.square(difference, dtype=np.float64))) for difference in differences]
@@ -98,5 +103,36 @@ class Reference:
     @classmethod
     def load(cls, path: Path) -> "Reference":
         with np.load(path, allow_pickle=False) as arrays:
-            probe = Probe(*(arrays[name] for name in ("sizes", "tokens", "parents", "kept")))
+            drafts = arrays.get("drafts", np.zeros_like(arrays["sizes"]))
+            probe = Probe(arrays["sizes"], arrays["tokens"], arrays["parents"], arrays["kept"], drafts)
             return cls(probe, *(arrays[name] for name in ("ids", "logits", "log_totals")))
+
+
+def lattice_error(backend: Backend, bundle: Bundle) -> float:
+    """In log-probabilities: how far a lattice that the device builds is from the host's along the same lanes."""
+    drafter = bundle.manifest.block_drafter
+    if drafter is None or drafter.correction == "none":
+        return 0.0
+    root = backend.committed[-1]
+    scores = backend.draft(root, Search(LANES, drafter.depth))
+    lattice = scores.lattice
+    assert lattice and lattice.chosen is not None and lattice.scores is not None
+    expand = Correction(bundle).expansion(scores, exact=False)
+    parents: Ints = np.zeros(1, np.int32)
+    paths: Floats = np.zeros(1)
+    tokens, errors = np.array([root]), []
+    try:
+        for depth in range(drafter.depth):
+            _, log_probs = expand(depth, parents, tokens)
+            extended = (paths[:, None] + lattice.log_probs[depth, : len(paths)]).ravel()
+            chosen = lattice.chosen[depth, : len(extended)]
+            paths = lattice.scores[depth, : len(chosen)]
+            # By rank, since near-ties may swap.
+            differences = (lattice.log_probs[depth, : len(log_probs)] - log_probs, extended[chosen] - paths)
+            errors += [
+                np.sqrt(np.mean(np.square(each))) for each in (*differences, -np.sort(-extended)[:LANES] - paths)
+            ]
+            parents, tokens = chosen // CHILDREN, lattice.ids[depth].ravel()[chosen]
+    except IndexError:  # a lane or a token that does not exist
+        return np.inf
+    return float(np.nan_to_num(np.max(errors), nan=np.inf))

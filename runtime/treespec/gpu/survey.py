@@ -83,6 +83,8 @@ def library_of(backend: str) -> str:
 
 def refusal(backend: str, manifest: Manifest, capability: int) -> str | None:
     """Why the backend cannot run this bundle on a card of that capability."""
+    if refused := refusal_of_experts(backend, manifest):
+        return refused
     if manifest.gpu is None or backend not in manifest.gpu.caches | manifest.gpu.refusals:
         return f"The bundle has no graph for it. Export the model again with --backend {backend}."
     needs_fp32 = manifest.gpu.fp32_matrices or manifest.gpu.caches.get(backend) == "fp32"
@@ -90,6 +92,13 @@ def refusal(backend: str, manifest: Manifest, capability: int) -> str | None:
         lacking = "fp32" if needs_fp32 else manifest.precision
         return f"On GTX 16 and RTX 20 cards TensorRT-RTX has fp16, but no {lacking}. Use the cuda backend."
     return manifest.gpu.refusals.get(backend)
+
+
+def refusal_of_experts(backend: str, manifest: Manifest) -> str | None:
+    if backend == "cuda" or not manifest.shape.experts:
+        return None
+    remedy = f"Use the cuda backend. {_install('cuda') if missing_package('cuda') else ''}".rstrip()
+    return f"{manifest.source} is a mixture of experts, for which TensorRT has no usable operator. {remedy}"
 
 
 def _install(backend: str) -> str:

@@ -4,8 +4,9 @@ import ctypes
 import weakref
 from array import array
 from collections.abc import Sequence
-from ctypes import c_char_p, c_double, c_int, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_uint64, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,29 +14,41 @@ import numpy as np
 from treespec.backends import Scores
 from treespec.drafters import Limits, kinds
 from treespec.drafters.auto import LIVE_KEYS
-from treespec.drafters.native.library import library_path
+from treespec.drafters.blend import INITIAL_WEIGHTS
 from treespec.drafters.recycled import WIDTH
 from treespec.drafters.warm import WarmTable
+from treespec.lattice import Lattice
 from treespec.tree import Tree
+from treespec_cpu.library import library_path
+
+SOURCE = Path(__file__).with_name("auto.cpp")
 
 _MOST_NODES = 128
 _ROWS = [c_char_p, c_char_p, c_int, c_int]
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
-    "create": (c_void_p, [c_int, c_char_p, c_int, *[c_char_p] * 4]),
+    "create": (c_void_p, [c_int, c_char_p, c_char_p, c_int, *[c_char_p] * 4]),
     "destroy": (None, [c_void_p]),
     "begin": (None, [c_void_p, c_char_p, c_int]),
     "observe_prompt": (None, [c_void_p, c_int, *_ROWS]),
     "extend": (None, [c_void_p, c_char_p, c_int]),
-    "propose": (c_int, [c_void_p, c_int, c_int, c_double, c_int, *[c_void_p] * 4]),
+    "propose": (c_int, [c_void_p, c_int, c_int, c_double, c_int, c_void_p, c_void_p, c_int, *[c_void_p] * 5]),
     "observe": (None, [c_void_p, c_char_p, c_char_p, c_int, *_ROWS]),
 }
+
+
+class _Noise(ctypes.Structure):
+    _fields_ = (("seed", c_uint64), ("position", c_int), ("scale", c_double))
+
+
+class _Lattice(ctypes.Structure):
+    _fields_ = (*((name, c_char_p) for name in ("ids", "log_probs", "chosen")), ("shape", c_int * 3))
 
 
 @cache
 def load_library() -> ctypes.CDLL | None:
     """None if the install could not build it."""
     try:
-        library = ctypes.CDLL(str(library_path()))
+        library = ctypes.CDLL(str(library_path(SOURCE)))
     except OSError:
         return None
     for name, (result, parameters) in _SIGNATURES.items():
@@ -58,9 +71,10 @@ class NativeAutoDrafter:
             "shares": (np.float32, WIDTH),
         }
         table = [arrays[name].astype(dtype).reshape(count, width).tobytes() for name, (dtype, width) in layout.items()]
-        self._library, self._handle = library, library.create(live_keys, calibration.tobytes(), count, *table)
+        weights = calibration.tobytes(), np.array(INITIAL_WEIGHTS, np.float64).tobytes()
+        self._library, self._handle = library, library.create(live_keys, *weights, count, *table)
         weakref.finalize(self, library.destroy, self._handle).atexit = False  # another thread may still be drafting
-        self._tree: list[Any] = [(kind * _MOST_NODES)() for kind in (c_int, c_int, c_int, c_double)]
+        self._tree: list[Any] = [(kind * _MOST_NODES)() for kind in (c_int, c_int, c_int, c_double, c_int)]
 
     def begin(self, prompt: Sequence[int], cached: int) -> int:
         self._prompt_length = len(prompt)
@@ -74,15 +88,24 @@ class NativeAutoDrafter:
     def extend(self, tokens: Sequence[int]) -> None:
         self._library.extend(self._handle, _packed(tokens), len(tokens))
 
-    def propose(self, limits: Limits) -> Tree:
-        depth = min(limits.depth, _MOST_NODES)
-        size = self._library.propose(self._handle, limits.nodes, depth, limits.floor, limits.branches, *self._tree)
+    def propose(self, limits: Limits, lattices: Sequence[Lattice] = ()) -> Tree:
+        bounds = limits.nodes, min(limits.depth, _MOST_NODES), limits.floor, limits.branches
+        noise = _Noise(limits.noise.seed, limits.noise.position, limits.noise.scale) if limits.noise else _Noise()
+        guesses = (_Lattice * len(lattices))(*map(_lattice, lattices))
+        size = self._library.propose(self._handle, *bounds, ctypes.byref(noise), guesses, len(lattices), *self._tree)
         return Tree(*(values[:size] for values in self._tree))
 
     def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
         assert len(tree) == len(scores.ids) <= _MOST_NODES and len(path) == len(tokens)
         nodes, walk = _packed(tree.tokens + tree.parents), _packed([*path, *tokens])
         self._library.observe(self._handle, nodes, walk, len(path), *_rows(scores))
+
+
+def _lattice(lattice: Lattice) -> _Lattice:
+    ids, log_probs, chosen = lattice.ids, lattice.log_probs, lattice.chosen
+    assert ids.dtype == np.int32 and log_probs.dtype == np.float32 and log_probs.shape == ids.shape
+    assert chosen is None or (chosen.dtype == np.int32 and chosen.shape == ids.shape[:2])
+    return _Lattice(ids.tobytes(), log_probs.tobytes(), None if chosen is None else chosen.tobytes(), ids.shape)
 
 
 def _packed(integers: Sequence[int]) -> bytes:

@@ -1,0 +1,212 @@
+"""treespec beside llama.cpp and onnxruntime-genai: one checkpoint, the same prompt ids, taking turns. For Linux.
+
+The peers get an environment of their own in the work folder, and convert the model there with their own tools.
+"""
+
+import json
+import os
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from typing import cast
+
+import click
+import numpy as np
+from chart import bar_chart
+from peers import FOLDER, Answer, Engine, Settings, genai, llama, worker
+
+from treespec.arrays import Floats
+from treespec.backends.cpu_native import kernels_for
+from treespec.bench import ALL, BUILT_IN_PROMPTS, BenchPrompt, read_prompts, summarise, take_turns
+from treespec.bundle import TOKENIZER, WEIGHTS, Bundle
+from treespec.cli.bench import format_table
+from treespec.cli.terminal import progress_bars, run_program, say, write
+from treespec.home import digest
+from treespec.options import Options
+from treespec.progress import Progress
+from treespec.prompts import PromptEncoder, load_tokenizer
+from treespec.store import local_folder, open_bundle
+from treespec_export.hub import download_checkpoint
+from treespec_export.verify import agreement_of, bundle_logits, reference_logits, require_reference, verified_ids
+
+PEERS = {"llama": llama, "genai": genai}
+SCREENED_PROMPTS = 8  # of the built-in ones, on which each peer's fastest setting is chosen
+
+
+def _checkpoint_of(model: str, progress: Progress) -> tuple[Path, str]:
+    """Its folder, and a name for its conversions that no other checkpoint has."""
+    folder = (local_folder(model) or download_checkpoint(model, progress)).resolve()
+    return folder, f"{Path(model).name}-{digest(str(folder))}"
+
+
+def _bandwidth(memory: Floats) -> float:
+    """Each thread reads the two halves of its row at once, which NumPy does faster than it reads one."""
+
+    def rate(halves: Floats) -> float:
+        barrier.wait()
+        started = time.perf_counter()
+        np.dot(*halves)
+        return halves.nbytes / (time.perf_counter() - started)
+
+    barrier = threading.Barrier(len(memory))
+    with ThreadPoolExecutor(len(memory)) as pool:
+        return sum(pool.map(rate, memory))
+
+
+class Contest:
+    def __init__(self, model: str, bundle: Bundle, settings: Settings, progress: Progress) -> None:
+        self.bundle, self.settings, self.progress = bundle, settings, progress
+        self.checkpoint, self._name = _checkpoint_of(model, progress)
+        self._tokenizer = load_tokenizer(bundle.folder / TOKENIZER)
+        self._encoder = PromptEncoder(self._tokenizer, bundle.manifest.text, settings.context)
+        self.bandwidths: list[float] = []
+
+    def ids_of(self, prompt: str) -> list[int]:
+        return self._encoder.encode(prompt, Options())
+
+    def peer_model(self, contender: str) -> Path:
+        peer, _, setting = contender.partition(":")
+        return cast(Path, PEERS[peer].model_for(setting, self.checkpoint, self._name, self.settings.work))
+
+    def start(self, contender: str, stack: ExitStack) -> Engine:
+        """A peer's setting, or one of treespec's rules, with `+DRAFTER` if it is to have one."""
+        peer, _, setting = contender.partition(":")
+        if peer in PEERS:
+            end_ids = self.bundle.manifest.text.end_ids
+            started = PEERS[peer].start(setting, self.peer_model(contender), self.settings, end_ids)
+            return cast(Engine, stack.enter_context(started))
+        rule, _, drafter = contender.partition("+")
+        loading = {"model": str(self.bundle.folder), "drafter": drafter or None, "context": self.settings.context}
+        request = [loading | {"threads": self.settings.threads}, {"tree": rule, "max_tokens": self.settings.max_tokens}]
+        command = [sys.executable, FOLDER / "treespec_worker.py", json.dumps(request)]
+        return stack.enter_context(worker(command, self.bundle.folder / WEIGHTS))
+
+    def run(self, engines: Mapping[str, Engine], prompts: Sequence[BenchPrompt]) -> dict[str, list[Answer]]:
+        memory = np.ones((self.settings.threads, 2, 1 << 26), np.float32)
+
+        def answer(engine: Engine, prompt: str) -> Answer:
+            time.sleep(0.1)  # the last one's threads spin for a while
+            self.bandwidths.append(_bandwidth(memory))
+            return engine.answer(prompt, self.ids_of(prompt))
+
+        for engine in engines.values():  # loading and first passes stay out of the figures
+            answer(engine, "Say hello.")
+        contenders = {name: partial(answer, engine) for name, engine in engines.items()}
+        return take_turns(contenders, prompts, self.progress)
+
+    def peak_bytes(self, engine: Engine) -> int:
+        """With the context all but full, since some engines take their cache's memory only as they use it."""
+        room = self.settings.context - self.settings.max_tokens - len(self.ids_of("Go on.")) - 8
+        prompt = self._tokenizer.decode(list(islice(cycle(verified_ids(self.bundle)), room)))
+        engine.answer(prompt, self.ids_of(prompt))
+        return engine.peak_bytes()
+
+    def screen(self, peer: str) -> list[str]:
+        """Its first plain setting, which is its default, and its fastest."""
+        names = [f"{peer}:{setting}" for setting in PEERS[peer].SETTINGS]
+        prompts = (prompts := read_prompts(BUILT_IN_PROMPTS))[:: len(prompts) // SCREENED_PROMPTS]
+        with ExitStack() as stack:
+            figures = summarise(prompts, self.run({name: self.start(name, stack) for name in names}, prompts))[ALL]
+        say(", ".join(f"{name} {figures[name].tokens_per_second:.1f}" for name in names))
+        return list(dict.fromkeys([names[0], max(names, key=lambda name: figures[name].speedup)]))
+
+    def divergences(self, contenders: Sequence[str]) -> dict[str, float]:
+        """On the text of `treespec-export --verify`."""
+        ids, output = verified_ids(self.bundle), self.settings.work / "logits.npy"
+        reference = reference_logits(self.checkpoint, ids)
+        by_model = {self.bundle.folder: agreement_of(reference, bundle_logits(self.bundle, ids, self.progress))}
+        models = {
+            name: self.peer_model(name) if name.partition(":")[0] in PEERS else self.bundle.folder
+            for name in contenders
+        }
+        for name, model in models.items():
+            if model not in by_model:
+                PEERS[name.partition(":")[0]].write_logits(model, self.settings.work, ids, output)
+                by_model[model] = agreement_of(reference, np.load(output))
+        return {name: by_model[model].divergence for name, model in models.items()}
+
+
+def _label(contender: str, rules: Sequence[str]) -> str:
+    if contender in rules:
+        rule, _, drafter = contender.partition("+")
+        return f"treespec {rule}" + (f" + {Path(drafter).name.removesuffix('-Instruct')}" if drafter else "")
+    peer, _, setting = contender.partition(":")
+    return f"{PEERS[peer].NAME} {setting.replace(':', ' ')}"
+
+
+@click.command()
+@click.argument("model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+@click.option("--work", type=click.Path(path_type=Path), required=True, help="For the peers' environment and models.")
+@click.option("--bundle", type=click.Path(path_type=Path), help="treespec's.  [default: the model's cached one]")
+@click.option("--prompts", type=click.Path(path_type=Path), default=BUILT_IN_PROMPTS)
+@click.option(
+    "--peer",
+    "peers",
+    multiple=True,
+    default=list(PEERS),
+    type=click.Choice([*PEERS, *(f"{peer}:{each}" for peer, module in PEERS.items() for each in module.SETTINGS)]),
+    help="One setting, or a peer's name for its default and the fastest of its settings. May be repeated.",
+)
+@click.option("--tree", "rules", multiple=True, default=["off", "auto"], help="RULE or RULE+DRAFTER. May be repeated.")
+@click.option("--peer-drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For llama.cpp's `model` settings.")
+@click.option("--max-tokens", default=128)
+@click.option("--threads", default=2)
+@click.option("--context", default=2048)
+def compare(
+    model: str,
+    work: Path,
+    bundle: Path | None,
+    prompts: Path,
+    peers: list[str],
+    rules: list[str],
+    peer_drafter: str,
+    **sizes: int,
+) -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    require_reference()
+    for rule in rules:
+        Options.of({"tree": rule.partition("+")[0]})
+    entries, bars, work = read_prompts(prompts), progress_bars(), work.absolute()
+    draft_checkpoint, draft_name = _checkpoint_of(peer_drafter, bars)
+    settings = Settings(work, draft_checkpoint, draft_name, **sizes)
+    contest = Contest(model, open_bundle(bundle or model, bars), settings, bars)
+    names = [*rules, *(name for peer in peers for name in (contest.screen(peer) if peer in PEERS else [peer]))]
+    with ExitStack() as stack:
+        engines = {name: contest.start(name, stack) for name in names}
+        contest.bandwidths.clear()
+        answers = contest.run(engines, entries)
+        timings = {name: list(map(asdict, runs)) for name, runs in answers.items()}
+        (work / "answers.json").write_text(json.dumps({"answers": timings, "bandwidths": contest.bandwidths}))
+        groups = summarise(entries, answers)
+        write(f"treespec's kernels: {kernels_for(contest.bundle.manifest)}\n{format_table(groups, names)}\n")
+        peaks = {name: contest.peak_bytes(engine) for name, engine in engines.items()}
+    speeds = {name: groups[ALL][name].tokens_per_second for name in names}
+    labels = {_label(name, rules): speed for name, speed in speeds.items()}
+    (work / "chart.svg").write_text(bar_chart(f"{Path(model).name}: tokens a second", labels, "treespec"))
+
+    divergences = contest.divergences(names)
+    prompt_tokens = sum(len(contest.ids_of(entry.text)) for entry in entries)
+    write("| | Decode, tokens/s | Prefill, tokens/s | First token, median s | Peak memory, MB | Weights, MB | KL |\n")
+    for name, runs in answers.items():
+        prefills, size = [run.prefill_s for run in runs], engines[name].weights.stat().st_size
+        write(
+            f"| {name} | {speeds[name]:.2f} | {prompt_tokens / sum(prefills):.1f} | {statistics.median(prefills):.2f} "
+        )
+        write(f"| {peaks[name] / 1e6:,.0f} | {size / 1e6:,.0f} | {divergences[name]:.3f} |\n")
+    manifest = contest.bundle.manifest
+    bandwidth, read = statistics.median(contest.bandwidths), manifest.shape.matrices_size(manifest.precision, rows=1)
+    write(
+        f"\nMemory gave {bandwidth / 1e9:.1f} GB/s, which limits plain decoding to {bandwidth / read:.1f} tokens/s.\n"
+    )
+
+
+if __name__ == "__main__":
+    run_program(compare)

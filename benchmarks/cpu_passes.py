@@ -1,0 +1,46 @@
+"""What a pass costs with each set of CPU operators, in turns: by rows, and by the length of the cache."""
+
+import os
+import statistics
+import time
+from itertools import product
+
+import click
+
+from treespec.backends import Rows
+from treespec.backends.cpu import CpuBackend
+from treespec.backends.cpu_native import KERNELS_VARIABLE, STOCK, choose_kernels
+from treespec.cli.terminal import progress_bars, run_program, write
+from treespec.store import open_bundle
+
+
+@click.command()
+@click.argument("model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+@click.option("--kernels", multiple=True, default=[choose_kernels()[0], STOCK])
+@click.option("--rows", "row_counts", multiple=True, default=[1, 2, 4, 8, 16])
+@click.option("--context", "contexts", multiple=True, default=[256, 2000, 8000])
+@click.option("--threads", default=2)
+@click.option("--repeats", default=7)
+def measure(
+    model: str, kernels: list[str], row_counts: list[int], contexts: list[int], threads: int, repeats: int
+) -> None:
+    bundle, backends = open_bundle(model, progress_bars()), {}
+    for name in kernels:
+        os.environ[KERNELS_VARIABLE] = name
+        backends[name] = CpuBackend(bundle, max(contexts) + max(row_counts), threads)
+        backends[name].fill(max(contexts))
+    times: dict[tuple[str, int, int], list[float]] = {}
+    for _, context, rows, name in product(range(repeats), contexts, row_counts, kernels):
+        backends[name].rewind(0)
+        backends[name].committed += [0] * context  # its slots are filled already
+        started = time.perf_counter()
+        backends[name].run(Rows.run_of([0] * rows, context))
+        times.setdefault((name, context, rows), []).append(1000 * (time.perf_counter() - started))
+    write(f"{'milliseconds, by rows':<28}" + "".join(f"{rows:>8}" for rows in row_counts) + "\n")
+    for context, name in product(contexts, kernels):
+        medians = (statistics.median(times[name, context, rows]) for rows in row_counts)
+        write(f"{f'{name}, {context} cached':<28}" + "".join(f"{median:>8.1f}" for median in medians) + "\n")
+
+
+if __name__ == "__main__":
+    run_program(measure)

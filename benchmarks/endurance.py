@@ -1,0 +1,139 @@
+"""Whether long use changes a model's replies, memory or speed. It exits with 1 if a reply is wrong."""
+
+import json
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from http.client import HTTPConnection
+from typing import Any
+
+import click
+import psutil
+
+import treespec
+
+TOPICS = ["tides", "bread", "chess", "glaciers", "trains", "bees", "jazz", "volcanoes", "maps", "sleep", "glass"]
+KINDS = ["whole"] * 3 + ["streamed"] * 3 + ["schema", "logprobs", "malformed", "dropped"]
+SCHEMA = {"type": "object", "properties": {"fact": {"type": "string", "maxLength": 40}}, "required": ["fact"]}
+
+
+def megabytes(process: psutil.Process) -> float:
+    return float(process.memory_info().rss / 1e6)
+
+
+def request_of(seed: int) -> tuple[str, dict[str, Any]]:
+    """Its kind, and the arguments of `generate`."""
+    chance = random.Random(seed)
+    kind, prompt = chance.choice(KINDS), f"Compare {chance.choice(TOPICS)} and {chance.choice(TOPICS)}."
+    options = {"seed": seed, "temperature": chance.choice([0, 0.7, 1.2]), "max_tokens": chance.randint(1, 32)}
+    return kind, {"prompt": prompt, **options, **({"schema": SCHEMA} if kind == "schema" else {})}
+
+
+def send(address: str, seed: int) -> str | int | None:
+    """The reply's text, or the status of a refusal."""
+    kind, body = request_of(seed)
+    body |= {"messages": [{"role": "user", "content": body.pop("prompt")}], "logprobs": kind == "logprobs"}
+    body["stream"] = kind == "streamed" or (kind == "dropped" and seed % 2 == 0)
+    if kind == "schema":
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": body.pop("schema")}}
+    text = json.dumps(body | {"max_tokens": 2000} if kind == "dropped" else body)
+    with closing(HTTPConnection(address)) as connection:
+        connection.request("POST", "/v1/chat/completions", text[: seed % len(text)] if kind == "malformed" else text)
+        if kind == "dropped" and not body["stream"]:
+            time.sleep(0.1)
+            return None
+        if (response := connection.getresponse()).status != 200:
+            return response.status
+        if kind == "dropped":
+            return None
+        if not body["stream"]:
+            return str(json.load(response)["choices"][0]["message"]["content"])
+        chunks = (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
+        return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+
+
+def crowd(model: str, requests: int, clients: int = 20) -> int:
+    """Return the number of wrong answers."""
+    command = [sys.executable, "-m", "treespec", "serve", model, "--backend", "cpu", "--port", "0"]
+    answers, levels, batch = list[str | int | None](), [], requests // 5
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, ThreadPoolExecutor(clients) as pool:
+        try:
+            address = next(found[1] for line in server.stderr or () if (found := re.search(r"http://(\S+)/v1", line)))
+            for start in range(0, requests, batch):
+                answers += pool.map(partial(send, address), range(start, start + batch))
+                levels.append(round(megabytes(psutil.Process(server.pid))))
+        finally:
+            server.terminate()
+    wrong = 0
+    with treespec.load(model, backend="cpu") as alone:
+        for seed, answer in enumerate(answers):
+            kind, arguments = request_of(seed)
+            alone.reset()
+            refusals = {"malformed": 400, "dropped": None}
+            wrong += answer != (refusals[kind] if kind in refusals else alone.generate(**arguments, tree="off").answer)
+    print(f"Server, {clients} clients: {dict(Counter(request_of(seed)[0] for seed in range(len(answers))))}")
+    print(f"  {wrong} answers differ from plain decoding alone. MB after each fifth: {levels}")
+    return wrong
+
+
+def reload(model: str, cycles: int = 20) -> None:
+    levels = []
+    for _ in range(cycles):
+        with treespec.load(model, backend="cpu") as loaded:
+            loaded.generate("Why is the sky blue?", max_tokens=16)
+            in_use = megabytes(psutil.Process())
+        levels.append(round(megabytes(psutil.Process())))
+    print(f"Load, generate, close: {in_use:.0f} MB in use. MB after each cycle: {levels}")
+
+
+def converse(model: str, turns: int) -> None:
+    """Beside each late turn, a new chat with the same history shows what the context alone costs."""
+    with treespec.load(model, backend="cpu") as loaded, treespec.load(model, backend="cpu") as fresh:
+        chat, seconds, ratios = loaded.chat(max_tokens=16), [], []
+        for turn in range(turns):
+            text = f"Name fact {turn} about {TOPICS[turn % len(TOPICS)]}."
+            if turn == turns - 20:
+                (twin := fresh.chat(max_tokens=16)).messages[:] = chat.messages[:-2]
+                twin.send(chat.messages[-2]["content"])
+            started = time.perf_counter()
+            reply = chat.send(text)
+            seconds.append(time.perf_counter() - started)
+            if turn >= turns - 20:
+                started = time.perf_counter()
+                twin.send(text)
+                ratios.append(seconds[-1] / (time.perf_counter() - started))
+    medians = [round(1000 * statistics.median(seconds[at : at + turns // 5])) for at in range(0, turns, turns // 5)]
+    print(f"Chat of {turns} turns: median ms a turn in each fifth: {medians}")
+    print(f"  The last prompt has {reply.prompt_tokens} tokens, of which {reply.cached_tokens} were cached.")
+    print(f"  The last 20 turns take {statistics.median(ratios):.2f} times as long as in a new chat with that history.")
+
+
+def start_up() -> None:
+    seconds = []
+    for _ in range(15):
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "treespec", "--help"], check=True, capture_output=True)
+        seconds.append(time.perf_counter() - started)
+    print(f"treespec --help: {statistics.median(seconds):.3f} s")
+
+
+@click.command(help=__doc__)
+@click.argument("model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--requests", type=click.IntRange(5), default=500, show_default=True)
+@click.option("--turns", type=click.IntRange(25), default=200, show_default=True)
+def main(model: str, requests: int, turns: int) -> None:
+    start_up()
+    reload(model)
+    converse(model, turns)
+    sys.exit(bool(crowd(model, requests)))
+
+
+if __name__ == "__main__":
+    main()

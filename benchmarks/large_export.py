@@ -1,0 +1,44 @@
+"""Time, memory and size of exporting Qwen3-4B's shapes with a Domino drafter, in int4 with TensorRT-RTX engines."""
+
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import click
+import psutil
+from random_checkpoints import QWEN3_4B, QWEN3_TOKENS, write_domino, write_qwen3
+
+from treespec.cli.terminal import run_program, write
+
+
+@click.command()
+@click.argument("work", type=click.Path(path_type=Path))
+def measure(work: Path) -> None:
+    """WORK needs room for 17 GB."""
+    if not (work / "domino" / "config.json").exists():
+        write_qwen3(work / "target", QWEN3_4B, QWEN3_TOKENS)
+        write_domino(work / "domino", QWEN3_4B)
+    measure_export(work, "--drafter", "domino", "--backend", "tensorrt-rtx", "--warm-prompts", "0")
+
+
+def measure_export(work: Path, *options: str) -> None:
+    """From `target` to `bundle`, within `work`."""
+    command = [sys.executable, "-m", "treespec_export", "target", "-o", "bundle", *options]
+    started, peak = time.perf_counter(), 0
+    with subprocess.Popen(command, cwd=work) as export:
+        while export.poll() is None:
+            with suppress(psutil.Error):
+                process = psutil.Process(export.pid)
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            time.sleep(0.2)
+    if export.returncode:
+        raise click.ClickException("The export failed.")
+    write(f"{time.perf_counter() - started:.0f} s, and at most {peak / 1e9:.1f} GB resident in all its processes\n")
+    for path in sorted((work / "bundle").iterdir()):
+        write(f"{path.stat().st_size / 1e6:>10,.1f} MB  {path.name}\n")
+
+
+if __name__ == "__main__":
+    run_program(measure)

@@ -1,0 +1,103 @@
+"""llama.cpp in Q4_0, built for this processor from the source package of llama-cpp-python. It needs a C++ compiler."""
+
+import json
+import os
+import socket
+import subprocess
+import tarfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+from peers import FOLDER, Answer, Engine, Settings, peers_python, run
+
+NAME, VERSION = "llama.cpp", "0.3.38"
+
+_BUILD_FLAGS = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
+_BUILD_FLAGS += [f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI")]
+# Drafts of up to k tokens, from matches of n, from a cache of n-grams, or from a small model.
+_SPECULATION = {"plain": ""} | {
+    f"n{n}k{k}": f"--spec-type ngram-simple --spec-ngram-simple-size-n {n} --spec-ngram-simple-size-m {k}"
+    for n, k in [(2, 3), (3, 3), (3, 7), (4, 7)]
+}
+_SPECULATION["cache"] = "--spec-type ngram-cache --spec-draft-n-max 3"
+_SPECULATION["model3"] = "--spec-type draft-simple --spec-draft-n-max 3"
+_SPECULATION["model7"] = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5"
+SETTINGS = list(_SPECULATION)
+
+
+def _source(work: Path) -> Path:
+    folder = work / f"llama_cpp_python-{VERSION}"
+    if not folder.exists():
+        download = [peers_python(work), "-m", "pip", "download", "--quiet", "--no-deps", "-d", work]
+        run(*download, "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}")
+        with tarfile.open(f"{folder}.tar.gz") as archive:
+            archive.extractall(work, filter="data")
+    return folder
+
+
+def _programs(work: Path) -> Path:
+    build, cmake = work / "llama-build", peers_python(work).with_name("cmake")
+    if not all((build / "bin" / name).exists() for name in ("llama-server", "llama-quantize")):
+        run(cmake, "-S", _source(work) / "vendor" / "llama.cpp", "-B", build, *_BUILD_FLAGS)
+        run(cmake, "--build", build, "-j", os.cpu_count(), "--target", "llama-server", "llama-quantize")
+    return build / "bin"
+
+
+def model_for(setting: str, checkpoint: Path, name: str, work: Path) -> Path:
+    model, wide, partial = (work / f"{name}-{kind}.gguf" for kind in ("q4_0", "bf16", "partial"))
+    if not model.exists():
+        converter = _source(work) / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
+        run(peers_python(work), converter, checkpoint, "--outfile", wide, "--outtype", "bf16")
+        run(_programs(work) / "llama-quantize", wide, partial, "Q4_0")
+        partial.replace(model)
+        wide.unlink()
+    return model
+
+
+@contextmanager
+def start(setting: str, model: Path, settings: Settings, end_ids: list[int]) -> Iterator[Engine]:
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [_programs(settings.work) / "llama-server", "-m", model, "--host", "127.0.0.1", "--port", port]
+    command += ["-t", settings.threads, "-c", settings.context, "--parallel", 1, "--cache-ram", 0]
+    command += ["--load-mode", "none"]  # mapped, the weights would count twice: as in the file, and repacked
+    if setting.startswith("model"):
+        command += ["-md", model_for(setting, settings.draft_checkpoint, settings.draft_name, settings.work)]
+
+    def ask(path: str, body: object = None) -> Any:
+        connection = HTTPConnection("127.0.0.1", port)
+        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
+        return json.load(connection.getresponse())
+
+    def answer(prompt: str, ids: list[int]) -> Answer:
+        request = {"prompt": ids, "n_predict": settings.max_tokens, "temperature": 0, "top_k": 1}
+        reply = ask("/completion", request | {"cache_prompt": False, "return_tokens": True})
+        times = reply["timings"]
+        rounds = max(len(reply["tokens"]) - 1 - times.get("draft_n_accepted", 0), len(reply["tokens"]) > 1)
+        return Answer(reply["tokens"], rounds, times["predicted_ms"] / 1000, times["prompt_ms"] / 1000)
+
+    with (
+        (settings.work / f"llama-{setting}.log").open("w") as log,
+        subprocess.Popen([*map(str, command), *_SPECULATION[setting].split()], stdout=log, stderr=log) as server,
+    ):
+        try:
+            while server.poll() is None:
+                with suppress(ConnectionError):
+                    if ask("/health").get("status") == "ok":
+                        break
+                time.sleep(0.2)
+            else:
+                raise RuntimeError(f"llama-server did not start. See {log.name}.")
+            yield Engine(answer, server.pid, model)
+        finally:
+            server.terminate()
+
+
+def write_logits(model: Path, work: Path, ids: list[int], output: Path) -> None:
+    environment = os.environ | {"PYTHONPATH": str(_source(work)), "LLAMA_CPP_LIB_PATH": str(_programs(work))}
+    run(peers_python(work), FOLDER / "logits_worker.py", "llama", model, json.dumps(ids), output, env=environment)

@@ -1,0 +1,3 @@
+from treespec_export.distill.cli import main
+
+main()

@@ -1,0 +1,69 @@
+"""The `treespec-distill` command."""
+
+import os
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+
+from treespec import __version__
+from treespec.bundle import MAX_BLOCK_ROWS
+from treespec.cli.terminal import HELP, INTERRUPTED, progress_bars, run_program, say, write
+from treespec.errors import TreespecError
+from treespec.options import check_number
+from treespec.progress import no_progress
+
+
+@click.command(context_settings=HELP)
+@click.argument("model")
+@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The drafter's folder.")
+@click.option(
+    "--prompts", type=click.Path(path_type=Path), help='JSON Lines, each with a "prompt".  [default: built-in ones]'
+)
+@click.option("--minutes", type=float, help="For the whole job, with its earlier runs.  [default: theirs, or 60]")
+@click.option("--head/--no-head", default=True, help="Domino's correction head, or plain DFlash.  [default: head]")
+@click.option("--layers", type=click.IntRange(1, 32), help="[default: 2 to 5, by the model's size]")
+@click.option("--block-size", type=click.IntRange(2, MAX_BLOCK_ROWS), help="[default: 8 or 16, by the model's size]")
+@click.option("--max-tokens", type=click.IntRange(4), default=256, show_default=True, help="The longest answer.")
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1, 256),
+    default=4,
+    show_default=True,
+    help="Answers that a process trains on in a step. It writes 16 times as many at once.",
+)
+@click.version_option(__version__, prog_name="treespec-distill")
+def treespec_distill(model: str, output: Path, prompts: Path | None, minutes: float | None, **choices: Any) -> int:
+    """Train a block drafter for MODEL, a checkpoint folder or a Hugging Face id. Run it again to resume.
+
+    For several GPUs: accelerate launch -m treespec_export.distill MODEL -o DIR
+    """
+    started, is_first = time.monotonic(), os.environ.get("RANK", "0") == "0"
+    if minutes is not None:
+        check_number("minutes", minutes, float, 0.01, 1e6)
+    if not all(map(find_spec, ("torch", "transformers", "accelerate"))):
+        raise TreespecError('Distilling needs torch, transformers and accelerate. Run: pip install ".[train]"')
+    from treespec_export.distill.plan import make_plan
+    from treespec_export.distill.prompts import PromptPool
+
+    progress = progress_bars() if is_first else no_progress
+    with PromptPool(prompts) as pool:
+        plan = make_plan(model, output, pool, progress, **choices)  # which refuses before torch takes its seconds
+        from treespec_export.distill.job import distil
+
+        record = plan.workspace.record
+        record.budget = record.budget if minutes is None else 60 * minutes
+        is_done = distil(plan, pool, started, progress, say if is_first else lambda line: None)
+    if is_first and is_done:
+        write(f"Held-out tokens a round, with a chain: {record.history[-1].tokens_per_round:.2f}\n")
+        say(f"Wrote {output}. Name it with --drafter.")
+    elif is_first:
+        is_saved = plan.workspace.checkpoint.exists()
+        say(f"Stopped. The same command goes on from {output}." if is_saved else "Stopped, with nothing yet to save.")
+    return 0 if is_done else INTERRUPTED
+
+
+def main() -> None:
+    run_program(treespec_distill)

@@ -1,0 +1,92 @@
+"""What a job will train, worked out from the target's files. All that they can show to be wrong is refused here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treespec.bundle import Manifest
+from treespec.errors import TreespecError
+from treespec.home import digest
+from treespec.lattice import CANDIDATES
+from treespec.progress import Progress
+from treespec.store import is_bundle
+from treespec_export.distill.prompts import PromptPool
+from treespec_export.distill.workspace import Workspace
+from treespec_export.sources import Source, read_source
+
+_TAPS = 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Source
+    config: dict[str, Any]  # the drafter's config.json
+    workspace: Workspace
+    max_tokens: int
+    batch_size: int
+
+
+def make_plan(
+    model: str,
+    output: Path,
+    prompts: PromptPool,
+    progress: Progress,
+    head: bool,
+    layers: int | None,
+    block_size: int | None,
+    max_tokens: int,
+    batch_size: int,
+) -> Plan:
+    if is_bundle(model):
+        raise TreespecError(f"{model} is a bundle. Name the checkpoint that it was exported from.")
+    workspace = Workspace(output)
+    target = read_source(model, None, "fp32", None, progress)
+    if target.manifest.diffusion:
+        raise TreespecError(
+            f"{model} is a diffusion model, which has no trees to draft. Use a smaller sibling instead."
+        )
+    if target.manifest.shape.vocab < CANDIDATES:
+        raise TreespecError(f"A block drafter needs at least {CANDIDATES} tokens in the vocabulary. Use another model.")
+    config = drafter_config(target.manifest, head, layers, block_size)
+    last_layer = (each for each in target.plan if each.name.startswith(f"layers.{target.manifest.shape.layers - 1}."))
+    weights = [next(each.slices())[:2].tolist() for each in (*last_layer, target.plan[-1])]  # tell fine-tunes apart
+    identity = {"model": [target.manifest.source, weights], "prompts": prompts.digest, "drafter's sizes": config}
+    workspace.require_same({name: digest(value) for name, value in identity.items()})
+    return Plan(target, config, workspace, min(max_tokens, target.manifest.max_context // 2), batch_size)
+
+
+def drafter_config(target: Manifest, head: bool, layers: int | None, block_size: int | None) -> dict[str, Any]:
+    """The published sizes for a target of three billion weights or more, and less for a smaller one."""
+    shape = target.shape
+    billions = sum(shape.matrix_weights()) / 1e9
+    layers = layers or (2 if billions < 1 else 3 if billions < 3 else 5)
+    # Unlike the published ones, it taps the last layer too, which tells a small drafter the most.
+    taps = sorted({max(round(shape.layers * (tap + 1) / _TAPS) - 1, 0) for tap in range(_TAPS)})
+    # The embedding is frozen, so any rare token can stand for the mask.
+    own: dict[str, Any] = {"mask_token_id": target.text.token_count - 1, "target_layer_ids": taps}
+    if head:
+        state, rank = (max(round(share * shape.hidden / 64) * 64, min(128, shape.hidden)) for share in (0.4, 0.1))
+        own |= {"projector_type": "domino", "gru_hidden_dim": state, "emb_dim": rank}
+        own |= {"pure_draft_prefix_len": 1, "shift_label": True}
+    return {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "dflash_config": own,
+        "block_size": block_size or (8 if billions < 3 else 16),
+        "num_target_layers": shape.layers,
+        "num_hidden_layers": layers,
+        "layer_types": ["full_attention"] * layers,
+        "hidden_size": shape.hidden,
+        "intermediate_size": min(shape.intermediate, 4 * shape.hidden),
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "vocab_size": shape.vocab,
+        "max_position_embeddings": target.max_context,
+        "rope_theta": 1_000_000,
+        "rms_norm_eps": 1e-6,
+        "hidden_act": "silu",
+        "attention_bias": False,
+        "tie_word_embeddings": False,
+        "dtype": "bfloat16",
+    }

@@ -1,0 +1,125 @@
+"""The output folder. Until the job is done it also holds `training/`, from which the job can go on."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+
+from treespec.errors import NewerFormatError, TreespecError
+from treespec.files import write_atomically
+from treespec.records import parse_record
+
+FORMAT = {"format": "treespec-distillation", "format_version": 1}
+RECORD = "distillation.json"
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    seconds: float
+    trained_tokens: int  # the anchors of blocks, each time that they are used
+    tokens_per_round: float
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file of answers."""
+
+    name: str
+    tokens: int
+
+
+@dataclass
+class Record:
+    """How far a job has come."""
+
+    identity: dict[str, str]  # digests of what must stay the same when it resumes
+    budget: float  # in seconds
+    seconds: float
+    held_out: int  # the pool's first prompts
+    prompts_used: int  # of the others, with repeats
+    shards: list[Shard]  # the first is held out
+    training_began: float | None
+    steps: int
+    trained_tokens: int
+    history: list[Evaluation]
+
+
+class Workspace:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.training = folder, folder / "training"
+        self.checkpoint = self.training / "checkpoint.safetensors"
+        self.record, self.is_done = Record({}, 3600.0, 0.0, 0, 0, [], None, 0, 0, []), False
+        with self.explained():
+            if self.checkpoint.is_file():
+                self.record = self._read_record()
+            elif (folder / RECORD).is_file():
+                raise TreespecError(f"{folder} already holds a finished drafter. Choose another folder.")
+            elif folder.exists() and not (self.training / "lock").exists() and any(folder.iterdir()):
+                raise TreespecError(f"{folder} is not empty, so it was left as it is. Choose another folder.")
+
+    def _read_record(self) -> Record:
+        with safe_open(self.checkpoint, "numpy") as file:
+            stored = json.loads((file.metadata() or {}).get("record", "{}"))
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT["format"]:
+            raise ValueError("it has no record")
+        if stored.get("format_version") != FORMAT["format_version"]:
+            raise NewerFormatError(
+                f"A later release began the job in {self.folder}. Upgrade treespec to go on with it."
+            )
+        return parse_record(Record, stored)
+
+    def require_same(self, identity: dict[str, str]) -> None:
+        for name, earlier in self.record.identity.items():
+            if identity.get(name) != earlier:
+                raise TreespecError(
+                    f"{self.folder} holds an unfinished job, which differs in the {name}. "
+                    "Repeat that job's command, or choose another folder."
+                )
+        self.record.identity = identity
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Afterwards `training/` is removed, if the job is done or has no answers to go on from."""
+        with self.explained():
+            self.training.mkdir(parents=True, exist_ok=True)
+            try:
+                lock = FileLock(self.training / "lock").acquire(blocking=False)
+            except Timeout:
+                raise TreespecError(f"Another job is writing {self.folder}. Wait, or choose another folder.") from None
+        try:
+            with lock:
+                for leftover in (*self.folder.glob(".*.partial"), *self.training.glob(".*.partial")):
+                    leftover.unlink()
+                yield
+        finally:
+            if self.is_done or len(self.record.shards) < 2:
+                self.checkpoint.unlink(missing_ok=True)  # first, so that it never outlives its answers
+                shutil.rmtree(self.training, ignore_errors=True)
+
+    def metadata(self) -> dict[str, str]:
+        """For the checkpoint, so that the record and the tensors are replaced together."""
+        return {"record": json.dumps(FORMAT | asdict(self.record))}
+
+    def write_drafter(self, config: dict[str, Any], tensors: bytes) -> None:
+        write_atomically(self.folder / "model.safetensors", memoryview(tensors))
+        write_atomically(self.folder / "config.json", json.dumps(config, indent=2) + "\n")
+        summary = {"answer_tokens": sum(shard.tokens for shard in self.record.shards[1:]), "steps": self.record.steps}
+        history = list(map(asdict, self.record.history))
+        write_atomically(self.folder / RECORD, json.dumps(FORMAT | summary | {"history": history}, indent=1) + "\n")
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TreespecError(
+                f"Cannot use {self.folder}: {error.strerror or error}. Choose another folder."
+            ) from None
+        except (SafetensorError, ValueError) as error:
+            raise TreespecError(f"{self.training} is damaged ({error}). Delete {self.folder} to start again.") from None

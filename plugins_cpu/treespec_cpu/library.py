@@ -1,0 +1,12 @@
+"""Where a compiled library lies. The build hook reads this file too, so it imports nothing of treespec."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+
+def library_path(main: Path) -> Path:
+    """Beside its main source. Its name follows the source, so that an edited checkout never runs an old build."""
+    source = b"".join(path.read_bytes() for path in sorted(main.parent.iterdir()) if path.suffix in (".cpp", ".h"))
+    suffix = "dll" if sys.platform == "win32" else "so"
+    return main.with_name(f"{main.stem}-{hashlib.sha256(source).hexdigest()[:12]}.{suffix}")

@@ -1,0 +1,88 @@
+// The TreeAttention node. It checks every shape and length.
+#pragma once
+#include "node.h"
+
+namespace {
+
+// Inputs: kernels, packed, cache, layout, visible, frequencies.
+ort::Status* describe_attention(const Node& node, const Tensor (&inputs)[6], Attention& job) {
+    const auto& [_, packed, cache, layout, visible, frequencies] = inputs;
+    job = {int(packed.sizes[1]), int(node.heads), int(cache.sizes[1]), int(node.head_dim), int(cache.sizes[2])};
+    REQUIRE(cache.rank == 4 && cache.sizes[0] == 2 && cache.sizes[3] == TILE * job.width(), "the cache does not fit head_dim");
+    REQUIRE(job.kv_heads > 0 && job.heads % job.kv_heads == 0, "the cache's heads must divide the queries'");
+    const int64_t width = (node.heads + 2 * cache.sizes[1]) * node.head_dim;
+    REQUIRE(packed.rank == 3 && packed.sizes[0] == 1 && packed.sizes[2] == width, "packed must be [1, rows, (heads + 2 kv_heads) head_dim]");
+    REQUIRE(frequencies.rank == 1 && 2 * frequencies.sizes[0] <= job.head_dim, "there are too many frequencies");
+    REQUIRE(layout.rank == 1 && layout.sizes[0] >= 2, "the layout must begin with two lengths");
+    const int32_t* lengths = static_cast<const int32_t*>(layout.data);
+    const int64_t open_slots = int64_t{lengths[1]} + job.rows, slots = least(job.tiles * TILE, MOST_SLOTS);
+    REQUIRE(lengths[0] >= 0 && lengths[1] >= 0 && lengths[0] + open_slots <= slots, "the rows do not fit the cache");
+    REQUIRE(layout.sizes[0] >= 2 + open_slots, "the layout lacks positions");
+    REQUIRE(visible.rank == 2 && visible.sizes[0] == job.rows && 32 * visible.sizes[1] >= open_slots, "visible lacks bits");
+    REQUIRE(int64_t{job.rows} * job.heads <= LARGEST_SIZE, "there are too many queries");
+    job.committed = lengths[0], job.pending = lengths[1], job.positions = lengths + 2;
+    for (int open = 0; open < open_slots; ++open) REQUIRE(0 <= job.positions[open] && job.positions[open] <= LARGEST_SIZE, "a position is out of range");
+    job.window = int(node.window), job.scale = node.scale, job.softcap = node.softcap, job.pairs = int(frequencies.sizes[0]);
+    job.visible = static_cast<const uint32_t*>(visible.data), job.mask_words = int(visible.sizes[1]);
+    job.packed = static_cast<const float*>(packed.data), job.cache = static_cast<_Float16*>(cache.data);
+    return nullptr;
+}
+
+// The queries of a task. A model with few key heads shares each out, or threads would stand idle over a long cache.
+int task_size(const Attention& job, int queries) {
+    const int wanted = job.end() < LONG_CACHE ? 1 : least(blocks_for(FEW_TASKS, job.kv_heads), queries / FEW_ROWS);
+    return most(blocks_for(queries, most(most(wanted, 1), blocks_for(queries, TASK_QUERIES))), 1);
+}
+
+ort::Status* attend(void* state, ort::Context* context) {
+    const Node& node = *static_cast<Node*>(state);
+    Tensor inputs[6];
+    const Kernels* kernels;
+    Attention job;
+    TRY(read_inputs(node, context, inputs, kernels));
+    TRY(describe_attention(node, inputs, job));
+    TRY(make_output(node, context, job.rows, job.heads * job.head_dim, job.attended));
+    const Scratch<float> rotation(size_t(job.rows) * 2 * job.pairs);
+    REQUIRE(job.rotation = rotation.items, "out of memory");
+    TRY(for_each(node, context, job.rows, job.rows > FEW_ROWS, [&](int row) {
+        for (int pair = 0; pair < job.pairs; ++pair) {
+            const float angle = float(job.positions[job.pending + row]) * static_cast<const float*>(inputs[5].data)[pair];
+            rotation.items[size_t(2 * row) * job.pairs + pair] = node.amplitude * cosf(angle);
+            rotation.items[size_t(2 * row + 1) * job.pairs + pair] = node.amplitude * sinf(angle);
+        }
+    }));
+
+    // A task that has all its head's queries also writes its cache, while that is near.
+    const int queries = job.rows * job.group(), size = task_size(job, queries), parts = blocks_for(queries, size);
+    bool overflows = false, out_of_memory = false;
+    const auto store_head = [&](int head) {
+        if (!kernels->store_head(job, head)) __atomic_store_n(&overflows, true, __ATOMIC_RELAXED);
+    };
+    if (parts != 1) TRY(for_each(node, context, job.kv_heads, true, store_head));
+    TRY(for_each(node, context, job.kv_heads * parts, parts > 0, [&](int task) {
+        const int head = task / parts, first = task % parts * size, count = least(size, queries - first);
+        const Scratch<float> scratch(job.scratch_size(count));
+        if (!scratch.items) return __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
+        if (parts == 1) store_head(head);
+        kernels->attend(job, head, first, count, scratch.items);
+    }));
+    REQUIRE(!out_of_memory, "out of memory");
+    REQUIRE(!overflows, "keys or values overflow fp16");
+    return nullptr;
+}
+
+ort::Status* read_attention(Node& node, const ort::Info* info) {
+    const ort::Api& api = *node.api;
+    TRY(api.attribute(info, "heads", &node.heads));
+    TRY(api.attribute(info, "head_dim", &node.head_dim));
+    TRY(api.attribute(info, "window", &node.window));
+    TRY(api.attribute(info, "amplitude", &node.amplitude));
+    TRY(api.attribute(info, "scale", &node.scale));
+    api.release(api.attribute(info, "softcap", &node.softcap));  // optional
+    REQUIRE(node.softcap >= 0, "softcap cannot be negative");
+    REQUIRE(0 <= node.heads && node.heads <= 4096 && 0 < node.head_dim && node.head_dim <= MOST_HEAD_DIM, "heads or head_dim is out of range");
+    REQUIRE(0 <= node.window && node.window <= LARGEST_SIZE, "the window is out of range");
+    return nullptr;
+}
+
+}  // namespace

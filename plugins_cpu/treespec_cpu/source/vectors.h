@@ -1,0 +1,37 @@
+// Included once for each processor family, after its LANES, `multiply_add` and `dot` functions.
+
+template <typename Value>
+inline Value load(const void* from) {
+    Value value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <typename Value>
+inline void store(void* to, Value value) {
+    memcpy(to, &value, sizeof value);
+}
+
+inline Floats load_halves(const void* from) { return __builtin_convertvector(load<Vector<_Float16, LANES>>(from), Floats); }
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+inline float largest(Floats values) {
+    float best = values[0];
+    for (int lane = 1; lane < LANES; ++lane) best = values[lane] > best ? values[lane] : best;
+    return best;
+}
+
+inline Floats bounded(Floats values, float limit) { return -larger(-larger(values, -limit), -limit); }
+
+// Adding it leaves a small number rounded, as an integer, in the lowest bits.
+constexpr float ROUNDER = 0x1.8p23f;
+inline Ints integer_in(Floats sum) { return __builtin_bit_cast(Ints, sum) - __builtin_bit_cast(int32_t, ROUNDER); }
+
+// To a few parts in ten million, for arguments within 80 of zero.
+inline Floats exponential(Floats x) {
+    const Floats sum = multiply_add(x, 1.44269504f, ROUNDER), twos = sum - ROUNDER;
+    const Floats rest = multiply_add(twos, -1.42860677e-6f, multiply_add(twos, -0.693145752f, x));
+    Floats series = 1.0f / 720;
+    for (float factor : Series{1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}.factors) series = multiply_add(series, rest, factor);
+    return series * __builtin_bit_cast(Floats, (__builtin_bit_cast(Vector<uint32_t, LANES>, sum) + 127) << 23);
+}

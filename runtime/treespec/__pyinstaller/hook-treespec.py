@@ -1,0 +1,26 @@
+"""What a frozen app needs of treespec that PyInstaller cannot see from its imports."""
+
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError
+
+from PyInstaller.utils.hooks import collect_data_files, copy_metadata
+
+from treespec.gpu.survey import PACKAGES
+
+hiddenimports = ["treespec.model", "treespec.children", "treespec.gpu.worker", "treespec_profiles"]
+excludedimports = ["treespec_export"]
+
+# The C++ sources come too, since their hash names the compiled libraries.
+datas = [
+    entry
+    for package in ("treespec", "treespec_cpu", "treespec_trt", "treespec_profiles")
+    for entry in collect_data_files(package, excludes=["__pyinstaller"])
+]
+datas += copy_metadata("llguidance")  # which reads its own version
+
+# GPU libraries are known by their metadata. An app that wants them adds them with --collect-all.
+for name in {
+    f"{package}{suffix}" for packages in PACKAGES.values() for package in packages for suffix in ("", "-cu13")
+}:
+    with suppress(PackageNotFoundError):
+        datas += copy_metadata(name)

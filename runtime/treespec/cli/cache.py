@@ -1,0 +1,59 @@
+"""`treespec list` and `treespec rm`."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+import click
+
+from treespec.cli.options import complete_model
+from treespec.cli.terminal import say, write
+from treespec.errors import TreespecError
+
+
+@click.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with each bundle's folder.")
+def list_bundles(as_json: bool) -> None:
+    """List the cached bundles."""
+    from treespec.cache import cached_bundles
+    from treespec.home import explaining_files, home
+
+    with explaining_files(home()):
+        entries: list[dict[str, Any]] = [
+            {"model": each.model, "drafter": each.drafter, "precision": each.precision, "bytes": each.size}
+            | {
+                "exported": f"{datetime.fromtimestamp(each.folder.stat().st_mtime):%Y-%m-%d}",
+                "folder": str(each.folder),
+            }
+            for each in cached_bundles()
+        ]
+    if as_json:
+        write(json.dumps(entries) + "\n")
+    elif not entries:
+        say(f"No model is cached in {home()}. `treespec chat MODEL` exports one.")
+    else:
+        rows = [["MODEL", "DRAFTER", "PRECISION", "SIZE", "EXPORTED"]]
+        for model, drafter, precision, size, day, _ in map(dict.values, entries):
+            rows.append([model, drafter or "-", precision or "damaged", _megabytes(size), day])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        write("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows))
+
+
+@click.command()
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, shell_complete=complete_model)
+@click.option("--drafter", metavar="MODEL", help="Only the bundle with this drafter.  [default: all of MODEL's]")
+def rm(models: tuple[str, ...], drafter: str | None) -> None:
+    """Remove a model's cached bundles and their engines. Checkpoints and your own bundles stay."""
+    from treespec.cache import find_cached, remove_cached
+
+    found = {model: find_cached(model, drafter) for model in models}
+    for missing in (model for model in models if not found[model]):
+        pair = f"{missing} with {drafter}" if drafter else missing
+        raise TreespecError(f"The cache holds no bundle of {pair}, so nothing was removed. See `treespec list`.")
+    for bundle in dict.fromkeys(each for bundles in found.values() for each in bundles):
+        pair = f"{bundle.model} with {bundle.drafter}" if bundle.drafter else bundle.model
+        say(f"Removed {pair} ({_megabytes(remove_cached(bundle))}).")
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.{int(size < 1e7)}f} MB"

@@ -1,0 +1,214 @@
+"""What a chat does with each line: a command, or a turn."""
+
+import os
+import re
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import click
+
+from treespec import Model, Reply
+from treespec.cli.fences import FENCE, is_unfinished, unfenced
+from treespec.cli.replies import draw, follow, statistics_line
+from treespec.cli.terminal import is_styled, say
+from treespec.errors import TreespecError
+from treespec.files import read_text, trimmed
+from treespec.options import CAUSAL_OPTIONS, DIFFUSION_OPTIONS
+
+# Each has a method of its name.
+COMMANDS = {
+    "/help": ("", "Show this"),
+    "/clear": ("", "Forget the turns, and keep the system text"),
+    "/retry": ("", "Answer the last message again"),
+    "/undo": ("", "Take back the last turn"),
+    "/system": ("[TEXT]", 'Show or set the system text. "" removes it'),
+    "/set": ("[NAME VALUE]", "Show the options, or set one. `default` resets it"),
+    "/think": ("[on|off]", "Let the model think before it answers, or not"),
+    "/file": ("PATH [TEXT]", "Attach a text file to TEXT, or to the next message"),
+    "/save": ("PATH", "Write the chat to a file"),
+    "/load": ("PATH", "Go on with a saved chat"),
+    "/stats": ("", "Show the figures of the last reply and of all"),
+    "/exit": ("", "Leave, as Ctrl-D does"),
+}
+
+_KEYS = 'Ctrl-C stops a reply. For several lines, paste them, press Alt-Enter, or put them between """.'
+_COMMAND = re.compile(r"\s*(/[A-Za-z]+)(?:\s+(.*?))?\s*", re.DOTALL)
+_MOST_WORDS = 32  # of a path without quotes
+_SETTABLE = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"]
+_SETTABLE += ["seed", "max_tokens", "stop", "regex", "tree", "budget", *DIFFUSION_OPTIONS]
+
+
+class Conversation:
+    def __init__(self, model: Model, options: dict[str, Any], interactive: bool) -> None:
+        self.has_ended = False
+        self._model, self._interactive = model, interactive
+        self._chat = model.chat(system=options["system"])
+        self._options: dict[str, Any] = options | {"system": None}
+        model.stream("?", **self._options).close()  # which refuses what no turn could use
+        self._attached: list[str] = []
+        self._replies: list[Reply] = []
+
+    def take(self, line: str) -> None:
+        """After a TreespecError, the conversation is as it was."""
+        if command := _COMMAND.fullmatch(line.rstrip()):
+            name, argument = command[1].lower().replace("/quit", "/exit"), command[2] or ""
+            if name not in COMMANDS:
+                raise TreespecError(
+                    f"There is no command {name}. /help lists them. To send it as text, put it between {FENCE}."
+                )
+            if bool(argument) != bool(usage := COMMANDS[name][0]) and not usage.startswith("["):
+                raise TreespecError(f"Write it as: {name} {usage}")
+            getattr(self, f"_{name[1:]}")(*[argument] * bool(usage))
+        elif is_unfinished(line):
+            raise TreespecError(f"A message begins with {FENCE} and never ends. Close it with another.")
+        elif text := unfenced(line).rstrip():
+            self._send(text)
+
+    def _send(self, text: str) -> None:
+        attached, self._attached = self._attached, []  # one that is too long must not block every later message
+        try:
+            self._answer("\n\n".join([text, *attached]))
+        except TreespecError as error:
+            raise TreespecError(f"{error} The files are no longer attached." if attached else error) from None
+
+    def _answer(self, text: str) -> Reply:
+        stream = self._chat.stream(text, **self._options)
+        reply = draw(stream) if is_styled() else follow(stream)
+        self._replies.append(reply)
+        if self._interactive:
+            say(statistics_line(reply, self._model.context) + "\n", dim=True)
+        elif reply.finish_reason == "cancelled":
+            raise click.Abort
+        return reply
+
+    def _last_turn(self) -> int:
+        turns = [at for at, message in enumerate(self._chat.messages) if message["role"] == "user"]
+        if not turns:
+            raise TreespecError("There is no turn yet. Send a message first.")
+        return turns[-1]
+
+    def _help(self) -> None:
+        say("\n".join([*(f"{name + ' ' + usage:<20}{does}" for name, (usage, does) in COMMANDS.items()), _KEYS]))
+
+    def _clear(self) -> None:
+        self._chat.clear()
+        self._attached.clear()
+        say("The conversation is cleared.")
+
+    def _retry(self) -> None:
+        messages, start = self._chat.messages, self._last_turn()
+        before = messages[:]
+        del messages[start:]
+        try:
+            reply = self._answer(before[start]["content"])
+        except BaseException:
+            messages[:] = before
+            raise
+        if reply.finish_reason == "cancelled" and not reply.text:
+            messages[self._last_turn() :] = before[start:]
+            say("The earlier reply stays.")
+        elif messages[-1:] == before[-1:] and self._interactive:
+            say("That is the same reply. `/set temperature 0.7` varies it, unless a seed is set.")
+
+    def _undo(self) -> None:
+        del self._chat.messages[self._last_turn() :]
+        say("The last turn is taken back.")
+
+    def _system(self, text: str) -> None:
+        messages = self._chat.messages
+        held = int(bool(messages) and messages[0]["role"] == "system")
+        if not text:
+            say(messages[0]["content"] if held else "There is no system text.")
+            return
+        changed = [] if text in ('""', "''") else [{"role": "system", "content": unfenced(text)}]
+        self._model.tokenize([*changed, {"role": "user", "content": "?"}])  # some templates take none
+        messages[:held] = changed
+        say(f"The system text is {'set' if changed else 'removed'}.")
+
+    def _set(self, argument: str) -> None:
+        word, *value = re.split(r"\s*=\s*|\s+", argument, maxsplit=1)
+        name = word.lower().lstrip("-").replace("-", "_")
+        if name and name not in _SETTABLE:
+            raise TreespecError(f"There is no option {word!r}. The options are {', '.join(_SETTABLE)}.")
+        if value:
+            options: dict[str, Any] = self._options | {name: _parsed(name, value[0])}
+            self._model.stream("?", **options).close()  # which refuses a bad value
+            self._options = options
+        refused = CAUSAL_OPTIONS if self._model.is_diffusion else DIFFUSION_OPTIONS
+        for each in [name] if name else (each for each in _SETTABLE if each not in refused):
+            shown = self._options.get(each)
+            say(f"{each:<20}{'default' if shown in (None, ()) else shown}")
+
+    def _think(self, argument: str) -> None:
+        if argument.lower() not in ("", "on", "off"):
+            raise TreespecError("Write it as: /think [on|off]")
+        was_on = self._options["think"] or (self._options["think"] is None and any(r.thinking for r in self._replies))
+        self._options["think"] = argument.lower() == "on" if argument else not was_on
+        say(f"Thinking is {'on' if self._options['think'] else 'off'}, for a model that can think.")
+
+    def _file(self, argument: str) -> None:
+        name, text = _path_and_text(argument)
+        if not (content := trimmed(read_text(path := _path(name)))):
+            raise TreespecError(f"{path} is empty. Attach a file with text in it.")
+        system = [message for message in self._chat.messages[:1] if message["role"] == "system"]
+        turn = {"role": "user", "content": "\n\n".join([text or "?", *self._attached, content])}
+        tokens = len(self._model.tokenize([*system, turn]))  # or it is refused
+        self._attached.append(content)
+        if text:
+            self._send(text)
+        else:
+            say(f"{path.name} goes with your next message, whose prompt will have about {tokens:,} tokens.")
+
+    def _save(self, argument: str) -> None:
+        self._chat.save(path := _path(argument))
+        say(f"The chat is saved in {path}.")
+
+    def _load(self, argument: str) -> None:
+        self._chat.load(path := _path(argument))
+        self._attached.clear()
+        say(f"{path} is loaded. Turns: {sum(message['role'] == 'user' for message in self._chat.messages)}.")
+
+    def _stats(self) -> None:
+        model, replies = self._model, self._replies
+        say(f"{model.name}{f' with {model.drafter}' if model.drafter else ''}, on {model.device} ({model.backend})")
+        if not replies:
+            say(f"There is no reply yet. The context holds {model.context:,} tokens.")
+            return
+        say(f"Last reply: {statistics_line(replies[-1], model.context)}")
+        say(f"Its prompt: {replies[-1].prompt_tokens:,} tokens, of which {replies[-1].cached_tokens:,} were cached")
+        rounds, seconds = [each for reply in replies for each in reply.accepted], sum(r.decode_s for r in replies)
+        speed = f", {sum(rounds) / seconds:.1f} tokens/s, {sum(rounds) / len(rounds):.2f} per round" if rounds else ""
+        say(f"All {len(replies)}: {sum(len(reply.token_ids) for reply in replies):,} tokens{speed}")
+
+    def _exit(self) -> None:
+        self.has_ended = True
+
+
+def _parsed(name: str, text: str) -> object:
+    if text == "default":
+        return None
+    for kind in () if name in ("stop", "regex", "tree") else (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return _unquoted(text)
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "\"'" else text
+
+
+def _path_and_text(argument: str) -> tuple[str, str]:
+    """The longest run of words that names a file, or else the first word or quotation."""
+    ends = [word.end() for word in islice(re.finditer(r"\S+", argument), _MOST_WORDS)]
+    found = (end for end in reversed(ends) if os.path.isfile(_path(argument[:end])))  # noqa: PTH113 (never raises)
+    first = re.match(r"""("[^"]+"|'[^']+'|\S+)""", argument)
+    end = next(found, first.end() if first else 0)
+    return argument[:end], argument[end:].lstrip()
+
+
+def _path(text: str) -> Path:
+    """Terminals quote a file that is dropped on them, or escape its spaces. On Windows a backslash is no escape."""
+    text = text if os.sep == "\\" else re.sub(r"\\([ ()'&])", r"\1", text)
+    return Path(os.path.expanduser(_unquoted(text)))  # noqa: PTH111 (the method raises for an unknown user)

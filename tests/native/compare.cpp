@@ -1,0 +1,122 @@
+// Runs each family of kernels that this processor has against sums in double precision, and prints the worst errors.
+// A row whose bits change with its company counts as infinitely wrong.
+// Every array has exactly its size, for a sanitizer to watch. It needs no Python, so it also runs under an emulator.
+
+#include <stdio.h>
+
+#include "families.h"
+#include "packing.h"
+
+uint32_t state = 1;
+uint32_t draw() { return (state = state * 1664525 + 1013904223) >> 8; }
+float uniform() { return draw() / float(1 << 23) - 1; }
+
+template <typename Item>
+struct Array {
+    Item* items;
+    explicit Array(size_t count) : items(static_cast<Item*>(calloc(count, sizeof(Item)))) {}
+    ~Array() { free(items); }
+    operator Item*() const { return items; }
+};
+
+double product_error(const Kernels& kernels, int bits, int rows, int inputs, int outputs, bool gated) {
+    Array<uint8_t> integers(outputs * inputs * bits / 8), packed(blocks_for(outputs, PANEL) * inputs / BLOCK * block_bytes(bits));
+    Array<_Float16> scales(outputs * inputs / BLOCK);
+    Array<float> activations(rows * inputs), results(rows * outputs);
+    Array<Quantized> quantized(rows * inputs / BLOCK);
+    // Whole numbers, with 127 in each block, are quantised exactly. The first row and output have the extreme sums.
+    for (int at = 0; at < rows * inputs; ++at) activations[at] = at < inputs || at % BLOCK == 5 ? 127 : int(draw() % 255) - 127;
+    for (int at = 0; at < outputs * inputs * bits / 8; ++at) integers[at] = at < inputs * bits / 8 ? (bits == 4 ? 0x88 : 0x80) : draw();
+    for (int at = 0; at < outputs * inputs / BLOCK; ++at) scales[at] = _Float16((2 + uniform()) / (bits == 4 ? 8000 : 128000));
+    (bits == 4 ? pack_panels<4> : pack_panels<8>)(integers, reinterpret_cast<uint16_t*>(scales.items), outputs, inputs, BLOCK, packed);
+    const Product job = {rows, inputs, outputs, bits, activations, packed, gated ? packed.items : nullptr, quantized, results, outputs};
+    for (int row = 0; row < rows; ++row) kernels.quantize_row(job, row);
+    for (int panel = 0; panel < job.panels(); ++panel) kernels.multiply_panel(job, panel);
+    Array<float> alone(outputs);
+    const Product last = {1, inputs, outputs, bits, activations + (rows - 1) * inputs, packed, job.gate, quantized, alone, outputs};
+    kernels.quantize_row(last, 0);
+    for (int panel = 0; panel < last.panels(); ++panel) kernels.multiply_panel(last, panel);
+    if (memcmp(alone, results + (rows - 1) * outputs, sizeof(float) * outputs)) return HUGE_VAL;
+    double worst = 0;
+    for (int row = 0; row < rows; ++row) {
+        for (int output = 0; output < outputs; ++output) {
+            double sum = 0;
+            for (int input = 0, at = output * inputs; input < inputs; ++input, ++at) {
+                const int weight = bits == 8 ? int8_t(integers[at]) : int8_t(integers[at / 2] << (at % 2 ? 0 : 4)) >> 4;
+                sum += weight * double(scales[at / BLOCK]) * activations[row * inputs + input];
+            }
+            const double expected = gated ? sum * sum / (1 + exp(-sum)) : sum, error = fabs(results[row * outputs + output] - expected) / (1 + fabs(expected));
+            if (!(error <= worst)) worst = error == error ? error : HUGE_VAL;
+        }
+    }
+    return worst;
+}
+
+// A prompt, and then a tree in which each node's parent is at half its index. Rotation is tested through Python.
+double attention_error(const Kernels& kernels, int group, int head_dim, int committed, int nodes, int window) {
+    const int slots = committed + nodes, width = (group + 2) * head_dim, words = blocks_for(most(committed, nodes), 32);
+    Attention job = {0, group, 1, head_dim, blocks_for(slots, TILE)};
+    Array<_Float16> cache(2 * job.tiles * TILE * job.width());
+    Array<float> packed(slots * width), attended(slots * group * head_dim);
+    Array<int32_t> positions(slots);
+    Array<uint32_t> visible(slots * words);
+    for (int at = 0; at < slots * width; ++at) packed[at] = _Float16(2 * uniform());
+    for (int slot = 0; slot < slots; ++slot) {
+        const int node = slot - committed, open = node < 0 ? slot : node, parent = node < 0 ? slot - 1 : committed + (node - 1) / 2;
+        positions[slot] = node > 0 ? positions[parent] + 1 : slot;
+        if (open > 0) memcpy(visible + slot * words, visible + parent * words, 4 * words);
+        visible[slot * words + open / 32] |= 1u << open % 32;
+    }
+    job.window = window, job.scale = 0.3f, job.mask_words = words, job.cache = cache, job.rotation = packed;
+    for (int pass = 0; pass < 2; ++pass) {
+        const int first = job.committed = pass * committed;
+        job.rows = pass ? nodes : committed, job.positions = positions + first, job.visible = visible + first * words;
+        job.packed = packed + first * width, job.attended = attended + first * group * head_dim;
+        kernels.store_head(job, 0);
+        for (int query = 0; query < job.rows * group; query += TASK_QUERIES) {
+            const int count = least(TASK_QUERIES, job.rows * group - query);
+            kernels.attend(job, 0, query, count, Array<float>(job.scratch_size(count)));
+        }
+    }
+    // The last node again, as plain decoding would reach it: its ancestors one by one, each in the slot of its position.
+    Array<float> alone(group * head_dim);
+    const uint32_t itself = 1;
+    for (int node = 0; node < nodes; ++node) {
+        if (!(visible[(slots - 1) * words + node / 32] >> node % 32 & 1)) continue;
+        job.rows = 1, job.committed = positions[committed + node], job.positions = positions + committed + node;
+        job.visible = &itself, job.packed = packed + (committed + node) * width, job.attended = alone;
+        kernels.store_head(job, 0);
+        kernels.attend(job, 0, 0, group, Array<float>(job.scratch_size(group)));
+    }
+    if (memcmp(alone, attended + (slots - 1) * group * head_dim, sizeof(float) * group * head_dim)) return HUGE_VAL;
+    double worst = 0;
+    for (int query = 0; query < slots * group; ++query) {
+        const int row = query / group, first_open = row < committed ? 0 : committed;
+        double total = 0, sums[MOST_HEAD_DIM] = {};
+        for (int slot = 0; slot <= row; ++slot) {
+            const int open = slot - first_open;
+            if ((open >= 0 && !(visible[row * words + open / 32] >> open % 32 & 1)) || (window && positions[row] - positions[slot] >= window)) continue;
+            double score = 0;
+            for (int at = 0; at < head_dim; ++at) score += 0.3 * packed[row * width + query % group * head_dim + at] * packed[slot * width + group * head_dim + at];
+            total += exp(score);
+            for (int at = 0; at < head_dim; ++at) sums[at] += exp(score) * packed[(slot + 1) * width - head_dim + at];
+        }
+        for (int at = 0; at < head_dim; ++at) {
+            const double error = fabs(attended[query * head_dim + at] - sums[at] / total);
+            if (!(error <= worst)) worst = error == error ? error : HUGE_VAL;
+        }
+    }
+    return worst;
+}
+
+int main() {
+    for (const Kernels* kernels : FAMILIES) {
+        if (!kernels->is_supported()) continue;
+        double product = 0, attention = 0;
+        for (int rows = 1; rows < 70; rows += rows < 18 ? 1 : 13) {
+            for (int kind = 0; kind < 4; ++kind) product = fmax(product, product_error(*kernels, 4 << kind % 2, rows, 64 + rows % 3 * 64, 1 + rows * 7, kind / 2));
+            attention = fmax(attention, attention_error(*kernels, 1 + rows % 4, 8 + rows % 5 * 24, 1 + rows * 17 % 90, rows, rows % 3 ? 0 : 1 + rows));
+        }
+        printf("%s %g %g\n", kernels->name, product, attention);
+    }
+}

@@ -1,0 +1,58 @@
+"""Servers on loopback: the command as a user starts it, and the app in a thread around a scripted model."""
+
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import openai
+import uvicorn
+
+from treespec.server import create_app, listen, url_of
+from treespec.server.guard import Access
+
+
+def client_of(url, key="unused"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
+
+
+@contextmanager
+def serve_command(*arguments):
+    """Gives the URL and the process, which must stop quietly at Ctrl-C."""
+    command = [sys.executable, "-m", "treespec", "serve", "--port", "0", *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            line = next(line for line in process.stderr if line.startswith("Serving"))
+            yield re.search(r"http://127\.0\.0\.1:\d+", line)[0], process
+            if sys.platform != "win32":
+                process.send_signal(signal.SIGINT)
+                ending = process.wait(30), process.stderr.read().strip()
+                assert ending == (130, ""), ending
+        finally:
+            process.kill()
+
+
+def serving(model, key=None, hosts=(), origins=(), max_queue=32, max_body=100_000, **defaults):
+    return serving_app(create_app(model, defaults, Access.of("127.0.0.1", key, hosts, origins), max_queue, max_body))
+
+
+@contextmanager
+def serving_app(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+    with listen("127.0.0.1", 0) as listener:
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            yield url_of(listener)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -1,0 +1,184 @@
+"""Who may call, how much may wait, and what becomes of a request whose client leaves."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+
+import openai
+import pytest
+import uvicorn
+
+from byte_text import EOS
+from commands import assert_one_error, run_treespec
+from scripted import peak, reciting_model, scripted_model
+from servers import client_of, serving, serving_app, wait_until
+from treespec.server import create_app, listen, run_app, url_of
+from treespec.server.guard import Access
+
+BODY = json.dumps({"messages": [{"role": "user", "content": "Hi"}]})
+CHAT = "/v1/chat/completions"
+
+
+def sent(url, path=CHAT, body=BODY, method="POST", **headers):
+    connection = HTTPConnection(url.removeprefix("http://"), timeout=30)
+    connection.request(method, path, body, {name.replace("_", "-"): value for name, value in headers.items()})
+    return connection
+
+
+def answered(*arguments, **settings):
+    with closing(sent(*arguments, **settings)) as connection:
+        response = connection.getresponse()
+        text = response.read()
+        return response.status, json.loads(text) if text.startswith(b"{") else text, response.headers
+
+
+def requests_at(url):
+    return answered(url, "/health", None, "GET")[1]["requests"]
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serving(reciting_model(lambda prompt: "ok"), hosts=["Box.Test"], origins=["http://localhost:3000/"]) as url:
+        yield url
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:1"}, 200),
+        ({"Host": "box.test"}, 200),
+        ({"Host": "other.test"}, 403),
+        ({"Host": "localhost.other.test"}, 403),
+        ({"Host": "other.test@localhost"}, 403),
+        ({"Host": ""}, 403),
+        ({"Origin": "http://localhost:3000"}, 200),
+        ({"Origin": "http://localhost:3001"}, 403),
+        ({"Origin": "https://other.test"}, 403),
+        ({"Origin": "null"}, 403),
+    ],
+)
+def test_foreign_hosts_and_origins_are_refused(url, headers, status):
+    code, body, received = answered(url, **headers)
+    assert (code, "error" in body) == (status, status == 403)
+    assert received["Access-Control-Allow-Origin"] == (headers.get("Origin") if status == 200 else None)
+
+
+def test_a_key_guards_all_but_health_and_a_browsers_preflight():
+    with serving(reciting_model(lambda prompt: "ok"), key="secret", origins=["http://app.test"]) as url:
+        with pytest.raises(openai.AuthenticationError), client_of(url, "secre") as client:
+            client.models.list()
+        assert [answered(url, **headers)[0] for headers in ({}, {"Authorization": "Bearer secret"})] == [401, 200]
+        assert requests_at(url) == 0
+        preflight = {"Origin": "http://app.test", "Access_Control_Request_Method": "POST"}
+        assert answered(url, body=None, method="OPTIONS", **preflight)[0] == 200
+
+
+def test_the_command_refuses_before_it_loads_anything(tmp_path):
+    assert_one_error(run_treespec("serve", tmp_path / "absent", "--host", "0.0.0.0"), "--api-key")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_one_error(
+            run_treespec("serve", tmp_path / "absent", "--port", taken.getsockname()[1]), "in use", "--port"
+        )
+
+
+@pytest.mark.parametrize(
+    ("request_", "status"),
+    [
+        ({"body": "{"}, 400),
+        ({"body": "[]"}, 400),
+        ({"body": b"\xff\x00\xfe"}, 400),
+        ({"body": "[" * 50_000}, 400),
+        ({"body": BODY.replace("Hi", r"\ud800")}, 400),
+        ({"body": BODY[:-1] + ', "temperature": NaN}'}, 400),
+        ({"body": " " * 100_001}, 413),
+        ({"body": [b" " * 60_000] * 2}, 413),  # in chunks, with no length given
+        ({"body": None, "Content_Length": str(10**12)}, 413),
+        ({"path": "/v1/embeddings"}, 404),
+        ({"method": "GET"}, 405),
+    ],
+)
+def test_what_is_no_request_gets_an_error_in_openais_shape(url, request_, status):
+    code, body, _ = answered(url, **request_)
+    assert (code, set(body["error"])) == (status, {"message", "type", "param", "code"})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_from_a_windows_file_is_read(url, encoding):
+    assert answered(url, body=BODY.encode(encoding))[1]["choices"][0]["message"]["content"] == "ok"
+
+
+def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place():
+    may_run = threading.Event()
+    model = scripted_model(lambda text: may_run.wait(30) and peak(EOS))
+    with serving(model, max_queue=1) as url, ThreadPoolExecutor() as pool:
+        first = pool.submit(answered, url)
+        wait_until(lambda: requests_at(url) == 1)
+        with closing(sent(url)):
+            wait_until(lambda: requests_at(url) == 2)
+            status, body, headers = answered(url)
+            assert (status, body["error"]["code"], headers["Retry-After"]) == (429, "queue_full", "1")
+        wait_until(lambda: requests_at(url) == 1)
+        may_run.set()
+        assert [first.result()[0], answered(url)[0]] == [200, 200]
+
+
+@pytest.mark.parametrize("asked", [{}, {"stream": True}, {"messages": [{"role": "user", "content": "Hi" * 9999}]}])
+def test_a_place_is_free_before_its_client_has_the_end_of_the_answer(asked):
+    app = create_app(reciting_model(lambda prompt: "ok"), {}, Access.of("127.0.0.1", None, [], []), 0, 99999)
+    at_the_end = []
+
+    async def watched(scope, receive, send):
+        async def watch(message):
+            if message["type"] == "http.response.body" and (b"[DONE]" in message["body"] or "more_body" not in message):
+                at_the_end.append(app.state.queue.length)
+            await send(message)
+
+        await app(scope, receive, watch)
+
+    with serving_app(watched) as url:
+        statuses = {answered(url, body=json.dumps(json.loads(BODY) | asked))[0] for _ in range(5)}
+    assert (statuses, at_the_end) == ({400 if "messages" in asked else 200}, [0] * 5)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_dropped_connection_cancels_its_work(stream):
+    model = scripted_model(lambda text: peak(64), context=10**6)  # which would take hours to fill
+    with serving(model, tree="off") as url:
+        with closing(sent(url, body=json.dumps(json.loads(BODY) | {"stream": stream}))):
+            wait_until(lambda: len(model._session.loaded.backend.committed) > 40)
+        wait_until(lambda: requests_at(url) == 0)
+        reply = answered(url, body=json.dumps(json.loads(BODY) | {"max_tokens": 3}))[1]
+        assert reply["choices"][0]["message"]["content"] == "aaa"
+
+
+def test_a_failure_in_the_middle_of_a_stream_is_an_error_and_the_server_goes_on(caplog):
+    with (
+        serving(scripted_model(lambda text: peak(64 // (len(text) < 30))), tree="off") as url,
+        client_of(url) as client,
+    ):
+        with pytest.raises(openai.APIError, match="server failed"):
+            list(client.completions.create(model="", prompt="Hi", max_tokens=99, stream=True))
+        assert "ZeroDivisionError" in caplog.text
+        assert client.completions.create(model="", prompt="Hi", max_tokens=2).choices[0].text == "aa"
+
+
+def test_a_server_that_stops_says_so_to_those_who_wait(monkeypatch):
+    servers, started = [], uvicorn.Server.run
+    monkeypatch.setattr(
+        uvicorn.Server, "run", lambda server, sockets: servers.append(server) or started(server, sockets)
+    )
+    model = scripted_model(lambda text: peak(64), context=10**6)
+    app = create_app(model, {"tree": "off"}, Access.of("127.0.0.1", None, [], []), 9, 999)
+    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor() as pool:
+        pool.submit(run_app, app, listener)
+        answer = pool.submit(answered, url := url_of(listener))
+        try:
+            wait_until(lambda: requests_at(url) == 1)
+        finally:
+            servers[0].should_exit = True
+        status, body, _ = answer.result()
+    assert (status, body["error"]["code"]) == (503, "stopping")
