@@ -17,16 +17,30 @@ ROOT = Path(__file__).parents[1]
 BUILD = runpy.run_path(str(ROOT / "hatch_build.py"))
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"]
-OTHER_TARGETS = ["aarch64-windows-gnu", "aarch64-macos"]
+SLOW_TO_LINK = ["x86_64-windows-gnu", "aarch64-windows-gnu", "aarch64-macos"]  # Zig builds their C libraries first
 large = partial(pytest.param, marks=pytest.mark.large)
 
 
+def cross_built(target, source, flags, output):
+    subprocess.run([*ZIG, "-target", target, *flags, "-Wall", "-Werror", ROOT / source, "-o", output], check=True)
+    return output.read_bytes()
+
+
+def entry_point(source):
+    return b"observe_prompt" if "auto" in source else b"RegisterCustomOps"
+
+
 @pytest.mark.parametrize("source", BUILD["SOURCES"])
-@pytest.mark.parametrize("target", ["x86_64-windows-gnu", "aarch64-linux-gnu", *map(large, OTHER_TARGETS)])
+def test_they_compile_for_windows_without_warnings(source, tmp_path):
+    flags = ["-c", *(flag for flag in BUILD["FLAGS"] if flag not in ("-nostdlib++", "-shared", "-s"))]
+    built = cross_built("x86_64-windows-gnu", source, flags, tmp_path / "built.obj")
+    assert b"-export:" + entry_point(source) in built  # the directive that puts it in a DLL's table
+
+
+@pytest.mark.parametrize("source", BUILD["SOURCES"])
+@pytest.mark.parametrize("target", ["aarch64-linux-gnu", *map(large, SLOW_TO_LINK)])
 def test_they_compile_and_link_for_other_systems_without_warnings(target, source, tmp_path):
-    command = [*ZIG, "-target", target, *BUILD["FLAGS"], "-Wall", "-Werror"]
-    subprocess.run([*command, ROOT / source, "-o", tmp_path / "built.dll"], check=True)
-    assert (b"observe_prompt" if "auto" in source else b"RegisterCustomOps") in (tmp_path / "built.dll").read_bytes()
+    assert entry_point(source) in cross_built(target, source, BUILD["FLAGS"], tmp_path / "built.dll")
 
 
 def compared(tmp_path, compiler, *flags, runner=()):
