@@ -16,7 +16,6 @@ from treespec.vocabulary import require_same_kind, require_same_tokens
 from treespec_export.architecture import is_block_drafter, read_architecture, read_config
 from treespec_export.block_drafters import plan_drafter, read_block_layout, require_fit
 from treespec_export.checkpoint import Checkpoint
-from treespec_export.hub import download_checkpoint
 from treespec_export.parts import Architectures
 from treespec_export.plan import PlannedTensor, plan_tensors
 from treespec_export.text import read_diffusion, read_sampling_defaults, read_text_settings, read_tokenizer
@@ -74,10 +73,14 @@ def read_source(
 
 def _locate(model: str | Path, progress: Progress, check: Callable[[Path], object]) -> tuple[Path, str]:
     """Its folder and its name. `check` sees the config before any weights are downloaded."""
-    local = local_folder(model)
-    folder = local or download_checkpoint(str(model), progress, check)
+    if folder := local_folder(model):
+        name = folder.resolve().name
+    else:
+        from treespec_export.hub import download_checkpoint  # a quarter of the exporter's time to start
+
+        folder, name = download_checkpoint(str(model), progress, check), str(model)
     check(folder)
-    return folder, local.resolve().name if local else str(model)
+    return folder, name
 
 
 def _check_drafter(folder: Path) -> object:
