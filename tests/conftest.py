@@ -1,5 +1,6 @@
 """Imports wait until they are needed, so that test_kernels.py runs with only pytest, NumPy, cuda-bindings and NVRTC."""
 
+import gc
 import json
 import os
 import shutil
@@ -116,6 +117,7 @@ def _why_no_gpu():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("real_model"))  # the longest first
+    gc.freeze()  # or every garbage collection would walk through torch and transformers
 
 
 def pytest_runtest_setup(item):

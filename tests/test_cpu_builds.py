@@ -75,8 +75,9 @@ def test_the_operators_pass_their_tests_under_sanitizers(tmp_path):
     names = [f"libclang_rt.asan-{platform.machine()}.so", "libstdc++.so"]  # ONNX Runtime throws, which ASan must see
     preloaded = [subprocess.check_output(["clang", f"-print-file-name={name}"], text=True).strip() for name in names]
     program = f"import pytest, treespec_cpu as cpu; cpu.library_path = lambda _: {str(library)!r}; exit(pytest.main())"
+    files = [ROOT / "tests" / name for name in ("test_cpu_operators.py", "test_experts.py")]
     subprocess.run(
-        [sys.executable, "-c", program, ROOT / "tests" / "test_cpu_operators.py", "-k", "not doctor"],
+        [sys.executable, "-c", program, *files, "-k", "(cpu_operators and not doctor) or native_node"],
         env=os.environ | {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"},
         check=True,
     )
