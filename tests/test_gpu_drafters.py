@@ -91,7 +91,10 @@ def test_the_check_covers_the_drafter_and_its_search(drafted_story, simulate, fa
     simulate(faults={"tensorrt": fault})
     with opened("tensorrt", bundle) as gpu:
         errors = Reference.load(bundle.folder / "reference.npz").error_of(gpu), lattice_error(gpu, bundle)
-    assert [error > tolerance_for(bundle) for error in errors] == [fault == "wrong block", fault == "wrong search"]
+    assert [error > tolerance_for("tensorrt", bundle) for error in errors] == [
+        fault == "wrong block",
+        fault == "wrong search",
+    ]
 
 
 def test_a_drafter_that_overflows_costs_no_more_than_its_guesses(drafted_story, simulate, stories):

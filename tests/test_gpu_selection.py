@@ -91,7 +91,7 @@ def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, em
 def test_rounding_is_well_within_the_tolerance_and_a_fault_is_well_outside(simulate, gpu_story_bundle, backend, fault):
     simulate(faults={backend: fault})
     errors = check(Target.prepare(backend, gpu_story_bundle, 512, find_card(), no_progress), no_progress)
-    tolerance = tolerance_for(gpu_story_bundle)
+    tolerance = tolerance_for(backend, gpu_story_bundle)
     assert errors.replayed > 3 * tolerance if fault else 0 < errors.replayed < tolerance / 3
     assert (errors.launched < tolerance / 3) == (fault in (None, "empty graph"))
 
@@ -199,7 +199,7 @@ def test_a_model_that_will_not_fit_is_told_beforehand_which_context_would(simula
     with pytest.raises(TreespecError, match=f"--context {fitting} would fit"):
         load(tmp_path / "bundle", backend="tensorrt-rtx")
     manifest = Bundle.open(tmp_path / "bundle").manifest
-    sizes = ("tensorrt-rtx", manifest.shape, "int4", "fp16")
+    sizes = ("tensorrt-rtx", manifest, "fp16")
     assert [bool(video_shortage(*sizes, context, find_card())) for context in (fitting, fitting + 1)] == [False, True]
     assert "No context fits" in video_shortage(*sizes, 2, Card("small", 86, 10**8, 10**8, "", 13000))
 

@@ -100,7 +100,7 @@ def test_tensorrt_rtx_builds_the_model_and_its_graph_is_right(checkpoint, for_gp
     assert weights < engine < 1.5 * weights  # they stay quantised
     ids = transformers.AutoTokenizer.from_pretrained(checkpoint).encode(" ".join(PROMPTS * 2))
     expected = reference_logits(model_with_stored_weights(checkpoint, for_gpu), ids)
-    assert np.abs(logits_on_cpu(for_gpu, "tensorrt-rtx", ids) - expected).max() < tolerance_for(for_gpu)
+    assert np.abs(logits_on_cpu(for_gpu, "tensorrt-rtx", ids) - expected).max() < tolerance_for("tensorrt-rtx", for_gpu)
 
 
 @pytest.mark.large
@@ -113,7 +113,7 @@ def test_the_tolerance_parts_rounding_from_faults(for_gpu, simulate, backend, fa
         shutil.copytree(for_gpu.folder, tmp_path / "bundle", ignore=shutil.ignore_patterns("*.engine*"))
     )
     with closing(Target.prepare(backend, bundle, 256, find_card(), no_progress).open()) as gpu:
-        error, tolerance = Reference.load(bundle.folder / "reference.npz").error_of(gpu), tolerance_for(bundle)
+        error, tolerance = Reference.load(bundle.folder / "reference.npz").error_of(gpu), tolerance_for(backend, bundle)
     print(f"\n{backend}, {fault}: error {error:.3g}, tolerance {tolerance:.3g}")
     assert error > 2 * tolerance if fault else error < tolerance / 2
 

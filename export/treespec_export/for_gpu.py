@@ -1,6 +1,6 @@
 """A bundle's GPU side: graphs, reference logits and engines.
 
-The three graphs are small, so a bundle that gets one gets all, and `--backend auto` can step down among them.
+The graphs are small, so a bundle that gets one gets all, and `--backend auto` can step down among them.
 """
 
 import logging
@@ -9,12 +9,14 @@ from functools import partial
 from itertools import product
 
 from treespec.backends.buffers import slots_for
-from treespec.bundle import DRAFTER, REFERENCE, Bundle, FloatType, GpuGraphs, Manifest, graph_file
+from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.spec import TURING, Engine
+from treespec.bundle import DRAFTER, REFERENCE, TARGET, Bundle, GpuGraphs, Manifest
 from treespec.errors import TreespecError
 from treespec.gpu.card import Card
 from treespec.gpu.engines import EngineKey, build_engine, bundled_engine
 from treespec.gpu.memory import require_memory_to_build, video_shortage
-from treespec.gpu.survey import TURING, Survey, missing_package, refusal, refusal_of_experts, survey_machine
+from treespec.gpu.survey import Survey, missing_package, model_refusal, refusal, survey_machine
 from treespec.gpu.target import obstacle_to
 from treespec.options import GPU_BACKENDS
 from treespec.progress import Progress
@@ -37,19 +39,20 @@ class GpuExport:
         implied = self._survey.usable if "auto" in backends else []
         self._wanted = [backend for backend in GPU_BACKENDS if backend in (*self._named, *implied)]
         self._engines = engines
-        if "tensorrt-rtx" in self._named and (missing := missing_package("tensorrt-rtx")):
-            raise TreespecError(f"--backend tensorrt-rtx builds an engine, and {missing}")
+        for backend in self._named:
+            if SPECS[backend].engine is Engine.PORTABLE and (missing := missing_package(backend)):
+                raise TreespecError(f"--backend {backend} builds an engine, and {missing}")
 
     def foresee(self, architectures: Architectures, manifest: Manifest) -> None:
         """Before anything is written."""
         self._require_named(refusals := _refusals(architectures, manifest, overflowing=()))
-        if "tensorrt-rtx" in self._named or ("tensorrt" in self._named and "tensorrt" in self._survey.usable):
-            require_memory_to_build(manifest.shape, manifest.precision)
+        for named in self._named:
+            if SPECS[named].engine is Engine.PORTABLE or named in self._survey.usable:
+                require_memory_to_build(named, manifest, TARGET)
         backend = next((each for each in self._wanted if each not in refusals), None)
         if backend and self._engines and (card := self._survey.card):
-            cache_type = _cache_type(backend, manifest, overflowing=())
-            sizes = (backend, manifest.shape, manifest.precision, cache_type, manifest.default_context)
-            if shortage := video_shortage(*sizes, card, manifest.block_drafter):
+            cache_type = SPECS[backend].cache_type(manifest, attention_overflows=False)
+            if shortage := video_shortage(backend, manifest, cache_type, manifest.default_context, card):
                 logger.warning("%s", shortage)
 
     def write_graphs(self, architectures: Architectures, bundle: Bundle, progress: Progress) -> GpuGraphs | None:
@@ -68,14 +71,16 @@ class GpuExport:
             if len(tensor.shape) == 2 and (manifest.precision == "fp32" or name in numerics.overflowing)
         ]
         backends = [backend for backend in GPU_BACKENDS if backend not in refusals]
-        caches = {backend: _cache_type(backend, manifest, numerics.overflowing) for backend in backends}
+        caches = {
+            backend: SPECS[backend].cache_type(manifest, ATTENTION in numerics.overflowing) for backend in backends
+        }
         for (backend, cache_type), part in product(caches.items(), architectures):
-            slots = None if backend == "cuda" else slots_for(manifest.default_context)
+            slots = slots_for(manifest.default_context) if SPECS[backend].builds_engine else None
             rows = manifest.block_drafter.rows if manifest.block_drafter and part == DRAFTER else None
             graph = Graph(manifest.tensors, slots, rows)
             lower = partial(LOWERINGS[backend], graph, cache_type=cache_type, fp32_matrices=fp32_matrices)
             build_part(graph, part, architectures, manifest, lower)
-            (bundle.folder / graph_file(backend, part)).write_bytes(graph.serialize())
+            (bundle.folder / SPECS[backend].program_file(part)).write_bytes(graph.serialize())
         return GpuGraphs(caches, refusals, fp32_matrices, numerics.rounding)
 
     def _require_named(self, refusals: dict[str, str]) -> None:
@@ -96,11 +101,11 @@ class GpuExport:
 
     def _cards_to_build_for(self, backend: str, bundle: Bundle) -> list[Card | list[int]]:
         manifest, card, context = bundle.manifest, self._survey.card, bundle.manifest.default_context
-        if backend == "cuda":
+        if not SPECS[backend].builds_engine:
             return []
-        if refused := refusal_of_experts(backend, manifest):
+        if refused := model_refusal(backend, manifest):
             raise TreespecError(refused)
-        if backend == "tensorrt-rtx" and backend in self._named:
+        if SPECS[backend].engine is Engine.PORTABLE and backend in self._named:
             own = {card.capability} if card and backend in self._survey.usable else set()
             groups = [sorted({*_PORTABLE_CAPABILITIES, *own} - {TURING}), [TURING]]
             return [each for each in groups if not refusal(backend, manifest, each[0])]
@@ -111,16 +116,19 @@ class GpuExport:
         return [card]
 
 
-def _cache_type(backend: str, manifest: Manifest, overflowing: Collection[str]) -> FloatType:
-    return "fp32" if backend != "tensorrt" and (manifest.precision == "fp32" or ATTENTION in overflowing) else "fp16"
-
-
 def _refusals(architectures: Architectures, manifest: Manifest, overflowing: Collection[str]) -> dict[str, str]:
-    if manifest.shape.experts:
-        refusals = {each: refused for each in GPU_BACKENDS if (refused := refusal_of_experts(each, manifest))}
-        if any(".experts." in name and manifest.tensors[name].block for name in overflowing):
-            refusals["cuda"] = "This model's experts overflow fp16, which quantised ones run in. Export it in fp16."
-        return refusals
+    """For each backend that can have no graph of this model, the cause and the remedy."""
+    refusals = {}
+    for backend in GPU_BACKENDS:
+        refused = model_refusal(backend, manifest)
+        if not refused and backend in _GRAPH_REFUSALS:
+            refused = _GRAPH_REFUSALS[backend](architectures, manifest, overflowing)
+        if refused:
+            refusals[backend] = refused
+    return refusals
+
+
+def _refuse_for_plugin(architectures: Architectures, manifest: Manifest, overflowing: Collection[str]) -> str | None:
     remedy = "Use the tensorrt-rtx or cuda backend."
     for part, architecture in architectures.items():
         try:
@@ -128,7 +136,17 @@ def _refusals(architectures: Architectures, manifest: Manifest, overflowing: Col
                 attention_settings(architecture, layer)
         except ValueError as error:
             subject = "drafter" if part == DRAFTER else "model"
-            return {"tensorrt": f"The TreeAttention plugin cannot serve this {subject}: {error}. {remedy}"}
+            return f"The TreeAttention plugin cannot serve this {subject}: {error}. {remedy}"
     if ATTENTION in overflowing:
-        return {"tensorrt": f"This model's attention overflows fp16, the plugin's type, and needs fp32. {remedy}"}
-    return {}
+        return f"This model's attention overflows fp16, the plugin's type, and needs fp32. {remedy}"
+    return None
+
+
+def _refuse_for_experts(architectures: Architectures, manifest: Manifest, overflowing: Collection[str]) -> str | None:
+    if any(".experts." in name and manifest.tensors[name].block for name in overflowing):
+        return "This model's experts overflow fp16, which quantised ones run in. Export it in fp16."
+    return None
+
+
+# The limits that only the exporter can see. `overflowing` names the places where the model overflows fp16.
+_GRAPH_REFUSALS = {"tensorrt": _refuse_for_plugin, "cuda": _refuse_for_experts}

@@ -17,11 +17,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.spec import TURING
 from treespec.bundle import DRAFT_MODEL, DRAFTER, MANIFEST, TARGET, read_raw_manifest
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.gpu.engines import bundled_engine, record_of
-from treespec.gpu.survey import TURING
-from treespec.options import GPU_BACKENDS
 
 _SWAP_ATTEMPTS = 10
 
@@ -82,7 +82,8 @@ def _files_to_carry_over(destination: Path) -> list[Path]:
         raise TreespecError(
             f"{destination} exists and is not a treespec bundle, so it was left as it is. Choose another folder."
         ) from None
-    engines = [bundled_engine(destination, *each) for each in product(GPU_BACKENDS, ([], [TURING]), (TARGET, DRAFTER))]
+    backends = [backend for backend, spec in SPECS.items() if spec.builds_engine]
+    engines = [bundled_engine(destination, *each) for each in product(backends, ([], [TURING]), (TARGET, DRAFTER))]
     own_files |= {path.name for path in (*engines, *map(record_of, engines))}
     return [path for path in destination.iterdir() if path.name not in own_files]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from treespec import __version__
 from treespec.backends.cpu_native import STOCK, choose_kernels
+from treespec.backends.nvidia.registry import SPECS
 from treespec.bundle import Bundle
 from treespec.children import run_child
 from treespec.device import cpu_name, default_threads
@@ -13,7 +14,7 @@ from treespec.drafters.native import load_library
 from treespec.errors import TreespecError
 from treespec.gpu.card import Card
 from treespec.gpu.check import check, tolerance_for
-from treespec.gpu.survey import PACKAGES, Survey, version_of
+from treespec.gpu.survey import Survey, version_of
 from treespec.gpu.target import Target, obstacle_to
 from treespec.home import home
 from treespec.latency import find_profile, needs_measuring, profiles_for
@@ -46,7 +47,7 @@ def describe_machine(survey: Survey) -> Iterator[Finding]:
     else:
         yield Finding("GPU", "none found")
         yield Finding("Driver", "none in use")
-    for package in sorted({"onnxruntime", "nvidia-ml-py"}.union(*PACKAGES.values())):
+    for package in sorted({"onnxruntime", "nvidia-ml-py"}.union(*(spec.packages for spec in SPECS.values()))):
         if (version := version_of(package)) or package != "onnxruntime":
             yield Finding(f"Library {package}", version or "not installed")
     for backend in (*GPU_BACKENDS, "cpu"):
@@ -104,7 +105,7 @@ def check_backend(backend: str, bundle: Bundle, capacity: int, card: Card, progr
         errors = check(Target.prepare(backend, bundle, capacity, card, progress), progress)
     except TreespecError as error:
         return Finding(subject, f"FAILED. {error}", failed=True)
-    tolerance = tolerance_for(bundle)
+    tolerance = tolerance_for(backend, bundle)
     return _verdict(subject, errors.are_within(tolerance), f"error {errors}, tolerance {tolerance:.2g}")
 
 

@@ -15,6 +15,7 @@ from typing import Literal
 import numpy as np
 
 from treespec.arrays import Floats, Ints
+from treespec.backends.nvidia.registry import SPECS
 from treespec.bundle import Shape
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.files import read_json_object, write_atomically
@@ -86,7 +87,8 @@ class Profile:
     def estimated_for(self, setup: Setup, capacity: int) -> "Profile":
         """The same card's estimate for another model or backend."""
         assert self.roofline
-        slots_read = [capacity if setup.backend == "tensorrt-rtx" else context for context in self.contexts]
+        reads_whole_cache = setup.backend in SPECS and SPECS[setup.backend].reads_whole_cache
+        slots_read = [capacity if reads_whole_cache else context for context in self.contexts]
         table = [
             [self.roofline.milliseconds(setup.shape, setup.precision, rows, slots) for rows in self.rows]
             for slots in slots_read

@@ -9,6 +9,7 @@ from treespec.backends import Backend
 from treespec.backends.buffers import slots_for
 from treespec.backends.cpu import CpuBackend
 from treespec.backends.cpu_native import choose_kernels, kernels_for
+from treespec.backends.nvidia.registry import SPECS
 from treespec.bundle import Bundle, Manifest
 from treespec.device import cpu_name
 from treespec.errors import TreespecError
@@ -98,6 +99,6 @@ def cpu_setup(manifest: Manifest, threads: int) -> Setup:
 
 
 def gpu_setup(backend: str, manifest: Manifest, capacity: int, card: Card) -> Setup:
-    # TensorRT-RTX reads every slot, used or not, so its cost depends on their number.
-    operators = library_of(backend) + (f", {slots_for(capacity)} slots" if backend == "tensorrt-rtx" else "")
+    # The cost of a backend that reads every slot, used or not, depends on their number.
+    operators = library_of(backend) + (f", {slots_for(capacity)} slots" if SPECS[backend].reads_whole_cache else "")
     return Setup(card.name, 0, backend, operators, manifest.precision, manifest.shape)

@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError
 
 from PyInstaller.utils.hooks import collect_data_files, copy_metadata
 
-from treespec.gpu.survey import PACKAGES
+from treespec.backends.nvidia.registry import SPECS
 
 hiddenimports = ["treespec.model", "treespec.children", "treespec.gpu.worker", "treespec_profiles"]
 excludedimports = ["treespec_export"]
@@ -19,8 +19,6 @@ datas = [
 datas += copy_metadata("llguidance")  # which reads its own version
 
 # GPU libraries are known by their metadata. An app that wants them adds them with --collect-all.
-for name in {
-    f"{package}{suffix}" for packages in PACKAGES.values() for package in packages for suffix in ("", "-cu13")
-}:
+for name in {f"{package}{suffix}" for spec in SPECS.values() for package in spec.packages for suffix in ("", "-cu13")}:
     with suppress(PackageNotFoundError):
         datas += copy_metadata(name)

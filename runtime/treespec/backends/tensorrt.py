@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from treespec.backends.buffers import TREE_BUCKETS, Tensor
+from treespec.bundle import sampled_hash
 from treespec.errors import TreespecError
 from treespec.files import write_atomically
+from treespec.home import home
 from treespec_trt import CudaError, plugin
 from treespec_trt.driver import Device
 from treespec_trt.layout import REACH
@@ -75,10 +77,11 @@ class EngineExecutor:
     The contexts take turns, so they share one scratch buffer.
     """
 
-    def __init__(self, backend: str, engine: Path, compiled_kernels: Path, device: Device) -> None:
-        """TensorRT-RTX compiles for the card as it starts, and keeps the result at `compiled_kernels`."""
+    def __init__(self, backend: str, engine: Path, device: Device) -> None:
         self._library = library = load_library(backend)
-        self._device, self._compiled_kernels = device, compiled_kernels
+        self._device = device
+        # TensorRT-RTX compiles for the card as it starts, and keeps the result here.
+        self._compiled_kernels = home() / "kernels" / f"{sampled_hash(engine)[:24]}.rtx"
         self._contexts: dict[int, Any] = {}
         self._runtime = library.require(library.trt.Runtime(library.logger), "start")
         with library.plugins_on(device):

@@ -33,7 +33,7 @@ def doctor(model: str | None, context: int | None, self_test: bool) -> int:
     if model is None:
         _show(diagnosis.describe_profiles(survey))
     if self_test and survey.card is None:
-        raise TreespecError(f"The self-test needs a GPU. {survey.obstacles['tensorrt-rtx']}")
+        raise TreespecError(f"The self-test needs a GPU. {survey.machine_problem}")
     failed = self_test and _show(diagnosis.check_kernels(progress))
     if model is not None or (self_test and survey.usable):
         bundle = open_bundle(_TEST_MODEL if model is None else model, progress, for_gpu=bool(survey.usable))

@@ -13,13 +13,14 @@ from pathlib import Path
 
 from treespec import __version__
 from treespec.backends.buffers import slots_for
-from treespec.bundle import REFERENCE, WEIGHTS, Bundle, graph_file, sampled_hash
+from treespec.backends.nvidia.registry import SPECS
+from treespec.bundle import REFERENCE, WEIGHTS, Bundle, sampled_hash
 from treespec.children import run_child
 from treespec.errors import TreespecError
 from treespec.files import read_json_object, write_atomically
 from treespec.gpu.card import Card
 from treespec.gpu.reference import CAPACITY, Reference, lattice_error
-from treespec.gpu.survey import PACKAGES, version_of
+from treespec.gpu.survey import version_of
 from treespec.gpu.target import Target, obstacle_to
 from treespec.home import digest, home
 from treespec.progress import Progress
@@ -29,8 +30,6 @@ from treespec_trt.compiler import source_digest
 TOLERANCE_VARIABLE = "TREESPEC_GPU_TOLERANCE"
 
 _FORMAT = {"format": "treespec-check", "format_version": 1}
-_MARGIN = 10  # a GPU rounds in more places than the export's measurement does; docs/gpu.md has the figures
-_LEAST_TOLERANCE = 0.01
 _PASSING_CAUSES = re.compile(r"memory|\bRAM\b|Cannot (use|write)", re.IGNORECASE)  # of failures worth another try
 _STAGE = "Checking the GPU's logits"
 
@@ -58,14 +57,13 @@ def chosen_tolerance() -> float | None:
     raise TreespecError(f"{TOLERANCE_VARIABLE} must be a number of logits, such as 0.5, or inf. It is {text!r}.")
 
 
-def tolerance_for(bundle: Bundle) -> float:
-    assert bundle.manifest.gpu
+def tolerance_for(backend: str, bundle: Bundle) -> float:
     chosen = chosen_tolerance()
-    return max(_MARGIN * bundle.manifest.gpu.rounding, _LEAST_TOLERANCE) if chosen is None else chosen
+    return SPECS[backend].tolerance(bundle.manifest) if chosen is None else chosen
 
 
 def _require_checked(target: Target, card: Card, progress: Progress) -> None:
-    tolerance = tolerance_for(target.bundle)
+    tolerance = tolerance_for(target.backend, target.bundle)
     programs = map(sampled_hash, target.programs.values())
     record = _record(_circumstances(target.backend, target.bundle, target.capacity, card), *programs)
     with suppress(TreespecError, ValueError):
@@ -85,7 +83,7 @@ def checked_target(backend: str, bundle: Bundle, capacity: int, card: Card, retr
     """Build and check it, if that is not done. Unless `retry`, what has failed before fails again at once."""
     if obstacle := obstacle_to(backend, bundle, capacity, card):
         raise TreespecError(obstacle)
-    record = _record(_circumstances(backend, bundle, capacity, card), tolerance_for(bundle))
+    record = _record(_circumstances(backend, bundle, capacity, card), tolerance_for(backend, bundle))
     if not retry and record.is_file():
         raise TreespecError(f"{read_json_object(record, 'Delete it.').get('failure')} --backend {backend} tries again.")
     try:
@@ -102,9 +100,9 @@ def checked_target(backend: str, bundle: Bundle, capacity: int, card: Card, retr
 
 
 def _circumstances(backend: str, bundle: Bundle, capacity: int, card: Card) -> list[object]:
-    graphs = [graph_file(backend, part) for part in bundle.manifest.parts]
+    graphs = [SPECS[backend].program_file(part) for part in bundle.manifest.parts]
     files = [bundle.manifest.files[name].sha256 for name in (*graphs, WEIGHTS, REFERENCE)]
-    software = [_FORMAT, __version__, source_digest(), *map(version_of, PACKAGES[backend])]
+    software = [_FORMAT, __version__, source_digest(), *map(version_of, SPECS[backend].packages)]
     return [backend, slots_for(capacity), *files, *software, card.name, card.driver, card.cuda]
 
 

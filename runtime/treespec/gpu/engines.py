@@ -11,14 +11,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from treespec.backends.buffers import slots_for
+from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.spec import TURING, Engine
 from treespec.backends.tensorrt import PROFILES
-from treespec.bundle import TARGET, WEIGHTS, Bundle, StoredFile, describe_file, graph_file, sampled_hash
+from treespec.bundle import TARGET, WEIGHTS, Bundle, StoredFile, describe_file, sampled_hash
 from treespec.children import run_child
 from treespec.errors import TreespecError
 from treespec.files import read_json_object, write_atomically
 from treespec.gpu.card import Card
 from treespec.gpu.memory import require_memory_to_build
-from treespec.gpu.survey import TURING, library_of
+from treespec.gpu.survey import library_of
 from treespec.home import digest, exclusively, home
 from treespec.progress import Progress
 from treespec.records import parse_record
@@ -57,13 +59,13 @@ class EngineKey:
         cls, backend: str, bundle: Bundle, capacity: int, card: Card | Sequence[int], part: str = TARGET
     ) -> "EngineKey":
         """TensorRT-RTX needs no card, and takes a list of capabilities instead."""
-        files, portable = bundle.manifest.files, backend == "tensorrt-rtx"
+        files, portable = bundle.manifest.files, SPECS[backend].engine is Engine.PORTABLE
         return cls(
             backend,
             library_of(backend),
             f"{card.name}, {platform.system()}" if isinstance(card, Card) and not portable else "",
             [card.capability] if isinstance(card, Card) else list(card),
-            files[graph_file(backend, part)].sha256,
+            files[SPECS[backend].program_file(part)].sha256,
             files[WEIGHTS].sha256,
             slots_for(capacity),
             [list(profile) for profile in PROFILES],
@@ -126,10 +128,11 @@ def problem_with(engine: Path, wanted: EngineKey) -> str | None:
 def build_engine(key: EngineKey, bundle: Bundle, engine: Path, progress: Progress) -> None:
     manifest = bundle.manifest
     assert manifest.gpu
-    require_memory_to_build(shape := manifest.parts[key.part], manifest.precision)
+    require_memory_to_build(key.backend, manifest, key.part)
+    shape = manifest.parts[key.part]
     request = {
         "backend": key.backend,
-        "graph": str(bundle.folder.absolute() / graph_file(key.backend, key.part)),
+        "graph": str(bundle.folder.absolute() / SPECS[key.backend].program_file(key.part)),
         "engine": str(engine.absolute()),
         "slots": key.slots,
         "capabilities": key.capabilities,

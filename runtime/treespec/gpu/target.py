@@ -3,17 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from treespec.backends.cuda import CudaExecutor
-from treespec.backends.gpu import Executor, GpuBackend
-from treespec.backends.tensorrt import EngineExecutor
-from treespec.bundle import Bundle, Manifest, graph_file, sampled_hash
+from treespec.backends.gpu import GpuBackend
+from treespec.backends.nvidia.registry import SPECS
+from treespec.bundle import Bundle, Manifest
 from treespec.gpu.card import Card
 from treespec.gpu.engines import EngineKey, provide_engine
-from treespec.gpu.memory import video_memory, video_shortage
+from treespec.gpu.memory import video_shortage
 from treespec.gpu.survey import refusal
-from treespec.home import explaining_files, home
+from treespec.home import explaining_files
 from treespec.progress import Progress
-from treespec_trt.driver import Device
 
 
 @dataclass(frozen=True)
@@ -21,34 +19,28 @@ class Target:
     backend: str
     bundle: Bundle
     capacity: int
-    programs: dict[str, Path]  # for each part, the engine, or for ONNX Runtime the graph
+    programs: dict[str, Path]  # for each part, the engine, or the bundle's file if the backend builds none
 
     @classmethod
     def prepare(cls, backend: str, bundle: Bundle, capacity: int, card: Card, progress: Progress) -> "Target":
         """For a bundle that `obstacle_to` lets pass."""
 
         def program(part: str) -> Path:
-            if backend == "cuda":
-                return bundle.folder / graph_file(backend, part)
+            if not SPECS[backend].builds_engine:
+                return bundle.folder / SPECS[backend].program_file(part)
             return provide_engine(EngineKey.of(backend, bundle, capacity, card, part), bundle, progress)
 
         with explaining_files(bundle.folder):
             return cls(backend, bundle, capacity, {part: program(part) for part in bundle.manifest.parts})
 
     def open(self) -> GpuBackend:
-        return GpuBackend(self.backend, self.bundle, self.capacity, self._open_executor)
-
-    def _open_executor(self, part: str, device: Device) -> Executor:
-        program = self.programs[part]
-        if self.backend == "cuda":
-            return CudaExecutor(program, device)
-        return EngineExecutor(self.backend, program, home() / "kernels" / f"{sampled_hash(program)[:24]}.rtx", device)
+        opener = SPECS[self.backend].opener(self.bundle, self.programs)
+        return GpuBackend(self.backend, self.bundle, self.capacity, opener)
 
 
 def memory_of(backend: str, manifest: Manifest, capacity: int) -> float:
     assert manifest.gpu
-    cache_type = manifest.gpu.caches[backend]
-    return video_memory(backend, manifest.shape, manifest.precision, cache_type, capacity, manifest.block_drafter)
+    return SPECS[backend].video_memory(manifest, manifest.gpu.caches[backend], capacity)
 
 
 def obstacle_to(backend: str, bundle: Bundle, capacity: int, card: Card) -> str | None:
@@ -57,7 +49,4 @@ def obstacle_to(backend: str, bundle: Bundle, capacity: int, card: Card) -> str 
     if refused := refusal(backend, manifest, card.capability):
         return refused
     assert manifest.gpu
-    cache_type = manifest.gpu.caches[backend]
-    return video_shortage(
-        backend, manifest.shape, manifest.precision, cache_type, capacity, card, manifest.block_drafter
-    )
+    return video_shortage(backend, manifest, manifest.gpu.caches[backend], capacity, card)

@@ -1,0 +1,41 @@
+"""The sizes in bytes from which backends estimate their video memory. Each covers a model and its block drafter."""
+
+import math
+
+from treespec.backends.buffers import cache_shape
+from treespec.bundle import BYTES_PER_NUMBER, FloatType, Manifest
+from treespec_trt.layout import REACH
+
+
+def cache_and_logits_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
+    """The logits count twice: as the output, and as scratch."""
+    shapes = manifest.parts.values()
+    return sum(cache_shape(shape, capacity, cache_type).size + 2 * REACH * shape.vocab * 4 for shape in shapes)
+
+
+def stored_weights_size(manifest: Manifest) -> float:
+    """Every tensor as it is stored, with its fp16 scales. Before the export has written any, it goes by the shapes."""
+    if not manifest.tensors:
+        return sum(shape.matrices_size(manifest.precision) for shape in manifest.parts.values())
+    return sum(
+        math.prod(tensor.shape) * (BYTES_PER_NUMBER[tensor.encoding] + (2 / tensor.block if tensor.block else 0))
+        for tensor in manifest.tensors.values()
+    )
+
+
+def graph_weights_size(manifest: Manifest, int8_bytes: int = 1) -> float:
+    """The weights as a library holds them, with a copy for each graph that uses one."""
+    shape, precision, drafter = manifest.shape, manifest.precision, manifest.block_drafter
+    size = sum(each.matrices_size(precision, int8_bytes) for each in manifest.parts.values())
+    if drafter and drafter.correction == "gru":  # the search looks tokens up in a copy of the embedding
+        size += shape.vocab * shape.hidden * max(BYTES_PER_NUMBER[precision], 1)
+    return size
+
+
+def standard_attention_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
+    """ONNX's attention takes a mask over the whole cache, and copies one layer's keys and values."""
+    size = 0
+    for shape in manifest.parts.values():
+        cache = cache_shape(shape, capacity, cache_type)
+        size += REACH * shape.heads // shape.kv_heads * cache.slots * cache.itemsize + 2 * cache.tensor_size
+    return size

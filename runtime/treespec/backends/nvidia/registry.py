@@ -1,0 +1,96 @@
+"""The spec of each GPU backend. To add a backend, add its class here and its name to `options.GPU_BACKENDS`.
+
+A run on the CPU imports this module too, so each opener imports its executor only when it is called.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from treespec.backends.nvidia.footprint import cache_and_logits_size, graph_weights_size, standard_attention_size
+from treespec.backends.nvidia.spec import KERNEL_PACKAGES, TURING, BackendSpec, Engine, ExecutorOpener, Packages
+from treespec.bundle import Bundle, FloatType, Manifest
+from treespec.options import GPU_BACKENDS
+
+_RTX_CAPABILITIES = (TURING, 80, 86, 89, 120, 121)
+_CUDA_EXPANSION = 450e6  # ONNX Runtime dequantises matrices for wide passes; it allocated this for Qwen3-4B's
+
+
+class _EngineSpec(BackendSpec):
+    """What the two TensorRTs have in common."""
+
+    def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
+        if manifest.shape.experts and not self.uses_own_kernels(manifest):
+            return f"{manifest.source} is a mixture of experts, for which TensorRT has no usable operator."
+        return None
+
+    def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
+        from treespec.backends.tensorrt import EngineExecutor
+
+        return lambda part, device: EngineExecutor(self.name, programs[part], device)
+
+
+class TensorRtSpec(_EngineSpec):
+    """TensorRT with treespec's plugins."""
+
+    name, extra = "tensorrt", "tensorrt"
+    packages: ClassVar[Packages] = {"tensorrt": (10, 15), **KERNEL_PACKAGES}  # Jetson boards come with TensorRT 10
+    engine = Engine.PER_CARD
+
+    def cache_type(self, manifest: Manifest, attention_overflows: bool) -> FloatType:
+        return "fp16"  # the plugin has no other
+
+    def video_memory(self, manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
+        if self.uses_own_kernels(manifest):
+            return super().video_memory(manifest, cache_type, capacity)
+        # TensorRT multiplies by int4 weights as they are, but widens int8 ones.
+        return graph_weights_size(manifest, int8_bytes=2) + cache_and_logits_size(manifest, cache_type, capacity)
+
+
+class TensorRtRtxSpec(_EngineSpec):
+    """TensorRT-RTX with standard operators."""
+
+    name, extra = "tensorrt-rtx", "gpu"
+    packages: ClassVar[Packages] = {"tensorrt-rtx": (1, 7), **KERNEL_PACKAGES}
+    engine = Engine.PORTABLE
+    reads_whole_cache = True
+
+    def supports_card(self, capability: int) -> bool:
+        return capability in _RTX_CAPABILITIES
+
+    def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
+        if refused := super().model_refusal(manifest, capability):
+            return refused
+        needs_fp32 = manifest.gpu and (manifest.gpu.fp32_matrices or manifest.gpu.caches.get(self.name) == "fp32")
+        if capability == TURING and (needs_fp32 or manifest.precision != "fp16"):
+            lacking = "fp32" if needs_fp32 else manifest.precision
+            return f"On GTX 16 and RTX 20 cards TensorRT-RTX has fp16, but no {lacking}."
+        return None
+
+    def video_memory(self, manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
+        return _standard_graph_memory(manifest, cache_type, capacity)
+
+
+class CudaSpec(BackendSpec):
+    """ONNX Runtime's CUDA provider."""
+
+    name, extra = "cuda", "cuda"
+    packages: ClassVar[Packages] = {"onnxruntime-gpu": (1, 32), "nvidia-cublas": (13,), **KERNEL_PACKAGES}
+
+    def video_memory(self, manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
+        expanded = _CUDA_EXPANSION * len(manifest.parts) if manifest.precision in ("int4", "int8") else 0
+        return expanded + _standard_graph_memory(manifest, cache_type, capacity)
+
+    def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
+        from treespec.backends.cuda import CudaExecutor
+
+        return lambda part, device: CudaExecutor(programs[part], device)
+
+
+def _standard_graph_memory(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
+    attention = standard_attention_size(manifest, cache_type, capacity)
+    return graph_weights_size(manifest) + cache_and_logits_size(manifest, cache_type, capacity) + attention
+
+
+_BY_NAME = {spec.name: spec for spec in (TensorRtSpec(), TensorRtRtxSpec(), CudaSpec())}
+SPECS: Mapping[str, BackendSpec] = {name: _BY_NAME[name] for name in GPU_BACKENDS}  # in auto's default order
