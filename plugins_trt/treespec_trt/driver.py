@@ -70,6 +70,10 @@ class Device(Driver):
         """A context is current for one thread, so each entry from outside begins with this."""
         self.call("cuCtxSetCurrent", self._context)
 
+    def free_memory(self) -> int:
+        """Return the bytes of video memory that the driver could still give this process."""
+        return int(self.call("cuMemGetInfo")[0])
+
     def allocate(self, size: int) -> int:
         """The address of that many bytes, which the stream fills with zeros."""
         address = int(self._own("cuMemFree", self.call("cuMemAlloc", max(size, 1))))

@@ -56,7 +56,7 @@ def _call(needs_context=True, capturable=False):
             if self.fails(name):
                 return real.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
             result = function(self, *arguments)
-            return (OK,) if result is None else (OK, result)
+            return (OK,) if result is None else (OK, *result) if type(result) is tuple else (OK, result)
 
         return checked
 
@@ -202,6 +202,10 @@ class SimulatedDriver:
         queue = self._get(real.CUstream, hStream)
         while queue:
             queue.pop(0)()
+
+    @_call()
+    def cuMemGetInfo(self):
+        return self.free_memory, self.machine.memory
 
     @_call()
     def cuMemAlloc(self, bytesize):
