@@ -16,6 +16,9 @@ _NO_GRAPH = -1
 
 
 class CudaExecutor:
+    needs_warm_up = True
+    max_tree_depth: int | None = None
+
     def __init__(self, graph: Path, device: Device) -> None:
         self._onnxruntime = import_onnxruntime()
         with contextlib.redirect_stdout(io.StringIO()):  # it prints which of the libraries from pip it misses

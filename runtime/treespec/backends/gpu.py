@@ -1,4 +1,4 @@
-"""The backend for NVIDIA GPUs. An `Executor` runs the graph, and all else is common to the three ways of doing so."""
+"""The backend for NVIDIA GPUs. An `Executor` runs the graph, and all else is common to every way of doing so."""
 
 import weakref
 from bisect import bisect_left
@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treespec.arrays import Floats, Ints
 from treespec.backends import FILLER_TOKEN, BlockScores, Rows
@@ -27,7 +28,9 @@ from treespec_trt.layout import REACH, write_layout, write_moves, write_visible
 class Executor(Protocol):
     """Runs a graph on the device's stream, without waiting for it."""
 
-    names: list[str]  # of the graph's inputs and outputs
+    names: list[str]  # of the graph's inputs and outputs; inputs that are not named are not staged
+    needs_warm_up: bool  # whether the first launch of a size allocates or compiles, which a capture forbids
+    max_tree_depth: int | None  # if deeper nodes would not get the very logits that plain decoding gives them
 
     def bind(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
         """Get ready for passes of this many rows."""
@@ -36,10 +39,10 @@ class Executor(Protocol):
         """`may_replay` concerns CUDA graphs that it records itself."""
 
     def can_capture(self, rows: int) -> bool:
-        """Whether a CUDA graph may record `enqueue`, which has run once."""
+        """Whether a CUDA graph may record `enqueue`, which has run once if it needs a warm-up."""
 
     def save_caches(self) -> None:
-        """Every size has run."""
+        """Every size is ready."""
 
     def close(self) -> None: ...
 
@@ -70,12 +73,10 @@ class GpuBackend:
         self.replays = True  # if not, each pass is launched anew
         self._pending: list[int] = []
         self._window, self._drafter = manifest.window, manifest.block_drafter
-        self._embed = {TARGET: Embedding(bundle)}
         self._sizes = buckets_for(manifest)
         self.reach = self._sizes[-1]
         sizes = [(TARGET, bucket) for bucket in self._sizes[: bisect_left(self._sizes, capacity) + 1]]
         if self._drafter:
-            self._embed[DRAFTER] = Embedding(bundle, self._drafter.embedding)
             sizes.append((DRAFTER, self._drafter.rows))
         cache_type = manifest.gpu.caches[name]
         self._caches = {part: cache_shape(shape, capacity, cache_type) for part, shape in manifest.parts.items()}
@@ -89,8 +90,13 @@ class GpuBackend:
                 part: owned.enter_context(closing(open_executor(part, self._device))) for part in self._caches
             }
             owned.callback(self._device.synchronize)  # nothing may be freed while it is in use
-            names = {name for executor in self._executors.values() for name in executor.names}
+            self.max_tree_depth = self._executors[TARGET].max_tree_depth
+            names = {part: executor.names for part, executor in self._executors.items()}
+            tables = {TARGET: None} | ({DRAFTER: self._drafter.embedding} if self._drafter else {})
+            self._embed = {part: Embedding(bundle, tables[part]) for part in names if "embeddings" in names[part]}
             self._buffers = Buffers(self._device, manifest, self._caches, names)
+            self._host = {(part, size): self._buffers.host(part, size) for part, size in sizes}
+            self._tensors = {(part, size): self._buffers.tensors(part, size) for part, size in sizes}
             self._graphs: dict[tuple[str, int], Callable[[], None]] = {}
             for part, size in sizes:
                 self._prepare(part, size)
@@ -101,32 +107,33 @@ class GpuBackend:
             self._release = weakref.finalize(self, owned.pop_all().close)  # for a model that is never closed
 
     def _prepare(self, part: str, size: int) -> None:
-        """A first launch allocates and compiles, which a capture forbids."""
-        tensors, executor = self._buffers.tensors(size), self._executors[part]
+        """Bind the executor to passes of this size, and record one as a CUDA graph."""
+        tensors, executor = self._tensors[part, size], self._executors[part]
         if unknown := set(executor.names) - set(tensors):
             raise TreespecError(f"The bundle's manifest does not fit its graph's {min(unknown)}. Export it again.")
         executor.bind(size, {name: tensors[name] for name in executor.names})
-        self._stage(part, Rows.run_of([0], 0), size)
-        self._enqueue(part, size)
-        self._device.synchronize()
+        if executor.needs_warm_up:
+            self._stage(part, Rows.run_of([0], 0), size)
+            self._enqueue(part, size)
+            self._device.synchronize()
         if executor.can_capture(size):
             self._graphs[part, size] = self._device.capture(partial(self._enqueue, part, size))
 
     def run(self, rows: Rows) -> DeviceScores:
-        count, host = len(rows.tokens), self._buffers.host
+        count = len(rows.tokens)
         bucket = self._sizes[bisect_left(self._sizes, count)]
         assert len(self._pending) + bucket <= self.reach
         assert len(self.committed) + len(self._pending) + count <= self.capacity
-        self._launch(TARGET, rows, bucket)
+        host = self._launch(TARGET, rows, bucket)
         self._pending += rows.tokens.tolist()
-        if not np.isfinite(host["log_totals"][:count]).all():
+        scored = slice(rows.first_scored, count)  # an executor may leave anything in the results of the other rows
+        if not np.isfinite(host["log_totals"][scored]).all():
             with self._explained():
                 self._clear_caches()
             raise TreespecError(
                 "The GPU produced logits that are not finite, most likely because fp16 overflowed. "
                 "Export with --precision fp32, or use --backend cpu."
             )
-        scored = slice(rows.first_scored, count)
         return DeviceScores(
             host["top_ids"][scored].copy(),
             host["top_logits"][scored].copy(),
@@ -137,9 +144,10 @@ class GpuBackend:
     def draft(self, root: int, search: Search) -> BlockScores:
         """One launch runs the whole block, and then the search, if the drafter has a correction head."""
         assert self._drafter and not self._pending
-        size, host = self._drafter.rows, self._buffers.host
+        size, host = self._drafter.rows, self._host[DRAFTER, self._drafter.rows]
         tokens = np.array([root] + [self._drafter.mask_token] * (size - 1))
-        host["search"][:] = root, search.lanes, search.children
+        if "search" in host:
+            host["search"][:] = root, search.lanes, search.children
         self._launch(
             DRAFTER, Rows(tokens, len(self.committed) + np.arange(size), np.ones((size, size), np.bool_)), size
         )
@@ -154,7 +162,8 @@ class GpuBackend:
         full, hidden = (partial(self._fetch, DRAFTER + name) for name in ("logits", "hidden"))
         return BlockScores(ids, logits, log_totals[:, 0], full, hidden, lattice)
 
-    def _launch(self, part: str, rows: Rows, size: int) -> None:
+    def _launch(self, part: str, rows: Rows, size: int) -> Mapping[str, NDArray[Any]]:
+        """Run one pass and wait for it. Return its pinned arrays, which the next pass overwrites."""
         self._stage(part, rows, size)
         with self._explained():
             self._device.activate()
@@ -163,33 +172,45 @@ class GpuBackend:
                     part, size
                 )
                 self._device.synchronize()
-                write_moves(self._buffers.host["moves"], 0, ())
+                write_moves(self._buffers.moves, 0, ())
             except BaseException:  # Ctrl-C too: it is unknown whether the moves were made
                 self._clear_caches()
                 raise
+        return self._host[part, size]
 
     def _stage(self, part: str, rows: Rows, size: int) -> None:
+        """Write the inputs that this part needs into pinned memory."""
         # Padding repeats the last row. So it stays finite, which matters: even a hidden slot enters the value product.
         padded = np.minimum(np.arange(size), len(rows.tokens) - 1)
-        host, committed, pending = self._buffers.host, len(self.committed), len(self._pending)
-        self._embed[part](rows.tokens[padded], out=host["embeddings"][:size])
-        host["positions"][:size] = positions = rows.positions[padded]
-        host["first_slot"][0], host["used_slots"][0] = committed + pending, committed + pending + size
-        host["temperature"][0] = rows.temperature
-        write_layout(host["layout"], committed, pending, positions)
-        write_visible(host["visible"][:size], rows.visible[padded])
+        host, committed, pending = self._host[part, size], len(self.committed), len(self._pending)
+        tokens, positions = rows.tokens[padded], rows.positions[padded]
+        for name, value in (
+            ("tokens", tokens),
+            ("positions", positions),
+            ("first_slot", committed + pending),
+            ("used_slots", committed + pending + size),
+            ("first_scored", rows.first_scored),
+            ("temperature", rows.temperature),
+        ):
+            if name in host:
+                host[name][:] = value
+        if "embeddings" in host:
+            self._embed[part](tokens, out=host["embeddings"])
+        if "layout" in host:
+            write_layout(host["layout"], committed, pending, positions)
+        if "visible" in host:
+            write_visible(host["visible"], rows.visible[padded])
 
     def _enqueue(self, part: str, size: int) -> None:
         """A whole pass. All that varies between passes of one size is read from the inputs, on the device."""
-        buffers, address = self._buffers, self._buffers.address
-        buffers.upload_inputs(size)
+        buffers, tensors = self._buffers, self._tensors[part, size]
+        buffers.upload_inputs(part, size)
         for each, cache in buffers.caches.items():
-            self._kernels[each].compact(cache, address("moves"))
+            self._kernels[each].compact(cache, tensors["moves"].address)
         for mask in buffers.masks[part]:
             window = self._window if self._window and mask == "window_mask" else 0
-            self._kernels[part].expand_mask(
-                address(mask), address("layout"), address("visible"), size, buffers.groups[part], window
-            )
+            output, layout, visible = (tensors[name].address for name in (mask, "layout", "visible"))
+            self._kernels[part].expand_mask(output, layout, visible, size, buffers.groups[part], window)
         self._executors[part].enqueue(size, self.replays)
         buffers.download_results(part, size)
 
@@ -201,7 +222,7 @@ class GpuBackend:
     def keep(self, path: Sequence[int]) -> None:
         pending, self._pending = self._pending, []
         if pending:  # the next pass begins with these moves, so they cost no launch of their own
-            write_moves(self._buffers.host["moves"], len(self.committed), path)
+            write_moves(self._buffers.moves, len(self.committed), path)
         self.committed += [pending[row] for row in path]
 
     def rewind(self, length: int) -> None:
@@ -217,10 +238,10 @@ class GpuBackend:
         for part, cache in self._buffers.caches.items():
             self._device.zero(cache, self._caches[part].size)
         self._device.synchronize()
-        write_moves(self._buffers.host["moves"], 0, ())
+        write_moves(self._buffers.moves, 0, ())
 
     def close(self) -> None:
-        del self._buffers, self._embed  # the pinned arrays are about to lose their memory
+        del self._buffers, self._host, self._embed  # the pinned arrays are about to lose their memory
         with self._explained():
             self._release()
 

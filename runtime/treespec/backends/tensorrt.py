@@ -77,6 +77,9 @@ class EngineExecutor:
     The contexts take turns, so they share one scratch buffer.
     """
 
+    needs_warm_up = True
+    max_tree_depth: int | None = None
+
     def __init__(self, backend: str, engine: Path, device: Device) -> None:
         self._library = library = load_library(backend)
         self._device = device

@@ -1,0 +1,102 @@
+"""What `GpuBackend` hands to an executor and takes from it, on the simulated device."""
+
+from contextlib import closing
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from treespec import TreespecError
+from treespec.backends import Rows
+from treespec.backends.gpu import GpuBackend
+from treespec.bundle import DRAFTER, TARGET
+from treespec.embedding import Embedding
+from treespec.lattice import Search
+
+BY_TOKENS = ["tokens", "first_scored", "temperature", "layout", "visible"]
+
+
+class NotingExecutor:
+    """Notes the inputs of each pass as the device has them. Its log totals are NaN before `first_finite`."""
+
+    needs_warm_up, max_tree_depth, first_finite = False, 32, 0
+
+    def __init__(self, driver, part, inputs):
+        self.names = [*inputs, *(part + name for name in ("top_ids", "top_logits", "log_totals"))]
+        self.driver, self.bound, self.passes = driver, {}, []
+
+    def bind(self, rows, tensors):
+        self.bound[rows] = [self.driver.array(each.address, each.dtype, each.shape) for each in tensors.values()]
+
+    def enqueue(self, rows, may_replay):
+        def run():
+            *inputs, ids, logits, log_totals = self.bound[rows]
+            self.passes.append({name: array.copy() for name, array in zip(self.names, inputs, strict=False)})
+            ids[:], logits[:], log_totals[:] = 7, 0.5, 2.0
+            log_totals[0, : self.first_finite] = np.nan
+
+        self.driver.submit(self.stream, lambda: run)
+
+    def can_capture(self, rows):
+        return True
+
+    def save_caches(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def opened(bundle, executors):
+    def open_executor(part, device):
+        executors[part].stream = device.stream
+        return executors[part]
+
+    return closing(GpuBackend("cuda", bundle, 64, open_executor))
+
+
+def bytes_uploaded(driver):
+    return driver.samples["cuMemcpyHtoDAsync"][2]
+
+
+def test_an_executor_that_takes_tokens_gets_them_padded_and_no_embeddings(simulate, gpu_story_bundle):
+    executor = NotingExecutor(simulate(kernels_only=True), TARGET, BY_TOKENS)
+    with mock.patch("treespec.backends.gpu.Embedding", None), opened(gpu_story_bundle, {TARGET: executor}) as gpu:
+        scores = gpu.run(Rows.run_of([5, 6, 9], 0, first_scored=1, temperature=0.5))
+        assert gpu.max_tree_depth == 32
+    (inputs,) = executor.passes  # none ran as it was loaded
+    assert (inputs["tokens"].dtype, inputs["first_scored"].dtype) == (np.int32, np.int32)
+    assert [inputs[name].tolist() for name in BY_TOKENS[:3]] == [[5, 6, 9, 9], [1], [0.5]]
+    assert (inputs["layout"][:6].tolist(), inputs["visible"][:, 0].tolist()) == ([0, 0, 0, 1, 2, 2], [1, 3, 7, 7])
+    assert (scores.ids.shape, scores.ids[1, 63], scores.logits[1, 63], scores.log_total(1)) == ((2, 64), 7, 0.5, 2)
+
+
+def test_only_scored_rows_must_be_finite(simulate, gpu_story_bundle):
+    executor = NotingExecutor(simulate(kernels_only=True), TARGET, BY_TOKENS)
+    executor.first_finite = 2
+    with opened(gpu_story_bundle, {TARGET: executor}) as gpu:
+        assert gpu.run(Rows.run_of([5, 6, 9], 0, first_scored=2)).log_total(0) == 2
+        gpu.rewind(0)
+        with pytest.raises(TreespecError, match="not finite"):
+            gpu.run(Rows.run_of([5, 6, 9], 0, first_scored=1))
+
+
+@pytest.mark.parametrize("embedded", [TARGET, DRAFTER])
+def test_each_part_is_sent_what_it_names_with_one_copy_each_way(simulate, drafted_story, embedded):
+    bundle, driver = drafted_story("domino", "cuda"), simulate(kernels_only=True)
+    drafter, sent = bundle.manifest.block_drafter, {}
+    executors = {
+        part: NotingExecutor(driver, part, [*BY_TOKENS, "embeddings"] if part == embedded else BY_TOKENS)
+        for part in (TARGET, DRAFTER)
+    }
+    with opened(bundle, executors) as gpu:
+        gpu.replays = False
+        driver.calls.clear()
+        gpu.draft(3, Search(0, drafter.depth))
+        sent[DRAFTER] = bytes_uploaded(driver)
+        gpu.run(Rows.run_of([3] * 8, 0))
+        sent[TARGET] = bytes_uploaded(driver)
+        assert driver.calls["cuMemcpyHtoDAsync"] == driver.calls["cuMemcpyDtoHAsync"] == 2
+    (inputs,), table = executors[embedded].passes, drafter.embedding if embedded == DRAFTER else None
+    assert (inputs["embeddings"][0] == Embedding(bundle, table)(inputs["tokens"])).all()
+    assert sent.pop(embedded) - sent.popitem()[1] >= inputs["embeddings"].nbytes - 256  # less a difference in rows
