@@ -81,6 +81,7 @@ class ReplayingBackend:
 
     name, prefill_chunk, reach = "replay", 256, 256
     buckets: Sequence[int] = ()
+    max_tree_depth: int | None = None
 
     def __init__(self, loaded: Loaded) -> None:
         real, self._bundle = loaded.backend, loaded.bundle

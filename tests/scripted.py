@@ -50,6 +50,7 @@ class ScriptedBackend:
     name = "scripted"
     prefill_chunk = 16
     buckets = ()
+    max_tree_depth = None
 
     def __init__(self, script, capacity=4096, milliseconds=lambda rows: 0):
         self.script, self.capacity, self.milliseconds = script, capacity, milliseconds

@@ -53,7 +53,8 @@ def decode(
     while (left := end - (context := len(backend.committed)) - 1) > 0:
         started = clock()
         nodes = min(strategy.nodes, backend.capacity - context - 1)
-        limits = budget.limits(context, Limits(nodes, left - 1, branches=strategy.branches, noise=sampler.noise()))
+        depth = min(left - 1, backend.max_tree_depth or left)
+        limits = budget.limits(context, Limits(nodes, depth, branches=strategy.branches, noise=sampler.noise()))
         draft = drafter.propose(limits) if limits else Tree.root(tokens[-1])
         tree = draft.prefix(budget.size(draft))
         drafted = clock()

@@ -54,6 +54,17 @@ class Tree:
         shape = self.tokens[:size], self.parents[:size], self.depths[:size]
         return Tree(*shape, self.probabilities[:size], self.sources[:size])
 
+    def within(self, depth: int) -> "Tree":
+        """The tree without the nodes that lie deeper. The others keep their order."""
+        if max(self.depths) <= depth:
+            return self
+        tree, places = Tree.root(self.tokens[0]), {0: 0}
+        for node in range(1, len(self)):
+            if self.depths[node] <= depth:
+                parent = places[self.parents[node]]
+                places[node] = tree.add(parent, self.tokens[node], self.probabilities[node], self.sources[node])
+        return tree
+
     def child(self, parent: int, token: int) -> int | None:
         for node in range(parent + 1, len(self.tokens)):
             if self.tokens[node] == token and self.parents[node] == parent:

@@ -77,6 +77,7 @@ class Backend(Protocol):
     prefill_chunk: int  # the most rows that a prompt should send in one pass
     reach: int  # the most that any pass may have, with the pending ones
     buckets: Sequence[int]  # if any, a tree is padded to the next of these sizes
+    max_tree_depth: int | None  # if deeper nodes would not get the very logits that plain decoding gives them
     committed: list[int]
 
     def run(self, rows: Rows) -> Scores:

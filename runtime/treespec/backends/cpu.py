@@ -51,6 +51,7 @@ class CpuBackend:
     prefill_chunk = 128
     reach = 2048 + MAX_BLOCK_LENGTH  # not enforced, but the logits of more would take gigabytes
     buckets: Sequence[int] = ()
+    max_tree_depth: int | None = None
 
     def __init__(self, bundle: Bundle, capacity: int, threads: int, graphs: str | None = None) -> None:
         """`graphs` names a variant, with further `outputs`. Unless it ends in NATIVE, its operators are stock."""

@@ -27,7 +27,7 @@ class Prices(Protocol):
 @dataclass(frozen=True, slots=True)
 class Limits:
     nodes: int  # the most that a tree may hold besides its root
-    depth: int  # deeper nodes would lie past the end of the reply
+    depth: int  # deeper nodes would lie past the end of the reply, or beyond the backend's `max_tree_depth`
     floor: float = 0.0  # less likely nodes cannot pay for their rows
     branches: bool = True  # false asks for a chain
     noise: Noise | None = None  # unless decoding is greedy

@@ -102,16 +102,16 @@ class GooseDrafter:
         chain, confidence = self._look_up(self._text)
         self._bare_chain = not self._successors_of(tree, 0)
         if self._bare_chain:
-            _hang(tree, chain[: limits.nodes])
+            _hang(tree, chain[: min(limits.nodes, limits.depth)])
             return tree
         chain = self._extended(chain, confidence)
         size = min(BASE_NODES + int(CONFIDENT_NODES * confidence), limits.nodes + 1)
         base_ratio = 0.15 if self._spine_acceptance < 0.2 else 0.3 if self._spine_acceptance < 0.4 else 0.5
         spine = chain[: min(int(size * (base_ratio + confidence * (1 - base_ratio))), limits.nodes)]
         _hang(tree, spine)
-        self._spine_length = len(spine)
+        self._spine_length = min(len(spine), limits.depth)
         self._deepen(tree, self._branch_from_spine(tree, chain, size), size)
-        return tree
+        return tree.within(limits.depth)
 
     def _look_up(self, text: Sequence[int]) -> tuple[list[int], float]:
         """The tokens that first followed the longest known n-gram at the end of `text`, and the confidence in them."""

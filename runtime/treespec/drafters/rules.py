@@ -59,8 +59,8 @@ class RuleDrafter:
         if not (limits.nodes and depth and (lattices := network.guess(self._text, search))):
             return Tree.root(root)
         if rule.depth_bonus is None:
-            return best_first(root, lattices[0], limits.nodes, rule.children)
-        return pruned(root, lattices[0], limits.nodes, rule.depth_bonus)
+            return best_first(root, lattices[0], limits.nodes, rule.children).within(limits.depth)
+        return pruned(root, lattices[0], limits.nodes, rule.depth_bonus).within(limits.depth)
 
     def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
         pass
