@@ -21,7 +21,7 @@ from treespec.errors import TreespecError
 from treespec.progress import Progress
 from treespec_export.architecture import Architecture
 from treespec_export.gptq import Rounder
-from treespec_export.graph import FLOAT, Graph
+from treespec_export.graph.builder import FLOAT, Graph
 from treespec_export.lowering_cpu import CpuLowering
 from treespec_export.lowering_native import NativeLowering
 from treespec_export.parts import build_part

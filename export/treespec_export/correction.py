@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from treespec.bundle import DRAFTER, BlockDrafter
 from treespec_export.decoder import Decoder
-from treespec_export.graph import FLOAT, INT64
+from treespec_export.graph.builder import FLOAT, INT64
 from treespec_export.operators import silu
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from treespec.backends import TOP_LOGITS
 from treespec_export.architecture import Architecture
-from treespec_export.graph import FLOAT, INT32, INT64, Graph
+from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
 from treespec_export.operators import gelu, silu, soft_capped
 
 

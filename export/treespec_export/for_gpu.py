@@ -20,7 +20,7 @@ from treespec.gpu.survey import Survey, missing_package, model_refusal, refusal,
 from treespec.gpu.target import obstacle_to
 from treespec.options import GPU_BACKENDS
 from treespec.progress import Progress
-from treespec_export.graph import Graph
+from treespec_export.graph.builder import Graph
 from treespec_export.lowering_gpu import LOWERINGS, attention_settings
 from treespec_export.numerics import ATTENTION, measure_numerics
 from treespec_export.parts import Architectures, build_part

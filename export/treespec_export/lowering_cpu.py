@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from treespec_export.architecture import Architecture
-from treespec_export.graph import FLOAT, INT32, INT64, MICROSOFT, Graph
+from treespec_export.graph.builder import FLOAT, INT32, INT64, MICROSOFT, Graph
 from treespec_export.mixture import mixture
 from treespec_export.operators import CacheTensors, packed_product, rotary_tables, rotated
 from treespec_export.rope import Rope

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from treespec.bundle import FloatType
 from treespec_export.architecture import Architecture
-from treespec_export.graph import FLOAT, HALF, INT32, INT64, Graph
+from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 from treespec_export.mixture import mixture
 from treespec_export.operators import CacheTensors, packed_product, rotary_tables, rotated, soft_capped
 from treespec_export.rope import Rope

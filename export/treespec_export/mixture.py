@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from treespec_export.architecture import Architecture
-from treespec_export.graph import FLOAT, HALF, MICROSOFT, Graph
+from treespec_export.graph.builder import FLOAT, HALF, MICROSOFT, Graph
 from treespec_export.operators import offset_integers
 
 _BARRED = -1e4  # within fp16's range

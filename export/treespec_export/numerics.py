@@ -15,7 +15,7 @@ from treespec.device import default_threads
 from treespec.gpu.reference import CAPACITY, Probe, Reference
 from treespec.progress import Progress
 from treespec_export.architecture import Architecture
-from treespec_export.graph import FLOAT, HALF, Graph
+from treespec_export.graph.builder import FLOAT, HALF, Graph
 from treespec_export.lowering_cpu import CpuLowering
 from treespec_export.parts import Architectures, build_part
 from treespec_export.verify import sample_ids

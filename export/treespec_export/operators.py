@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from treespec_export.architecture import Architecture
-from treespec_export.graph import FLOAT, HALF, INT32, INT64, MICROSOFT, Graph
+from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, MICROSOFT, Graph
 from treespec_export.quantize import block_for
 from treespec_export.rope import Rope
 

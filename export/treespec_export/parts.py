@@ -13,7 +13,7 @@ from treespec.backends import DRAFT_LOGITS
 from treespec.bundle import DRAFTER, TARGET, BlockDrafter, Manifest
 from treespec_export.architecture import Architecture
 from treespec_export.decoder import Decoder, Lowering
-from treespec_export.graph import FLOAT, Graph
+from treespec_export.graph.builder import FLOAT, Graph
 from treespec_export.tree_graph import add_tree_builder
 
 Architectures = Mapping[str, Architecture]  # by part

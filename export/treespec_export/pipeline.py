@@ -29,7 +29,7 @@ from treespec_export.calibrate import calibrate_weights
 from treespec_export.correction import build_step
 from treespec_export.decoder import Decoder
 from treespec_export.for_gpu import GpuExport
-from treespec_export.graph import Graph
+from treespec_export.graph.builder import Graph
 from treespec_export.lowering_cpu import CpuLowering
 from treespec_export.lowering_native import NativeLowering
 from treespec_export.numerics import overflows_native_cache

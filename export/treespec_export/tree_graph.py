@@ -11,7 +11,7 @@ from treespec.bundle import DRAFTER, BlockDrafter
 from treespec.lattice import CANDIDATES, CHILDREN, DEAD, LANES
 from treespec_export.correction import HEADS
 from treespec_export.decoder import Decoder
-from treespec_export.graph import FLOAT, INT32, INT64, Graph
+from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
 from treespec_export.operators import lookup
 
 
