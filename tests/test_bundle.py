@@ -108,9 +108,9 @@ def test_a_damaged_manifest_names_the_field(bundle, change):
 
 
 def test_a_newer_format_is_neither_read_nor_overwritten(bundle, data):
-    edit_json(bundle / "manifest.json", format_version=2, drop=["shape"])
+    edit_json(bundle / "manifest.json", format_version=3, drop=["shape"])
     for action in (lambda: treespec.load(bundle), lambda: export(data / "storyteller", bundle)):
-        with pytest.raises(TreespecError, match=r"version 2.*Upgrade treespec"):
+        with pytest.raises(TreespecError, match=r"version 3.*Upgrade treespec"):
             action()
 
 

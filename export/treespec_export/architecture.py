@@ -1,10 +1,11 @@
-"""What one checkpoint's config.json asks of the graph builder."""
+"""What one checkpoint's config.json says of its model."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treespec.bundle import TARGET, Shape
 from treespec.errors import TreespecError
+from treespec.layers import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec_export.config import Config
 from treespec_export.families import FAMILIES, MULTIMODAL, Family
 from treespec_export.rope import NO_ROPE, Rope, read_rope
@@ -42,9 +43,38 @@ class Architecture:
     def has_experts(self, layer: int) -> bool:
         return self.routing is not None and layer in self.routing.layers
 
-    def window_of(self, layer: int) -> int:
-        """0 is none."""
-        return self.window if self.window and layer in self.sliding_layers else 0
+    def layer_specs(self) -> list[LayerSpec]:
+        """Describe each layer for the manifest, which is all that the decoder is built from."""
+        return [self._layer_spec(layer) for layer in range(self.shape.layers)]
+
+    def _layer_spec(self, layer: int) -> LayerSpec:
+        shape, rope, routing = self.shape, self.ropes[layer], self.routing
+        attention = AttentionSpec(
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            head_dim=shape.head_dim,
+            rope=RopeSpec(tuple(rope.frequencies.tolist()), float(rope.amplitude)),
+            window=self.window if self.window and layer in self.sliding_layers else 0,
+            scale=self.score_scale,
+            softcap=self.score_cap,
+            qk_norm=self.family.qk_norm,
+            causal=self.causal,
+        )
+        experts, width = None, shape.intermediate
+        if shape.experts and routing and self.has_experts(layer):
+            width = shape.experts.shared
+            experts = MoeSpec(
+                count=shape.experts.count,
+                chosen=shape.experts.chosen,
+                width=shape.experts.width,
+                scoring="sigmoid" if routing.sigmoid else "softmax",
+                groups=routing.groups,
+                kept_groups=routing.kept_groups,
+                normalize=routing.normalises,
+                scale=routing.scale,
+            )
+        mlp = MlpSpec(width, self.family.activation) if width else None
+        return LayerSpec(attention, mlp, experts, self.family.post_norms, self.norm_epsilon)
 
 
 def read_config(folder: Path) -> Config:
@@ -168,7 +198,7 @@ def _sliding_layers(config: Config, family: Family, rotates: list[bool]) -> froz
     is_off = family.slides in ("if_switched_on", "from_a_layer", "if_unrotated") and not config.flag(
         "use_sliding_window"
     )
-    if family.slides == "never" or is_off or (config.get("sliding_window") is None and not family.gemma):
+    if family.slides == "never" or is_off or (config.get("sliding_window") is None and family.slides != "by_pattern"):
         return frozenset()
     if kinds is not None:
         return frozenset(layer for layer in layers if kinds[layer] == "sliding_attention")

@@ -50,7 +50,7 @@ def read_block_layout(file: Config, source: str) -> BlockLayout:
     # Its layers are Qwen3's whatever the target, and none may slide.
     backbone = Config({**config.values, "is_causal": None}, config.origin)
     architecture = architecture_of(backbone, replace(FAMILIES["Qwen3ForCausalLM"], slides="never"))
-    shape = architecture.shape
+    architecture, shape = replace(architecture, part=DRAFTER, causal=False), architecture.shape
 
     family: Literal["dflash", "domino", "dspark"] = "domino" if config.get("projector_type") else "dflash"
     family = "dspark" if named == ["Qwen3DSparkModel"] else family
@@ -79,8 +79,9 @@ def read_block_layout(file: Config, source: str) -> BlockLayout:
         plain_depths=config.count("pure_draft_prefix_len", 0, least=0) if family == "domino" else 0,
         embedding="",
         head="",
+        layers=architecture.layer_specs(),
     )
-    return BlockLayout(replace(architecture, part=DRAFTER, causal=False), drafter, head_tensors)
+    return BlockLayout(architecture, drafter, head_tensors)
 
 
 def _read_taps(config: Config, family: str, layers: int) -> list[int]:

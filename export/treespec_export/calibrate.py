@@ -18,8 +18,8 @@ from treespec.backends.cpu_native import STOCK, kernels_for
 from treespec.bundle import DRAFTER, NATIVE, WEIGHTS, Bundle, graph_file
 from treespec.device import default_threads
 from treespec.errors import TreespecError
+from treespec.layers import Activation
 from treespec.progress import Progress
-from treespec_export.architecture import Architecture
 from treespec_export.gptq import Rounder
 from treespec_export.graph.builder import FLOAT, Graph
 from treespec_export.lowering_cpu import CpuLowering
@@ -43,19 +43,13 @@ class _TappedLowering(CpuLowering):
 
     tapped: Collection[str] = ()
 
-    def matmul(self, inputs: ir.Value, name: str) -> ir.Value:
-        self._tap(inputs, name)
-        return super().matmul(inputs, name)
+    def linear(self, inputs: ir.Value, *names: str) -> ir.Value:
+        self._tap(inputs, names[0])
+        return super().linear(inputs, *names)
 
-    def gated_matmul(self, inputs: ir.Value, name: str, gate: str) -> ir.Value | None:
-        if product := super().gated_matmul(inputs, name, gate):
-            self._tap(inputs, gate)
-        return product
-
-    def joined_matmul(self, inputs: ir.Value, name: str, further: str) -> ir.Value | None:
-        if product := super().joined_matmul(inputs, name, further):
-            self._tap(inputs, name)
-        return product
+    def gated_linear(self, inputs: ir.Value, gate: str, up: str, activation: Activation) -> ir.Value:
+        self._tap(inputs, gate)
+        return super().gated_linear(inputs, gate, up, activation)
 
     def _tap(self, inputs: ir.Value, name: str) -> None:
         if name in self.tapped:
@@ -83,7 +77,7 @@ def calibrate_weights(bundle: Bundle, source: Source, progress: Progress) -> Non
     texts = [answer.prompt + answer.tokens for answer in answers]
     for number, group in enumerate(groups, 1):
         share = f" ({number} of {len(groups)})" if len(groups) > 1 else ""
-        moments = _measure(bundle, source, group, texts, partial(progress, f"Measuring inputs{share}"))
+        moments = _measure(bundle, group, texts, partial(progress, f"Measuring inputs{share}"))
         for done, name in enumerate(group):
             progress(f"Rounding weights{share}", done, len(group))
             rounder = Rounder(moments.pop(name))
@@ -134,7 +128,7 @@ def _minutes(plan: list[PlannedTensor], widths: dict[str, int], readings: int) -
 
 
 def _measure(
-    bundle: Bundle, source: Source, names: list[str], texts: list[list[int]], report: Callable[[int, int], None]
+    bundle: Bundle, names: list[str], texts: list[list[int]], report: Callable[[int, int], None]
 ) -> dict[str, Floats]:
     manifest = bundle.manifest
     moments: dict[str, Floats] = {name: np.zeros([manifest.tensors[name].shape[1]] * 2, np.float32) for name in names}
@@ -142,14 +136,16 @@ def _measure(
     is_native = kernels_for(manifest) != STOCK
     graphs = f"calibrating-{NATIVE if is_native else 'cpu'}"
 
-    def lower(graph: Graph, architecture: Architecture) -> _TappedLowering:
-        lowering = _TappedNativeLowering(graph, {}, architecture) if is_native else _TappedLowering(graph, architecture)
+    def lower(graph: Graph, part: str) -> _TappedLowering:
+        lowering = (
+            _TappedNativeLowering(graph, {}, manifest, part) if is_native else _TappedLowering(graph, manifest, part)
+        )
         lowering.tapped = names
         return lowering
 
     try:
         for part in manifest.parts:
-            build_part(graph := Graph(manifest.tensors), part, source.architectures, manifest, partial(lower, graph))
+            build_part(manifest, part, partial(lower, graph := Graph(manifest.tensors)))
             (bundle.folder / graph_file(graphs, part)).write_bytes(graph.serialize())
         with closing(CpuBackend(bundle, max(map(len, texts)), default_threads(), graphs)) as backend:
             for done, text in enumerate(texts, 1):

@@ -4,17 +4,20 @@ Each lane has a state, which its newest token steps. From that come features, an
 product with its row of the `readout` table. Domino's state is a GRU's, and DSpark's is a row for the token alone.
 """
 
+from collections.abc import Callable
+
 import onnx_ir as ir
 
 from treespec.bundle import DRAFTER, BlockDrafter
-from treespec_export.decoder import Decoder
-from treespec_export.graph.builder import FLOAT, INT64
+from treespec_export.graph.builder import FLOAT, INT64, Graph
 from treespec_export.operators import silu
+
+Linear = Callable[[ir.Value, str], ir.Value]  # a lowering's product with the stored matrix of that name
 
 
 class Markov:
-    def __init__(self, decoder: Decoder) -> None:
-        self._graph, self._linear = decoder.graph, decoder.linear
+    def __init__(self, graph: Graph, linear: Linear) -> None:
+        self._graph, self._linear = graph, linear
 
     def step(self, states: ir.Value | None, tokens: ir.Value) -> ir.Value:
         """`tokens` are their rows of the drafter's `correction_table`."""
@@ -45,9 +48,9 @@ class Gru(Markov):
 HEADS = {"gru": Gru, "markov": Markov}
 
 
-def build_step(decoder: Decoder, drafter: BlockDrafter) -> None:
+def build_step(graph: Graph, linear: Linear, drafter: BlockDrafter) -> None:
     """For a search on the host. docs/bundle.md gives its inputs and outputs."""
-    graph, head = decoder.graph, HEADS[drafter.correction](decoder)
+    head = HEADS[drafter.correction](graph, linear)
     vocab, rank = graph.tensors[f"{DRAFTER}readout"].shape
     size = graph.tensors[f"{DRAFTER}gru_state"].shape[1] if drafter.correction == "gru" else rank
     widths = {
@@ -62,4 +65,4 @@ def build_step(decoder: Decoder, drafter: BlockDrafter) -> None:
     exact = graph.slice(features, 0, graph.input("first_exact", INT64, [1]))
     graph.output(graph.op("Identity", states), "stepped", FLOAT, ["lanes", size])
     graph.output(graph.op("Gemm", features, candidates, transB=1), "corrections", FLOAT, ["lanes", "candidates"])
-    graph.output(decoder.linear(exact, f"{DRAFTER}readout"), "exact_corrections", FLOAT, ["exact_lanes", vocab])
+    graph.output(linear(exact, f"{DRAFTER}readout"), "exact_corrections", FLOAT, ["exact_lanes", vocab])

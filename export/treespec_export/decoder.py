@@ -1,151 +1,114 @@
-"""The one decoder. A family changes it only through its `Architecture`, and a backend through its `Lowering`.
+"""The one decoder. A model changes it only through its layers' specifications, and a backend through its `Lowering`.
 
-Activations are float32 [1, rows, width] throughout. A lowering may narrow them within its own operations.
+The decoder never looks inside a value. Each stands for float32 activations [rows, width], which a lowering may
+narrow within its own operations.
 """
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Generic, Protocol, TypeVar
 
-import numpy as np
-import onnx_ir as ir
+from treespec.bundle import BlockDrafter, Manifest
+from treespec.layers import Activation
 
-from treespec.backends import TOP_LOGITS
-from treespec_export.architecture import Architecture
-from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
-from treespec_export.operators import gelu, silu, soft_capped
+Value = TypeVar("Value")
 
 
-class Lowering(Protocol):
-    """The operations that backends spell differently. They declare the inputs and outputs that they need."""
+class Lowering(Protocol[Value]):
+    """The operations of one part of a model, as a backend carries them out. Names are keys of the manifest's tensors.
 
-    on_gpu: bool  # then shapes depend on the rows alone, and only a summary of the logits is meant for the host
+    A lowering declares the inputs and outputs that it needs. It also takes values that another part's lowering made.
+    """
 
-    def matmul(self, inputs: ir.Value, name: str) -> ir.Value:
-        """Multiply by the stored matrix of that name."""
+    def embed(self) -> Value:
+        """Look up the embeddings of the pass's tokens, times the part's embedding scale."""
 
-    def gated_matmul(self, inputs: ir.Value, name: str, gate: str) -> ir.Value | None:
-        """The same, times the activation of the product with `gate`, if it has an operator for that."""
+    def norm(self, inputs: Value, name: str) -> Value:
+        """Take the RMS norm, with the weights of that name."""
 
-    def joined_matmul(self, inputs: ir.Value, name: str, further: str) -> ir.Value | None:
-        """Two products side by side, if it has an operator for that."""
+    def add_and_norm(self, residual: Value, update: Value, name: str, update_norm: str | None) -> tuple[Value, Value]:
+        """Return the sum, and its norm with the weights of that name. With `update_norm`, norm the update first."""
 
-    def experts(self, inputs: ir.Value, layer: str) -> ir.Value:
-        """The weighted sum of each row's chosen experts, in the layer of that name."""
+    def linear(self, inputs: Value, *names: str) -> Value:
+        """Multiply by each matrix, add its `.bias` if it has one, and put the results side by side."""
 
-    def add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
-        """The sum, and its RMS norm with the weights of that name."""
+    def gated_linear(self, inputs: Value, gate: str, up: str, activation: Activation) -> Value:
+        """Compute activation(linear(gate)) * linear(up)."""
 
-    def attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        """Rotate the packed queries, keys and values, write the layer's cache, and attend."""
+    def attention(self, layer: int, packed: Value) -> Value:
+        """Attend, from queries, keys and values side by side: norm and rotate their heads, and write the cache."""
 
-    def store(self, layer: int, packed: ir.Value) -> None:
-        """The same for keys and values alone, without attending."""
+    def store(self, layer: int, packed: Value) -> None:
+        """Do the same for keys and values alone, without attending."""
+
+    def experts(self, inputs: Value, layer: int, shared: Value | None) -> Value:
+        """Take the weighted sum of each row's chosen experts, and add the output of the `shared` MLP."""
+
+    def score(self, normed: Value) -> None:
+        """Make the target's outputs: the head's logits without padding, soft-capped, and each row's best of them."""
+
+    def fuse_taps(self, states: Sequence[Value]) -> Value:
+        """Put the target's tapped hidden states side by side, and multiply them by the drafter's `fuse`."""
+
+    def score_block(self, normed: Value, drafter: BlockDrafter) -> None:
+        """Make a block drafter's outputs from its rows from `first_row` on, and the search if the device runs it.
+
+        Row d of each output belongs to depth d + 1. Padding keeps its logits, as in the drafter's training.
+        """
 
 
-class Decoder:
-    def __init__(self, graph: Graph, architecture: Architecture, lowering: Lowering) -> None:
-        self.graph = graph
-        self.architecture = architecture
+class Decoder(Generic[Value]):
+    """Calls a lowering's operations in the order of one part's layers."""
+
+    def __init__(self, manifest: Manifest, part: str, lowering: Lowering[Value]) -> None:
         self.lowering = lowering
-        self._layers = f"{architecture.part}layers"
+        self._spec = manifest.decoder(part)
+        self._tensors = manifest.tensors
 
-    def hidden_states(self) -> list[ir.Value]:
-        """As transformers lists them: the embeddings, then each layer's output, the last through the final norm."""
-        shape, add_and_norm, layers = self.architecture.shape, self.lowering.add_and_norm, self._layers
-        residual = self.graph.input("embeddings", FLOAT, [1, "rows", shape.hidden])
-        if self.architecture.family.gemma:
-            residual = self.graph.op("Mul", residual, self.graph.constant([shape.hidden**0.5], np.float32))
-        normed, states = self.norm(residual, f"{layers}.0.attention_norm"), []
-        for layer in range(shape.layers):
-            states.append(residual)
-            update = self._norm_if_stored(self._attention(normed, layer), f"{layers}.{layer}.after_attention_norm")
-            residual, normed = add_and_norm(residual, update, f"{layers}.{layer}.mlp_norm")
-            last = layer + 1 == shape.layers
-            next_norm = f"{self.architecture.part}final_norm" if last else f"{layers}.{layer + 1}.attention_norm"
-            update = self._norm_if_stored(self._mlp_or_experts(normed, layer), f"{layers}.{layer}.after_mlp_norm")
-            residual, normed = add_and_norm(residual, update, next_norm)
-        return [*states, normed]
+    def hidden_states(self, wanted: Sequence[int] = ()) -> tuple[Value, list[Value]]:
+        """Run all layers. Return the final norm's output, and the outputs of the `wanted` layers.
 
-    def _norm_if_stored(self, inputs: ir.Value, name: str) -> ir.Value:
-        return self.norm(inputs, name) if name in self.graph.tensors else inputs
+        As in transformers, layer -1 gives the embeddings, and the last layer's output has been through the final norm.
+        """
+        spec, lowering = self._spec, self.lowering
+        residual = lowering.embed()
+        normed, states = lowering.norm(residual, spec.tensor(0, "attention_norm")), {-1: residual}
+        for layer in range(len(spec.layers)):
+            is_last = layer + 1 == len(spec.layers)
+            next_norm = f"{spec.part}final_norm" if is_last else spec.tensor(layer + 1, "attention_norm")
+            residual, normed = lowering.add_and_norm(
+                residual,
+                self._attention(normed, layer),
+                spec.tensor(layer, "mlp_norm"),
+                self._post_norm(layer, "after_attention_norm"),
+            )
+            residual, normed = lowering.add_and_norm(
+                residual, self._feed_forward(normed, layer), next_norm, self._post_norm(layer, "after_mlp_norm")
+            )
+            if layer in wanted:  # no others are kept, since a value may be a large array
+                states[layer] = normed if is_last else residual
+        return normed, [states[layer] for layer in wanted]
 
-    def _attention(self, inputs: ir.Value, layer: int) -> ir.Value:
-        whole, *parts = (f"{self._layers}.{layer}.{name}" for name in ("qkv", "qk", "v"))  # values may be stored apart
-        packed = (
-            self.linear(inputs, whole) if whole in self.graph.tensors else self.lowering.joined_matmul(inputs, *parts)
-        )
-        if packed is None:
-            packed = self.graph.op("Concat", *(self.linear(inputs, name) for name in parts), axis=2)
-        packed = self._norm_heads(packed, layer, self.architecture.shape.heads)
-        return self.linear(self.lowering.attention(layer, packed), f"{self._layers}.{layer}.attention_out")
+    def store_taps(self, taps: Sequence[Value]) -> None:
+        """Cache a block drafter's keys and values for the target's rows, without running its layers on them."""
+        spec, lowering = self._spec, self.lowering
+        context = lowering.norm(lowering.fuse_taps(taps), f"{spec.part}context_norm")
+        for layer in range(len(spec.layers)):
+            lowering.store(layer, lowering.linear(context, spec.tensor(layer, "kv")))
 
-    def store_context(self, context: ir.Value) -> None:
-        """Cache these rows' keys and values in every layer, without running the layers on them."""
-        for layer in range(self.architecture.shape.layers):
-            self.lowering.store(layer, self._norm_heads(self.linear(context, f"{self._layers}.{layer}.kv"), layer, 0))
+    def _post_norm(self, layer: int, name: str) -> str | None:
+        return self._spec.tensor(layer, name) if self._spec.layers[layer].post_norms else None
 
-    def _norm_heads(self, packed: ir.Value, layer: int, query_heads: int) -> ir.Value:
-        if not self.architecture.family.qk_norm:
-            return packed
-        graph, shape = self.graph, self.architecture.shape
-        normed = {"q_norm": query_heads, "k_norm": shape.kv_heads} if query_heads else {"k_norm": shape.kv_heads}
-        counts = [*normed.values(), shape.kv_heads]
-        heads = graph.reshape(packed, 0, 0, -1, shape.head_dim)
-        *groups, values = graph.node("Split", heads, graph.constant(counts), outputs=len(counts), axis=2)
-        groups = [self.norm(each, f"{self._layers}.{layer}.{name}") for each, name in zip(groups, normed, strict=True)]
-        return graph.reshape(graph.op("Concat", *groups, values, axis=2), 0, 0, -1)
+    def _attention(self, inputs: Value, layer: int) -> Value:
+        whole, *parts = (self._spec.tensor(layer, name) for name in ("qkv", "qk", "v"))  # values may be stored apart
+        packed = self.lowering.linear(inputs, *([whole] if whole in self._tensors else parts))
+        return self.lowering.linear(self.lowering.attention(layer, packed), self._spec.tensor(layer, "attention_out"))
 
-    def _mlp_or_experts(self, inputs: ir.Value, layer: int) -> ir.Value:
-        if not self.architecture.has_experts(layer):
-            return self._mlp(inputs, layer)
-        mixed = self.lowering.experts(inputs, name := f"{self._layers}.{layer}")
-        return self.graph.op("Add", mixed, self._mlp(inputs, layer)) if f"{name}.up" in self.graph.tensors else mixed
-
-    def _mlp(self, inputs: ir.Value, layer: int) -> ir.Value:
-        gate, up, down = (f"{self._layers}.{layer}.{name}" for name in ("gate", "up", "down"))
-        if (gated := self.lowering.gated_matmul(inputs, up, gate)) is None:
-            activation = gelu if self.architecture.family.activation == "gelu" else silu
-            gated = self.graph.op("Mul", activation(self.graph, self.linear(inputs, gate)), self.linear(inputs, up))
-        return self.linear(gated, down)
-
-    def score(self, normed: ir.Value, token_count: int) -> None:
-        """The target's outputs."""
-        graph, on_gpu = self.graph, self.lowering.on_gpu
-        if not on_gpu:
-            normed = graph.slice(normed, 1, graph.input("first_scored", INT64, [1]))
-        logits = self.linear(normed, "head")
-        if token_count < self.architecture.shape.vocab:  # the other rows of the head are padding
-            logits = graph.slice(logits, 2, 0, token_count)
-        if self.architecture.logit_cap:
-            logits = soft_capped(graph, logits, self.architecture.logit_cap)
-        _, top_logits = self.rank(logits, "rows" if on_gpu else "scored", token_count, TOP_LOGITS)
-        if on_gpu:
-            self.total(logits, top_logits, "rows", graph.input("temperature", FLOAT, [1]))
-
-    def rank(self, logits: ir.Value, rows: int | str, width: int, top: int) -> tuple[ir.Value, ir.Value]:
-        """Make outputs of the logits, and of each row's best ids and logits. Return those two."""
-        graph, part, top = self.graph, self.architecture.part, min(top, width)
-        id_type = INT32 if self.lowering.on_gpu else INT64
-        top_logits, top_ids = graph.node("TopK", logits, graph.constant([top]), outputs=2)
-        graph.output(top_ids := graph.cast(top_ids, INT64, id_type), f"{part}top_ids", id_type, [1, rows, top])
-        graph.output(top_logits, f"{part}top_logits", FLOAT, [1, rows, top])
-        graph.output(logits, f"{part}logits", FLOAT, [1, rows, width])
-        return top_ids, top_logits
-
-    def total(self, logits: ir.Value, top_logits: ir.Value, rows: int | str, temperature: ir.Value) -> ir.Value:
-        """Make an output of each row's log-sum-exp. An importer need not guard ReduceLogSumExp against overflow."""
-        graph, best = self.graph, self.graph.slice(top_logits, 2, 0, 1)
-        weights = graph.op("Exp", graph.op("Div", graph.op("Sub", logits, best), temperature))
-        log_sums = graph.op("Log", graph.op("ReduceSum", weights, graph.constant([2])))
-        totals = graph.op("Add", log_sums, graph.op("Div", best, temperature))
-        graph.output(totals, f"{self.architecture.part}log_totals", FLOAT, [1, rows, 1])
-        return totals
-
-    def linear(self, inputs: ir.Value, name: str) -> ir.Value:
-        product = self.lowering.matmul(inputs, name)
-        if f"{name}.bias" in self.graph.tensors:
-            return self.graph.op("Add", product, self.graph.weight(f"{name}.bias"))
-        return product
-
-    def norm(self, inputs: ir.Value, name: str) -> ir.Value:
-        epsilon = self.architecture.norm_epsilon
-        return self.graph.op("RMSNormalization", inputs, self.graph.weight(name), epsilon=epsilon)
+    def _feed_forward(self, inputs: Value, layer: int) -> Value:
+        spec, update = self._spec.layers[layer], None
+        if spec.mlp:
+            gate, up, down = (self._spec.tensor(layer, name) for name in ("gate", "up", "down"))
+            update = self.lowering.linear(self.lowering.gated_linear(inputs, gate, up, spec.mlp.activation), down)
+        if spec.experts:
+            update = self.lowering.experts(inputs, layer, update)
+        assert update is not None
+        return update

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Activation = Literal["silu", "gelu"]  # the second in its tanh form
+from treespec.layers import Activation
 
 _ATTENTION = ("qkv", "attention_out")
 
@@ -19,7 +19,9 @@ class Family:
     slides: Literal["never", "always", "by_pattern", "if_switched_on", "from_a_layer", "if_unrotated"] = "never"
     activation: Activation = "silu"
     fused: tuple[Literal["qkv", "gate_up"], ...] = ()  # matrices that the checkpoint stacks
-    gemma: bool = False  # scaled embeddings, norms of 1 + weight, and a norm after attention and after the MLP
+    scales_embeddings: bool = False  # by the square root of their width
+    norm_offset: float = 0.0  # added to the weights of every norm
+    post_norms: bool = False  # a norm after attention and after the MLP
     reads: tuple[str, ...] = ()  # the keys that other families refuse
     router: Literal["softmax", "grouped_sigmoid"] | None = None  # of its mixture of experts
     diffusion: bool = False
@@ -54,7 +56,9 @@ def _gemma(model_type: str, defaults: dict[str, Any], qk_norm: bool, reads: tupl
         qk_norm=qk_norm,
         slides="by_pattern",
         activation="gelu",
-        gemma=True,
+        scales_embeddings=True,
+        norm_offset=1.0,
+        post_norms=True,
         reads=("query_pre_attn_scalar", "final_logit_softcapping", *reads),
     )
 

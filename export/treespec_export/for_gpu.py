@@ -23,7 +23,7 @@ from treespec.progress import Progress
 from treespec_export.graph.builder import Graph
 from treespec_export.lowering_gpu import LOWERINGS, attention_settings
 from treespec_export.numerics import ATTENTION, measure_numerics
-from treespec_export.parts import Architectures, build_part
+from treespec_export.parts import build_part
 
 _PORTABLE_CAPABILITIES = (86, 89, 120)  # the RTX 30, 40 and 50 series
 
@@ -43,9 +43,9 @@ class GpuExport:
             if SPECS[backend].engine is Engine.PORTABLE and (missing := missing_package(backend)):
                 raise TreespecError(f"--backend {backend} builds an engine, and {missing}")
 
-    def foresee(self, architectures: Architectures, manifest: Manifest) -> None:
+    def foresee(self, manifest: Manifest) -> None:
         """Before anything is written."""
-        self._require_named(refusals := _refusals(architectures, manifest, overflowing=()))
+        self._require_named(refusals := _refusals(manifest, overflowing=()))
         for named in self._named:
             if SPECS[named].engine is Engine.PORTABLE or named in self._survey.usable:
                 require_memory_to_build(named, manifest, TARGET)
@@ -55,12 +55,12 @@ class GpuExport:
             if shortage := video_shortage(backend, manifest, cache_type, manifest.default_context, card):
                 logger.warning("%s", shortage)
 
-    def write_graphs(self, architectures: Architectures, bundle: Bundle, progress: Progress) -> GpuGraphs | None:
+    def write_graphs(self, bundle: Bundle, progress: Progress) -> GpuGraphs | None:
         if not self._wanted:
             return None
-        manifest, numerics = bundle.manifest, measure_numerics(architectures, bundle, progress)
+        manifest, numerics = bundle.manifest, measure_numerics(bundle, progress)
         numerics.reference.save(bundle.folder / REFERENCE)
-        self._require_named(refusals := _refusals(architectures, manifest, numerics.overflowing))
+        self._require_named(refusals := _refusals(manifest, numerics.overflowing))
         if numerics.overflowing and manifest.precision != "fp32":
             logger.warning(
                 "On a GPU these run in fp32, as fp16 would overflow: %s.", ", ".join(sorted(numerics.overflowing))
@@ -74,12 +74,12 @@ class GpuExport:
         caches = {
             backend: SPECS[backend].cache_type(manifest, ATTENTION in numerics.overflowing) for backend in backends
         }
-        for (backend, cache_type), part in product(caches.items(), architectures):
+        for (backend, cache_type), part in product(caches.items(), manifest.parts):
             slots = slots_for(manifest.default_context) if SPECS[backend].builds_engine else None
             rows = manifest.block_drafter.rows if manifest.block_drafter and part == DRAFTER else None
             graph = Graph(manifest.tensors, slots, rows)
-            lower = partial(LOWERINGS[backend], graph, cache_type=cache_type, fp32_matrices=fp32_matrices)
-            build_part(graph, part, architectures, manifest, lower)
+            lower = partial(LOWERINGS[backend], graph, manifest, cache_type=cache_type, fp32_matrices=fp32_matrices)
+            build_part(manifest, part, lower)
             (bundle.folder / SPECS[backend].program_file(part)).write_bytes(graph.serialize())
         return GpuGraphs(caches, refusals, fp32_matrices, numerics.rounding)
 
@@ -116,24 +116,24 @@ class GpuExport:
         return [card]
 
 
-def _refusals(architectures: Architectures, manifest: Manifest, overflowing: Collection[str]) -> dict[str, str]:
+def _refusals(manifest: Manifest, overflowing: Collection[str]) -> dict[str, str]:
     """For each backend that can have no graph of this model, the cause and the remedy."""
     refusals = {}
     for backend in GPU_BACKENDS:
         refused = model_refusal(backend, manifest)
         if not refused and backend in _GRAPH_REFUSALS:
-            refused = _GRAPH_REFUSALS[backend](architectures, manifest, overflowing)
+            refused = _GRAPH_REFUSALS[backend](manifest, overflowing)
         if refused:
             refusals[backend] = refused
     return refusals
 
 
-def _refuse_for_plugin(architectures: Architectures, manifest: Manifest, overflowing: Collection[str]) -> str | None:
+def _refuse_for_plugin(manifest: Manifest, overflowing: Collection[str]) -> str | None:
     remedy = "Use the tensorrt-rtx or cuda backend."
-    for part, architecture in architectures.items():
+    for part in manifest.parts:
         try:
-            for layer in range(architecture.shape.layers):
-                attention_settings(architecture, layer)
+            for layer in manifest.decoder(part).layers:
+                attention_settings(layer.attention)
         except ValueError as error:
             subject = "drafter" if part == DRAFTER else "model"
             return f"The TreeAttention plugin cannot serve this {subject}: {error}. {remedy}"
@@ -142,7 +142,7 @@ def _refuse_for_plugin(architectures: Architectures, manifest: Manifest, overflo
     return None
 
 
-def _refuse_for_experts(architectures: Architectures, manifest: Manifest, overflowing: Collection[str]) -> str | None:
+def _refuse_for_experts(manifest: Manifest, overflowing: Collection[str]) -> str | None:
     if any(".experts." in name and manifest.tensors[name].block for name in overflowing):
         return "This model's experts overflow fp16, which quantised ones run in. Export it in fp16."
     return None

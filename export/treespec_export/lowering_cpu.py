@@ -8,21 +8,21 @@ from functools import cache, cached_property
 import numpy as np
 import onnx_ir as ir
 
-from treespec_export.architecture import Architecture
+from treespec.bundle import Manifest
+from treespec.layers import RopeSpec
 from treespec_export.graph.builder import FLOAT, INT32, INT64, MICROSOFT, Graph
+from treespec_export.graph.lowering.standard import OnnxLowering
 from treespec_export.mixture import mixture
 from treespec_export.operators import CacheTensors, packed_product, rotary_tables, rotated
-from treespec_export.rope import Rope
 
 
-class CpuLowering:
+class CpuLowering(OnnxLowering):
     on_gpu = False
     accuracy_level = 4  # quantised products round their activations to int8
 
-    def __init__(self, graph: Graph, architecture: Architecture) -> None:
-        self._graph = graph
-        self._architecture = architecture
-        self._cache = CacheTensors(graph, architecture, FLOAT, "capacity")
+    def __init__(self, graph: Graph, manifest: Manifest, part: str) -> None:
+        super().__init__(graph, manifest, part)
+        self._cache = CacheTensors(graph, self._spec, FLOAT, "capacity")
         self._rotation = cache(self._rotation_of)
 
     @property
@@ -39,7 +39,7 @@ class CpuLowering:
         rows = self._graph.op("Shape", self._graph.input("positions", INT64, ["rows"]))
         return self._graph.op("Sub", self._graph.op("Cast", self._slots, to=INT64), rows)
 
-    def _rotation_of(self, rope: Rope) -> list[ir.Value]:
+    def _rotation_of(self, rope: RopeSpec) -> list[ir.Value]:
         """Cosines and sines [slots, pairs], and the index of each row in them [1, rows].
 
         Attention expects tables by position, and with an empty cache it ignores its indices and takes 0, 1, 2, ...
@@ -55,21 +55,15 @@ class CpuLowering:
         )
         return [*tables, graph.reshape(indices, 1, -1)]
 
-    def matmul(self, inputs: ir.Value, name: str) -> ir.Value:
+    def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
         if self._graph.tensors[name].block is None:
             return self._graph.op("FusedMatMul", inputs, self._graph.weight(name), domain=MICROSOFT, transB=1)
         return packed_product(self._graph, inputs, name, FLOAT, self.accuracy_level)
 
-    def gated_matmul(self, inputs: ir.Value, name: str, gate: str) -> ir.Value | None:
-        return None
+    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
+        return mixture(self._graph, self._spec, inputs, layer, FLOAT, accuracy_level=self.accuracy_level)
 
-    def joined_matmul(self, inputs: ir.Value, name: str, further: str) -> ir.Value | None:
-        return None
-
-    def experts(self, inputs: ir.Value, layer: str) -> ir.Value:
-        return mixture(self._graph, self._architecture, inputs, layer, FLOAT, accuracy_level=self.accuracy_level)
-
-    def add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
+    def _add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
         normed, mean, inverse_deviation, total = self._graph.node(
             "SkipSimplifiedLayerNormalization",
             residual,
@@ -77,22 +71,19 @@ class CpuLowering:
             self._graph.weight(name),
             outputs=4,
             domain=MICROSOFT,
-            epsilon=self._architecture.norm_epsilon,
+            epsilon=self._spec.norm_epsilon,
         )
         mean.name = inverse_deviation.name = ""  # optional, and only for training
         return total, normed
 
-    def attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        graph, architecture, shape = self._graph, self._architecture, self._architecture.shape
-        mask, rope = (
-            architecture.part + ("window_mask" if architecture.window_of(layer) else "mask"),
-            architecture.ropes[layer],
-        )
+    def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
+        graph, spec = self._graph, self._spec.layers[layer].attention
+        mask, rope = self._spec.part + ("window_mask" if spec.window else "mask"), spec.rope
         pairs = len(rope.frequencies)
-        rotates = pairs and pairs % 8 == shape.head_dim % 16 == 0  # for other sizes the operator cannot
+        rotates = pairs and pairs % 8 == spec.head_dim % 16 == 0  # for other sizes the operator cannot
         attended, *written = graph.node(
             "GroupQueryAttention",
-            packed if rotates or not pairs else self._rotated(packed, rope),
+            packed if rotates or not pairs else self._rotated(layer, packed),
             None,
             None,
             *self._cache.past(layer),
@@ -102,29 +93,28 @@ class CpuLowering:
             graph.input(mask, FLOAT, [1, 1, "rows", "slots"]),
             outputs=3,
             domain=MICROSOFT,
-            num_heads=shape.heads,
-            kv_num_heads=shape.kv_heads,
+            num_heads=spec.heads,
+            kv_num_heads=spec.kv_heads,
             do_rotary=int(rotates),
-            scale=architecture.score_scale,
-            softcap=architecture.score_cap,
-            **({} if self._architecture.causal else {"causal": 0}),
+            scale=spec.scale,
+            softcap=spec.softcap,
+            **({} if spec.causal else {"causal": 0}),
         )
         self._cache.present(layer, written)
         return attended
 
-    def store(self, layer: int, packed: ir.Value) -> None:
-        graph, shape = self._graph, self._architecture.shape
-        by_head = graph.op("Transpose", graph.reshape(packed, 0, 0, -1, shape.head_dim), perm=[0, 2, 1, 3])
+    def _store(self, layer: int, packed: ir.Value) -> None:
+        graph, spec = self._graph, self._spec.layers[layer].attention
+        by_head = graph.op("Transpose", graph.reshape(packed, 0, 0, -1, spec.head_dim), perm=[0, 2, 1, 3])
         keys, values = graph.node("Split", by_head, outputs=2, axis=1, num_outputs=2)
-        rope = self._architecture.ropes[layer]
         self._cache.write(
-            layer, [rotated(graph, keys, rope, self._rotation(rope), shape.head_dim), values], self._first_slot
+            layer, [rotated(graph, keys, spec.rope, self._rotation(spec.rope), spec.head_dim), values], self._first_slot
         )
 
-    def _rotated(self, packed: ir.Value, rope: Rope) -> ir.Value:
-        graph, shape = self._graph, self._architecture.shape
-        heads = shape.heads + shape.kv_heads
-        widths = graph.constant([heads * shape.head_dim, shape.kv_heads * shape.head_dim])
+    def _rotated(self, layer: int, packed: ir.Value) -> ir.Value:
+        graph, spec = self._graph, self._spec.layers[layer].attention
+        heads = spec.heads + spec.kv_heads
+        widths = graph.constant([heads * spec.head_dim, spec.kv_heads * spec.head_dim])
         queries_and_keys, values = graph.node("Split", packed, widths, outputs=2, axis=2)
-        turned = rotated(graph, queries_and_keys, rope, self._rotation(rope), shape.head_dim, num_heads=heads)
+        turned = rotated(graph, queries_and_keys, spec.rope, self._rotation(spec.rope), spec.head_dim, num_heads=heads)
         return graph.op("Concat", turned, values, axis=2)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from treespec_export.architecture import Architecture
+from treespec.layers import DecoderSpec
 from treespec_export.graph.builder import FLOAT, HALF, MICROSOFT, Graph
 from treespec_export.operators import offset_integers
 
@@ -17,25 +17,26 @@ _BARRED = -1e4  # within fp16's range
 
 
 def mixture(
-    graph: Graph, architecture: Architecture, inputs: ir.Value, layer: str, dtype: ir.DataType, **quantised: int
+    graph: Graph, spec: DecoderSpec, inputs: ir.Value, layer: int, dtype: ir.DataType, **quantised: int
 ) -> ir.Value:
     """The experts run in `dtype`. `quantised` are further attributes of `QMoE`."""
-    experts, routing = architecture.shape.experts, architecture.routing
-    assert experts and routing
-    rows = graph.reshape(inputs, -1, architecture.shape.hidden)
-    logits = graph.op("MatMul", rows, graph.op("Transpose", graph.weight(f"{layer}.router"), perm=[1, 0]))
-    scores = graph.op("Sigmoid" if routing.sigmoid else "Softmax", logits)
-    merits = graph.op("Add", scores, graph.weight(f"{layer}.expert_bias")) if routing.sigmoid else scores
-    if routing.kept_groups < routing.groups:
-        merits = _in_best_groups(graph, merits, routing.groups, routing.kept_groups)
+    experts = spec.layers[layer].experts
+    assert experts
+    sigmoid = experts.scoring == "sigmoid"
+    rows = graph.reshape(inputs, -1, spec.hidden)
+    logits = graph.op("MatMul", rows, graph.op("Transpose", graph.weight(spec.tensor(layer, "router")), perm=[1, 0]))
+    scores = graph.op("Sigmoid" if sigmoid else "Softmax", logits)
+    merits = graph.op("Add", scores, graph.weight(spec.tensor(layer, "expert_bias"))) if sigmoid else scores
+    if experts.kept_groups < experts.groups:
+        merits = _in_best_groups(graph, merits, experts.groups, experts.kept_groups)
     _, chosen = graph.node("TopK", merits, graph.constant([experts.chosen]), outputs=2)
     weights = graph.op("Add", graph.op("GatherElements", scores, chosen, axis=1), _number(graph, 1e-20))
     choice = graph.op("ScatterElements", _like(graph, scores, _BARRED), chosen, graph.op("Log", weights), axis=1)
 
     operands: list[ir.Value | None] = [graph.cast(value, FLOAT, dtype) for value in (rows, choice)]
     for name in ("gate_up", "down"):
-        operands += _stacked(graph, f"{layer}.experts.{name}", experts.count, dtype)
-    stored = graph.tensors[f"{layer}.experts.down"]
+        operands += _stacked(graph, spec.tensor(layer, f"experts.{name}"), experts.count, dtype)
+    stored = graph.tensors[spec.tensor(layer, "experts.down")]
     settings: dict[str, Any] = {
         "k": experts.chosen,
         "normalize_routing_weights": 1,
@@ -47,10 +48,10 @@ def mixture(
         settings |= {"expert_weight_bits": 8} if stored.encoding == "int8" else {"block_size": stored.block}
         settings |= quantised
     mixed = graph.op("QMoE" if stored.block else "MoE", *operands, domain=MICROSOFT, **settings)
-    mixed = graph.op("Mul", graph.cast(mixed, dtype, FLOAT), _number(graph, routing.scale))
-    if not routing.normalises:
+    mixed = graph.op("Mul", graph.cast(mixed, dtype, FLOAT), _number(graph, experts.scale))
+    if not experts.normalize:
         mixed = graph.op("Mul", mixed, graph.op("ReduceSum", weights, graph.constant([1])))
-    return graph.reshape(mixed, 1, -1, architecture.shape.hidden)
+    return graph.reshape(mixed, 1, -1, spec.hidden)
 
 
 def _in_best_groups(graph: Graph, merits: ir.Value, groups: int, kept: int) -> ir.Value:

@@ -10,14 +10,13 @@ import onnx_ir as ir
 
 from treespec.backends import Rows
 from treespec.backends.cpu import CacheOverflowError, CpuBackend
-from treespec.bundle import Bundle, graph_file
+from treespec.bundle import Bundle, Manifest, graph_file
 from treespec.device import default_threads
 from treespec.gpu.reference import CAPACITY, Probe, Reference
 from treespec.progress import Progress
-from treespec_export.architecture import Architecture
 from treespec_export.graph.builder import FLOAT, HALF, Graph
 from treespec_export.lowering_cpu import CpuLowering
-from treespec_export.parts import Architectures, build_part
+from treespec_export.parts import build_part
 from treespec_export.verify import sample_ids
 
 ATTENTION = "attention"  # named among the matrices, for all layers at once
@@ -41,24 +40,24 @@ class _WatchedLowering(CpuLowering):
     accuracy_level = 1  # fp32 activations
 
     def __init__(
-        self, graph: Graph, rounded: Collection[str], peaks: list[tuple[str, ir.Value]], architecture: Architecture
+        self, graph: Graph, rounded: Collection[str], peaks: list[tuple[str, ir.Value]], manifest: Manifest, part: str
     ) -> None:
-        super().__init__(graph, architecture)
+        super().__init__(graph, manifest, part)
         self._rounded = rounded
         self._peaks = peaks
 
-    def matmul(self, inputs: ir.Value, name: str) -> ir.Value:
-        return self._watched(super().matmul(self._watched(inputs, name), name), name)
+    def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
+        return self._watched(super()._matmul(self._watched(inputs, name), name), name)
 
-    def experts(self, inputs: ir.Value, layer: str) -> ir.Value:
-        name = f"{layer}.experts.down"
-        return self._watched(super().experts(self._watched(inputs, name), layer), name)
+    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
+        name = self._spec.tensor(layer, "experts.down")
+        return self._watched(super()._mixture(self._watched(inputs, name), layer), name)
 
-    def attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        return super().attention(layer, self._watched(packed, ATTENTION))
+    def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
+        return super()._attention(layer, self._watched(packed, ATTENTION))
 
-    def store(self, layer: int, packed: ir.Value) -> None:
-        super().store(layer, self._watched(packed, ATTENTION))
+    def _store(self, layer: int, packed: ir.Value) -> None:
+        super()._store(layer, self._watched(packed, ATTENTION))
 
     def _watched(self, value: ir.Value, name: str) -> ir.Value:
         graph = self._graph
@@ -77,10 +76,10 @@ def overflows_native_cache(bundle: Bundle) -> bool:
     return False
 
 
-def measure_numerics(architectures: Architectures, bundle: Bundle, progress: Progress) -> Numerics:
+def measure_numerics(bundle: Bundle, progress: Progress) -> Numerics:
     probe, overflowing = Probe.over(sample_ids(bundle), bundle.manifest), set[str]()
     progress(_STAGE, 0, 2)
-    with _watching(architectures, bundle, rounded=()) as (backend, places):
+    with _watching(bundle, rounded=()) as (backend, places):
 
         def note_overflows() -> None:
             for output in places.keys() & backend.outputs.keys():
@@ -90,22 +89,20 @@ def measure_numerics(architectures: Architectures, bundle: Bundle, progress: Pro
     progress(_STAGE, 1, 2)
     # An fp32 bundle is narrowed only by the plugin's attention.
     rounded = ({ATTENTION} if bundle.manifest.precision == "fp32" else set(chain(*places.values()))) - overflowing
-    with _watching(architectures, bundle, rounded) as (backend, _):
+    with _watching(bundle, rounded) as (backend, _):
         rounding = reference.error_of(backend)
     progress(_STAGE, 2, 2)
     return Numerics(reference, frozenset(overflowing), rounding)
 
 
 @contextmanager
-def _watching(
-    architectures: Architectures, bundle: Bundle, rounded: Collection[str]
-) -> Iterator[tuple[CpuBackend, dict[str, list[str]]]]:
+def _watching(bundle: Bundle, rounded: Collection[str]) -> Iterator[tuple[CpuBackend, dict[str, list[str]]]]:
     """Each graph gains an output of peaks. Yield a backend for them, and the places of each output's numbers."""
     places = {}
     try:
-        for part in architectures:
+        for part in bundle.manifest.parts:
             graph, peaks = Graph(bundle.manifest.tensors), list[tuple[str, ir.Value]]()
-            build_part(graph, part, architectures, bundle.manifest, partial(_WatchedLowering, graph, rounded, peaks))
+            build_part(bundle.manifest, part, partial(_WatchedLowering, graph, rounded, peaks, bundle.manifest))
             places[f"{part}peaks"] = [place for place, _ in peaks]
             joined = graph.op("Concat", *(peak for _, peak in peaks), axis=2)
             graph.output(joined, f"{part}peaks", FLOAT, [1, 1, len(peaks)])
@@ -113,5 +110,5 @@ def _watching(
         with closing(CpuBackend(bundle, CAPACITY, default_threads(), _GRAPHS)) as backend:
             yield backend, places
     finally:
-        for part in architectures:
+        for part in bundle.manifest.parts:
             (bundle.folder / graph_file(_GRAPHS, part)).unlink(missing_ok=True)

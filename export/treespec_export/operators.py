@@ -5,26 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from treespec_export.architecture import Architecture
+from treespec.layers import DecoderSpec, RopeSpec
 from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, MICROSOFT, Graph
 from treespec_export.quantize import block_for
-from treespec_export.rope import Rope
 
 
 class CacheTensors:
     """A layer's keys and values are inputs and outputs of the graph, which the runtime binds to one address."""
 
-    def __init__(self, graph: Graph, architecture: Architecture, dtype: ir.DataType, length: str) -> None:
-        self._graph, self._part, self._dtype = graph, architecture.part, dtype
-        self._shape: list[int | str] = [1, architecture.shape.kv_heads, length, architecture.shape.head_dim]
+    def __init__(self, graph: Graph, spec: DecoderSpec, dtype: ir.DataType, length: str) -> None:
+        self._graph, self._spec, self._dtype, self._length = graph, spec, dtype, length
+
+    def _shape(self, layer: int) -> list[int | str]:
+        attention = self._spec.layers[layer].attention
+        return [1, attention.kv_heads, self._length, attention.head_dim]
 
     def past(self, layer: int) -> list[ir.Value]:
-        names = (f"past_{kind}.{self._part}{layer}" for kind in ("keys", "values"))
-        return [self._graph.input(name, self._dtype, self._shape) for name in names]
+        names = (f"past_{kind}.{self._spec.part}{layer}" for kind in ("keys", "values"))
+        return [self._graph.input(name, self._dtype, self._shape(layer)) for name in names]
 
     def present(self, layer: int, cache: Sequence[ir.Value]) -> None:
         for kind, present in zip(("keys", "values"), cache, strict=True):
-            self._graph.output(present, f"present_{kind}.{self._part}{layer}", self._dtype, self._shape)
+            self._graph.output(present, f"present_{kind}.{self._spec.part}{layer}", self._dtype, self._shape(layer))
 
     def write(self, layer: int, keys_and_values: Sequence[ir.Value], first_slot: ir.Value) -> list[ir.Value]:
         """They are [1, kv_heads, rows, head_dim]. Return the whole cache."""
@@ -34,12 +36,12 @@ class CacheTensors:
         return cache
 
 
-def rotary_tables(graph: Graph, rope: Rope, positions: ir.Value) -> list[ir.Value]:
+def rotary_tables(graph: Graph, rope: RopeSpec, positions: ir.Value) -> list[ir.Value]:
     """Cosines and sines, float32 [rows, pairs]."""
     column = graph.reshape(graph.op("Cast", positions, to=FLOAT), -1, 1)
     angles = graph.op("Mul", column, graph.constant(rope.frequencies, np.float32))
-    amplitude = graph.constant(rope.amplitude, np.float32)
-    return [graph.op("Mul", graph.op(wave, angles), amplitude) for wave in ("Cos", "Sin")]
+    factor = graph.constant(rope.attention_factor, np.float32)
+    return [graph.op("Mul", graph.op(wave, angles), factor) for wave in ("Cos", "Sin")]
 
 
 def silu(graph: Graph, value: ir.Value) -> ir.Value:
@@ -57,7 +59,7 @@ def soft_capped(graph: Graph, value: ir.Value, cap: float) -> ir.Value:
 
 
 def rotated(
-    graph: Graph, heads: ir.Value, rope: Rope, tables: Sequence[ir.Value], head_dim: int, **layout: int
+    graph: Graph, heads: ir.Value, rope: RopeSpec, tables: Sequence[ir.Value], head_dim: int, **layout: int
 ) -> ir.Value:
     width = 2 * len(rope.frequencies)
     partial = {"rotary_embedding_dim": width} if width < head_dim else {}

@@ -27,13 +27,12 @@ from treespec_cpu import MOST_HEAD_DIM
 from treespec_export.block_drafters import context_views
 from treespec_export.calibrate import calibrate_weights
 from treespec_export.correction import build_step
-from treespec_export.decoder import Decoder
 from treespec_export.for_gpu import GpuExport
 from treespec_export.graph.builder import Graph
 from treespec_export.lowering_cpu import CpuLowering
 from treespec_export.lowering_native import NativeLowering
 from treespec_export.numerics import overflows_native_cache
-from treespec_export.parts import Architectures, build_part
+from treespec_export.parts import build_part
 from treespec_export.sources import Source, read_source
 from treespec_export.staging import check_destination, staged
 from treespec_export.verify import Agreement, compare_with_reference, require_reference
@@ -71,7 +70,7 @@ def export(
         raise TreespecError("--warm-prompts is for trees, which a diffusion model has none of. Drop it.")
     sources = [source, source.draft_model] if source.draft_model else [source]
     for each in sources:
-        gpu.foresee(each.architectures, each.manifest)
+        gpu.foresee(each.manifest)
 
     with staged(destination, sum(weights_size(each.plan, precision) for each in sources)) as staging:
         manifest, agreement = _write_bundle(staging, source, gpu, progress, warm_prompts, calibrate, verify)
@@ -96,7 +95,7 @@ def _write_bundle(
     if manifest.block_drafter:
         tensors |= context_views(manifest.block_drafter, tensors)
     manifest = replace(manifest, tensors=tensors)
-    manifest = replace(manifest, native_matrices=_write_cpu_graphs(folder, source.architectures, manifest))
+    manifest = replace(manifest, native_matrices=_write_cpu_graphs(folder, manifest))
     (folder / TOKENIZER).write_bytes(source.tokenizer.to_str().encode())
     runs_anyway = warm_prompts != 0 or calibrate or verify  # otherwise an export need not hold the model in memory
     if runs_anyway and manifest.native_matrices is not None and overflows_native_cache(Bundle(folder, manifest)):
@@ -108,7 +107,7 @@ def _write_bundle(
     if calibrate:
         calibrate_weights(unfinished, source, progress)
     agreement = compare_with_reference(source.folder, unfinished, progress) if verify else None
-    manifest = replace(manifest, gpu=gpu.write_graphs(source.architectures, unfinished, progress))
+    manifest = replace(manifest, gpu=gpu.write_graphs(unfinished, progress))
     derive_warm_table(unfinished, source.tokenizer, warm_prompts, progress).save(folder / WARM_TABLE)
     manifest = replace(manifest, files={path.name: describe_file(path) for path in sorted(folder.iterdir())})
     (folder / MANIFEST).write_bytes(manifest.to_json().encode())
@@ -116,20 +115,21 @@ def _write_bundle(
     return manifest, agreement
 
 
-def _write_cpu_graphs(folder: Path, architectures: Architectures, manifest: Manifest) -> list[str] | None:
+def _write_cpu_graphs(folder: Path, manifest: Manifest) -> list[str] | None:
     """Return the matrices that the native graphs need. Only a quantised model has those."""
     matrices: dict[str, None] = {}
     head_dim = max(shape.head_dim for shape in manifest.parts.values())
     has_native = manifest.precision in ("int4", "int8") and head_dim <= MOST_HEAD_DIM
     for part in manifest.parts:
-        build_part(graph := Graph(manifest.tensors), part, architectures, manifest, partial(CpuLowering, graph))
+        graph = Graph(manifest.tensors)
+        build_part(manifest, part, partial(CpuLowering, graph, manifest))
         (folder / graph_file("cpu", part)).write_bytes(graph.serialize())
         if has_native:
             graph = Graph(manifest.tensors)
-            build_part(graph, part, architectures, manifest, partial(NativeLowering, graph, matrices))
+            build_part(manifest, part, partial(NativeLowering, graph, matrices, manifest))
             (folder / graph_file(NATIVE, part)).write_bytes(graph.serialize())
     if (drafter := manifest.block_drafter) and drafter.correction != "none":
-        graph, architecture = Graph(manifest.tensors), architectures[DRAFTER]
-        build_step(Decoder(graph, architecture, CpuLowering(graph, architecture)), drafter)
+        graph = Graph(manifest.tensors)
+        build_step(graph, CpuLowering(graph, manifest, DRAFTER).linear, drafter)
         (folder / CORRECTION).write_bytes(graph.serialize())
     return list(matrices) if has_native else None

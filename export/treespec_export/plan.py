@@ -105,7 +105,7 @@ def plan_layers(architecture: Architecture, checkpoint: Checkpoint, prefix: str)
             checkpoint,
             {family.own_name(source): shape for source, shape in sources.items()},
             rows=halves.get(name.rpartition(".")[2]),
-            offset=float(family.gemma and name.endswith("_norm")),
+            offset=family.norm_offset if name.endswith("_norm") else 0.0,
         )
         for name, sources in plan.items()
     ]
@@ -135,7 +135,7 @@ def _layer_sources(architecture: Architecture, layer: int, prefix: str) -> dict[
         "attention_norm": ("input_layernorm", shape.hidden),
         "mlp_norm": ("post_attention_layernorm", shape.hidden),
     }
-    if architecture.family.gemma:
+    if architecture.family.post_norms:
         norms |= {
             "after_attention_norm": ("post_attention_layernorm", shape.hidden),
             "mlp_norm": ("pre_feedforward_layernorm", shape.hidden),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from treespec.bundle import DRAFTER, TARGET, TOKENIZER, Manifest, Precision
+from treespec.bundle import TOKENIZER, Manifest, Precision
 from treespec.errors import TreespecError
 from treespec.options import choose_context
 from treespec.progress import Progress
@@ -16,7 +16,6 @@ from treespec.vocabulary import require_same_kind, require_same_tokens
 from treespec_export.architecture import is_block_drafter, read_architecture, read_config
 from treespec_export.block_drafters import plan_drafter, read_block_layout, require_fit
 from treespec_export.checkpoint import Checkpoint
-from treespec_export.parts import Architectures
 from treespec_export.plan import PlannedTensor, plan_tensors
 from treespec_export.text import read_diffusion, read_sampling_defaults, read_text_settings, read_tokenizer
 
@@ -30,7 +29,6 @@ class Source:
     """All that goes into one bundle."""
 
     folder: Path
-    architectures: Architectures
     plan: list[PlannedTensor]
     tokenizer: Tokenizer
     manifest: Manifest  # without tensors and files
@@ -63,12 +61,7 @@ def read_source(
     if (folder / TOKENIZER).is_file():
         require_same_tokens(target.tokenizer, read_tokenizer(folder), name)
     block_drafter, plan = plan_drafter(layout, Checkpoint(folder), target.plan)
-    return replace(
-        target,
-        architectures={**target.architectures, DRAFTER: layout.architecture},
-        plan=target.plan + plan,
-        manifest=replace(target.manifest, block_drafter=block_drafter),
-    )
+    return replace(target, plan=target.plan + plan, manifest=replace(target.manifest, block_drafter=block_drafter))
 
 
 def _locate(model: str | Path, progress: Progress, check: Callable[[Path], object]) -> tuple[Path, str]:
@@ -114,5 +107,8 @@ def _read_model(folder: Path, name: str, precision: Precision, context: int | No
         tensors={},
         files={},
         diffusion=diffusion,
+        layers=architecture.layer_specs(),
+        embedding_scale=architecture.shape.hidden**0.5 if architecture.family.scales_embeddings else 1.0,
+        logit_softcap=architecture.logit_cap,
     )
-    return Source(folder, {TARGET: architecture}, plan, tokenizer, manifest)
+    return Source(folder, plan, tokenizer, manifest)

@@ -9,18 +9,16 @@ import onnx_ir as ir
 
 from treespec.bundle import DRAFTER, BlockDrafter
 from treespec.lattice import CANDIDATES, CHILDREN, DEAD, LANES
-from treespec_export.correction import HEADS
-from treespec_export.decoder import Decoder
+from treespec_export.correction import HEADS, Linear
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
 from treespec_export.operators import lookup
 
 
 def add_tree_builder(
-    decoder: Decoder, drafter: BlockDrafter, hidden: ir.Value, top_ids: ir.Value, top_log_probs: ir.Value
+    graph: Graph, linear: Linear, drafter: BlockDrafter, hidden: ir.Value, top_ids: ir.Value, top_log_probs: ir.Value
 ) -> None:
     """The three values are [1, depths, width]. The input `search` is the root's token, the lanes and the children."""
-    graph, op = decoder.graph, decoder.graph.op
-    head = HEADS[drafter.correction](decoder)
+    op, head = graph.op, HEADS[drafter.correction](graph, linear)
     root, width, children = (graph.slice(graph.input("search", INT32, [3]), 0, at, at + 1) for at in range(3))
     lane_mask, child_mask = _dead_from(graph, width, LANES), _dead_from(graph, children, CHILDREN)
     parent_of = graph.constant(np.arange(LANES * CHILDREN) // CHILDREN, np.int32)

@@ -3,16 +3,21 @@
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.files import read_json_object
+from treespec.layers import DecoderSpec, LayerSpec, invalid_field
 from treespec.records import parse_record
 
 FORMAT = "treespec-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that this release reads; it adds the manifest's `requires` to version 1
+
+# The features that a manifest may require.
+GPU_KERNELS = "gpu-kernels"  # the bundle has programs for treespec's own GPU kernels
+FEATURES = (GPU_KERNELS,)
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
@@ -124,6 +129,8 @@ class GpuGraphs:
     refusals: dict[str, str]  # why the others have none
     fp32_matrices: list[str]  # whose products would overflow fp16
     rounding: float  # how far fp16 rounding alone takes this model from the reference logits
+    # The same for the int8 activations of treespec's own GPU kernels. None if the bundle has no programs for them.
+    int8_rounding: float | None = None
 
 
 @dataclass(frozen=True)
@@ -141,6 +148,7 @@ class BlockDrafter:
     plain_depths: int  # that the head leaves as they are
     embedding: str  # keys of the manifest's `tensors`, which are the target's own wherever they are equal
     head: str
+    layers: list[LayerSpec] | None = None  # None in bundles of the first release
 
     @property
     def depth(self) -> int:
@@ -178,13 +186,26 @@ class Manifest:
     native_matrices: list[str] | None = None  # that the NATIVE graphs take packed, if there are such graphs
     draft_model: str | None = None  # the source of the bundle in DRAFT_MODEL
     diffusion: Diffusion | None = None
+    layers: list[LayerSpec] | None = None  # None in bundles of the first release, whose graphs alone hold these three
+    embedding_scale: float = 1.0
+    logit_softcap: float = 0.0  # the logits become softcap * tanh(logit / softcap); 0 is none
+    requires: list[str] = field(default_factory=list)  # features that a release must know to read the bundle
 
     @property
     def parts(self) -> dict[str, Shape]:
         return {TARGET: self.shape} | ({DRAFTER: self.block_drafter.shape} if self.block_drafter else {})
 
+    def decoder(self, part: str) -> DecoderSpec:
+        """Gather what describes one part. The manifest must have `layers`."""
+        drafter = self.block_drafter if part == DRAFTER else None
+        layers, embedding_scale = (drafter.layers, 1.0) if drafter else (self.layers, self.embedding_scale)
+        assert layers is not None
+        return DecoderSpec(part, self.parts[part].hidden, layers, embedding_scale)
+
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}, indent=1)
+        # The first release ignores `requires`, so only a higher version makes it refuse the bundle.
+        version = FORMAT_VERSION if self.requires else 1
+        return json.dumps({"format": FORMAT, "format_version": version, **asdict(self)}, indent=1)
 
 
 @dataclass(frozen=True)
@@ -230,7 +251,8 @@ class Bundle:
 
 
 def graph_file(backend: str, part: str = TARGET) -> str:
-    return f"{part}{backend}.onnx"
+    """Name the file of a part's pass. It is an ONNX graph, but for cuda-native a list of kernel launches."""
+    return f"{part}{backend}.{'json' if backend == 'cuda-native' else 'onnx'}"
 
 
 def describe_file(path: Path) -> StoredFile:
@@ -248,12 +270,19 @@ def sampled_hash(path: Path) -> str:
 
 
 def read_raw_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest's JSON, once it is known to be ours and of a version that this release reads."""
+    """The manifest's JSON, once it is known to be ours, with a version and features that this release reads."""
     path = folder / MANIFEST
     data = read_json_object(path, _EXPORT_AGAIN)
     version = data.get("format_version")
     if data.get("format") != FORMAT or type(version) is not int or version < 1:
         raise TreespecError(f"{path} is not a treespec manifest. Pass a folder that treespec-export wrote.")
+    required = data.get("requires")
+    names = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
+    if unknown := [name for name in names if name not in FEATURES]:
+        raise NewerFormatError(
+            f"The bundle {folder} requires {', '.join(map(repr, unknown))}, which this treespec does not have. "
+            "Upgrade treespec, or export the model again into another folder."
+        )
     if version > FORMAT_VERSION:
         raise NewerFormatError(
             f"The bundle {folder} has format version {version}, which is newer than the {FORMAT_VERSION} "
@@ -284,6 +313,14 @@ def _check_consistency(manifest: Manifest) -> None:
         raise ValueError("a token of diffusion is out of range")
     if manifest.gpu and not 0 <= manifest.gpu.rounding < math.inf:
         raise ValueError("gpu.rounding is out of range")
+    if manifest.gpu and not 0 <= (manifest.gpu.int8_rounding or 0) < math.inf:
+        raise ValueError("gpu.int8_rounding is out of range")
+    if not 0 < manifest.embedding_scale < math.inf:
+        raise ValueError("embedding_scale is out of range")
+    if not 0 <= manifest.logit_softcap < math.inf:
+        raise ValueError("logit_softcap is out of range")
+    if manifest.layers is not None:
+        _check_layers("layers", manifest.layers, shape, manifest.window)
     for name in manifest.native_matrices or ():
         stored = manifest.tensors.get(name)
         if not stored or len(stored.shape) != 2 or min(*stored.shape, stored.block or 0, stored.scales_offset or 0) < 1:
@@ -305,3 +342,31 @@ def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
             raise ValueError(f"the drafter has no usable {name}")
     if manifest.tensors[drafter.embedding].shape != [vocab, hidden]:
         raise ValueError("the drafter's embedding does not fit the shape")
+    if (drafter.layers is None) != (manifest.layers is None):
+        raise ValueError("layers and block_drafter.layers must both be present, or neither")
+    if drafter.layers is not None:
+        _check_layers("block_drafter.layers", drafter.layers, drafter.shape, window=None)
+
+
+def _check_layers(key: str, layers: list[LayerSpec], shape: Shape, window: int | None) -> None:
+    """Check each layer, and that it agrees with the shape and the window, by which caches and masks are made."""
+    mixture = shape.experts
+    if len(layers) != shape.layers or sum(bool(layer.experts) for layer in layers) != (
+        mixture.layers if mixture else 0
+    ):
+        raise ValueError(f"{key} does not fit the shape")
+    for index, layer in enumerate(layers):
+        attention, experts = layer.attention, layer.experts
+        sizes = [attention.heads, attention.kv_heads, attention.head_dim, layer.mlp.width if layer.mlp else 0]
+        expected = [shape.heads, shape.kv_heads, shape.head_dim, shape.intermediate]
+        if experts and mixture:
+            sizes += [experts.count, experts.chosen, experts.width]
+            expected[-1:] = [mixture.shared, mixture.count, mixture.chosen, mixture.width]
+        if sizes != expected:
+            raise ValueError(f"{key}[{index}] does not fit the shape")
+        if name := invalid_field(layer):
+            raise ValueError(f"{key}[{index}].{name} is out of range")
+        if attention.window not in (0, window):
+            raise ValueError(f"{key}[{index}].attention.window is not the model's window")
+        if layer.norm_epsilon != layers[0].norm_epsilon:
+            raise ValueError(f"{key}[{index}].norm_epsilon differs from the first layer's")

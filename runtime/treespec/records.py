@@ -19,8 +19,8 @@ def _parse(kind: Any, value: object, field: str) -> object:
         return None if value is None else _parse(arguments[0], value, field)
     if origin is Literal and value in arguments:
         return value
-    if origin is list and isinstance(value, list):
-        return [_parse(arguments[0], item, field) for item in value]
+    if origin in (list, tuple) and isinstance(value, list):  # a tuple is always `tuple[X, ...]`
+        return origin(_parse(arguments[0], item, field) for item in value)
     if origin is dict and isinstance(value, dict):
         return {key: _parse(arguments[1], item, f"{field}.{key}") for key, item in value.items()}
     if dataclasses.is_dataclass(kind) and isinstance(value, dict):
@@ -38,6 +38,6 @@ def _parse_dataclass(kind: Any, data: dict[str, object], prefix: str) -> object:
     for field in dataclasses.fields(kind):
         if field.name in data:
             values[field.name] = _parse(hints[field.name], data[field.name], prefix + field.name)
-        elif field.default is dataclasses.MISSING:
+        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
             raise ValueError(f"{prefix}{field.name} is missing")
     return kind(**values)

@@ -32,7 +32,8 @@ class Target:
         transformers.AttentionInterface.register("treespec", _attention)
         transformers.AttentionMaskInterface.register("treespec", sdpa_mask)
         self._model = load_reference(source.folder, dtype=dtype).to(device).requires_grad_(False)
-        self._model.set_attn_implementation("eager" if source.architectures[TARGET].score_cap else "treespec")
+        has_softcap = any(layer.attention.softcap for layer in source.manifest.decoder(TARGET).layers)
+        self._model.set_attn_implementation("eager" if has_softcap else "treespec")
         is_renamed = "cache" in inspect.signature(self._model.forward).parameters  # in later transformers
         self._cache_keyword = "cache" if is_renamed else "past_key_values"
         self._text, self.device = source.manifest.text, device

@@ -1,0 +1,149 @@
+"""The decoder's operations in standard ONNX operators, which the lowering of each ONNX backend extends.
+
+Values are float32 [1, rows, width].
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from treespec.backends import DRAFT_LOGITS, TOP_LOGITS
+from treespec.bundle import DRAFTER, BlockDrafter, Manifest
+from treespec.layers import Activation
+from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
+from treespec_export.operators import gelu, silu, soft_capped
+from treespec_export.tree_graph import add_tree_builder
+
+LARGEST_TAP = 128  # the length that a row of taps is scaled down to for its product
+
+
+class OnnxLowering(ABC):
+    """A `Lowering` of one part into a graph. Backends differ mostly in the abstract methods."""
+
+    on_gpu: bool  # then shapes depend on the rows alone, and only a summary of the logits is meant for the host
+
+    def __init__(self, graph: Graph, manifest: Manifest, part: str) -> None:
+        self._graph = graph
+        self._manifest = manifest
+        self._spec = manifest.decoder(part)
+
+    @abstractmethod
+    def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
+        """Multiply by the stored matrix of that name."""
+
+    @abstractmethod
+    def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
+        """Rotate the packed queries, keys and values, whose heads are normed, write the layer's cache, and attend."""
+
+    @abstractmethod
+    def _store(self, layer: int, packed: ir.Value) -> None:
+        """Do the same for keys and values alone, without attending."""
+
+    @abstractmethod
+    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
+        """Take the weighted sum of each row's chosen experts."""
+
+    def embed(self) -> ir.Value:
+        graph, scale = self._graph, self._spec.embedding_scale
+        embeddings = graph.input("embeddings", FLOAT, [1, "rows", self._spec.hidden])
+        return embeddings if scale == 1 else graph.op("Mul", embeddings, graph.constant([scale], np.float32))
+
+    def norm(self, inputs: ir.Value, name: str) -> ir.Value:
+        return self._graph.op("RMSNormalization", inputs, self._graph.weight(name), epsilon=self._spec.norm_epsilon)
+
+    def add_and_norm(
+        self, residual: ir.Value, update: ir.Value, name: str, update_norm: str | None
+    ) -> tuple[ir.Value, ir.Value]:
+        return self._add_and_norm(residual, self.norm(update, update_norm) if update_norm else update, name)
+
+    def _add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
+        total = self._graph.op("Add", residual, update)
+        return total, self.norm(total, name)
+
+    def linear(self, inputs: ir.Value, *names: str) -> ir.Value:
+        products = [self._matmul_with_bias(inputs, name) for name in names]
+        return self._graph.op("Concat", *products, axis=2) if len(products) > 1 else products[0]
+
+    def gated_linear(self, inputs: ir.Value, gate: str, up: str, activation: Activation) -> ir.Value:
+        gates = (gelu if activation == "gelu" else silu)(self._graph, self._matmul_with_bias(inputs, gate))
+        return self._graph.op("Mul", gates, self._matmul_with_bias(inputs, up))
+
+    def _matmul_with_bias(self, inputs: ir.Value, name: str) -> ir.Value:
+        product = self._matmul(inputs, name)
+        if f"{name}.bias" in self._graph.tensors:
+            return self._graph.op("Add", product, self._graph.weight(f"{name}.bias"))
+        return product
+
+    def attention(self, layer: int, packed: ir.Value) -> ir.Value:
+        return self._attention(layer, self._norm_heads(layer, packed, self._spec.layers[layer].attention.heads))
+
+    def store(self, layer: int, packed: ir.Value) -> None:
+        self._store(layer, self._norm_heads(layer, packed, query_heads=0))
+
+    def _norm_heads(self, layer: int, packed: ir.Value, query_heads: int) -> ir.Value:
+        graph, spec = self._graph, self._spec.layers[layer].attention
+        if not spec.qk_norm:
+            return packed
+        normed = {"q_norm": query_heads, "k_norm": spec.kv_heads} if query_heads else {"k_norm": spec.kv_heads}
+        counts = [*normed.values(), spec.kv_heads]
+        heads = graph.reshape(packed, 0, 0, -1, spec.head_dim)
+        *groups, values = graph.node("Split", heads, graph.constant(counts), outputs=len(counts), axis=2)
+        groups = [self.norm(each, self._spec.tensor(layer, name)) for each, name in zip(groups, normed, strict=True)]
+        return graph.reshape(graph.op("Concat", *groups, values, axis=2), 0, 0, -1)
+
+    def experts(self, inputs: ir.Value, layer: int, shared: ir.Value | None) -> ir.Value:
+        mixed = self._mixture(inputs, layer)
+        return mixed if shared is None else self._graph.op("Add", mixed, shared)
+
+    def fuse_taps(self, states: Sequence[ir.Value]) -> ir.Value:
+        # A residual stream has outliers that would overflow fp16, so each row is scaled down for the product.
+        graph, taps = self._graph, self._graph.op("Concat", *states, axis=2)
+        squares = graph.op("ReduceSum", graph.op("Mul", taps, taps), graph.constant([2]))
+        squares = graph.op("Div", squares, graph.constant([LARGEST_TAP**2], np.float32))
+        scales = graph.op("Sqrt", graph.op("Add", squares, graph.constant([1], np.float32)))
+        return graph.op("Mul", self.linear(graph.op("Div", taps, scales), f"{DRAFTER}fuse"), scales)
+
+    def score(self, normed: ir.Value) -> None:
+        graph, manifest, token_count = self._graph, self._manifest, self._manifest.text.token_count
+        if not self.on_gpu:
+            normed = graph.slice(normed, 1, graph.input("first_scored", INT64, [1]))
+        logits = self.linear(normed, "head")
+        if token_count < manifest.shape.vocab:  # the other rows of the head are padding
+            logits = graph.slice(logits, 2, 0, token_count)
+        if manifest.logit_softcap:
+            logits = soft_capped(graph, logits, manifest.logit_softcap)
+        _, top_logits = self._rank(logits, "rows" if self.on_gpu else "scored", token_count, TOP_LOGITS)
+        if self.on_gpu:
+            self._total(logits, top_logits, "rows", graph.input("temperature", FLOAT, [1]))
+
+    def score_block(self, normed: ir.Value, drafter: BlockDrafter) -> None:
+        graph = self._graph
+        depths = drafter.depth if self.on_gpu else "depths"  # the CPU may run a shorter block
+        hidden = graph.slice(normed, 1, drafter.first_row)
+        graph.output(hidden, f"{DRAFTER}hidden", FLOAT, [1, depths, drafter.shape.hidden])
+        logits = self.linear(hidden, drafter.head)
+        ids, top_logits = self._rank(logits, depths, drafter.shape.vocab, DRAFT_LOGITS)
+        log_totals = self._total(logits, top_logits, depths, graph.constant([1], np.float32))
+        if self.on_gpu and drafter.correction != "none":
+            add_tree_builder(graph, self.linear, drafter, hidden, ids, graph.op("Sub", top_logits, log_totals))
+
+    def _rank(self, logits: ir.Value, rows: int | str, width: int, top: int) -> tuple[ir.Value, ir.Value]:
+        """Make outputs of the logits, and of each row's best ids and logits. Return those two."""
+        graph, part, top = self._graph, self._spec.part, min(top, width)
+        id_type = INT32 if self.on_gpu else INT64
+        top_logits, top_ids = graph.node("TopK", logits, graph.constant([top]), outputs=2)
+        graph.output(top_ids := graph.cast(top_ids, INT64, id_type), f"{part}top_ids", id_type, [1, rows, top])
+        graph.output(top_logits, f"{part}top_logits", FLOAT, [1, rows, top])
+        graph.output(logits, f"{part}logits", FLOAT, [1, rows, width])
+        return top_ids, top_logits
+
+    def _total(self, logits: ir.Value, top_logits: ir.Value, rows: int | str, temperature: ir.Value) -> ir.Value:
+        """Make an output of each row's log-sum-exp. An importer need not guard ReduceLogSumExp against overflow."""
+        graph, best = self._graph, self._graph.slice(top_logits, 2, 0, 1)
+        weights = graph.op("Exp", graph.op("Div", graph.op("Sub", logits, best), temperature))
+        log_sums = graph.op("Log", graph.op("ReduceSum", weights, graph.constant([2])))
+        totals = graph.op("Add", log_sums, graph.op("Div", best, temperature))
+        graph.output(totals, f"{self._spec.part}log_totals", FLOAT, [1, rows, 1])
+        return totals
