@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# On a busy machine, the threads of NumPy's BLAS make the many small products of an export several times slower.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # Idle threads spin, so under pytest-xdist each worker and its children keep to cores of their own.
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and sys.platform == "linux":

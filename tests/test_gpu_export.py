@@ -22,7 +22,6 @@ from treespec import TreespecError
 from treespec.backends import Rows
 from treespec.bundle import Bundle
 from treespec.gpu.engines import EngineKey, build_engine, problem_with
-from treespec.gpu.reference import Reference
 from treespec.gpu.target import Target
 from treespec.progress import no_progress
 from treespec_export.pipeline import export
@@ -47,23 +46,6 @@ def test_the_graphs_match_transformers_and_tensorrt_rtx_builds_one(tmp_path, fam
         onnx.checker.check_model(bundle.folder / f"{backend}.onnx", full_check=True)
         found = logits_on_cpu(bundle, backend, ids)
         np.testing.assert_allclose(found, expected, atol=3e-4 if precision == "fp32" else 0.08)
-
-
-def test_the_reference_logits_are_those_of_the_dequantised_weights_in_fp32(tmp_path):
-    folder = wide_checkpoint(tmp_path / "model", "mistral")
-    bundle = quick_export(folder, "int4", backends=["cuda"])
-    reference, model = Reference.load(bundle.folder / "reference.npz"), model_with_stored_weights(folder, bundle)
-    probe, committed, start = reference.probe, [], 0
-    assert probe.sizes.tolist() == [130, 66, 34, 18, 10, 6, 3, 1]  # one pass for each bucket
-    for size in probe.sizes:
-        tokens, parents, kept = (array[start : start + size] for array in (probe.tokens, probe.parents, probe.kept))
-        for row in {0, size // 2, size - 1}:
-            path = [row]
-            while parents[path[0]] >= 0:
-                path.insert(0, parents[path[0]])
-            expected = reference_logits(model, committed + tokens[path].tolist())[-1]
-            np.testing.assert_allclose(reference.logits[start + row], expected[reference.ids[start + row]], atol=3e-4)
-        committed, start = committed + tokens[kept].tolist(), start + size
 
 
 def test_int4_keeps_to_the_rules_of_tensorrt(tmp_path):

@@ -14,7 +14,9 @@ from checkpoints import bundle_logits, reference_logits, reference_model
 from commands import run_treespec, succeeded
 from gpu_models import logits_on_cpu
 from stored_weights import model_with_stored_weights
-from treespec.bundle import Bundle
+from treespec.backends.cpu import CpuBackend
+from treespec.bundle import NATIVE, Bundle
+from treespec.device import default_threads
 from treespec.drafters.warm import WarmTable
 from treespec.gpu.card import find_card
 from treespec.gpu.check import tolerance_for
@@ -22,7 +24,9 @@ from treespec.gpu.reference import Reference
 from treespec.gpu.target import Target
 from treespec.progress import no_progress
 from treespec_export.hub import download_checkpoint
+from treespec_export.numerics import measure_numerics, run_probe
 from treespec_export.pipeline import export
+from treespec_export.rounding import Int8Rounding
 from treespec_export.warmup import derive_warm_table
 
 pytestmark = pytest.mark.real_model
@@ -116,6 +120,25 @@ def test_the_tolerance_parts_rounding_from_faults(for_gpu, simulate, backend, fa
         error, tolerance = Reference.load(bundle.folder / "reference.npz").error_of(gpu), tolerance_for(backend, bundle)
     print(f"\n{backend}, {fault}: error {error:.3g}, tolerance {tolerance:.3g}")
     assert error > 2 * tolerance if fault else error < tolerance / 2
+
+
+@pytest.mark.large
+def test_the_imitated_int8_activations_err_about_as_the_cpus_real_ones(checkpoint, tmp_path):
+    """With -s, it prints the figures of docs/gpu.md."""
+    bundle, _ = export(checkpoint, tmp_path / "bundle", backends=["cpu"], warm_prompts=0)
+    numerics = measure_numerics(bundle, no_progress)
+    reference = numerics.reference
+    with closing(CpuBackend(bundle, 2048, default_threads(), NATIVE)) as cpu:
+        error = reference.error_of(cpu)
+        rows = (scores.full(row) for scores in reference.probe.run(cpu) for row in range(len(scores.ids)))
+        real = np.array([logits[ids] for logits, ids in zip(rows, reference.ids, strict=True)])
+    imitated = run_probe(bundle, reference.probe, Int8Rounding(attention_overflows=False), reference.ids).wanted_logits
+    medians = [np.median(np.sqrt(np.square(each - reference.logits).mean(axis=1))) for each in (imitated, real)]
+    print(f"\nint8, worst row: imitated {numerics.int8_rounding:.3g}, on the CPU {error:.3g}")
+    print(f"int8, median row: imitated {medians[0]:.3g}, on the CPU {medians[1]:.3g}; fp16: {numerics.rounding:.3g}")
+    assert medians[0] == pytest.approx(medians[1], rel=0.15)
+    # The worst row's error varies by a factor of two with the last bits of the sums, which decide each rounding.
+    assert error / 3 < numerics.int8_rounding < 3 * error
 
 
 def test_one_command_exports_and_answers_and_the_warm_table_pays(exact, empty_home):

@@ -22,8 +22,9 @@ from treespec.options import GPU_BACKENDS
 from treespec.progress import Progress
 from treespec_export.graph.builder import Graph
 from treespec_export.lowering_gpu import LOWERINGS, attention_settings
-from treespec_export.numerics import ATTENTION, measure_numerics
+from treespec_export.numerics import measure_numerics
 from treespec_export.parts import build_part
+from treespec_export.rounding import ATTENTION
 
 _PORTABLE_CAPABILITIES = (86, 89, 120)  # the RTX 30, 40 and 50 series
 

@@ -1,68 +1,48 @@
-"""What fp16 does to a model, measured on the CPU: where it overflows, and how far its rounding moves the logits."""
+"""A bundle's reference logits, where its activations overflow fp16, and how far a GPU's rounding moves the logits."""
 
-from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain, compress
+from typing import Any, NamedTuple
 
-import onnx_ir as ir
+import numpy as np
+from numpy.typing import NDArray
 
-from treespec.backends import Rows
+from treespec.arrays import Floats, Ints
+from treespec.backends import TOP_LOGITS, Rows
 from treespec.backends.cpu import CacheOverflowError, CpuBackend
-from treespec.bundle import Bundle, Manifest, graph_file
+from treespec.bundle import TARGET, WEIGHTS, Bundle
 from treespec.device import default_threads
-from treespec.gpu.reference import CAPACITY, Probe, Reference
+from treespec.errors import TreespecError
+from treespec.gpu.reference import TEMPERATURE, Probe, Reference
 from treespec.progress import Progress
-from treespec_export.graph.builder import FLOAT, HALF, Graph
-from treespec_export.lowering_cpu import CpuLowering
+from treespec_export.graph.lowering.eager import EagerLowering
+from treespec_export.logit_summary import LogitSummary
 from treespec_export.parts import build_part
+from treespec_export.probe_batches import flatten_probe
+from treespec_export.rounding import ATTENTION, Fp16Rounding, Int8Rounding, OverflowWatch, Rounding
 from treespec_export.verify import sample_ids
+from treespec_export.weight_reader import WeightReader
 
-ATTENTION = "attention"  # named among the matrices, for all layers at once
-
-_LARGEST_SAFE = 65504 / 2  # other text may go further than the probe's
 _SHORT_TEXT = 32
-_GRAPHS = "measuring"
 _STAGE = "Recording reference logits"
 
 
 @dataclass(frozen=True)
 class Numerics:
     reference: Reference  # from the dequantised weights, with fp32 activations
-    overflowing: frozenset[str]
+    overflowing: frozenset[str]  # matrices, and perhaps ATTENTION
     rounding: float  # the error, as the check measures it, of rounding to fp16 everywhere else
+    int8_rounding: float | None  # the same for the arithmetic of our own GPU kernels; None unless int4 or int8
 
 
-class _WatchedLowering(CpuLowering):
-    """Notes the largest magnitude at each place where a GPU graph narrows, and rounds at those that are named."""
+class ProbeScores(NamedTuple):
+    """The scored rows of a whole probe, in the order of a `Reference`."""
 
-    accuracy_level = 1  # fp32 activations
-
-    def __init__(
-        self, graph: Graph, rounded: Collection[str], peaks: list[tuple[str, ir.Value]], manifest: Manifest, part: str
-    ) -> None:
-        super().__init__(graph, manifest, part)
-        self._rounded = rounded
-        self._peaks = peaks
-
-    def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
-        return self._watched(super()._matmul(self._watched(inputs, name), name), name)
-
-    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
-        name = self._spec.tensor(layer, "experts.down")
-        return self._watched(super()._mixture(self._watched(inputs, name), layer), name)
-
-    def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        return super()._attention(layer, self._watched(packed, ATTENTION))
-
-    def _store(self, layer: int, packed: ir.Value) -> None:
-        super()._store(layer, self._watched(packed, ATTENTION))
-
-    def _watched(self, value: ir.Value, name: str) -> ir.Value:
-        graph = self._graph
-        self._peaks.append((name, graph.op("ReduceMax", graph.op("Abs", value))))
-        return graph.op("Cast", graph.op("Cast", value, to=HALF), to=FLOAT) if name in self._rounded else value
+    ids: Ints
+    logits: Floats
+    log_totals: Floats
+    wanted_logits: Floats
 
 
 def overflows_native_cache(bundle: Bundle) -> bool:
@@ -77,38 +57,51 @@ def overflows_native_cache(bundle: Bundle) -> bool:
 
 
 def measure_numerics(bundle: Bundle, progress: Progress) -> Numerics:
-    probe, overflowing = Probe.over(sample_ids(bundle), bundle.manifest), set[str]()
-    progress(_STAGE, 0, 2)
-    with _watching(bundle, rounded=()) as (backend, places):
+    """Run the probe exactly, and then with each kind of rounding. The model is never in memory as a whole."""
+    precision, probe = bundle.manifest.precision, Probe.over(sample_ids(bundle), bundle.manifest)
+    runs = 3 if precision in ("int4", "int8") else 2
+    progress(_STAGE, 0, runs)
+    exact = run_probe(bundle, probe, watch := OverflowWatch())
+    reference = Reference(probe, exact.ids, exact.logits, exact.log_totals)
+    progress(_STAGE, 1, runs)
 
-        def note_overflows() -> None:
-            for output in places.keys() & backend.outputs.keys():
-                overflowing.update(compress(places[output], backend.outputs[output].ravel() > _LARGEST_SAFE))
+    def error_with(rounding: Rounding, done: int) -> float:
+        found = run_probe(bundle, probe, rounding, reference.ids)
+        progress(_STAGE, done, runs)
+        return reference.error_of_rows(0, found.wanted_logits, found.logits, found.log_totals)
 
-        reference = Reference.record(probe, backend, note_overflows)
-    progress(_STAGE, 1, 2)
     # An fp32 bundle is narrowed only by the plugin's attention.
-    rounded = ({ATTENTION} if bundle.manifest.precision == "fp32" else set(chain(*places.values()))) - overflowing
-    with _watching(bundle, rounded) as (backend, _):
-        rounding = reference.error_of(backend)
-    progress(_STAGE, 2, 2)
-    return Numerics(reference, frozenset(overflowing), rounding)
+    narrowed = ({ATTENTION} if precision == "fp32" else watch.places) - watch.overflowing
+    fp16_error = error_with(Fp16Rounding(narrowed), 2)
+    int8_error = error_with(Int8Rounding(ATTENTION in watch.overflowing), 3) if runs == 3 else None
+    return Numerics(reference, frozenset(watch.overflowing), fp16_error, int8_error)
 
 
-@contextmanager
-def _watching(bundle: Bundle, rounded: Collection[str]) -> Iterator[tuple[CpuBackend, dict[str, list[str]]]]:
-    """Each graph gains an output of peaks. Yield a backend for them, and the places of each output's numbers."""
-    places = {}
-    try:
-        for part in bundle.manifest.parts:
-            graph, peaks = Graph(bundle.manifest.tensors), list[tuple[str, ir.Value]]()
-            build_part(bundle.manifest, part, partial(_WatchedLowering, graph, rounded, peaks, bundle.manifest))
-            places[f"{part}peaks"] = [place for place, _ in peaks]
-            joined = graph.op("Concat", *(peak for _, peak in peaks), axis=2)
-            graph.output(joined, f"{part}peaks", FLOAT, [1, 1, len(peaks)])
-            (bundle.folder / graph_file(_GRAPHS, part)).write_bytes(graph.serialize())
-        with closing(CpuBackend(bundle, CAPACITY, default_threads(), _GRAPHS)) as backend:
-            yield backend, places
-    finally:
-        for part in bundle.manifest.parts:
-            (bundle.folder / graph_file(_GRAPHS, part)).unlink(missing_ok=True)
+def run_probe(bundle: Bundle, probe: Probe, rounding: Rounding, wanted: Ints | None = None) -> ProbeScores:
+    """Compute all the passes. `wanted` has ids for each scored row, whose logits are returned besides the best."""
+    manifest = bundle.manifest
+    batches, places = flatten_probe(probe, manifest.block_drafter)
+    top = min(TOP_LOGITS, manifest.text.token_count)
+    summaries = {
+        part: LogitSummary(len(at), top, TEMPERATURE if part == TARGET else 1, None if wanted is None else wanted[at])
+        for part, at in places.items()
+    }
+    # Values that are not finite reach the logits, and are reported there.
+    with (bundle.folder / WEIGHTS).open("rb") as file, np.errstate(all="ignore"):
+        weights = WeightReader(file, manifest.tensors)
+        lowerings = {
+            part: EagerLowering(manifest, part, weights, rounding, batch, summaries[part])
+            for part, batch in batches.items()
+        }
+        for part in manifest.parts:  # the target first, whose pass stores the drafter's context
+            build_part(manifest, part, lowerings.__getitem__)
+    scores = ProbeScores(*(_interleave(summaries, places, name) for name in ProbeScores._fields))
+    if not np.isfinite(scores.log_totals).all():
+        raise TreespecError("The model produced logits that are not finite. Check the checkpoint and export it again.")
+    return scores
+
+
+def _interleave(summaries: Mapping[str, LogitSummary], places: Mapping[str, Ints], name: str) -> NDArray[Any]:
+    """Join one array of every part's summary, with each row at its place."""
+    rows: NDArray[Any] = np.concatenate([getattr(summaries[part], name) for part in places])
+    return rows[np.argsort(np.concatenate(list(places.values())))]

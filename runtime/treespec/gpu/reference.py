@@ -1,14 +1,16 @@
 """Passes and their logits, recorded at export, that a GPU must reproduce before it serves."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import count, cycle, pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treespec.arrays import Bools, Floats, Ints
-from treespec.backends import TOP_LOGITS, Backend, Rows, Scores
+from treespec.backends import Backend, Rows, Scores
 from treespec.backends.buffers import BUCKETS
 from treespec.bundle import Bundle, Manifest
 from treespec.correction import Correction
@@ -16,10 +18,15 @@ from treespec.lattice import CHILDREN, LANES, Search
 from treespec.tree import Tree
 from treespec_trt.layout import REACH
 
-CAPACITY = REACH  # that the passes need
+CAPACITY = REACH  # the least that a check needs; a probe's later passes run only where there is room for them
+TEMPERATURE = 0.7  # of the target's log-sum-exps
 
-_TEMPERATURE = 0.7
 _LONGEST_PATH = 6
+# Prefill chunks that take the context past 1,100 tokens, which is beyond the sliding windows of Gemma 3.
+_LONG_CHUNKS = (REACH, REACH, REACH, 190)
+_SCORED_IN_LONG_CHUNK = 2
+_LONG_TREE = 18
+_LONG = "long_"  # begins the stored names of all that concerns the passes beyond CAPACITY
 
 
 @dataclass(frozen=True)
@@ -31,15 +38,30 @@ class Probe:
     parents: Ints  # within the pass
     kept: Bools
     drafts: Ints  # [passes]: the depths that a block drafter is then asked for, after the pass's last token
+    first_scored: Ints  # [passes]: earlier rows skip the output head
 
     @classmethod
     def over(cls, text: Sequence[int], manifest: Manifest) -> "Probe":
-        """A prefill, a tree for every other bucket, and a last plain step. The committed tokens follow `text`."""
+        """Make a probe whose committed tokens follow `text`.
+
+        It begins with a prefill, a tree for every other bucket, and a plain step. As far as the model's context
+        allows, it goes on with long prefill chunks, another tree and another plain step.
+        """
         generator, upcoming = np.random.default_rng(0), cycle(text)
-        prefill, *trees = (smaller + 2 for smaller in reversed(BUCKETS[:-1]))
-        tokens, parents = [next(upcoming) for _ in range(prefill)], list(range(-1, prefill - 1))
-        kept = [True] * prefill
-        for size in (*trees, 1):
+        depth = manifest.block_drafter.depth if manifest.block_drafter else 0
+        passes: list[tuple[int, int, int]] = []  # the size, the draft's depth and the first scored row
+        tokens: list[int] = []
+        parents: list[int] = []
+        kept: list[bool] = []
+
+        def add_chunk(size: int, first_scored: int) -> None:
+            passes.append((size, 0, first_scored))
+            tokens.extend(islice(upcoming, size))
+            parents.extend(range(-1, size - 1))
+            kept.extend([True] * size)
+
+        def add_tree(size: int, draft: int) -> None:
+            passes.append((size, draft, 0))
             # The path skips rows, so that committing it has to move them.
             path = np.linspace(0, size - 1, min(_LONGEST_PATH, (size + 1) // 2)).astype(int).tolist()
             steps = {child: parent for parent, child in pairwise([-1, *path])}
@@ -47,65 +69,116 @@ class Probe:
                 kept.append(node in steps)
                 parents.append(steps[node] if kept[-1] else int(generator.integers(node)))
                 tokens.append(next(upcoming) if kept[-1] else int(generator.choice(text)))
-        sizes = np.array([prefill, *trees, 1])
-        drafts = np.zeros_like(sizes)
-        drafts[[1, -1]] = manifest.block_drafter.depth if manifest.block_drafter else 0
-        return cls(sizes, np.array(tokens), np.array(parents), np.array(kept), drafts)
+
+        prefill, *trees = (smaller + 2 for smaller in reversed(BUCKETS[:-1]))
+        add_chunk(prefill, first_scored=0)
+        for size in (*trees, 1):
+            add_tree(size, draft=depth if size in (trees[0], 1) else 0)
+        for size in _LONG_CHUNKS:
+            add_chunk(size, first_scored=size - _SCORED_IN_LONG_CHUNK)
+        add_tree(_LONG_TREE, draft=depth)
+        add_tree(1, draft=0)
+        sizes, drafts, first_scored = np.array(passes).T
+        whole = cls(sizes, np.array(tokens), np.array(parents), np.array(kept), drafts, first_scored)
+        return whole.within(manifest.max_context)
+
+    def within(self, capacity: int) -> "Probe":
+        """Keep the first passes, as many as fit a cache of that capacity or of CAPACITY."""
+        committed = np.cumsum([0, *(self.kept[rows].sum() for rows in self.passes())])[:-1]
+        count = int(np.logical_and.accumulate(committed + self.sizes <= max(capacity, CAPACITY)).sum())
+        passes, rows = slice(count), slice(self.sizes[:count].sum())
+        by_row = self.tokens[rows], self.parents[rows], self.kept[rows]
+        return Probe(self.sizes[passes], *by_row, self.drafts[passes], self.first_scored[passes])
+
+    def passes(self) -> list[slice]:
+        """List the rows of each pass."""
+        return [slice(*ends) for ends in pairwise([0, *self.sizes.cumsum().tolist()])]
+
+    def tree(self, rows: slice) -> Tree:
+        """Build the tree of one of `passes`."""
+        tree = Tree.root(int(self.tokens[rows.start]))
+        for row in range(rows.start + 1, rows.stop):
+            tree.add(int(self.parents[row]), int(self.tokens[row]), 1)
+        return tree
 
     def run(self, backend: Backend) -> Iterator[Scores]:
         backend.rewind(0)
-        for (start, stop), depth in zip(pairwise([0, *self.sizes.cumsum().tolist()]), self.drafts, strict=True):
-            tree = Tree.root(int(self.tokens[start]))
-            for row in range(start + 1, stop):
-                tree.add(int(self.parents[row]), int(self.tokens[row]), 1)
+        for rows, depth, first_scored in zip(self.passes(), self.drafts, self.first_scored.tolist(), strict=True):
+            tree = self.tree(rows)
             positions = len(backend.committed) + np.array(tree.depths)
-            yield backend.run(Rows(self.tokens[start:stop], positions, tree.visibility(), 0, _TEMPERATURE))
-            backend.keep(np.flatnonzero(self.kept[start:stop]).tolist())
+            yield backend.run(Rows(self.tokens[rows], positions, tree.visibility(), first_scored, TEMPERATURE))
+            backend.keep(np.flatnonzero(self.kept[rows]).tolist())
             if depth:
                 yield backend.draft(tree.tokens[-1], Search(0, int(depth)))
 
 
 @dataclass(frozen=True)
 class Reference:
+    """A probe, and the best logits of every row that it scores, a drafter's included."""
+
     probe: Probe
     ids: Ints  # [rows, top]
     logits: Floats  # [rows, top]
     log_totals: Floats  # [rows]
 
-    @classmethod
-    def record(cls, probe: Probe, backend: Backend, after_pass: Callable[[], object]) -> "Reference":
-        passes = []
-        for scores in probe.run(backend):
-            log_totals = [scores.log_total(row) for row in range(len(scores.ids))]
-            passes.append((scores.ids[:, :TOP_LOGITS].copy(), scores.logits[:, :TOP_LOGITS].copy(), log_totals))
-            after_pass()
-        return cls(probe, *(np.concatenate(arrays) for arrays in zip(*passes, strict=True)))
-
     def error_of(self, backend: Backend) -> float:
-        """In logits: the largest, over all rows, of the root-mean-square difference among a row's likeliest tokens."""
-        errors, places = [], count()
-        for scores in self.probe.run(backend):
-            for row, at in zip(range(len(scores.ids)), places, strict=False):
-                full, ids, logits = scores.full(row), scores.ids[row, :TOP_LOGITS], scores.logits[row, :TOP_LOGITS]
-                differences = (
-                    full[self.ids[at]] - self.logits[at],
-                    logits - self.logits[at],  # by rank, since near-ties may swap
-                    full.take(ids, mode="clip") - logits,
-                    (scores.log_total(row) - self.log_totals[at]) * _TEMPERATURE,
-                )
-                errors += [np.sqrt(np.mean(np.square(difference, dtype=np.float64))) for difference in differences]
-        return float(np.nan_to_num(np.max(errors), nan=np.inf))
+        """Run the passes that fit the backend's capacity, and return the largest error of any row."""
+        errors, first, top = [], 0, self.ids.shape[1]
+        for scores in self.probe.within(backend.capacity).run(backend):
+            ids, logits = scores.ids[:, :top], scores.logits[:, :top]
+            at_reference_ids, at_own_ids = np.empty_like(logits), np.empty_like(logits)
+            for row in range(len(ids)):
+                full = scores.full(row)
+                at_reference_ids[row], at_own_ids[row] = full[self.ids[first + row]], full.take(ids[row], mode="clip")
+            log_totals = np.array([scores.log_total(row) for row in range(len(ids))])
+            errors += [
+                self.error_of_rows(first, at_reference_ids, logits, log_totals),
+                _largest_rms(at_own_ids - logits),
+            ]
+            first += len(ids)
+        return max(errors)
+
+    def error_of_rows(self, first: int, at_reference_ids: Floats, best_logits: Floats, log_totals: Floats) -> float:
+        """Compare consecutive rows with the reference's from `first` on.
+
+        The error is in logits: the largest, over the rows, of the root-mean-square difference among the likeliest
+        tokens, or of the difference in the log-sum-exp.
+        """
+        rows = slice(first, first + len(log_totals))
+        return max(
+            _largest_rms(at_reference_ids - self.logits[rows]),
+            _largest_rms(best_logits - self.logits[rows]),  # by rank, since near-ties may swap
+            _largest_rms((log_totals - self.log_totals[rows])[:, None] * TEMPERATURE),
+        )
 
     def save(self, path: Path) -> None:
-        arrays = asdict(self)
-        np.savez(path, allow_pickle=False, **arrays.pop("probe"), **arrays)
+        """Write the arrays. The first release runs every pass that it finds, so the long ones get other names."""
+        short = self.probe.within(CAPACITY)
+        rows = (short.sizes - short.first_scored + short.drafts).sum()
+        arrays = Reference(short, self.ids[:rows], self.logits[:rows], self.log_totals[:rows])._arrays()
+        arrays |= {_LONG + name: whole[len(arrays[name]) :] for name, whole in self._arrays().items()}
+        np.savez(path, allow_pickle=False, **arrays)
+
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return asdict(self.probe) | {"ids": self.ids, "logits": self.logits, "log_totals": self.log_totals}
 
     @classmethod
     def load(cls, path: Path) -> "Reference":
-        with np.load(path, allow_pickle=False) as arrays:
-            drafts = arrays.get("drafts", np.zeros_like(arrays["sizes"]))
-            probe = Probe(arrays["sizes"], arrays["tokens"], arrays["parents"], arrays["kept"], drafts)
-            return cls(probe, *(arrays[name] for name in ("ids", "logits", "log_totals")))
+        with np.load(path, allow_pickle=False) as stored:
+
+            def read(name: str) -> NDArray[Any]:
+                is_absent = name in ("drafts", "first_scored") and name not in stored  # as in older files
+                short: NDArray[Any] = np.zeros_like(stored["sizes"]) if is_absent else stored[name]
+                return np.concatenate([short, stored.get(_LONG + name, short[:0])])
+
+            probe = Probe(*map(read, ("sizes", "tokens", "parents", "kept", "drafts", "first_scored")))
+            return cls(probe, *map(read, ("ids", "logits", "log_totals")))
+
+
+def _largest_rms(differences: Floats) -> float:
+    """Take the root mean square of each row, and return the largest. A NaN counts as infinite."""
+    largest = float(np.sqrt(np.mean(np.square(differences, dtype=np.float64), axis=1)).max())
+    return np.inf if np.isnan(largest) else largest
 
 
 def lattice_error(backend: Backend, bundle: Bundle) -> float:

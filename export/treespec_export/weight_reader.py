@@ -1,0 +1,56 @@
+"""Reading a bundle's tensors back as float32, a slice at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treespec.arrays import Floats
+from treespec.bundle import StoredTensor
+
+_SLICE_ELEMENTS = 1 << 22
+
+
+class WeightReader:
+    """The file is read and not mapped, so that its pages never count as this process's memory."""
+
+    def __init__(self, file: BinaryIO, tensors: Mapping[str, StoredTensor]) -> None:
+        self.tensors = tensors
+        self._file = file
+
+    def whole(self, name: str) -> Floats:
+        """Read all of a small tensor."""
+        return self.rows(name, range(self.tensors[name].shape[0]))
+
+    def slices(self, name: str, rows: range) -> Iterator[tuple[slice, Floats]]:
+        """Read these rows of a matrix in pieces. Each comes with its place among `rows`."""
+        step = max(_SLICE_ELEMENTS // self.tensors[name].shape[1], 1)
+        for start in range(0, len(rows), step):
+            place = slice(start, min(start + step, len(rows)))
+            yield place, self.rows(name, rows[place])
+
+    def rows(self, name: str, rows: range) -> Floats:
+        """Read consecutive rows, and dequantise them."""
+        stored = self.tensors[name]
+        width, shape = math.prod(stored.shape[1:]), (len(rows), *stored.shape[1:])
+        if stored.block is None:
+            dtype = np.float16 if stored.encoding == "fp16" else np.float32
+            return self._read(stored.offset, dtype, rows, width).astype(np.float32, copy=False).reshape(shape)
+        assert stored.scales_offset is not None
+        scales: Floats = self._read(stored.scales_offset, np.float16, rows, width // stored.block).astype(np.float32)
+        if stored.encoding == "int4":
+            # Each half of a byte moves to the top of a byte of its own, where it reads as 16 times its value.
+            pairs = self._read(stored.offset, np.uint8, rows, width // 2).astype(np.uint16)
+            integers, scales = (((pairs << 4) | (pairs << 8)) & 0xF0F0).view(np.int8), scales / 16
+        else:
+            integers = self._read(stored.offset, np.int8, rows, width)
+        blocks = integers.astype(np.float32).reshape(len(rows), -1, stored.block)
+        blocks *= scales[..., None]
+        return blocks.reshape(shape)
+
+    def _read(self, offset: int, dtype: type, rows: range, width: int) -> NDArray[Any]:
+        row_bytes = width * np.dtype(dtype).itemsize
+        self._file.seek(offset + rows.start * row_bytes)
+        return np.frombuffer(self._file.read(len(rows) * row_bytes), dtype).reshape(len(rows), width)
