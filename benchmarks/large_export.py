@@ -1,4 +1,4 @@
-"""Time, memory and size of exporting Qwen3-4B's shapes with a Domino drafter, in int4 with TensorRT-RTX engines."""
+"""Time, memory and size of exporting Qwen3-4B's shapes with a Domino drafter, in int4, for one backend."""
 
 import subprocess
 import sys
@@ -15,12 +15,15 @@ from treespec.cli.terminal import run_program, write
 
 @click.command()
 @click.argument("work", type=click.Path(path_type=Path))
-def measure(work: Path) -> None:
-    """WORK needs room for 17 GB."""
+@click.option("--backend", default="cuda-native", show_default=True, help="The backend to export for.")
+@click.option("--warm-prompts", type=int, help="As for treespec-export, and with the same default.")
+def measure(work: Path, backend: str, warm_prompts: int | None) -> None:
+    """WORK needs room for 13 GB, or for 17 GB with engines."""
     if not (work / "domino" / "config.json").exists():
         write_qwen3(work / "target", QWEN3_4B, QWEN3_TOKENS)
         write_domino(work / "domino", QWEN3_4B)
-    measure_export(work, "--drafter", "domino", "--backend", "tensorrt-rtx", "--warm-prompts", "0")
+    warming = [] if warm_prompts is None else ["--warm-prompts", str(warm_prompts)]
+    measure_export(work, "--drafter", "domino", "--backend", backend, *warming)
 
 
 def measure_export(work: Path, *options: str) -> None:
@@ -35,7 +38,7 @@ def measure_export(work: Path, *options: str) -> None:
             time.sleep(0.2)
     if export.returncode:
         raise click.ClickException("The export failed.")
-    write(f"{time.perf_counter() - started:.0f} s, and at most {peak / 1e9:.1f} GB resident in all its processes\n")
+    write(f"{time.perf_counter() - started:.0f} s, and at most {peak / 1e9:.2f} GB resident in all its processes\n")
     for path in sorted((work / "bundle").iterdir()):
         write(f"{path.stat().st_size / 1e6:>10,.1f} MB  {path.name}\n")
 
