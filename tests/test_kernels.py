@@ -186,7 +186,7 @@ def test_a_capability_that_nvrtc_lacks_is_named():
         compiler.compile_cubin("cache.cu", {}, 11)
 
 
-@pytest.mark.parametrize("change", [{"head_dim": 80}, {"kv_heads": 4}, {"frequencies": (1.0,) * 40}, {"window": -1}])
+@pytest.mark.parametrize("change", [{"head_dim": 24}, {"kv_heads": 4}, {"frequencies": (1.0,) * 40}, {"window": -1}])
 def test_settings_that_the_kernels_cannot_serve_are_refused(change):
     with pytest.raises(ValueError, match=r"head|rotary|window"):
         replace(GROUPED, **change)

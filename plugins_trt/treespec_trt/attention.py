@@ -1,17 +1,24 @@
 """Launching kernels/attention.cu. Nothing here knows TensorRT, so any CUDA GPU can test it."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import NamedTuple
 
-from treespec_trt.driver import Device, aligned, blocks_for
+from treespec_trt.driver import Device, Launch, blocks_for, enqueue_all
 from treespec_trt.layout import REACH
+from treespec_trt.operation import SLOTS, Call, Tensor, workspace_size
+from treespec_trt.packing import quantized_rows
 
-HEAD_DIMS = (32, 64, 96, 128, 256)
+HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)
+EXACT_DEPTH = 32  # of the deepest tree whose nodes get the very bits of plain decoding
 
 _THREADS = 128
-_BLOCKS_PER_MULTIPROCESSOR = 2  # that fit in its shared memory together
-_MOST_PARTS = 64  # for the merge to read
+_TILE_QUERIES = _THREADS // 2  # 16 for each warp
+_MOST_RESIDENT = 2  # thread blocks for each multiprocessor
+_MOST_SPLITS = 16  # each costs every query a partial result
+_RESERVED_SHARED = 1024  # bytes that the driver, from sm_80 on, and the kernel's small arrays add to a thread block's
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,8 @@ class AttentionSettings:
             raise ValueError(f"the head size is {self.head_dim}, not one of {', '.join(map(str, HEAD_DIMS))}")
         if self.kv_heads < 1 or self.heads < 0 or self.heads % self.kv_heads:
             raise ValueError(f"{self.kv_heads} key heads cannot serve {self.heads} query heads")
-        if len(self.frequencies) % 8 or 2 * len(self.frequencies) > self.head_dim:
-            raise ValueError("rotary must turn a multiple of 16 numbers, and no more than a head has")
+        if 2 * len(self.frequencies) > self.head_dim:
+            raise ValueError("rotary cannot turn more numbers than a head has")
         if self.softcap < 0 or self.window < 0:
             raise ValueError("softcap and window cannot be negative")
 
@@ -62,61 +69,83 @@ class AttentionSettings:
         }
 
 
+@dataclass(frozen=True)
+class Attention(AttentionSettings):
+    """Rotate the `packed` queries, keys and values, write them to `present_keys` and `present_values`, and attend.
+
+    Queries and keys are first normed, if `query_weights` and `key_weights` are given. `layout` and `visible` say where
+    the rows lie and what they see. The present caches must have the addresses of `past_keys` and `past_values`.
+    """
+
+    causal: bool = False  # whether the rows are a tree. Only then does a row's result depend on its own path alone
+    is_fp16: bool = False  # `packed` and `attended`. Otherwise the first is fp32, and the second quantised
+    norm_epsilon: float = 0.0
+    reach: int = REACH  # the most open slots
+
+    def defines(self) -> dict[str, object]:
+        return super().defines() | {"NEAR": EXACT_DEPTH * bool(self.causal), "REACH": int(self.reach)}
+
+    def outputs(self) -> dict[str, Tensor]:
+        cache, width = Tensor("float16", (1, self.kv_heads, SLOTS, self.head_dim)), self.heads * self.head_dim
+        attended = Tensor.rows_of(width, "float16") if self.is_fp16 else quantized_rows(width)
+        return {"present_keys": cache, "present_values": cache} | ({"attended": attended} if self.heads else {})
+
+    def splits(self, device: Device) -> int:
+        """Return how many thread blocks share out the cache of one KV head: just enough to fill the GPU with one row.
+
+        The number of rows must have no say, since the splits decide the order of a row's sums.
+        """
+        tiles = 2 * self.tile_keys * (2 * self.head_dim + 16)
+        resident = min(device.shared_memory // (tiles + _RESERVED_SHARED), _MOST_RESIDENT)
+        return min(max(resident * device.multiprocessors // self.kv_heads, 1), _MOST_SPLITS)
+
+    def launches(self, call: Call) -> Iterator[Launch]:
+        kernel = partial(call.device.kernel, "attention.cu", self.defines(), threads=_THREADS)
+        rows, slots, all_queries = call.rows, call.slots, call.rows * self.heads
+        queries = call.scratch(2 * all_queries * self.head_dim) if self.heads else 0
+        caches = call.at("present_keys", "present_values")
+        yield kernel("rotate_and_store").launch(
+            (rows, blocks_for(self.heads + 2 * self.kv_heads, _THREADS // 32), 1),
+            [*call.at("packed", "query_weights", "key_weights", "layout"), queries, *caches],
+            [rows, slots, int(self.is_fp16), float(self.norm_epsilon)],
+        )
+        if not self.heads:
+            return
+        group, splits = self.heads // self.kv_heads, self.splits(call.device)
+        blocks, parts = splits * blocks_for(rows * group, _TILE_QUERIES), splits
+        if self.causal:  # the nearest keys are one more part, and a tile holds those of several rows
+            blocks += blocks_for(rows * blocks_for(group, 16), self.tile_keys // EXACT_DEPTH)
+            parts += 1
+        partials = [call.scratch(8 * all_queries * parts), call.scratch(2 * all_queries * parts * self.head_dim)]
+        addresses = [queries, *caches, *call.at("layout", "visible"), *partials]
+        yield kernel("attend").launch((blocks, self.kv_heads, 1), addresses, [rows, slots, splits])
+        grid = (blocks_for(all_queries * self.head_dim // 4, _THREADS), 1, 1)
+        yield kernel("merge").launch(grid, [*partials, *call.at("attended")], [rows, parts, int(self.is_fp16)])
+
+
 class Addresses(NamedTuple):
     packed: int  # fp16 [rows, heads + 2 * kv_heads, head_dim]: queries, keys and values
     layout: int
     visible: int
-    keys: int  # fp16 [kv_heads, slots, head_dim]
-    values: int
+    present_keys: int  # fp16 [kv_heads, slots, head_dim]
+    present_values: int
     attended: int  # fp16 [rows, heads, head_dim]
     workspace: int
 
 
-class _Plan(NamedTuple):
-    few: bool  # whether warps share out the keys instead of the queries
-    grid: tuple[int, int, int]
-    parts: int
-    softmaxes_offset: int  # in the workspace, which begins with the rotated queries
-    sums_offset: int
-    workspace_size: int
-
-
 class TreeAttention:
+    """`Attention` in fp16 and under any mask, as the TreeAttention plugin has it."""
+
     def __init__(self, settings: AttentionSettings, device: Device) -> None:
-        self.settings = settings
-        self._multiprocessors = device.multiprocessors
-        names = ["rotate_and_store", "attend_few", "attend_many", "merge"] if settings.heads else ["rotate_and_store"]
-        self._kernels = {name: device.kernel("attention.cu", settings.defines(), name, _THREADS) for name in names}
+        self.settings, self._device = settings, device
+        self._operation = Attention(**vars(settings) | {"is_fp16": True})
+        self.workspace_size(1)  # which loads the kernels
 
     def workspace_size(self, most_rows: int) -> int:
-        return max(self._plan(rows).workspace_size for rows in range(1, most_rows + 1)) if self.settings.heads else 0
+        return workspace_size(self._operation, self._device, most_rows)
 
     def enqueue(self, at: Addresses, rows: int, slots: int, stream: int) -> None:
         """It only launches, and the same way at every length, so a CUDA graph can record it."""
         if not 1 <= rows <= min(REACH, slots):
             raise ValueError(f"a pass takes 1 to {min(REACH, slots)} rows, not {rows}")
-        settings, kernels, queries = self.settings, self._kernels, at.workspace
-        addresses = [at.packed, at.layout, queries, at.keys, at.values]
-        kernels["rotate_and_store"]((rows, 1, 1), addresses, [rows, slots], stream)
-        if not settings.heads:
-            return
-        plan = self._plan(rows)
-        parts = [at.workspace + plan.softmaxes_offset, at.workspace + plan.sums_offset]
-        addresses = [queries, at.keys, at.values, at.layout, at.visible, *parts]
-        kernels["attend_few" if plan.few else "attend_many"](plan.grid, addresses, [rows, slots], stream)
-        blocks = blocks_for(rows * settings.heads * settings.head_dim // 4, _THREADS)
-        kernels["merge"]((blocks, 1, 1), [*parts, at.attended], [rows, plan.parts], stream)
-
-    def _plan(self, rows: int) -> _Plan:
-        """Split the cache just often enough to fill the GPU."""
-        settings, all_queries = self.settings, rows * self.settings.heads
-        queries, most_teams, tile_queries = all_queries // settings.kv_heads, settings.tile_keys // 16, _THREADS // 2
-        teams = most_teams if queries <= tile_queries // most_teams else 1
-        tiles = blocks_for(queries, tile_queries // teams)
-        room = _BLOCKS_PER_MULTIPROCESSOR * self._multiprocessors // (tiles * settings.kv_heads)
-        splits = min(max(room, 1), _MOST_PARTS // teams)
-        parts = splits * teams
-        softmaxes = aligned(all_queries * settings.head_dim * 2)
-        sums = softmaxes + aligned(all_queries * parts * 8)
-        size = sums + all_queries * parts * settings.head_dim * 4
-        return _Plan(teams > 1, (tiles, settings.kv_heads, splits), parts, softmaxes, sums, size)
+        enqueue_all(self._operation.launches(Call(self._device, at._asdict(), rows, slots, at.workspace)), stream)

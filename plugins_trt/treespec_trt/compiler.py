@@ -15,7 +15,6 @@ from treespec_trt import CudaError
 from treespec_trt.layout import REACH
 
 _KERNELS = Path(__file__).with_name("kernels")
-_HEADERS = ("ptx.cuh", "layout.cuh")
 _DIGEST_BYTES = 32
 
 
@@ -49,20 +48,31 @@ def cached_cubin(name: str, defines: Mapping[str, object], capability: int, fold
 
 
 def compile_cubin(name: str, defines: Mapping[str, object], capability: int) -> tuple[bytes, str]:
-    """Machine code for one compute capability, such as 86, and the log with each kernel's registers and spills."""
+    """Compile for one compute capability, such as 86. Return the code, and a log of each kernel's registers and spills.
+
+    A card that is newer than NVRTC gets PTX for the newest capability below its own, which its driver then compiles.
+    """
     nvrtc = _nvrtc()
+    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs)
+    nearest = max((each for each in known if each <= capability), default=capability)
+    architecture, kind = (f"sm_{capability}", "CUBIN") if nearest == capability else (f"compute_{nearest}", "PTX")
     preamble = "".join(f"#define {key} {value}\n" for key, value in {"REACH": REACH, **defines}.items())
     source = preamble.encode() + b"#line 1\n" + (_KERNELS / name).read_bytes()
-    headers = [(_KERNELS / header).read_bytes() for header in _HEADERS]
-    names = [header.encode() for header in _HEADERS]
+    paths = sorted(_KERNELS.glob("*.cuh"))
+    headers, names = [path.read_bytes() for path in paths], [path.name.encode() for path in paths]
     (program,) = _checked(nvrtc.nvrtcCreateProgram, source, name.encode(), len(headers), headers, names)
     try:
-        options = [f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17", b"--ptxas-options=-v"]
+        options = [
+            f"--gpu-architecture={architecture}".encode(),
+            b"--std=c++17",
+            b"--fmad=false",
+            b"--ptxas-options=-v",
+        ]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
         if status:
-            raise CudaError(f"NVRTC cannot compile {name} for sm_{capability} ({status.name}): {log.strip()}")
-        return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+            raise CudaError(f"NVRTC cannot compile {name} for {architecture} ({status.name}): {log.strip()}")
+        return _read(program, getattr(nvrtc, f"nvrtcGet{kind}Size"), getattr(nvrtc, f"nvrtcGet{kind}")), log
     finally:
         _checked(nvrtc.nvrtcDestroyProgram, program)
 

@@ -2,8 +2,9 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from treespec_trt import CudaError
 from treespec_trt.compiler import cached_cubin
 
 ALIGNMENT = 256  # of an allocation, and what TensorRT asks of every tensor
+
+Grid = tuple[int, int, int]
+Launch = Callable[[int], None]  # a kernel with its grid and arguments, to be put on a stream
 
 
 class Driver:
@@ -29,6 +33,7 @@ class Driver:
         self.handle = self.call("cuDeviceGet", 0)
         self.capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
+        self.shared_memory = self.attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
 
     def call(self, name: str, *arguments: object) -> Any:
         status, *results = getattr(self.api, name)(*arguments)
@@ -47,11 +52,15 @@ class Driver:
 class Device(Driver):
     """The GPU's primary context, which TensorRT and ONNX Runtime use too, and one stream. `close` frees everything."""
 
-    def __init__(self, kernel_cache: Path | None = None) -> None:
+    def __init__(self, kernel_cache: Path | None = None, force_turing: bool = False) -> None:
+        """`force_turing` compiles the kernels with Turing's instructions, to test those on a later card."""
         super().__init__()
+        self.tiles: dict[str, str] = {}  # the fastest tile of each product that has been timed
         self._kernel_cache = kernel_cache
+        self._defines = {"FORCE_TURING": 1} if force_turing else {}
         self._modules: dict[str, Any] = {}
-        self._owned = ExitStack()
+        self._kernels: dict[tuple[str, str, int], Kernel] = {}
+        self._owned = self._scope = ExitStack()
         self._context = self.call("cuDevicePrimaryCtxRetain", self.handle)
         self._own("cuDevicePrimaryCtxRelease", self.handle)
         try:
@@ -63,8 +72,19 @@ class Device(Driver):
             raise
 
     def _own(self, release: str, resource: Any) -> Any:
-        self._owned.callback(self.call, release, resource)
+        self._scope.callback(self.call, release, resource)
         return resource
+
+    @contextmanager
+    def temporary(self) -> Iterator[None]:
+        """Free the memory and graphs that are made within the block at its end, once the stream is done with them."""
+        outer = self._scope
+        with ExitStack() as self._scope:
+            try:
+                yield
+            finally:
+                self._scope = outer
+                self.synchronize()
 
     def activate(self) -> None:
         """A context is current for one thread, so each entry from outside begins with this."""
@@ -101,10 +121,15 @@ class Device(Driver):
         self.call("cuStreamSynchronize", self.stream)
 
     def kernel(self, file: str, defines: Mapping[str, object], name: str, threads: int) -> "Kernel":
+        """Compile and load it on first use, which may not be during a capture."""
         if (key := repr((file, defines))) not in self._modules:
-            cubin = cached_cubin(file, defines, self.capability, self._kernel_cache)
-            self._modules[key] = self._own("cuModuleUnload", self.call("cuModuleLoadData", cubin))
-        return Kernel(self, self.call("cuModuleGetFunction", self._modules[key], name.encode()), threads)
+            cubin = cached_cubin(file, {**defines, **self._defines}, self.capability, self._kernel_cache)
+            self._modules[key] = self.call("cuModuleLoadData", cubin)
+            self._owned.callback(self.call, "cuModuleUnload", self._modules[key])
+        if (key, name, threads) not in self._kernels:
+            function = self.call("cuModuleGetFunction", self._modules[key], name.encode())
+            self._kernels[key, name, threads] = Kernel(self, function, threads)
+        return self._kernels[key, name, threads]
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """Record what `enqueue` puts on the stream, without running it. Return what replays it in one launch."""
@@ -130,17 +155,24 @@ class Device(Driver):
 
 
 class Kernel:
-    """A kernel that takes addresses and then 32-bit integers."""
+    """A kernel that takes addresses, and then 32-bit numbers: a float for each Python float, and else an int."""
 
     def __init__(self, device: Device, function: object, threads: int) -> None:
         self._device, self._function, self._threads = device, function, threads
 
-    def __call__(
-        self, grid: tuple[int, int, int], addresses: Sequence[int], integers: Sequence[int], stream: int
-    ) -> None:
-        types = (ctypes.c_void_p,) * len(addresses) + (ctypes.c_int,) * len(integers)
-        arguments = ((*addresses, *integers), types)
+    def __call__(self, grid: Grid, addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+        types = [ctypes.c_float if isinstance(number, float) else ctypes.c_int for number in numbers]
+        arguments = ((*addresses, *numbers), (*[ctypes.c_void_p] * len(addresses), *types))
         self._device.call("cuLaunchKernel", self._function, *grid, self._threads, 1, 1, 0, stream, arguments, 0)
+
+    def launch(self, grid: Grid, addresses: Sequence[int], numbers: Sequence[float]) -> Launch:
+        """Return the launch, without making it."""
+        return partial(self, grid, addresses, numbers)
+
+
+def enqueue_all(launches: Iterable[Launch], stream: int) -> None:
+    for launch in launches:
+        launch(stream)
 
 
 def blocks_for(work: int, per_block: int) -> int:

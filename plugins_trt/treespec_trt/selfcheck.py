@@ -115,7 +115,7 @@ def attention_error(device: Device, settings: AttentionSettings, shape: Pass, re
 
     launch: Callable[[], None] = device.capture(enqueue) if replayed else enqueue
     launch()
-    found = np.stack([from_device(device, address, cache[0]) for address in (at.keys, at.values)])
+    found = np.stack([from_device(device, address, cache[0]) for address in (at.present_keys, at.present_values)])
     expected_cache, expected = expected_attention(settings, shape, packed, cache[:, :, :earlier])
     errors = [
         found[:, :, : shape.end] - expected_cache,

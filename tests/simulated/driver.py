@@ -7,6 +7,7 @@ import ctypes
 import functools
 import hashlib
 import itertools
+import os
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -161,6 +162,8 @@ class SimulatedDriver:
         major, minor = divmod(self.machine.capability, 10)
         known = {"COMPUTE_CAPABILITY_MAJOR": major, "COMPUTE_CAPABILITY_MINOR": minor}
         known |= {"MULTIPROCESSOR_COUNT": self.machine.multiprocessors, "INTEGRATED": int(self.machine.name == "Orin")}
+        known["MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"] = 1024 * (64 if self.machine.capability == 75 else 100)
+        known["L2_CACHE_SIZE"] = 1 << 12  # so that timing a tile takes one matrix
         return known[attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     @_call(needs_context=False)
@@ -260,7 +263,9 @@ class SimulatedDriver:
     def cuModuleLoadData(self, image):
         path = Path(self.machine.libraries, f"loaded-{hashlib.sha256(image).hexdigest()[:16]}.so")
         if not path.exists():
-            path.write_bytes(image)
+            partial = path.with_suffix(f".{os.getpid()}")  # another process may be loading the same
+            partial.write_bytes(image)
+            partial.replace(path)
         library = ctypes.PyDLL(str(path))  # it holds the interpreter's lock, as the shim is not thread-safe
         library.shim_launch.restype = ctypes.c_char_p
         return self._new(real.CUmodule, SimpleNamespace(library=library, functions=[]))
@@ -294,9 +299,9 @@ class SimulatedDriver:
     ):
         library, name = self._get(real.CUfunction, f)
         values = [kind(value) for value, kind in zip(*kernelParams, strict=True)]
-        sizes = getattr(library, f"sizes_{name}")
-        sizes.restype = ctypes.c_char_p
-        require(sizes().decode() == "".join(str(ctypes.sizeof(value)) for value in values), f"the arguments of {name}")
+        signature = getattr(library, f"signature_{name}")
+        signature.restype = ctypes.c_char_p
+        require(signature().decode() == "".join(value._type_ for value in values), f"the arguments of {name}")
         require(gridDimX >= 1 and 1 <= gridDimY < 65536 and 1 <= gridDimZ < 65536, f"the grid of {name}")
         require((blockDimY, blockDimZ, sharedMemBytes, extra) == (1, 1, 0, 0), "a launch that the shim cannot do")
 

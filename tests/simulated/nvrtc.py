@@ -1,6 +1,7 @@
 """NVRTC's double compiles the same source for the host, against shim.h. Its "cubin" is a shared library."""
 
 import hashlib
+import platform
 import re
 import subprocess
 import tempfile
@@ -9,12 +10,14 @@ from types import SimpleNamespace
 
 from cuda.bindings.nvrtc import nvrtcResult
 
-SHIM = Path(__file__).with_name("shim.h")
+SHIM, FIBRES = (Path(__file__).with_name(name) for name in ("shim.h", "fibres.h"))
 OK = nvrtcResult.NVRTC_SUCCESS
 
 # A misaligned vector access or an index outside a shared array stops the process, as it would stop a GPU.
 _FLAGS = ["-std=c++20", "-O2", "-shared", "-fPIC", "-w", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-fno-gnu-unique"]
-_FLAGS += ["-Wl,-Bsymbolic", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+_FLAGS += ["-Wl,-Bsymbolic", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error", "-ffp-contract=off"]
+if platform.machine() == "x86_64":  # AVX-512 has registers that the fibres' switch does not name
+    _FLAGS += ["-march=native", "-mno-avx512f", "-fcf-protection=none"]
 
 
 class SimulatedNvrtc:
@@ -24,13 +27,19 @@ class SimulatedNvrtc:
     def nvrtcVersion(self):
         return OK, 0, 0  # no real version, so that its output is never taken from a cache for a real cubin
 
+    def nvrtcGetSupportedArchs(self):
+        return OK, [75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121]
+
     def nvrtcCreateProgram(self, src, name, numHeaders, headers, includeNames):
         assert numHeaders == len(headers) == len(includeNames)
-        files = dict(zip(includeNames, headers, strict=True)) | {b"ptx.cuh": SHIM.read_bytes(), b"main.cpp": src}
+        files = dict(zip(includeNames, headers, strict=True)) | {b"main.cpp": src}
+        files |= {b"ptx.cuh": SHIM.read_bytes(), b"fibres.h": FIBRES.read_bytes()}
         return OK, SimpleNamespace(files=files, log=b"\0", cubin=b"")
 
     def nvrtcCompileProgram(self, prog, numOptions, options):
         assert numOptions == len(options)
+        is_turing = b"--gpu-architecture=sm_75" in options  # the kernels tell no other architectures apart
+        prog.files[b"main.cpp"] = b"#define __CUDA_ARCH__ %d\n" % (750 if is_turing else 800) + prog.files[b"main.cpp"]
         library = self._folder / f"{hashlib.sha256(repr(prog.files).encode()).hexdigest()[:16]}.so"
         if not library.exists():
             with tempfile.TemporaryDirectory(dir=self._folder) as work:
@@ -61,6 +70,12 @@ class SimulatedNvrtc:
     def nvrtcGetCUBIN(self, prog, cubin):
         memoryview(cubin)[:] = prog.cubin
         return (OK,)
+
+    def nvrtcGetPTXSize(self, prog):
+        return self.nvrtcGetCUBINSize(prog)
+
+    def nvrtcGetPTX(self, prog, ptx):
+        return self.nvrtcGetCUBIN(prog, ptx)
 
     def nvrtcDestroyProgram(self, prog):
         del prog.files

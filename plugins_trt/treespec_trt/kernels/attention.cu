@@ -1,12 +1,19 @@
 // Tree attention in three launches: rotate and store, attend to parts of the cache, and merge the parts.
 //
-// attention.py defines HEADS, KV_HEADS, HEAD_DIM, SCALE, SOFTCAP, WINDOW, ROTARY_PAIRS, FREQUENCIES, AMPLITUDE,
-// TILE_KEYS and THREADS. A SOFTCAP or WINDOW of 0 is none. Tensors are fp16, moved in chunks of eight numbers.
+// attention.py defines HEADS, KV_HEADS, HEAD_DIM, SCALE, SOFTCAP, WINDOW, ROTARY_PAIRS, FREQUENCIES, AMPLITUDE, NEAR,
+// TILE_KEYS and THREADS. A SOFTCAP or WINDOW of 0 is none. The cache is fp16, moved in chunks of eight numbers.
 //
 // A *query* is one row's one head. All queries of a KV head lie together, [rows, GROUP], so that one pass over the
 // head's keys and values serves the whole group.
+//
+// A row gets the same bits in a tree, in a prompt's chunk and alone, because the order of its sums depends only on the
+// positions of its keys:
+// - Its last NEAR positions, whose slots depend on the tree, are gathered in the order of position into one part.
+// - Older keys are read where they lie. Tile t of the cache always belongs to split t % splits, and a key that the row
+//   does not see there adds an exact zero. In a tree of depth NEAR or less, each such key's slot is its position.
+// A deeper tree is still right, up to rounding. Where rows see later rows too, NEAR is 0 and the splits cover everything.
 
-#include "ptx.cuh"
+#include "quantized.cuh"
 #include "layout.cuh"
 
 constexpr int GROUP = HEADS / KV_HEADS;
@@ -17,48 +24,50 @@ constexpr float HIDDEN = -1e30f;  // finite, so that a part with no visible key 
 
 __device__ const float frequencies[ROTARY_PAIRS + 1] = {FREQUENCIES};
 
-// Number i of a head turns with number i + ROTARY_PAIRS. `turns` holds the cosines and sines of the chunk's pairs.
-__device__ inline uint4 rotated(uint4 own, uint4 partner, const float2* turns, float sign) {
-    const auto rotate = [&](unsigned own_pair, unsigned partner_pair, int at) {
-        const float2 x = unpack_halves(own_pair), y = unpack_halves(partner_pair);
-        return pack_halves(x.x * turns[at].x + sign * y.x * turns[at].y,
-                           x.y * turns[at + 1].x + sign * y.y * turns[at + 1].y);
-    };
-    return {rotate(own.x, partner.x, 0), rotate(own.y, partner.y, 2), rotate(own.z, partner.z, 4),
-            rotate(own.w, partner.w, 6)};
-}
-
-// One block for each row of `packed`, [rows, HEADS + 2 * KV_HEADS, HEAD_DIM]. The caches are [KV_HEADS, slots, HEAD_DIM].
+// A warp for each head of `packed`, [rows, HEADS + 2 * KV_HEADS, HEAD_DIM] in fp16 or fp32. The grid is (rows, heads /
+// WARPS), and the caches are [KV_HEADS, slots, HEAD_DIM]. Queries and keys get an RMS norm if it has weights.
 extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
-    const uint4* __restrict__ packed, const Layout* __restrict__ layout, uint4* __restrict__ queries,
-    uint4* __restrict__ keys, uint4* __restrict__ values, int rows, int slots
+    const void* __restrict__ packed, const float* __restrict__ query_weights, const float* __restrict__ key_weights,
+    const Layout* __restrict__ layout, unsigned* __restrict__ queries, unsigned* __restrict__ keys,
+    unsigned* __restrict__ values, int rows, int slots, int is_fp16, float epsilon
 ) {
-    constexpr int ROW_CHUNKS = (HEADS + 2 * KV_HEADS) * CHUNKS, HALF_TURN = ROTARY_PAIRS / 8;
-    __shared__ float2 turns[ROTARY_PAIRS + 1];
+    constexpr int ALL_HEADS = HEADS + 2 * KV_HEADS, PAIRS = HEAD_DIM / 2;
+    __shared__ float2 turns[ROTARY_PAIRS + 1];  // cosines and sines
+    __shared__ float numbers[WARPS][HEAD_DIM];
     const Extent extent = extent_of(layout, rows, slots);
-    const int row = blockIdx.x, slot = extent.first_new + row;
+    const int row = blockIdx.x, slot = extent.first_new + row, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int head = min(static_cast<int>(blockIdx.y) * WARPS + warp, ALL_HEADS - 1);
+    const bool is_value = head >= HEADS + KV_HEADS;
+
+    float (&own)[HEAD_DIM] = numbers[warp];
+    float squares = 0;
+    for (int at = lane; at < HEAD_DIM; at += 32) {
+        const int index = (row * ALL_HEADS + head) * HEAD_DIM + at;
+        own[at] = is_fp16 ? from_half(static_cast<const Half*>(packed)[index]) : static_cast<const float*>(packed)[index];
+        squares += own[at] * own[at];
+    }
+    if (const float* weights = is_value ? nullptr : head < HEADS ? query_weights : key_weights) {
+        const float factor = 1 / sqrtf(warp_sum(squares) / HEAD_DIM + epsilon);
+        for (int at = lane; at < HEAD_DIM; at += 32) own[at] *= factor * weights[at];
+    }
     for (int pair = threadIdx.x; pair < ROTARY_PAIRS; pair += THREADS) {
         float sine, cosine;
-        sincosf(layout->positions[slot - extent.committed] * frequencies[pair], &sine, &cosine);
+        sincosf(position_of(layout, extent, slot) * frequencies[pair], &sine, &cosine);
         turns[pair] = float2{cosine * AMPLITUDE, sine * AMPLITUDE};
     }
     __syncthreads();
+    if (blockIdx.y * WARPS + warp >= ALL_HEADS) return;
 
-    packed += row * ROW_CHUNKS;
-    for (int index = threadIdx.x; index < ROW_CHUNKS; index += THREADS) {
-        const int head = index / CHUNKS, chunk = index % CHUNKS;
-        uint4 data = packed[index];
-        if (head < HEADS + KV_HEADS && chunk < 2 * HALF_TURN) {
-            data = chunk < HALF_TURN ? rotated(data, packed[index + HALF_TURN], turns + 8 * chunk, -1.0f)
-                                     : rotated(data, packed[index - HALF_TURN], turns + 8 * (chunk - HALF_TURN), 1.0f);
-        }
-        if (head >= HEADS) {
-            uint4* cache = head < HEADS + KV_HEADS ? keys : values;
-            cache[(static_cast<long long>((head - HEADS) % KV_HEADS) * slots + slot) * CHUNKS + chunk] = data;
-        } else if constexpr (GROUP > 0) {
-            queries[((head / GROUP * rows + row) * GROUP + head % GROUP) * CHUNKS + chunk] = data;
-        }
+    const auto rotated = [&](int at) {  // number i of a head turns with number i + ROTARY_PAIRS
+        if (is_value || at >= 2 * ROTARY_PAIRS) return own[at];
+        if (at < ROTARY_PAIRS) return own[at] * turns[at].x - own[at + ROTARY_PAIRS] * turns[at].y;
+        return own[at] * turns[at - ROTARY_PAIRS].x + own[at - ROTARY_PAIRS] * turns[at - ROTARY_PAIRS].y;
+    };
+    unsigned* destination = (is_value ? values : keys) + (static_cast<long long>((head - HEADS) % KV_HEADS) * slots + slot) * PAIRS;
+    if constexpr (GROUP > 0) {
+        if (head < HEADS) destination = queries + ((head / GROUP * rows + row) * GROUP + head % GROUP) * PAIRS;
     }
+    for (int pair = lane; pair < PAIRS; pair += 32) destination[pair] = pack_halves(rotated(2 * pair), rotated(2 * pair + 1));
 }
 
 #if HEADS > 0
@@ -66,15 +75,28 @@ extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
 // The spare chunk puts the eight rows of a matrix in different banks of shared memory.
 using Tile = uint4[TILE_KEYS][CHUNKS + 1];
 
-// Slots past the end may hold anything, and even a weight of zero would let a NaN through, so they load as zeros.
-__device__ inline void start_loading(Tile& tile, const uint4* head, int first_slot, int end) {
+// Start loading the slot `slot_of(key)` into each row of the tile, or zeros where that is negative. An unused slot may
+// hold anything, and even a weight of zero would let a NaN through.
+template <typename SlotOf>
+__device__ inline void start_loading(Tile& tile, const uint4* head, SlotOf slot_of) {
 #pragma unroll
     for (int step = 0; step < TILE_KEYS * CHUNKS / THREADS; ++step) {
-        const int index = step * THREADS + threadIdx.x, key = index / CHUNKS, chunk = index % CHUNKS;
-        const int slot = first_slot + key;
-        start_copy(&tile[key][chunk], head + min(slot, end - 1) * CHUNKS + chunk, slot < end);
+        const int index = step * THREADS + threadIdx.x, key = index / CHUNKS, chunk = index % CHUNKS, slot = slot_of(key);
+        start_copy(&tile[key][chunk], head + max(slot, 0) * CHUNKS + chunk, slot >= 0);
     }
 }
+
+// What the thread blocks of one KV head work on. `softmaxes` is [queries, parts], and `means` [queries, parts, HEAD_DIM].
+struct Head {
+    const unsigned* queries;
+    const uint4 *keys, *values;
+    const Layout* layout;
+    const Visible* visible;
+    float2* softmaxes;
+    unsigned* means;
+    Extent extent;
+    int rows, parts;
+};
 
 // Sixteen queries of one warp, with their running softmax. Lane 4g + t works on queries g and g + 8: its two *halves*.
 template <int KEYS>
@@ -86,14 +108,19 @@ struct WarpAttention {
     float output[HEAD_DIM / 8][4] = {};
     float best[2] = {HIDDEN, HIDDEN};
     float total[2] = {};  // this lane's share
-    const int lane = threadIdx.x % 32;
+    const int lane = threadIdx.x % 32, own, end;
 
-    __device__ WarpAttention(const unsigned* first_half, const unsigned* second_half) : queries{first_half, second_half} {
+    // Its queries are those from `first` on, up to `end`. Lanes past the end repeat the last one, and store nothing.
+    __device__ WarpAttention(const Head& head, int first, int end) : own(first + lane / 4), end(end) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) queries[half] = head.queries + query(half) * (HEAD_DIM / 2);
         if constexpr (HOLDS_QUERIES) {
 #pragma unroll
             for (int step = 0; step < HEAD_DIM / 16; ++step) load_queries(held[step], step);
         }
     }
+
+    __device__ int query(int half) const { return min(own + 8 * half, end - 1); }
 
     __device__ void load_queries(unsigned (&pairs)[4], int step) const {
 #pragma unroll
@@ -104,14 +131,14 @@ struct WarpAttention {
         float products[KEYS / 8][4] = {};
 #pragma unroll(HOLDS_QUERIES ? HEAD_DIM / 16 : 4)
         for (int step = 0; step < HEAD_DIM / 16; ++step) {
-            unsigned (&query)[4] = held[HOLDS_QUERIES ? step : 0];
-            if constexpr (!HOLDS_QUERIES) load_queries(query, step);
+            unsigned (&operand)[4] = held[HOLDS_QUERIES ? step : 0];
+            if constexpr (!HOLDS_QUERIES) load_queries(operand, step);
 #pragma unroll
             for (int key = 0; key < KEYS; key += 16) {
                 unsigned pairs[4];
                 load_matrices(pairs, &keys[first_key + key + lane / 16 * 8 + lane % 8][2 * step + lane / 8 % 2]);
-                multiply_add(products[key / 8], query, pairs[0], pairs[1]);
-                multiply_add(products[key / 8 + 1], query, pairs[2], pairs[3]);
+                multiply_add(products[key / 8], operand, pairs[0], pairs[1]);
+                multiply_add(products[key / 8 + 1], operand, pairs[2], pairs[3]);
             }
         }
 #pragma unroll
@@ -119,7 +146,7 @@ struct WarpAttention {
     }
 
     __device__ static float scaled(float product) {
-        if constexpr (SOFTCAP > 0) return SOFTCAP * LOG2_E * tanhf(product * SCALE / SOFTCAP);
+        if constexpr (SOFTCAP > 0) return SOFTCAP * LOG2_E * tanhf(product * (SCALE / (SOFTCAP > 0 ? SOFTCAP : 1)));
         else return product * (SCALE * LOG2_E);
     }
 
@@ -173,109 +200,148 @@ struct WarpAttention {
         }
     }
 
-    // A part is its best score and total weight, and its weighted sum of values if that total is above zero.
-    __device__ void store(int half, bool wanted, float2* softmax, float2* sum) {
-        float weight = total[half] + from_lane_xor(total[half], 1);
-        weight += from_lane_xor(weight, 2);
-        if (wanted && lane % 4 == 0) *softmax = float2{best[half], weight};
-        if (!wanted || weight == 0) return;
+    // A part is its best score and total weight, and its weighted mean of the values if that total is above zero.
+    __device__ void store(const Head& head, int part) {
 #pragma unroll
-        for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-            sum[4 * chunk + lane % 4] = float2{output[chunk][2 * half], output[chunk][2 * half + 1]};
+        for (int half = 0; half < 2; ++half) {
+            const float weight = warp_sum<4>(total[half]), share = 1 / weight;
+            const int place = query(half) * head.parts + part;
+            if (own + 8 * half >= end) continue;
+            if (lane % 4 == 0) head.softmaxes[place] = float2{best[half], weight};
+            if (weight == 0) continue;
+#pragma unroll
+            for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+                head.means[place * (HEAD_DIM / 2) + 4 * chunk + lane % 4] =
+                    pack_halves(output[chunk][2 * half] * share, output[chunk][2 * half + 1] * share);
+            }
         }
     }
 };
 
-// The grid is (tiles of queries, KV_HEADS, splits of the cache). It is the same at every length, as a CUDA graph needs:
-// each split finds its range from the lengths on the device.
-//
-// With few queries, TEAMS teams of warps share out each tile's keys instead, and each team writes a part of its own.
-// `softmaxes` is [KV_HEADS, queries, parts] and `sums` is [KV_HEADS, queries, parts, HEAD_DIM].
-template <int TEAMS>
-__device__ inline void attend(
-    const unsigned* queries, const uint4* keys, const uint4* values, const Layout* layout, const Visible* visible,
-    float2* softmaxes, float2* sums, int rows, int slots
-) {
-    constexpr int KEYS = TILE_KEYS / TEAMS, TEAM_WARPS = WARPS / TEAMS;
-    __shared__ Tile key_tile, value_tile;
-    const int warp = threadIdx.x / 32, team = warp / TEAM_WARPS, first_key = team * KEYS, count = rows * GROUP;
-    const int first_query = 16 * (blockIdx.x * TEAM_WARPS + warp % TEAM_WARPS);
+// Attend from 16 queries a warp, beginning at `first_query`, to one split's tiles of the cache.
+__device__ inline void attend_to_split(const Head& head, Tile& key_tile, Tile& value_tile, int first_query, int split, int splits) {
+    const Extent extent = head.extent;
+    const int count = head.rows * GROUP, last_row = (min(first_query + 16 * WARPS, count) - 1) / GROUP;
+    // With few queries only one warp works. Which one changes with the split, to spread them over the tensor cores.
+    first_query += (threadIdx.x / 32 + split) % WARPS * 16;
     const bool has_queries = first_query < count;  // a warp without any still helps to load
-    const int own = first_query + threadIdx.x % 32 / 4;
-    const int existing[2] = {min(own, count - 1), min(own + 8, count - 1)};
-    keys += static_cast<long long>(blockIdx.y) * slots * CHUNKS;
-    values += static_cast<long long>(blockIdx.y) * slots * CHUNKS;
-    queries += blockIdx.y * count * (HEAD_DIM / 2);
 
-    const Extent extent = extent_of(layout, rows, slots);
-    const int oldest = WINDOW ? max(extent.committed - WINDOW + 1, 0) : 0;
-    const int splits = gridDim.z, span = TILE_KEYS * ((extent.end - oldest - 1) / (TILE_KEYS * splits) + 1);
-    const int begin = oldest + blockIdx.z * span, end = min(begin + span, extent.end);
-    if (begin < end) start_loading(key_tile, keys, begin, end);
+    const int oldest_tile = WINDOW ? max(extent.committed - WINDOW + 1, 0) / TILE_KEYS : 0, step = splits * TILE_KEYS;
+    const int begin = (oldest_tile + (split + splits - oldest_tile % splits) % splits) * TILE_KEYS;
+    const int end = NEAR ? extent.first_new + last_row + 1 - NEAR : extent.end;  // a row's ancestors lie before it
+    const auto slots_from = [&](int first) { return [=](int key) { return first + key < end ? first + key : -1; }; };
+    if (begin < end) start_loading(key_tile, head.keys, slots_from(begin));
 
-    WarpAttention<KEYS> state(queries + existing[0] * (HEAD_DIM / 2), queries + existing[1] * (HEAD_DIM / 2));
+    WarpAttention<TILE_KEYS> state(head, first_query, count);
     // The values arrive while the keys are in use, and the next keys while the values are.
-    for (int slot = begin; slot < end; slot += TILE_KEYS) {
+    for (int slot = begin; slot < end; slot += step) {
         finish_copies();
         __syncthreads();
-        start_loading(value_tile, values, slot, end);
+        start_loading(value_tile, head.values, slots_from(slot));
         if (has_queries) {
-            state.score(key_tile, first_key);
-            // Most tiles are committed and within every row's window, and need no mask.
-            if (slot + TILE_KEYS > extent.committed || (WINDOW && slot < extent.committed + REACH - WINDOW)) {
+            state.score(key_tile, 0);
+            // Most tiles are committed, not near and within every row's window, and need no mask.
+            if (slot + TILE_KEYS + NEAR > extent.committed || (WINDOW && slot < extent.committed + REACH - WINDOW)) {
                 state.hide([&](int half, int key) {
-                    return sees(layout, visible, extent, existing[half] / GROUP, slot + first_key + key, WINDOW);
+                    const int row = state.query(half) / GROUP;
+                    return sees(head.layout, head.visible, extent, row, slot + key, WINDOW) &&
+                           (!NEAR || distance_to(head.layout, extent, row, slot + key) >= NEAR);
                 });
             }
             state.weigh();
         }
         finish_copies();
         __syncthreads();
-        if (slot + TILE_KEYS < end) start_loading(key_tile, keys, slot + TILE_KEYS, end);
-        if (has_queries) state.gather(value_tile, first_key);
+        if (slot + step < end) start_loading(key_tile, head.keys, slots_from(slot + step));
+        if (has_queries) state.gather(value_tile, 0);
     }
-
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-        const int part = ((blockIdx.y * count + existing[half]) * splits + blockIdx.z) * TEAMS + team;
-        state.store(half, own + 8 * half < count, softmaxes + part, sums + part * (HEAD_DIM / 2));
-    }
+    if (has_queries) state.store(head, split);
 }
 
-#define ATTEND(name, teams)                                                                                          \
-    extern "C" __global__ void __launch_bounds__(THREADS) name(                                                      \
-        const unsigned* __restrict__ queries, const uint4* __restrict__ keys, const uint4* __restrict__ values,      \
-        const Layout* __restrict__ layout, const Visible* __restrict__ visible, float2* __restrict__ softmaxes,      \
-        float2* __restrict__ sums, int rows, int slots                                                               \
-    ) {                                                                                                              \
-        attend<teams>(queries, keys, values, layout, visible, softmaxes, sums, rows, slots);                         \
+#if NEAR > 0
+
+// Attend to the rows' last NEAR positions. A *task* is up to 16 queries of one row, and a tile has room for several.
+__device__ inline void attend_to_near(const Head& head, Tile& key_tile, Tile& value_tile, int block) {
+    constexpr int TASKS = TILE_KEYS / NEAR, ROW_TASKS = (GROUP + 15) / 16;
+    __shared__ int slots[TILE_KEYS];  // for each task, by rising position; -1 where the row sees nothing
+    const Extent extent = head.extent;
+    const auto row_of = [&](int task) { return (block * TASKS + task) / ROW_TASKS; };
+    if (threadIdx.x < TILE_KEYS) slots[threadIdx.x] = -1;
+    __syncthreads();
+    for (int task = 0; task < TASKS && row_of(task) < head.rows; ++task) {
+        for (int slot = max(extent.committed - NEAR, 0) + threadIdx.x; slot < extent.end; slot += THREADS) {
+            const unsigned distance = distance_to(head.layout, extent, row_of(task), slot);
+            if (distance < NEAR && sees(head.layout, head.visible, extent, row_of(task), slot, WINDOW)) {
+                slots[(task + 1) * NEAR - 1 - distance] = slot;
+            }
+        }
     }
+    __syncthreads();
+    start_loading(key_tile, head.keys, [&](int key) { return slots[key]; });
+    start_loading(value_tile, head.values, [&](int key) { return slots[key]; });
+    finish_copies();
+    __syncthreads();
 
-ATTEND(attend_many, 1)
-ATTEND(attend_few, TILE_KEYS / 16)
+    const int task = (threadIdx.x / 32 + block * TASKS) % WARPS, row = row_of(task);
+    if (task >= TASKS || row >= head.rows) return;
+    WarpAttention<NEAR> state(head, row * GROUP + (block * TASKS + task) % ROW_TASKS * 16, (row + 1) * GROUP);
+    state.score(key_tile, task * NEAR);
+    state.hide([&](int, int key) { return slots[task * NEAR + key] >= 0; });
+    state.weigh();
+    state.gather(value_tile, task * NEAR);
+    state.store(head, head.parts - 1);
+}
 
-// A thread writes four numbers of `attended`, [rows, HEADS, HEAD_DIM]. A row that sees nothing gets zeros.
-extern "C" __global__ void __launch_bounds__(THREADS) merge(
-    const float2* __restrict__ softmaxes, const float4* __restrict__ sums, uint2* __restrict__ attended,
-    int rows, int parts
+#endif
+
+// The grid is (thread blocks of a head, KV_HEADS): one for each split and tile of queries, and then those of the near
+// part. It is the same at every length, as a CUDA graph needs, since the lengths are read on the device.
+extern "C" __global__ void __launch_bounds__(THREADS) attend(
+    const unsigned* __restrict__ queries, const uint4* __restrict__ keys, const uint4* __restrict__ values,
+    const Layout* __restrict__ layout, const Visible* __restrict__ visible, float2* __restrict__ softmaxes,
+    unsigned* __restrict__ means, int rows, int slots, int splits
 ) {
-    constexpr int QUADS = HEAD_DIM / 4;
-    const int index = blockIdx.x * THREADS + threadIdx.x, row = index / QUADS / HEADS, head = index / QUADS % HEADS;
-    if (row >= rows) return;
+    __shared__ Tile key_tile, value_tile;
+    const int count = rows * GROUP, parts = splits + (NEAR > 0), first = blockIdx.y * count;
+    const long long plane = static_cast<long long>(blockIdx.y) * slots * CHUNKS;
+    const Head head = {
+        queries + first * (HEAD_DIM / 2), keys + plane, values + plane, layout, visible, softmaxes + first * parts,
+        means + first * parts * (HEAD_DIM / 2), extent_of(layout, rows, slots), rows, parts,
+    };
+    const int block = blockIdx.x, query_tiles = (count + 16 * WARPS - 1) / (16 * WARPS);
+#if NEAR > 0
+    if (block >= query_tiles * splits) return attend_to_near(head, key_tile, value_tile, block - query_tiles * splits);
+#endif
+    attend_to_split(head, key_tile, value_tile, block % query_tiles * 16 * WARPS, block / query_tiles, splits);
+}
+
+// A thread writes four numbers of `attended`, [rows, HEADS, HEAD_DIM], in fp16 or quantised for a product.
+// A row that sees nothing gets zeros.
+extern "C" __global__ void __launch_bounds__(THREADS) merge(
+    const float2* __restrict__ softmaxes, const uint2* __restrict__ means, unsigned* __restrict__ attended,
+    int rows, int parts, int is_fp16
+) {
+    constexpr int QUADS = HEAD_DIM / 4, ROW_QUADS = HEADS * QUADS;
+    const int thread = blockIdx.x * THREADS + threadIdx.x, index = min(thread, rows * ROW_QUADS - 1);
+    const int row = index / ROW_QUADS, head = index / QUADS % HEADS;
     const int first_part = ((head / GROUP * rows + row) * GROUP + head % GROUP) * parts;
     float best = HIDDEN, total = 0;
+#pragma unroll 4
     for (int part = first_part; part < first_part + parts; ++part) best = fmaxf(best, softmaxes[part].x);
     float4 sum = {0, 0, 0, 0};
 #pragma unroll 4
     for (int part = first_part; part < first_part + parts; ++part) {
         const float2 softmax = softmaxes[part];
-        const float4 more = softmax.y == 0 ? float4{0, 0, 0, 0} : sums[part * QUADS + index % QUADS];
-        const float share = power_of_two(softmax.x - best);
-        total += share * softmax.y;
-        sum = {sum.x + share * more.x, sum.y + share * more.y, sum.z + share * more.z, sum.w + share * more.w};
+        const uint2 mean = softmax.y == 0 ? uint2{0, 0} : means[part * QUADS + index % QUADS];
+        const float2 low = unpack_halves(mean.x), high = unpack_halves(mean.y);
+        const float weight = softmax.y * power_of_two(softmax.x - best);
+        total += weight;
+        sum = {fmaf(weight, low.x, sum.x), fmaf(weight, low.y, sum.y), fmaf(weight, high.x, sum.z), fmaf(weight, high.y, sum.w)};
     }
     const float scale = total == 0 ? 0.0f : 1 / total;
-    attended[index] = uint2{pack_halves(sum.x * scale, sum.y * scale), pack_halves(sum.z * scale, sum.w * scale)};
+    sum = {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
+    if (!is_fp16) quantize_four(sum, attended, row, 4 * (index % ROW_QUADS), rows, HEADS * HEAD_DIM / BLOCK, thread == index);
+    else if (thread == index) reinterpret_cast<uint2*>(attended)[index] = uint2{pack_halves(sum.x, sum.y), pack_halves(sum.z, sum.w)};
 }
 
 #endif

@@ -1,6 +1,6 @@
 // What a backend does around a pass: moving an accepted path into place, and spelling the mask out for standard graphs.
 
-#include "ptx.cuh"
+#include "common.cuh"
 #include "layout.cuh"
 
 // Slot `first + i` receives slot `sources[i]`. The sources rise, and none lies before its destination.

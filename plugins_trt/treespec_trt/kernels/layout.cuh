@@ -2,6 +2,7 @@
 //
 // Slots hold the committed tokens, each in the slot of its position, then pending rows, then this pass's rows.
 // The last two kinds are *open* slots. There are at most REACH, with positions in [committed, committed + REACH).
+#pragma once
 
 struct Layout {
     int committed;
@@ -25,12 +26,19 @@ __device__ inline Extent extent_of(const Layout* layout, int rows, int slots) {
     return {committed, committed + pending, committed + pending + rows};
 }
 
-// A window of 0 is none. It goes by position, since a tree's node lies further out than its position.
+__device__ inline int position_of(const Layout* layout, Extent extent, int slot) {
+    return slot < extent.committed ? slot : layout->positions[slot - extent.committed];
+}
+
+// How many positions a slot lies behind a row. A tree's node lies in a slot further out than its position.
+__device__ inline int distance_to(const Layout* layout, Extent extent, int row, int slot) {
+    return layout->positions[extent.first_new - extent.committed + row] - position_of(layout, extent, slot);
+}
+
+// A window of 0 is none.
 __device__ inline bool sees(const Layout* layout, const Visible* visible, Extent extent, int row, int slot, int window) {
     if (slot >= extent.end) return false;
     const int open = slot - extent.committed;
     if (open >= 0 && !(visible[row].words[open / 32] >> open % 32 & 1)) return false;
-    if (window == 0) return true;
-    const int position = layout->positions[extent.first_new - extent.committed + row];
-    return position - (open < 0 ? slot : layout->positions[open]) < window;
+    return window == 0 || distance_to(layout, extent, row, slot) < window;
 }

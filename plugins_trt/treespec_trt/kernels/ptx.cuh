@@ -1,5 +1,6 @@
 // Every PTX instruction that the kernels use, each in a wrapper of its own. Tests swap this file for plain C++ twins.
 // A pair of fp16 numbers travels as one `unsigned`, the first in the low half.
+#pragma once
 
 __device__ inline unsigned pack_halves(float low, float high) {
     unsigned pair;
@@ -29,23 +30,22 @@ __device__ inline unsigned shared_address(const void* pointer) {
     return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Start copying 16 bytes into shared memory, or zeros if `wanted` is false. Turing copies at once.
-__device__ inline void start_copy(uint4* shared, const uint4* global, bool wanted) {
-#if __CUDA_ARCH__ >= 800
+// Load 16 bytes that this thread block reads only once, without letting them push other data out of the L1 cache.
+__device__ inline uint4 load_streaming(const uint4* global) {
+    uint4 data;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(data.x), "=r"(data.y), "=r"(data.z), "=r"(data.w) : "l"(__cvta_generic_to_global(global)));
+    return data;
+}
+
+// Start copying 16 bytes into shared memory, or zeros if `wanted` is false. From sm_80 on.
+__device__ inline void cp_async(uint4* shared, const uint4* global, bool wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :: "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
                  : "memory");
-#else
-    *shared = wanted ? *global : uint4{0, 0, 0, 0};
-#endif
 }
 
-// Wait for this thread's copies. Those of other threads need a barrier as well.
-__device__ inline void finish_copies() {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
+__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A warp loads four 8x8 matrices. Lane 8m + r points at row r of matrix m.
 // Lane 4g + t receives columns 2t and 2t + 1 of row g of each.
@@ -62,22 +62,33 @@ __device__ inline void load_transposed_matrices(unsigned (&pairs)[4], const uint
                  : "memory");
 }
 
-// c [16, 8] += a [16, 16] x b [16, 8] on tensor cores. Lane 4g + t holds these pairs:
-//   a[0]: row g, columns 2t..     a[2]: row g, columns 2t + 8..       b0: rows 2t.., column g
-//   a[1]: row g + 8, the same     a[3]: row g + 8, the same           b1: rows 2t + 8.., column g
-//   c[0], c[1]: row g, columns 2t..     c[2], c[3]: row g + 8, the same
-__device__ inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#if __CUDA_ARCH__ >= 800
+// The tensor cores' c [m, n] += a [m, k] x b [k, n]. A word holds W consecutive k: two in fp16, four in int8.
+// Lane 4g + t holds these:
+//   a[0]: row g, k from Wt        a[2]: row g, k from W(t + 4)          b0: column g, k from Wt
+//   a[1]: row g + 8, the same     a[3]: row g + 8, the same             b1: column g, k from W(t + 4)
+//   c[0], c[1]: row g, columns 2t and 2t + 1                            c[2], c[3]: row g + 8, the same
+// The smaller shapes, which are all that Turing has, keep the first words of this layout.
+
+__device__ inline void mma_m16n8k16_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#else
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-                 "{%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};\n"
-                 "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-                 "{%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};"
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+}
+
+__device__ inline void mma_m16n8k8_f16(float (&c)[4], unsigned a0, unsigned a1, unsigned b0) {
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b0));
+}
+
+__device__ inline void mma_m16n8k32_s8(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#endif
+}
+
+__device__ inline void mma_m8n8k16_s8(int& c0, int& c1, unsigned a0, unsigned b0) {
+    asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+r"(c0), "+r"(c1) : "r"(a0), "r"(b0));
 }

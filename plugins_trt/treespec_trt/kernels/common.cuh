@@ -1,0 +1,75 @@
+// What several kernels share: the operations that Turing spells differently, and small helpers.
+//
+// The kernels are compiled with --fmad=false, so the source alone decides how each number is rounded.
+#pragma once
+#include "ptx.cuh"
+
+// Later GPUs run Turing's instructions too, so defining FORCE_TURING tests this branch on them.
+#if __CUDA_ARCH__ < 800 || defined(FORCE_TURING)
+
+__device__ inline void start_copy(uint4* shared, const uint4* global, bool wanted) {
+    *shared = wanted ? *global : uint4{0, 0, 0, 0};
+}
+
+__device__ inline void finish_copies() {}
+
+__device__ inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    mma_m16n8k8_f16(c, a[0], a[1], b0);
+    mma_m16n8k8_f16(c, a[2], a[3], b1);
+}
+
+__device__ inline void multiply_add(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    mma_m8n8k16_s8(c[0], c[1], a[0], b0);
+    mma_m8n8k16_s8(c[2], c[3], a[1], b0);
+    mma_m8n8k16_s8(c[0], c[1], a[2], b1);
+    mma_m8n8k16_s8(c[2], c[3], a[3], b1);
+}
+
+#else
+
+// Start copying 16 bytes into shared memory, or zeros if `wanted` is false.
+__device__ inline void start_copy(uint4* shared, const uint4* global, bool wanted) { cp_async(shared, global, wanted); }
+
+// Wait for this thread's copies. Those of other threads need a barrier as well.
+__device__ inline void finish_copies() { cp_async_wait_all(); }
+
+// c [16, 8] += a [16, 16] x b [16, 8], in fp16 with fp32 sums. ptx.cuh says which lane holds what.
+__device__ inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    mma_m16n8k16_f16(c, a, b0, b1);
+}
+
+// c [16, 8] += a [16, 32] x b [32, 8], in int8 with int32 sums.
+__device__ inline void multiply_add(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    mma_m16n8k32_s8(c, a, b0, b1);
+}
+
+#endif
+
+using Half = unsigned short;  // the bits of an fp16 number
+
+__device__ inline Half to_half(float value) { return static_cast<Half>(pack_halves(value, 0)); }
+__device__ inline float from_half(Half bits) { return unpack_halves(bits).x; }
+
+__device__ inline float sigmoid(float value) { return 1 / (1 + expf(-value)); }
+
+// The sum over each run of LANES lanes of a warp. Every lane of a run gets the same bits.
+template <int LANES = 32>
+__device__ inline float warp_sum(float value) {
+#pragma unroll
+    for (int distance = 1; distance < LANES; distance *= 2) value += from_lane_xor(value, distance);
+    return value;
+}
+
+// The sum over a thread block, in a fixed order. Every thread must call it, and gets the same bits.
+template <int BLOCK_THREADS>
+__device__ inline float block_sum(float value) {
+    __shared__ float sums[BLOCK_THREADS / 32];
+    value = warp_sum(value);
+    __syncthreads();  // an earlier call may still be reading
+    if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = value;
+    __syncthreads();
+    float total = 0;
+#pragma unroll
+    for (const float sum : sums) total += sum;
+    return total;
+}

@@ -1,0 +1,50 @@
+// All that lies between two products: adding to the residual stream, the RMS norm, and rounding to int8.
+
+#include "quantized.cuh"
+
+__device__ inline float4 scaled(float4 values, float factor, float4 weights) {
+    return {values.x * factor * weights.x, values.y * factor * weights.y, values.z * factor * weights.z, values.w * factor * weights.w};
+}
+
+template <typename Load>
+__device__ inline float inverse_rms(Load load, int width, float epsilon) {
+    float squares = 0;
+#pragma unroll 4
+    for (int quad = threadIdx.x; quad < width / 4; quad += THREADS) {
+        const float4 values = load(quad);
+        squares += values.x * values.x + values.y * values.y + values.z * values.z + values.w * values.w;
+    }
+    return 1 / sqrtf(block_sum<THREADS>(squares) / width + epsilon);
+}
+
+//   sums = inputs + norm(updates, update_weights)      normed = norm(sums, weights)      quantized = int8(normed)
+//
+// Any pointer but `inputs` may be null, which leaves its step out. The result fills `quantized`, which has `blocks` in a
+// row, from `first_column` on. The grid is (rows, pieces of a row), and each piece would repeat the norms' sums.
+extern "C" __global__ void __launch_bounds__(THREADS) normalize(
+    const float4* __restrict__ inputs, const float4* __restrict__ updates, const float4* __restrict__ update_weights,
+    const float4* __restrict__ weights, float4* __restrict__ sums, float4* __restrict__ normed,
+    unsigned* __restrict__ quantized, int width, int blocks, int first_column, float epsilon
+) {
+    const int row = blockIdx.x, quads = width / 4, start = row * quads;
+    const auto update_at = [&](int quad) { return updates[start + quad]; };
+    const float update_factor = update_weights ? inverse_rms(update_at, width, epsilon) : 1;
+    const auto sum_at = [&](int quad) {
+        const float4 input = inputs[start + quad];
+        if (!updates) return input;
+        const float4 update = update_weights ? scaled(update_at(quad), update_factor, update_weights[quad]) : update_at(quad);
+        return float4{input.x + update.x, input.y + update.y, input.z + update.z, input.w + update.w};
+    };
+    const float factor = weights ? inverse_rms(sum_at, width, epsilon) : 1;
+
+    // A warp stays together for its shuffles, so lanes past the end repeat the last four numbers, and store nothing.
+    const int lane = threadIdx.x % 32;
+    for (int first = blockIdx.y * THREADS + threadIdx.x - lane; first < quads; first += gridDim.y * THREADS) {
+        const bool wanted = first + lane < quads;
+        const int quad = min(first + lane, quads - 1);
+        const float4 sum = sum_at(quad), result = weights ? scaled(sum, factor, weights[quad]) : sum;
+        if (sums && wanted) sums[start + quad] = sum;
+        if (normed && wanted) normed[start + quad] = result;
+        if (quantized) quantize_four(result, quantized, row, first_column + 4 * quad, gridDim.x, blocks, wanted);
+    }
+}

@@ -1,0 +1,71 @@
+// How quantised activations and packed weights lie in memory. packing.py computes the same sizes.
+#pragma once
+#include "common.cuh"
+
+constexpr int BLOCK = 64;  // inputs that share a scale
+
+// An integer below 2^22 in size, added to this float, lies in its low bits. That converts in either direction without
+// the conversion instructions, which run at a quarter of the speed or less.
+constexpr float INTEGER_CARRIER = 12582912.0f;
+constexpr int INTEGER_CARRIER_BITS = 0x4B400000;
+
+// Activations are int8 [blocks, rows, BLOCK], followed by their float scales, [blocks, rows].
+template <typename Word>
+__device__ inline Word* activation_scales(Word* quantized, int rows, int blocks) {
+    return quantized + blocks * rows * (BLOCK / 4);
+}
+
+// Round four numbers of a row, from `column` on, to int8. Sixteen neighbouring lanes hold one block between them, and
+// the whole warp must call it. A NaN reaches the scale, and so the product.
+__device__ inline void quantize_four(float4 values, unsigned* quantized, int row, int column, int rows, int blocks, bool wanted) {
+    const float numbers[4] = {values.x, values.y, values.z, values.w};
+    int largest = 0;  // as integers, magnitudes keep their order, and a NaN is above them all
+#pragma unroll
+    for (const float number : numbers) largest = max(largest, __float_as_int(number) & 0x7FFFFFFF);
+#pragma unroll
+    for (int distance = 1; distance < BLOCK / 4; distance *= 2) {
+        largest = max(largest, __float_as_int(from_lane_xor(__int_as_float(largest), distance)));
+    }
+    if (!wanted) return;
+    const float peak = __int_as_float(largest), factor = peak > 1e-30f ? 127 / peak : 0;
+    unsigned word = 0;
+#pragma unroll
+    for (int at = 0; at < 4; ++at) word |= (__float_as_int(numbers[at] * factor + INTEGER_CARRIER) & 0xFFu) << 8 * at;
+    const int place = column / BLOCK * rows + row;
+    quantized[place * (BLOCK / 4) + column % BLOCK / 4] = word;
+    if (column % BLOCK == 0) activation_scales(quantized, rows, blocks)[place] = __float_as_int(peak / 127);
+}
+
+// A packed matrix is a *panel* for every 16 outputs: a tile for each block of inputs, and then the panel's scales.
+//
+// A tile is in the order of the tensor cores' first operand, so that a warp reads it with whole 16-byte loads. Lane
+// 4g + t gets inputs 16t to 16t + 15 of outputs 2g and 2g + 1.
+// - int4 has one load a lane: two words of the even output, then two of the odd. In a word, byte j has input j in its
+//   low half and input j + 4 in its high half. There are 16 fp16 scales for each block.
+// - int8 has 32 loads of the even outputs, then 32 of the odd. There are 16 fp16 scales in all.
+constexpr int PANEL = 16;
+
+// Sizes are in chunks of 16 bytes.
+__device__ constexpr int tile_chunks(int bits) { return 8 * bits; }
+
+// A panel ends on a cache line.
+__device__ inline int panel_chunks(int bits, int blocks) {
+    return blocks * tile_chunks(bits) + ((bits == 4 ? blocks : 1) + 3) / 4 * 8;
+}
+
+// A matrix whose rows are looked up by token: packed int8, or plain fp32.
+struct Table {
+    const uint4* data;
+    int bits, tokens, width;
+
+    // TensorRT's builder may run a kernel on arbitrary bytes, so the token is forced into the table.
+    __device__ float at(int token, int column) const {
+        const long long row = min(max(token, 0), tokens - 1);
+        if (bits == 32) return reinterpret_cast<const float*>(data)[row * width + column];
+        const int blocks = width / BLOCK, output = row % PANEL;
+        const uint4* panel = data + row / PANEL * panel_chunks(8, blocks);
+        const uint4* chunk = panel + column / BLOCK * tile_chunks(8) + output % 2 * 32 + output / 2 * 4 + column % BLOCK / 16;
+        const Half scale = reinterpret_cast<const Half*>(panel + blocks * tile_chunks(8))[output];
+        return reinterpret_cast<const signed char*>(chunk)[column % 16] * from_half(scale);
+    }
+};

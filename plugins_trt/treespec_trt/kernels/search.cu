@@ -1,0 +1,129 @@
+// The beam search over a block drafter's candidates, with its correction head. search.py launches these for each depth.
+//
+// It defines THREADS, BEAMS, CHILDREN, CANDIDATES and DEAD, the score that marks an empty beam or child. The head's
+// inputs are fp16 [BEAMS, stride], and are padded with zeros to their stride, as its matrices are.
+
+#include "quantized.cuh"
+#include "ranking.cuh"
+
+// What the host asks for.
+struct Request {
+    int root, beams, children;
+};
+
+// Choose the next beams among all children, and gather the head's inputs for them. A thread block for each beam.
+//
+// `ids` and `log_probs` are the children, [BEAMS, CHILDREN], and `earlier_scores` their parents' scores, or null where
+// the root is the only parent. Without `ids` the search begins: every beam has the root's token and a state of zeros.
+// `states` lie `states_stride` apart. A Markov head has none, and a `parents_stride` of 0.
+extern "C" __global__ void __launch_bounds__(THREADS) choose_beams(
+    const Request* __restrict__ request, const int* __restrict__ ids, const float* __restrict__ log_probs,
+    const float* __restrict__ earlier_scores, int* __restrict__ chosen, float* __restrict__ scores,
+    const uint4* __restrict__ table, Half* __restrict__ embedded, const Half* __restrict__ states, Half* __restrict__ parents,
+    int table_bits, int vocab, int table_width, int embedded_stride, int state_size, int states_stride, int parents_stride
+) {
+    __shared__ int child;
+    const int beam = blockIdx.x;
+    if (ids) {
+        const auto path_key = [&](int at) {
+            const float before = earlier_scores ? earlier_scores[at / CHILDREN] : at < CHILDREN ? 0 : DEAD;
+            return key_of(log_probs[at] + (at % CHILDREN < request->children ? 0 : DEAD) + before, at);
+        };
+        select_largest<BEAMS * BEAMS * CHILDREN / THREADS>(BEAMS * CHILDREN, BEAMS, path_key, [&](int rank, Key key) {
+            if (rank == beam) child = chosen[beam] = index_of(key), scores[beam] = value_of(key) + (beam < request->beams ? 0 : DEAD);
+        });
+    }
+    const int token = ids ? ids[child] : request->root;
+    for (int at = threadIdx.x; at < embedded_stride; at += THREADS) {
+        embedded[beam * embedded_stride + at] = at < table_width ? to_half(Table{table, table_bits, vocab, table_width}.at(token, at)) : 0;
+    }
+    for (int at = threadIdx.x; at < parents_stride; at += THREADS) {
+        parents[beam * parents_stride + at] = ids && at < state_size ? states[child / CHILDREN * states_stride + at] : 0;
+    }
+}
+
+// results [BEAMS, outputs] = inputs [BEAMS, width] x matrix [outputs, width], in fp16 on tensor cores.
+//
+// A thread block computes 16 outputs, and its warps share out the inputs in steps of 32. A lane loads eight consecutive
+// inputs of both operands. That permutes k within a step, but for both alike.
+extern "C" __global__ void __launch_bounds__(THREADS) half_product(
+    const uint4* __restrict__ inputs, const uint4* __restrict__ matrix, float* __restrict__ results, int width
+) {
+    constexpr int WARPS = THREADS / 32;
+    __shared__ float parts[WARPS][BEAMS][16 + 4];  // the spare four keep a warp's stores in different banks
+    const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, chunks = width / 8;
+    matrix += (16 * blockIdx.x + g) * chunks;
+    float sums[BEAMS / 8][4] = {};
+#pragma unroll 4
+    for (int step = warp; step < width / 32; step += WARPS) {
+        const uint4 upper = load_streaming(matrix + 4 * step + t), lower = load_streaming(matrix + 8 * chunks + 4 * step + t);
+        const unsigned first[4] = {upper.x, lower.x, upper.y, lower.y}, second[4] = {upper.z, lower.z, upper.w, lower.w};
+#pragma unroll
+        for (int group = 0; group < BEAMS / 8; ++group) {
+            const uint4 values = inputs[(8 * group + g) * chunks + 4 * step + t];
+            multiply_add(sums[group], first, values.x, values.y);
+            multiply_add(sums[group], second, values.z, values.w);
+        }
+    }
+#pragma unroll
+    for (int at = 0; at < BEAMS / 2; ++at) parts[warp][at / 4 * 8 + 2 * t + at % 2][g + at % 4 / 2 * 8] = sums[at / 4][at % 4];
+    __syncthreads();
+    for (int at = threadIdx.x; at < BEAMS * 16; at += THREADS) {
+        float sum = 0;
+#pragma unroll
+        for (const auto& part : parts) sum += part[at / 16][at % 16];
+        results[(at / 16 * gridDim.x + blockIdx.x) * 16 + at % 16] = sum;
+    }
+}
+
+// Step each beam's GRU, and write `joined`: the depth's hidden state, then the beam's new state. A thread block a beam.
+// The gates are the products with the token and with the parent's state: reset, update and new, `gates_stride` a beam.
+extern "C" __global__ void __launch_bounds__(THREADS) step_gru(
+    const float* __restrict__ token_gates, const float* __restrict__ state_gates, const Half* __restrict__ parents,
+    const float* __restrict__ hidden, Half* __restrict__ joined,
+    int size, int gates_stride, int parents_stride, int hidden_size, int joined_stride
+) {
+    const int beam = blockIdx.x;
+    token_gates += beam * gates_stride, state_gates += beam * gates_stride;
+    for (int column = threadIdx.x; column < joined_stride; column += THREADS) {
+        float value = column < hidden_size ? hidden[column] : 0;
+        if (const int at = column - hidden_size; at >= 0 && at < size) {
+            const float reset = sigmoid(token_gates[at] + state_gates[at]);
+            const float update = sigmoid(token_gates[size + at] + state_gates[size + at]);
+            const float fresh = tanhf(token_gates[2 * size + at] + reset * state_gates[2 * size + at]);
+            value = fresh + update * (from_half(parents[beam * parents_stride + at]) - fresh);
+        }
+        joined[beam * joined_stride + column] = to_half(value);
+    }
+}
+
+// List each beam's best children among one depth's CANDIDATES. A thread block for each beam.
+//
+// A candidate's logit gains the product of its row of `readout` with the beam's features: the SiLU of `mixed` for a GRU,
+// and `embedded` for a Markov head. The candidates then share all the probability. Without `readout` they stay as they are.
+extern "C" __global__ void __launch_bounds__(THREADS) list_children(
+    const int* __restrict__ top_ids, const float* __restrict__ top_logits, const float* __restrict__ log_total,
+    const uint4* __restrict__ readout, const float* __restrict__ mixed, const Half* __restrict__ embedded,
+    int* __restrict__ ids, float* __restrict__ log_probs, int readout_bits, int vocab, int rank, int features_stride
+) {
+    constexpr int SHARERS = THREADS / CANDIDATES;  // of one candidate's product
+    __shared__ Key keys[CANDIDATES];
+    const int beam = blockIdx.x, candidate = threadIdx.x / SHARERS;
+    float correction = 0;
+    for (int at = threadIdx.x % SHARERS; at < rank && readout; at += SHARERS) {
+        const int place = beam * features_stride + at;
+        const float feature = mixed ? mixed[place] * sigmoid(mixed[place]) : from_half(embedded[place]);
+        correction += feature * Table{readout, readout_bits, vocab, rank}.at(top_ids[candidate], at);
+    }
+    const float logit = top_logits[candidate] - *log_total + warp_sum<SHARERS>(correction);
+    const bool leads = threadIdx.x % SHARERS == 0;
+    if (leads) keys[candidate] = key_of(logit, candidate);
+    __syncthreads();
+    float best = logit;
+    for (const Key key : keys) best = fmaxf(best, value_of(key));
+    const float total = block_sum<THREADS>(leads ? expf(logit - best) : 0);
+    if (const int place = leads ? rank_among(keys, CANDIDATES, keys[candidate]) : CHILDREN; place < CHILDREN) {
+        ids[beam * CHILDREN + place] = top_ids[candidate];
+        log_probs[beam * CHILDREN + place] = readout ? logit - best - logf(total) : logit;
+    }
+}

@@ -1,0 +1,119 @@
+"""Launching kernels/search.cu: a block drafter's beam search, with its correction head, for all depths."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from treespec_trt.driver import Kernel, Launch, blocks_for
+from treespec_trt.operation import Call, Tensor
+
+BEAMS, CHILDREN, CANDIDATES = 32, 16, 64
+
+_THREADS = 256
+_STEP = 32  # an fp16 matrix is padded with zeros to multiples of this in both directions
+DEFINES = {"THREADS": _THREADS, "BEAMS": BEAMS, "CHILDREN": CHILDREN, "CANDIDATES": CANDIDATES, "DEAD": "-1e9f"}
+
+
+def padded(size: int) -> int:
+    return blocks_for(size, _STEP) * _STEP
+
+
+@dataclass(frozen=True)
+class BeamSearch:
+    """Grow BEAMS paths depth by depth, and list each one's best CHILDREN under the correction head.
+
+    The inputs are the `request` (the root's token, the beams to keep, and the children that a beam may pass on), each
+    depth's `hidden` state, `top_ids`, `top_logits` and `log_totals`, and the head's `table` and `readout`. A GRU head also
+    has the padded fp16 matrices `gru_input`, `gru_state` and `mix`. Beams that are not asked for get a score of -1e9.
+    """
+
+    depth: int
+    plain_depths: int  # that the head leaves as they are
+    top: int  # logits that each depth lists
+    hidden: int
+    vocab: int
+    table_width: int
+    table_bits: int  # 8 for a packed table, and 32 for a plain one
+    rank: int  # the width of `readout`
+    readout_bits: int
+    state: int = 0  # the GRU's size; 0 for a Markov head
+
+    def outputs(self) -> dict[str, Tensor]:
+        children, beams = (self.depth, BEAMS, CHILDREN), (self.depth, BEAMS)
+        return {
+            "ids": Tensor("int32", children),
+            "log_probs": Tensor("float32", children),
+            "chosen": Tensor("int32", beams),
+            "scores": Tensor("float32", beams),
+        }
+
+    def launches(self, call: Call) -> Iterator[Launch]:
+        search = _Launches(self, call)
+        yield search.choose_beams(-1)
+        for depth in range(self.depth):
+            if self.state:
+                yield from search.step_gru(depth)
+            yield search.list_children(depth)
+            yield search.choose_beams(depth)
+
+
+class _Launches:
+    """The steps of one search, over its scratch memory. That has a row for each beam."""
+
+    def __init__(self, search: BeamSearch, call: Call) -> None:
+        self._search, self._call = search, call
+        self._embedded_width, self._parents_width = padded(search.table_width), padded(search.state)
+        self._joined_width, self._gates_width = padded(search.hidden + search.state), padded(3 * search.state)
+        self._embedded, self._parents, self._joined = (
+            call.scratch(2 * BEAMS * width) for width in (self._embedded_width, self._parents_width, self._joined_width)
+        )
+        self._token_gates, self._state_gates, self._mixed = (
+            call.scratch(4 * BEAMS * width) for width in (self._gates_width, self._gates_width, padded(search.rank))
+        )
+
+    def choose_beams(self, depth: int) -> Launch:
+        """Choose among that depth's children. At -1, begin from the root."""
+        search, (request, table) = self._search, self._call.at("request", "table")
+        children = self._at_depth(depth, BEAMS * CHILDREN, "ids", "log_probs")
+        scores = [*self._at_depth(depth - 1, BEAMS, "scores"), *self._at_depth(depth, BEAMS, "chosen", "scores")]
+        states = [self._joined + 2 * search.hidden, self._parents] if search.state else [0, 0]
+        table_sizes = [search.table_bits, search.vocab, search.table_width, self._embedded_width]
+        return self._kernel("choose_beams").launch(
+            (BEAMS, 1, 1),
+            [request, *children, *scores, table, self._embedded, *states],
+            [*table_sizes, search.state, self._joined_width, self._parents_width],
+        )
+
+    def step_gru(self, depth: int) -> Iterator[Launch]:
+        """Step every beam's state by its newest token, and mix it with the depth's hidden state."""
+        search, gates = self._search, [self._token_gates, self._state_gates]
+        yield self._multiply(self._embedded, self._embedded_width, "gru_input", self._token_gates, self._gates_width)
+        yield self._multiply(self._parents, self._parents_width, "gru_state", self._state_gates, self._gates_width)
+        yield self._kernel("step_gru").launch(
+            (BEAMS, 1, 1),
+            [*gates, self._parents, *self._at_depth(depth, search.hidden, "hidden"), self._joined],
+            [search.state, self._gates_width, self._parents_width, search.hidden, self._joined_width],
+        )
+        if depth >= search.plain_depths:
+            yield self._multiply(self._joined, self._joined_width, "mix", self._mixed, padded(search.rank))
+
+    def list_children(self, depth: int) -> Launch:
+        search = self._search
+        candidates = self._at_depth(depth, search.top, "top_ids", "top_logits") + self._at_depth(depth, 1, "log_totals")
+        readout = self._call.at("readout") if depth >= search.plain_depths else [0]
+        features = [self._mixed, 0] if search.state else [0, self._embedded]
+        return self._kernel("list_children").launch(
+            (BEAMS, 1, 1),
+            [*candidates, *readout, *features, *self._at_depth(depth, BEAMS * CHILDREN, "ids", "log_probs")],
+            [search.readout_bits, search.vocab, search.rank, padded(search.rank)],
+        )
+
+    def _multiply(self, inputs: int, width: int, matrix: str, results: int, outputs: int) -> Launch:
+        addresses = [inputs, *self._call.at(matrix), results]
+        return self._kernel("half_product").launch((outputs // 16, 1, 1), addresses, [width])
+
+    def _at_depth(self, depth: int, words: int, *names: str) -> list[int]:
+        """Return where that depth's part begins in tensors with `words` for each depth. Before the first, it is null."""
+        return [address + 4 * words * depth if depth >= 0 else 0 for address in self._call.at(*names)]
+
+    def _kernel(self, name: str) -> Kernel:
+        return self._call.device.kernel("search.cu", DEFINES, name, _THREADS)
