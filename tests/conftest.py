@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cache
 from pathlib import Path
 
@@ -155,6 +155,17 @@ def simulate(host_libraries):
 def gpu_kind(request):
     """A test that takes it runs on the double, and again on a real GPU if there is one."""
     return request.param
+
+
+@pytest.fixture
+def device(gpu_kind, request):
+    """A GPU for the kernels alone. FORCE_TURING=1 gives it Turing's instructions."""
+    from treespec_trt.driver import Device
+
+    if gpu_kind == "simulated":
+        request.getfixturevalue("simulate")(kernels_only=True)
+    with closing(Device(force_turing=bool(os.environ.get("FORCE_TURING")))) as device:
+        yield device
 
 
 @pytest.fixture(scope="session")

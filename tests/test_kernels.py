@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +13,8 @@ import pytest
 pytest.importorskip("cuda.bindings")
 
 from treespec_trt import CudaError, compiler
-from treespec_trt.attention import HEAD_DIMS, Addresses, AttentionSettings, TreeAttention
+from treespec_trt.arrays import from_device, to_device
+from treespec_trt.attention import HEAD_DIMS, Addresses, Attention, AttentionSettings, TreeAttention
 from treespec_trt.cache import CacheShape
 from treespec_trt.driver import Device
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
@@ -26,20 +26,10 @@ from treespec_trt.selfcheck import (
     attention_error,
     compaction_error,
     expected_attention,
-    from_device,
     mask_error,
-    to_device,
 )
 
 GROUPED = VARIANTS["head 64, groups of 3"]
-
-
-@pytest.fixture
-def device(gpu_kind, request):
-    if gpu_kind == "simulated":
-        request.getfixturevalue("simulate")(kernels_only=True)
-    with closing(Device()) as device:
-        yield device
 
 
 def random_pass(seed):
@@ -133,7 +123,7 @@ def test_the_numpy_reference_agrees_with_torch():
     [
         ("attention.cu", "__syncthreads();\n        start_loading(value_tile", "start_loading(value_tile"),
         ("attention.cu", "finish_copies();\n        __syncthreads();\n        if", "__syncthreads();\n        if"),
-        ("attention.cu", "min(slot, end - 1) * CHUNKS + chunk, slot < end", "slot * CHUNKS + chunk, true"),
+        ("attention.cu", "first + key < end ? first + key : -1", "first + key"),
         ("layout.cuh", "words[open / 32]", "words[0]"),
     ],
     ids=["no barrier", "no wait", "reads unused slots", "one mask word"],
@@ -153,13 +143,13 @@ def test_the_shim_catches_a_planted_fault(simulate, tmp_path, monkeypatch, file,
 @pytest.mark.parametrize("capability", [75, 86, 87, 89, 90, 120])
 def test_nvrtc_compiles_every_head_size_without_spills_or_warnings(capability):
     # Each size has every feature on, which takes the most registers.
-    variants = [AttentionSettings(8, 2, size, (0.5,) * (size // 2), softcap=30, window=100) for size in HEAD_DIMS]
+    variants = [Attention(8, 2, size, (0.5,) * (size // 2), softcap=30, window=100, causal=True) for size in HEAD_DIMS]
     sources = [("cache.cu", {}), *(("attention.cu", settings.defines()) for settings in variants)]
     with ThreadPoolExecutor(2) as pool:
         cubins, logs = zip(*pool.map(lambda source: compiler.compile_cubin(*source, capability), sources), strict=True)
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
     log = "\n".join(logs)
-    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * (2 + 4 * len(HEAD_DIMS))
+    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * (2 + 3 * len(HEAD_DIMS))
     assert "warning" not in log
 
 
@@ -179,6 +169,19 @@ def test_nvrtc_works_after_onnx_runtime_has_loaded_it():
         "import onnxruntime as o, treespec_trt.compiler as c; o.preload_dlls(); c.compile_cubin('cache.cu', {}, 86)"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_a_card_that_is_newer_than_nvrtc_gets_ptx_for_its_driver_to_compile():
+    code, _ = compiler.compile_cubin("cache.cu", {}, 130)
+    assert re.search(rb"\.target sm_12\d\s", code) and b".entry compact" in code and code.endswith(b"\0")
+
+
+def test_turing_has_room_for_one_thread_block_of_head_size_128_and_later_cards_for_two(simulate):
+    splits = []
+    for capability in (75, 86):
+        simulate(kernels_only=True, capability=capability, multiprocessors=30)
+        splits.append([Attention(32, 8, size).splits(Device()) for size in (64, 128)])
+    assert splits == [[7, 3], [7, 7]]
 
 
 def test_a_capability_that_nvrtc_lacks_is_named():

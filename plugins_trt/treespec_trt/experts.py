@@ -43,13 +43,10 @@ class Experts:
         return {"mixed": Tensor.rows_of(self.hidden)}
 
     def launches(self, call: Call) -> Iterator[Launch]:
-        device, rows, count = (
-            call.device,
-            call.rows,
-            call.rows * self.chosen,
-        )  # a choice is a row and one of its experts
+        device, rows = call.device, call.rows
+        count = rows * self.chosen  # of choices, each a row and one of its experts
         kernel = partial(device.kernel, "experts.cu", DEFINES, threads=_THREADS)
-        # The grid is sized for the most groups that there can be: each expert that is chosen may leave one almost empty.
+        # The grid is sized for the most groups that there can be: each chosen expert may leave one almost empty.
         most_groups = (count + (GROUP_ROWS - 1) * min(self.count, count)) // GROUP_ROWS
         logits, choices, weights, gated, results = (
             call.scratch(4 * size)

@@ -19,7 +19,8 @@ def _kernel(call: Call) -> Kernel:
 class Normalize:
     """Add `update` to `input`, take the RMS norm with `weights`, and round it to int8 for a product.
 
-    With `update_weights`, the update is normed before it is added. Only `input` is required, and any output may be left out.
+    With `update_weights`, the update is normed before it is added. Only `input` is required, and any output may be
+    left out.
     """
 
     width: int

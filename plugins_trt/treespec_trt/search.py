@@ -22,8 +22,8 @@ class BeamSearch:
     """Grow BEAMS paths depth by depth, and list each one's best CHILDREN under the correction head.
 
     The inputs are the `request` (the root's token, the beams to keep, and the children that a beam may pass on), each
-    depth's `hidden` state, `top_ids`, `top_logits` and `log_totals`, and the head's `table` and `readout`. A GRU head also
-    has the padded fp16 matrices `gru_input`, `gru_state` and `mix`. Beams that are not asked for get a score of -1e9.
+    depth's `hidden` state, `top_ids`, `top_logits` and `log_totals`, and the head's `table` and `readout`. A GRU head
+    also has the padded fp16 matrices `gru_input`, `gru_state` and `mix`. Beams that are not asked for score -1e9.
     """
 
     depth: int
@@ -112,7 +112,7 @@ class _Launches:
         return self._kernel("half_product").launch((outputs // 16, 1, 1), addresses, [width])
 
     def _at_depth(self, depth: int, words: int, *names: str) -> list[int]:
-        """Return where that depth's part begins in tensors with `words` for each depth. Before the first, it is null."""
+        """Return where that depth begins in tensors with `words` for each depth. Before the first, it is null."""
         return [address + 4 * words * depth if depth >= 0 else 0 for address in self._call.at(*names)]
 
     def _kernel(self, name: str) -> Kernel:

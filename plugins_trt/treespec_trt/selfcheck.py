@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
+from treespec_trt.arrays import Array, from_device, to_device
 from treespec_trt.attention import Addresses, AttentionSettings, TreeAttention
 from treespec_trt.cache import CacheKernels, CacheShape
 from treespec_trt.driver import Device
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MOVES_WORDS, write_layout, write_moves, write_visible
-
-Array = NDArray[Any]
+from treespec_trt.product_check import product_error
 
 TOLERANCE = 0.01  # for inputs of unit variance, where fp16 rounding makes about 0.002 and one wrong key about 0.1
 
@@ -71,20 +70,6 @@ def expected_attention(settings: AttentionSettings, shape: Pass, packed: Array, 
     scores = np.where(shape.seen(settings.window), scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
     return cache, (weights / weights.sum(axis=2, keepdims=True) @ values).transpose(1, 0, 2)
-
-
-def to_device(device: Device, array: Array) -> int:
-    pinned, address = device.pinned(array.shape, array.dtype), device.allocate(array.nbytes)
-    pinned[...] = array
-    device.upload(address, pinned)
-    return address
-
-
-def from_device(device: Device, address: int, like: Array) -> Array:
-    pinned = device.pinned(like.shape, like.dtype)
-    device.download(pinned, address)
-    device.synchronize()
-    return pinned.copy()
 
 
 def structure_to_device(device: Device, shape: Pass) -> tuple[int, int]:
@@ -179,4 +164,5 @@ def check_kernels(device: Device) -> dict[str, float]:
     caches = [CacheShape(3, 2, 200, 40, itemsize) for itemsize in (2, 4)]
     errors["compaction"] = max(compaction_error(device, cache, 7, [0, 1, 3, 4, 9, 40]) for cache in caches)
     errors["mask"] = max(mask_error(device, cache, PASSES[3], 3, window) for cache in caches for window in (0, 9))
+    errors["product"] = product_error(device)
     return errors

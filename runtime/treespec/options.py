@@ -14,7 +14,7 @@ MAX_BUDGET = 127
 MAX_LOGPROBS = 20
 MAX_BLOCK_LENGTH = 128
 # In auto's default order. Their specs are in backends/nvidia/registry.py, which --help must not import.
-GPU_BACKENDS = ("tensorrt", "tensorrt-rtx", "cuda")
+GPU_BACKENDS = ("cuda-native", "tensorrt", "tensorrt-rtx", "cuda")
 BACKENDS = ("auto", *GPU_BACKENDS, "cpu")
 NETWORK_RULES = ("ddtree", "dominotree", "dartree")  # that need a drafter
 TREE_RULES = ("auto", "off", "chain", "goose", "bastion", *NETWORK_RULES)

@@ -49,7 +49,7 @@ class KernelLowering:
         self._spec, self._tensors = manifest.decoder(part), manifest.tensors
 
     def embed(self) -> Activations:
-        """Look the tokens up on the card if the table is there anyway. Otherwise the host does, to save video memory."""
+        """Look the tokens up on the card if the table is there anyway. Otherwise the host does, to save memory."""
         manifest, drafter, hidden = self._manifest, self._manifest.block_drafter, self._spec.hidden
         table = drafter.embedding if drafter and self._spec.part == DRAFTER else manifest.embedding
         on_card = {"head", *((drafter.head, drafter.correction_table) if drafter else ())}

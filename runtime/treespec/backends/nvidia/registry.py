@@ -4,16 +4,39 @@ A run on the CPU imports this module too, so each opener imports its executor on
 """
 
 from collections.abc import Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import ClassVar
 
+from treespec.backends.buffers import buckets_for
 from treespec.backends.nvidia.footprint import cache_and_logits_size, graph_weights_size, standard_attention_size
+from treespec.backends.nvidia.kernel_support import kernel_refusal
 from treespec.backends.nvidia.spec import KERNEL_PACKAGES, TURING, BackendSpec, Engine, ExecutorOpener, Packages
 from treespec.bundle import Bundle, FloatType, Manifest
 from treespec.options import GPU_BACKENDS
 
 _RTX_CAPABILITIES = (TURING, 80, 86, 89, 120, 121)
 _CUDA_EXPANSION = 450e6  # ONNX Runtime dequantises matrices for wide passes; it allocated this for Qwen3-4B's
+
+
+class CudaNativeSpec(BackendSpec):
+    """treespec's own kernels, launched directly."""
+
+    name, extra = "cuda-native", "gpu"
+    packages: ClassVar[Packages] = KERNEL_PACKAGES
+
+    def uses_own_kernels(self, manifest: Manifest) -> bool:
+        return True
+
+    def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
+        return kernel_refusal(manifest)
+
+    def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
+        from treespec.backends.nvidia.kernel_model import KernelModel
+        from treespec.backends.nvidia.native import KernelExecutor
+
+        model_on = cache(partial(KernelModel, bundle))
+        return lambda part, device: KernelExecutor(model_on(device), part, buckets_for(bundle.manifest)[-1], device)
 
 
 class _EngineSpec(BackendSpec):
@@ -92,5 +115,5 @@ def _standard_graph_memory(manifest: Manifest, cache_type: FloatType, capacity: 
     return graph_weights_size(manifest) + cache_and_logits_size(manifest, cache_type, capacity) + attention
 
 
-_BY_NAME = {spec.name: spec for spec in (TensorRtSpec(), TensorRtRtxSpec(), CudaSpec())}
+_BY_NAME = {spec.name: spec for spec in (CudaNativeSpec(), TensorRtSpec(), TensorRtRtxSpec(), CudaSpec())}
 SPECS: Mapping[str, BackendSpec] = {name: _BY_NAME[name] for name in GPU_BACKENDS}  # in auto's default order

@@ -1,0 +1,235 @@
+"""The GPU's other operations against NumPy: under emulation, and on a GPU if there is one."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+from treespec_trt.arrays import run_operation, to_device
+from treespec_trt.attention import EXACT_DEPTH, Attention
+from treespec_trt.driver import Device
+from treespec_trt.experts import Experts
+from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, write_layout, write_visible
+from treespec_trt.norm import Normalize, Quantize
+from treespec_trt.packing import Embed
+from treespec_trt.product_check import Quantized
+from treespec_trt.selfcheck import TOLERANCE, VARIANTS, Pass, attention_error, expected_attention, structure_to_device
+from treespec_trt.top_logits import MOST_TOKENS, TopLogits
+
+
+def floats(generator, *shape):
+    return generator.normal(size=shape).astype(np.float32)
+
+
+def quantize(values):
+    blocks = values.astype(np.float32).reshape(len(values), -1, 64)
+    peaks = np.abs(blocks).max(axis=2, keepdims=True)
+    integers = np.rint(blocks * (np.float32(127) / np.where(peaks > 0, peaks, 1))).astype(np.int8)
+    return Quantized(integers.reshape(values.shape), peaks[..., 0] / np.float32(127))
+
+
+def read_activations(words):
+    """[1, rows, words] in the kernels' layout -> the floats that they stand for."""
+    rows, blocks = words.shape[1], words.shape[2] // 17
+    integers, scales = np.split(words.ravel(), [16 * blocks * rows])
+    integers = integers.view(np.int8).reshape(blocks, rows, 64).swapaxes(0, 1).reshape(rows, -1)
+    return Quantized(integers, scales.view(np.float32).reshape(blocks, rows).T).dequantized()
+
+
+def rms_norm(values, weights, epsilon):
+    return values / np.sqrt(np.mean(np.square(values, dtype=float), axis=-1, keepdims=True) + epsilon) * weights
+
+
+@pytest.mark.parametrize("width", [64, 192, 1088, 2560])
+def test_quantising_gives_the_bits_of_numpy(device, width):
+    generator = np.random.default_rng(width)
+    parts = floats(generator, 3, 5, width) * 10.0 ** generator.integers(-6, 6, (3, 5, 1))
+    parts[0, 0, :64] = 0
+    tensors = {f"input.{index}": part.astype(np.float32) for index, part in enumerate(parts)}
+    found = run_operation(device, Quantize(width, 3), 5, tensors)["quantized"]
+    np.testing.assert_array_equal(found.ravel(), quantize(np.hstack(parts)).as_activations())
+
+
+@pytest.mark.parametrize("spoiler", [np.nan, np.inf, -np.inf])
+def test_a_number_that_is_not_finite_is_not_rounded_away(device, spoiler):
+    values = np.ones((2, 128), np.float32)
+    values[1, 70] = spoiler
+    with np.errstate(invalid="ignore"):
+        found = read_activations(run_operation(device, Quantize(128), 2, {"input.0": values})["quantized"])
+    assert np.isfinite(found).reshape(4, 64).all(axis=1).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("given", [(), ("update",), ("update", "update_weights")], ids=len)
+@pytest.mark.parametrize("width", [64, 1344])
+def test_the_norm_adds_norms_and_quantises(device, width, given):
+    generator = np.random.default_rng(0)
+    tensors = {name: floats(generator, 3, width) for name in ("input", *given[:1])}
+    tensors |= {name: floats(generator, width) for name in ("weights", *given[1:])}
+    found, update = run_operation(device, Normalize(width, 0.1), 3, tensors), tensors.get("update", 0)
+    total = tensors["input"] + (rms_norm(update, tensors["update_weights"], 0.1) if given[1:] else update)
+    np.testing.assert_allclose(found["sum"][0], total, atol=1e-5)
+    np.testing.assert_allclose(found["normed"][0], rms_norm(total, tensors["weights"], 0.1), atol=1e-5)
+    np.testing.assert_array_equal(found["quantized"].ravel(), quantize(found["normed"][0]).as_activations())
+
+
+def test_tokens_are_looked_up_in_a_packed_or_a_plain_table_and_never_outside_it(device):
+    generator = np.random.default_rng(0)
+    table, tokens = Quantized.random_matrix(generator, 75, 192, 8), np.int32([*range(75), -1, 2**31 - 1])
+    expected = table.dequantized()[tokens.clip(0, 74)] * 1.5
+    for bits, stored in [(8, table.pack_on(device)), (32, table.dequantized().astype(np.float32))]:
+        found = run_operation(device, Embed(75, 192, bits, 1.5), len(tokens), {"tokens": tokens, "table": stored})
+        np.testing.assert_allclose(found["embeddings"][0], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("width", "top"), [(5, 5), (258, 64), (4097, 128), (49_152, 64), (MOST_TOKENS, 128)])
+def test_top_logits_are_sorted_with_ties_to_the_lower_id(device, width, top):
+    generator = np.random.default_rng(width)
+    crowded = floats(generator, width)  # the best all fall to a few threads, which leaves the most to be ranked
+    crowded[np.arange(width) % 256 < top] += 100
+    rows = [
+        floats(generator, width),
+        generator.integers(-2, 1, width) * -0.5,
+        np.zeros(width),
+        np.arange(width),
+        crowded,
+    ]
+    logits = np.array(rows[-2:] if width == MOST_TOKENS else rows, np.float32)
+    logits[0, 1] = -0.0
+    found = run_operation(
+        device, TopLogits(width, top), len(logits), {"logits": logits, "temperature": np.float32([0.3])}
+    )
+    ids = np.argsort(-logits, kind="stable")[:, :top]
+    np.testing.assert_array_equal(found["top_ids"][0], ids)
+    np.testing.assert_array_equal(found["top_logits"][0], np.take_along_axis(logits, ids, 1))
+    np.testing.assert_allclose(found["log_totals"].ravel(), np.logaddexp.reduce(logits / 0.3, 1, float), rtol=1e-5)
+
+
+def test_logits_that_are_not_finite_spoil_their_own_total_and_leave_valid_ids(device):
+    logits = floats(np.random.default_rng(0), 5, 5000)
+    logits[1:4, 4500], logits[3, :300] = (np.nan, np.inf, -np.nan), np.nan
+    found = run_operation(device, TopLogits(5000, 64), 5, {"logits": logits, "first_scored": np.int32([1])})
+    assert np.isfinite(found["log_totals"]).ravel().tolist() == [False] * 4 + [True]
+    assert (found["top_ids"][0, 0] == -1).all()  # skipped
+    assert all(len({*ids} & {*range(5000)}) == 64 for ids in found["top_ids"][0, 1:].tolist())
+
+
+def expected_mixture(experts, inputs, router, bias, gate_up, down):
+    logits = inputs.astype(float) @ router.T
+    scores = 1 / (1 + np.exp(-logits)) if experts.sigmoid else np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    merits = (scores + bias).reshape(len(inputs), experts.groups, -1)
+    group_ranks = np.argsort(np.argsort(-np.sort(merits)[..., -2:].sum(2)))
+    merits = np.where(group_ranks[..., None] < experts.kept_groups, merits, -np.inf).reshape(len(inputs), -1)
+    gate_up, down = (each.dequantized().reshape(experts.count, -1, each.integers.shape[1]) for each in (gate_up, down))
+    results = np.zeros(inputs.shape)
+    for row, values in enumerate(quantize(inputs).dequantized()):
+        chosen = np.argsort(-merits[row])[: experts.chosen]
+        weights = experts.scale * scores[row, chosen] / (scores[row, chosen].sum() if experts.normalizes else 1)
+        for expert, weight in zip(chosen, weights, strict=True):
+            gate, up = (gate_up[expert] @ values).reshape(-1, 2).T
+            results[row] += weight * down[expert] @ quantize((gate / (1 + np.exp(-gate)) * up)[None]).dequantized()[0]
+    return results
+
+
+@pytest.mark.parametrize(
+    "experts",
+    [
+        Experts(128, 64, 4, count=6, chosen=2, normalizes=True),
+        Experts(64, 128, 8, count=5, chosen=5),
+        Experts(64, 64, 4, count=300, chosen=3, groups=6, kept_groups=2, sigmoid=True, normalizes=True, scale=2.5),
+    ],
+    ids=["softmax", "all", "groups"],
+)
+def test_experts_match_numpy_and_a_row_gets_the_same_bits_alone(device, experts):
+    generator, hidden, count = np.random.default_rng(0), experts.hidden, experts.count
+    gate_up = Quantized.random_matrix(generator, count * 2 * experts.width, hidden, experts.bits)
+    down = Quantized.random_matrix(generator, count * hidden, experts.width, experts.bits)
+    router, bias = floats(generator, count, hidden) / 8, floats(generator, count) / 8 * experts.sigmoid
+    weights = {"router": router, "bias": bias, "gate_up": gate_up.pack_on(device), "down": down.pack_on(device)}
+
+    def mix(inputs):
+        tensors = {"input": inputs, "quantized": quantize(inputs).as_activations(), "shared": inputs}
+        return run_operation(device, experts, len(inputs), weights | tensors)["mixed"][0]
+
+    inputs = floats(generator, 21, hidden)
+    found = mix(inputs)
+    np.testing.assert_allclose(
+        found - inputs, expected_mixture(experts, inputs, router, bias, gate_up, down), atol=5e-3
+    )
+    np.testing.assert_array_equal(mix(inputs[13:14]), found[13:14])
+    inputs[:20] = np.nan  # as in TensorRT's builder, which runs a plugin on whatever its buffers hold
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(mix(inputs)[20], found[20])
+
+
+CAUSAL = {
+    name: Attention(**vars(settings), causal=True, norm_epsilon=0.01)
+    for name, settings in VARIANTS.items()
+    if settings.heads * settings.head_dim % 64 == 0 < settings.heads
+} | {"head 16, groups of 20": Attention(20, 1, 16, (1.0, 0.1, 0.01), causal=True, norm_epsilon=0.01)}
+
+
+@pytest.mark.parametrize("variant", CAUSAL)
+def test_causal_attention_norms_its_heads_and_matches_numpy_at_any_depth(device, variant):
+    attention, generator = CAUSAL[variant], np.random.default_rng(0)
+    heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
+    weights = {name: 1 + floats(generator, head_dim) / 4 for name in ("query_weights", "key_weights")}
+    for shape in (Pass(0, 1), Pass(20, 9, seed=1), Pass(330, 7, 150, seed=2), Pass(3, 90, kind="prefill")):
+        packed, earlier = 3 * floats(generator, shape.rows, heads + 2 * kv_heads, head_dim), shape.end - shape.rows
+        packed[:, -kv_heads:] /= 3
+        cache = np.full((2, kv_heads, shape.end + 3, head_dim), np.nan, np.float16)
+        cache[:, :, :earlier] = floats(generator, 2, kv_heads, earlier, head_dim)
+        tensors = dict(zip(("layout", "visible"), structure_to_device(device, shape), strict=True))
+        tensors |= {"packed": packed, "present_keys": cache[0], "present_values": cache[1], **weights}
+        found = read_activations(run_operation(device, attention, shape.rows, tensors, shape.end + 3)["attended"])
+        packed[:, :heads] = rms_norm(packed[:, :heads], weights["query_weights"], 0.01)
+        packed[:, heads:-kv_heads] = rms_norm(packed[:, heads:-kv_heads], weights["key_weights"], 0.01)
+        expected = expected_attention(attention, shape, packed, cache[:, :, :earlier])[1].reshape(shape.rows, -1)
+        np.testing.assert_allclose(found, expected, atol=TOLERANCE + np.abs(expected).max() / 254)
+
+
+@pytest.mark.parametrize("variant", CAUSAL)
+@pytest.mark.parametrize("committed", [0, 77, 400])
+def test_a_path_gets_the_same_bits_in_a_tree_as_a_chunk_and_token_by_token(device, variant, committed):
+    attention, generator = replace(CAUSAL[variant], is_fp16=True), np.random.default_rng(committed)
+    slots, rows, length = committed + 80, 70, EXACT_DEPTH + 1
+    path = np.concatenate([[0], np.sort(generator.choice(np.arange(1, rows), length - 1, replace=False))])
+    visible = np.eye(rows, dtype=bool)
+    for node in range(1, rows):
+        shallow = np.flatnonzero(visible[:node].sum(axis=1) < length)
+        visible[node] |= visible[path[path < node][-1] if node in path else generator.choice(shallow)]
+    packed = floats(generator, rows, (attention.heads + 2 * attention.kv_heads) * attention.head_dim).astype(np.float16)
+    cache = floats(generator, 2, attention.kv_heads, slots, attention.head_dim).astype(np.float16)
+
+    def attend(caches, start, packed, visible):
+        layout, words = np.zeros(LAYOUT_WORDS, np.int32), np.zeros((len(packed), MASK_WORDS), np.int32)
+        write_layout(layout, start, 0, start + visible.sum(axis=1) - 1)
+        write_visible(words, visible)
+        tensors = {
+            "packed": packed,
+            "layout": layout,
+            "visible": words,
+            "present_keys": caches[0],
+            "present_values": caches[1],
+        }
+        return run_operation(device, attention, len(packed), tensors, slots)["attended"][0]
+
+    in_place = [to_device(device, each) for each in cache]
+    alone = np.vstack(
+        [attend(in_place, committed + depth, packed[[node]], np.tri(1, dtype=bool)) for depth, node in enumerate(path)]
+    )
+    assert np.isfinite(alone).all()
+    np.testing.assert_array_equal(attend(cache, committed, packed, visible)[path], alone)
+    np.testing.assert_array_equal(attend(cache, committed, packed[path], np.tri(length, dtype=bool)), alone)
+    if not committed:  # a chunk is exact however long it is
+        whole = attend(cache, 0, packed, np.tri(rows, dtype=bool))
+        attend(in_place, 0, packed[:50], np.tri(50, dtype=bool))
+        np.testing.assert_array_equal(attend(in_place, 50, packed[50:], np.tri(20, dtype=bool)), whole[50:])
+
+
+def test_attention_is_right_with_turings_instructions(simulate):
+    simulate(kernels_only=True, capability=75)
+    with closing(Device()) as device:
+        assert attention_error(device, VARIANTS["head 128, groups of 4"], Pass(130, 33, 5, seed=3)) < TOLERANCE
