@@ -21,6 +21,7 @@ from treespec.gpu.target import obstacle_to
 from treespec.options import GPU_BACKENDS
 from treespec.progress import Progress
 from treespec_export.graph.builder import Graph
+from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.lowering_gpu import LOWERINGS, attention_settings
 from treespec_export.numerics import measure_numerics
 from treespec_export.parts import build_part
@@ -76,13 +77,19 @@ class GpuExport:
             backend: SPECS[backend].cache_type(manifest, ATTENTION in numerics.overflowing) for backend in backends
         }
         for (backend, cache_type), part in product(caches.items(), manifest.parts):
+            if backend not in LOWERINGS:
+                (bundle.folder / SPECS[backend].program_file(part)).write_text(build_program(manifest, part).to_json())
+                continue
             slots = slots_for(manifest.default_context) if SPECS[backend].builds_engine else None
             rows = manifest.block_drafter.rows if manifest.block_drafter and part == DRAFTER else None
             graph = Graph(manifest.tensors, slots, rows)
             lower = partial(LOWERINGS[backend], graph, manifest, cache_type=cache_type, fp32_matrices=fp32_matrices)
             build_part(manifest, part, lower)
             (bundle.folder / SPECS[backend].program_file(part)).write_bytes(graph.serialize())
-        return GpuGraphs(caches, refusals, fp32_matrices, numerics.rounding)
+        has_programs = any(SPECS[backend].uses_own_kernels(manifest) for backend in caches)
+        return GpuGraphs(
+            caches, refusals, fp32_matrices, numerics.rounding, numerics.int8_rounding if has_programs else None
+        )
 
     def _require_named(self, refusals: dict[str, str]) -> None:
         for backend in self._named:
@@ -143,6 +150,12 @@ def _refuse_for_plugin(manifest: Manifest, overflowing: Collection[str]) -> str 
     return None
 
 
+def _refuse_for_kernels(manifest: Manifest, overflowing: Collection[str]) -> str | None:
+    if ATTENTION in overflowing:
+        return "This model's attention overflows fp16, its cache's type. Use the tensorrt-rtx or cuda backend."
+    return None
+
+
 def _refuse_for_experts(manifest: Manifest, overflowing: Collection[str]) -> str | None:
     if any(".experts." in name and manifest.tensors[name].block for name in overflowing):
         return "This model's experts overflow fp16, which quantised ones run in. Export it in fp16."
@@ -150,4 +163,4 @@ def _refuse_for_experts(manifest: Manifest, overflowing: Collection[str]) -> str
 
 
 # The limits that only the exporter can see. `overflowing` names the places where the model overflows fp16.
-_GRAPH_REFUSALS = {"tensorrt": _refuse_for_plugin, "cuda": _refuse_for_experts}
+_GRAPH_REFUSALS = {"cuda-native": _refuse_for_kernels, "tensorrt": _refuse_for_plugin, "cuda": _refuse_for_experts}

@@ -10,6 +10,7 @@ from treespec.bundle import (
     CORRECTION,
     DRAFT_MODEL,
     DRAFTER,
+    GPU_KERNELS,
     MANIFEST,
     NATIVE,
     TOKENIZER,
@@ -107,7 +108,10 @@ def _write_bundle(
     if calibrate:
         calibrate_weights(unfinished, source, progress)
     agreement = compare_with_reference(source.folder, unfinished, progress) if verify else None
-    manifest = replace(manifest, gpu=gpu.write_graphs(unfinished, progress))
+    graphs = gpu.write_graphs(unfinished, progress)
+    manifest = replace(
+        manifest, gpu=graphs, requires=[GPU_KERNELS] if graphs and graphs.int8_rounding is not None else []
+    )
     derive_warm_table(unfinished, source.tokenizer, warm_prompts, progress).save(folder / WARM_TABLE)
     manifest = replace(manifest, files={path.name: describe_file(path) for path in sorted(folder.iterdir())})
     (folder / MANIFEST).write_bytes(manifest.to_json().encode())

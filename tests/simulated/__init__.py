@@ -9,6 +9,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -33,6 +34,13 @@ class Machine:
     faults: dict = field(default_factory=dict)
 
 
+def environment_for(machine):
+    """The variables that give a new Python process this machine."""
+    here = Path(__file__).absolute().parent
+    search_path = filter(None, [str(here / "startup"), str(here.parent), os.environ.get("PYTHONPATH")])
+    return {VARIABLE: json.dumps(asdict(machine)), "PYTHONPATH": os.pathsep.join(search_path)}
+
+
 @contextmanager
 def simulating(machine, kernels_only=False):
     """Yield the device. Python processes started within the block get one too."""
@@ -43,24 +51,28 @@ def simulating(machine, kernels_only=False):
             yield device
         return
 
-    from simulated import onnxruntime_cuda, tensorrt
+    from simulated import onnxruntime_cuda
 
     modules["pynvml"] = driver.SimulatedNvml(device)
-    modules |= {name: tensorrt.SimulatedTensorRt(name, device) for name in ("tensorrt", "tensorrt_rtx")}
-    real_version, here = metadata.version, Path(__file__).parent
+    packages, real_version = machine.packages, metadata.version
+    if "tensorrt_rtx" in sys.modules or find_spec("tensorrt_rtx"):
+        from simulated import tensorrt
+
+        modules |= {name: tensorrt.SimulatedTensorRt(name, device) for name in ("tensorrt", "tensorrt_rtx")}
+    else:  # their doubles borrow its classes
+        packages = {name: version for name, version in packages.items() if not name.startswith("tensorrt")}
 
     def version(name):
         if name.removesuffix("-cu13") not in ALL_PACKAGES:
             return real_version(name)
-        if name not in machine.packages:
+        if name not in packages:
             raise metadata.PackageNotFoundError(name)
-        return machine.packages[name]
+        return packages[name]
 
-    search_path = os.pathsep.join([str(here / "startup"), str(here.parent), os.environ.get("PYTHONPATH", "")])
     with (
         _replacing(modules),
         mock.patch.object(metadata, "version", version),
-        mock.patch.dict(os.environ, {VARIABLE: json.dumps(asdict(machine)), "PYTHONPATH": search_path}),
+        mock.patch.dict(os.environ, environment_for(machine)),
         onnxruntime_cuda.provider_on(device),
     ):
         yield device
