@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -138,7 +138,7 @@ class TreeAttention:
 
     def __init__(self, settings: AttentionSettings, device: Device) -> None:
         self.settings, self._device = settings, device
-        self._operation = Attention(**vars(settings) | {"is_fp16": True})
+        self._operation = replace(Attention(**vars(settings)), is_fp16=True)
         self.workspace_size(1)  # which loads the kernels
 
     def workspace_size(self, most_rows: int) -> int:

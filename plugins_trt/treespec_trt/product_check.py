@@ -49,7 +49,7 @@ class Quantized:
         """Have the card pack this matrix from the bundle's layout, and return its address."""
         (outputs, inputs), stored = self.integers.shape, self.integers.view(np.uint8)
         if self.bits == 4:
-            stored = stored[:, 0::2] & 15 | stored[:, 1::2] << 4
+            stored = (stored[:, 0::2] & 15 | stored[:, 1::2] << 4).astype(np.uint8)
         packed = device.allocate(packed_size(outputs, inputs, self.bits))
         with device.temporary():
             sources = to_device(device, stored), to_device(device, self.scales)
@@ -77,7 +77,7 @@ def _fused_multiply_add(integers: Array, scales: Array, totals: Array) -> Array:
     sums = products + totals
     errors = (products - (sums - (added := sums - products))) + (totals - added)
     is_even = sums.view(np.int64) % 2 == 0
-    odd = np.where(is_even & (errors != 0), np.nextafter(sums, np.copysign(np.inf, errors)), sums)
+    odd: Array = np.where(is_even & (errors != 0), np.nextafter(sums, np.copysign(np.inf, errors)), sums)
     return odd.astype(np.float32)
 
 
