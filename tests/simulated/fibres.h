@@ -8,6 +8,9 @@
 #include <ucontext.h>
 #endif
 
+// The sanitizers are for the kernels, and would double the time of the code that runs them.
+#define SHIM_INLINE __attribute__((always_inline, no_sanitize("alignment", "bounds"))) inline
+
 struct dim3 { unsigned x, y, z; };
 
 static dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -27,7 +30,7 @@ static void prepare(Context& context, char* stack, void (*start)()) {
     context = {reinterpret_cast<void*>(start), stack + STACK_BYTES - 8, nullptr};
 }
 
-__attribute__((always_inline)) inline void switch_to(Context* from, Context* to) {
+SHIM_INLINE void switch_to(Context* from, Context* to) {
     asm volatile("lea 1f(%%rip), %%rax; mov %%rax, (%0); mov %%rsp, 8(%0); mov %%rbp, 16(%0);"
                  "mov 8(%1), %%rsp; mov 16(%1), %%rbp; jmp *(%1); 1:"
                  : "+D"(from), "+S"(to) :
@@ -59,7 +62,7 @@ static void** arguments;
 static int copies_in_flight;
 
 // Let the next lane run, or after the last one the scheduler.
-__attribute__((always_inline)) inline void stop(Stop reason) {
+SHIM_INLINE void stop(Stop reason) {
     const unsigned thread = threadIdx.x++;
     stops[thread % 32] = reason;
     switch_to(fibres + thread, thread % 32 == 31 ? &scheduler : fibres + thread + 1);

@@ -12,7 +12,6 @@
 #define __device__
 #define __shared__ static
 #define __launch_bounds__(...)
-#define SHIM_INLINE __attribute__((always_inline)) inline
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
@@ -28,37 +27,52 @@ SHIM_INLINE void __syncthreads() { shim::stop(shim::at_barrier); }
 
 namespace shim {
 
-static float half_of(unsigned pair, int which) { return __builtin_bit_cast(_Float16, static_cast<uint16_t>(pair >> 16 * which)); }
-static float byte_of(unsigned word, int which) { return static_cast<int>(word << (24 - 8 * which)) >> 24; }
+SHIM_INLINE float half_of(unsigned pair, int which) { return __builtin_bit_cast(_Float16, static_cast<uint16_t>(pair >> 16 * which)); }
 
-static unsigned lane() { return threadIdx.x % 32; }
+SHIM_INLINE unsigned lane() { return threadIdx.x % 32; }
 
-// The operands of a warp's mma, as words of consecutive k, and their product.
-alignas(64) static unsigned a_words[16][8], b_words[8][8];  // [row][word], [word][column]
-alignas(64) static float product[16][8];  // a float holds any sum of 32 int8 products exactly
+using Words = int __attribute__((vector_size(32)));
+using Floats = float __attribute__((vector_size(32)));
 
-// Lane 4g + t holds words t and t + 4 of rows g and g + 8 of a, and of column g of b.
-SHIM_INLINE void leave_a(int index, unsigned word) { a_words[lane() / 4 + index % 2 * 8][lane() % 4 + index / 2 * 4] = word; }
-SHIM_INLINE void leave_b(int index, unsigned word) { b_words[lane() % 4 + index * 4][lane() / 4] = word; }
-SHIM_INLINE float result(int index) { return product[lane() / 4 + index / 2 * 8][lane() % 4 * 2 + index % 2]; }
+// The operands of a warp's mma, as words of consecutive k, and their product. Lane 4g + t holds words t and t + 4 of
+// rows g and g + 8 of a and of column g of b, and columns 2t and 2t + 1 of rows g and g + 8 of the product.
+alignas(64) static unsigned a_words[4][32];  // [register][lane]
+alignas(64) static unsigned b_words[2][4][8];  // [register][t][g]
+alignas(64) static float product[2][64];  // [rows from 0 or 8][8g + column]. A float holds a sum of 32 int8 products exactly
 
-template <int M, int WORDS, int PER_WORD>
-__attribute__((optimize("O3", "fp-contract=fast"), no_sanitize("alignment", "bounds"))) void multiply() {
-    using Row = float __attribute__((vector_size(32)));
-    constexpr auto number = PER_WORD == 2 ? half_of : byte_of;
-    alignas(32) float a[PER_WORD][M * 8], b[PER_WORD][WORDS * 8];
-    for (int which = 0; which < PER_WORD; ++which) {
-        for (int at = 0; at < M * 8; ++at) a[which][at] = number((&a_words[0][0])[at], which);
-        for (int at = 0; at < WORDS * 8; ++at) b[which][at] = number((&b_words[0][0])[at], which);
-    }
-    for (int first = 0; first < M; first += 8) {
-        Row sums[8] = {};
-        for (int word = 0; word < WORDS; ++word) {
+SHIM_INLINE void leave_a(int index, unsigned word) { a_words[index][lane()] = word; }
+SHIM_INLINE void leave_b(int index, unsigned word) { b_words[index][lane() % 4][lane() / 4] = word; }
+SHIM_INLINE float result(int index) { return product[index / 2][2 * lane() + index % 2]; }
+
+// Number `which` of each of eight words, in fp16 or int8. The fp16 bits move to their places in a float, and a factor
+// then corrects the exponent's bias, for subnormal numbers too.
+template <int PER_WORD>
+SHIM_INLINE Floats numbers_of(const unsigned* from, int which) {
+    const Words words = *reinterpret_cast<const Words*>(from);
+    if (PER_WORD == 4) return __builtin_convertvector(words << (24 - 8 * which) >> 24, Floats);
+    const Words bits = words << (16 - 16 * which) >> 3 & static_cast<int>(0x8FFFE000);
+    return (bits & 0x0F800000) == 0x0F800000 ? reinterpret_cast<Floats>(bits | 0x7F800000) : reinterpret_cast<Floats>(bits) * 0x1p112f;
+}
+
+// a has HALVES times eight rows, and both operands have STEPS times four words along k.
+template <int HALVES, int STEPS, int PER_WORD>
+__attribute__((no_sanitize("alignment", "bounds"))) void multiply() {
+    for (int half = 0; half < HALVES; ++half) {
+        Floats sums[8] = {};
+        for (int step = 0; step < STEPS; ++step) {
+#pragma GCC unroll 4
             for (int which = 0; which < PER_WORD; ++which) {
-                for (int row = 0; row < 8; ++row) sums[row] += a[which][(first + row) * 8 + word] * reinterpret_cast<Row*>(b[which])[word];
+                alignas(32) float a[32];
+                for (int at = 0; at < 32; at += 8) *reinterpret_cast<Floats*>(a + at) = numbers_of<PER_WORD>(a_words[2 * step + half] + at, which);
+                asm volatile("" : "+m"(a));  // broadcasts from memory are cheaper than shuffles
+                for (int t = 0; t < 4; ++t) {
+                    const Floats b = numbers_of<PER_WORD>(b_words[step][t], which);
+#pragma GCC unroll 8
+                    for (int g = 0; g < 8; ++g) sums[g] += a[4 * g + t] * b;
+                }
             }
         }
-        memcpy(product[first], sums, sizeof sums);
+        memcpy(product[half], sums, sizeof sums);
     }
 }
 
@@ -100,7 +114,7 @@ SHIM_INLINE float from_lane_xor(float value, int lane_bits) {
     return shim::exchanged[shim::lane() ^ lane_bits];
 }
 
-SHIM_INLINE uint4 load_streaming(const uint4* global) { return *global; }
+static uint4 load_streaming(const uint4* global) { return *global; }
 
 static void cp_async(uint4* shared, const uint4* global, bool wanted) {
     shim::Copies& own = shim::copies[threadIdx.x];
@@ -133,25 +147,25 @@ SHIM_INLINE void load_transposed_matrices(unsigned (&pairs)[4], const uint4* row
 SHIM_INLINE void mma_m16n8k16_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     shim::leave_a(0, a[0]), shim::leave_a(1, a[1]), shim::leave_a(2, a[2]), shim::leave_a(3, a[3]);
     shim::leave_b(0, b0), shim::leave_b(1, b1);
-    shim::stop(shim::multiply<16, 8, 2>);
+    shim::stop(shim::multiply<2, 2, 2>);
     for (int index = 0; index < 4; ++index) c[index] += shim::result(index);
 }
 
 SHIM_INLINE void mma_m16n8k8_f16(float (&c)[4], unsigned a0, unsigned a1, unsigned b0) {
     shim::leave_a(0, a0), shim::leave_a(1, a1), shim::leave_b(0, b0);
-    shim::stop(shim::multiply<16, 4, 2>);
+    shim::stop(shim::multiply<2, 1, 2>);
     for (int index = 0; index < 4; ++index) c[index] += shim::result(index);
 }
 
 SHIM_INLINE void mma_m16n8k32_s8(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     shim::leave_a(0, a[0]), shim::leave_a(1, a[1]), shim::leave_a(2, a[2]), shim::leave_a(3, a[3]);
     shim::leave_b(0, b0), shim::leave_b(1, b1);
-    shim::stop(shim::multiply<16, 8, 4>);
+    shim::stop(shim::multiply<2, 2, 4>);
     for (int index = 0; index < 4; ++index) c[index] += static_cast<int>(shim::result(index));
 }
 
 SHIM_INLINE void mma_m8n8k16_s8(int& c0, int& c1, unsigned a0, unsigned b0) {
     shim::leave_a(0, a0), shim::leave_b(0, b0);
-    shim::stop(shim::multiply<8, 4, 4>);
+    shim::stop(shim::multiply<1, 1, 4>);
     c0 += static_cast<int>(shim::result(0)), c1 += static_cast<int>(shim::result(1));
 }
