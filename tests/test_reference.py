@@ -160,6 +160,12 @@ def test_the_imitated_int8_activations_err_about_as_the_cpus_real_ones(data, tmp
     assert 0 < numerics.rounding < numerics.int8_rounding / 4
 
 
+def test_progress_is_reported_for_each_layer_of_each_run(long_bundle):
+    reports = []
+    measure_numerics(long_bundle, lambda stage, done, total: reports.append((done, total)))
+    assert reports == [(done, 4) for done in range(5)]
+
+
 def test_activations_are_rounded_with_a_scale_for_each_64():
     values = np.zeros((1, 192), np.float32)
     values[0, :3], values[0, 64:67] = [-127, 0.4, 2.6], [254, 0.9, -3.2]

@@ -1,8 +1,9 @@
 """A bundle's reference logits, where its activations overflow fp16, and how far a GPU's rounding moves the logits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,25 +60,34 @@ def overflows_native_cache(bundle: Bundle) -> bool:
 def measure_numerics(bundle: Bundle, progress: Progress) -> Numerics:
     """Run the probe exactly, and then with each kind of rounding. The model is never in memory as a whole."""
     precision, probe = bundle.manifest.precision, Probe.over(sample_ids(bundle), bundle.manifest)
-    runs = 3 if precision in ("int4", "int8") else 2
-    progress(_STAGE, 0, runs)
-    exact = run_probe(bundle, probe, watch := OverflowWatch())
-    reference = Reference(probe, exact.ids, exact.logits, exact.log_totals)
-    progress(_STAGE, 1, runs)
+    is_quantised, done = precision in ("int4", "int8"), count()
+    total = (3 if is_quantised else 2) * sum(shape.layers for shape in bundle.manifest.parts.values())
 
-    def error_with(rounding: Rounding, done: int) -> float:
-        found = run_probe(bundle, probe, rounding, reference.ids)
-        progress(_STAGE, done, runs)
+    def report() -> None:
+        progress(_STAGE, next(done), total)
+
+    report()
+    exact = run_probe(bundle, probe, watch := OverflowWatch(), on_layer=report)
+    reference = Reference(probe, exact.ids, exact.logits, exact.log_totals)
+
+    def error_with(rounding: Rounding) -> float:
+        found = run_probe(bundle, probe, rounding, reference.ids, report)
         return reference.error_of_rows(0, found.wanted_logits, found.logits, found.log_totals)
 
     # An fp32 bundle is narrowed only by the plugin's attention.
     narrowed = ({ATTENTION} if precision == "fp32" else watch.places) - watch.overflowing
-    fp16_error = error_with(Fp16Rounding(narrowed), 2)
-    int8_error = error_with(Int8Rounding(ATTENTION in watch.overflowing), 3) if runs == 3 else None
+    fp16_error = error_with(Fp16Rounding(narrowed))
+    int8_error = error_with(Int8Rounding(ATTENTION in watch.overflowing)) if is_quantised else None
     return Numerics(reference, frozenset(watch.overflowing), fp16_error, int8_error)
 
 
-def run_probe(bundle: Bundle, probe: Probe, rounding: Rounding, wanted: Ints | None = None) -> ProbeScores:
+def run_probe(
+    bundle: Bundle,
+    probe: Probe,
+    rounding: Rounding,
+    wanted: Ints | None = None,
+    on_layer: Callable[[], None] = lambda: None,
+) -> ProbeScores:
     """Compute all the passes. `wanted` has ids for each scored row, whose logits are returned besides the best."""
     manifest = bundle.manifest
     batches, places = flatten_probe(probe, manifest.block_drafter)
@@ -90,7 +100,7 @@ def run_probe(bundle: Bundle, probe: Probe, rounding: Rounding, wanted: Ints | N
     with (bundle.folder / WEIGHTS).open("rb") as file, np.errstate(all="ignore"):
         weights = WeightReader(file, manifest.tensors)
         lowerings = {
-            part: EagerLowering(manifest, part, weights, rounding, batch, summaries[part])
+            part: EagerLowering(manifest, part, weights, rounding, batch, summaries[part], on_layer)
             for part, batch in batches.items()
         }
         for part in manifest.parts:  # the target first, whose pass stores the drafter's context

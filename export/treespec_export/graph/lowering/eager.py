@@ -3,7 +3,7 @@
 Values are float32 [rows, width]. Only a slice of one matrix is in memory at a time, so any model fits.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,10 +41,12 @@ class EagerLowering:
         rounding: Rounding,
         batch: Batch,
         summary: LogitSummary,
+        on_layer: Callable[[], None],
     ) -> None:
+        """`on_layer` is called once in each layer, to report progress."""
         self._manifest, self._spec = manifest, manifest.decoder(part)
         self._weights, self._rounding = weights, rounding
-        self._batch, self._summary = batch, summary
+        self._batch, self._summary, self._on_layer = batch, summary, on_layer
         self._context: dict[int, Floats] = {}  # by layer, the stored keys and values [context, 2 * kv_heads, head_dim]
 
     def embed(self) -> Floats:
@@ -91,6 +93,7 @@ class EagerLowering:
         return (_gelu if activation == "gelu" else _silu)(self.linear(inputs, gate)) * self.linear(inputs, up)
 
     def attention(self, layer: int, packed: Floats) -> Floats:
+        self._on_layer()
         spec, batch = self._spec.layers[layer].attention, self._batch
         queries, cached = np.split(self._heads(layer, packed, spec.heads, batch.positions), [spec.heads], axis=1)
         if len(batch.context_positions):
