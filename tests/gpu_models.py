@@ -4,9 +4,11 @@ import numpy as np
 import onnxruntime
 
 from checkpoints import edit_tensors, make_checkpoint
+from treespec.backends.nvidia.registry import SPECS
 from treespec.bundle import graph_file
 from treespec.embedding import Embedding
 from treespec.gpu.builder import sized_graph
+from treespec.gpu.rewrites import rewrite_for_tensorrt
 
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 40, "sliding_window": 12}
 FAMILIES = {
@@ -34,6 +36,8 @@ def wide_checkpoint(folder, family="llama", **changes):
 def logits_on_cpu(bundle, backend, ids, chunks=(7, 1, 20), slots=96):
     """Run the graph as it is handed to the backend, with masks that are worked out here."""
     manifest, model = bundle.manifest, sized_graph(bundle.folder / graph_file(backend), slots)
+    if SPECS[backend].builds_engine:
+        rewrite_for_tensorrt(model, fp32_sums=True)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(bundle.folder))

@@ -64,7 +64,7 @@ def test_each_faked_name_of_tensorrt_is_real(simulate, gpu_story_bundle):
         each for each in vars(simulated.tensorrt).values() if getattr(each, "__module__", "") == "simulated.tensorrt"
     ]
     classes = [each for each in classes if inspect.isclass(each)]
-    assert len(classes) == 12
+    assert len(classes) == 14
     for double in classes:
         real = trt if double is simulated.tensorrt.SimulatedTensorRt else getattr(trt, double.__name__)
         for name in (name for name in {*vars(double), *attributes.get(double, ())} if not name.startswith("_")):

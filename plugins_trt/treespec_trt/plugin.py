@@ -1,7 +1,7 @@
 """`TreeAttention` as a TensorRT plugin. docs/plugin.md describes its node.
 
 It declares no alias between its cache inputs and outputs, since that costs a copy in every layer. The runtime binds
-both to one address, and the kernels use the outputs'.
+both to one address, and the kernels use the outputs'. A pass fails if the plugin gets two addresses after all.
 """
 
 import threading
@@ -24,11 +24,14 @@ _creating = threading.Lock()
 
 
 @contextmanager
-def provided(trt: Any, device: Device) -> Iterator[None]:
-    """Within the block, TensorRT can parse and load graphs with the plugin, whose kernels then belong to `device`."""
+def provided(trt: Any, device: Device, faults: list[str] | None = None) -> Iterator[None]:
+    """Within the block, TensorRT can parse and load graphs with the plugin, whose kernels then belong to `device`.
+
+    TensorRT turns a plugin's exception into a bare failure, so a plugin that cannot run adds the reason to `faults`.
+    """
     with _creating:
         creator = _registered_creator(trt)
-        creator.device = device
+        creator.device, creator.faults = device, [] if faults is None else faults
         try:
             yield
         finally:
@@ -45,12 +48,14 @@ def _registered_creator(trt: Any) -> Any:
             self.name, self.plugin_namespace, self.plugin_version = NAME, NAMESPACE, VERSION
             self.field_names = self._fields = _fields_of(trt, b"{}")
             self.device: Device | None = None
+            self.faults: list[str] = []
 
         def create_plugin(self, name: str, fields: Any, phase: object) -> Any:
             if self.device is None:
                 raise CudaError("the TreeAttention plugin was asked for outside treespec_trt.plugin.provided")
             (text,) = (field.data.tobytes().rstrip(b"\0") for field in fields if field.name == FIELD)
-            return plugin_class(TreeAttention(AttentionSettings.from_json(text), self.device))
+            attention = TreeAttention(AttentionSettings.from_json(text), self.device)
+            return plugin_class(attention, phase == trt.TensorRTPhase.RUNTIME, self.faults)
 
     creator = Creator()
     if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
@@ -66,19 +71,19 @@ def _plugin_class(trt: Any) -> Any:
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
     class Plugin(_Methods, *bases):  # type: ignore[misc]
-        def __init__(self, attention: TreeAttention) -> None:
+        def __init__(self, attention: TreeAttention, is_serving: bool, faults: list[str]) -> None:
             for base in bases:
                 base.__init__(self)
             self.plugin_name, self.plugin_namespace, self.plugin_version = NAME, NAMESPACE, VERSION
             self.num_outputs = 3 if attention.settings.heads else 2
             self.timing_cache_id = attention.settings.to_json()  # so that layers alike are timed once
-            self._trt, self._attention = trt, attention
+            self._trt, self._attention, self._is_serving, self._faults = trt, attention, is_serving, faults
             # TensorRT reads the fields after they are returned, through a pointer to these bytes.
             self._text = attention.settings.to_json().encode()
             self._fields = _fields_of(trt, self._text)
 
         def clone(self) -> Any:
-            return Plugin(self._attention)
+            return Plugin(self._attention, self._is_serving, self._faults)
 
         def attach_to_context(self, context: object) -> Any:
             return self.clone()
@@ -92,6 +97,8 @@ class _Methods:
     num_outputs: int
     _trt: Any
     _attention: TreeAttention
+    _is_serving: bool  # False in a build, where TensorRT times the plugin on buffers of its own
+    _faults: list[str]
     _fields: Any
 
     def get_capability_interface(self, kind: object) -> object:
@@ -144,4 +151,12 @@ class _Methods:
     ) -> None:
         keys, values, attended, *_ = *outputs, 0
         addresses = Addresses(inputs[_PACKED], inputs[_LAYOUT], inputs[_VISIBLE], keys, values, attended, workspace)
-        self._attention.enqueue(addresses, input_shapes[_PACKED].dims[1], input_shapes[_PAST_KEYS].dims[2], stream)
+        try:
+            if self._is_serving and (inputs[_PAST_KEYS], inputs[_PAST_VALUES]) != (keys, values):
+                raise CudaError(
+                    "TensorRT gave the TreeAttention plugin a copy of the cache, which it must update in place"
+                )
+            self._attention.enqueue(addresses, input_shapes[_PACKED].dims[1], input_shapes[_PAST_KEYS].dims[2], stream)
+        except CudaError as error:
+            self._faults.append(str(error))
+            raise

@@ -51,10 +51,9 @@ def run_child(module: str, arguments: Sequence[str], progress: Progress, subject
         if child.wait():
             errors.seek(0)
             last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            guess = "out of memory?" if child.returncode == _KILLED else "it crashed"
+            cause = "out of memory?" if child.returncode == _KILLED else last_words or "it crashed"
             raise TreespecError(
-                outcome.get("error")
-                or f"{subject} ended with status {child.returncode} ({last_words or guess}). {remedy}"
+                outcome.get("error") or f"{subject} ended with status {child.returncode} ({cause}). {remedy}"
             )
     return outcome.get("result")
 

@@ -30,7 +30,7 @@ class Machine:
     cuda: int = 13000
     packages: dict = field(default_factory=lambda: ALL_PACKAGES)  # those of ALL_PACKAGES that are installed
     # Backend -> "wrong mask", "wrong position", "wrong block", "wrong search", "empty graph", "crash", "no build",
-    # "no libraries" or "no capture".
+    # "no libraries", "no capture", "wrong length", "staged cache" or "late plugins".
     faults: dict = field(default_factory=dict)
 
 

@@ -12,17 +12,24 @@ def _widened(array):
 
 
 class MatMul(OpRun):
-    """Tensor cores add up in fp32."""
+    """Of fp16 weights, the running sum is rounded to fp16 after every 16 inputs, as TensorRT is free to do."""
 
     def _run(self, a, b):
         assert a.dtype == b.dtype
+        if b.dtype == np.float16 and b.ndim == 2:
+            total = np.float16(0)
+            for start in range(0, len(b), 16):
+                total = (total + _widened(a[..., start : start + 16]) @ _widened(b[start : start + 16])).astype(a.dtype)
+            return (total,)
         return ((_widened(a) @ _widened(b)).astype(a.dtype),)
 
 
 class Attention(ReferenceAttention):
     op_domain = ""
 
-    def _run(self, *inputs, **attributes):
+    def _run(self, queries, keys, values, mask, *further, **attributes):
+        used = further[-1][0] if further else None  # the valid length, past which nothing is read
+        inputs = queries, keys[:, :, :used], values[:, :, :used], mask[..., :used]
         assert len({each.dtype for each in inputs}) == 1
         return (super()._run(*map(_widened, inputs), **attributes)[0].astype(inputs[0].dtype),)
 

@@ -15,11 +15,12 @@ import tensorrt_rtx as real
 
 from simulated.driver import POISON, require
 from simulated.evaluation import evaluator_of
+from treespec_trt import CudaError
 
 BORROWED = """BuilderFlag DataType ExecutionContextAllocationStrategy ILogger IProgressMonitor LayerType
 NetworkDefinitionCreationFlag TensorIOMode TensorLocation nptype"""
 BORROWED_FOR_PLUGINS = """IPluginCreatorV3One IPluginV3 IPluginV3OneBuild IPluginV3OneCore IPluginV3OneRuntime
-PluginField PluginFieldCollection PluginFieldType TensorFormat"""
+PluginField PluginFieldCollection PluginFieldType TensorFormat TensorRTPhase"""
 BORROWED_FOR_RTX = "ComputeCapability DynamicShapesKernelSpecializationStrategy"
 
 _TYPES = {"float32": real.float32, "float16": real.float16, "int32": real.int32, "int64": real.int64}
@@ -42,6 +43,10 @@ class SimulatedTensorRt:
 
     def Runtime(self, logger):
         return Runtime(self, logger)
+
+    @property
+    def IAttentionInputLayer(self):
+        return IAttentionInputLayer
 
     def DimsExprs(self, dimensions):
         return list(dimensions)
@@ -108,11 +113,63 @@ def _size(descriptor):
     return -(-int(np.prod(tuple(descriptor.dims))) * descriptor.type.itemsize // 256) * 256
 
 
+class IAttention:
+    """As the real parser leaves it: with the keys multiplied by the root of the scale."""
+
+    def __init__(self, node):
+        self._node, self._inputs = (
+            node,
+            [SimpleNamespace(name=name) for name in ("queries", "scaled keys", node.input[2])],
+        )
+        self.key_value_lengths, self.decomposable = None, False
+
+    def get_input(self, index):
+        return self._inputs[index]
+
+    def set_input(self, index, tensor):
+        require((index, tensor.name) == (1, self._node.input[1]), "attention was given another tensor than its keys")
+        require(onnx.helper.get_node_attr_value(self._node, "scale") == 1, "the keys have lost their scale")
+        self._inputs[index] = tensor
+        return True
+
+
+class IAttentionInputLayer:
+    type = real.LayerType.ATTENTION_INPUT
+
+    def __init__(self, node):
+        self.attention = IAttention(node)
+
+
 class INetworkDefinition:
-    num_layers = 0
+    """Of a network's layers it shows only the attentions."""
+
+    @property
+    def num_layers(self):
+        return len(self._layers)
+
+    @property
+    def num_outputs(self):
+        return len(self._model.graph.output)
 
     def get_layer(self, index):
-        raise IndexError(index)
+        return self._layers[index]
+
+    def get_output(self, index):
+        return SimpleNamespace(name=self._model.graph.output[index].name)
+
+    def add_input(self, name, dtype, shape):
+        element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(real.nptype(dtype)))
+        self._model.graph.input.append(onnx.helper.make_tensor_value_info(name, element, shape))
+        return SimpleNamespace(name=name, dtype=dtype)
+
+    def add_cast(self, input, to_type):
+        return SimpleNamespace(get_output=lambda index: SimpleNamespace(name=input.name, dtype=to_type))
+
+    def _attach_lengths(self):
+        for attention in (layer.attention for layer in self._layers):
+            if lengths := attention.key_value_lengths:
+                require(lengths.dtype == real.int32, "the type of key_value_lengths")
+                attention._node.input[4:] = ["", "", lengths.name]
 
 
 class OnnxParser:
@@ -124,6 +181,7 @@ class OnnxParser:
         onnx.load_external_data_for_model(model, str(Path(path).parent))
         for value in model.graph.input:
             require(not value.name.startswith("past_") or str not in map(type, _described(value)[1]), "a dynamic cache")
+        self._network._layers = [IAttentionInputLayer(node) for node in model.graph.node if node.op_type == "Attention"]
         phase = real.TensorRTPhase.BUILD
         self._network._plugins = [self._trt._create_plugin(node, None, phase) for node in _plugin_nodes(model)]
         return True
@@ -186,6 +244,7 @@ class Builder:
         if self._trt._fault == "no build":
             self._logger.log(real.ILogger.ERROR, "Could not find any implementation")
             return None
+        network._attach_lengths()
         model, monitor = network._model, config.progress_monitor
         declared = {value.name: _described(value)[1] for value in model.graph.input}
         profiles = [
@@ -275,15 +334,20 @@ class ICudaEngine:
         self._trt, self._header = trt, header
         self._inputs = {value.name: _described(value) for value in model.graph.input}
         self._tensors = self._inputs | {value.name: _described(value) for value in model.graph.output}
-        pairs = zip(_plugin_nodes(model), header.fields, strict=True)
-        self._plugins = [(node, trt._create_plugin(node, fields, real.TensorRTPhase.RUNTIME)) for node, fields in pairs]
+        self._plugin_nodes = _plugin_nodes(model)
+        self._plugins = self._create_plugins()
         self._running = running = {}  # the pass in progress: node name -> what runs its plugin
         self._evaluate = evaluator_of(model, lambda node, packed: running[node.name](packed))
         self.num_io_tensors, self.device_memory_size_v2 = len(self._tensors), header.scratch
+        self.num_optimization_profiles = len(header.profiles)
         self._handle = trt._device._new(int, "engine")  # it counts as memory until it is freed
 
     def __del__(self):
         self._trt._device.handles.pop(getattr(self, "_handle", None), None)
+
+    def _create_plugins(self):
+        pairs = zip(self._plugin_nodes, self._header.fields, strict=True)
+        return [(node, self._trt._create_plugin(node, fields, real.TensorRTPhase.RUNTIME)) for node, fields in pairs]
 
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
@@ -313,7 +377,8 @@ class IExecutionContext:
         require(
             strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED, "the double needs scratch from outside"
         )
-        self._plugins = [(node, plugin.attach_to_context(None)) for node, plugin in engine._plugins]
+        plugins = engine._create_plugins() if self._fault == "late plugins" else engine._plugins
+        self._plugins = [(node, plugin.attach_to_context(None)) for node, plugin in plugins]
         self._shapes, self._addresses, self._profile = {}, {}, engine._header.profiles[0]
         self._changes, self._changes_when_run = 0, None
 
@@ -364,7 +429,10 @@ class IExecutionContext:
         elif self._config and (rows := str(self._shapes["embeddings"][1])) not in self._config._cache._compiled:
             self._config._cache._compiled.add(rows)
             device.calls["compilations"] += 1
-        plugins = {node.name: self._enqueue_plugin(node, plugin, stream_handle) for node, plugin in self._plugins}
+        try:
+            plugins = {node.name: self._enqueue_plugin(node, plugin, stream_handle) for node, plugin in self._plugins}
+        except CudaError:  # the real bindings turn a plugin's exception into a failure without its text
+            return False
         self._changes_when_run = changes
 
         def run():
@@ -384,6 +452,8 @@ class IExecutionContext:
         packed, attended, workspace = self._scratch[0] + np.cumsum([0, _size(inputs[0]), sum(map(_size, outputs[2:]))])
         sources = [int(packed), *(self._addresses[name] for name in node.input[1:])]
         results = [*(self._addresses[name] for name in node.output[:2]), int(attended)][: len(outputs)]
+        if self._fault == "staged cache":
+            results[0] = int(workspace)
         with device.recording(stream) as launches:
             plugin.enqueue(inputs, outputs, sources, results, int(workspace), stream)
 
@@ -415,12 +485,14 @@ class IExecutionContext:
 
 
 def spoil(arrays, fault):
-    """Treat a tree as a chain, in its mask or in its positions, or give a drafter the wrong tokens."""
+    """Treat a tree as a chain in its mask or positions, cut attention short, or give a drafter the wrong tokens."""
     rows = np.arange(arrays["embeddings"].shape[1])
     if fault == "wrong search" and "search" in arrays:
         arrays["search"][0] += 1
     elif fault == "wrong block" and "drafter.logits" in arrays:
         arrays["embeddings"][0, 1:] = 0
+    elif fault == "wrong length" and "used_slots" in arrays:
+        arrays["used_slots"][:] = arrays["first_slot"] + 1
     elif fault == "wrong position" and "layout" in arrays:
         arrays["layout"][2 : 2 + len(rows)] = arrays["layout"][0] + rows
     elif fault == "wrong position":

@@ -16,6 +16,12 @@ _NO_GRAPH = -1
 
 
 class CudaExecutor:
+    """Runs one part's graph.
+
+    With a mask, the provider takes its memory-efficient attention kernel, which may leave most of a large card idle.
+    That is accepted, since this backend is the last resort.
+    """
+
     needs_warm_up = True
     max_tree_depth: int | None = None
 

@@ -20,8 +20,10 @@ from treespec_trt import CudaError, plugin
 from treespec_trt.driver import Device
 from treespec_trt.layout import REACH
 
-# The least, usual and most rows of an engine's optimisation profiles: for verification, and for prefill.
-PROFILES = ((1, 32, TREE_BUCKETS[-1]), (TREE_BUCKETS[-1] + 1, REACH, REACH))
+# The least, usual and most rows of an engine's optimisation profiles. TensorRT picks its kernels for the usual number,
+# and the best ones differ between a plain step, a small tree, a large tree and a prefill.
+# The first allows two rows, since for exactly one TensorRT-RTX stores a second copy of most fp16 weights.
+PROFILES = ((1, 1, 2), (3, 8, 16), (17, 32, TREE_BUCKETS[-1]), (TREE_BUCKETS[-1] + 1, REACH, REACH))
 
 Result = TypeVar("Result")
 
@@ -56,8 +58,8 @@ class Library:
             raise CudaError(f"TensorRT cannot {action} ({reason})")
         return result
 
-    def plugins_on(self, device: Device | None) -> AbstractContextManager[None]:
-        return nullcontext() if self.is_rtx or device is None else plugin.provided(self.trt, device)
+    def plugins_on(self, device: Device | None, faults: list[str]) -> AbstractContextManager[None]:
+        return nullcontext() if self.is_rtx or device is None else plugin.provided(self.trt, device, faults)
 
 
 def load_library(backend: str) -> Library:
@@ -86,8 +88,9 @@ class EngineExecutor:
         # TensorRT-RTX compiles for the card as it starts, and keeps the result here.
         self._compiled_kernels = home() / "kernels" / f"{sampled_hash(engine)[:24]}.rtx"
         self._contexts: dict[int, Any] = {}
+        self._plugin_faults: list[str] = []
         self._runtime = library.require(library.trt.Runtime(library.logger), "start")
-        with library.plugins_on(device):
+        with library.plugins_on(device, self._plugin_faults):
             loaded = self._runtime.deserialize_cuda_engine(np.memmap(engine, np.uint8, "r"))
         self._engine = library.require(loaded, f"load {engine}")
         self.names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
@@ -114,9 +117,14 @@ class EngineExecutor:
         return config
 
     def bind(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
+        with self._library.plugins_on(self._device, self._plugin_faults):  # a new context may make plugins of its own
+            self._make_context(rows, tensors)
+
+    def _make_context(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
         require, trt, engine = self._library.require, self._library.trt, self._engine
         context = self._contexts[rows] = require(engine.create_execution_context(self._settings), "make a context")
         profile = next(index for index, (*_, most) in enumerate(PROFILES) if rows <= most)
+        profile = min(profile, engine.num_optimization_profiles - 1)  # a drafter's block has one size, and one profile
         chosen = False
         with suppress(RuntimeError):  # this call alone raises when it fails
             chosen = context.set_optimization_profile_async(profile, self._device.stream)
@@ -132,7 +140,13 @@ class EngineExecutor:
                 raise CudaError(f"the engine's {name} is not {tensor.dtype} {list(tensor.shape)} on the device")
 
     def enqueue(self, rows: int, may_replay: bool) -> None:
-        self._library.require(self._contexts[rows].execute_async_v3(self._device.stream), "run the engine")
+        succeeded = self._contexts[rows].execute_async_v3(self._device.stream)
+        if self._plugin_faults:  # TensorRT's own error would say only that a plugin failed
+            fault = self._plugin_faults[0]
+            self._plugin_faults.clear()
+            self._library.errors.clear()
+            raise CudaError(fault)
+        self._library.require(succeeded, "run the engine")
 
     def can_capture(self, rows: int) -> bool:
         return not self._library.is_rtx or bool(self._contexts[rows].is_stream_capturable(self._device.stream))

@@ -2,15 +2,17 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.tensorrt import PROFILES, Library, load_library
 from treespec.files import write_atomically
+from treespec.gpu.rewrites import rewrite_for_tensorrt
 from treespec.home import home
 from treespec.progress import Progress
 from treespec_trt import CudaError
@@ -21,21 +23,36 @@ _STEPS = 100
 
 
 def build(
-    backend: str, graph: str, engine: str, slots: int, capabilities: Sequence[int], fused: bool, progress: Progress
+    backend: str,
+    graph: str,
+    engine: str,
+    slots: int,
+    capabilities: Sequence[int],
+    fused: bool,
+    valid_length: bool,
+    progress: Progress,
 ) -> None:
-    """Without `fused`, or if it has no kernel for the shape, TensorRT-RTX may assemble attention from several."""
+    """Without `fused`, or if it has no kernel for the shape, TensorRT-RTX may assemble attention from several.
+
+    With `valid_length`, its attention is told how many slots are in use.
+    """
     progress(_STAGE, 0, _STEPS)
     library, model = load_library(backend), sized_graph(Path(graph), slots)
+    rewrite_for_tensorrt(model, all(map(SPECS[backend].sums_in_fp32, capabilities)))
     trt, require = library.trt, library.require
     with ExitStack() as stack:
         device = None if library.is_rtx else stack.enter_context(closing(Device(home() / "kernels")))
-        stack.enter_context(library.plugins_on(device))
+        stack.enter_context(library.plugins_on(device, faults=[]))
         os.chdir(Path(graph).parent)  # TensorRT's parser may not open a path outside ASCII on Windows
         builder = require(trt.Builder(library.logger), "start")
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(require(network, "make a network"), library.logger)  # it owns the weights until the end
         if not parser.parse(model.SerializeToString(), f"./{Path(graph).name}"):
             raise CudaError(f"TensorRT cannot read {graph} ({parser.get_error(0) if parser.num_errors else ''})")
+        if library.is_rtx:
+            read_keys_unscaled(trt, network)
+        if valid_length:
+            attach_valid_length(trt, network)
         config = require(builder.create_builder_config(), "configure a build")
         config.clear_flag(trt.BuilderFlag.TF32)
         config.max_aux_streams = 0  # a pass is one chain of kernels, and more streams would cost memory
@@ -46,7 +63,8 @@ def build(
         built = builder.build_serialized_network(network, config) if fused or not library.is_rtx else None
         if built is None and library.is_rtx and (not fused or any("decomposable" in error for error in library.errors)):
             library.errors.clear()
-            _let_attention_decompose(trt, network)
+            for attention in attentions_of(trt, network):
+                attention.decomposable = True
             built = builder.build_serialized_network(network, config)
         engine_bytes: Any = require(built, "build the engine")
         del monitor
@@ -92,11 +110,30 @@ def _configure_rtx(library: Library, config: Any, capabilities: Sequence[int]) -
         library.require(chosen, f"build for SM {capability}")
 
 
-def _let_attention_decompose(trt: Any, network: Any) -> None:
+def attentions_of(trt: Any, network: Any) -> Iterator[Any]:
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.type == trt.LayerType.ATTENTION_INPUT:
             layer.__class__ = trt.IAttentionInputLayer
-            layer.attention.decomposable = True
+            yield layer.attention
+
+
+def read_keys_unscaled(trt: Any, network: Any) -> None:
+    """Give each attention the key cache itself, in place of the parser's product of the whole cache with 1."""
+    outputs = {output.name: output for output in map(network.get_output, range(network.num_outputs))}
+    for attention in attentions_of(trt, network):
+        # A layer's keys are found by the name of its values, which the parser passes on as they are.
+        values = attention.get_input(2).name
+        if values.startswith("present_values."):
+            attention.set_input(1, outputs[values.replace("values", "keys")])
+
+
+def attach_valid_length(trt: Any, network: Any) -> None:
+    """Add the input `used_slots`, past which attention need not read. The parser would drop it from an ONNX node."""
+    if attentions := list(attentions_of(trt, network)):
+        used_slots = network.add_input("used_slots", trt.DataType.INT64, (1,))
+        lengths = network.add_cast(used_slots, trt.DataType.INT32).get_output(0)
+        for attention in attentions:
+            attention.key_value_lengths = lengths
 
 
 def _monitor(trt: Any, progress: Progress) -> Any:

@@ -14,7 +14,7 @@ from treespec.backends.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING, Engine
 from treespec.backends.tensorrt import PROFILES
-from treespec.bundle import TARGET, WEIGHTS, Bundle, StoredFile, describe_file, sampled_hash
+from treespec.bundle import TARGET, WEIGHTS, Bundle, Manifest, StoredFile, describe_file, sampled_hash
 from treespec.children import run_child
 from treespec.errors import TreespecError
 from treespec.files import read_json_object, write_atomically
@@ -27,6 +27,7 @@ from treespec.records import parse_record
 from treespec_trt.compiler import source_digest
 
 _FORMAT = {"format": "treespec-engine", "format_version": 1}
+_BUILDER_VERSION = 1  # raise it when the same graph would give another engine
 _FUSED_HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)  # for which TensorRT-RTX has an attention kernel
 _CHANGES = {
     "library": "another version of TensorRT",
@@ -34,6 +35,7 @@ _CHANGES = {
     "graph": "another graph",
     "weights": "other weights",
     "slots": "another context",
+    "valid_length": "another kind of attention",
 }
 
 logger = logging.getLogger(__name__)
@@ -53,12 +55,23 @@ class EngineKey:
     profiles: list[list[int]]
     kernels: str  # the plugin's source
     part: str = TARGET
+    valid_length: bool = False  # whether attention is told how many slots are in use
+    builder: int = 0
 
     @classmethod
     def of(
-        cls, backend: str, bundle: Bundle, capacity: int, card: Card | Sequence[int], part: str = TARGET
+        cls,
+        backend: str,
+        bundle: Bundle,
+        capacity: int,
+        card: Card | Sequence[int],
+        part: str = TARGET,
+        valid_length: bool = True,
     ) -> "EngineKey":
-        """TensorRT-RTX needs no card, and takes a list of capabilities instead."""
+        """TensorRT-RTX needs no card, and takes a list of capabilities instead.
+
+        `valid_length` counts only where the backend has a single attention kernel that can take one.
+        """
         files, portable = bundle.manifest.files, SPECS[backend].engine is Engine.PORTABLE
         return cls(
             backend,
@@ -71,6 +84,8 @@ class EngineKey:
             [list(profile) for profile in PROFILES],
             "" if portable else source_digest(),
             part,
+            valid_length and can_take_valid_length(backend, bundle.manifest, part),
+            _BUILDER_VERSION,
         )
 
 
@@ -79,6 +94,16 @@ class EngineRecord:
     key: EngineKey
     file: StoredFile
     modified_ns: int  # while the file keeps this time, its sampled hash is enough
+
+
+def can_take_valid_length(backend: str, manifest: Manifest, part: str) -> bool:
+    return SPECS[backend].takes_valid_length and _is_fused(backend, manifest, part)
+
+
+def _is_fused(backend: str, manifest: Manifest, part: str) -> bool:
+    """Whether TensorRT-RTX has a single kernel for the part's attention."""
+    assert manifest.gpu
+    return manifest.gpu.caches[backend] == "fp16" and manifest.parts[part].head_dim in _FUSED_HEAD_DIMS
 
 
 def bundled_engine(folder: Path, backend: str, capabilities: Sequence[int], part: str) -> Path:
@@ -126,19 +151,17 @@ def problem_with(engine: Path, wanted: EngineKey) -> str | None:
 
 
 def build_engine(key: EngineKey, bundle: Bundle, engine: Path, progress: Progress) -> None:
-    manifest = bundle.manifest
-    assert manifest.gpu
-    require_memory_to_build(key.backend, manifest, key.part)
-    shape = manifest.parts[key.part]
+    require_memory_to_build(key.backend, bundle.manifest, key.part)
     request = {
         "backend": key.backend,
         "graph": str(bundle.folder.absolute() / SPECS[key.backend].program_file(key.part)),
         "engine": str(engine.absolute()),
         "slots": key.slots,
         "capabilities": key.capabilities,
-        "fused": manifest.gpu.caches[key.backend] == "fp16" and shape.head_dim in _FUSED_HEAD_DIMS,
+        "fused": _is_fused(key.backend, bundle.manifest, key.part),
+        "valid_length": key.valid_length,
     }
-    remedy = "Free some memory, or choose another backend."
+    remedy = "Close other programs, or choose another backend."
     try:
         run_child("treespec.gpu.worker", ["build", json.dumps(request)], progress, "The engine's build", remedy)
     finally:  # a builder that was stopped cannot clear up, and no other is at work on this engine

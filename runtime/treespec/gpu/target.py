@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from treespec.backends.gpu import GpuBackend
 from treespec.backends.nvidia.registry import SPECS
@@ -22,16 +23,33 @@ class Target:
     programs: dict[str, Path]  # for each part, the engine, or the bundle's file if the backend builds none
 
     @classmethod
-    def prepare(cls, backend: str, bundle: Bundle, capacity: int, card: Card, progress: Progress) -> "Target":
+    def prepare(
+        cls, backend: str, bundle: Bundle, capacity: int, card: Card, progress: Progress, valid_length: bool = True
+    ) -> "Target":
         """For a bundle that `obstacle_to` lets pass."""
 
         def program(part: str) -> Path:
             if not SPECS[backend].builds_engine:
                 return bundle.folder / SPECS[backend].program_file(part)
-            return provide_engine(EngineKey.of(backend, bundle, capacity, card, part), bundle, progress)
+            return provide_engine(EngineKey.of(backend, bundle, capacity, card, part, valid_length), bundle, progress)
 
         with explaining_files(bundle.folder):
             return cls(backend, bundle, capacity, {part: program(part) for part in bundle.manifest.parts})
+
+    def to_request(self) -> dict[str, Any]:
+        """As JSON data, for a child process."""
+        programs = {part: str(program) for part, program in self.programs.items()}
+        return {
+            "backend": self.backend,
+            "bundle": str(self.bundle.folder),
+            "capacity": self.capacity,
+            "programs": programs,
+        }
+
+    @classmethod
+    def from_request(cls, request: dict[str, Any]) -> "Target":
+        programs = {part: Path(program) for part, program in request["programs"].items()}
+        return cls(request["backend"], Bundle.open(Path(request["bundle"])), request["capacity"], programs)
 
     def open(self) -> GpuBackend:
         opener = SPECS[self.backend].opener(self.bundle, self.programs)

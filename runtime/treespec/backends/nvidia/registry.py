@@ -76,10 +76,14 @@ class TensorRtRtxSpec(_EngineSpec):
     name, extra = "tensorrt-rtx", "gpu"
     packages: ClassVar[Packages] = {"tensorrt-rtx": (1, 7), **KERNEL_PACKAGES}
     engine = Engine.PORTABLE
-    reads_whole_cache = True
+    reads_whole_cache = True  # its kernels may stop at the valid length, but no card has shown that
+    takes_valid_length = True
 
     def supports_card(self, capability: int) -> bool:
         return capability in _RTX_CAPABILITIES
+
+    def sums_in_fp32(self, capability: int) -> bool:
+        return capability != TURING  # for which its compiler refuses the casts that ask for it
 
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
         if refused := super().model_refusal(manifest, capability):

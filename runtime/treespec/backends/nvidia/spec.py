@@ -21,6 +21,7 @@ KERNEL_PACKAGES: Packages = {"cuda-bindings": (13,), "nvidia-cuda-nvrtc": (13,)}
 
 # A tolerance is a multiple of an error that the export measured on the CPU. docs/gpu.md has the figures.
 _FP16_MARGIN = 10  # a library rounds to fp16 in more places than the export's measurement does
+_FP16_SUMS_MARGIN = 40  # sums in fp16 give 12 times that error at a width of 960, and more in wider models
 _INT8_MARGIN = 3  # treespec's kernels round activations to int8 just where the measurement does
 _LEAST_TOLERANCE = 0.01
 _BUILD_FACTOR = 5.5  # a build's peak RAM over the size of the weights in the engine
@@ -42,6 +43,7 @@ class BackendSpec(ABC):
     packages: ClassVar[Packages]  # the main one first
     engine = Engine.NONE
     reads_whole_cache = False  # if so, a pass costs as much as at the full context
+    takes_valid_length = False  # whether its engine's attention can be told how many slots are in use
 
     @property
     def builds_engine(self) -> bool:
@@ -57,6 +59,10 @@ class BackendSpec(ABC):
 
     def supports_card(self, capability: int) -> bool:
         return capability >= TURING
+
+    def sums_in_fp32(self, capability: int) -> bool:
+        """Whether it can add up the products of fp16 numbers in fp32 on such a card."""
+        return True
 
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
         """A sentence on why it cannot run this model, on such a card if one is given. The caller adds the remedy.
@@ -80,13 +86,14 @@ class BackendSpec(ABC):
             return 0
         return _BUILD_FACTOR * manifest.parts[part].matrices_size(manifest.precision)
 
-    def tolerance(self, manifest: Manifest) -> float:
+    def tolerance(self, manifest: Manifest, capability: int | None = None) -> float:
         """How far its logits may be from the bundle's reference, as the check on first use measures it."""
         assert manifest.gpu
         if self.uses_own_kernels(manifest):
-            int8_rounding: float = vars(manifest.gpu)["int8_rounding"]
-            return max(_INT8_MARGIN * int8_rounding, _LEAST_TOLERANCE)
-        return max(_FP16_MARGIN * manifest.gpu.rounding, _LEAST_TOLERANCE)
+            assert manifest.gpu.int8_rounding is not None
+            return max(_INT8_MARGIN * manifest.gpu.int8_rounding, _LEAST_TOLERANCE)
+        margin = _FP16_MARGIN if capability is None or self.sums_in_fp32(capability) else _FP16_SUMS_MARGIN
+        return max(margin * manifest.gpu.rounding, _LEAST_TOLERANCE)
 
     @abstractmethod
     def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
