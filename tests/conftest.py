@@ -136,8 +136,11 @@ def host_libraries(tmp_path_factory):
 
 
 @pytest.fixture
-def simulate(host_libraries):
-    """Call it to get a simulated GPU for the rest of the test, or until the next call."""
+def simulate(host_libraries, monkeypatch):
+    """Call it to get a simulated GPU for the rest of the test, or until the next call.
+
+    It takes `monkeypatch` so as to end first. Otherwise it would bring back the variables that a test has set.
+    """
     from simulated import Machine, simulating
 
     with ExitStack() as stack:

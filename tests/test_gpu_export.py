@@ -82,7 +82,7 @@ def test_a_head_size_that_the_plugin_lacks_is_refused_by_name_and_served_by_the_
     bundle = quick_export(folder, "int4", backends=["tensorrt-rtx"])
     assert (list(bundle.manifest.gpu.caches), list(bundle.manifest.gpu.refusals)) == (
         ["tensorrt-rtx", "cuda"],
-        ["tensorrt"],
+        ["cuda-native", "tensorrt"],
     )
 
 
@@ -144,7 +144,7 @@ def test_a_build_that_would_not_fit_in_ram_is_refused_first(tmp_path, monkeypatc
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=500_000))
     monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=0))
     stages = []
-    with pytest.raises(TreespecError, match=r"GB of RAM.*cuda backend"):
+    with pytest.raises(TreespecError, match=r"GB of RAM.*cuda-native backend"):
         quick_export(folder, "int4", backends=["tensorrt-rtx"], progress=lambda *report: stages.append(report))
     assert not stages
 

@@ -74,7 +74,7 @@ def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, em
     rebuilt = provide_engine(key, bundle, no_progress)
     assert "tensorrt.engine is damaged, so a new one is built" in caplog.text
     simulate(packages={"tensorrt": "11.5.0"})
-    assert load(bundle.folder) == ("tensorrt", ["Building", "Checking"])
+    assert load(bundle.folder, backend="tensorrt") == ("tensorrt", ["Building", "Checking"])
     assert "was built for another version of TensorRT" in caplog.text
     assert list(empty_home.glob("engines/*.engine")) == [rebuilt]
 
@@ -173,7 +173,7 @@ def test_without_the_extra_only_a_machine_with_a_driver_is_told_of_it(story_bund
 def test_a_bundle_without_gpu_graphs_is_explained_or_if_cached_exported_again(
     simulate, data, story_bundle, empty_home, tmp_path
 ):
-    simulate(packages={})
+    simulate(cuda=12080)
     checkpoint = shutil.copytree(data / "storyteller", tmp_path / "model")
     assert load(checkpoint)[0] == "cpu"
     simulate(packages=RTX_ONLY)
@@ -183,9 +183,9 @@ def test_a_bundle_without_gpu_graphs_is_explained_or_if_cached_exported_again(
     (empty_home / "locks").write_text("a file in the way")
     assert load(checkpoint) == ("cpu", [])
     (empty_home / "locks").unlink()
-    backend, stages = load(checkpoint, context=8)
+    backend, stages = load(checkpoint, context=8, backend="tensorrt-rtx")
     assert (backend, stages.count("Building"), "Converting" in stages) == ("tensorrt-rtx", 1, True)
-    assert load(checkpoint, context=8) == ("tensorrt-rtx", [])
+    assert load(checkpoint, context=8, backend="tensorrt-rtx") == ("tensorrt-rtx", [])
 
 
 def test_a_model_that_will_not_fit_is_told_beforehand_which_context_would(simulate, tmp_path, caplog):
@@ -197,9 +197,9 @@ def test_a_model_that_will_not_fit_is_told_beforehand_which_context_would(simula
     )
     fitting = int(re.search(r"0.6 GB free. --context (\d+) would fit", told_first[0])[1])
     with pytest.raises(TreespecError, match=f"--context {fitting} would fit"):
-        load(tmp_path / "bundle", backend="tensorrt-rtx")
+        load(tmp_path / "bundle", backend="cuda-native")
     manifest = Bundle.open(tmp_path / "bundle").manifest
-    sizes = ("tensorrt-rtx", manifest, "fp16")
+    sizes = ("cuda-native", manifest, "fp16")
     assert [bool(video_shortage(*sizes, context, find_card())) for context in (fitting, fitting + 1)] == [False, True]
     assert "No context fits" in video_shortage(*sizes, 2, Card("small", 86, 10**8, 10**8, "", 13000))
 
@@ -242,4 +242,9 @@ def test_the_self_test_reports_every_kernel_and_backend(gpu_kind, request, gpu_s
             r"GPU: +Simulated GPU, compute capability 8.9.*Driver: +580.00, for CUDA 13.0", result.stdout, re.S
         )
         verdicts = re.findall(r"Check of (\S+): +(\w+)", result.stdout)
-        assert verdicts == [("tensorrt", "passed"), ("tensorrt-rtx", "FAILED"), ("cuda", "passed")]
+        assert verdicts == [
+            ("cuda-native", "not"),
+            ("tensorrt", "passed"),
+            ("tensorrt-rtx", "FAILED"),
+            ("cuda", "passed"),
+        ]

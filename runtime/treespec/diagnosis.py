@@ -1,7 +1,7 @@
 """What `treespec doctor` finds, as lines that can be pasted into a bug report. They hold no text of the user's."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from treespec import __version__
@@ -13,14 +13,15 @@ from treespec.device import cpu_name, default_threads
 from treespec.drafters.native import load_library
 from treespec.errors import TreespecError
 from treespec.gpu.card import Card
-from treespec.gpu.check import check, tolerance_for
+from treespec.gpu.check import check, prepare_and_check, tolerance_for
+from treespec.gpu.obstacles import Sized, describe_skipped
 from treespec.gpu.survey import Survey, version_of
-from treespec.gpu.target import Target, obstacle_to
+from treespec.gpu.target import obstacle_to
 from treespec.home import home
 from treespec.latency import find_profile, needs_measuring, profiles_for
 from treespec.options import GPU_BACKENDS
 from treespec.progress import Progress
-from treespec.selection import cpu_setup, gpu_setup
+from treespec.selection import Plan, cpu_setup, gpu_setup
 from treespec_trt.selfcheck import TOLERANCE
 
 
@@ -50,9 +51,12 @@ def describe_machine(survey: Survey) -> Iterator[Finding]:
     for package in sorted({"onnxruntime", "nvidia-ml-py"}.union(*(spec.packages for spec in SPECS.values()))):
         if (version := version_of(package)) or package != "onnxruntime":
             yield Finding(f"Library {package}", version or "not installed")
+    if survey.machine_problem:
+        yield Finding("GPU backends", survey.machine_problem)
     for backend in (*GPU_BACKENDS, "cpu"):
         obstacle = survey.obstacles.get(backend)
-        yield Finding(f"Backend {backend}", f"unusable. {obstacle}" if obstacle else "usable")
+        reason = "" if survey.machine_problem else f". {obstacle}"
+        yield Finding(f"Backend {backend}", f"unusable{reason}" if obstacle else "usable")
 
 
 def describe_profiles(survey: Survey) -> Iterator[Finding]:
@@ -64,20 +68,22 @@ def describe_profiles(survey: Survey) -> Iterator[Finding]:
     yield from found or [Finding("Profile", f"none for {device}; the first run measures one")]
 
 
-def describe_model(survey: Survey, bundle: Bundle, capacity: int) -> Iterator[Finding]:
+def describe_model(survey: Survey, models: Sequence[Sized]) -> Iterator[Finding]:
     """What `--backend auto` would try first, and the profile that it would size trees by."""
-    manifest, card = bundle.manifest, survey.card
+    (bundle, capacity), card = models[0], survey.card
+    manifest = bundle.manifest
     yield Finding("Model", f"{manifest.source}, {manifest.precision}, context {capacity}")
     if manifest.native_matrices is None:
         needs = "They take int4 and int8 models whose attention fits fp16"
         yield Finding("Model on cpu", f"has no graph for treespec's faster operators. {needs}")
     setup = cpu_setup(manifest, default_threads())
-    for backend in survey.usable:
-        assert card
-        if not (obstacle := obstacle_to(backend, bundle, capacity, card)):
-            setup = gpu_setup(backend, manifest, capacity, card)
-            break
-        yield Finding(f"Model on {backend}", f"unusable. {obstacle}")
+    plan = Plan.of(survey, survey.usable, models)
+    for line in describe_skipped({name: obstacle for name, obstacle in plan.obstacles.items() if obstacle}):
+        yield Finding("Model on the GPU", line)
+    if card and plan.candidates:
+        setup = gpu_setup(plan.candidates[0], manifest, capacity, card)
+    why = plan.explain(setup.backend)
+    yield Finding("Backend in use", f"{setup.backend}. {why}" if why else setup.backend)
     if manifest.diffusion:
         yield Finding("Profile in use", f"{setup.backend}: none, since a diffusion model has no trees to size")
         return
@@ -102,10 +108,10 @@ def check_backend(backend: str, bundle: Bundle, capacity: int, card: Card, progr
     if obstacle := obstacle_to(backend, bundle, capacity, card):
         return Finding(subject, f"not run. {obstacle}")
     try:
-        errors = check(Target.prepare(backend, bundle, capacity, card, progress), progress)
+        _, errors = prepare_and_check(backend, bundle, capacity, card, progress, lambda target: check(target, progress))
     except TreespecError as error:
         return Finding(subject, f"FAILED. {error}", failed=True)
-    tolerance = tolerance_for(backend, bundle)
+    tolerance = tolerance_for(backend, bundle, card)
     return _verdict(subject, errors.are_within(tolerance), f"error {errors}, tolerance {tolerance:.2g}")
 
 

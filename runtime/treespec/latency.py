@@ -61,6 +61,7 @@ class Profile:
     milliseconds: list[list[float]]  # [contexts][rows]
     padded: bool = False  # whether a pass costs as much as the next of `rows`
     roofline: Roofline | None = None  # what an estimate was worked out from
+    requested: bool = False  # measured by `treespec profile`, and not in passing by a first run
 
     def __post_init__(self) -> None:
         if len(self.rows) < 2 or self.rows[0] != 1 or not self.contexts:
@@ -133,13 +134,16 @@ def _along_line(wanted: Ints, known: list[int], values: Floats) -> Floats:
     return extended
 
 
-def find_profile(setup: Setup, capacity: int, user_folder: Path) -> Profile | None:
+def find_profile(setup: Setup, capacity: int, user_folder: Path, requested_only: bool = False) -> Profile | None:
     """The user's measurement, or else a shipped measurement, or else an estimate.
 
-    A table from a cache too small to say anything about one of this capacity does not count.
+    A table from a cache too small to say anything about one of this capacity does not count. With `requested_only`,
+    nothing counts but what the user has measured with `treespec profile`.
     """
     matches = []
-    for _, profile in profiles_for(setup.device, user_folder):
+    for path, profile in profiles_for(setup.device, user_folder):
+        if requested_only and not (profile.requested and path.parent == user_folder):
+            continue
         if profile.roofline and profile.origin == "estimated":
             matches.append(profile.estimated_for(setup, capacity))
         elif profile.setup == setup and profile.contexts[-1] + profile.rows[-1] >= min(capacity, TELLING_CONTEXT):

@@ -15,6 +15,7 @@ from treespec.drafters.draft_model import DraftModel
 from treespec.drafters.networks import BlockNetwork, Network
 from treespec.drafters.warm import WarmTable
 from treespec.errors import TreespecError
+from treespec.gpu.obstacles import Sized
 from treespec.grammar import Grammars
 from treespec.home import home
 from treespec.latency import Profile, Setup, find_profile, needs_measuring
@@ -24,10 +25,43 @@ from treespec.options import check_number, choose_context
 from treespec.progress import LOADING, Progress
 from treespec.prompts import PromptEncoder, load_tokenizer
 from treespec.selection import Selection
-from treespec.store import Name, is_bundle, open_bundle
+from treespec.store import Name, advise_new_export, is_bundle, open_bundle
 from treespec.vocabulary import require_same_kind, require_same_tokens
 
 logger = logging.getLogger(__name__)
+
+
+def choose_threads(asked: int | None) -> int:
+    return default_threads() if asked is None else int(check_number("threads", asked, int, 1, MAX_THREADS))
+
+
+def open_models(
+    model: Name, context: int | None, progress: Progress, for_gpu: bool, drafter: Name | None = None
+) -> list[Sized]:
+    """The model's bundle, and that of any small model that drafts for it. Checkpoints are exported first."""
+    if context is not None:
+        check_number("context", context, int, 2)  # before an export, which may take minutes
+    apart = _drafts_apart(model, drafter)
+    bundle = open_bundle(model, progress, for_gpu, drafter)
+    manifest = bundle.manifest
+    context = choose_context(context, manifest.default_context, manifest.max_context)
+    if for_gpu:
+        advise_new_export(bundle, model, drafter)
+    if drafter is not None and apart:
+        small = open_bundle(drafter, progress, for_gpu)
+        require_same_kind(manifest, small.manifest)
+        if for_gpu:
+            advise_new_export(small, drafter, None)
+    elif manifest.draft_model is not None:
+        small = bundle.open_draft_model()
+    else:
+        return [(bundle, context)]
+    return [(bundle, context), (small, min(context, small.manifest.max_context))]
+
+
+def _drafts_apart(model: Name, drafter: Name | None) -> bool:
+    """Whether the drafter has a bundle of its own, instead of being exported with the model."""
+    return drafter is not None and (is_bundle(model) or is_bundle(drafter))
 
 
 @dataclass
@@ -54,23 +88,14 @@ class Loaded:
         progress: Progress,
         drafter: Name | None = None,
     ) -> "Loaded":
-        threads = default_threads() if threads is None else check_number("threads", threads, int, 1, MAX_THREADS)
-        if context is not None:
-            check_number("context", context, int, 2)  # before an export, which may take minutes
+        threads = choose_threads(threads)
         selection = Selection(backend)
-        apart = drafter is not None and (is_bundle(model) or is_bundle(drafter))
-        bundle = open_bundle(model, progress, selection.wants_gpu, drafter)
+        models = open_models(model, context, progress, selection.wants_gpu, drafter)
         progress(LOADING, 0, 2)
-        manifest = bundle.manifest
-        context = choose_context(context, manifest.default_context, manifest.max_context)
-        tokenizer, models = load_tokenizer(bundle.folder / TOKENIZER), [(bundle, context)]
-        if drafter is not None and apart:
-            small = open_bundle(drafter, progress, selection.wants_gpu)
-            require_same_kind(manifest, small.manifest)
+        (bundle, context), small = models[0], models[-1][0]
+        manifest, tokenizer = bundle.manifest, load_tokenizer(bundle.folder / TOKENIZER)
+        if _drafts_apart(model, drafter):
             require_same_tokens(tokenizer, load_tokenizer(small.folder / TOKENIZER), small.manifest.source)
-            models.append((small, min(context, small.manifest.max_context)))
-        elif manifest.draft_model is not None:
-            models.append((small := bundle.open_draft_model(), min(context, small.manifest.max_context)))
         # Block drafters are trained on replies without thinking.
         think = False if manifest.block_drafter and len(models) == 1 else None
         encoder = PromptEncoder(tokenizer, manifest.text, context, think)

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from treespec.backends import Backend, Rows
 from treespec.latency import TELLING_CONTEXT, Profile, Setup
@@ -39,6 +40,12 @@ def measure_quick_profile(backend: Backend, setup: Setup, model: str, progress: 
     contexts = sorted({0, min(TELLING_CONTEXT, backend.capacity - rows[-1])})
     table = _sweep(backend, setup, rows, contexts, deadline, progress)
     return Profile(setup, "measured", "quick", model, rows, contexts, table, padded=bool(backend.buckets))
+
+
+def measure_on_request(backend: Backend, setup: Setup, model: str, quick: bool, progress: Progress) -> Profile:
+    """A profile for `treespec profile`, marked as one by which `auto` may compare backends."""
+    measure = measure_quick_profile if quick else measure_profile
+    return replace(measure(backend, setup, model, progress), requested=True)
 
 
 def _rows_up_to(limit: float, counts: Sequence[int]) -> list[int]:

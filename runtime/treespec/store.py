@@ -63,6 +63,28 @@ def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter:
         return bundle
 
 
+def advise_new_export(bundle: Bundle, model: Name, drafter: Name | None) -> None:
+    """Say what a quantised bundle of the first release would gain on a GPU, and give the command that replaces it.
+
+    `model` and `drafter` are as for `open_bundle`.
+    """
+    manifest = bundle.manifest
+    if manifest.layers is not None or manifest.precision not in ("int4", "int8"):
+        return
+    exported_with = manifest.block_drafter.source if manifest.block_drafter else manifest.draft_model
+    if is_bundle(model):
+        model, drafter = manifest.source, exported_with
+    words: list[object] = ["treespec-export", model, "-o", bundle.folder, "--backend", "cuda-native"]
+    words += ["--precision", manifest.precision, "--context", manifest.default_context]
+    words += ["--drafter", drafter] if exported_with else []
+    logger.warning(
+        "The bundle of %s is from treespec's first release. A new export would also run on the cuda-native backend, "
+        "which builds no engine. To replace it, run: %s",
+        manifest.source,
+        " ".join(word if re.fullmatch(r"[\w./:~-]+", word) else f'"{word}"' for word in map(str, words)),
+    )
+
+
 def is_bundle(model: Name) -> bool:
     """As opposed to a checkpoint's folder or id."""
     folder = local_folder(model)

@@ -8,7 +8,6 @@ import click
 from treespec.cli.options import complete_model
 from treespec.cli.terminal import progress_bars, write
 from treespec.errors import TreespecError
-from treespec.options import choose_context
 
 if TYPE_CHECKING:
     from treespec.diagnosis import Finding
@@ -26,7 +25,7 @@ def doctor(model: str | None, context: int | None, self_test: bool) -> int:
     """Report the GPU, driver, libraries, usable backends and profiles. With MODEL, say how it would run."""
     from treespec import diagnosis
     from treespec.gpu.survey import survey_machine
-    from treespec.store import open_bundle
+    from treespec.loading import open_models
 
     survey, progress = survey_machine(), progress_bars()
     _show(diagnosis.describe_machine(survey))
@@ -36,9 +35,9 @@ def doctor(model: str | None, context: int | None, self_test: bool) -> int:
         raise TreespecError(f"The self-test needs a GPU. {survey.machine_problem}")
     failed = self_test and _show(diagnosis.check_kernels(progress))
     if model is not None or (self_test and survey.usable):
-        bundle = open_bundle(_TEST_MODEL if model is None else model, progress, for_gpu=bool(survey.usable))
-        capacity = choose_context(context, bundle.manifest.default_context, bundle.manifest.max_context)
-        _show(diagnosis.describe_model(survey, bundle, capacity))
+        models = open_models(_TEST_MODEL if model is None else model, context, progress, for_gpu=bool(survey.usable))
+        _show(diagnosis.describe_model(survey, models))
+        bundle, capacity = models[0]
         if self_test and (card := survey.card):
             failed |= _show(diagnosis.check_backend(each, bundle, capacity, card, progress) for each in survey.usable)
     return int(failed)

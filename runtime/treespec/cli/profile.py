@@ -1,6 +1,5 @@
 """`treespec profile`."""
 
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,9 +17,14 @@ if TYPE_CHECKING:
 @click.command()
 @loading_options
 @click.option("--quick", is_flag=True, help="Measure a few cells, in a few seconds.")
-@click.option("--json", "as_json", is_flag=True, help="Print the profile as JSON instead of plotting it.")
 @click.option(
-    "-o", "--output", type=click.Path(path_type=Path), help="Also write it to this file, or into this folder, to share."
+    "--json", "as_json", is_flag=True, help="Print the fastest backend's profile as JSON instead of plotting it."
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help="Also write the fastest backend's profile to this file, or every profile into this folder, to share.",
 )
 def profile(
     model: str,
@@ -32,19 +36,30 @@ def profile(
     as_json: bool,
     output: Path | None,
 ) -> None:
-    """Measure, save and plot what a pass costs on this device, by rows and context. Tree sizes follow from it."""
-    from treespec.home import home
-    from treespec.loading import Loaded
-    from treespec.measure import measure_profile, measure_quick_profile
+    """Measure, save and plot what a pass costs on this device, by rows and context. Tree sizes follow from it.
 
-    loaded = Loaded.open(model, backend, context, threads, progress_bars(), drafter)
-    with closing(loaded):
-        measure = measure_quick_profile if quick else measure_profile
-        measured = measure(loaded.backend, loaded.setup, loaded.bundle.manifest.source, loaded.progress)
-    write(measured.to_json() if as_json else f"{_table(measured)}\n\n{_plot(measured)}\n")
-    say(f"Saved to {measured.save(home() / 'profiles')}")
-    if output:
-        write_atomically(output / measured.setup.file_name() if output.is_dir() else output, measured.to_json())
+    With --backend auto it times each GPU backend that can run MODEL, and from then on auto takes the fastest.
+    """
+    from treespec.home import home
+    from treespec.profiling import measure_backends
+    from treespec.ranking import Ranking
+
+    profiles: dict[str, Profile] = {}
+    for measured in measure_backends(model, backend, context, threads, progress_bars(), drafter, quick):
+        if not as_json:
+            write("\n" * bool(profiles) + f"{_table(measured)}\n\n{_plot(measured)}\n")
+        say(f"Saved to {measured.save(home() / 'profiles')}")
+        profiles[measured.setup.backend] = measured
+        if output and output.is_dir():
+            write_atomically(output / measured.setup.file_name(), measured.to_json())
+    ranking = Ranking.of(profiles.values())
+    if len(profiles) > 1:
+        verdict = f"{ranking.fastest} is the fastest, and --backend auto will take it: {ranking}."
+        say(verdict) if as_json else write(f"\n{verdict}\n")
+    if as_json:
+        write(profiles[ranking.fastest].to_json())
+    if output and not output.is_dir():
+        write_atomically(output, profiles[ranking.fastest].to_json())
 
 
 def _table(profile: "Profile") -> str:

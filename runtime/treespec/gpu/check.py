@@ -4,12 +4,15 @@ The check runs in a child process, which a faulty engine may crash. Its verdict 
 """
 
 import json
+import logging
 import math
 import os
 import re
+from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from treespec import __version__
 from treespec.backends.buffers import slots_for
@@ -19,9 +22,10 @@ from treespec.children import run_child
 from treespec.errors import TreespecError
 from treespec.files import read_json_object, write_atomically
 from treespec.gpu.card import Card
+from treespec.gpu.engines import can_take_valid_length
 from treespec.gpu.reference import CAPACITY, Reference, lattice_error
 from treespec.gpu.survey import version_of
-from treespec.gpu.target import Target, obstacle_to
+from treespec.gpu.target import Target
 from treespec.home import digest, home
 from treespec.progress import Progress
 from treespec.records import parse_record
@@ -30,8 +34,12 @@ from treespec_trt.compiler import source_digest
 TOLERANCE_VARIABLE = "TREESPEC_GPU_TOLERANCE"
 
 _FORMAT = {"format": "treespec-check", "format_version": 1}
-_PASSING_CAUSES = re.compile(r"memory|\bRAM\b|Cannot (use|write)", re.IGNORECASE)  # of failures worth another try
+_PASSING_CAUSES = re.compile(
+    r"memory|bad_alloc|\bRAM\b|Cannot (use|write)", re.IGNORECASE
+)  # of failures worth another try
 _STAGE = "Checking the GPU's logits"
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,46 +65,98 @@ def chosen_tolerance() -> float | None:
     raise TreespecError(f"{TOLERANCE_VARIABLE} must be a number of logits, such as 0.5, or inf. It is {text!r}.")
 
 
-def tolerance_for(backend: str, bundle: Bundle) -> float:
+def tolerance_for(backend: str, bundle: Bundle, card: Card | None = None) -> float:
     chosen = chosen_tolerance()
-    return SPECS[backend].tolerance(bundle.manifest) if chosen is None else chosen
+    return SPECS[backend].tolerance(bundle.manifest, card.capability if card else None) if chosen is None else chosen
 
 
-def _require_checked(target: Target, card: Card, progress: Progress) -> None:
-    tolerance = tolerance_for(target.backend, target.bundle)
-    programs = map(sampled_hash, target.programs.values())
-    record = _record(_circumstances(target.backend, target.bundle, target.capacity, card), *programs)
-    with suppress(TreespecError, ValueError):
-        if parse_record(Errors, read_json_object(record, "")).are_within(tolerance):
-            return
-    errors = check(target, progress)
-    if not errors.are_within(tolerance):
-        raise TreespecError(
-            f"Its logits differ from the bundle's reference by {errors}, and the tolerance is {tolerance:.2g}. "
-            f"Please report this with `treespec doctor --self-test`. To run it anyway, raise {TOLERANCE_VARIABLE}."
-        )
-    with suppress(TreespecError):  # then the next start checks again
-        write_atomically(record, json.dumps(_FORMAT | asdict(errors)))
-
-
-def checked_target(backend: str, bundle: Bundle, capacity: int, card: Card, retry: bool, progress: Progress) -> Target:
-    """Build and check it, if that is not done. Unless `retry`, what has failed before fails again at once."""
-    if obstacle := obstacle_to(backend, bundle, capacity, card):
-        raise TreespecError(obstacle)
-    record = _record(_circumstances(backend, bundle, capacity, card), tolerance_for(backend, bundle))
-    if not retry and record.is_file():
-        raise TreespecError(f"{read_json_object(record, 'Delete it.').get('failure')} --backend {backend} tries again.")
+def checked_target(backend: str, bundle: Bundle, capacity: int, card: Card, progress: Progress) -> Target:
+    """Build and check it, if that is not done. A failure is remembered, unless its cause may pass."""
+    record, tolerance = _failure_record(backend, bundle, capacity, card), tolerance_for(backend, bundle, card)
     try:
-        target = Target.prepare(backend, bundle, capacity, card, progress)
-        _require_checked(target, card, progress)
+        target, errors = prepare_and_check(
+            backend, bundle, capacity, card, progress, lambda target: _check_once(target, card, progress)
+        )
+        if not errors.are_within(tolerance):
+            raise TreespecError(
+                f"Its logits differ from the bundle's reference by {errors}, and the tolerance is {tolerance:.2g}. "
+                f"Please report this with `treespec doctor --self-test`. To run it anyway, raise {TOLERANCE_VARIABLE}."
+            )
     except TreespecError as error:
         if not _PASSING_CAUSES.search(str(error)):
-            with suppress(TreespecError):
-                write_atomically(record, json.dumps(_FORMAT | {"failure": str(error)}))
+            _remember(record, failure=str(error))
         raise
     with suppress(OSError):
         record.unlink()
     return target
+
+
+def remembered_failure(backend: str, bundle: Bundle, capacity: int, card: Card) -> str | None:
+    """Why `checked_target` failed before, if nothing has changed since."""
+    with suppress(TreespecError):
+        failure = read_json_object(_failure_record(backend, bundle, capacity, card), "").get("failure")
+        return f"{failure} --backend {backend} tries again."
+    return None
+
+
+def prepare_and_check(
+    backend: str,
+    bundle: Bundle,
+    capacity: int,
+    card: Card,
+    progress: Progress,
+    find_errors: Callable[[Target], Errors],
+) -> tuple[Target, Errors]:
+    """Provide the engines and find their errors.
+
+    If attention with a valid length fails, the engines are built again without it. If that helps, it is remembered
+    for this model and machine, at any context.
+    """
+    tolerance = tolerance_for(backend, bundle, card)
+
+    def attempt(valid_length: bool) -> tuple[Target, Errors]:
+        target = Target.prepare(backend, bundle, capacity, card, progress, valid_length)
+        return target, find_errors(target)
+
+    record = _record(_circumstances(backend, bundle, 0, card), "valid length")
+    if record.is_file() or not any(can_take_valid_length(backend, bundle.manifest, at) for at in bundle.manifest.parts):
+        return attempt(valid_length=False)
+    try:
+        target, errors = attempt(valid_length=True)
+        if errors.are_within(tolerance):
+            return target, errors
+        failure = f"Its logits differ by {errors}."
+    except TreespecError as error:
+        if _PASSING_CAUSES.search(str(error)):
+            raise
+        failure = str(error)
+    logger.warning("%s failed with attention that skips unused slots, so it is built again to read them all.", backend)
+    target, errors = attempt(valid_length=False)
+    if errors.are_within(tolerance):
+        _remember(record, failure=failure)
+    return target, errors
+
+
+def _check_once(target: Target, card: Card, progress: Progress) -> Errors:
+    """The errors of an earlier check that passed, or else of a new one."""
+    tolerance = tolerance_for(target.backend, target.bundle, card)
+    programs = map(sampled_hash, target.programs.values())
+    record = _record(_circumstances(target.backend, target.bundle, target.capacity, card), *programs)
+    with suppress(TreespecError, ValueError):
+        if (errors := parse_record(Errors, read_json_object(record, ""))).are_within(tolerance):
+            return errors
+    if (errors := check(target, progress)).are_within(tolerance):
+        _remember(record, **asdict(errors))
+    return errors
+
+
+def _remember(record: Path, **fields: object) -> None:
+    with suppress(TreespecError):  # then the next start finds it out again
+        write_atomically(record, json.dumps(_FORMAT | fields))
+
+
+def _failure_record(backend: str, bundle: Bundle, capacity: int, card: Card) -> Path:
+    return _record(_circumstances(backend, bundle, capacity, card), tolerance_for(backend, bundle, card))
 
 
 def _circumstances(backend: str, bundle: Bundle, capacity: int, card: Card) -> list[object]:
@@ -111,26 +171,20 @@ def _record(*identity: object) -> Path:
 
 
 def check(target: Target, progress: Progress) -> Errors:
-    request = {"backend": target.backend, "capacity": max(target.capacity, CAPACITY)}
-    request |= {
-        "bundle": str(target.bundle.folder),
-        "programs": {part: str(at) for part, at in target.programs.items()},
-    }
+    request = {"target": replace(target, capacity=max(target.capacity, CAPACITY)).to_request()}
     remedy = "Please report this with `treespec doctor --self-test`."
     return Errors(**run_child("treespec.gpu.worker", ["check", json.dumps(request)], progress, "Its check", remedy))
 
 
-def measure_errors(
-    backend: str, bundle: str, capacity: int, programs: dict[str, str], progress: Progress
-) -> dict[str, float]:
+def measure_errors(target: dict[str, Any], progress: Progress) -> dict[str, float]:
     """The child's side."""
-    target = Target(backend, Bundle.open(Path(bundle)), capacity, {part: Path(at) for part, at in programs.items()})
-    reference = Reference.load(target.bundle.folder / REFERENCE)
+    prepared = Target.from_request(target)
+    reference = Reference.load(prepared.bundle.folder / REFERENCE)
     progress(_STAGE, 0, 3)
-    with closing(target.open()) as gpu:
+    with closing(prepared.open()) as gpu:
 
         def error() -> float:
-            return max(reference.error_of(gpu), lattice_error(gpu, target.bundle))
+            return max(reference.error_of(gpu), lattice_error(gpu, prepared.bundle))
 
         progress(_STAGE, 1, 3)
         replayed = error()  # first, or a graph that did nothing could find the right values in place

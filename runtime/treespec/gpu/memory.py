@@ -1,4 +1,7 @@
-"""Whether a model will fit, worked out before anything slow begins."""
+"""Whether a model will fit, worked out before anything slow begins, and whether it did."""
+
+import logging
+from contextlib import closing, suppress
 
 import psutil
 
@@ -8,9 +11,14 @@ from treespec.bundle import FloatType, Manifest
 from treespec.errors import TreespecError
 from treespec.gpu.card import Card
 from treespec.gpu.survey import suggest_backend
+from treespec_trt import CudaError
+from treespec_trt.driver import Device
 from treespec_trt.layout import REACH
 
 _OVERHEAD = 600e6  # an allowance for the CUDA context, the libraries' kernels and activations
+_LEAST_HEADROOM = 300e6  # after loading
+
+logger = logging.getLogger(__name__)
 
 
 def video_shortage(backend: str, manifest: Manifest, cache_type: FloatType, capacity: int, card: Card) -> str | None:
@@ -30,6 +38,19 @@ def video_shortage(backend: str, manifest: Manifest, cache_type: FloatType, capa
         f"With a context of {capacity}, the weights and cache need about {needed(capacity) / 1e9:.1f} GB of video "
         f"memory, and the {card.name} has {card.free_memory / 1e9:.1f} GB free. {remedy}."
     )
+
+
+def warn_if_nearly_full(card: Card) -> None:
+    """Ask the driver once a model is loaded. An estimate can be wrong, and on Windows a shortage makes nothing fail."""
+    with suppress(CudaError), closing(Device()) as device:
+        if (free := device.free_memory()) < _LEAST_HEADROOM:
+            logger.warning(
+                "The %s has only %.0f MB of video memory left. When it runs out, Windows moves parts of the model to "
+                "system memory, which is far slower. Close other programs that use the GPU, or choose a smaller "
+                "--context.",
+                card.name,
+                free / 1e6,
+            )
 
 
 def require_memory_to_build(backend: str, manifest: Manifest, part: str) -> None:

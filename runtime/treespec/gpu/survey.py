@@ -49,7 +49,8 @@ def survey_machine() -> Survey:
         return Survey(card, dict.fromkeys(GPU_BACKENDS, obstacle), True, obstacle)
     for backend, spec in SPECS.items():
         if not spec.supports_card(card.capability):
-            missing[backend] = f"{backend} does not serve the {card.name}. {suggest_backend(None, card.capability)}"
+            others = [name for name, other in SPECS.items() if not other.builds_engine]
+            missing[backend] = f"{backend} does not serve the {card.name}. Use the {' or '.join(others)} backend."
     return Survey(card, missing, True)
 
 
@@ -91,20 +92,25 @@ def model_refusal(backend: str, manifest: Manifest, capability: int | None = Non
     return cause and f"{cause} {suggest_backend(manifest, capability)}"
 
 
-def suggest_backend(manifest: Manifest | None, capability: int | None = None) -> str:
+def suggest_backend(manifest: Manifest, capability: int | None = None) -> str:
     """Sentences that name a backend for this model and card, and how to install it if it is missing.
 
-    It is one that builds no engine, since a build can fail for reasons of its own. None stands for what is unknown.
+    One that builds no engine comes first, since a build can fail for reasons of its own. Any other is named only if
+    it is installed and the card is known.
     """
-    specs = [spec for spec in SPECS.values() if not spec.builds_engine and spec.supports_card(capability or TURING)]
-    if manifest:
-        exported = manifest.gpu.caches if manifest.gpu else SPECS
-        specs = [spec for spec in specs if spec.name in exported and not spec.model_refusal(manifest, capability)]
-    if not specs:
-        return "Use --backend cpu."
-    if installed := [spec for spec in specs if not missing_package(spec.name)]:
-        return f"Use the {installed[0].name} backend."
-    return f"Use the {specs[0].name} backend. {_install(specs[0].extra)}"
+    exported = manifest.gpu.caches if manifest.gpu else SPECS
+    specs = [
+        spec
+        for spec in sorted(SPECS.values(), key=lambda spec: spec.builds_engine)
+        if spec.name in exported
+        and (spec.supports_card(capability) if capability else not spec.builds_engine)
+        and not spec.model_refusal(manifest, capability)
+    ]
+    if installed := next((spec for spec in specs if not missing_package(spec.name)), None):
+        return f"Use the {installed.name} backend."
+    if specs and not specs[0].builds_engine:
+        return f"Use the {specs[0].name} backend. {_install(specs[0].extra)}"
+    return "Use --backend cpu."
 
 
 def _install(extra: str) -> str:

@@ -21,6 +21,10 @@ def _run(job: str, request: dict[str, Any], progress: Progress) -> object:
         from treespec.gpu.check import measure_errors
 
         return measure_errors(**request, progress=progress)
+    if job == "profile":
+        from treespec.gpu.timing import time_in_child
+
+        return time_in_child(**request, progress=progress)
 
     from treespec_trt.driver import Device
     from treespec_trt.selfcheck import check_kernels

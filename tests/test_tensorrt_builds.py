@@ -1,0 +1,180 @@
+"""What the builder changes in a graph, by the real TensorRT-RTX, and how engines run, on the simulated device."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+trt = pytest.importorskip("tensorrt_rtx")
+
+import treespec
+from checkpoints import quick_export
+from gpu_models import wide_checkpoint
+from simulated.evaluation import evaluator_of
+from treespec import TreespecError
+from treespec.backends import Rows
+from treespec.backends.buffers import BUCKETS
+from treespec.bundle import Bundle
+from treespec.gpu import builder, engines
+from treespec.gpu.card import Card, find_card
+from treespec.gpu.check import Errors, checked_target, prepare_and_check, remembered_failure, tolerance_for
+from treespec.gpu.engines import EngineKey, problem_with, provide_engine, record_of
+from treespec.gpu.rewrites import rewrite_for_tensorrt
+from treespec.gpu.target import Target
+from treespec.progress import no_progress
+
+RTX_ONLY = {"tensorrt-rtx": "1.7.1"}
+
+
+def build_here(bundle, engine, capability, monkeypatch, inspect=lambda network: None):
+    """Build with the real compiler in this process, and return what `inspect` makes of the network that it is given."""
+    real_build, seen = trt.Builder.build_serialized_network, []
+
+    def build(self, network, config):
+        seen.append(inspect(network))
+        return real_build(self, network, config)
+
+    with monkeypatch.context() as patch:
+        patch.chdir(bundle.folder)  # so that the builder's change of folder is undone
+        patch.setattr(trt.Builder, "build_serialized_network", build)
+        graph = str(bundle.folder / "tensorrt-rtx.onnx")
+        builder.build("tensorrt-rtx", graph, str(engine), 384, [capability], True, True, no_progress)
+    return seen[0]
+
+
+@pytest.mark.parametrize(("capability", "operands"), [(86, "FLOAT"), (75, "HALF")])
+def test_the_real_compiler_gets_wide_sums_bare_keys_and_a_valid_length(
+    gpu_story_bundle, tmp_path, monkeypatch, capability, operands
+):
+    def inspect(network):
+        layers = [network.get_layer(index) for index in range(network.num_layers)]
+        products = [layer for layer in layers if layer.type == trt.LayerType.MATRIX_MULTIPLY]
+        attentions = list(builder.attentions_of(trt, network))
+        inputs = {each.name: each for each in map(network.get_input, range(network.num_inputs))}
+        return {
+            "operands": {product.get_input(side).dtype.name for product in products for side in (0, 1)},
+            "keys": [attention.get_input(1).name for attention in attentions],
+            "lengths": {attention.key_value_lengths.dtype.name for attention in attentions},
+            "on the host": inputs["used_slots"].is_shape_tensor,  # a CUDA graph would record such an input's value
+        }
+
+    assert build_here(gpu_story_bundle, tmp_path / "engine", capability, monkeypatch, inspect) == {
+        "operands": {operands},
+        "keys": [f"present_keys.{layer}" for layer in range(gpu_story_bundle.manifest.shape.layers)],
+        "lengths": {"INT32"},
+        "on the host": False,
+    }
+
+
+def test_the_real_compiler_builds_a_graph_of_the_first_release(data, tmp_path, monkeypatch):
+    build_here(Bundle.open(data / "format-1" / "gpu-bundle"), tmp_path / "engine", 86, monkeypatch)
+    assert (tmp_path / "engine").stat().st_size
+
+
+def test_the_casts_and_profiles_leave_one_narrow_copy_of_the_weights(tmp_path, monkeypatch):
+    sizes = []
+    for width in (192, 8384):  # an engine also holds some megabytes of code
+        folder = wide_checkpoint(tmp_path / str(width) / "model", intermediate_size=width, hidden_size=256)
+        bundle = quick_export(folder, "fp16", backends=["cuda"])
+        build_here(bundle, tmp_path / "engine", 86, monkeypatch)
+        sizes.append([(tmp_path / "engine").stat().st_size, bundle.manifest.files["weights.bin"].size])
+    engine_growth, weights_growth = np.diff(sizes, axis=0)[0]
+    assert engine_growth < 1.2 * weights_growth
+
+
+def test_sums_in_fp32_keep_a_wide_products_error_near_that_of_its_rounding():
+    generator = np.random.default_rng(0)
+    rows, weights = (generator.normal(size=shape).astype(np.float16) for shape in [(8, 4096), (4096, 16)])
+    ends = [[helper.make_tensor_value_info(name, TensorProto.FLOAT16, None)] for name in ("rows", "sums")]
+    product = helper.make_node("MatMul", ["rows", "weights"], ["sums"])
+    errors = []
+    for fp32_sums in (False, True):
+        model = helper.make_model(
+            helper.make_graph([product], "", *ends, [numpy_helper.from_array(weights, "weights")])
+        )
+        rewrite_for_tensorrt(model, fp32_sums)
+        sums = evaluator_of(model, None)({"rows": rows})["sums"]
+        errors.append(np.std(sums - rows.astype(float) @ weights.astype(float)))
+    assert errors[0] > 8 * errors[1]
+
+
+def test_the_tolerance_allows_for_sums_in_fp16_only_where_they_cannot_be_avoided(gpu_story_bundle):
+    usual = tolerance_for("tensorrt-rtx", gpu_story_bundle)
+    factors = [
+        tolerance_for(backend, gpu_story_bundle, Card("", capability, 0, 0, "", 13000)) / usual
+        for backend, capability in [("tensorrt-rtx", 75), ("tensorrt-rtx", 86), ("tensorrt", 75), ("cuda", 75)]
+    ]
+    assert factors == pytest.approx([4, 1, 1, 1])
+
+
+def test_an_engine_that_fails_with_the_valid_length_is_built_without_it_from_then_on(
+    simulate, gpu_story_bundle, empty_home, caplog
+):
+    def reads_used_slots(context):
+        def passed(target):
+            return Errors(0, 0)
+
+        target, _ = prepare_and_check("tensorrt-rtx", gpu_story_bundle, context, find_card(), no_progress, passed)
+        return b"used_slots" in target.programs[""].read_bytes()
+
+    simulate(faults={"tensorrt-rtx": "wrong length"}, packages=RTX_ONLY)
+    with treespec.load(gpu_story_bundle.folder, context=8) as model:
+        assert model.backend == "tensorrt-rtx"
+    assert not reads_used_slots(300)
+    assert caplog.text.count("built again to read them all") == 1
+    simulate(packages={"tensorrt-rtx": "1.8.0"})  # a new library gets another chance
+    assert reads_used_slots(8)
+
+
+def test_an_engine_record_of_the_first_release_is_read_and_its_engine_rebuilt(
+    simulate, gpu_story_bundle, empty_home, caplog
+):
+    simulate()
+    key = EngineKey.of("tensorrt-rtx", gpu_story_bundle, 8, find_card())
+    engine = provide_engine(key, gpu_story_bundle, no_progress)
+    record = json.loads(record_of(engine).read_text())
+    del record["key"]["valid_length"], record["key"]["builder"]
+    record["key"]["profiles"] = [[1, 32, 128], [129, 256, 256]]
+    record_of(engine).write_text(json.dumps(record))
+    assert provide_engine(key, gpu_story_bundle, no_progress) == engine
+    assert "was built for another release of treespec, so a new one is built" in caplog.text
+    assert problem_with(engine, key) is None
+
+
+def opened(bundle, capacity=4):
+    return closing(Target.prepare("tensorrt", bundle, capacity, find_card(), no_progress).open())
+
+
+def test_plain_steps_small_trees_large_trees_and_prefill_have_a_profile_each(simulate, gpu_story_bundle):
+    simulate()
+    with opened(gpu_story_bundle, 256) as gpu:
+        most_rows = [gpu._executors[""]._contexts[rows]._profile["embeddings"][1][1] for rows in BUCKETS]
+    assert most_rows == [2, 16, 16, 16, 128, 128, 128, 256]
+
+
+def test_a_copied_cache_is_one_clear_failure(simulate, gpu_story_bundle, empty_home):
+    simulate(faults={"tensorrt": "staged cache"})
+    with pytest.raises(TreespecError, match=r"tensorrt backend failed: .* a copy of the cache.*choose another backend"):
+        treespec.load(gpu_story_bundle.folder, backend="tensorrt", context=4)
+
+
+def test_a_context_may_make_plugins_of_its_own(simulate, gpu_story_bundle):
+    simulate(faults={"tensorrt": "late plugins"})
+    with opened(gpu_story_bundle) as gpu:
+        assert np.isfinite(gpu.run(Rows.run_of([1, 2], 0)).logits).all()
+
+
+@pytest.mark.parametrize(("ending", "is_remembered"), [("abort()", True), ("kill(os.getpid(), 9)", False)])
+def test_a_crashed_build_is_remembered_and_one_killed_for_memory_is_not(
+    simulate, gpu_story_bundle, empty_home, tmp_path, monkeypatch, ending, is_remembered
+):
+    (tmp_path / "dying.py").write_text(f"import os\nos.write(2, b'some warning')\nos.{ending}")
+    simulate()
+    real_run = engines.run_child
+    with monkeypatch.context() as patch, pytest.raises(TreespecError, match="ended with status"):
+        patch.setenv("PYTHONPATH", str(tmp_path))
+        patch.setattr(engines, "run_child", lambda module, *rest: real_run("dying", *rest))
+        checked_target("tensorrt", gpu_story_bundle, 4, find_card(), no_progress)
+    assert bool(remembered_failure("tensorrt", gpu_story_bundle, 4, find_card())) == is_remembered
