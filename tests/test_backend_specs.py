@@ -25,7 +25,7 @@ def imported_by(code):
 
 def test_the_commands_load_no_numpy_and_the_specs_no_executor():
     assert "numpy" not in imported_by("import treespec.cli")
-    executors = {f"treespec.backends.{name}" for name in ("gpu", "cuda", "tensorrt")} | {"treespec_trt.plugin"}
+    executors = {f"treespec.backends.{name}" for name in ("gpu", "cuda", "tensorrt")} | {"treespec_trt.attention"}
     assert not executors & imported_by("import treespec.loading")
 
 

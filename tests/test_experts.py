@@ -204,7 +204,7 @@ def test_tensorrt_refuses_experts_by_name(tmp_path, simulate, backend):
 
 def test_auto_steps_down_and_names_the_extra(tmp_path, simulate, caplog):
     simulate(packages={"tensorrt-rtx": "1.7.1"})
-    bundle = quick_export(moe_checkpoint(tmp_path / "model"), "int4", backends=["auto"])
+    bundle = quick_export(moe_checkpoint(tmp_path / "model"), "fp16", backends=["auto"])  # which cuda-native refuses
     caplog.clear()
     with treespec.load(bundle.folder) as model:
         assert model.backend == "cpu"

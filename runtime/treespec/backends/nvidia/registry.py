@@ -1,6 +1,6 @@
 """The spec of each GPU backend. To add a backend, add its class here and its name to `options.GPU_BACKENDS`.
 
-A run on the CPU imports this module too, so each opener imports its executor only when it is called.
+A run on the CPU imports this module too, so executors and kernel launchers are imported only when they are needed.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,6 @@ from typing import ClassVar
 
 from treespec.backends.buffers import buckets_for
 from treespec.backends.nvidia.footprint import cache_and_logits_size, graph_weights_size, standard_attention_size
-from treespec.backends.nvidia.kernel_support import kernel_refusal
 from treespec.backends.nvidia.spec import KERNEL_PACKAGES, TURING, BackendSpec, Engine, ExecutorOpener, Packages
 from treespec.bundle import Bundle, FloatType, Manifest
 from treespec.options import GPU_BACKENDS
@@ -29,6 +28,8 @@ class CudaNativeSpec(BackendSpec):
         return True
 
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
+        from treespec.backends.nvidia.kernel_support import kernel_refusal
+
         return kernel_refusal(manifest)
 
     def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
