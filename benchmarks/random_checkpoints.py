@@ -47,9 +47,13 @@ Shapes = dict[str, list[int]]
 
 
 def write_qwen3(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
-    table = {"model.embed_tokens.weight": [config["vocab_size"], config["hidden_size"]]}
-    _write(folder, config, [table, *_backbone(config, "model.")])
-    return _with_tokenizer(folder, tokens)
+    _write(folder, config, qwen3_shapes(config))
+    return with_tokenizer(folder, tokens)
+
+
+def qwen3_shapes(config: Mapping[str, Any]) -> list[Shapes]:
+    """List the tensors of each shard."""
+    return [{"model.embed_tokens.weight": [config["vocab_size"], config["hidden_size"]]}, *_backbone(config, "model.")]
 
 
 def write_llada2(folder: Path, config: Mapping[str, Any]) -> Path:
@@ -73,10 +77,10 @@ def write_llada2(folder: Path, config: Mapping[str, Any]) -> Path:
         own = sparse if layer >= config["first_k_dense_replace"] else mlp("mlp", config["intermediate_size"])
         shards.append({f"model.layers.{layer}.{name}": shape for name, shape in (common | own).items()})
     _write(folder, config, shards)
-    return _with_tokenizer(folder, config["vocab_size"])
+    return with_tokenizer(folder, config["vocab_size"])
 
 
-def _with_tokenizer(folder: Path, tokens: int) -> Path:
+def with_tokenizer(folder: Path, tokens: int) -> Path:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     pieces = alphabet + [f"t{index}" for index in range(len(alphabet), tokens)]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))

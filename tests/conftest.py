@@ -161,13 +161,14 @@ def gpu_kind(request):
 
 
 @pytest.fixture
-def device(gpu_kind, request):
+def device(gpu_kind, request, tmp_path_factory):
     """A GPU for the kernels alone. FORCE_TURING=1 gives it Turing's instructions."""
     from treespec_trt.driver import Device
 
     if gpu_kind == "simulated":
         request.getfixturevalue("simulate")(kernels_only=True)
-    with closing(Device(force_turing=bool(os.environ.get("FORCE_TURING")))) as device:
+    cubins = tmp_path_factory.getbasetemp() / "cubins" if gpu_kind == "hardware" else None
+    with closing(Device(cubins, force_turing=bool(os.environ.get("FORCE_TURING")))) as device:
         yield device
 
 

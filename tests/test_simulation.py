@@ -92,6 +92,7 @@ def test_the_real_bindings_accept_the_arguments_of_every_driver_call(simulate, g
     with closing(Target.prepare("tensorrt", gpu_story_bundle, 1, find_card(), no_progress).open()) as gpu:
         gpu.run(Rows.run_of([1], 0))
         gpu._device.free_memory()
+        gpu._device.copy(*[gpu._device.allocate(4)] * 2, 4)
     assert set(device.samples) == {name for name in vars(type(device)) if name.startswith("cu")}
     for name, arguments in device.samples.items():
         with pytest.raises(RuntimeError):

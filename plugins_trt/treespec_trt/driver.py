@@ -111,6 +111,9 @@ class Device(Driver):
     def zero(self, address: int, size: int) -> None:
         self.call("cuMemsetD8Async", address, 0, size, self.stream)
 
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self.call("cuMemcpyDtoDAsync", destination, source, size, self.stream)
+
     def upload(self, address: int, pinned: NDArray[Any]) -> None:
         self.call("cuMemcpyHtoDAsync", address, pinned.ctypes.data, pinned.nbytes, self.stream)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from treespec_trt.driver import Launch, blocks_for
+from treespec_trt.float_product import FloatProduct
 from treespec_trt.norm import Quantize
 from treespec_trt.operation import Call, Tensor
 from treespec_trt.packing import quantized_rows
@@ -57,8 +58,8 @@ class Experts:
             "input", "quantized", "router", "bias", "gate_up", "down", "shared", "mixed"
         )
 
-        grid = (blocks_for(rows, GROUP_ROWS), self.count, 1)
-        yield kernel("score_experts").launch(grid, [floats, router, logits], [rows, self.hidden])
+        scoring = Call(device, {"input": floats, "matrix": router, "results": logits}, rows)
+        yield from FloatProduct(self.hidden, self.count).launches(scoring)
         rules = [self.count, self.chosen, self.groups, self.kept_groups, int(self.sigmoid), int(self.normalizes)]
         yield kernel("route").launch((rows, 1, 1), [logits, bias, choices, weights], [*rules, float(self.scale)])
         sizes = [rows, self.chosen, self.count, most_groups]

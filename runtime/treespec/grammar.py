@@ -1,13 +1,15 @@
-"""Structured output. llguidance says which tokens may come next, and which must."""
+"""Structured output. llguidance says which tokens may come next, and which must.
+
+It is imported on first use, so that replies without a format work where it is not installed.
+"""
 
 import json
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from treespec.arrays import Bools
@@ -17,6 +19,9 @@ from treespec.options import Options
 from treespec.parts import THINKING_TAGS
 from treespec.tools import CALL_TAGS, CallFormat, callable_tools
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 # One spelling, so that the text between values is forced, and a model cannot lose itself in white space.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 
@@ -25,7 +30,7 @@ class Constraint:
     """Follows one reply. Its state depends on the chosen tokens alone, and so is the same under every tree."""
 
     def __init__(
-        self, matcher: LLMatcher, text: TextSettings, opening: Sequence[int], starts_after: int | None
+        self, matcher: "LLMatcher", text: TextSettings, opening: Sequence[int], starts_after: int | None
     ) -> None:
         """The reply begins with `opening`, and is then free until the token `starts_after`."""
         self._matcher, self._end_ids, self._width = matcher, text.end_ids, text.token_count
@@ -86,6 +91,8 @@ class Grammars:
 
     def constraint(self, options: Options, calls: CallFormat, is_thinking: bool) -> Constraint:
         """`is_thinking` if the prompt has opened a thinking block."""
+        from llguidance import LLMatcher, LLParserLimits
+
         if not self._text.end_ids:
             raise TreespecError("This model has no end token, so it cannot end a structured reply. Use another model.")
         grammar = self._lark(options, calls) if options.regex is None else LLMatcher.grammar_from_regex(options.regex)
@@ -99,7 +106,9 @@ class Grammars:
         return Constraint(matcher, self._text, opening, end if thinks else None)
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
+    def _vocabulary(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
         size = max(max(self._tokenizer.get_vocab().values()) + 1, self._text.token_count)
         try:
             return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=self._end_ids)
@@ -109,7 +118,9 @@ class Grammars:
             ) from None
 
     @cached_property
-    def _literal_vocabulary(self) -> LLTokenizer:
+    def _literal_vocabulary(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         return LLTokenizer(TokenizerWrapper(_Literal(self._vocabulary)), eos_token=self._end_ids)
 
     def _lark(self, options: Options, calls: CallFormat) -> str:
@@ -137,7 +148,7 @@ class _Literal:
 
     bos_token_id = None
 
-    def __init__(self, vocabulary: LLTokenizer) -> None:
+    def __init__(self, vocabulary: "LLTokenizer") -> None:
         self._vocabulary, self.eos_token_id = vocabulary, vocabulary.eos_token
         self.tokens = [vocabulary.decode_bytes([token]) for token in range(vocabulary.vocab_size)]
         self.special_token_ids = list(filter(vocabulary.is_special_token, range(vocabulary.vocab_size)))
@@ -161,7 +172,7 @@ def _json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, **_LAYOUT})}"
 
 
-def _error_of(matcher: LLMatcher) -> str:
+def _error_of(matcher: "LLMatcher") -> str:
     """Without the listing of the grammar, which the user never wrote."""
     lines = [line.strip() for line in matcher.get_error().splitlines() if "|" not in line[:8]]
     return " ".join(lines).split("): ", 1)[-1].partition(" Enable 'coerce")[0][:300].rstrip(". ^") or "no token fits"

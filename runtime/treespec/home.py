@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from platformdirs import user_cache_path
 
 from treespec.errors import TreespecError
 
@@ -17,8 +16,11 @@ logger = logging.getLogger(__name__)
 
 
 def home() -> Path:
-    chosen = os.environ.get("TREESPEC_HOME")
-    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("treespec", appauthor=False)
+    if chosen := os.environ.get("TREESPEC_HOME"):
+        return Path(chosen).expanduser().absolute()
+    from platformdirs import user_cache_path  # only here, so that a clone runs without it where the folder is chosen
+
+    return user_cache_path("treespec", appauthor=False)
 
 
 def digest(value: object) -> str:

@@ -12,6 +12,7 @@ from treespec_trt.arrays import run_operation, to_device
 from treespec_trt.attention import EXACT_DEPTH, Attention
 from treespec_trt.driver import Device
 from treespec_trt.experts import Experts
+from treespec_trt.float_product import FloatProduct
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, write_layout, write_visible
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.packing import Embed
@@ -114,6 +115,21 @@ def test_logits_that_are_not_finite_spoil_their_own_total_and_leave_valid_ids(de
     assert np.isfinite(found["log_totals"]).ravel().tolist() == [False] * 4 + [True]
     assert (found["top_ids"][0, 0] == -1).all()  # skipped
     assert all(len({*ids} & {*range(5000)}) == 64 for ids in found["top_ids"][0, 1:].tolist())
+
+
+@pytest.mark.parametrize("inputs", [1, 16, 301, 520])
+def test_the_float_product_matches_numpy_and_a_row_gets_the_same_bits_alone(device, inputs):
+    generator = np.random.default_rng(0)
+    rows, weights = (
+        floats(generator, 11, inputs),
+        {"matrix": floats(generator, 7, inputs), "bias": floats(generator, 7)},
+    )
+    found, alone = (
+        run_operation(device, FloatProduct(inputs, 7), len(each), weights | {"input": each})["results"][0]
+        for each in (rows, rows[5:6])
+    )
+    np.testing.assert_allclose(found, rows @ weights["matrix"].T + weights["bias"], atol=1e-4)
+    np.testing.assert_array_equal(alone, found[5:6])
 
 
 def expected_mixture(experts, inputs, router, bias, gate_up, down):

@@ -31,6 +31,7 @@ class Machine:
     packages: dict = field(default_factory=lambda: ALL_PACKAGES)  # those of ALL_PACKAGES that are installed
     # Backend -> "wrong mask", "wrong position", "wrong block", "wrong search", "empty graph", "crash", "no build",
     # "no libraries", "no capture", "wrong length", "staged cache" or "late plugins".
+    # "kernels" -> "wrong mask" or "wrong position", on any backend that launches them.
     faults: dict = field(default_factory=dict)
 
 

@@ -65,9 +65,11 @@ def _call(needs_context=True, capturable=False):
 
 
 class SimulatedDriver:
-    CUdevice_attribute = real.CUdevice_attribute
-    CUstream_flags = real.CUstream_flags
-    CUstreamCaptureMode = real.CUstreamCaptureMode
+    def __getattr__(self, name):
+        """The types and enums are the real module's. Other modules of cuda-bindings, which torch imports, need them."""
+        if not (isinstance(found := getattr(real, name), type) or name.startswith("__")):
+            raise AttributeError(f"the simulated driver has no {name}")
+        return found
 
     def __init__(self, machine):
         self.machine = machine
@@ -237,6 +239,12 @@ class SimulatedDriver:
         self.submit(hStream, lambda: lambda: self.view(dstDevice, N).fill(uc))
 
     @_call(capturable=True)
+    def cuMemcpyDtoDAsync(self, dstDevice, srcDevice, ByteCount, hStream):
+        self.submit(
+            hStream, lambda: lambda: np.copyto(self.view(dstDevice, ByteCount), self.view(srcDevice, ByteCount))
+        )
+
+    @_call(capturable=True)
     def cuMemcpyHtoDAsync(self, dstDevice, srcHost, ByteCount, hStream):
         def issue():
             source = self.view(srcHost, ByteCount, self.host_memory)
@@ -309,6 +317,7 @@ class SimulatedDriver:
             self._get(real.CUfunction, f)
             addresses = [value.value for value in values if isinstance(value, ctypes.c_void_p) and value.value]
             touched = [self._holder(address, 1, self.device_memory)[0] for address in addresses]
+            self._spoil(name, kernelParams[0])
             grid = (ctypes.c_uint * 3)(gridDimX, gridDimY, gridDimZ)
             pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             fault = library.shim_launch(getattr(library, f"call_{name}"), grid, blockDimX, pointers)
@@ -317,6 +326,16 @@ class SimulatedDriver:
                 allocation.check_margins()
 
         self.submit(hStream, lambda: run)
+
+    def _spoil(self, kernel, arguments):
+        """Plant a fault in treespec's own kernels: treat a tree as a chain, in its positions or in its mask."""
+        fault = self.machine.faults.get("kernels")
+        if (fault, kernel) == ("wrong position", "rotate_and_store"):
+            layout = self.array(arguments[3], np.int32, [2 + (rows := arguments[7])])
+            layout[2:] = layout[0] + np.arange(rows)
+        elif (fault, kernel) == ("wrong mask", "attend"):
+            visible = self.array(arguments[4], np.uint8, [rows := arguments[7], 32])
+            visible[:] = np.packbits(np.tri(rows, 256, dtype=bool), axis=1, bitorder="little")
 
     @_call()
     def cuStreamBeginCapture(self, hStream, mode):

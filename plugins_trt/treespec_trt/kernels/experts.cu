@@ -5,28 +5,6 @@
 #include "ranking.cuh"
 #include "expert_group.cuh"
 
-// The router's logits, [rows, experts], in fp32. The grid is (groups of rows, experts).
-extern "C" __global__ void __launch_bounds__(THREADS) score_experts(
-    const float4* __restrict__ inputs, const float4* __restrict__ router, float* __restrict__ logits, int rows, int width
-) {
-    const int first_row = blockIdx.x * GROUP_ROWS, count = min(GROUP_ROWS, rows - first_row), quads = width / 4;
-    float sums[GROUP_ROWS] = {};
-    for (int quad = threadIdx.x; quad < quads; quad += THREADS) {
-        const float4 weights = router[blockIdx.y * quads + quad];
-#pragma unroll
-        for (int row = 0; row < GROUP_ROWS; ++row) {
-            const float4 values = inputs[(first_row + min(row, count - 1)) * quads + quad];
-            sums[row] += values.x * weights.x + values.y * weights.y + values.z * weights.z + values.w * weights.w;
-        }
-    }
-#pragma unroll
-    for (int row = 0; row < GROUP_ROWS; ++row) {
-        if (row >= count) break;
-        const float sum = block_sum<THREADS>(sums[row]);
-        if (threadIdx.x == 0) logits[(first_row + row) * gridDim.y + blockIdx.y] = sum;
-    }
-}
-
 // Bar the experts outside the `kept` best groups, by setting their keys to 0. A group's merit is the sum of its best two.
 __device__ inline void keep_best_groups(Key* merits, int experts, int groups, int kept) {
     __shared__ Key group_merits[MOST_EXPERTS / 2];

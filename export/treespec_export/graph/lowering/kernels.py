@@ -15,6 +15,7 @@ from treespec.layers import Activation
 from treespec_export.parts import build_part
 from treespec_trt.attention import Attention
 from treespec_trt.experts import Experts
+from treespec_trt.float_product import FloatProduct
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.operation import ROWS, Operation, Tensor
 from treespec_trt.packing import Embed
@@ -78,6 +79,10 @@ class KernelLowering:
         return Activations(width, results["sum"]), Activations(width, results["normed"], results["quantized"])
 
     def linear(self, inputs: Activations, *names: str) -> Activations:
+        if not self._tensors[names[0]].block:  # the down projection of an MLP whose width is no multiple of 64
+            (name,), width = names, self._tensors[names[0]].shape[0]
+            tensors = {"input": inputs.floats, "matrix": self._weight(name), "bias": self._bias(name)}
+            return Activations(width, self._add(FloatProduct(inputs.width, width), **tensors)["results"])
         matrices = dict(zip(("first", "second"), map(self._weight, names), strict=False))
         return self._multiply(self._product_with(*names), inputs, bias=self._bias(*names), **matrices)
 

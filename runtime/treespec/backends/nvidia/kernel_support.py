@@ -12,14 +12,12 @@ def kernel_refusal(manifest: Manifest) -> str | None:
         return f"treespec's GPU kernels run int4 and int8, and this model is in {manifest.precision}."
     for part, shape in manifest.parts.items():
         refused = f"treespec's GPU kernels cannot run this {'drafter' if part == DRAFTER else 'model'}"
-        experts = shape.experts
         if shape.head_dim not in HEAD_DIMS:
             return f"{refused}: the head size is {shape.head_dim}, not one of {', '.join(map(str, HEAD_DIMS))}."
         if shape.vocab > MOST_TOKENS:
             return f"{refused}: it has {shape.vocab:,} tokens, and the limit is {MOST_TOKENS:,}."
-        # The inputs of each kind of matrix. Export leaves one in fp32 if they do not fill whole blocks.
-        widths = [shape.hidden, shape.heads * shape.head_dim, experts.shared if experts else 0]
-        widths += [shape.intermediate] * (not experts or experts.layers < shape.layers)
-        if odd := [width for width in widths if width % BLOCK]:
-            return f"{refused}: a matrix has {odd[0]} inputs, which is no multiple of {BLOCK}."
+        # Export leaves a matrix in fp32 if its inputs do not fill whole blocks.
+        for name, width in {"hidden size": shape.hidden, "width of all heads": shape.heads * shape.head_dim}.items():
+            if width % BLOCK:
+                return f"{refused}: the {name} is {width}, which is no multiple of {BLOCK}."
     return None

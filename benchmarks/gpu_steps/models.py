@@ -1,0 +1,72 @@
+"""A tiny dense model and a tiny mixture through the backend, and again under compute-sanitizer if that works."""
+
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from gpu_steps import ROOT, Result
+from treespec.bundle import Bundle
+from treespec.gpu.card import find_card
+from treespec.gpu.check import tolerance_for
+from treespec.gpu.reference import CAPACITY, Reference, lattice_error
+from treespec.gpu.target import Target
+from treespec.progress import no_progress
+from treespec_export.pipeline import export
+
+BACKEND = "cuda-native"
+
+_DATA = ROOT / "tests" / "data"
+_MODELS = {"dense": (_DATA / "storyteller", _DATA / "drafters/domino"), "mixture": (_DATA / "sorters/large", None)}
+_SANITIZER_FOUND_ERRORS = 86
+_USE_THE_CARD = "from treespec_trt.driver import Device; device = Device(); device.allocate(4); device.close()"
+
+
+def run(work: Path, output: Path) -> Iterator[Result]:
+    bundles = {name: export_tiny(name, work) for name in _MODELS}
+    for name, bundle in bundles.items():
+        yield {"model": name, **check_bundle(bundle)}
+    sanitizer = shutil.which("compute-sanitizer")
+    if not sanitizer or _sanitized(sanitizer, "memcheck", "-c", _USE_THE_CARD).wait():
+        yield {"sanitizer": "it does not work here" if sanitizer else "it is not installed"}
+        return
+    runs = {
+        (tool, name): _sanitized(sanitizer, tool, "-m", __name__, str(bundle.folder), str(work / f"{tool}-{name}.json"))
+        for tool in ("memcheck", "racecheck")
+        for name, bundle in bundles.items()
+    }
+    for (tool, name), process in runs.items():
+        status, result = process.wait(), work / f"{tool}-{name}.json"
+        passed = status == 0 and json.loads(result.read_bytes())["passed"]
+        yield {"model": name, "sanitizer": tool, "status": status, "passed": passed}
+
+
+def export_tiny(name: str, work: Path) -> Bundle:
+    """Without a warm table, which would need the CPU backend."""
+    model, drafter = _MODELS[name]
+    return export(model, work / name, drafter=drafter, backends=[BACKEND], warm_prompts=0)[0]
+
+
+def check_bundle(bundle: Bundle) -> Result:
+    """Make the check on first use, in this process."""
+    reference, errors = Reference.load(bundle.folder / "reference.npz"), {}
+    with closing(Target.prepare(BACKEND, bundle, CAPACITY, find_card(), no_progress).open()) as gpu:
+        for way in ("replayed", "launched"):
+            gpu.replays = way == "replayed"
+            errors[way] = round(max(reference.error_of(gpu), lattice_error(gpu, bundle)), 4)
+    tolerance = tolerance_for(BACKEND, bundle)
+    return {**errors, "tolerance": round(tolerance, 4), "passed": max(errors.values()) <= tolerance}
+
+
+def _sanitized(sanitizer: str, tool: str, *arguments: str) -> "subprocess.Popen[bytes]":
+    options = ["--tool", tool, "--error-exitcode", str(_SANITIZER_FOUND_ERRORS)]
+    return subprocess.Popen(
+        [sanitizer, *options, sys.executable, *arguments], cwd=ROOT / "benchmarks", stdout=sys.stderr
+    )
+
+
+if __name__ == "__main__":  # under the sanitizer
+    Path(sys.argv[2]).write_text(json.dumps(check_bundle(Bundle.open(Path(sys.argv[1])))))

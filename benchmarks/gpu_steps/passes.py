@@ -1,0 +1,81 @@
+"""Whole passes of random weights in Qwen3-4B's shape, through the backend with its staging, and a profile."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from random_bundles import write_random_bundle
+from random_checkpoints import QWEN3_4B, QWEN3_TOKENS
+
+from gpu_steps import IS_SIMULATED, Result, at_least, at_most, time_in_turns
+from gpu_steps.models import BACKEND
+from treespec.backends import Backend, Rows
+from treespec.backends.buffers import BUCKETS
+from treespec.backends.nvidia.kernel_model import read_program
+from treespec.bundle import TARGET
+from treespec.gpu.card import find_card
+from treespec.gpu.target import Target
+from treespec.home import home
+from treespec.measure import measure_profile
+from treespec.progress import no_progress
+from treespec.selection import gpu_setup
+from treespec_trt.driver import Device
+from treespec_trt.operation import Call
+
+_TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 512}
+_TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+_CONTEXTS, _CAPACITY = ((0, 64), 320) if IS_SIMULATED else ((0, 4096), 8192 + 128)
+_COPIED_BYTES = 1 << (12 if IS_SIMULATED else 29)
+_COPIES = 8
+_LAUNCH_S = 2.5e-6
+_MOST_AGAINST_ONE_ROW = {32: 1.3, 64: 2.0}
+
+
+def run(work: Path, output: Path) -> Iterator[Result]:
+    config, tokens = (QWEN3_4B | _TINY, 500) if IS_SIMULATED else (QWEN3_4B, QWEN3_TOKENS)
+    bundle, card = write_random_bundle(work / "random", config, tokens), find_card()
+    program, shape = read_program(bundle, TARGET), bundle.manifest.shape
+    with closing(Device(home() / "kernels")) as device:
+        bandwidth = _copy_bandwidth(device)
+        launches = 1 + sum(
+            len([*node.operation.launches(Call(device, {}, 1))]) for node in program.nodes
+        )  # and compact
+    weights_size = sum(program.tensors[name].size(0) for name in program.weights)
+    yield {"copy_gb_per_s": round(bandwidth / 1e9), "weights_mb": round(weights_size / 1e6), "launches": launches}
+
+    started = time.perf_counter()
+    with closing(Target.prepare(BACKEND, bundle, _CAPACITY, card, no_progress).open()) as gpu:
+        yield {"first_load_s": round(time.perf_counter() - started, 1)}
+        for context in _CONTEXTS:
+            gpu.fill(context)
+            passes = {str(size): Rows.run_of([97 * row % tokens for row in range(size)], context) for size in BUCKETS}
+            seconds = time_in_turns({size: partial(_run_and_drop, gpu, rows) for size, rows in passes.items()}, 31)
+            yield {"context": context, "ms_by_rows": {size: round(1000 * each, 3) for size, each in seconds.items()}}
+            cache_size = 4 * shape.layers * shape.kv_heads * shape.head_dim * (context + 1)
+            share = ((weights_size + cache_size) / bandwidth + launches * _LAUNCH_S) / seconds["1"]
+            yield {"context": context, "one_row_share_of_limit": round(share, 3), **at_least(share, 0.8)}
+            for size, most in _MOST_AGAINST_ONE_ROW.items():
+                ratio = seconds[str(size)] / seconds["1"]
+                yield {"context": context, "rows": size, "against_one_row": round(ratio, 2), **at_most(ratio, most)}
+        setup = gpu_setup(BACKEND, bundle.manifest, _CAPACITY, card)
+        profile = measure_profile(gpu, setup, "random weights in the shape of Qwen/Qwen3-4B", no_progress)
+    yield {"profile": profile.save(output).name}
+
+
+def _copy_bandwidth(device: Device) -> float:
+    """Return the bytes a second that a copy within video memory reads and writes."""
+    source, destination = device.allocate(_COPIED_BYTES), device.allocate(_COPIED_BYTES)
+
+    def copy() -> None:
+        for _ in range(_COPIES):
+            device.copy(destination, source, _COPIED_BYTES)
+        device.synchronize()
+
+    return 2 * _COPIES * _COPIED_BYTES / time_in_turns({"copy": copy})["copy"]
+
+
+def _run_and_drop(backend: Backend, rows: Rows) -> None:
+    backend.run(rows)
+    backend.keep([])

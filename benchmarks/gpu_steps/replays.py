@@ -1,0 +1,39 @@
+"""Our launches and PyTorch's operations as contenders: each a CUDA graph, replayed a few times and waited for."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from gpu_steps import IS_SIMULATED
+from treespec_trt.driver import Device, Launch, blocks_for, enqueue_all
+
+TORCH_DEVICE = "cpu" if IS_SIMULATED else "cuda"
+REPLAYS = 1 if IS_SIMULATED else 8  # for each wait, so that the wait's own cost hardly counts
+
+_L2_FILLS = 4
+_MOST_COPIES = 200
+
+
+def copies_beyond_l2(device: Device, size: int) -> int:
+    """Return how many copies of an operand it takes so that none is still in the L2 cache when it is read again."""
+    return min(blocks_for(_L2_FILLS * device.attribute("L2_CACHE_SIZE"), size), _MOST_COPIES)
+
+
+def replay_ours(device: Device, launches: Sequence[Launch]) -> Callable[[], None]:
+    return partial(_replay, device.capture(partial(enqueue_all, launches, device.stream)), device.synchronize)
+
+
+def replay_torch(operations: Callable[[], object]) -> Callable[[], object]:
+    operations()  # a first call may allocate and choose kernels, which a capture forbids
+    if IS_SIMULATED:
+        return operations
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        operations()
+    return partial(_replay, graph.replay, torch.cuda.synchronize)
+
+
+def _replay(replay: Callable[[], None], wait: Callable[[], None]) -> None:
+    for _ in range(REPLAYS):
+        replay()
+    wait()

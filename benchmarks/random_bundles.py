@@ -1,0 +1,60 @@
+"""An int4 bundle of random weights in a real model's shape, for cuda-native alone. It takes seconds, and no export."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from random_checkpoints import qwen3_shapes, with_tokenizer
+
+from treespec.bundle import BYTES_PER_NUMBER, TARGET, WEIGHTS, Bundle, GpuGraphs, StoredTensor, graph_file
+from treespec.progress import no_progress
+from treespec_export.graph.lowering.kernels import build_program
+from treespec_export.plan import PlannedTensor
+from treespec_export.sources import read_source
+from treespec_export.weights import encoding_of
+from treespec_trt.packing import BLOCK
+
+_NOISE_BYTES = 1 << 24  # that are written over and over
+
+
+def write_random_bundle(folder: Path, config: Mapping[str, Any], tokens: int) -> Bundle:
+    """It has no reference logits and no manifest file, so it can only be handed to a backend as it is returned."""
+    source = read_source(_write_empty_checkpoint(folder, config, tokens), None, "int4", None, no_progress)
+    noise = np.random.default_rng(0).bytes(_NOISE_BYTES)
+    with (folder / WEIGHTS).open("wb") as file:
+        tensors = {tensor.name: _write_random(file, tensor, noise) for tensor in source.plan}
+    manifest = replace(source.manifest, tensors=tensors, gpu=GpuGraphs({"cuda-native": "fp16"}, {}, [], 0, 0))
+    (folder / graph_file("cuda-native")).write_text(build_program(manifest, TARGET).to_json())
+    return Bundle(folder, manifest)
+
+
+def _write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
+    """Only its header is read, to plan the tensors, so its data is left as a hole in the file."""
+    header, end = {}, 0
+    for name, shape in (item for shard in qwen3_shapes(config) for item in shard.items()):
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    text = json.dumps(header).encode()
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    (folder / "config.json").write_text(json.dumps(config))
+    return with_tokenizer(folder, tokens)
+
+
+def _write_random(file: BinaryIO, tensor: PlannedTensor, noise: bytes) -> StoredTensor:
+    """Norms get ones, and matrices get scales that keep the activations near one."""
+    encoding, offset, count = encoding_of(tensor, "int4"), file.tell(), math.prod(tensor.shape)
+    if encoding == "fp32":
+        file.write(np.ones(count, np.float32).tobytes())
+        return StoredTensor(encoding, tensor.shape, offset)
+    size, inputs = int(count * BYTES_PER_NUMBER[encoding]), tensor.shape[1]
+    for written in range(0, size, len(noise)):
+        file.write(noise[: size - written])
+    block, largest = (BLOCK, 8) if encoding == "int4" else (inputs, 128)
+    file.write(np.full(count // block, 1 / (largest * inputs**0.5), np.float16).tobytes())
+    return StoredTensor(encoding, tensor.shape, offset, block, offset + size)
