@@ -39,6 +39,8 @@ def main() -> int:
         return 0
     card = describe_card()
     print(f"{card['name']}, compute capability {card['capability'] / 10}", flush=True)
+    if card["simulated"]:
+        print("The kernels run on the CPU, so no time or speed below means anything.", flush=True)
     try:
         output.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as work:

@@ -9,6 +9,7 @@ from treespec.bundle import graph_file
 from treespec.embedding import Embedding
 from treespec.gpu.builder import sized_graph
 from treespec.gpu.rewrites import rewrite_for_tensorrt
+from treespec.tree import Tree
 
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 40, "sliding_window": 12}
 FAMILIES = {
@@ -74,3 +75,14 @@ def scaled_checkpoint(folder, **factors):
 
     edit_tensors(wide_checkpoint(folder, "mistral"), scale)
     return folder
+
+
+def random_tree(generator, size):
+    tree = Tree.root(int(generator.integers(256)))
+    for node in range(1, size):
+        tree.add(int(generator.choice([node - 1, generator.integers(node)])), int(generator.integers(256)), 1)
+    return tree
+
+
+def path_to(tree, node):
+    return [*path_to(tree, tree.parents[node]), node] if node >= 0 else []

@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 import treespec
 from checkpoints import quick_export, random_ids, reference_logits
-from gpu_models import wide_checkpoint
+from gpu_models import path_to, random_tree, wide_checkpoint
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends import Rows
@@ -19,7 +19,6 @@ from treespec.gpu.survey import survey_machine
 from treespec.gpu.target import Target
 from treespec.options import GPU_BACKENDS
 from treespec.progress import no_progress
-from treespec.tree import Tree
 
 
 @pytest.fixture(params=GPU_BACKENDS)
@@ -33,17 +32,6 @@ def backend(request, gpu_kind):
 
 def target_of(name, bundle, capacity=300):
     return Target.prepare(name, bundle, capacity, find_card(), no_progress)
-
-
-def random_tree(generator, size):
-    tree = Tree.root(int(generator.integers(256)))
-    for node in range(1, size):
-        tree.add(int(generator.choice([node - 1, generator.integers(node)])), int(generator.integers(256)), 1)
-    return tree
-
-
-def path_to(tree, node):
-    return [*path_to(tree, tree.parents[node]), node] if node >= 0 else []
 
 
 @pytest.mark.parametrize(

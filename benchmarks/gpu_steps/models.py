@@ -12,7 +12,7 @@ from gpu_steps import ROOT, Result
 from treespec.bundle import Bundle
 from treespec.gpu.card import find_card
 from treespec.gpu.check import tolerance_for
-from treespec.gpu.reference import CAPACITY, Reference, lattice_error
+from treespec.gpu.reference import CAPACITY, backend_error
 from treespec.gpu.target import Target
 from treespec.progress import no_progress
 from treespec_export.pipeline import export
@@ -52,11 +52,11 @@ def export_tiny(name: str, work: Path) -> Bundle:
 
 def check_bundle(bundle: Bundle) -> Result:
     """Make the check on first use, in this process."""
-    reference, errors = Reference.load(bundle.folder / "reference.npz"), {}
+    errors = {}
     with closing(Target.prepare(BACKEND, bundle, CAPACITY, find_card(), no_progress).open()) as gpu:
         for way in ("replayed", "launched"):
             gpu.replays = way == "replayed"
-            errors[way] = round(max(reference.error_of(gpu), lattice_error(gpu, bundle)), 4)
+            errors[way] = round(backend_error(gpu, bundle), 4)
     tolerance = tolerance_for(BACKEND, bundle)
     return {**errors, "tolerance": round(tolerance, 4), "passed": max(errors.values()) <= tolerance}
 

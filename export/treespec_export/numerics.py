@@ -15,7 +15,7 @@ from treespec.backends.cpu import CacheOverflowError, CpuBackend
 from treespec.bundle import TARGET, WEIGHTS, Bundle
 from treespec.device import default_threads
 from treespec.errors import TreespecError
-from treespec.gpu.reference import TEMPERATURE, Probe, Reference
+from treespec.gpu.reference import MEASURED_OUTLIERS, TEMPERATURE, Probe, Reference, largest_error
 from treespec.progress import Progress
 from treespec_export.graph.lowering.eager import EagerLowering
 from treespec_export.logit_summary import LogitSummary
@@ -72,7 +72,8 @@ def measure_numerics(bundle: Bundle, progress: Progress) -> Numerics:
 
     def error_with(rounding: Rounding) -> float:
         found = run_probe(bundle, probe, rounding, reference.ids, report)
-        return reference.error_of_rows(0, found.wanted_logits, found.logits, found.log_totals)
+        errors = reference.errors_of_rows(0, found.wanted_logits, found.logits, found.log_totals)
+        return largest_error(errors, MEASURED_OUTLIERS if bundle.manifest.shape.experts else 0)
 
     # An fp32 bundle is narrowed only by the plugin's attention.
     narrowed = ({ATTENTION} if precision == "fp32" else watch.places) - watch.overflowing

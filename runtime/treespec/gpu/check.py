@@ -23,7 +23,7 @@ from treespec.errors import TreespecError
 from treespec.files import read_json_object, write_atomically
 from treespec.gpu.card import Card
 from treespec.gpu.engines import can_take_valid_length
-from treespec.gpu.reference import CAPACITY, Reference, lattice_error
+from treespec.gpu.reference import CAPACITY, backend_error
 from treespec.gpu.survey import version_of
 from treespec.gpu.target import Target
 from treespec.home import digest, home
@@ -34,9 +34,8 @@ from treespec_trt.compiler import source_digest
 TOLERANCE_VARIABLE = "TREESPEC_GPU_TOLERANCE"
 
 _FORMAT = {"format": "treespec-check", "format_version": 1}
-_PASSING_CAUSES = re.compile(
-    r"memory|bad_alloc|\bRAM\b|Cannot (use|write)", re.IGNORECASE
-)  # of failures worth another try
+# The causes of failures that are worth another try.
+_PASSING_CAUSES = re.compile(r"memory|bad_alloc|\bRAM\b|Cannot (use|write)", re.IGNORECASE)
 _STAGE = "Checking the GPU's logits"
 
 logger = logging.getLogger(__name__)
@@ -179,17 +178,13 @@ def check(target: Target, progress: Progress) -> Errors:
 def measure_errors(target: dict[str, Any], progress: Progress) -> dict[str, float]:
     """The child's side."""
     prepared = Target.from_request(target)
-    reference = Reference.load(prepared.bundle.folder / REFERENCE)
     progress(_STAGE, 0, 3)
     with closing(prepared.open()) as gpu:
-
-        def error() -> float:
-            return max(reference.error_of(gpu), lattice_error(gpu, prepared.bundle))
-
         progress(_STAGE, 1, 3)
-        replayed = error()  # first, or a graph that did nothing could find the right values in place
+        # Replayed first, or a graph that did nothing could find the right values in place.
+        replayed = backend_error(gpu, prepared.bundle)
         progress(_STAGE, 2, 3)
         gpu.replays = False
-        errors = Errors(error(), replayed)
+        errors = Errors(backend_error(gpu, prepared.bundle), replayed)
     progress(_STAGE, 3, 3)
     return asdict(errors)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from treespec.arrays import Bools, Floats, Ints
 from treespec.backends import Backend, Rows, Scores
 from treespec.backends.buffers import BUCKETS
-from treespec.bundle import Bundle, Manifest
+from treespec.bundle import REFERENCE, Bundle, Manifest
 from treespec.correction import Correction
 from treespec.lattice import CHILDREN, LANES, Search
 from treespec.tree import Tree
@@ -20,6 +20,11 @@ from treespec_trt.layout import REACH
 
 CAPACITY = REACH  # the least that a check needs; a probe's later passes run only where there is room for them
 TEMPERATURE = 0.7  # of the target's log-sum-exps
+
+# In a mixture, rounding may tip a near-tie between two experts, which moves that row's logits ten times as far as any
+# other's. In which rows it does is chance. So a mixture's worst rows are left out: a few when the export measures what
+# rounding does, and more in the check, which must not refuse a healthy card.
+MEASURED_OUTLIERS, CHECKED_OUTLIERS = 2, 8
 
 _LONGEST_PATH = 6
 # Prefill chunks that take the context past 1,100 tokens, which is beyond the sliding windows of Gemma 3.
@@ -121,8 +126,8 @@ class Reference:
     logits: Floats  # [rows, top]
     log_totals: Floats  # [rows]
 
-    def error_of(self, backend: Backend) -> float:
-        """Run the passes that fit the backend's capacity, and return the largest error of any row."""
+    def error_of(self, backend: Backend, outliers: int = 0) -> float:
+        """Run the passes that fit the backend's capacity. Return the largest error of any row but the `outliers`."""
         errors, first, top = [], 0, self.ids.shape[1]
         for scores in self.probe.within(backend.capacity).run(backend):
             ids, logits = scores.ids[:, :top], scores.logits[:, :top]
@@ -131,25 +136,25 @@ class Reference:
                 full = scores.full(row)
                 at_reference_ids[row], at_own_ids[row] = full[self.ids[first + row]], full.take(ids[row], mode="clip")
             log_totals = np.array([scores.log_total(row) for row in range(len(ids))])
-            errors += [
-                self.error_of_rows(first, at_reference_ids, logits, log_totals),
-                _largest_rms(at_own_ids - logits),
-            ]
+            from_reference = self.errors_of_rows(first, at_reference_ids, logits, log_totals)
+            errors.append(np.maximum(from_reference, _rms(at_own_ids - logits)))
             first += len(ids)
-        return max(errors)
+        return largest_error(np.concatenate(errors), outliers)
 
-    def error_of_rows(self, first: int, at_reference_ids: Floats, best_logits: Floats, log_totals: Floats) -> float:
+    def errors_of_rows(self, first: int, at_reference_ids: Floats, best_logits: Floats, log_totals: Floats) -> Floats:
         """Compare consecutive rows with the reference's from `first` on.
 
-        The error is in logits: the largest, over the rows, of the root-mean-square difference among the likeliest
-        tokens, or of the difference in the log-sum-exp.
+        A row's error is in logits: the root-mean-square difference among its likeliest tokens, or the difference in
+        its log-sum-exp if that is larger.
         """
         rows = slice(first, first + len(log_totals))
-        return max(
-            _largest_rms(at_reference_ids - self.logits[rows]),
-            _largest_rms(best_logits - self.logits[rows]),  # by rank, since near-ties may swap
-            _largest_rms((log_totals - self.log_totals[rows])[:, None] * TEMPERATURE),
+        differences = (
+            at_reference_ids - self.logits[rows],
+            best_logits - self.logits[rows],  # by rank, since near-ties may swap
+            (log_totals - self.log_totals[rows])[:, None] * TEMPERATURE,
         )
+        errors: Floats = np.max([_rms(each) for each in differences], axis=0)
+        return errors
 
     def save(self, path: Path) -> None:
         """Write the arrays. The first release runs every pass that it finds, so the long ones get other names."""
@@ -175,10 +180,21 @@ class Reference:
             return cls(probe, *map(read, ("ids", "logits", "log_totals")))
 
 
-def _largest_rms(differences: Floats) -> float:
-    """Take the root mean square of each row, and return the largest. A NaN counts as infinite."""
-    largest = float(np.sqrt(np.mean(np.square(differences, dtype=np.float64), axis=1)).max())
-    return np.inf if np.isnan(largest) else largest
+def _rms(differences: Floats) -> Floats:
+    """Take the root mean square of each row."""
+    roots: Floats = np.sqrt(np.mean(np.square(differences, dtype=np.float64), axis=1))
+    return roots
+
+
+def largest_error(errors: Floats, outliers: int) -> float:
+    """Return the largest once that many are left out. One that is not finite makes the result infinite."""
+    return float(np.sort(errors)[-1 - outliers]) if np.isfinite(errors).all() else np.inf
+
+
+def backend_error(backend: Backend, bundle: Bundle) -> float:
+    """Return the error that the check holds against the tolerance: of the logits, or of a drafter's search."""
+    outliers = CHECKED_OUTLIERS if bundle.manifest.shape.experts else 0
+    return max(Reference.load(bundle.folder / REFERENCE).error_of(backend, outliers), lattice_error(backend, bundle))
 
 
 def lattice_error(backend: Backend, bundle: Bundle) -> float:
