@@ -9,7 +9,7 @@ from typing import NamedTuple
 from treespec_trt.driver import Device, Launch, blocks_for, enqueue_all
 from treespec_trt.layout import REACH
 from treespec_trt.operation import SLOTS, Call, Tensor, workspace_size
-from treespec_trt.packing import quantized_rows
+from treespec_trt.packing import BLOCK, quantized_rows
 
 HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)
 EXACT_DEPTH = 32  # of the deepest tree whose nodes get the very bits of plain decoding
@@ -78,16 +78,21 @@ class Attention(AttentionSettings):
     """
 
     causal: bool = False  # whether the rows are a tree. Only then does a row's result depend on its own path alone
-    is_fp16: bool = False  # `packed` and `attended`. Otherwise the first is fp32, and the second quantised
+    is_fp16: bool = False  # `packed` and `attended`. Otherwise the first is fp32, and the second as `bits` says
     norm_epsilon: float = 0.0
     reach: int = REACH  # the most open slots
 
     def defines(self) -> dict[str, object]:
         return super().defines() | {"NEAR": EXACT_DEPTH * bool(self.causal), "REACH": int(self.reach)}
 
+    @property
+    def bits(self) -> int:
+        """The bits of a number in `attended`. It is quantised for a product wherever its width allows."""
+        return 16 if self.is_fp16 else 32 if self.heads * self.head_dim % BLOCK else 8
+
     def outputs(self) -> dict[str, Tensor]:
         cache, width = Tensor("float16", (1, self.kv_heads, SLOTS, self.head_dim)), self.heads * self.head_dim
-        attended = Tensor.rows_of(width, "float16") if self.is_fp16 else quantized_rows(width)
+        attended = quantized_rows(width) if self.bits == 8 else Tensor.rows_of(width, f"float{self.bits}")
         return {"present_keys": cache, "present_values": cache} | ({"attended": attended} if self.heads else {})
 
     def splits(self, device: Device) -> int:
@@ -120,7 +125,7 @@ class Attention(AttentionSettings):
         addresses = [queries, *caches, *call.at("layout", "visible"), *partials]
         yield kernel("attend").launch((blocks, self.kv_heads, 1), addresses, [rows, slots, splits])
         grid = (blocks_for(all_queries * self.head_dim // 4, _THREADS), 1, 1)
-        yield kernel("merge").launch(grid, [*partials, *call.at("attended")], [rows, parts, int(self.is_fp16)])
+        yield kernel("merge").launch(grid, [*partials, *call.at("attended")], [rows, parts, self.bits])
 
 
 class Addresses(NamedTuple):

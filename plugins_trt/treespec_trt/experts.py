@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from treespec_trt.driver import Launch, blocks_for
-from treespec_trt.float_product import FloatProduct
 from treespec_trt.norm import Quantize
 from treespec_trt.operation import Call, Tensor
 from treespec_trt.packing import quantized_rows
@@ -22,7 +21,7 @@ class Experts:
     """Route each row, and add up its chosen experts' results by weight, with `shared` if that is given.
 
     It takes the rows as floats in `input` and as `quantized`, the fp32 `router` and perhaps its `bias`, and the packed
-    stacks `gate_up` and `down`. Only the chosen experts' weights are read.
+    stacks `gate_up` and `down`. Only the chosen experts' weights are read. With 32 `bits`, the stacks are plain.
     """
 
     hidden: int
@@ -58,21 +57,22 @@ class Experts:
             "input", "quantized", "router", "bias", "gate_up", "down", "shared", "mixed"
         )
 
-        scoring = Call(device, {"input": floats, "matrix": router, "results": logits}, rows)
-        yield from FloatProduct(self.hidden, self.count).launches(scoring)
+        scoring = Call(device, {"input": floats, "first": router, "results": logits}, rows)
+        yield from Product(self.hidden, (self.count,), (32,)).launches(scoring)
         rules = [self.count, self.chosen, self.groups, self.kept_groups, int(self.sigmoid), int(self.normalizes)]
         yield kernel("route").launch((rows, 1, 1), [logits, bias, choices, weights], [*rules, float(self.scale)])
         sizes = [rows, self.chosen, self.count, most_groups]
         yield kernel("group_by_expert").launch((1, 1, 1), [choices, groups], sizes)
 
-        up = Call(device, {"quantized": quantized, "first": gate_up, "expert_groups": groups, "results": gated}, rows)
-        yield Product(self.hidden, (2 * self.width,), (self.bits,), "silu").launch(up, TILES["16x8"], most_groups)
-        yield from Quantize(self.width).launches(Call(device, {"input.0": gated, "quantized": requantized}, count))
-        back = Call(
-            device, {"quantized": requantized, "first": down, "expert_groups": groups, "results": results}, count
-        )
+        up = {"input": floats, "quantized": quantized, "first": gate_up, "expert_groups": groups, "results": gated}
+        product = Product(self.hidden, (2 * self.width,), (self.bits,), "silu")
+        yield product.launch(Call(device, up, rows), TILES["16x8"], most_groups)
+        if product.is_quantized:
+            yield from Quantize(self.width).launches(Call(device, {"input.0": gated, "quantized": requantized}, count))
+        back = {"input": gated, "quantized": requantized, "first": down, "expert_groups": groups, "results": results}
+        product = Product(self.width, (self.hidden,), (self.bits,))
         # An expert is narrow, so a warp has few blocks of inputs, and needs two panels to keep enough loads in flight.
-        yield Product(self.width, (self.hidden,), (self.bits,)).launch(back, TILES["32x8"], most_groups, True)
+        yield product.launch(Call(device, back, count), TILES["32x8"], most_groups, reads_choices=True)
 
         grid = (rows, blocks_for(self.hidden, _THREADS), 1)
         yield kernel("combine").launch(grid, [results, weights, shared, mixed], [self.chosen, self.hidden])

@@ -1,4 +1,4 @@
-"""Launching kernels/product.cu."""
+"""Launching kernels/product.cu, and for unquantised matrices kernels/float_product.cu."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from treespec_trt.packing import BLOCK, PANEL
 GROUP_ROWS = 8  # that one instruction of the tensor cores takes
 
 _THREADS = 256
+_FLOAT_THREADS = 64  # few, so that a router's hundred outputs spread over the whole GPU
 _GATES = {"": 0, "silu": 1, "gelu": 2}
 
 
@@ -45,6 +46,7 @@ class Product:
     """Multiply `quantized` activations by the packed matrix `first`, and by `second` beside it if there is one.
 
     It adds `bias` if that is given. With `first_scored`, the results of earlier rows may be left unwritten.
+    A plain fp32 matrix, with `bits` of 32, takes the floats of `input` instead, and has no second one.
     """
 
     inputs: int
@@ -61,6 +63,10 @@ class Product:
     def outputs(self) -> dict[str, Tensor]:
         return {"results": Tensor.rows_of(self.width)}
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.bits != (32,)
+
     def tuning_key(self, rows: int) -> str:
         """Name all that decides which tile is fastest."""
         matrices = "+".join(f"{width}xint{bits}" for width, bits in zip(self.widths, self.bits, strict=True))
@@ -72,6 +78,17 @@ class Product:
 
     def launch(self, call: Call, tile: Tile, expert_groups: int = 0, reads_choices: bool = False) -> Launch:
         """With `expert_groups`, the call has that many of them, and `first` stacks the experts' matrices."""
+        options = [_GATES[self.gate], int(reads_choices), float(self.cap)]
+        if not self.is_quantized:  # it has one tile of its own
+            return call.device.kernel("float_product.cu", {}, "float_product", _FLOAT_THREADS).launch(
+                (
+                    expert_groups or blocks_for(call.rows, GROUP_ROWS),
+                    blocks_for(self.widths[0], _FLOAT_THREADS // 16),
+                    1,
+                ),
+                call.at("input", "first", "bias", "expert_groups", "results"),
+                [call.rows, self.inputs, self.widths[0], *options],
+            )
         if tile.rows > GROUP_ROWS and (expert_groups or call.rows < tile.rows):
             raise ValueError(f"a tile of {tile.rows} rows cannot serve {call.rows} rows, or experts")
         columns = sum(blocks_for(width, tile.outputs) for width in self.widths)
@@ -79,5 +96,5 @@ class Product:
         return call.device.kernel("product.cu", tile.defines(), "product", _THREADS).launch(
             (expert_groups or blocks_for(call.rows, tile.rows), columns, 1),
             call.at("quantized", "first", "second", "bias", "expert_groups", "first_scored", "results"),
-            [call.rows, self.inputs // BLOCK, *first, *second, _GATES[self.gate], int(reads_choices), float(self.cap)],
+            [call.rows, self.inputs // BLOCK, *first, *second, *options],
         )

@@ -6,7 +6,6 @@ from typing import Any
 
 from treespec_trt.attention import Attention
 from treespec_trt.experts import Experts
-from treespec_trt.float_product import FloatProduct
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.operation import Operation, Tensor
 from treespec_trt.packing import Embed
@@ -15,17 +14,7 @@ from treespec_trt.search import BeamSearch
 from treespec_trt.top_logits import TopLogits
 
 _FORMAT = {"format": "treespec-program", "format_version": 1}
-_KINDS: list[type[Operation]] = [
-    Attention,
-    BeamSearch,
-    Embed,
-    Experts,
-    FloatProduct,
-    Normalize,
-    Product,
-    Quantize,
-    TopLogits,
-]
+_KINDS: list[type[Operation]] = [Attention, BeamSearch, Embed, Experts, Normalize, Product, Quantize, TopLogits]
 OPERATIONS = {kind.__name__: kind for kind in _KINDS}
 
 

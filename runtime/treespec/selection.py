@@ -151,6 +151,10 @@ def cpu_setup(manifest: Manifest, threads: int) -> Setup:
 
 
 def gpu_setup(backend: str, manifest: Manifest, capacity: int, card: Card) -> Setup:
-    # The cost of a backend that reads every slot, used or not, depends on their number.
-    operators = library_of(backend) + (f", {slots_for(capacity)} slots" if SPECS[backend].reads_whole_cache else "")
-    return Setup(card.name, 0, backend, operators, manifest.precision, manifest.shape)
+    spec = SPECS[backend]
+    operators = ["treespec's kernels"] if spec.uses_own_kernels(manifest) else []
+    if spec.builds_engine or not operators:  # then a library's version bears on the speed
+        operators.insert(0, library_of(backend))
+    if spec.reads_whole_cache:  # then the number of slots does, used or not
+        operators.append(f"{slots_for(capacity)} slots")
+    return Setup(card.name, 0, backend, ", ".join(operators), manifest.precision, manifest.shape)

@@ -12,10 +12,10 @@ from treespec_trt.arrays import run_operation, to_device
 from treespec_trt.attention import EXACT_DEPTH, Attention
 from treespec_trt.driver import Device
 from treespec_trt.experts import Experts
-from treespec_trt.float_product import FloatProduct
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, write_layout, write_visible
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.packing import Embed
+from treespec_trt.product import Product
 from treespec_trt.product_check import Quantized
 from treespec_trt.selfcheck import TOLERANCE, VARIANTS, Pass, attention_error, expected_attention, structure_to_device
 from treespec_trt.top_logits import MOST_TOKENS, TopLogits
@@ -122,13 +122,13 @@ def test_the_float_product_matches_numpy_and_a_row_gets_the_same_bits_alone(devi
     generator = np.random.default_rng(0)
     rows, weights = (
         floats(generator, 11, inputs),
-        {"matrix": floats(generator, 7, inputs), "bias": floats(generator, 7)},
+        {"first": floats(generator, 7, inputs), "bias": floats(generator, 7)},
     )
     found, alone = (
-        run_operation(device, FloatProduct(inputs, 7), len(each), weights | {"input": each})["results"][0]
+        run_operation(device, Product(inputs, (7,), (32,)), len(each), weights | {"input": each})["results"][0]
         for each in (rows, rows[5:6])
     )
-    np.testing.assert_allclose(found, rows @ weights["matrix"].T + weights["bias"], atol=1e-4)
+    np.testing.assert_allclose(found, rows @ weights["first"].T + weights["bias"], atol=1e-4)
     np.testing.assert_array_equal(alone, found[5:6])
 
 

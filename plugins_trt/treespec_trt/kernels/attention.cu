@@ -315,11 +315,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) attend(
     attend_to_split(head, key_tile, value_tile, block % query_tiles * 16 * WARPS, block / query_tiles, splits);
 }
 
-// A thread writes four numbers of `attended`, [rows, HEADS, HEAD_DIM], in fp16 or quantised for a product.
+// A thread writes four numbers of `attended`, [rows, HEADS, HEAD_DIM], in `bits`: as floats, or with 8 quantised.
 // A row that sees nothing gets zeros.
 extern "C" __global__ void __launch_bounds__(THREADS) merge(
     const float2* __restrict__ softmaxes, const uint2* __restrict__ means, unsigned* __restrict__ attended,
-    int rows, int parts, int is_fp16
+    int rows, int parts, int bits
 ) {
     constexpr int QUADS = HEAD_DIM / 4, ROW_QUADS = HEADS * QUADS;
     const int thread = blockIdx.x * THREADS + threadIdx.x, index = min(thread, rows * ROW_QUADS - 1);
@@ -340,8 +340,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge(
     }
     const float scale = total == 0 ? 0.0f : 1 / total;
     sum = {sum.x * scale, sum.y * scale, sum.z * scale, sum.w * scale};
-    if (!is_fp16) quantize_four(sum, attended, row, 4 * (index % ROW_QUADS), rows, HEADS * HEAD_DIM / BLOCK, thread == index);
-    else if (thread == index) reinterpret_cast<uint2*>(attended)[index] = uint2{pack_halves(sum.x, sum.y), pack_halves(sum.z, sum.w)};
+    if (bits == 8) quantize_four(sum, attended, row, 4 * (index % ROW_QUADS), rows, HEADS * HEAD_DIM / BLOCK, thread == index);
+    if (bits == 32 && thread == index) reinterpret_cast<float4*>(attended)[index] = sum;
+    if (bits == 16 && thread == index) reinterpret_cast<uint2*>(attended)[index] = uint2{pack_halves(sum.x, sum.y), pack_halves(sum.z, sum.w)};
 }
 
 #endif

@@ -3,7 +3,7 @@
 // experts.py defines THREADS and MOST_EXPERTS.
 
 #include "ranking.cuh"
-#include "expert_group.cuh"
+#include "product.cuh"
 
 // Bar the experts outside the `kept` best groups, by setting their keys to 0. A group's merit is the sum of its best two.
 __device__ inline void keep_best_groups(Key* merits, int experts, int groups, int kept) {

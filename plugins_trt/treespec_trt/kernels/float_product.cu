@@ -1,41 +1,48 @@
-// The product with an fp32 matrix, on plain cores: for a router, and for a matrix too odd in width to be quantised.
-//
-// float_product.py defines THREADS and ROWS, which a warp multiplies by one output's weights.
+// The product with an fp32 matrix, on plain cores: for a router, and for a matrix whose inputs do not fill whole blocks,
+// which export leaves unquantised. A warp multiplies up to eight rows by the weights of two outputs.
 
-#include "common.cuh"
+#include "product.cuh"
 
 __device__ inline float dot(float left, float right) { return left * right; }
 __device__ inline float dot(float4 left, float4 right) { return left.x * right.x + left.y * right.y + left.z * right.z + left.w * right.w; }
 
-// Add this lane's share of the products of `count` rows with `weights`. All are `length` vectors long.
-template <typename Vector>
-__device__ inline void accumulate(const float* inputs, const float* weights, int length, int count, float (&sums)[ROWS]) {
+// Add this lane's share of the products. Each row and each output's weights are `length` vectors long.
+template <typename Vector, typename RowAt>
+__device__ inline void accumulate(RowAt row_at, int count, const float* even, const float* odd, int length, float2 (&sums)[GROUP_ROWS]) {
 #pragma unroll 4
     for (int at = threadIdx.x % 32; at < length; at += 32) {
-        const Vector own = reinterpret_cast<const Vector*>(weights)[at];
+        const Vector weights[2] = {reinterpret_cast<const Vector*>(even)[at], reinterpret_cast<const Vector*>(odd)[at]};
 #pragma unroll
-        for (int row = 0; row < ROWS; ++row) {
-            if (row < count) sums[row] += dot(reinterpret_cast<const Vector*>(inputs)[row * length + at], own);
+        for (int index = 0; index < GROUP_ROWS; ++index) {
+            if (index >= count) break;
+            const Vector values = reinterpret_cast<const Vector*>(row_at(index))[at];
+            sums[index] = {sums[index].x + dot(values, weights[0]), sums[index].y + dot(values, weights[1])};
         }
     }
 }
 
-// results [rows, outputs] = inputs [rows, width] x matrix [outputs, width], plus `bias` unless that is null.
-// The grid is (groups of rows, outputs / warps).
-extern "C" __global__ void __launch_bounds__(THREADS) float_product(
+// `inputs` is [rows, width], and `matrix` is [outputs, width] or a stack of such. The grid is (groups of rows, pairs of
+// outputs / warps). The other arguments are those of `product` in product.cu.
+extern "C" __global__ void float_product(
     const float* __restrict__ inputs, const float* __restrict__ matrix, const float* __restrict__ bias,
-    float* __restrict__ results, int rows, int width, int outputs
+    const ExpertGroup* __restrict__ expert_groups, float* __restrict__ results,
+    int rows, int width, int outputs, int gate, int reads_choices, float cap
 ) {
-    const int first_row = blockIdx.x * ROWS, count = min(ROWS, rows - first_row), output = (blockIdx.y * THREADS + threadIdx.x) / 32;
-    if (output >= outputs) return;
-    inputs += first_row * width, matrix += static_cast<long long>(output) * width;
-    float sums[ROWS] = {};
-    if (width % 4 == 0) accumulate<float4>(inputs, matrix, width / 4, count, sums);
-    else accumulate<float>(inputs, matrix, width, count, sums);
+    const ExpertGroup* group = expert_groups ? expert_groups + blockIdx.x : nullptr;
+    const int first_row = blockIdx.x * GROUP_ROWS, count = group ? group->count : min(GROUP_ROWS, rows - first_row);
+    const int output = (blockIdx.y * blockDim.x + threadIdx.x) / 32 * 2;
+    if (output >= outputs || count == 0) return;
+    const float* even = matrix + static_cast<long long>((group ? group->expert * outputs : 0) + output) * width;
+    const float* odd = output + 1 < outputs ? even + width : even;
+    const auto row_at = [&](int index) { return inputs + (group ? group->source(index, reads_choices) : first_row + index) * width; };
+    float2 sums[GROUP_ROWS] = {};
+    if (width % 4 == 0) accumulate<float4>(row_at, count, even, odd, width / 4, sums);
+    else accumulate<float>(row_at, count, even, odd, width, sums);
 #pragma unroll
-    for (int row = 0; row < ROWS; ++row) {
-        if (row >= count) break;
-        const float sum = warp_sum(sums[row]);
-        if (threadIdx.x % 32 == 0) results[(first_row + row) * outputs + output] = bias ? sum + bias[output] : sum;
+    for (int index = 0; index < GROUP_ROWS; ++index) {
+        if (index >= count) break;
+        const float2 pair = {warp_sum(sums[index].x), warp_sum(sums[index].y)};
+        const int row = group ? group->choices[index] : first_row + index;
+        if (threadIdx.x % 32 == 0) store_pair(pair, results, row, outputs, output, outputs, bias, gate, cap);
     }
 }

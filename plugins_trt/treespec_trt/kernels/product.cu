@@ -8,11 +8,9 @@
 // should fit a multiprocessor together).
 
 #include "quantized.cuh"
-#include "expert_group.cuh"
+#include "product.cuh"
 
 constexpr int WARPS = 8, ROWS = GROUPS * GROUP_ROWS;
-
-enum Gate { NO_GATE, SILU, GELU };
 
 // Lane 4g + t has, for each panel and group: output 2g of rows 2t and 2t + 1, then output 2g + 1 of the same rows.
 using Totals = float[PANELS][GROUPS][4];
@@ -140,13 +138,6 @@ __device__ inline float2 add_warps(const float (&totals)[GROUPS][4]) {
     return sum;
 }
 
-__device__ inline float activated(float value, int gate) {
-    // GELU in its tanh form, and a tanh is a scaled sigmoid.
-    return value * sigmoid(gate == GELU ? value * (1.59576912f + 0.0713548163f * value * value) : value);
-}
-
-__device__ inline float capped(float value, float cap) { return cap > 0 ? cap * tanhf(value / cap) : value; }
-
 // The grid is (tiles of rows, tiles of outputs). Rows come first, so that a second tile of them finds the weights in L2.
 //
 // - `second`, if it has outputs, is a further matrix whose results follow those of `first` in each row.
@@ -168,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) product(
     // rows >= ROWS, those of the tile before. So a lane's rows lie a fixed step apart, which saves registers.
     const int first_row = GROUPS == 1 ? own_rows : min(own_rows, rows - ROWS);
     const auto row_at = [&](int index) {
-        if (group) return (reads_choices ? group->choices : group->rows)[min(index, group->count - 1)];
+        if (group) return group->source(index, reads_choices);
         return GROUPS == 1 ? min(first_row + index, rows - 1) : first_row + index;
     };
     const int lane = threadIdx.x % 32;
@@ -197,15 +188,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) product(
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
         if (panel) __syncthreads();
-        float2 pair = add_warps(totals[panel]);
+        const float2 pair = add_warps(totals[panel]);
         const int output = first_output + panel * PANEL + threadIdx.x % 8 * 2;
-        if (!has_row || output >= end) continue;
-        if (bias) pair = {pair.x + bias[output], pair.y + bias[min(output + 1, end - 1)]};
-        if (gate) {
-            results[(row * width + output) / 2] = activated(pair.x, gate) * pair.y;
-        } else {
-            results[row * width + output] = capped(pair.x, cap);
-            if (output + 1 < end) results[row * width + output + 1] = capped(pair.y, cap);
-        }
+        if (has_row && output < end) store_pair(pair, results, row, width, output, end, bias, gate, cap);
     }
 }

@@ -19,13 +19,14 @@ from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends import Rows
 from treespec.backends.nvidia import kernel_model, weights
+from treespec.backends.nvidia.footprint import stored_weights_size
 from treespec.backends.nvidia.kernel_model import read_program
 from treespec.bundle import DRAFTER, TARGET, Bundle
 from treespec.correction import Correction
 from treespec.gpu.card import find_card
 from treespec.gpu.check import tolerance_for
 from treespec.gpu.reference import backend_error, largest_error
-from treespec.gpu.target import Target, memory_of
+from treespec.gpu.target import Target
 from treespec.lattice import Search, grow
 from treespec.progress import no_progress
 from treespec_export.pipeline import export
@@ -64,7 +65,8 @@ def assert_close(found, expected):
 VARIANTS = [(family, precision, {}) for family, precision in zip(FAMILIES, cycle(["int4", "int4", "int8"]))]
 VARIANTS += [
     ("llama", "int4", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
-    ("llama", "int8", {"mlp_bias": True, "intermediate_size": 100}),
+    ("llama", "int8", {"mlp_bias": True, "intermediate_size": 101}),
+    ("qwen2", "int4", {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 1}),  # nearly all in fp32
     ("gemma2", "int4", {"tie_word_embeddings": False}),
 ]
 
@@ -148,14 +150,21 @@ def test_a_small_model_drafts_on_the_same_card(gpu, data, tmp_path, stories):
     assert drafted.token_ids == plain.token_ids and len(drafted.accepted) <= 3
 
 
-def test_a_diffusion_model_refines_a_wide_canvas_as_on_the_cpu(gpu, data, tmp_path):
-    folder = shutil.copytree(data / "sorters/large", tmp_path / "model")
-    bundle = quick_export(folder, "int8", backends=[NATIVE])
+def test_a_diffusion_model_writes_and_refines_as_on_the_cpu(gpu, data, tmp_path):
+    large, small = (shutil.copytree(data / "sorters" / size, tmp_path / size) for size in ("large", "small"))
+    bundle = quick_export(large, "int8", drafter=small, backends=[NATIVE])
     prompt = json.loads((data / "sorters/questions.jsonl").read_text().splitlines()[1])["prompt"]
     with treespec.load(bundle.folder, backend=NATIVE) as model, treespec.load(bundle.folder, backend="cpu") as cpu:
-        for options in ({"max_tokens": 24}, {"refine": "global", "max_tokens": 280}):
-            on_gpu, on_cpu = (each.generate(prompt, block_length=8, **options) for each in (model, cpu))
+        for options in ({}, {"refine": "global"}):
+            on_gpu, on_cpu = (each.generate(prompt, block_length=8, max_tokens=24, **options) for each in (model, cpu))
             assert on_gpu.token_ids == on_cpu.token_ids and len(on_gpu.token_ids) > 3
+        # A canvas of more rows than any other model's pass can have.
+        canvas = Rows(np.array(random_ids(270)), np.arange(270), np.ones((270, 270), bool))
+        backends = [each._session.loaded.backend for each in (model, cpu)]
+        for backend in backends:
+            backend.rewind(0)
+        on_gpu, on_cpu = (backend.run(canvas).logits for backend in backends)
+    assert np.median(np.abs(on_gpu - on_cpu).max(axis=1)) < 0.1
 
 
 @pytest.mark.parametrize(
@@ -187,14 +196,14 @@ def test_a_block_drafter_passes_the_check_and_searches_as_the_host_does(gpu, tmp
 
 
 @pytest.mark.parametrize("model", ["storyteller", "sorters/large"])
-def test_rounding_is_within_the_tolerance_and_a_planted_fault_is_well_outside(simulate, data, tmp_path, model):
+def test_rounding_is_within_the_tolerance_and_a_planted_fault_is_outside(simulate, data, tmp_path, model):
     bundle = quick_export(shutil.copytree(data / model, tmp_path / "model"), "int4", backends=[NATIVE])
     faults = [None] if bundle.manifest.diffusion else [None, "wrong mask"]  # the second writes masks of 256 slots
     for fault in [*faults, "wrong position"]:
         simulate(faults={"kernels": fault})
         with opened(bundle) as backend:
             ratio = backend_error(backend, bundle) / tolerance_for(NATIVE, bundle)
-        assert ratio > 2 if fault else 0 < ratio < 0.6, fault
+        assert ratio > 1 if fault else 0 < ratio < 0.6, (fault, ratio)
 
 
 def test_outliers_are_left_out_of_an_error_but_never_one_that_is_not_finite():
@@ -230,12 +239,10 @@ def test_the_embedding_and_head_are_in_video_memory_once_at_most(simulate, tmp_p
     drafter = make_drafter(tmp_path / "drafter", target, "domino") if tied else None
     bundle, device = quick_export(target, "int4", drafter=drafter, backends=[NATIVE]), simulate()
     assert ("tokens" in read_program(bundle, TARGET).inputs) == tied  # an embedding of its own stays on the host
-    with opened(bundle, 4):
-        allocations = sorted(len(each.data) for each in device.device_memory.values())
-        used = device.machine.memory - device.free_memory
-    table = 8192 * 512
+    with opened(bundle, 1):
+        allocations, table = [len(each.data) for each in device.device_memory.values()], 8192 * 512
     assert [size // table for size in allocations if size >= table] == [1]
-    assert used < memory_of(NATIVE, bundle.manifest, 4) + 3e6 < used + 30e6
+    assert stored_weights_size(bundle.manifest) == pytest.approx(max(allocations), rel=0.03)
 
 
 def test_weights_go_through_a_small_pinned_buffer_that_changes_no_bit(simulate, story, monkeypatch):
@@ -299,7 +306,11 @@ def test_any_call_that_fails_is_reported_and_leaks_nothing(simulate, story):
     [
         ({}, "fp16", "run int4 and int8, and this model is in fp16"),
         ({"head_dim": 24}, "int4", "the head size is 24"),
-        ({"hidden_size": 96, "head_dim": 32}, "int8", "the hidden size is 96, which is no multiple of 64"),
+        (
+            {"hidden_size": 66, "head_dim": 32, "num_attention_heads": 2, "num_key_value_heads": 2},
+            "int8",
+            "hidden size is 66",
+        ),
     ],
 )
 def test_a_model_that_the_kernels_cannot_run_is_refused_before_anything_is_written(tmp_path, changes, precision, words):

@@ -9,16 +9,16 @@ from functools import partial
 
 from treespec.backends import DRAFT_LOGITS, TOP_LOGITS
 from treespec.backends.buffers import buckets_for
+from treespec.backends.nvidia.kernel_support import is_looked_up_on_card
 from treespec.backends.nvidia.weights import BITS, weight_size
 from treespec.bundle import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Manifest
 from treespec.layers import Activation
 from treespec_export.parts import build_part
 from treespec_trt.attention import Attention
 from treespec_trt.experts import Experts
-from treespec_trt.float_product import FloatProduct
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.operation import ROWS, Operation, Tensor
-from treespec_trt.packing import Embed
+from treespec_trt.packing import BLOCK, Embed
 from treespec_trt.product import Product
 from treespec_trt.program import Program, Weight
 from treespec_trt.search import BeamSearch
@@ -50,11 +50,9 @@ class KernelLowering:
         self._spec, self._tensors = manifest.decoder(part), manifest.tensors
 
     def embed(self) -> Activations:
-        """Look the tokens up on the card if the table is there anyway. Otherwise the host does, to save memory."""
         manifest, drafter, hidden = self._manifest, self._manifest.block_drafter, self._spec.hidden
         table = drafter.embedding if drafter and self._spec.part == DRAFTER else manifest.embedding
-        on_card = {"head", *((drafter.head, drafter.correction_table) if drafter else ())}
-        if table not in on_card and self._spec.embedding_scale == 1:
+        if not is_looked_up_on_card(table, manifest):
             return Activations(hidden, self._input("embeddings", "float32", 1, ROWS, hidden))
         stored = self._tensors[table]
         embed = Embed(stored.shape[0], hidden, BITS[stored.encoding], self._spec.embedding_scale)
@@ -79,12 +77,10 @@ class KernelLowering:
         return Activations(width, results["sum"]), Activations(width, results["normed"], results["quantized"])
 
     def linear(self, inputs: Activations, *names: str) -> Activations:
-        if not self._tensors[names[0]].block:  # the down projection of an MLP whose width is no multiple of 64
-            (name,), width = names, self._tensors[names[0]].shape[0]
-            tensors = {"input": inputs.floats, "matrix": self._weight(name), "bias": self._bias(name)}
-            return Activations(width, self._add(FloatProduct(inputs.width, width), **tensors)["results"])
-        matrices = dict(zip(("first", "second"), map(self._weight, names), strict=False))
-        return self._multiply(self._product_with(*names), inputs, bias=self._bias(*names), **matrices)
+        product = self._product_with(*names)
+        weights = map(self._weight, names) if product.is_quantized else [self._weight(*names)]
+        matrices = dict(zip(("first", "second"), weights, strict=False))
+        return self._multiply(product, inputs, bias=self._bias(*names), **matrices)
 
     def gated_linear(self, inputs: Activations, gate: str, up: str, activation: Activation) -> Activations:
         product = self._product_with(up)
@@ -94,7 +90,8 @@ class KernelLowering:
 
     def attention(self, layer: int, packed: Activations) -> Activations:
         spec = self._spec.layers[layer].attention
-        return Activations(spec.heads * spec.head_dim, None, self._attend(layer, packed, spec.heads)["attended"])
+        width, attended = spec.heads * spec.head_dim, self._attend(layer, packed, spec.heads)["attended"]
+        return Activations(width, attended) if width % BLOCK else Activations(width, None, attended)
 
     def store(self, layer: int, packed: Activations) -> None:
         self._attend(layer, packed, heads=0)
@@ -106,7 +103,7 @@ class KernelLowering:
         results = self._add(
             Experts(*sizes, spec.groups, spec.kept_groups, spec.scoring == "sigmoid", spec.normalize, spec.scale),
             input=inputs.floats,
-            quantized=inputs.quantized,
+            quantized=None if inputs.width % BLOCK else inputs.quantized,
             router=self._weight(name("router")),
             bias=self._weight(name("expert_bias")) if spec.scoring == "sigmoid" else None,
             gate_up=self._weight(name("experts.gate_up")),
@@ -201,11 +198,18 @@ class KernelLowering:
     def _product_with(self, *names: str) -> Product:
         matrices = [self._tensors[name] for name in names]
         widths, bits = zip(*((matrix.shape[0], BITS[matrix.encoding]) for matrix in matrices), strict=True)
+        if not matrices[0].block:  # export has left them in fp32, and they are stacked into one
+            widths, bits = (sum(widths),), bits[:1]
         return Product(matrices[0].shape[1], widths, bits)
 
     def _multiply(self, product: Product, inputs: Activations, **others: str | None) -> Activations:
-        quantized = inputs.quantized or self._add(Quantize(inputs.width), **{"input.0": inputs.floats})["quantized"]
-        return Activations(product.width, self._add(product, quantized=quantized, **others)["results"])
+        if not product.is_quantized:
+            others["input"] = inputs.floats
+        elif inputs.quantized:
+            others["quantized"] = inputs.quantized
+        else:
+            others["quantized"] = self._add(Quantize(inputs.width), **{"input.0": inputs.floats})["quantized"]
+        return Activations(product.width, self._add(product, **others)["results"])
 
     def _bias(self, *matrices: str, interleaved: bool = False) -> str | None:
         names = [f"{name}.bias" for name in matrices]

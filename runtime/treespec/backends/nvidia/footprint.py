@@ -2,7 +2,8 @@
 
 import math
 
-from treespec.backends.buffers import cache_shape
+from treespec.backends.buffers import buckets_for, cache_shape
+from treespec.backends.nvidia.kernel_support import is_looked_up_on_card
 from treespec.bundle import BYTES_PER_NUMBER, FloatType, Manifest
 from treespec_trt.layout import REACH
 
@@ -13,13 +14,21 @@ def cache_and_logits_size(manifest: Manifest, cache_type: FloatType, capacity: i
     return sum(cache_shape(shape, capacity, cache_type).size + 2 * REACH * shape.vocab * 4 for shape in shapes)
 
 
+def kernel_buffers_size(manifest: Manifest, capacity: int) -> float:
+    """The caches and logits of treespec's kernels. The logits count twice, since timing the head needs a copy."""
+    caches = sum(cache_shape(shape, capacity, "fp16").size for shape in manifest.parts.values())
+    return caches + 2 * buckets_for(manifest)[-1] * manifest.shape.vocab * 4
+
+
 def stored_weights_size(manifest: Manifest) -> float:
-    """Every tensor as it is stored, with its fp16 scales. Before the export has written any, it goes by the shapes."""
+    """The tensors that treespec's kernels keep on the card. Before export has written any, it goes by the shapes."""
     if not manifest.tensors:
         return sum(shape.matrices_size(manifest.precision) for shape in manifest.parts.values())
+    embeddings = {manifest.embedding, *([manifest.block_drafter.embedding] if manifest.block_drafter else [])}
     return sum(
         math.prod(tensor.shape) * (BYTES_PER_NUMBER[tensor.encoding] + (2 / tensor.block if tensor.block else 0))
-        for tensor in manifest.tensors.values()
+        for name, tensor in manifest.tensors.items()
+        if name not in embeddings or is_looked_up_on_card(name, manifest)
     )
 
 

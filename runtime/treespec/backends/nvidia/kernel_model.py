@@ -49,7 +49,7 @@ class KernelModel:
         """Settle the tile of each product in passes of this many rows. What this card has never timed is timed now."""
         device, layers = self._device, defaultdict[tuple[Product, int], list[dict[str, int]]](list)
         for node in self.programs[part].nodes:
-            if isinstance(node.operation, Product):
+            if isinstance(node.operation, Product) and node.operation.is_quantized:
                 matrices = {port: self.addresses[name] for port, name in node.inputs.items() if name in self.addresses}
                 layers[node.operation, node.rows or rows].append(matrices)
         for (product, count), matrices_by_layer in layers.items():

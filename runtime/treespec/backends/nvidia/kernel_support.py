@@ -1,4 +1,4 @@
-"""Which models treespec's own GPU kernels can run."""
+"""What treespec's own GPU kernels can run, and what they leave to the host."""
 
 from treespec.bundle import DRAFTER, Manifest
 from treespec_trt.attention import HEAD_DIMS
@@ -16,8 +16,18 @@ def kernel_refusal(manifest: Manifest) -> str | None:
             return f"{refused}: the head size is {shape.head_dim}, not one of {', '.join(map(str, HEAD_DIMS))}."
         if shape.vocab > MOST_TOKENS:
             return f"{refused}: it has {shape.vocab:,} tokens, and the limit is {MOST_TOKENS:,}."
-        # Export leaves a matrix in fp32 if its inputs do not fill whole blocks.
-        for name, width in {"hidden size": shape.hidden, "width of all heads": shape.heads * shape.head_dim}.items():
-            if width % BLOCK:
-                return f"{refused}: the {name} is {width}, which is no multiple of {BLOCK}."
+        # A block drafter's taps are joined in whole blocks, and the norms load four numbers at a time.
+        if shape.hidden % (step := BLOCK if part == DRAFTER else 4):
+            return f"{refused}: the hidden size is {shape.hidden}, which is no multiple of {step}."
     return None
+
+
+def is_looked_up_on_card(table: str, manifest: Manifest) -> bool:
+    """Whether the kernels look tokens up in this embedding. If not, the host does, and it takes no video memory.
+
+    They do if it is on the card anyway, as a head or as a correction head's table, or if its rows must be scaled.
+    """
+    drafter = manifest.block_drafter
+    corrects = drafter is not None and drafter.correction != "none" and table == drafter.correction_table
+    is_head = table in ("head", drafter.head if drafter else None)
+    return corrects or is_head or (table == manifest.embedding and manifest.embedding_scale != 1)

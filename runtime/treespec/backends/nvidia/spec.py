@@ -6,7 +6,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from treespec.backends.nvidia.footprint import cache_and_logits_size, stored_weights_size
+from treespec.backends.nvidia.footprint import kernel_buffers_size, stored_weights_size
 from treespec.bundle import Bundle, FloatType, Manifest, graph_file
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class BackendSpec(ABC):
 
     def video_memory(self, manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
         """What the model and its block drafter take, beyond what any process does. This is for treespec's kernels."""
-        return stored_weights_size(manifest) + cache_and_logits_size(manifest, cache_type, capacity)
+        return stored_weights_size(manifest) + kernel_buffers_size(manifest, capacity)
 
     def build_memory(self, manifest: Manifest, part: str) -> float:
         """The RAM that building the part's engine takes for its weights."""
