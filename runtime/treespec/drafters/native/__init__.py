@@ -1,10 +1,10 @@
 """`AutoDrafter`, compiled. In Python a tree of 32 nodes takes as long as a GPU's pass over it."""
 
 import ctypes
+import struct
 import weakref
-from array import array
 from collections.abc import Sequence
-from ctypes import c_char_p, c_double, c_int, c_uint64, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,13 +31,15 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "begin": (None, [c_void_p, c_char_p, c_int]),
     "observe_prompt": (None, [c_void_p, c_int, *_ROWS]),
     "extend": (None, [c_void_p, c_char_p, c_int]),
-    "propose": (c_int, [c_void_p, c_int, c_int, c_double, c_int, c_void_p, c_void_p, c_int, *[c_void_p] * 5]),
+    "propose": (c_int, [c_void_p, c_char_p, c_void_p, c_int, c_void_p]),
     "observe": (None, [c_void_p, c_char_p, c_char_p, c_int, *_ROWS]),
 }
+# The library's `Limits`: nodes, depth, branches and floor, and then the noise's seed, position and scale.
+_LIMITS = struct.Struct("iiidQid")
 
 
-class _Noise(ctypes.Structure):
-    _fields_ = (("seed", c_uint64), ("position", c_int), ("scale", c_double))
+class _Tree(ctypes.Structure):
+    _fields_ = (("integers", c_int * _MOST_NODES * 4), ("probabilities", c_double * _MOST_NODES))
 
 
 class _Lattice(ctypes.Structure):
@@ -74,7 +76,10 @@ class NativeAutoDrafter:
         weights = calibration.tobytes(), np.array(INITIAL_WEIGHTS, np.float64).tobytes()
         self._library, self._handle = library, library.create(live_keys, *weights, count, *table)
         weakref.finalize(self, library.destroy, self._handle).atexit = False  # another thread may still be drafting
-        self._tree: list[Any] = [(kind * _MOST_NODES)() for kind in (c_int, c_int, c_int, c_double, c_int)]
+        self._tree = tree = _Tree()
+        # In the order of Tree's fields. A memoryview turns into a list faster than a ctypes array does.
+        tokens, parents, depths, sources = (memoryview(each).cast("B").cast("i") for each in tree.integers)
+        self._columns = tokens, parents, depths, memoryview(tree.probabilities).cast("B").cast("d"), sources
 
     def begin(self, prompt: Sequence[int], cached: int) -> int:
         self._prompt_length = len(prompt)
@@ -89,11 +94,13 @@ class NativeAutoDrafter:
         self._library.extend(self._handle, _packed(tokens), len(tokens))
 
     def propose(self, limits: Limits, lattices: Sequence[Lattice] = ()) -> Tree:
-        bounds = limits.nodes, min(limits.depth, _MOST_NODES), limits.floor, limits.branches
-        noise = _Noise(limits.noise.seed, limits.noise.position, limits.noise.scale) if limits.noise else _Noise()
-        guesses = (_Lattice * len(lattices))(*map(_lattice, lattices))
-        size = self._library.propose(self._handle, *bounds, ctypes.byref(noise), guesses, len(lattices), *self._tree)
-        return Tree(*(values[:size] for values in self._tree))
+        noise, depth = limits.noise, min(limits.depth, _MOST_NODES)
+        draws = (noise.seed % 2**64, noise.position, noise.scale) if noise else (0, 0, 0)
+        packed = _LIMITS.pack(limits.nodes, depth, limits.branches, limits.floor, *draws)
+        guesses = (_Lattice * len(lattices))(*map(_lattice, lattices)) if lattices else None
+        size = self._library.propose(self._handle, packed, guesses, len(lattices), ctypes.addressof(self._tree))
+        columns: list[Any] = [column[:size].tolist() for column in self._columns]
+        return Tree(*columns)
 
     def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
         assert len(tree) == len(scores.ids) <= _MOST_NODES and len(path) == len(tokens)
@@ -109,9 +116,10 @@ def _lattice(lattice: Lattice) -> _Lattice:
 
 
 def _packed(integers: Sequence[int]) -> bytes:
-    return array("i", integers).tobytes()
+    return struct.pack(f"{len(integers)}i", *integers)
 
 
 def _rows(scores: Scores) -> tuple[bytes | int, ...]:
-    ids, logits = scores.ids[:, :WIDTH].astype(np.int32), scores.logits[:, :WIDTH].astype(np.float32)
+    ids, logits = np.asarray(scores.ids, np.int32), np.asarray(scores.logits, np.float32)
+    assert ids.shape == logits.shape
     return ids.tobytes(), logits.tobytes(), *ids.shape

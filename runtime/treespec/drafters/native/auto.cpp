@@ -8,26 +8,42 @@
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 #endif
 
-inline void* operator new(size_t, void* place) { return place; }
-
 constexpr int MOST_NODES = 128;
 
+// The index of the first of the largest values, or -1 if none is 0 or more.
+inline int first_largest(const double* values, int size) {
+    int first = -1;
+    double largest = -1;
+    for (int index = 0; index < size; ++index) {
+        first = values[index] > largest ? index : first;
+        largest = values[index] > largest ? values[index] : largest;
+    }
+    return first;
+}
+
+// What one node's evidence says of the next token.
 struct Forecast {
-    Evidence evidence;
     int size;
-    Share candidates[Evidence::MOST_CANDIDATES];  // with their probabilities, falling, OTHER among them
+    Share candidates[Evidence::MOST_CANDIDATES];  // with their probabilities, in the order of the evidence, OTHER among them
+    // The probabilities of the blend's candidates, or else of those. OTHER and the children that the tree has are -1.
+    double waiting[Evidence::MOST_CANDIDATES];
+    int next;  // the index of the likeliest of them, or -1
+    Evidence evidence;
     Guesses guesses;  // valid during `propose`
     Blended blended;
-    Share children[Evidence::MOST_CANDIDATES];  // those candidates or the blend's, falling, without OTHER
-    int child_count, offered;  // the tree may take that child next
 
+    const Share* children() const { return blended.size ? blended.candidates : candidates; }
+    int child_count() const { return blended.size ? blended.size : size; }
+
+    // Most nodes get one child or none, so choosing them one at a time is cheaper than sorting them.
     void list_children() {
-        const Share* shares = blended.size ? blended.candidates : candidates;
-        child_count = offered = 0;
-        for (int index = 0; index < (blended.size ? blended.size : size); ++index) {
-            if (shares[index].token != OTHER) children[child_count++] = shares[index];
-        }
-        sort_falling(children, child_count);
+        for (int index = 0; index < child_count(); ++index) waiting[index] = children()[index].token == OTHER ? -1 : children()[index].share;
+        next = first_largest(waiting, child_count());
+    }
+
+    void take_child() {
+        waiting[next] = -1;
+        next = first_largest(waiting, child_count());
     }
 
     // As the flags of Source in tree.py.
@@ -35,7 +51,8 @@ struct Forecast {
         int sources = 0;
         for (int index = 0; index < evidence.size; ++index) {
             const auto [suggested, kind] = evidence.items[index];
-            if (suggested == token && kind >= kinds::MATCHES) sources |= kind < kinds::LIVE_ROWS ? 1 : kind < kinds::WARM_ROWS ? 2 : 4;
+            const int source = (kind >= kinds::MATCHES) + (kind >= kinds::LIVE_ROWS) + 2 * (kind >= kinds::WARM_ROWS);
+            sources |= -(suggested == token) & source;
         }
         for (int rank = 0; rank < guesses.size; ++rank) sources |= 8 * (guesses.ids[rank] == token && guesses.log_probs[rank] > DEAD / 2);
         return sources;
@@ -44,7 +61,7 @@ struct Forecast {
 
 struct Drafter {
     LiveRows live_rows;
-    Map<Average<WIDTH>> warm_rows;
+    RowTable<WarmRow> warm_rows;
     Matches matches;
     List<Context> prompt_contexts;
     double weights[kinds::COUNT], experience[kinds::COUNT];
@@ -54,48 +71,58 @@ struct Drafter {
 
     Drafter(int live_keys, const double* blend_weights) : live_rows(live_keys), blend(blend_weights) {}
 
+    void prefetch(const Context& context) const { matches.prefetch(context), live_rows.prefetch(context), warm_rows.prefetch(context); }
+
     void predict(Forecast& forecast, const Context& context, const Guesses& guesses, int depth, const Noise& noise) {
         Evidence& evidence = forecast.evidence;
         forecast.guesses = guesses;
-        evidence.size = forecast.size = forecast.blended.size = 0;
+        evidence.size = forecast.blended.size = 0;
         matches.add_evidence(evidence, context);
         live_rows.add_evidence(evidence, context);
-        add_row_evidence(evidence, warm_rows, kinds::WARM_ROWS, context);
-        int scored = 0;
-        const auto score = [&] {
-            for (; scored < evidence.size; ++scored) {
-                const auto [token, kind] = evidence.items[scored];
-                entry_of(forecast.candidates, forecast.size, token).share += weights[kind];
-            }
-        };
-        score();
-        for (int index = 0; index < forecast.size; ++index) {
-            if (matches.holds(forecast.candidates[index].token)) evidence.add(forecast.candidates[index].token, kinds::IN_TEXT);
-        }
+        warm_rows.add_evidence(evidence, context);
         evidence.add(OTHER, kinds::NOTHING);
-        score();
-
-        double total = 0;
-        for (int index = 0; index < forecast.size; ++index) {
-            total += forecast.candidates[index].share = exp(forecast.candidates[index].share);
-        }
-        for (int index = 0; index < forecast.size; ++index) forecast.candidates[index].share *= 1 / total;
-        sort_falling(forecast.candidates, forecast.size);
+        weigh(forecast);
         if (guesses.source != NO_NETWORK || noise.scale > 0) {
-            blend.predict(forecast.blended, forecast.candidates, forecast.size, guesses, depth, noise);
+            Share falling[Evidence::MOST_CANDIDATES];
+            memcpy(falling, forecast.candidates, forecast.size * sizeof(Share));
+            sort_falling(falling, forecast.size);
+            blend.predict(forecast.blended, falling, forecast.size, guesses, depth, noise);
         }
         forecast.list_children();
     }
 
-    void learn(Forecast& forecast, int written) {
-        if (forecast.blended.size) blend.learn(forecast.blended, written);
-        int outcome = OTHER;
-        for (int index = 0; index < forecast.size; ++index) {
-            if (forecast.candidates[index].token == written) outcome = written;
+    // Finds the evidence's candidates, adds the evidence that a candidate is in the text, and takes the softmax.
+    void weigh(Forecast& forecast) {
+        Evidence& evidence = forecast.evidence;
+        Share* candidates = forecast.candidates;
+        Numbering numbering;
+        double scores[Evidence::MOST_CANDIDATES] = {}, total = 0;
+        int items = evidence.size;
+        for (int index = 0; index < items; ++index) {
+            const auto [token, kind] = evidence.items[index];
+            const int number = numbering.number_of(token);
+            candidates[number].token = token, scores[number] += weights[kind];
         }
+        const int size = forecast.size = numbering.size;
+        for (int index = 0; index < size; ++index) {
+            const int is_in_text = matches.holds(candidates[index].token);
+            const double added[] = {0, weights[kinds::IN_TEXT]};
+            evidence.items[items] = {candidates[index].token, kinds::IN_TEXT};  // which counts only if `items` grows
+            items += is_in_text, scores[index] += added[is_in_text];
+        }
+        evidence.size = items;
+        for (int index = 0; index < size; ++index) total += candidates[index].share = exp(scores[index]);
+        for (int index = 0; index < size; ++index) candidates[index].share *= 1 / total;
+    }
+
+    void learn(const Forecast& forecast, int written) {
+        if (forecast.blended.size) blend.learn(forecast.blended, written);
+        Numbering numbering;
+        for (int index = 0; index < forecast.size; ++index) numbering.number_of(forecast.candidates[index].token);
+        const int outcome = numbering.find(written) < 0 ? OTHER : written;
         for (int index = 0; index < forecast.evidence.size; ++index) {
             const auto [token, kind] = forecast.evidence.items[index];
-            const double error = (token == outcome) - entry_of(forecast.candidates, forecast.size, token).share;
+            const double error = (token == outcome) - forecast.candidates[numbering.find(token)].share;
             if (fabs(error) <= 0.002) continue;
             experience[kind] = fmin(experience[kind] + error * error, 30);
             const double weight = weights[kind] + 0.3 * error / sqrt(experience[kind]);
@@ -113,9 +140,10 @@ EXPORTED Drafter* create(
     memcpy(drafter->weights, calibration, sizeof drafter->weights);
     memcpy(drafter->experience, calibration + kinds::COUNT, sizeof drafter->experience);
     for (int key = 0; key < key_count; ++key) {
-        Average<WIDTH>& average = drafter->warm_rows[keys[key]] = {counts[key], 0, {}};
+        WarmRow& row = drafter->warm_rows[keys[key]] = {};
+        const int first_kind = kinds::of_rows(kinds::WARM_ROWS, 0, counts[key]);
         for (int index = key * WIDTH; index < (key + 1) * WIDTH; ++index) {
-            if (tokens[index] >= 0) average.shares[average.size++] = {tokens[index], shares[index]};
+            if (tokens[index] >= 0) row.items[row.size++] = {tokens[index], first_kind + kinds::of_share(shares[index])};
         }
     }
     return drafter;
@@ -132,7 +160,7 @@ EXPORTED void begin(Drafter* drafter, const int* prompt, int count) {
     drafter->forecast_count = 0;
     for (int position = 0; position < count; ++position) {
         drafter->matches.append(prompt[position], false);
-        drafter->prompt_contexts.append(drafter->matches.context);
+        drafter->prompt_contexts.append() = drafter->matches.context;
     }
 }
 
@@ -147,35 +175,48 @@ EXPORTED void extend(Drafter* drafter, const int* tokens, int count) {
     for (int index = 0; index < count; ++index) drafter->matches.append(tokens[index], true);
 }
 
-// Fills the tree's five arrays, and returns its size.
-EXPORTED int propose(
-    Drafter* drafter, int nodes, int depth, double floor, int branches, const Noise* noise, const Lattice* lattices,
-    int lattice_count, int* tokens, int* parents, int* depths, double* probabilities, int* sources
-) {
-    int lanes[MOST_NODES] = {0};
-    Context contexts[MOST_NODES] = {drafter->matches.context};
+struct Limits {
+    int nodes, depth, branches;
+    double floor;
+    Noise noise;
+};
+
+struct Tree {
+    int tokens[MOST_NODES], parents[MOST_NODES], depths[MOST_NODES], sources[MOST_NODES];
+    double probabilities[MOST_NODES];
+};
+
+// Fills the tree, and returns its size.
+EXPORTED int propose(Drafter* drafter, const Limits* limits, const Lattice* lattices, int lattice_count, Tree* tree) {
+    int *tokens = tree->tokens, *parents = tree->parents, *depths = tree->depths, *sources = tree->sources;
+    double* probabilities = tree->probabilities;
+    int lanes[MOST_NODES];
+    Context contexts[MOST_NODES];
+    double offers[MOST_NODES];  // the probability of the path to each node's next child, or -1
+    const auto offer_child_of = [&](int node) {
+        const Forecast& forecast = drafter->forecasts[node];
+        offers[node] = depths[node] < limits->depth && forecast.next >= 0 ? forecast.waiting[forecast.next] * probabilities[node] : -1;
+    };
+    lanes[0] = 0, contexts[0] = drafter->matches.context;
     tokens[0] = contexts[0].tokens[0] - 1, parents[0] = -1, depths[0] = 0, probabilities[0] = 1, sources[0] = 0;
     for (int size = 1;; ++size) {
         Guesses guesses;
         for (int index = 0; index < lattice_count; ++index) {
             if (lattices[index].guesses_for(guesses, depths[size - 1], lanes[size - 1])) break;
         }
-        drafter->predict(drafter->forecasts[size - 1], contexts[size - 1], guesses, depths[size - 1], *noise);
-        int parent = -1;
-        double best = -1;
-        for (int node = branches ? 0 : size - 1; node < size; ++node) {
-            const Forecast& forecast = drafter->forecasts[node];
-            if (depths[node] >= depth || forecast.offered == forecast.child_count) continue;
-            const double probability = forecast.children[forecast.offered].share * probabilities[node];
-            if (probability > best) best = probability, parent = node;
-        }
-        if (size > nodes || size == MOST_NODES || parent < 0 || best < floor) return drafter->forecast_count = size;
+        drafter->predict(drafter->forecasts[size - 1], contexts[size - 1], guesses, depths[size - 1], limits->noise);
+        offer_child_of(size - 1);
+        const int parent = first_largest(offers, size);
+        if (size > limits->nodes || size == MOST_NODES || parent < 0 || offers[parent] < limits->floor) return drafter->forecast_count = size;
         Forecast& forecast = drafter->forecasts[parent];
-        tokens[size] = forecast.children[forecast.offered++].token;
+        tokens[size] = forecast.children()[forecast.next].token;
+        drafter->prefetch(contexts[size] = contexts[parent].extended(tokens[size]));
+        forecast.take_child();
         lanes[size] = lattice_count ? lattices[0].lane_after(depths[parent], lanes[parent], tokens[size]) : -1;
-        parents[size] = parent, depths[size] = depths[parent] + 1, probabilities[size] = best;
+        parents[size] = parent, depths[size] = depths[parent] + 1, probabilities[size] = offers[parent];
         sources[size] = forecast.sources_of(tokens[size]);
-        contexts[size] = contexts[parent].extended(tokens[size]);
+        if (limits->branches) offer_child_of(parent);
+        else offers[parent] = -1;
     }
 }
 
@@ -189,7 +230,8 @@ EXPORTED void observe(
         if (walk[step] < drafter->forecast_count) drafter->learn(drafter->forecasts[walk[step]], walk[steps + step]);
     }
     drafter->forecast_count = 0;
-    Context contexts[MOST_NODES] = {drafter->matches.context};
+    Context contexts[MOST_NODES];
+    contexts[0] = drafter->matches.context;
     for (int node = 1; node < rows; ++node) contexts[node] = contexts[tree[rows + node]].extended(tree[node]);
     const auto add = [&](int node) { drafter->live_rows.add(contexts[node], ids + node * width, logits + node * width, width); };
     for (int node = rows - 1; node >= 0; --node) {

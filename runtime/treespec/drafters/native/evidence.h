@@ -4,7 +4,7 @@
 
 #include "containers.h"
 
-constexpr int OTHER = -1, WIDTH = 10;
+constexpr int OTHER = -1, WIDTH = 10, MAX_TOKENS = (1 << 21) - 1;
 
 namespace kinds {
 
@@ -16,10 +16,15 @@ constexpr int IN_TEXT = 0, NOTHING = 1, NOTHING_BY_MATCH = 2, MATCHES = NOTHING_
 constexpr int LIVE_ROWS = MATCHES + PATTERNS * PER_MATCH, WARM_ROWS = LIVE_ROWS + ORDERS * PER_ORDER;
 constexpr int COUNT = WARM_ROWS + ORDERS * PER_ORDER;
 
-inline int of_share(int table, int order_index, int rows, double share) {
-    int kind = table + order_index * PER_ORDER + ((rows >= 2) + (rows >= 4) + (rows >= 16)) * PER_COUNT;
-    for (double edge : SHARE_EDGES) kind += share >= edge;
-    return kind;
+inline int of_rows(int table, int order_index, int rows) {
+    return table + order_index * PER_ORDER + ((rows >= 2) + (rows >= 4) + (rows >= 16)) * PER_COUNT;
+}
+
+// What a share adds to the kind that `of_rows` gives.
+inline int of_share(double share) {
+    int edges = 0;
+    for (double edge : SHARE_EDGES) edges += share >= edge;
+    return edges;
 }
 
 }  // namespace kinds
@@ -27,13 +32,13 @@ inline int of_share(int table, int order_index, int rows, double share) {
 struct Evidence {
     static constexpr int MOST_CANDIDATES = 2 * kinds::FOLLOWERS + 4 * WIDTH + 1;
     int size = 0;
-    struct { int token, kind; } items[2 * MOST_CANDIDATES];
+    struct Item { int token, kind; } items[2 * MOST_CANDIDATES + 1];
 
     void add(int token, int kind) { items[size++] = {token, kind}; }
 };
 
 struct Context {
-    uint32_t tokens[16] = {};  // each plus one, the newest first
+    uint32_t tokens[16];  // each plus one, the newest first
 
     Context extended(int token) const {
         Context longer;
@@ -61,19 +66,21 @@ struct Context {
 
 class Matches {
 public:
-    Context context;
+    Context context = {};
 
     void clear() {
         context = {};
         followers_.drop_oldest(followers_.size());
-        tokens_.drop_oldest(tokens_.size());
+        memset(tokens_, 0, sizeof tokens_);
     }
 
-    bool holds(int token) { return tokens_.find(token); }
+    bool holds(int token) const { return tokens_[(token & MAX_TOKENS) / 64] >> (token & 63) & 1; }
 
     void append(int token, bool written) {
-        for (int pattern = 0; pattern < kinds::PATTERNS; ++pattern) {
-            Followers& stored = followers_[context.match_key(pattern)];
+        uint64_t keys[kinds::PATTERNS];
+        for (int pattern = 0; pattern < kinds::PATTERNS; ++pattern) followers_.prefetch(keys[pattern] = context.match_key(pattern));
+        for (uint64_t key : keys) {
+            Followers& stored = followers_[key];
             Followers updated = {1, {{token, false, written}}};
             for (int rank = 0; rank < stored.size; ++rank) {
                 if (stored.items[rank].token == token) updated.items[0].repeated = true;
@@ -81,8 +88,15 @@ public:
             }
             stored = updated;
         }
-        tokens_[token] = true;
+        tokens_[(token & MAX_TOKENS) / 64] |= uint64_t{1} << (token & 63);
         context = context.extended(token);
+    }
+
+    // For the shortest matches, which most look-ups end with.
+    void prefetch(const Context& of) const {
+        for (int pattern = 0; pattern < kinds::PATTERNS; ++pattern) {
+            if (kinds::PATTERN_LENGTHS[pattern] <= 3) followers_.prefetch(of.match_key(pattern));
+        }
     }
 
     void add_evidence(Evidence& evidence, const Context& of) {
@@ -93,7 +107,7 @@ public:
 
 private:
     struct Followers {
-        int size;
+        int size = 0;
         struct { int token; bool repeated, written; } items[kinds::FOLLOWERS];  // the most recent first
     };
 
@@ -113,7 +127,7 @@ private:
     }
 
     Map<Followers> followers_;
-    Map<bool> tokens_;
+    uint64_t tokens_[MAX_TOKENS / 64 + 1] = {};  // a bit for each
 };
 
 struct Share {
@@ -131,59 +145,99 @@ inline void sort_falling(Share* shares, int size) {
     }
 }
 
-// The entry of that token, which is appended if there is none.
-inline Share& entry_of(Share* shares, int& size, int token) {
+// Takes the largest of two falling lists, which each end in a share of -1. Of equals, the first list's comes first.
+inline void merge_falling(Share* merged, int size, const Share* first, const Share* second) {
     for (int index = 0; index < size; ++index) {
-        if (shares[index].token == token) return shares[index];
+        // Shares compare as their bits do. With integers there is no branch to mispredict, and a NaN stays above -1.
+        int64_t first_bits, second_bits;
+        memcpy(&first_bits, &first->share, sizeof first_bits), memcpy(&second_bits, &second->share, sizeof second_bits);
+        const int takes_second = second_bits > first_bits;
+        const Share* heads[] = {first, second};
+        merged[index] = *heads[takes_second];
+        first += 1 - takes_second, second += takes_second;
     }
-    return shares[size++] = {token, 0};
 }
 
-template <int ROOM>
+// A running average of rows.
 struct Average {
-    int count, size;
-    Share shares[ROOM];  // falling
-};
+    static constexpr int MEMORY = 3, KEPT = MEMORY * WIDTH;
+    int count = 0, size = 0;
+    Share shares[KEPT];  // falling
 
-template <int ROOM>
-void add_row_evidence(Evidence& evidence, Map<Average<ROOM>>& table, int first_kind, const Context& of) {
-    for (int order_index = 0, consulted = 0; order_index < kinds::ORDERS && consulted < 2; ++order_index) {
-        const Average<ROOM>* average = table.find(of.row_key(order_index));
-        if (!average) continue;
-        ++consulted;
-        for (int index = 0; index < average->size && index < WIDTH; ++index) {
-            const auto [token, share] = average->shares[index];
-            evidence.add(token, kinds::of_share(first_kind, order_index, average->count, share));
+    // `row` is falling, and `ranks` numbers its tokens.
+    void add(const Share* row, int width, Numbering& ranks) {
+        const double weight = 1.0 / (++count < MEMORY ? count : MEMORY);
+        double added[1 + WIDTH] = {};  // by rank plus one, so that a token which the row lacks adds 0
+        for (int rank = 0; rank < width; ++rank) added[1 + rank] = row[rank].share * weight;
+        // The tokens that it has, and then those that are new to it. Each list ends in a share of -1.
+        Share lists[KEPT + WIDTH + 2];
+        const int old_size = size;
+        int known = 0, end = old_size + 1;  // `known` has a bit for each of `added`
+        for (int index = 0; index < old_size; ++index) {
+            const int place = 1 + ranks.find(shares[index].token);
+            lists[index] = {shares[index].token, shares[index].share * (1 - weight) + added[place]};
+            known |= 1 << place;
+        }
+        for (int rank = 0; rank < width; ++rank) {
+            lists[end] = {row[rank].token, added[1 + rank]};
+            end += !(known >> (1 + rank) & 1);
+        }
+        lists[old_size].share = lists[end].share = -1;
+        if (known > 1) sort_falling(lists, old_size);
+        merge_falling(shares, size = end - 1 < KEPT ? end - 1 : KEPT, lists, lists + old_size + 1);
+    }
+
+    void add_evidence(Evidence& evidence, int order_index) const {
+        const int first_kind = kinds::of_rows(kinds::LIVE_ROWS, order_index, count);
+        for (int index = 0; index < size && index < WIDTH; ++index) {
+            evidence.add(shares[index].token, first_kind + kinds::of_share(shares[index].share));
         }
     }
-}
+};
 
-class LiveRows {
+// An average of the warm table. It never changes, so its evidence is worked out once.
+struct WarmRow {
+    int size = 0;
+    Evidence::Item items[WIDTH];  // with the kinds of order index 0
+
+    void add_evidence(Evidence& evidence, int order_index) const {
+        for (int index = 0; index < size; ++index) evidence.add(items[index].token, items[index].kind + order_index * kinds::PER_ORDER);
+    }
+};
+
+// Rows of either kind, by the last three, two, one and no tokens.
+template <typename Row>
+struct RowTable : Map<Row> {
+    void prefetch(const Context& of) const {
+        for (int order_index = 0; order_index < kinds::ORDERS - 1; ++order_index) Map<Row>::prefetch(of.row_key(order_index));
+    }
+
+    void add_evidence(Evidence& evidence, const Context& of) {
+        for (int order_index = 0, consulted = 0; order_index < kinds::ORDERS && consulted < 2; ++order_index) {
+            if (const Row* row = this->find(of.row_key(order_index))) row->add_evidence(evidence, order_index), ++consulted;
+        }
+    }
+};
+
+class LiveRows : public RowTable<Average> {
 public:
     explicit LiveRows(int capacity) : capacity_(capacity) {}
 
+    // `ids` and `logits` are a row's best, falling.
     void add(const Context& context, const int* ids, const float* logits, int width) {
-        double weights[WIDTH], total = 0;
-        for (int index = 0; index < width; ++index) total += weights[index] = exp(double{logits[index]} - logits[0]);
-        for (int order_index = 0; order_index < kinds::ORDERS; ++order_index) {
-            Average<KEPT>& average = averages_[context.row_key(order_index)];
-            const double weight = 1.0 / (++average.count < MEMORY ? average.count : MEMORY);
-            Share shares[KEPT + WIDTH];
-            int size = average.size;
-            for (int index = 0; index < size; ++index) {
-                shares[index] = {average.shares[index].token, average.shares[index].share * (1 - weight)};
-            }
-            for (int index = 0; index < width; ++index) entry_of(shares, size, ids[index]).share += weights[index] / total * weight;
-            sort_falling(shares, size);
-            memcpy(average.shares, shares, (average.size = size < KEPT ? size : KEPT) * sizeof(Share));
+        Share row[WIDTH];
+        Numbering ranks;
+        double total = 0;
+        width = width < WIDTH ? width : WIDTH;
+        for (int rank = 0; rank < width; ++rank) {
+            ranks.number_of(row[rank].token = ids[rank]);
+            total += row[rank].share = exp(double{logits[rank]} - logits[0]);
         }
-        if (averages_.size() > capacity_) averages_.drop_oldest(averages_.size() / 2);
+        for (int rank = 0; rank < width; ++rank) row[rank].share /= total;
+        for (int order_index = 0; order_index < kinds::ORDERS; ++order_index) (*this)[context.row_key(order_index)].add(row, width, ranks);
+        if (size() > capacity_) drop_oldest(size() / 2);
     }
 
-    void add_evidence(Evidence& evidence, const Context& of) { add_row_evidence(evidence, averages_, kinds::LIVE_ROWS, of); }
-
 private:
-    static constexpr int MEMORY = 3, KEPT = MEMORY * WIDTH;
     const int capacity_;
-    Map<Average<KEPT>> averages_;
 };
