@@ -6,6 +6,7 @@ import pytest
 
 from scripted import SETUP, ScriptedBackend, ScriptedDrafter, decoded, peak, profile_of
 from treespec.budget import CalibratedBudget, Outcome
+from treespec.costs import PassCosts
 from treespec.drafters import Limits
 from treespec.latency import Profile
 from treespec.tree import Tree
@@ -121,3 +122,12 @@ def test_nodes_that_cost_more_to_draft_than_they_can_win_are_not_asked_for():
     # A node takes 0.1 ms of a round of 4.7 ms that gives two tokens.
     assert floor_after(0.0007) == pytest.approx(2 * 0.1 / 4.7 - 0.003, rel=0.05)
     assert floor_after(0) == 0.005
+
+
+@pytest.mark.parametrize("contexts", [[0], [64, 512], [0, 500, 2048]])
+def test_costs_begin_as_the_profile_has_them_at_any_context(contexts):
+    table = [[(5 + rows) * (1 + context**0.5 / 50) for rows in (1, 8, 128)] for context in contexts]
+    profile = Profile(SETUP, "measured", "scripted", "test", [1, 8, 128], contexts, table)
+    costs = PassCosts(profile)
+    for context in (0, 32, 480, 512, 1024, 2048, 32_000, 96):
+        assert costs.seconds(context) == pytest.approx(profile.seconds(context))

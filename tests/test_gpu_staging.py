@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from treespec import TreespecError
-from treespec.backends import Rows
+from treespec.backends import Rows, TreeRows
 from treespec.backends.gpu import GpuBackend
 from treespec.bundle import DRAFTER, TARGET
 from treespec.embedding import Embedding
 from treespec.lattice import Search
+from treespec.tree import Tree
 
 BY_TOKENS = ["tokens", "first_scored", "temperature", "layout", "visible"]
 
@@ -69,6 +70,21 @@ def test_an_executor_that_takes_tokens_gets_them_padded_and_no_embeddings(simula
     assert [inputs[name].tolist() for name in BY_TOKENS[:3]] == [[5, 6, 9, 9], [1], [0.5]]
     assert (inputs["layout"][:6].tolist(), inputs["visible"][:, 0].tolist()) == ([0, 0, 0, 1, 2, 2], [1, 3, 7, 7])
     assert (scores.ids.shape, scores.ids[1, 63], scores.logits[1, 63], scores.log_total(1)) == ((2, 64), 7, 0.5, 2)
+
+
+@pytest.mark.parametrize("size", [1, 9, 33, 64])
+def test_a_tree_is_staged_as_its_arrays_are(simulate, gpu_story_bundle, size):
+    executor, tree = NotingExecutor(simulate(kernels_only=True), TARGET, BY_TOKENS), Tree.root(1)
+    for node in range(1, size):
+        tree.add(node * 2 // 3, node, 0.0)
+    rows = TreeRows(tree, 0, 0.5)
+    with opened(gpu_story_bundle, {TARGET: executor}) as gpu:
+        for each in (rows, Rows(rows.tokens, rows.positions, rows.visible, 0, 0.5)):
+            gpu.rewind(0)
+            gpu.run(each)
+    np.testing.assert_equal(*executor.passes)
+    bits = np.unpackbits(executor.passes[0]["visible"].view(np.uint8), axis=1, bitorder="little")
+    assert (bits[:size, :size] == tree.visibility()).all() and not bits[:, size:].any()
 
 
 def test_only_scored_rows_must_be_finite(simulate, gpu_story_bundle):

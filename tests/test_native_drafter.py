@@ -13,6 +13,7 @@ from scripted import scores_of
 from treespec import strategies
 from treespec.drafters import Limits
 from treespec.drafters.auto import AutoDrafter
+from treespec.drafters.contexts import MAX_TOKENS
 from treespec.drafters.native import NativeAutoDrafter, load_library
 from treespec.drafters.warm import WarmTable
 from treespec.lattice import CHILDREN, Lattice, Search, grow
@@ -63,7 +64,7 @@ def test_both_propose_the_same_trees_as_they_learn(warm_table, stories, seed, vo
             if generator.random() < 0.9:  # or else a round of rest
                 nodes, depth = (int(generator.choice(choices)) for choices in ([0, 3, 9, 32, 127], [0, 2, 10**10]))
                 limits = Limits(nodes, depth, generator.choice([0, 0, 0.02]), generator.random() < 0.8)
-                limits = replace(limits, noise=Noise(-seed, len(prompt), 0.7) if generator.random() < 0.4 else None)
+                limits = limits._replace(noise=Noise(-seed, len(prompt), 0.7) if generator.random() < 0.4 else None)
                 tree, expected = on_both("propose", limits, random_lattices(generator, vocabulary))
                 assert (tree.tokens, tree.parents, tree.depths) == (expected.tokens, expected.parents, expected.depths)
                 assert tree.sources == expected.sources
@@ -74,6 +75,32 @@ def test_both_propose_the_same_trees_as_they_learn(warm_table, stories, seed, vo
                 path.insert(0, tree.parents[path[0]])
             tokens = [*(tree.tokens[node] for node in path[1:]), int(generator.choice(prompt))]
             on_both("observe", tree, random_scores(len(tree)), path, tokens)
+
+
+@given(seed=st.integers(0, 9999))
+def test_they_agree_on_large_ids_that_collide_in_tables_and_on_equal_logits(warm_table, seed):
+    twins = NativeAutoDrafter(load_library(), warm_table), AutoDrafter(warm_table, warm_table.calibration())
+    generator = np.random.default_rng(seed)
+    ids = generator.choice(MAX_TOKENS, 60, replace=False)
+
+    def random_scores(rows):
+        scores = scores_of(generator.normal(0, 2, (rows, len(ids))))
+        scores.logits[:, 1::2] = scores.logits[:, ::2]
+        return replace(scores, ids=ids[scores.ids])
+
+    prompt, tokens = generator.choice(ids, 40).tolist(), [int(ids[0])]
+    scores = random_scores(len(prompt))
+    for drafter in twins:
+        drafter.begin(prompt, 0)
+        drafter.observe_prompt(0, scores)
+    for _ in range(4):
+        for drafter in twins:
+            drafter.extend(tokens)
+        tree, expected = (drafter.propose(Limits(24, 24)) for drafter in twins)
+        assert (tree.tokens, tree.parents, tree.sources) == (expected.tokens, expected.parents, expected.sources)
+        scores, tokens = random_scores(len(tree)), [int(generator.choice(ids))]
+        for drafter in twins:
+            drafter.observe(tree, scores, [0], tokens)
 
 
 def test_the_python_twin_serves_where_nothing_was_compiled(storyteller, story_bundle, stories, monkeypatch):

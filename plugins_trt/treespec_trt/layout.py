@@ -13,10 +13,17 @@ LAYOUT_WORDS = MOVES_WORDS = 2 + REACH
 Words = NDArray[np.int32]
 
 
-def write_layout(layout: Words, committed: int, pending: int, positions: NDArray[Any]) -> None:
+def write_layout(layout: Words, committed: int, pending: int, positions: Sequence[int] | NDArray[Any]) -> None:
     """`positions` are those of the new rows. The pending rows' stay as an earlier call left them."""
-    layout[:2] = committed, pending
+    layout[0], layout[1] = committed, pending
     layout[2 + pending : 2 + pending + len(positions)] = positions
+
+
+def write_visible_bits(words: Words, bits: Sequence[int]) -> None:
+    """Write an integer into each row of [rows, MASK_WORDS], slot 0 in the lowest bit. Further rows repeat the last."""
+    rows, size = len(words), words.strides[0]
+    packed = [each.to_bytes(size, "little") for each in bits]
+    words.data.cast("B")[:] = b"".join(packed) + packed[-1] * (rows - len(bits))
 
 
 def write_visible(words: Words, visible: NDArray[np.bool_]) -> None:
@@ -30,3 +37,8 @@ def write_moves(moves: Words, committed: int, path: Sequence[int]) -> None:
     """Ask for these open slots to follow the committed ones."""
     sources = [committed + source for destination, source in enumerate(path) if source != destination]
     moves[: 2 + len(sources)] = committed + len(path) - len(sources), len(sources), *sources
+
+
+def clear_moves(moves: Words) -> None:
+    """Ask for none."""
+    moves[1] = 0

@@ -1,8 +1,9 @@
 """How much of a draft to verify. Bastion's rule: the prefix with the most expected tokens per second."""
 
 from collections.abc import Sequence, Sized
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,15 +18,15 @@ _SMOOTHING = 0.1
 _TRUST_MEMORY = 0.95
 _TRUST_MARGIN = 1.25  # chance alone takes a calibrated drafter this far below its claims
 _RECYCLED = 0.003  # the tokens that a verified row is worth to later drafts
+_RECYCLED_BY_SIZE = _RECYCLED * np.arange(MAX_BUDGET + 1)  # the root is verified in any case
 _LOWEST_FLOOR = 0.005
 _PROBING_SHARE = 0.02  # of the time, the most that a drafter may waste while it does not pay
 _LONGEST_REST = 64
 _PLAIN_EVERY = 128  # rounds that belie the profile; only a plain pass tells whether it is wrong for all sizes alike
-_EXTRA_ROWS = np.arange(1, MAX_BUDGET + 1)
+_EXTRA_ROWS = np.arange(1.0, MAX_BUDGET + 1)
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(NamedTuple):
     """How a round went."""
 
     draft: Tree
@@ -68,7 +69,7 @@ class SpineBudget:
     forced: Sized
 
     def limits(self, context: int, limits: Limits) -> Limits | None:
-        return self.budget.limits(context, limits) or (replace(limits, nodes=0) if self.forced else None)
+        return self.budget.limits(context, limits) or (limits._replace(nodes=0) if self.forced else None)
 
     def size(self, draft: Tree) -> int:
         return max(self.budget.size(draft), 1 + draft.sources.count(Source.GRAMMAR))
@@ -86,16 +87,16 @@ class BastionBudget:
 
     def limits(self, context: int, limits: Limits) -> Limits | None:
         self._seconds = self._costs.seconds(context)
-        self._round_s = self._seconds + self._host_s
         return limits
 
     def size(self, draft: Tree) -> int:
         # Every size is tried, since a measured curve has steps at which a greedy rule would stop too early.
-        return int(np.argmax(self._expected_tokens(draft) / (self._round_s[: len(draft)] + draft.network_s))) + 1
+        tokens = self._expected_tokens(draft)
+        return int((tokens / (self._seconds[: len(tokens)] + (self._host_s + draft.network_s))).argmax()) + 1
 
     def _expected_tokens(self, draft: Tree) -> Floats:
         """For each prefix."""
-        return np.cumsum(draft.probabilities)
+        return np.fromiter(accumulate(draft.probabilities), np.float64)
 
     def record(self, outcome: Outcome) -> None:
         self._costs.record(outcome.size, outcome.pass_s)
@@ -121,7 +122,7 @@ class CalibratedBudget(BastionBudget):
 
     @property
     def plain_s(self) -> float:
-        return float(self._seconds[0])
+        return self._seconds.item(0)
 
     @property
     def token_s(self) -> float:
@@ -130,7 +131,7 @@ class CalibratedBudget(BastionBudget):
     def appraise(self, draft: Tree) -> tuple[int, float]:
         worth_s = self._expected_tokens(draft) * self.token_s - self._seconds[: len(draft)]
         best = int(worth_s.argmax())
-        return best + 1, float(worth_s[best])
+        return best + 1, worth_s.item(best)
 
     def limits(self, context: int, limits: Limits) -> Limits | None:
         super().limits(context, limits)
@@ -140,19 +141,20 @@ class CalibratedBudget(BastionBudget):
             return None
         # A node pays only if its probability is above the share of a plain round that the cheapest extra row costs,
         # plus the tokens that are lost in drafting it. On a GPU, where rows are nearly free, the second decides.
-        cheapest_row = ((self._round_s[1:] - self._round_s[0]) / _EXTRA_ROWS).min()
-        floor = float((cheapest_row + self._node_s * self._tokens) / self._round_s[0])
-        return replace(limits, floor=max(floor - _RECYCLED, _LOWEST_FLOOR), prices=self)
+        plain_s = self.plain_s
+        per_row_s = (self._seconds[1:] - plain_s) / _EXTRA_ROWS
+        cheapest_row_s = per_row_s.item(per_row_s.argmin())
+        floor = (cheapest_row_s + self._node_s * self._tokens) / (plain_s + self._host_s) - _RECYCLED
+        return Limits(limits.nodes, limits.depth, max(floor, _LOWEST_FLOOR), limits.branches, limits.noise, self)
 
     def size(self, draft: Tree) -> int:
         return 1 if len(draft) == 1 or self._since_plain >= _PLAIN_EVERY else super().size(draft)
 
     def _expected_tokens(self, draft: Tree) -> Floats:
-        probabilities = np.array(draft.probabilities)
+        chances = draft.probabilities
         if (trust := self._trust()) < 1:
-            probabilities *= trust ** np.array(draft.depths)
-        probabilities[1:] += _RECYCLED
-        return probabilities.cumsum()
+            chances = [chance * trust**depth for chance, depth in zip(chances, draft.depths, strict=True)]
+        return np.fromiter(accumulate(chances), np.float64) + _RECYCLED_BY_SIZE[: len(chances)]
 
     def record(self, outcome: Outcome) -> None:
         self._costs.record(outcome.size, outcome.pass_s)
@@ -164,7 +166,7 @@ class CalibratedBudget(BastionBudget):
             return
         self._record_host_time(outcome)
         self._check_claims(outcome)
-        plain_s, pass_s = self.plain_s, float(self._seconds[outcome.size - 1])
+        plain_s, pass_s = self.plain_s, self._seconds.item(outcome.size - 1)
         draft_s = outcome.draft_s - outcome.draft.network_s  # a network keeps its own account
         saved_s = len(outcome.tokens) * plain_s - pass_s - draft_s
         self._saved_s += _SMOOTHING * (saved_s - self._saved_s)
@@ -181,12 +183,10 @@ class CalibratedBudget(BastionBudget):
 
     def _check_claims(self, outcome: Outcome) -> None:
         """Nodes that were cut off count too, so a drafter earns trust back while decoding is plain."""
-        draft, visited = outcome.draft, set(outcome.path)
-        claimed = sum(
-            probability / draft.probabilities[parent]
-            for parent, probability in zip(draft.parents, draft.probabilities, strict=True)
-            if parent in visited and probability
-        )
+        draft, visited, claimed = outcome.draft, set(outcome.path), 0.0
+        for parent, probability in zip(draft.parents, draft.probabilities, strict=True):
+            if parent in visited and probability:
+                claimed += probability / draft.probabilities[parent]
         delivered = len(outcome.path) - 1 + self._foresaw(outcome)
         self._claimed = _TRUST_MEMORY * self._claimed + claimed
         self._delivered = _TRUST_MEMORY * self._delivered + delivered

@@ -1,6 +1,7 @@
 """What a pass costs right now: the profile's figure, corrected by the passes that were actually timed."""
 
 import math
+from bisect import bisect
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from treespec.arrays import Floats
 from treespec.latency import Profile
 from treespec.options import MAX_BUDGET
 
-_CONTEXT_STEP = 32  # the profile is read again after this many tokens
+_CONTEXT_STEP = 32  # tokens of context after which the profiled costs are worked out again
 
 # The correction is a Kalman filter over log(measured / profile) at these row counts. A change in the machine's load
 # moves all of them together and quickly. An error in the curve's shape moves neighbours together, and slowly.
@@ -25,11 +26,17 @@ _SPREAD = np.stack([np.interp(np.log2(np.arange(1, MAX_BUDGET + 2)), _OCTAVES, u
 
 class PassCosts:
     def __init__(self, profile: Profile) -> None:
-        self._profile = profile
+        # Costs are linear in the context between those that the profile lists, and past the last. Reading the profile
+        # is slow beside the rest of a round, so each of those lines is read here, once.
+        self._starts = sorted({0, *profile.contexts})
+        contexts = [*self._starts, 2 * self._starts[-1] + 1]
+        self._at_starts = np.array([profile.seconds(context) for context in contexts])  # [contexts, rows - 1]
+        self._slopes = np.diff(self._at_starts, axis=0) / np.diff(contexts)[:, None]
         self._context = -1
         self._passes = 0
         self._spread = _SPREAD[profile.computed_rows() - 1]  # passes padded to one size share a correction
         self._log_correction = np.zeros(len(_OCTAVES))
+        self._by_rows = np.zeros(MAX_BUDGET + 1)  # the same, spread over all row counts
         self._covariance = 0.3**2 + _SHAPE_DOUBT
 
     def seconds(self, context: int) -> Floats:
@@ -39,25 +46,27 @@ class PassCosts:
         """
         context -= context % _CONTEXT_STEP
         if context != self._context:
-            self._context, self._profiled = context, self._profile.seconds(context)
-        log_correction = self._log_correction
+            self._context, line = context, bisect(self._starts, context) - 1
+            self._profiled = self._at_starts[line] + self._slopes[line] * (context - self._starts[line])
+        by_rows = self._by_rows
         if self._passes % _HOPEFUL_EVERY == _HOPEFUL_EVERY - 1:
-            log_correction = log_correction - _HOPE * np.sqrt(self._covariance.diagonal())
-        corrected: Floats = self._profiled * np.exp(self._spread @ log_correction)
+            by_rows = self._spread.dot(self._log_correction - _HOPE * np.sqrt(self._covariance.diagonal()))
+        corrected: Floats = self._profiled * np.exp(by_rows)
         return corrected
 
     def is_as_profiled(self, rows: int) -> bool:
-        return abs(float(self._spread[rows - 1] @ self._log_correction)) < _AS_PROFILED
+        return abs(self._by_rows.item(rows - 1)) < _AS_PROFILED
 
     def record(self, rows: int, seconds: float) -> None:
         """Learn from a pass at the context last asked about."""
         self._passes += 1
         spread = self._spread[rows - 1]
-        shared = self._covariance @ spread
-        variance = float(shared @ spread) + _JITTER
-        surprise = math.log(max(seconds, 1e-9) / self._profiled[rows - 1]) - float(spread @ self._log_correction)
+        shared = self._covariance.dot(spread)  # for arrays this small, `dot` is faster than `@`
+        variance = float(shared.dot(spread)) + _JITTER
+        surprise = math.log(max(seconds, 1e-9) / self._profiled.item(rows - 1)) - self._by_rows.item(rows - 1)
         limit = 3 * math.sqrt(variance)  # one stall of the machine must not rewrite the table
         self._log_correction += shared * (min(max(surprise, -limit), limit) / variance)
-        self._covariance += _DRIFT - np.outer(shared, shared) / variance
+        self._by_rows = self._spread.dot(self._log_correction)
+        self._covariance += _DRIFT - shared[:, None].dot(shared[None]) / variance
         if abs(surprise) > limit:  # but if it was no stall, the next passes must be able to
             self._covariance += _SHAPE_DOUBT

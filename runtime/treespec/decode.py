@@ -3,10 +3,9 @@
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-
-from treespec.backends import Backend, Rows, Scores
+from treespec.backends import Backend, Rows, Scores, TreeRows
 from treespec.budget import Budget, Outcome
 from treespec.drafters import Drafter, Limits
 from treespec.sampler import Sampler
@@ -21,8 +20,7 @@ class Strategy:
     branches: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Round:
+class Round(NamedTuple):
     """One pass: a chunk of the prompt, which gives a token only if it is the last, or a tree."""
 
     tokens: list[int]
@@ -58,8 +56,7 @@ def decode(
         draft = drafter.propose(limits) if limits else Tree.root(tokens[-1])
         tree = draft.prefix(budget.size(draft))
         drafted = clock()
-        positions = context + np.array(tree.depths)
-        scores = backend.run(Rows(np.array(tree.tokens), positions, tree.visibility(), 0, sampler.temperature))
+        scores = backend.run(TreeRows(tree, context, sampler.temperature))
         verified = clock()
         path, tokens = walk(tree, scores, sampler)
         drafter.observe(tree, scores, path, tokens)

@@ -61,8 +61,9 @@ class Sampler:
         if self._logprobs:
             self._logprobs.record(scores, row, self.temperature, token)
         self._position += 1
-        self._seen.add(token)
-        self._written[token] += 1
+        if self._penalises:
+            self._seen.add(token)
+            self._written[token] += 1
         return token
 
     def propose(self, scores: Scores, row: int, barred: int, unless: int) -> tuple[int, float]:
@@ -121,9 +122,9 @@ class Sampler:
         return logits - np.sign(counts) * options.presence_penalty - counts * options.frequency_penalty
 
     def _choose(self, scores: Scores, row: int) -> int:
-        ids, logits, top_k = scores.ids[row], scores.logits[row], self._options.top_k
         if self._greedy:
-            return int(ids[0])
+            return scores.ids.item(row, 0)
+        ids, logits, top_k = scores.ids[row], scores.logits[row], self._options.top_k
         if 0 < top_k <= len(ids) or len(ids) < TOP_LOGITS:
             return self._draw_among(ids[: top_k or None], logits[: top_k or None])
         if top_k and self._options.top_p < 1:  # the nucleus is a share of a total that only the full row gives

@@ -4,7 +4,8 @@ import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from treespec.budget import SpineBudget
 from treespec.decode import Round, decode
@@ -23,8 +24,7 @@ _POLL_S = 0.005
 _FREE = (0, 0.0)
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """A whole prefill, or one round."""
 
     tokens: list[int]  # none if it was cancelled before it gave any
@@ -113,10 +113,9 @@ class Session:
         reservation = _FREE
         try:
             while True:
-                step = Step([], 0, 0, 0.0)
                 with self.turn(cancelled) as has_turn:
+                    step = take_step() if has_turn else Step([], 0, 0, 0.0)
                     if has_turn:
-                        step = take_step()
                         reservation = self._reserved = (threading.get_ident(), time.monotonic() + _PATIENCE_S)
                 if self.watcher:
                     self.watcher(step)

@@ -66,17 +66,24 @@ class Tree:
         return tree
 
     def child(self, parent: int, token: int) -> int | None:
-        for node in range(parent + 1, len(self.tokens)):
-            if self.tokens[node] == token and self.parents[node] == parent:
+        node = parent
+        for _ in range(self.tokens[parent + 1 :].count(token)):  # the list's own search is faster than a loop
+            node = self.tokens.index(token, node + 1)
+            if self.parents[node] == parent:
                 return node
         return None
 
+    def ancestors(self) -> list[int]:
+        """For each node, a bit for itself and one for each of its ancestors, with node 0 in the lowest."""
+        bits = [1]
+        for node, parent in enumerate(self.parents[1:], 1):
+            bits.append(bits[parent] | 1 << node)
+        return bits
+
     def visibility(self) -> Bools:
         """[nodes, nodes]: true where the column is the row's node or one of its ancestors."""
-        size, rows = len(self), [1]  # as bits, since NumPy would take a call for each node
-        for node in range(1, size):
-            rows.append(rows[self.parents[node]] | 1 << node)
-        packed = np.frombuffer(b"".join([row.to_bytes(size // 8 + 1, "little") for row in rows]), np.uint8)
+        size = len(self)
+        packed = np.frombuffer(b"".join([row.to_bytes(size // 8 + 1, "little") for row in self.ancestors()]), np.uint8)
         return np.unpackbits(packed.reshape(size, -1), axis=1, count=size, bitorder="little").view(np.bool_)
 
 

@@ -85,13 +85,16 @@ class Writer:
                 self.finish_reason = self._reason_at_limit
         if self.finish_reason:
             self.held += self._detokenizer.flush()
-        if found := [start for stop in self._stops if (start := self.held.find(stop)) >= 0]:
-            self.finish_reason, self.held = "stop", self.held[: min(found)]
-        final = len(self.held) if self.finish_reason else self._first_undecided()
+        final = self._final_length() if self._stops else len(self.held)
         self.text += self.held[:final]
         self.held = self.held[final:]
 
-    def _first_undecided(self) -> int:
+    def _final_length(self) -> int:
+        """How much of the held text no stop string can still take. One that is complete ends the reply."""
+        if found := [start for stop in self._stops if (start := self.held.find(stop)) >= 0]:
+            self.finish_reason, self.held = "stop", self.held[: min(found)]
+        if self.finish_reason:
+            return len(self.held)
         held = self.held
         starts = (start for start in range(len(held)) if any(stop.startswith(held[start:]) for stop in self._stops))
         return next(starts, len(held))

@@ -7,12 +7,13 @@ drafter's cache has the same slots, which the model's passes fill.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from treespec.arrays import Bools, Floats, Ints
 from treespec.lattice import Lattice, Search
+from treespec.tree import Tree
 
 FILLER_TOKEN = -1  # equal to no real token, so that filler is never taken for a prompt's prefix
 
@@ -21,8 +22,7 @@ TOP_LOGITS = 64
 DRAFT_LOGITS = 128  # the same for a block drafter: enough for the largest tree to lie all at one depth
 
 
-@dataclass(frozen=True, slots=True)
-class Rows:
+class Rows(NamedTuple):
     """The input of one pass. Every row sees all committed tokens."""
 
     tokens: Ints  # [rows]
@@ -36,6 +36,36 @@ class Rows:
         """Consecutive tokens from position `start`, each seeing those before it."""
         positions = np.arange(start, start + len(tokens))
         return cls(np.array(tokens), positions, np.tri(len(tokens), dtype=np.bool_), first_scored, temperature)
+
+    def as_lists(self) -> tuple[list[int], list[int], list[int]]:
+        """The tokens, the positions, and each row of `visible` as bits, the first column in the lowest."""
+        bits = [int.from_bytes(row, "little") for row in np.packbits(self.visible, axis=1, bitorder="little")]
+        return self.tokens.tolist(), self.positions.tolist(), bits
+
+
+class TreeRows(NamedTuple):
+    """The `Rows` of a tree. Its arrays are made on request, since a GPU is staged faster from lists."""
+
+    tree: Tree
+    start: int  # the root's position
+    temperature: float
+    first_scored: int = 0
+
+    @property
+    def tokens(self) -> Ints:
+        return np.array(self.tree.tokens)
+
+    @property
+    def positions(self) -> Ints:
+        return np.array([self.start + depth for depth in self.tree.depths])
+
+    @property
+    def visible(self) -> Bools:
+        return self.tree.visibility()
+
+    def as_lists(self) -> tuple[list[int], list[int], list[int]]:
+        start = self.start
+        return self.tree.tokens, [start + depth for depth in self.tree.depths], self.tree.ancestors()
 
 
 class Scores(Protocol):
@@ -80,7 +110,7 @@ class Backend(Protocol):
     max_tree_depth: int | None  # if deeper nodes would not get the very logits that plain decoding gives them
     committed: list[int]
 
-    def run(self, rows: Rows) -> Scores:
+    def run(self, rows: Rows | TreeRows) -> Scores:
         """Run one pass. Its rows become pending."""
 
     def draft(self, root: int, search: Search) -> BlockScores:

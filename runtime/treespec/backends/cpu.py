@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec.arrays import Bools, Ints
-from treespec.backends import FILLER_TOKEN, BlockScores, Rows
+from treespec.backends import FILLER_TOKEN, BlockScores, Rows, TreeRows
 from treespec.backends.cpu_native import KERNELS_VARIABLE, STOCK, NativeOperators, kernels_for
 from treespec.backends.cpu_stock import StockOperators
 from treespec.backends.dense import DenseScores
@@ -74,7 +74,7 @@ class CpuBackend:
         if self._drafter:
             self._embed[DRAFTER] = Embedding(bundle, self._drafter.embedding)
 
-    def run(self, rows: Rows) -> DenseScores:
+    def run(self, rows: Rows | TreeRows) -> DenseScores:
         positions = np.concatenate([self._pending_positions, rows.positions])
         end = len(self.committed) + len(positions)
         assert end <= self.capacity

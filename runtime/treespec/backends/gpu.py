@@ -1,18 +1,17 @@
 """The backend for NVIDIA GPUs. An `Executor` runs the graph, and all else is common to every way of doing so."""
 
+import math
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treespec.arrays import Floats, Ints
-from treespec.backends import FILLER_TOKEN, BlockScores, Rows
+from treespec.backends import FILLER_TOKEN, BlockScores, Rows, TreeRows
 from treespec.backends.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape
 from treespec.bundle import DRAFTER, TARGET, Bundle
 from treespec.embedding import Embedding
@@ -22,7 +21,7 @@ from treespec.lattice import LANES, Lattice, Search
 from treespec_trt import CudaError
 from treespec_trt.cache import CacheKernels
 from treespec_trt.driver import Device
-from treespec_trt.layout import REACH, write_layout, write_moves, write_visible
+from treespec_trt.layout import REACH, clear_moves, write_layout, write_moves, write_visible_bits
 
 
 class Executor(Protocol):
@@ -47,8 +46,7 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class DeviceScores:
+class DeviceScores(NamedTuple):
     ids: Ints
     logits: Floats
     log_totals: list[float]
@@ -113,21 +111,24 @@ class GpuBackend:
             raise TreespecError(f"The bundle's manifest does not fit its graph's {min(unknown)}. Export it again.")
         executor.bind(size, {name: tensors[name] for name in executor.names})
         if executor.needs_warm_up:
-            self._stage(part, Rows.run_of([0], 0), size)
+            self._stage(part, size, [0], [0], [1])
             self._enqueue(part, size)
             self._device.synchronize()
         if executor.can_capture(size):
             self._graphs[part, size] = self._device.capture(partial(self._enqueue, part, size))
 
-    def run(self, rows: Rows) -> DeviceScores:
-        count = len(rows.tokens)
+    def run(self, rows: Rows | TreeRows) -> DeviceScores:
+        tokens, positions, visible = rows.as_lists()
+        count, pending = len(tokens), len(self._pending)
         bucket = self._sizes[bisect_left(self._sizes, count)]
-        assert len(self._pending) + bucket <= self.reach
-        assert len(self.committed) + len(self._pending) + count <= self.capacity
-        host = self._launch(TARGET, rows, bucket)
-        self._pending += rows.tokens.tolist()
+        assert pending + bucket <= self.reach and len(self.committed) + pending + count <= self.capacity
+        host = self._host[TARGET, bucket]
+        self._stage(TARGET, bucket, tokens, positions, visible, rows.first_scored, rows.temperature)
+        self._launch(TARGET, bucket)
+        self._pending += tokens
         scored = slice(rows.first_scored, count)  # an executor may leave anything in the results of the other rows
-        if not np.isfinite(host["log_totals"][scored]).all():
+        log_totals = host["log_totals"][scored, 0].tolist()
+        if not math.isfinite(sum(log_totals)):
             with self._explained():
                 self._clear_caches()
             raise TreespecError(
@@ -137,7 +138,7 @@ class GpuBackend:
         return DeviceScores(
             host["top_ids"][scored].copy(),
             host["top_logits"][scored].copy(),
-            host["log_totals"][scored, 0].tolist(),
+            log_totals,
             lambda row: self._fetch("logits", rows.first_scored + row),
         )
 
@@ -145,12 +146,11 @@ class GpuBackend:
         """One launch runs the whole block, and then the search, if the drafter has a correction head."""
         assert self._drafter and not self._pending
         size, host = self._drafter.rows, self._host[DRAFTER, self._drafter.rows]
-        tokens = np.array([root] + [self._drafter.mask_token] * (size - 1))
+        tokens, start = [root] + [self._drafter.mask_token] * (size - 1), len(self.committed)
         if "search" in host:
             host["search"][:] = root, search.lanes, search.children
-        self._launch(
-            DRAFTER, Rows(tokens, len(self.committed) + np.arange(size), np.ones((size, size), np.bool_)), size
-        )
+        self._stage(DRAFTER, size, tokens, [*range(start, start + size)], [2**size - 1])  # every row sees all
+        self._launch(DRAFTER, size)
         ids, logits, log_totals = (host[DRAFTER + name].copy() for name in ("top_ids", "top_logits", "log_totals"))
         if not np.isfinite(log_totals).all():  # what overflowed would spoil every later block
             with self._explained():
@@ -162,44 +162,52 @@ class GpuBackend:
         full, hidden = (partial(self._fetch, DRAFTER + name) for name in ("logits", "hidden"))
         return BlockScores(ids, logits, log_totals[:, 0], full, hidden, lattice)
 
-    def _launch(self, part: str, rows: Rows, size: int) -> Mapping[str, NDArray[Any]]:
-        """Run one pass and wait for it. Return its pinned arrays, which the next pass overwrites."""
-        self._stage(part, rows, size)
-        with self._explained():
+    def _launch(self, part: str, size: int) -> None:
+        """Run the pass that is staged, and wait for its results."""
+        replay = self._graphs.get((part, size)) if self.replays else None
+        try:
             self._device.activate()
-            try:
-                self._graphs[part, size]() if self.replays and (part, size) in self._graphs else self._enqueue(
-                    part, size
-                )
-                self._device.synchronize()
-                write_moves(self._buffers.moves, 0, ())
-            except BaseException:  # Ctrl-C too: it is unknown whether the moves were made
+            replay() if replay else self._enqueue(part, size)
+            self._device.synchronize()
+            clear_moves(self._buffers.moves)
+        except BaseException:  # Ctrl-C too: it is unknown whether the moves were made
+            with self._explained():
                 self._clear_caches()
                 raise
-        return self._host[part, size]
 
-    def _stage(self, part: str, rows: Rows, size: int) -> None:
-        """Write the inputs that this part needs into pinned memory."""
-        # Padding repeats the last row. So it stays finite, which matters: even a hidden slot enters the value product.
-        padded = np.minimum(np.arange(size), len(rows.tokens) - 1)
+    def _stage(
+        self,
+        part: str,
+        size: int,
+        tokens: list[int],
+        positions: list[int],
+        visible: list[int],
+        first_scored: int = 0,
+        temperature: float = 1.0,
+    ) -> None:
+        """Write the inputs that this part needs into pinned memory, padded to `size` rows."""
         host, committed, pending = self._host[part, size], len(self.committed), len(self._pending)
-        tokens, positions = rows.tokens[padded], rows.positions[padded]
-        for name, value in (
-            ("tokens", tokens),
-            ("positions", positions),
-            ("first_slot", committed + pending),
-            ("used_slots", committed + pending + size),
-            ("first_scored", rows.first_scored),
-            ("temperature", rows.temperature),
-        ):
-            if name in host:
-                host[name][:] = value
+        # Padding repeats the last row. So it stays finite, which matters: even a hidden slot enters the value product.
+        padding = size - len(tokens)
+        tokens, positions = tokens + tokens[-1:] * padding, positions + positions[-1:] * padding
+        if "tokens" in host:
+            host["tokens"][:] = tokens
         if "embeddings" in host:
-            self._embed[part](tokens, out=host["embeddings"])
+            self._embed[part](np.array(tokens), out=host["embeddings"])
+        if "positions" in host:
+            host["positions"][:] = positions
         if "layout" in host:
             write_layout(host["layout"], committed, pending, positions)
         if "visible" in host:
-            write_visible(host["visible"], rows.visible[padded])
+            write_visible_bits(host["visible"], visible)
+        for name, value in (
+            ("first_slot", committed + pending),
+            ("used_slots", committed + pending + size),
+            ("first_scored", first_scored),
+            ("temperature", temperature),
+        ):
+            if name in host:
+                host[name][0] = value
 
     def _enqueue(self, part: str, size: int) -> None:
         """A whole pass. All that varies between passes of one size is read from the inputs, on the device."""
@@ -235,10 +243,11 @@ class GpuBackend:
 
     def _clear_caches(self) -> None:
         self.rewind(0)
+        self._device.activate()
         for part, cache in self._buffers.caches.items():
             self._device.zero(cache, self._caches[part].size)
         self._device.synchronize()
-        write_moves(self._buffers.moves, 0, ())
+        clear_moves(self._buffers.moves)
 
     def close(self) -> None:
         del self._buffers, self._host, self._embed  # the pinned arrays are about to lose their memory

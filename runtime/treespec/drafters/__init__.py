@@ -1,8 +1,7 @@
 """Drafters guess what the model will write. A wrong guess costs time, but never changes the text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from treespec.backends import Scores
 from treespec.noise import Noise
@@ -24,8 +23,7 @@ class Prices(Protocol):
         """The size of the best prefix, and the seconds that its tokens are worth beyond what verifying it takes."""
 
 
-@dataclass(frozen=True, slots=True)
-class Limits:
+class Limits(NamedTuple):
     nodes: int  # the most that a tree may hold besides its root
     depth: int  # deeper nodes would lie past the end of the reply, or beyond the backend's `max_tree_depth`
     floor: float = 0.0  # less likely nodes cannot pay for their rows

@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -62,9 +61,8 @@ class MergedDrafter:
         if not (limits.nodes and limits.depth):
             return self._auto.propose(limits)
         if limits.prices is None:
-            return self._auto.propose(
-                limits, self._network.guess(self._text, self._search(limits, limits.nodes, _LEAST_GAIN))
-            )
+            search = self._search(limits, limits.nodes, self._network.depth, _LEAST_GAIN)
+            return self._auto.propose(limits, self._network.guess(self._text, search))
         chain = self._auto.propose(Limits(_COPY_DEPTH, _COPY_DEPTH, _COPY_PROBABILITY, False, limits.noise))
         pace = self._paces[len(chain) > _COPY_DEPTH]
         if pace.rests():
@@ -78,9 +76,8 @@ class MergedDrafter:
             self._network.skip(self._text)
             self._is_behind = False
         caught_up = self._clock()
-        search = self._search(limits, min(max(self._sizes), limits.nodes), pace.step_s / prices.token_s)
-        search = replace(search, depth=min(search.depth, max(self._reached) + 1))
-        lattices = self._network.guess(self._text, search)
+        nodes, depth = min(max(self._sizes), limits.nodes), min(max(self._reached) + 1, self._network.depth)
+        lattices = self._network.guess(self._text, self._search(limits, nodes, depth, pace.step_s / prices.token_s))
         guessed = self._clock()
         rival = self._auto.propose(limits) if pace.is_in_doubt() else None
         compared = self._clock()
@@ -93,11 +90,11 @@ class MergedDrafter:
         draft.network_s = compared - started
         return draft
 
-    def _search(self, limits: Limits, nodes: int, step_cost: float) -> Search:
+    def _search(self, limits: Limits, nodes: int, depth: int, step_cost: float) -> Search:
         """`nodes` is about how many will be verified."""
         lanes = min(_LANES, limits.nodes) if self._network.is_conditional else 0
-        steer, guide = partial(_log_chances, limits.noise), partial(self._auto.propose, replace(limits, nodes=nodes))
-        return Search(lanes, self._network.depth, floor=limits.floor, steer=steer, guide=guide, step_cost=step_cost)
+        steer, guide = partial(_log_chances, limits.noise), partial(self._auto.propose, limits._replace(nodes=nodes))
+        return Search(lanes, depth, floor=limits.floor, steer=steer, guide=guide, step_cost=step_cost)
 
 
 def _log_chances(noise: Noise | None, depth: int, ids: Ints, log_probs: Floats) -> Floats:
