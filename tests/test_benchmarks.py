@@ -10,10 +10,10 @@ def output_of(script, *arguments):
 
 
 def test_the_host_time_benchmark_replays_what_it_recorded(data):
-    output = output_of(
-        "host_time.py", data / "storyteller", "--domino", "--context=60", "--max-tokens=8", "--repeats=2"
-    )
-    assert len(re.findall(r"\d ms a round", output)) == 3
+    options = ["--domino", "--context=60", "--max-tokens=8", "--repeats=2", "--baseline", Path(__file__).parents[1]]
+    output = output_of("host_time.py", data / "storyteller", *options)
+    assert len(re.findall(r"this checkout, with staging +[\d.]+ ms a round", output)) == 3
+    assert len(re.findall(r"baseline, with.* takes [\d.]+x", output)) == 6
 
 
 def test_the_drafting_benchmark_counts_the_rounds_that_the_authors_do(drafted_story, data):

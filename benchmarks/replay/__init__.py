@@ -1,0 +1,1 @@
+"""What host_time.py runs in its worker processes. It must work with the code of older checkouts too."""

@@ -1,0 +1,133 @@
+"""One checkout's side of host_time.py. It answers each line of JSON on stdin with one on stdout."""
+
+import json
+import pickle
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from random_checkpoints import write_domino
+
+from replay.device import ReplayingDevice, staging_backend
+from replay.recording import Recording, RecordingBackend, ReplayingBackend
+from treespec import Model
+from treespec.backends import Backend
+from treespec.backends.buffers import TREE_BUCKETS
+from treespec.bench import BUILT_IN_PROMPTS, read_prompts
+from treespec.budget import CalibratedBudget
+from treespec.drafters import Limits
+from treespec.drafters.native import load_library
+from treespec.drafters.networks import BlockNetwork
+from treespec.drafters.pace import Pace
+from treespec.latency import Profile
+from treespec.loading import Loaded
+from treespec.progress import no_progress
+from treespec.store import is_bundle, local_folder
+from treespec.tree import Tree
+from treespec_export.hub import download_checkpoint
+from treespec_export.pipeline import export
+
+REQUESTS = (
+    "Now write a short story about a lighthouse keeper.",
+    "Now explain how vaccines work.",
+    "Now write a Python function that merges two sorted lists.",
+    "Now summarise what the requests above are about.",
+)
+
+
+class CostedBudget(CalibratedBudget):
+    """Does all the work of sizing a tree, and then takes the whole draft, so that every run has the same trees."""
+
+    def limits(self, context: int, limits: Limits) -> Limits:
+        self._rest = 0
+        super().limits(context, limits)
+        return Limits(limits.nodes, limits.depth, 0.0, limits.branches, limits.noise, self)
+
+    def size(self, draft: Tree) -> int:
+        self._since_plain = 0
+        super().size(draft)
+        return len(draft)
+
+
+class PayingPace(Pace):
+    """That of a network which always earns its time."""
+
+    def record(self, added_s: float | None, *costs: Any) -> None:
+        super().record(None if added_s is None else 1e6, *costs)
+
+
+def answer_all(
+    loaded: Loaded, backend: Backend, device: ReplayingDevice, prompts: list[str], options: dict[str, Any]
+) -> tuple[float, list[list[int]]]:
+    """The CPU time after each first token, through the whole API down to text, and the tokens of each round."""
+    network = BlockNetwork(backend, loaded.bundle) if loaded.network else None
+    with mock.patch("treespec.drafters.merged.Pace", PayingPace):
+        model, seconds, rounds = Model(replace(loaded, backend=backend, network=network)), 0.0, []
+    rows = list(TREE_BUCKETS)
+    flat = Profile(loaded.setup, "estimated", "flat", "any", rows, [0], [[4.0] * len(rows)], padded=True)
+    strategies = model._session._strategies
+    strategy = replace(strategies.choose("auto", options["budget"]), budget=CostedBudget(flat))
+    with mock.patch.object(strategies, "choose", lambda *_: strategy):
+        for prompt in prompts:
+            stream = model.stream(prompt, **options)
+            next(stream)
+            started = time.thread_time() - device.seconds
+            events = list(stream)
+            seconds += time.thread_time() - device.seconds - started
+            rounds += [event.token_ids for event in events]
+    return seconds, rounds
+
+
+def long_prompts(loaded: Loaded, context: int) -> list[str]:
+    texts = [prompt.text for prompt in read_prompts(BUILT_IN_PROMPTS)]
+    texts += files("treespec_export").joinpath("warmup_prompts.txt").read_text("utf-8").splitlines()
+    ids = loaded.tokenizer.encode("\n\n".join(texts * 2)).ids[:context]
+    return [f"{loaded.tokenizer.decode(ids)}\n\n{request}" for request in REQUESTS]
+
+
+def bundle_in(folder: Path, model: str, domino: bool) -> Path:
+    """Export the model into the folder, unless it is a bundle or has been exported there."""
+    if is_bundle(model):
+        return Path(model)
+    if not (bundle := folder / "bundle").exists():
+        checkpoint, settings = local_folder(model) or download_checkpoint(model, no_progress), dict[str, Any]()
+        if domino:
+            config = json.loads((checkpoint / "config.json").read_text())
+            settings = {"drafter": write_domino(folder / "domino", config, 1, 64, 64), "warm_prompts": 16}
+        export(checkpoint, bundle, backends=["cpu"], **settings)
+    return bundle
+
+
+def replay(loaded: Loaded, file: str, context: int, options: dict[str, Any], staging: bool) -> dict[str, float]:
+    """Time one replay of the recording in `file`, which is made first if there is none."""
+    if not (path := Path(file)).exists():
+        prompts, recording = long_prompts(loaded, context), Recording()
+        _, rounds = answer_all(
+            loaded, RecordingBackend(recording, loaded), ReplayingDevice(recording), prompts, options
+        )
+        path.write_bytes(pickle.dumps((prompts, recording, rounds)))
+    prompts, recording, expected = pickle.loads(path.read_bytes())
+    capacity, device = loaded.backend.capacity, ReplayingDevice(recording)
+    backend = staging_backend(loaded.bundle, capacity, device) if staging else ReplayingBackend(recording, capacity)
+    with closing(backend):
+        seconds, rounds = answer_all(loaded, backend, device, prompts, options)
+    assert rounds == expected, "this checkout writes other tokens than the one that recorded"
+    return {"milliseconds": 1000 * seconds / len(rounds), "tokens": sum(map(len, rounds)) / len(rounds)}
+
+
+def serve(folder: str, model: str, domino: bool) -> None:
+    if not load_library():
+        sys.exit("The drafter of this checkout is not compiled, so its far slower Python twin would be timed.")
+    bundle = bundle_in(Path(folder), model, domino)
+    with closing(Loaded.open(bundle, "cpu", None, 1, no_progress)) as loaded:
+        for line in sys.stdin:
+            print(json.dumps(replay(loaded, **json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    serve(*json.loads(sys.argv[1]))
