@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +13,7 @@ pytest.importorskip("cuda.bindings")
 
 from treespec_trt import CudaError, compiler
 from treespec_trt.arrays import from_device, to_device
-from treespec_trt.attention import HEAD_DIMS, Addresses, Attention, AttentionSettings, TreeAttention
+from treespec_trt.attention import Addresses, Attention, AttentionSettings, TreeAttention
 from treespec_trt.cache import CacheShape
 from treespec_trt.driver import Device
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
@@ -138,19 +137,6 @@ def test_the_shim_catches_a_planted_fault(simulate, tmp_path, monkeypatch, file,
     with pytest.raises(AssertionError, match=r"wrong numbers|copy in flight"):
         error = attention_error(Device(), VARIANTS["head 32, no rotary, own scale"], Pass(70, 50, seed=30))
         assert error < 10 * TOLERANCE, "wrong numbers"
-
-
-@pytest.mark.parametrize("capability", [75, 86, 87, 89, 90, 120])
-def test_nvrtc_compiles_every_head_size_without_spills_or_warnings(capability):
-    # Each size has every feature on, which takes the most registers.
-    variants = [Attention(8, 2, size, (0.5,) * (size // 2), softcap=30, window=100, causal=True) for size in HEAD_DIMS]
-    sources = [("cache.cu", {}), *(("attention.cu", settings.defines()) for settings in variants)]
-    with ThreadPoolExecutor(2) as pool:
-        cubins, logs = zip(*pool.map(lambda source: compiler.compile_cubin(*source, capability), sources), strict=True)
-    assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
-    log = "\n".join(logs)
-    assert re.findall(r"(\d+) bytes spill stores", log) == ["0"] * (2 + 3 * len(HEAD_DIMS))
-    assert "warning" not in log
 
 
 def test_a_cubin_is_compiled_once_and_again_if_it_is_damaged(tmp_path, monkeypatch):

@@ -1,0 +1,182 @@
+"""What the real compiler makes of the kernels for each generation of cards. It needs no GPU.
+
+Each kernel and each capability has a quick case. The remaining pairs of them run with -m large.
+"""
+
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+from machine_code import disassemble, reachable_from, resources_in
+
+from treespec_trt import compiler, experts, norm, search, top_logits
+from treespec_trt.attention import HEAD_DIMS, Attention
+from treespec_trt.driver import blocks_for
+from treespec_trt.product import TILES
+
+# A multiprocessor's shared memory in KB, by compute capability. All have the same number of registers.
+SHARED_KB = {75: 64, 80: 164, 86: 100, 87: 164, 89: 100, 90: 228, 120: 100}
+REGISTERS = 65_536
+
+OTHER_SOURCES = {
+    "cache.cu": {},
+    "experts.cu": experts.DEFINES,
+    "norm.cu": norm.DEFINES,
+    "packing.cu": {},
+    "search.cu": search.DEFINES,
+    "top_logits.cu": top_logits.DEFINES,
+}
+QUICK_TILES = {
+    75: ["32x32"],
+    80: ["32x8"],
+    86: ["16x8", "32x32"],
+    87: [],
+    89: ["32x16"],
+    90: ["16x8"],
+    120: ["16x8", "64x32"],
+}
+
+
+def on_every_capability(cases, is_quick):
+    return [
+        pytest.param(case, capability, marks=[] if is_quick(case, capability) else pytest.mark.large)
+        for case in cases
+        for capability in SHARED_KB
+    ]
+
+
+def compile_cleanly(source, defines, capability):
+    """Return each kernel's Resources."""
+    cubin, log = compiler.compile_cubin(source, defines, capability)
+    resources = resources_in(log)
+    assert cubin.startswith(b"\x7fELF") and "warning" not in log, log
+    assert {kernel.spilled for kernel in resources.values()} == {0}, log
+    return resources
+
+
+def blocks_that_fit(kernel, threads, capability):
+    """Return how many thread blocks a multiprocessor has registers for, and how many it has shared memory for."""
+    registers = blocks_for(kernel.registers, 8) * 8 * threads  # a thread gets them in eights
+    shared = kernel.shared + 1024 * (capability >= 80)  # the driver's own share
+    return REGISTERS // registers, 1024 * SHARED_KB[capability] // shared
+
+
+def test_no_source_is_left_out():
+    assert {path.name for path in compiler._KERNELS.glob("*.cu")} == {"attention.cu", "product.cu", *OTHER_SOURCES}
+
+
+@pytest.mark.parametrize(
+    ("source", "capability"),
+    on_every_capability(OTHER_SOURCES, lambda source, capability: source == "cache.cu" or capability in (75, 120)),
+)
+def test_the_small_kernels_compile_without_spills_or_warnings(source, capability):
+    kernels = compile_cleanly(source, OTHER_SOURCES[source], capability)
+    assert len(kernels) == (compiler._KERNELS / source).read_text().count("__global__")
+
+
+@pytest.mark.parametrize(
+    ("variant", "capability"),
+    on_every_capability(
+        [f"{size} {kind}" for size in HEAD_DIMS for kind in ("causal", "any-mask")],
+        lambda variant, capability: (
+            capability != 80 if "causal" in variant else (variant, capability) == ("128 any-mask", 80)
+        ),
+    ),
+)
+def test_attention_compiles_without_spills_or_warnings_and_fits_as_often_as_its_splits_assume(variant, capability):
+    size, causal = int(variant.split()[0]), "causal" in variant
+    # Every feature is on, which takes the most registers.
+    attention = Attention(8, 2, size, (0.5,) * (size // 2), softcap=30, window=100, causal=causal)
+    kernels = compile_cleanly("attention.cu", defines := attention.defines(), capability)
+    assert kernels.keys() == {"rotate_and_store", "attend", "merge"}
+    # With a multiprocessor for each KV head, each split is a thread block that should be resident on it.
+    card = SimpleNamespace(multiprocessors=attention.kv_heads, shared_memory=1024 * SHARED_KB[capability])
+    assert min(blocks_that_fit(kernels["attend"], defines["THREADS"], capability)) >= attention.splits(card)
+
+
+def flaws_of(tile, capability, **changed_defines):
+    """Return what is wrong with the product's machine code for this tile."""
+    cubin, log = compiler.compile_cubin("product.cu", tile.defines() | changed_defines, capability)
+    kernel, code = resources_in(log)["product"], disassemble(cubin)
+
+    def find(pattern):
+        return {address for address, instruction in code.items() if re.match(pattern, instruction.opcode)}
+
+    products = find(r"IMMA\.8816\.S8\.S8" if capability == 75 else r"IMMA\.16832\.S8\.S8")
+    streaming_loads, barriers = find(r"LDG\S*\.NA\b"), find(r"BAR\b")
+    by_registers, by_shared = blocks_that_fit(kernel, 256, capability)
+    assert barriers, "the warps' totals need one"
+    flaws = {
+        "a warning": "warning" in log,
+        "spills": kernel.spilled,
+        "too many registers": by_registers < tile.resident,
+        # What shared memory takes, L1 loses, and the activations are read through L1.
+        "too much shared memory": by_shared < tile.resident or kernel.shared > 640 * tile.rows,
+        "no tensor cores": not products,
+        "no 128-bit loads of weights": not streaming_loads or streaming_loads != find(r"LDG\S*\.NA\.128"),
+        "no 128-bit loads of activations": not find(r"LDG\S*\.128") - streaming_loads,
+        "local memory": find(r"(LDL|STL)\b"),
+        "conversions from integers": find("U?I2F"),
+        "atomics": find(r"ATOM|RED\b|REDG"),
+        "a barrier before or in the main loop": products & reachable_from(code, barriers),
+    }
+    return {flaw for flaw, is_there in flaws.items() if is_there}
+
+
+@pytest.mark.parametrize(
+    ("tile", "capability"), on_every_capability(TILES, lambda tile, capability: tile in QUICK_TILES[capability])
+)
+def test_the_products_machine_code_is_as_designed(tile, capability):
+    assert flaws_of(TILES[tile], capability) == set()
+
+
+@pytest.mark.parametrize(
+    ("edits", "defines", "flaws"),
+    [
+        (
+            {
+                "activations.advance(1);": "activations.advance(1); __syncthreads();",
+                "__int_as_float(sums[at]) - INTEGER_CARRIER": "static_cast<float>(sums[at])",
+                "results[row * width + output] = capped(pair.x, cap)": "atomicAdd(results + output, pair.x)",
+                "[PANEL / 2 + 2]": "[PANEL]",
+            },
+            {"RESIDENT": 6},
+            {
+                "a barrier before or in the main loop",
+                "conversions from integers",
+                "atomics",
+                "too much shared memory",
+                "spills",
+                "local memory",
+            },
+        ),
+        (
+            {"constexpr int WARPS": "#warning planted\nconstexpr int WARPS"},
+            {"RESIDENT": 1, "AHEAD": 12},
+            {"too many registers", "a warning"},
+        ),
+        (
+            {
+                "load_streaming(tiles": "*(tiles",
+                "multiply_add(sums, operands[panel].first, values.x, values.y)": "sums[0] = operands[panel].first[0]",
+                "multiply_add(sums, operands[panel].second, values.z, values.w)": "sums[1] = values.z",
+            },
+            {},
+            {"no tensor cores", "no 128-bit loads of weights", "no 128-bit loads of activations"},
+        ),
+    ],
+    ids=["slow instructions", "registers", "plain cores"],
+)
+def test_planted_flaws_are_found(tmp_path, monkeypatch, edits, defines, flaws):
+    kernels = shutil.copytree(compiler._KERNELS, tmp_path / "kernels")
+    source = (kernels / "product.cu").read_text()
+    for right, wrong in edits.items():
+        assert source.count(right) == 1
+        source = source.replace(right, wrong)
+    (kernels / "product.cu").write_text(source)
+    monkeypatch.setattr(compiler, "_KERNELS", kernels)
+    assert flaws_of(TILES["16x8"], 86, **defines) == flaws
