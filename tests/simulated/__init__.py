@@ -28,6 +28,7 @@ class Machine:
     multiprocessors: int = 3
     memory: int = 8 << 30
     cuda: int = 13000
+    counts: bool = False  # whether its kernels are built for traffic.py, which makes them slower
     packages: dict = field(default_factory=lambda: ALL_PACKAGES)  # those of ALL_PACKAGES that are installed
     # Backend -> "wrong mask", "wrong position", "wrong block", "wrong search", "empty graph", "crash", "no build",
     # "no libraries", "no capture", "wrong length", "staged cache" or "late plugins".
@@ -46,7 +47,8 @@ def environment_for(machine):
 def simulating(machine, kernels_only=False):
     """Yield the device. Python processes started within the block get one too."""
     device = driver.SimulatedDriver(machine)
-    modules = {"cuda.bindings.driver": device, "cuda.bindings.nvrtc": nvrtc.SimulatedNvrtc(Path(machine.libraries))}
+    compiler = nvrtc.SimulatedNvrtc(Path(machine.libraries), machine.counts)
+    modules = {"cuda.bindings.driver": device, "cuda.bindings.nvrtc": compiler}
     if kernels_only:
         with _replacing(modules):
             yield device

@@ -10,7 +10,7 @@ import itertools
 import os
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -75,6 +75,7 @@ class SimulatedDriver:
         self.machine = machine
         self.calls, self.samples = Counter(), {}
         self.fails = lambda name: False  # a test may have any call return an error code
+        self.around_launch = lambda library, kernel, allocations: nullcontext()  # traffic.py counts through it
         self.device_memory, self.host_memory, self.handles = {}, {}, {}
         self.retained = 0
         self._numbers, self._thread = itertools.count(1), threading.local()
@@ -320,7 +321,8 @@ class SimulatedDriver:
             self._spoil(name, kernelParams[0])
             grid = (ctypes.c_uint * 3)(gridDimX, gridDimY, gridDimZ)
             pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-            fault = library.shim_launch(getattr(library, f"call_{name}"), grid, blockDimX, pointers)
+            with self.around_launch(library, name, touched):
+                fault = library.shim_launch(getattr(library, f"call_{name}"), grid, blockDimX, pointers)
             require(not fault, f"{name}: {fault}")
             for allocation in touched:
                 allocation.check_margins()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from cuda.bindings.nvrtc import nvrtcResult
 
-SHIM, FIBRES = (Path(__file__).with_name(name) for name in ("shim.h", "fibres.h"))
+SHIM, FIBRES, COUNTER = (Path(__file__).with_name(name) for name in ("shim.h", "fibres.h", "counter.h"))
 OK = nvrtcResult.NVRTC_SUCCESS
 
 # A misaligned vector access or an index outside a shared array stops the process, as it would stop a GPU.
@@ -19,13 +19,19 @@ _FLAGS += ["-Wl,-Bsymbolic", "-fsanitize=alignment,bounds", "-fsanitize-undefine
 if platform.machine() == "x86_64":  # AVX-512 has registers that the fibres' switch does not name
     _FLAGS += ["-march=native", "-mno-avx512f", "-fcf-protection=none"]
 
+# These make g++ call counter.h before each access. It would not do so within a memcpy, so no loop may become one.
+_COUNTING_FLAGS = ["-include", "counter.h", "-fsanitize=kernel-address", "-fno-tree-loop-distribute-patterns"]
+_COUNTING_FLAGS += [f"--param=asan-{name}=0" for name in ("instrumentation-with-call-threshold", "stack", "globals")]
+
 
 class SimulatedNvrtc:
-    def __init__(self, folder):
-        self._folder = folder
+    def __init__(self, folder, counts=False):
+        self._folder, self._counts = folder, counts
+        self._flags = _FLAGS + _COUNTING_FLAGS * counts
 
     def nvrtcVersion(self):
-        return OK, 0, 0  # no real version, so that its output is never taken from a cache for a real cubin
+        # No real version, so that a cache never gives its output for a real cubin, or for that of the other build.
+        return OK, 0, int(self._counts)
 
     def nvrtcGetSupportedArchs(self):
         return OK, [75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121]
@@ -33,14 +39,14 @@ class SimulatedNvrtc:
     def nvrtcCreateProgram(self, src, name, numHeaders, headers, includeNames):
         assert numHeaders == len(headers) == len(includeNames)
         files = dict(zip(includeNames, headers, strict=True)) | {b"main.cpp": src}
-        files |= {b"ptx.cuh": SHIM.read_bytes(), b"fibres.h": FIBRES.read_bytes()}
+        files |= {b"ptx.cuh": SHIM.read_bytes(), b"fibres.h": FIBRES.read_bytes(), b"counter.h": COUNTER.read_bytes()}
         return OK, SimpleNamespace(files=files, log=b"\0", cubin=b"")
 
     def nvrtcCompileProgram(self, prog, numOptions, options):
         assert numOptions == len(options)
         is_turing = b"--gpu-architecture=sm_75" in options  # the kernels tell no other architectures apart
         prog.files[b"main.cpp"] = b"#define __CUDA_ARCH__ %d\n" % (750 if is_turing else 800) + prog.files[b"main.cpp"]
-        library = self._folder / f"{hashlib.sha256(repr(prog.files).encode()).hexdigest()[:16]}.so"
+        library = self._folder / f"{hashlib.sha256(repr((prog.files, self._flags)).encode()).hexdigest()[:16]}.so"
         if not library.exists():
             with tempfile.TemporaryDirectory(dir=self._folder) as work:
                 for name, text in prog.files.items():
@@ -49,7 +55,8 @@ class SimulatedNvrtc:
                 kernels = re.findall(r'extern "C"\s+void\s+(\w+)\(', source.stdout.decode())
                 with Path(work, "main.cpp").open("a") as main:
                     main.writelines(f"SHIM_EXPORT({kernel})\n" for kernel in kernels)
-                result = subprocess.run(["g++", *_FLAGS, "main.cpp", "-o", "main.so"], cwd=work, capture_output=True)
+                command = ["g++", *self._flags, "main.cpp", "-o", "main.so"]
+                result = subprocess.run(command, cwd=work, capture_output=True)
                 if result.returncode:
                     prog.log = result.stderr + b"\0"
                     return (nvrtcResult.NVRTC_ERROR_COMPILATION,)

@@ -54,9 +54,14 @@ SHIM_INLINE Floats numbers_of(const unsigned* from, int which) {
     return (bits & 0x0F800000) == 0x0F800000 ? reinterpret_cast<Floats>(bits | 0x7F800000) : reinterpret_cast<Floats>(bits) * 0x1p112f;
 }
 
+extern "C" {
+uint64_t shim_tensor_instructions[2];  // of whole warps, in fp16 and in int8. traffic.py reads them
+}
+
 // a has HALVES times eight rows, and both operands have STEPS times four words along k.
 template <int HALVES, int STEPS, int PER_WORD>
-__attribute__((no_sanitize("alignment", "bounds"))) void multiply() {
+__attribute__((no_sanitize("kernel-address", "alignment", "bounds"))) void multiply() {
+    ++shim_tensor_instructions[PER_WORD == 4];
     for (int half = 0; half < HALVES; ++half) {
         Floats sums[8] = {};
         for (int step = 0; step < STEPS; ++step) {

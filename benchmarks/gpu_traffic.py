@@ -1,0 +1,157 @@
+"""Bytes, launches and tensor-core instructions of cuda-native's passes at Qwen3-4B's shape, counted under emulation.
+
+It needs Linux and g++, and no GPU. The weights are zeros, and each product has the tile that it takes before tuning.
+Bytes are whole sectors of 32. Those that reach video memory are the distinct sectors of each launch, and those that
+reach L2 are the distinct sectors of each thread block. No cache is modelled beyond that.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import reduce
+from importlib import import_module
+from operator import add
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import click
+from random_checkpoints import QWEN3_4B, QWEN3_TOKENS, write_qwen3
+
+from treespec.bundle import BYTES_PER_NUMBER, Manifest
+from treespec.cli.terminal import run_program, write
+from treespec_trt.attention import Attention
+from treespec_trt.driver import Device
+from treespec_trt.program import Node
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+simulated, counted_pass = import_module("simulated"), import_module("simulated.counted_pass")
+
+Totals = Any  # of simulated.traffic
+
+_LARGEST_TREE = 128  # a pass of more rows is a chunk of a prompt
+_SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
+_SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1}
+
+
+class CountedModel:
+    """A model's program on a simulated GPU that counts."""
+
+    def __init__(self, checkpoint: Path, driver: Any, device: Device) -> None:
+        self.manifest, self.program = counted_pass.planned_model(checkpoint, "int4")
+        self.device, self._driver = device, driver
+        self._known: dict[object, Totals] = {}
+
+    def count(self, node: Node, rows: int, context: int) -> Totals:
+        """Run the node, and return what it did."""
+        is_prompt = rows > _LARGEST_TREE
+        return counted_pass.count_node(self._driver, self.device, self.program, node, rows, context, is_prompt)
+
+    def count_once(self, node: Node, rows: int, context: int) -> Totals:
+        """The same, but a node like one that has been counted, as in a later layer, is not run again."""
+        setting = (context, self.device.multiprocessors) if isinstance(node.operation, Attention) else ()
+        if (key := (node.operation, *node.inputs, *node.outputs, rows, setting)) not in self._known:
+            self._known[key] = self.count(node, rows, context)
+        return self._known[key]
+
+
+@contextmanager
+def counted_model(small: bool) -> Iterator[CountedModel]:
+    config, tokens = (QWEN3_4B | _SMALL, _SMALL["vocab_size"]) if small else (QWEN3_4B, QWEN3_TOKENS)
+    with (
+        TemporaryDirectory() as work,
+        simulated.simulating(simulated.Machine(work, counts=True), kernels_only=True) as driver,
+        closing(Device()) as device,
+    ):
+        yield CountedModel(write_qwen3(Path(work, "model"), config, tokens, zeros=True), driver, device)
+
+
+def stored_size(manifest: Manifest) -> int:
+    """Return the bytes of all tensors in the bundle's weights file, with their fp16 scales."""
+    return int(
+        sum(
+            math.prod(tensor.shape) * (BYTES_PER_NUMBER[tensor.encoding] + (2 / tensor.block if tensor.block else 0))
+            for tensor in manifest.tensors.values()
+        )
+    )
+
+
+@click.group()
+def main() -> None:
+    """Count what cuda-native's passes do, on the simulated GPU."""
+
+
+_small = click.option("--small", is_flag=True, help="Take a tiny model, to try the script.")
+_multiprocessors = click.option("--multiprocessors", multiple=True, default=[28, 128], show_default=True)
+
+
+@main.command()
+@click.option("--context", "contexts", multiple=True, default=[0, 4096], show_default=True)
+@_multiprocessors
+@_small
+def one_row(contexts: tuple[int, ...], multiprocessors: tuple[int, ...], small: bool) -> None:
+    """Bytes read in a pass of one row, against the weights plus the used cache.
+
+    Every node of every layer is run. Only attention depends on the context and the card, so only it is run again.
+    """
+    with counted_model(small) as model:
+        shape, nodes = model.manifest.shape, model.program.nodes
+        attending = [index for index, node in enumerate(nodes) if isinstance(node.operation, Attention)]
+        counts = [model.count(node, 1, 0) for node in nodes]
+        layer = reduce(add, counts[attending[0] : attending[1]])
+        write(f"{layer.launches} launches in a layer, and {reduce(add, counts).launches} in a pass\n")
+        for model.device.multiprocessors in multiprocessors:
+            for context in contexts:
+                for index in attending:
+                    counts[index] = model.count(nodes[index], 1, context)
+                total, cache = reduce(add, counts), 4 * shape.layers * shape.kv_heads * shape.head_dim * (context + 1)
+                needed = stored_size(model.manifest) + cache
+                write(
+                    f"{model.device.multiprocessors} multiprocessors, context {context}: weights and cache {needed:,}; "
+                    f"read from video memory {total.memory_read:,} ({total.memory_read / needed:.4f}x), "
+                    f"from L2 {total.l2_read:,} ({total.l2_read / needed:.4f}x); written {total.memory_written:,}\n"
+                )
+
+
+@main.command()
+@click.option("--rows", "row_counts", multiple=True, default=[1, 8, 32, 64, 256], show_default=True)
+@click.option("--context", "contexts", multiple=True, default=[512, 4096], show_default=True)
+@_multiprocessors
+@_small
+def attention(
+    row_counts: tuple[int, ...], contexts: tuple[int, ...], multiprocessors: tuple[int, ...], small: bool
+) -> None:
+    """What it adds to a pass that attention gives a row the same bits in any tree, against causal=False.
+
+    Each distinct node is run once, and counted for every layer that has it. Bytes are those read plus those written.
+    Both sides split the cache alike, so this leaves out what a choice of splits by the number of rows would save.
+    """
+    write("rows  context  multiprocessors    video memory, MB              L2, MB    tensor instructions\n")
+    with counted_model(small) as model:
+        exact = model.program.nodes
+        plain = [
+            replace(node, operation=replace(node.operation, causal=False))
+            if isinstance(node.operation, Attention)
+            else node
+            for node in exact
+        ]
+        for rows in row_counts:
+            for context in contexts:
+                for model.device.multiprocessors in multiprocessors:
+                    new, old = (
+                        _figures(reduce(add, (model.count_once(node, rows, context) for node in nodes)))
+                        for nodes in (exact, plain)
+                    )
+                    cells = (f"{own:>12,.0f} {own / other - 1:+7.2%}" for own, other in zip(new, old, strict=True))
+                    write(f"{rows:>4}{context:>9}{model.device.multiprocessors:>17}{''.join(cells)}\n")
+
+
+def _figures(totals: Totals) -> tuple[float, float, float]:
+    sizes = (totals.memory_read + totals.memory_written) / 1e6, (totals.l2_read + totals.l2_written) / 1e6
+    return *sizes, totals.fp16_instructions + totals.int8_instructions
+
+
+if __name__ == "__main__":
+    run_program(main)

@@ -1,0 +1,191 @@
+"""Which bytes of global memory the kernels touch, and how often, counted on the simulated GPU."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+from simulated.traffic import SECTOR_BYTES, WHOLE_SECTOR, Totals, counting
+from treespec_trt.arrays import run_operation, to_device
+from treespec_trt.attention import Attention
+from treespec_trt.driver import Device, blocks_for
+from treespec_trt.experts import Experts
+from treespec_trt.packing import PANEL, packed_size, quantized_rows
+from treespec_trt.product import TILES, Product
+from treespec_trt.selfcheck import Pass, structure_to_device
+from treespec_trt.top_logits import TopLogits
+
+
+class CountingGpu:
+    def __init__(self, driver, device):
+        self.driver, self.device = driver, device
+
+    def run(self, operation, rows, tensors, slots=0):
+        """Return the Traffic of each of its launches."""
+        with counting(self.driver) as launches:
+            run_operation(self.device, operation, rows, tensors, slots)
+        return launches
+
+    def multiply(self, product, tile, rows, **tensors):
+        self.device.tiles[product.tuning_key(rows)] = tile
+        quantized = self.device.allocate(quantized_rows(product.inputs).size(rows))
+        (launch,) = self.run(product, rows, {"quantized": quantized, **tensors})
+        return launch
+
+
+@pytest.fixture
+def counted(simulate, request):
+    driver = simulate(kernels_only=True, counts=True, multiprocessors=4, capability=getattr(request, "param", 89))
+    with closing(Device()) as device:
+        yield CountingGpu(driver, device)
+
+
+def test_the_counter_sees_plain_accesses_of_every_size_and_those_of_the_twins(counted, tmp_path):
+    (source := tmp_path / "known.cu").write_text("""
+        #include "common.cuh"
+        struct Three { int words[3]; };
+        extern "C" __global__ void known(const char* from, char* to) {
+            __shared__ uint4 rows[2];
+            int sums[4] = {};
+            multiply_add(sums, {1, 2, 3, 4}, 5, 6);
+            if (threadIdx.x > 1) return;
+            to[0] = from[threadIdx.x];
+            *(short*)(to + 32) = *(short*)(from + 32);
+            *(int*)(to + 64) = *(int*)(from + 68);
+            *(uint2*)(to + 96) = *(uint2*)(from + 96);
+            *(Three*)(to + 156) = *(Three*)(from + 152);
+            *(uint4*)(to + 192) = load_streaming((uint4*)(from + 192) + threadIdx.x);
+            start_copy(rows, (uint4*)(from + 224), blockIdx.x == 0);
+            start_copy(rows + 1, (uint4*)(from + 256), false);
+            finish_copies();
+        }""")
+    device = counted.device
+    start, end = device.allocate(288), device.allocate(288)
+    with counting(counted.driver) as launches:
+        device.kernel(str(source), {}, "known", 32)((3, 1, 1), [start, end], [], device.stream)
+        device.synchronize()
+    loads, stores = launches[0].loads(start, 288), launches[0].stores(end, 288)
+    assert loads["bytes"].tolist() == [6 * size for size in (1, 2, 4, 8, 8, 4, 16)] + [32, 0]  # two threads a block
+    assert loads["mask"].tolist() == [0x3, 0x3, 0xF0, 0xFF, 0xFF000000, 0xF, WHOLE_SECTOR, 0xFFFF, 0]
+    assert stores["bytes"].tolist() == [6 * size for size in (1, 2, 4, 8, 4, 8, 16, 0, 0)]
+    assert launches[0].totals() == Totals(1, 8 * 32, 7 * 32, 22 * 32, 21 * 32, 0, 3)
+
+
+def by_panel(uses, bits, inputs):
+    """Split the uses of a packed matrix's sectors into those of [panels, integers], of scales, and of padding."""
+    integers, scales = PANEL * inputs * bits // 8 // SECTOR_BYTES, inputs // 64 if bits == 4 else 1
+    panels = uses.reshape(-1, packed_size(64, inputs, bits) // 4 // SECTOR_BYTES)
+    return np.split(panels, [integers, integers + scales], axis=1)
+
+
+def assert_read(uses, bits, inputs, times):
+    """Each panel's integers must be loaded this many times, and its scales by this many thread blocks."""
+    integers, scales, padding = by_panel(uses, bits, inputs)
+    times = np.reshape(times, (-1, 1))
+    assert (integers["bytes"] == SECTOR_BYTES * times).all()
+    for part in (integers, scales):
+        assert (part["blocks"] == times).all() and (part["mask"] == WHOLE_SECTOR * (times > 0)).all()
+    assert not padding["bytes"].any()
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_each_weight_is_read_once_for_each_tile_of_rows_in_whole_sectors(counted, tile):
+    """With fewer blocks of inputs than warps, with uneven shares of them, and with more than a warp has in flight."""
+    tile_rows = TILES[tile].rows
+    for inputs, rows in [(192, 2 * tile_rows + 3), (704, tile_rows), (2880, 1 if tile_rows == 8 else tile_rows + 1)]:
+        sizes = {4: packed_size(128, inputs, 4), 8: packed_size(64, inputs, 8)}
+        at = {bits: counted.device.allocate(size) for bits, size in sizes.items()}
+        launch = counted.multiply(Product(inputs, (128, 64), (4, 8)), tile, rows, first=at[4], second=at[8])
+        row_tiles = blocks_for(rows, tile_rows)
+        for bits, size in sizes.items():
+            assert_read(launch.loads(at[bits], size), bits, inputs, row_tiles)
+        assert launch.int8_instructions == row_tiles * (tile_rows // 8) * (192 // 16) * (inputs // 32)
+        totals = launch.totals()
+        assert totals.memory_written == totals.l2_written == 4 * 192 * rows  # so no partial sums go through memory
+
+
+@pytest.mark.parametrize("tile", TILES)
+def test_the_head_reads_its_weights_only_for_tiles_with_a_scored_row(counted, tile):
+    size, tile_rows = packed_size(64, 512, 8), TILES[tile].rows
+    head = counted.device.allocate(size)
+    for first_scored in (0, 63, 64, 95):
+        launch = counted.multiply(
+            Product(512, (64,), (8,)), tile, 96, first=head, first_scored=np.int32([first_scored])
+        )
+        assert_read(launch.loads(head, size), 8, 512, 96 // tile_rows - first_scored // tile_rows)
+
+
+def test_only_the_logits_of_scored_rows_are_ranked(counted):
+    logits = counted.device.allocate(4 * 5 * 8192)
+    launches = counted.run(TopLogits(8192, 64), 5, {"logits": logits, "first_scored": np.int32([3])})
+    readers = sum(launch.loads(logits, 4 * 5 * 8192)["blocks"] for launch in launches).reshape(5, -1)
+    assert not readers[:3].any() and (readers[3:] == 1).all()
+
+
+def cache_traffic(counted, attention, shape):
+    """Return the bytes that are loaded, and those stored, in [keys or values, KV heads, slots, a slot's sectors]."""
+    slots, device = shape.end + 150, counted.device
+    size = 2 * attention.kv_heads * slots * attention.head_dim
+    cache = device.allocate(2 * size)
+    tensors = dict(zip(("layout", "visible"), structure_to_device(device, shape), strict=True))
+    tensors["packed"] = np.zeros((shape.rows, attention.heads + 2 * attention.kv_heads, attention.head_dim), np.float32)
+    launches = counted.run(
+        attention, shape.rows, tensors | {"present_keys": cache, "present_values": cache + size}, slots
+    )
+    loads = sum(launch.loads(cache, 2 * size)["bytes"] for launch in launches)
+    stores = sum(launch.stores(cache, 2 * size)["bytes"] for launch in launches)
+    return (each.reshape(2, attention.kv_heads, slots, -1) for each in (loads, stores))
+
+
+ATTENTIONS = pytest.mark.parametrize(
+    ("counted", "causal"),
+    [(89, True), (89, False), (75, True)],
+    indirect=["counted"],
+    ids=["causal", "any mask", "Turing"],
+)
+
+
+@ATTENTIONS
+def test_one_row_reads_each_used_key_and_value_once(counted, causal):
+    for committed in (0, 5, 31, 32, 63, 64, 95, 96, 700):
+        loads, _ = cache_traffic(counted, Attention(8, 2, 32, causal=causal), Pass(committed, 1))
+        assert (loads[:, :, : committed + 1] == SECTOR_BYTES).all() and not loads[:, :, committed + 1 :].any(), (
+            committed
+        )
+
+
+@ATTENTIONS
+def test_attention_reads_no_slot_past_the_used_cache_and_writes_only_the_new_rows(counted, causal):
+    for shape in (Pass(0, 7), Pass(60, 33, 9, seed=1), Pass(301, 4, 100, seed=2), Pass(127, 130, kind="prefill")):
+        loads, stores = cache_traffic(counted, Attention(8, 2, 32, causal=causal), shape)
+        assert loads[:, :, : shape.committed].all() and not loads[:, :, shape.end :].any(), shape
+        is_new = np.isin(np.arange(stores.shape[2]), range(shape.end - shape.rows, shape.end))
+        assert (stores == SECTOR_BYTES * is_new[:, None]).all(), shape
+
+
+def test_a_sliding_layer_reads_no_tile_before_its_window(counted):
+    attention = Attention(8, 2, 32, window=100, causal=True)
+    loads, _ = cache_traffic(counted, attention, Pass(700, 1))
+    assert (loads[:, :, 601:701] == SECTOR_BYTES).all() and not loads[:, :, : 601 - attention.tile_keys].any()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("rows", [1, 19])
+def test_a_mixture_reads_only_the_chosen_experts_once_for_every_eight_of_their_rows(counted, rows, bits):
+    experts, device = Experts(128, 64, bits, count=12, chosen=2), counted.device
+    choices = np.stack([np.full(rows, 7), np.arange(rows) % 3], axis=1)  # all rows take expert 7
+    inputs = np.zeros((rows, 128), np.float32)
+    np.put_along_axis(inputs, choices, 1, axis=1)
+    widths = {"gate_up": 128, "down": 64}  # of the inputs; either matrix has 128 outputs
+    sizes = {name: packed_size(12 * 128, width, bits) for name, width in widths.items()}
+    stacks = {name: device.allocate(size) for name, size in sizes.items()}
+    tensors = {"input": inputs, "router": to_device(device, np.eye(12, 128, dtype=np.float32))}
+    launches = counted.run(
+        experts, rows, tensors | stacks | {"quantized": device.allocate(quantized_rows(128).size(rows))}
+    )
+    groups = blocks_for(np.bincount(choices.ravel(), minlength=12), 8)
+    for name, width in widths.items():
+        (uses,) = (uses for launch in launches if (uses := launch.loads(stacks[name], sizes[name]))["bytes"].any())
+        assert_read(uses, bits, width, np.repeat(groups, 128 // PANEL))
