@@ -22,6 +22,7 @@ from random_checkpoints import QWEN3_4B, QWEN3_TOKENS, write_qwen3
 
 from treespec.bundle import BYTES_PER_NUMBER, Manifest
 from treespec.cli.terminal import run_program, write
+from treespec.home import home
 from treespec_trt.attention import Attention
 from treespec_trt.driver import Device
 from treespec_trt.program import Node
@@ -60,9 +61,10 @@ class CountedModel:
 @contextmanager
 def counted_model(small: bool) -> Iterator[CountedModel]:
     config, tokens = (QWEN3_4B | _SMALL, _SMALL["vocab_size"]) if small else (QWEN3_4B, QWEN3_TOKENS)
+    (libraries := home() / "simulated").mkdir(parents=True, exist_ok=True)  # keeps compiled kernels for the next run
     with (
         TemporaryDirectory() as work,
-        simulated.simulating(simulated.Machine(work, counts=True), kernels_only=True) as driver,
+        simulated.simulating(simulated.Machine(str(libraries), counts=True), kernels_only=True) as driver,
         closing(Device()) as device,
     ):
         yield CountedModel(write_qwen3(Path(work, "model"), config, tokens, zeros=True), driver, device)

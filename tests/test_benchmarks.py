@@ -29,3 +29,13 @@ def test_the_diffusion_benchmark_gets_the_same_ids_without_a_cache(sorter_bundle
 def test_a_crowd_with_bad_and_dropped_requests_gets_what_each_would_alone(story_bundle):
     output = output_of("endurance.py", story_bundle, "--requests=100", "--turns=25")
     assert re.search(r"'dropped': \d+.*\n  0 answers differ", output)
+
+
+def test_the_traffic_benchmark_counts_a_small_model(host_libraries):
+    settings = ["--small", "--context=300", "--multiprocessors=2"]
+    output = output_of("gpu_traffic.py", "one-row", *settings)
+    assert "10 launches in a layer" in output
+    assert 1 < float(re.search(r"video memory [\d,]+ \(([\d.]+)x\)", output)[1]) < 1.05
+    assert re.search(
+        r"\n +8 +300 +2( +[\d,]+ +\+[\d.]+%){3}\n", output_of("gpu_traffic.py", "attention", "--rows=8", *settings)
+    )
