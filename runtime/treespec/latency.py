@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -22,7 +23,7 @@ from treespec.files import read_json_object, write_atomically
 from treespec.home import digest
 from treespec.options import MAX_BUDGET
 from treespec.records import parse_record
-from treespec.roofline import Roofline
+from treespec.roofline import FORMULA, KERNELS_FORMULA, Roofline
 
 FORMAT = "treespec-profile"
 FORMAT_VERSION = 1
@@ -90,11 +91,13 @@ class Profile:
         assert self.roofline
         reads_whole_cache = setup.backend in SPECS and SPECS[setup.backend].reads_whole_cache
         slots_read = [capacity if reads_whole_cache else context for context in self.contexts]
-        table = [
-            [self.roofline.milliseconds(setup.shape, setup.precision, rows, slots) for rows in self.rows]
-            for slots in slots_read
-        ]
-        return replace(self, setup=setup, model="any of this shape", milliseconds=table)
+        own_kernels = setup.backend in SPECS and SPECS[setup.backend].always_uses_own_kernels
+        estimate = (
+            partial(self.roofline.kernel_milliseconds, setup.device) if own_kernels else self.roofline.milliseconds
+        )
+        table = [[estimate(setup.shape, setup.precision, rows, slots) for rows in self.rows] for slots in slots_read]
+        method = KERNELS_FORMULA if own_kernels else FORMULA
+        return replace(self, setup=setup, method=method, model="any of this shape", milliseconds=table)
 
     def to_json(self) -> str:
         text = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}, indent=2)

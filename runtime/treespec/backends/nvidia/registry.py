@@ -23,9 +23,7 @@ class CudaNativeSpec(BackendSpec):
 
     name, extra = "cuda-native", "gpu"
     packages: ClassVar[Packages] = KERNEL_PACKAGES
-
-    def uses_own_kernels(self, manifest: Manifest) -> bool:
-        return True
+    always_uses_own_kernels = True
 
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
         from treespec.backends.nvidia.kernel_support import kernel_refusal

@@ -43,6 +43,7 @@ class BackendSpec(ABC):
     packages: ClassVar[Packages]  # the main one first
     engine = Engine.NONE
     reads_whole_cache = False  # if so, a pass costs as much as at the full context
+    always_uses_own_kernels = False  # whatever the bundle
     takes_valid_length = False  # whether its engine's attention can be told how many slots are in use
 
     @property
@@ -55,7 +56,7 @@ class BackendSpec(ABC):
 
     def uses_own_kernels(self, manifest: Manifest) -> bool:
         """Whether the whole model runs in treespec's kernels, which take the weights as they are stored."""
-        return False
+        return self.always_uses_own_kernels
 
     def supports_card(self, capability: int) -> bool:
         return capability >= TURING

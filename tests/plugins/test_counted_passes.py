@@ -1,0 +1,67 @@
+"""Whole passes of small models, counted on the simulated GPU, against the formulas behind the estimated profiles."""
+
+from contextlib import closing
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("cuda.bindings")
+pytest.importorskip("treespec_export")
+
+from simulated.counted_pass import count_node, planned_model
+from simulated.traffic import Totals
+from treespec.roofline import kernel_work
+from treespec_trt.attention import Attention
+from treespec_trt.driver import Device
+
+SIZES = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2, "vocab_size": 1024}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 1}
+MIXTURE = {"moe_intermediate_size": 256, "num_experts": 16, "num_experts_per_tok": 3, "n_group": 2, "topk_group": 1}
+MIXTURE |= {"mask_token_id": 1, "eos_token_id": 2}
+
+
+@pytest.fixture
+def checkpoints(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return import_module("random_checkpoints")
+
+
+@pytest.fixture
+def count(simulate):
+    """Call it for the Totals of a pass's attention, and those of the rest."""
+    driver = simulate(kernels_only=True, counts=True, multiprocessors=4)  # which gives one KV head eight splits
+
+    def count_pass(program, rows, context):
+        totals = {True: Totals(), False: Totals()}
+        for node in program.nodes:
+            totals[isinstance(node.operation, Attention)] += count_node(driver, device, program, node, rows, context)
+        return totals[True], totals[False]
+
+    with closing(Device()) as device:
+        yield count_pass
+
+
+def size_of(totals):
+    return totals.memory_read + totals.memory_written
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8"])
+def test_the_estimates_bytes_launches_and_operations_are_the_counted_ones(checkpoints, count, tmp_path, precision):
+    folder = checkpoints.write_qwen3(tmp_path, checkpoints.QWEN3_4B | SIZES, SIZES["vocab_size"], zeros=True)
+    manifest, program = planned_model(folder, precision)
+    for rows, context in [(1, 1024), (8, 256), (64, 0), (32, 1024)]:
+        (attention, rest), work = count(program, rows, context), kernel_work(manifest.shape, precision, rows, context)
+        assert work.launches == attention.launches + rest.launches == 10 * 2 + 5
+        assert work.int8_operations == rest.int8_instructions * 2 * 16 * 8 * 32
+        assert work.product_bytes == pytest.approx(size_of(rest), rel=0.02), (rows, context)
+        assert work.attention_bytes == pytest.approx(size_of(attention), rel=0.03), (rows, context)
+
+
+def test_the_same_holds_for_one_row_of_a_mixture(checkpoints, count, tmp_path):
+    folder = checkpoints.write_llada2(tmp_path, checkpoints.LLADA2_MINI | SIZES | MIXTURE)
+    manifest, program = planned_model(folder, "int4")
+    (attention, rest), work = count(program, 1, 0), kernel_work(manifest.shape, "int4", 1, 0)
+    assert work.launches == attention.launches + rest.launches + 1  # the host looks up a table that is not the head
+    assert work.int8_operations == rest.int8_instructions * 2 * 16 * 8 * 32
+    assert work.product_bytes == pytest.approx(size_of(rest), rel=0.02)
