@@ -18,7 +18,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
-from random_checkpoints import QWEN3_4B, QWEN3_TOKENS, write_qwen3
+from random_bundles import write_empty_checkpoint
+from random_checkpoints import QWEN3_4B, QWEN3_TOKENS
 
 from treespec.bundle import BYTES_PER_NUMBER, Manifest
 from treespec.cli.terminal import run_program, write
@@ -67,7 +68,7 @@ def counted_model(small: bool) -> Iterator[CountedModel]:
         simulated.simulating(simulated.Machine(str(libraries), counts=True), kernels_only=True) as driver,
         closing(Device()) as device,
     ):
-        yield CountedModel(write_qwen3(Path(work, "model"), config, tokens, zeros=True), driver, device)
+        yield CountedModel(write_empty_checkpoint(Path(work), config, tokens), driver, device)
 
 
 def stored_size(manifest: Manifest) -> int:

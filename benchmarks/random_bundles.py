@@ -23,7 +23,7 @@ _NOISE_BYTES = 1 << 24  # that are written over and over
 
 def write_random_bundle(folder: Path, config: Mapping[str, Any], tokens: int) -> Bundle:
     """It has no reference logits and no manifest file, so it can only be handed to a backend as it is returned."""
-    source = read_source(_write_empty_checkpoint(folder, config, tokens), None, "int4", None, no_progress)
+    source = read_source(write_empty_checkpoint(folder, config, tokens), None, "int4", None, no_progress)
     noise = np.random.default_rng(0).bytes(_NOISE_BYTES)
     with (folder / WEIGHTS).open("wb") as file:
         tensors = {tensor.name: _write_random(file, tensor, noise) for tensor in source.plan}
@@ -32,7 +32,7 @@ def write_random_bundle(folder: Path, config: Mapping[str, Any], tokens: int) ->
     return Bundle(folder, manifest)
 
 
-def _write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
+def write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
     """Only its header is read, to plan the tensors, so its data is left as a hole in the file."""
     header, end = {}, 0
     for name, shape in (item for shard in qwen3_shapes(config) for item in shard.items()):

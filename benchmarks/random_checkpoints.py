@@ -1,7 +1,6 @@
 """Checkpoints with random weights and the shapes of real ones, for measuring what does not depend on the weights."""
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -47,9 +46,8 @@ LLADA2_MINI = {
 Shapes = dict[str, list[int]]
 
 
-def write_qwen3(folder: Path, config: Mapping[str, Any], tokens: int, zeros: bool = False) -> Path:
-    """With `zeros` for weights, the files are sparse and take no time to write."""
-    _write(folder, config, qwen3_shapes(config), zeros)
+def write_qwen3(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
+    _write(folder, config, qwen3_shapes(config))
     return with_tokenizer(folder, tokens)
 
 
@@ -122,7 +120,7 @@ def _backbone(config: Mapping[str, Any], prefix: str) -> list[Shapes]:
     return [*layers, {f"{prefix}norm.weight": [hidden]}]
 
 
-def _write(folder: Path, config: Mapping[str, Any], shards: list[Shapes], zeros: bool = False) -> None:
+def _write(folder: Path, config: Mapping[str, Any], shards: list[Shapes]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     generator, index = np.random.default_rng(0), dict[str, str]()
 
@@ -131,23 +129,7 @@ def _write(folder: Path, config: Mapping[str, Any], shards: list[Shapes], zeros:
         return numbers.astype(ml_dtypes.bfloat16)
 
     for number, shapes in enumerate(shards):
-        path = folder / f"model-{number}.safetensors"
-        if zeros:
-            _save_zeros(shapes, path)
-        else:
-            save_file({name: values(shape) for name, shape in shapes.items()}, path)
-        index |= dict.fromkeys(shapes, path.name)
+        save_file({name: values(shape) for name, shape in shapes.items()}, folder / f"model-{number}.safetensors")
+        index |= dict.fromkeys(shapes, f"model-{number}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     (folder / "config.json").write_text(json.dumps(config))
-
-
-def _save_zeros(shapes: Shapes, path: Path) -> None:
-    """Write a safetensors header, and leave a hole for the numbers."""
-    entries, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
-        entries[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    header = json.dumps(entries).encode()
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + end)

@@ -48,7 +48,7 @@ def size_of(totals):
 
 @pytest.mark.parametrize("precision", ["int4", "int8"])
 def test_the_estimates_bytes_launches_and_operations_are_the_counted_ones(checkpoints, count, tmp_path, precision):
-    folder = checkpoints.write_qwen3(tmp_path, checkpoints.QWEN3_4B | SIZES, SIZES["vocab_size"], zeros=True)
+    folder = checkpoints.write_qwen3(tmp_path, checkpoints.QWEN3_4B | SIZES, SIZES["vocab_size"])
     manifest, program = planned_model(folder, precision)
     for rows, context in [(1, 1024), (8, 256), (64, 0), (32, 1024)]:
         (attention, rest), work = count(program, rows, context), kernel_work(manifest.shape, precision, rows, context)

@@ -13,7 +13,7 @@ pytest.importorskip("cuda.bindings")
 
 from machine_code import disassemble, reachable_from, resources_in
 
-from treespec_trt import compiler, experts, norm, search, top_logits
+from treespec_trt import compiler, experts, float_product, norm, search, top_logits
 from treespec_trt.attention import HEAD_DIMS, Attention
 from treespec_trt.driver import blocks_for
 from treespec_trt.product import TILES
@@ -25,6 +25,7 @@ REGISTERS = 65_536
 OTHER_SOURCES = {
     "cache.cu": {},
     "experts.cu": experts.DEFINES,
+    "float_product.cu": float_product.DEFINES,
     "norm.cu": norm.DEFINES,
     "packing.cu": {},
     "search.cu": search.DEFINES,
