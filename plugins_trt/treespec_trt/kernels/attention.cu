@@ -79,8 +79,9 @@ using Tile = uint4[TILE_KEYS][CHUNKS + 1];
 // hold anything, and even a weight of zero would let a NaN through.
 template <typename SlotOf>
 __device__ inline void start_loading(Tile& tile, const uint4* head, SlotOf slot_of) {
-#pragma unroll
-    for (int step = 0; step < TILE_KEYS * CHUNKS / THREADS; ++step) {
+    constexpr int STEPS = TILE_KEYS * CHUNKS / THREADS;
+#pragma unroll(COPIES_TAKE_REGISTERS && HEAD_DIM > 128 ? 4 : STEPS)  // the widest heads have no registers for more
+    for (int step = 0; step < STEPS; ++step) {
         const int index = step * THREADS + threadIdx.x, key = index / CHUNKS, chunk = index % CHUNKS, slot = slot_of(key);
         start_copy(&tile[key][chunk], head + max(slot, 0) * CHUNKS + chunk, slot >= 0);
     }
@@ -296,7 +297,8 @@ __device__ inline void attend_to_near(const Head& head, Tile& key_tile, Tile& va
 
 // The grid is (thread blocks of a head, KV_HEADS): one for each split and tile of queries, and then those of the near
 // part. It is the same at every length, as a CUDA graph needs, since the lengths are read on the device.
-extern "C" __global__ void __launch_bounds__(THREADS) attend(
+// The splits count on two resident thread blocks at most. Without that bound, the compiler may spill to fit a third.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(
     const unsigned* __restrict__ queries, const uint4* __restrict__ keys, const uint4* __restrict__ values,
     const Layout* __restrict__ layout, const Visible* __restrict__ visible, float2* __restrict__ softmaxes,
     unsigned* __restrict__ means, int rows, int slots, int splits

@@ -7,6 +7,8 @@
 // Later GPUs run Turing's instructions too, so defining FORCE_TURING tests this branch on them.
 #if __CUDA_ARCH__ < 800 || defined(FORCE_TURING)
 
+constexpr bool COPIES_TAKE_REGISTERS = true;
+
 __device__ inline void start_copy(uint4* shared, const uint4* global, bool wanted) {
     *shared = wanted ? *global : uint4{0, 0, 0, 0};
 }
@@ -26,6 +28,8 @@ __device__ inline void multiply_add(int (&c)[4], const unsigned (&a)[4], unsigne
 }
 
 #else
+
+constexpr bool COPIES_TAKE_REGISTERS = false;
 
 // Start copying 16 bytes into shared memory, or zeros if `wanted` is false.
 __device__ inline void start_copy(uint4* shared, const uint4* global, bool wanted) { cp_async(shared, global, wanted); }
