@@ -13,7 +13,7 @@ pytest.importorskip("cuda.bindings")
 
 from machine_code import disassemble, reachable_from, resources_in
 
-from treespec_trt import compiler, experts, float_product, norm, search, top_logits
+from treespec_trt import compiler, experts, norm, search, top_logits
 from treespec_trt.attention import HEAD_DIMS, Attention
 from treespec_trt.driver import blocks_for
 from treespec_trt.product import TILES
@@ -25,7 +25,7 @@ REGISTERS = 65_536
 OTHER_SOURCES = {
     "cache.cu": {},
     "experts.cu": experts.DEFINES,
-    "float_product.cu": float_product.DEFINES,
+    "float_product.cu": {},
     "norm.cu": norm.DEFINES,
     "packing.cu": {},
     "search.cu": search.DEFINES,
@@ -142,7 +142,7 @@ def test_the_products_machine_code_is_as_designed(tile, capability):
             {
                 "activations.advance(1);": "activations.advance(1); __syncthreads();",
                 "__int_as_float(sums[at]) - INTEGER_CARRIER": "static_cast<float>(sums[at])",
-                "results[row * width + output] = capped(pair.x, cap)": "atomicAdd(results + output, pair.x)",
+                "Totals totals = {};": "Totals totals = {}; atomicAdd(results, 1.0f);",
                 "[PANEL / 2 + 2]": "[PANEL]",
             },
             {"RESIDENT": 6},
