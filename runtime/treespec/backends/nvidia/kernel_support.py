@@ -1,13 +1,14 @@
 """What treespec's own GPU kernels can run, and what they leave to the host."""
 
 from treespec.bundle import DRAFTER, Manifest
-from treespec_trt.attention import HEAD_DIMS
-from treespec_trt.packing import BLOCK
-from treespec_trt.top_logits import MOST_TOKENS
 
 
 def kernel_refusal(manifest: Manifest) -> str | None:
     """Say in a sentence why the kernels cannot run this model, if its precision and sizes show that they cannot."""
+    from treespec_trt.attention import HEAD_DIMS  # a run on the CPU starts sooner without the launchers
+    from treespec_trt.packing import BLOCK
+    from treespec_trt.top_logits import MOST_TOKENS
+
     if manifest.precision not in ("int4", "int8"):
         return f"treespec's GPU kernels run int4 and int8, and this model is in {manifest.precision}."
     for part, shape in manifest.parts.items():
