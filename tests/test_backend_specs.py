@@ -9,7 +9,7 @@ import pytest
 from checkpoints import quick_export
 from gpu_models import wide_checkpoint
 from treespec.backends.nvidia.footprint import cache_and_logits_size
-from treespec.backends.nvidia.registry import SPECS, CudaSpec, TensorRtSpec
+from treespec.backends.nvidia.registry import SPECS, CudaSpec
 from treespec.bundle import TARGET, WEIGHTS, Experts
 from treespec.gpu.card import find_card
 from treespec.gpu.target import Target
@@ -30,13 +30,9 @@ def test_the_commands_load_no_numpy_and_the_specs_no_executor():
 
 
 def test_a_graph_of_our_own_kernels_changes_what_its_backend_needs(tmp_path):
-    class WithOwnKernels(TensorRtSpec):
-        def uses_own_kernels(self, manifest):
-            return True
-
     manifest = quick_export(wide_checkpoint(tmp_path / "model"), "int4").manifest
     sparse = replace(manifest, shape=replace(manifest.shape, experts=Experts(2, 4, 2, 64, 0)))
-    own, standard = WithOwnKernels(), SPECS["tensorrt-rtx"]
+    own, standard = SPECS["tensorrt"], SPECS["tensorrt-rtx"]
     assert own.build_memory(manifest, TARGET) == 0 < standard.build_memory(manifest, TARGET)
     assert own.model_refusal(sparse, 89) is None
     assert "mixture of experts" in standard.model_refusal(sparse, 89)

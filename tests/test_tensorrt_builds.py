@@ -16,6 +16,7 @@ from simulated.evaluation import evaluator_of
 from treespec import TreespecError
 from treespec.backends import Rows
 from treespec.backends.buffers import BUCKETS
+from treespec.backends.tensorrt import PROFILES
 from treespec.bundle import Bundle
 from treespec.gpu import builder, engines
 from treespec.gpu.card import Card, find_card
@@ -40,7 +41,7 @@ def build_here(bundle, engine, capability, monkeypatch, inspect=lambda network: 
         patch.chdir(bundle.folder)  # so that the builder's change of folder is undone
         patch.setattr(trt.Builder, "build_serialized_network", build)
         graph = str(bundle.folder / "tensorrt-rtx.onnx")
-        builder.build("tensorrt-rtx", graph, str(engine), 384, [capability], True, True, no_progress)
+        builder.build("tensorrt-rtx", graph, str(engine), 384, PROFILES, [capability], True, True, no_progress)
     return seen[0]
 
 

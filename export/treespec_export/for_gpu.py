@@ -5,13 +5,11 @@ The graphs are small, so a bundle that gets one gets all, and `--backend auto` c
 
 import logging
 from collections.abc import Collection
-from functools import partial
 from itertools import product
 
-from treespec.backends.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING, Engine
-from treespec.bundle import DRAFTER, REFERENCE, TARGET, Bundle, GpuGraphs, Manifest
+from treespec.bundle import REFERENCE, TARGET, Bundle, GpuGraphs, Manifest
 from treespec.errors import TreespecError
 from treespec.gpu.card import Card
 from treespec.gpu.engines import EngineKey, build_engine, bundled_engine
@@ -20,11 +18,8 @@ from treespec.gpu.survey import Survey, missing_package, model_refusal, refusal,
 from treespec.gpu.target import obstacle_to
 from treespec.options import GPU_BACKENDS
 from treespec.progress import Progress
-from treespec_export.graph.builder import Graph
-from treespec_export.graph.lowering.kernels import build_program
-from treespec_export.lowering_gpu import LOWERINGS, attention_settings
+from treespec_export.graph.gpu_graphs import graph_refusals, writer_for
 from treespec_export.numerics import measure_numerics
-from treespec_export.parts import build_part
 from treespec_export.rounding import ATTENTION
 
 _PORTABLE_CAPABILITIES = (86, 89, 120)  # the RTX 30, 40 and 50 series
@@ -47,7 +42,7 @@ class GpuExport:
 
     def foresee(self, manifest: Manifest) -> None:
         """Before anything is written."""
-        self._require_named(refusals := _refusals(manifest, overflowing=()))
+        self._require_named(refusals := graph_refusals(manifest, overflowing=()))
         for named in self._named:
             if SPECS[named].engine is Engine.PORTABLE or named in self._survey.usable:
                 require_memory_to_build(named, manifest, TARGET)
@@ -62,7 +57,7 @@ class GpuExport:
             return None
         manifest, numerics = bundle.manifest, measure_numerics(bundle, progress)
         numerics.reference.save(bundle.folder / REFERENCE)
-        self._require_named(refusals := _refusals(manifest, numerics.overflowing))
+        self._require_named(refusals := graph_refusals(manifest, numerics.overflowing))
         if numerics.overflowing and manifest.precision != "fp32":
             logger.warning(
                 "On a GPU these run in fp32, as fp16 would overflow: %s.", ", ".join(sorted(numerics.overflowing))
@@ -77,15 +72,8 @@ class GpuExport:
             backend: SPECS[backend].cache_type(manifest, ATTENTION in numerics.overflowing) for backend in backends
         }
         for (backend, cache_type), part in product(caches.items(), manifest.parts):
-            if backend not in LOWERINGS:
-                (bundle.folder / SPECS[backend].program_file(part)).write_text(build_program(manifest, part).to_json())
-                continue
-            slots = slots_for(manifest.default_context) if SPECS[backend].builds_engine else None
-            rows = manifest.block_drafter.rows if manifest.block_drafter and part == DRAFTER else None
-            graph = Graph(manifest.tensors, slots, rows)
-            lower = partial(LOWERINGS[backend], graph, manifest, cache_type=cache_type, fp32_matrices=fp32_matrices)
-            build_part(manifest, part, lower)
-            (bundle.folder / SPECS[backend].program_file(part)).write_bytes(graph.serialize())
+            contents = writer_for(backend, manifest).serialize(part, cache_type, fp32_matrices)
+            (bundle.folder / SPECS[backend].program_file(part)).write_bytes(contents)
         has_programs = any(SPECS[backend].uses_own_kernels(manifest) for backend in caches)
         return GpuGraphs(
             caches, refusals, fp32_matrices, numerics.rounding, numerics.int8_rounding if has_programs else None
@@ -122,45 +110,3 @@ class GpuExport:
             logger.warning("The %s engine is left to be built where the bundle is first used. %s", backend, obstacle)
             return []
         return [card]
-
-
-def _refusals(manifest: Manifest, overflowing: Collection[str]) -> dict[str, str]:
-    """For each backend that can have no graph of this model, the cause and the remedy."""
-    refusals = {}
-    for backend in GPU_BACKENDS:
-        refused = model_refusal(backend, manifest)
-        if not refused and backend in _GRAPH_REFUSALS:
-            refused = _GRAPH_REFUSALS[backend](manifest, overflowing)
-        if refused:
-            refusals[backend] = refused
-    return refusals
-
-
-def _refuse_for_plugin(manifest: Manifest, overflowing: Collection[str]) -> str | None:
-    remedy = "Use the tensorrt-rtx or cuda backend."
-    for part in manifest.parts:
-        try:
-            for layer in manifest.decoder(part).layers:
-                attention_settings(layer.attention)
-        except ValueError as error:
-            subject = "drafter" if part == DRAFTER else "model"
-            return f"The TreeAttention plugin cannot serve this {subject}: {error}. {remedy}"
-    if ATTENTION in overflowing:
-        return f"This model's attention overflows fp16, the plugin's type, and needs fp32. {remedy}"
-    return None
-
-
-def _refuse_for_kernels(manifest: Manifest, overflowing: Collection[str]) -> str | None:
-    if ATTENTION in overflowing:
-        return "This model's attention overflows fp16, its cache's type. Use the tensorrt-rtx or cuda backend."
-    return None
-
-
-def _refuse_for_experts(manifest: Manifest, overflowing: Collection[str]) -> str | None:
-    if any(".experts." in name and manifest.tensors[name].block for name in overflowing):
-        return "This model's experts overflow fp16, which quantised ones run in. Export it in fp16."
-    return None
-
-
-# The limits that only the exporter can see. `overflowing` names the places where the model overflows fp16.
-_GRAPH_REFUSALS = {"cuda-native": _refuse_for_kernels, "tensorrt": _refuse_for_plugin, "cuda": _refuse_for_experts}

@@ -1,4 +1,4 @@
-"""The decoder's operations for the three GPU backends.
+"""The decoder's operations in ONNX, for the GPU backends that do not run the whole model in treespec's kernels.
 
 Matrix products and attention run in fp16. The residual stream, the norms and the MLP's gate stay in fp32, since they
 are where fp16 overflows, and cost next to nothing.
@@ -17,9 +17,9 @@ from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering
 from treespec_export.mixture import mixture
 from treespec_export.operators import CacheTensors, packed_product, rotary_tables, rotated, soft_capped
-from treespec_trt import plugin
 from treespec_trt.attention import AttentionSettings
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
+from treespec_trt.plugin_node import NAMESPACE, SETTINGS_FIELD, TREE_ATTENTION, VERSION
 
 
 class StandardLowering(OnnxLowering):
@@ -67,7 +67,7 @@ class StandardLowering(OnnxLowering):
         )
 
     def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
-        """ONNX Runtime's alone, so the TensorRT backends are refused before they come here."""
+        """ONNX Runtime's alone, so no graph for TensorRT comes here."""
         is_float = self._graph.tensors[name := self._spec.tensor(layer, "experts.down")].block is None
         dtype = FLOAT if is_float and name in self._fp32_matrices else HALF
         return mixture(self._graph, self._spec, inputs, layer, dtype, weights_prepacked=0)
@@ -147,16 +147,16 @@ class PluginLowering(StandardLowering):
     def _plugin(self, layer: int, packed: ir.Value, settings: AttentionSettings) -> Sequence[ir.Value]:
         graph = self._graph
         outputs = graph.node(
-            plugin.NAME,
+            TREE_ATTENTION,
             graph.cast(packed, FLOAT, HALF),
             *self._cache.past(layer),
             graph.input("layout", INT32, [LAYOUT_WORDS]),
             graph.input("visible", INT32, ["rows", MASK_WORDS]),
             outputs=3 if settings.heads else 2,
-            domain=plugin.NAMESPACE,
-            plugin_namespace=plugin.NAMESPACE,
-            plugin_version=plugin.VERSION,
-            **{plugin.FIELD: settings.to_json()},
+            domain=NAMESPACE,
+            plugin_namespace=NAMESPACE,
+            plugin_version=VERSION,
+            **{SETTINGS_FIELD: settings.to_json()},
         )
         self._cache.present(layer, outputs[:2])
         return outputs
@@ -174,10 +174,3 @@ def attention_settings(spec: AttentionSpec) -> AttentionSettings:
         spec.softcap,
         spec.window,
     )
-
-
-LOWERINGS: dict[str, type[StandardLowering]] = {
-    "tensorrt": PluginLowering,
-    "tensorrt-rtx": StandardLowering,
-    "cuda": CudaLowering,
-}

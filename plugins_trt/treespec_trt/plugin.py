@@ -1,89 +1,131 @@
-"""`TreeAttention` as a TensorRT plugin. docs/plugin.md describes its node.
+"""treespec's TensorRT plugins: one for each operation, and TreeAttention. docs/plugin.md describes their nodes.
 
-It declares no alias between its cache inputs and outputs, since that costs a copy in every layer. The runtime binds
-both to one address, and the kernels use the outputs'. A pass fails if the plugin gets two addresses after all.
+All are one class, which puts the launches of a `PluginNode` on TensorRT's stream.
+
+Attention declares no alias between its cache inputs and outputs, since that costs a copy in every layer. The runtime
+binds both to one address, and the kernels use the outputs'. A pass fails if the plugin gets two addresses after all.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from treespec_trt import CudaError
-from treespec_trt.attention import Addresses, AttentionSettings, TreeAttention
-from treespec_trt.driver import Device
-from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
+from treespec_trt.driver import Device, enqueue_all
+from treespec_trt.operation import workspace_size
+from treespec_trt.plugin_node import (
+    NAMESPACE,
+    NODE_FIELD,
+    SETTINGS_FIELD,
+    TREE_ATTENTION,
+    VERSION,
+    PluginNode,
+    plugin_name,
+)
+from treespec_trt.program import OPERATIONS
 
-NAME, NAMESPACE, VERSION = "TreeAttention", "treespec", "1"
-FIELD = "settings"  # an `AttentionSettings` as JSON
 
-_PACKED, _PAST_KEYS, _PAST_VALUES, _LAYOUT, _VISIBLE = range(5)
+class _Kind(NamedTuple):
+    """A plugin's name, its one field, and what reads that field's text."""
+
+    name: str
+    field: str
+    read: Callable[[bytes], PluginNode]
+
+
+_KINDS = [
+    _Kind(TREE_ATTENTION, SETTINGS_FIELD, PluginNode.from_attention_settings),
+    *(_Kind(plugin_name(operation), NODE_FIELD, PluginNode.from_json) for operation in OPERATIONS.values()),
+]
+_TYPE_NAMES = {"float32": "FLOAT", "float16": "HALF", "int32": "INT32"}
 
 _creating = threading.Lock()
 
 
+@dataclass(frozen=True)
+class _Owner:
+    """The builder or executor that plugins are made for."""
+
+    device: Device
+    faults: list[str]
+
+    @contextmanager
+    def recording_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.faults.append(str(error) if isinstance(error, CudaError) else f"a plugin raised {error!r}")
+            raise
+
+
 @contextmanager
 def provided(trt: Any, device: Device, faults: list[str] | None = None) -> Iterator[None]:
-    """Within the block, TensorRT can parse and load graphs with the plugin, whose kernels then belong to `device`.
+    """Within the block, TensorRT can parse and load graphs with the plugins, whose kernels then belong to `device`.
 
-    TensorRT turns a plugin's exception into a bare failure, so a plugin that cannot run adds the reason to `faults`.
+    A plugin that fails adds the reason to `faults`, which the caller must read even after a success. TensorRT turns an
+    exception into a bare failure, and one in `get_workspace_size` into a workspace of no bytes.
     """
     with _creating:
-        creator = _registered_creator(trt)
-        creator.device, creator.faults = device, [] if faults is None else faults
+        creators, owner = _registered_creators(trt), _Owner(device, [] if faults is None else faults)
+        for creator in creators:
+            creator.owner = owner
         try:
             yield
         finally:
-            creator.device = None
+            for creator in creators:
+                creator.owner = None
 
 
 @cache  # TensorRT's registry lasts as long as the process, and does not keep its creators alive
-def _registered_creator(trt: Any) -> Any:
+def _registered_creators(trt: Any) -> list[Any]:
     plugin_class = _plugin_class(trt)
 
     class Creator(trt.IPluginCreatorV3One):
-        def __init__(self) -> None:
+        def __init__(self, kind: _Kind) -> None:
             trt.IPluginCreatorV3One.__init__(self)
-            self.name, self.plugin_namespace, self.plugin_version = NAME, NAMESPACE, VERSION
-            self.field_names = self._fields = _fields_of(trt, b"{}")
-            self.device: Device | None = None
-            self.faults: list[str] = []
+            self.name, self.plugin_namespace, self.plugin_version = kind.name, NAMESPACE, VERSION
+            self.field_names = self._fields = _fields_of(trt, kind, b"{}")
+            self.owner: _Owner | None = None
+            self._kind = kind
 
         def create_plugin(self, name: str, fields: Any, phase: object) -> Any:
-            if self.device is None:
-                raise CudaError("the TreeAttention plugin was asked for outside treespec_trt.plugin.provided")
-            (text,) = (field.data.tobytes().rstrip(b"\0") for field in fields if field.name == FIELD)
-            attention = TreeAttention(AttentionSettings.from_json(text), self.device)
-            return plugin_class(attention, phase == trt.TensorRTPhase.RUNTIME, self.faults)
+            if self.owner is None:
+                raise CudaError(f"the {self._kind.name} plugin was asked for outside treespec_trt.plugin.provided")
+            with self.owner.recording_faults():
+                (text,) = (field.data.tobytes().rstrip(b"\0") for field in fields if field.name == self._kind.field)
+                return plugin_class(self._kind, text, self.owner, phase == trt.TensorRTPhase.RUNTIME)
 
-    creator = Creator()
-    if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
-        raise CudaError("TensorRT refuses to register the TreeAttention plugin")
-    return creator
+    creators = [Creator(kind) for kind in _KINDS]
+    for creator in creators:
+        if not trt.get_plugin_registry().register_creator(creator, NAMESPACE):
+            raise CudaError(f"TensorRT refuses to register the {creator.name} plugin")
+    return creators
 
 
-def _fields_of(trt: Any, text: bytes) -> Any:
-    return trt.PluginFieldCollection([trt.PluginField(FIELD, text, trt.PluginFieldType.CHAR)])
+def _fields_of(trt: Any, kind: _Kind, text: bytes) -> Any:
+    return trt.PluginFieldCollection([trt.PluginField(kind.field, text, trt.PluginFieldType.CHAR)])
 
 
 def _plugin_class(trt: Any) -> Any:
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
     class Plugin(_Methods, *bases):  # type: ignore[misc]
-        def __init__(self, attention: TreeAttention, is_serving: bool, faults: list[str]) -> None:
+        def __init__(self, kind: _Kind, text: bytes, owner: _Owner, is_serving: bool) -> None:
             for base in bases:
                 base.__init__(self)
-            self.plugin_name, self.plugin_namespace, self.plugin_version = NAME, NAMESPACE, VERSION
-            self.num_outputs = 3 if attention.settings.heads else 2
-            self.timing_cache_id = attention.settings.to_json()  # so that layers alike are timed once
-            self._trt, self._attention, self._is_serving, self._faults = trt, attention, is_serving, faults
+            self._trt, self._kind, self._node = trt, kind, kind.read(text)
+            self._owner, self._is_serving = owner, is_serving
+            self.plugin_name, self.plugin_namespace, self.plugin_version = kind.name, NAMESPACE, VERSION
+            self.num_outputs = len(self._node.outputs)
+            self.timing_cache_id = text.decode()  # so that layers alike are timed once
             # TensorRT reads the fields after they are returned, through a pointer to these bytes.
-            self._text = attention.settings.to_json().encode()
-            self._fields = _fields_of(trt, self._text)
+            self._text, self._fields = text, _fields_of(trt, kind, text)
 
         def clone(self) -> Any:
-            return Plugin(self._attention, self._is_serving, self._faults)
+            return Plugin(self._kind, self._text, self._owner, self._is_serving)
 
         def attach_to_context(self, context: object) -> Any:
             return self.clone()
@@ -92,13 +134,12 @@ def _plugin_class(trt: Any) -> Any:
 
 
 class _Methods:
-    """Inputs: packed, past keys, past values, layout, visible. Outputs: keys, values, and with heads, attended."""
+    """The methods of a plugin that can be written before it is known which TensorRT is in use."""
 
-    num_outputs: int
     _trt: Any
-    _attention: TreeAttention
-    _is_serving: bool  # False in a build, where TensorRT times the plugin on buffers of its own
-    _faults: list[str]
+    _node: PluginNode
+    _owner: _Owner
+    _is_serving: bool  # False in a build
     _fields: Any
 
     def get_capability_interface(self, kind: object) -> object:
@@ -108,34 +149,42 @@ class _Methods:
         return self._fields
 
     def get_output_data_types(self, input_types: object) -> list[Any]:
-        return [self._trt.DataType.HALF] * self.num_outputs
+        return self._types()[len(self._node.inputs) :]
 
     def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: object, expressions: Any) -> list[Any]:
-        settings, packed = self._attention.settings, inputs[_PACKED]
-        caches = [[cached[axis] for axis in range(4)] for cached in (inputs[_PAST_KEYS], inputs[_PAST_VALUES])]
-        attended = [packed[0], packed[1], expressions.constant(settings.heads * settings.head_dim)]
-        return [self._trt.DimsExprs(shape) for shape in [*caches, attended][: self.num_outputs]]
+        with self._owner.recording_faults():
+            sizes = self._node.varying_sizes(inputs)
+            return [
+                self._trt.DimsExprs([sizes[at] if isinstance(at, str) else expressions.constant(at) for at in shape])
+                for shape in (tensor.shape for tensor in self._node.outputs.values())
+            ]
 
     def supports_format_combination(self, position: int, tensors: Sequence[Any], input_count: int) -> bool:
-        trt, tensor = self._trt, tensors[position].desc
-        wanted = trt.DataType.INT32 if position in (_LAYOUT, _VISIBLE) else trt.DataType.HALF
-        return bool(tensor.type == wanted and tensor.format == trt.TensorFormat.LINEAR)
+        tensor = tensors[position].desc
+        return bool(tensor.type == self._types()[position] and tensor.format == self._trt.TensorFormat.LINEAR)
+
+    def _types(self) -> list[Any]:
+        """Return TensorRT's type for each input, and then for each output."""
+        tensors = [*self._node.inputs.values(), *self._node.outputs.values()]
+        return [getattr(self._trt.DataType, _TYPE_NAMES[tensor.dtype]) for tensor in tensors]
 
     def configure_plugin(self, inputs: Sequence[Any], outputs: object) -> None:
-        self._check_shapes([tuple(tensor.max) for tensor in inputs])
-
-    def on_shape_change(self, inputs: Sequence[Any], outputs: object) -> None:
-        self._check_shapes([tuple(tensor.dims) for tensor in inputs])
-
-    def _check_shapes(self, shapes: list[tuple[int, ...]]) -> None:
-        settings, rows = self._attention.settings, shapes[_PACKED][1]
-        cached = (1, settings.kv_heads, shapes[_PAST_KEYS][2], settings.head_dim)
-        packed = (1, rows, (settings.heads + 2 * settings.kv_heads) * settings.head_dim)
-        if shapes != (wanted := [packed, cached, cached, (LAYOUT_WORDS,), (rows, MASK_WORDS)]):
-            raise ValueError(f"TreeAttention takes the shapes {wanted}, not {shapes}")
+        with self._owner.recording_faults():
+            self._node.rows_and_slots([tuple(tensor.max) for tensor in inputs])
 
     def get_workspace_size(self, inputs: Sequence[Any], outputs: object) -> int:
-        return self._attention.workspace_size(inputs[_PACKED].max[1])
+        return self._prepare([tuple(tensor.max) for tensor in inputs])
+
+    def on_shape_change(self, inputs: Sequence[Any], outputs: object) -> None:
+        """Load the kernels for these shapes, so that `enqueue` only launches. A context's first pass calls this."""
+        if self._is_serving:
+            self._prepare([tuple(tensor.dims) for tensor in inputs])
+
+    def _prepare(self, input_shapes: Sequence[tuple[int, ...]]) -> int:
+        """Load the kernels for these shapes, and return the bytes of workspace that they need."""
+        with self._owner.recording_faults():
+            rows, _ = self._node.rows_and_slots(input_shapes)
+            return workspace_size(self._node.operation, self._owner.device, rows)
 
     def set_tactic(self, tactic: int) -> None:
         """There is only one."""
@@ -149,14 +198,9 @@ class _Methods:
         workspace: int,
         stream: int,
     ) -> None:
-        keys, values, attended, *_ = *outputs, 0
-        addresses = Addresses(inputs[_PACKED], inputs[_LAYOUT], inputs[_VISIBLE], keys, values, attended, workspace)
-        try:
-            if self._is_serving and (inputs[_PAST_KEYS], inputs[_PAST_VALUES]) != (keys, values):
-                raise CudaError(
-                    "TensorRT gave the TreeAttention plugin a copy of the cache, which it must update in place"
-                )
-            self._attention.enqueue(addresses, input_shapes[_PACKED].dims[1], input_shapes[_PAST_KEYS].dims[2], stream)
-        except CudaError as error:
-            self._faults.append(str(error))
-            raise
+        # The builder may time a plugin on arbitrary bytes, and with more rows than the cache has slots. With one tactic
+        # and one format it has nothing to choose, so nothing is launched for it.
+        if self._is_serving:
+            shapes = [tuple(tensor.dims) for tensor in input_shapes]
+            with self._owner.recording_faults():
+                enqueue_all(self._node.launches(self._owner.device, shapes, [*inputs, *outputs], workspace), stream)

@@ -53,15 +53,14 @@ class TopK(OpRun):
 
 
 def evaluator_of(model, run_plugin):
-    """`run_plugin(node, packed)` gives a TreeAttention node's `attended`, and writes its caches where they are."""
+    """`run_plugin(node, inputs)` gives the outputs of a node in treespec's domain."""
 
-    class TreeAttention(OpRun):
-        op_domain = "treespec"
+    def run(self, *inputs, **attributes):
+        return tuple(run_plugin(self.onnx_node, inputs))
 
-        def _run(self, packed, keys, values, layout, visible, **attributes):
-            return (keys, values, run_plugin(self.onnx_node, packed))[: len(self.onnx_node.output)]
-
-    evaluator = ReferenceEvaluator(model, new_ops=[MatMul, Attention, DequantizeLinear, TopK, TreeAttention])
+    names = {node.op_type for node in model.graph.node if node.domain}
+    plugins = [type(name, (OpRun,), {"op_domain": "treespec", "_run": run}) for name in names]
+    evaluator = ReferenceEvaluator(model, new_ops=[MatMul, Attention, DequantizeLinear, TopK, *plugins])
 
     def evaluate(inputs):
         with np.errstate(all="ignore"):

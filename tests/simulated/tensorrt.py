@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 import tensorrt_rtx as real
 
-from simulated.driver import POISON, require
+from simulated import tensorrt_plugins as plugins
+from simulated.driver import require
 from simulated.evaluation import evaluator_of
 from treespec_trt import CudaError
 
@@ -22,8 +23,6 @@ NetworkDefinitionCreationFlag TensorIOMode TensorLocation nptype"""
 BORROWED_FOR_PLUGINS = """IPluginCreatorV3One IPluginV3 IPluginV3OneBuild IPluginV3OneCore IPluginV3OneRuntime
 PluginField PluginFieldCollection PluginFieldType TensorFormat TensorRTPhase"""
 BORROWED_FOR_RTX = "ComputeCapability DynamicShapesKernelSpecializationStrategy"
-
-_TYPES = {"float32": real.float32, "float16": real.float16, "int32": real.int32, "int64": real.int64}
 
 
 class SimulatedTensorRt:
@@ -39,7 +38,7 @@ class SimulatedTensorRt:
         return Builder(self, logger)
 
     def OnnxParser(self, network, logger):
-        return OnnxParser(self, network)
+        return OnnxParser(self, network, logger)
 
     def Runtime(self, logger):
         return Runtime(self, logger)
@@ -49,7 +48,7 @@ class SimulatedTensorRt:
         return IAttentionInputLayer
 
     def DimsExprs(self, dimensions):
-        return list(dimensions)
+        return plugins.Expressions(dimensions)
 
     def get_plugin_registry(self):
         return self._registry
@@ -73,44 +72,6 @@ class IPluginRegistry:
     def register_creator(self, creator, plugin_namespace):
         key = creator.name, creator.plugin_version, plugin_namespace
         return self._creators.setdefault(key, creator) is creator
-
-
-def _described(value):
-    """A graph input's or output's type, and its sizes, of which those that vary are names."""
-    tensor = value.type.tensor_type
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return dtype, [dimension.dim_param or dimension.dim_value for dimension in tensor.shape.dim]
-
-
-def _plugin_nodes(model):
-    return [node for node in model.graph.node if node.domain]
-
-
-def _plugin_tensors(node, shapes):
-    """Descriptors of a plugin node's inputs, given the shapes of the graph's."""
-    settings = json.loads(onnx.helper.get_node_attr_value(node, "settings"))
-    packed = (1, shapes["embeddings"][1], (settings["heads"] + 2 * settings["kv_heads"]) * settings["head_dim"])
-    types = [real.float16] * 3 + [real.int32] * 2
-    return [
-        _descriptor(*each) for each in zip(types, [packed, *(shapes[name] for name in node.input[1:])], strict=True)
-    ]
-
-
-def _descriptor(dtype, shape):
-    descriptor = real.PluginTensorDesc()
-    descriptor.type, descriptor.dims, descriptor.format = dtype, shape, real.TensorFormat.LINEAR
-    return descriptor
-
-
-def _plugin_outputs(plugin, inputs):
-    shapes = plugin.get_output_shapes([list(each.dims) for each in inputs], [], SimpleNamespace(constant=int))
-    types = plugin.get_output_data_types([each.type for each in inputs])
-    require(len(shapes) == len(types) == plugin.num_outputs, "the number of a plugin's outputs")
-    return [_descriptor(*each) for each in zip(types, shapes, strict=True)]
-
-
-def _size(descriptor):
-    return -(-int(np.prod(tuple(descriptor.dims))) * descriptor.type.itemsize // 256) * 256
 
 
 class IAttention:
@@ -173,17 +134,24 @@ class INetworkDefinition:
 
 
 class OnnxParser:
-    def __init__(self, trt, network):
-        self._trt, self._network, self.num_errors = trt, network, 0
+    def __init__(self, trt, network, logger):
+        self._trt, self._network, self._logger, self.num_errors = trt, network, logger, 0
 
     def parse(self, model, path):
         self._network._model = model = onnx.load_from_string(model)
         onnx.load_external_data_for_model(model, str(Path(path).parent))
         for value in model.graph.input:
-            require(not value.name.startswith("past_") or str not in map(type, _described(value)[1]), "a dynamic cache")
+            require(
+                not value.name.startswith("past_") or str not in map(type, plugins.described(value)[1]),
+                "a dynamic cache",
+            )
         self._network._layers = [IAttentionInputLayer(node) for node in model.graph.node if node.op_type == "Attention"]
+        # The real parser looks for an operator of its own by the node's type alone, whatever its domain.
+        require(not any(onnx.defs.has(node.op_type) for node in plugins.nodes_of(model)), "a plugin with ONNX's name")
+        if unused := {value.name for value in model.graph.input}.difference(*(node.input for node in model.graph.node)):
+            self._logger.log(real.ILogger.WARNING, f"Unused Input: {min(unused)}")
         phase = real.TensorRTPhase.BUILD
-        self._network._plugins = [self._trt._create_plugin(node, None, phase) for node in _plugin_nodes(model)]
+        self._network._plugins = [self._trt._create_plugin(node, None, phase) for node in plugins.nodes_of(model)]
         return True
 
 
@@ -246,7 +214,7 @@ class Builder:
             return None
         network._attach_lengths()
         model, monitor = network._model, config.progress_monitor
-        declared = {value.name: _described(value)[1] for value in model.graph.input}
+        declared = {value.name: plugins.described(value)[1] for value in model.graph.input}
         profiles = [
             {name: given.get(name, [shape, shape]) for name, shape in declared.items()}
             for given in config._profiles or [{}]
@@ -256,36 +224,26 @@ class Builder:
             "profiles",
         )
         monitor.phase_start("Building", None, len(profiles))
-        scratch, fields = 256, []
+        scratch, workspaces, fields = 256, [], []
         for step, profile in enumerate(profiles):
-            pairs = zip(_plugin_nodes(model), network._plugins, strict=True)
-            scratch = max([scratch, *(self._configure(node, plugin.clone(), profile) for node, plugin in pairs)])
+            clones = [plugin.clone() for plugin in network._plugins]
+            least, most = (
+                plugins.layers_of(model, clones, {name: ends[end] for name, ends in profile.items()}) for end in (0, 1)
+            )
+            workspaces.append([plugins.configure(*ends) for ends in zip(least, most, strict=True)])
+            scratch = max(
+                [scratch, *(layer.scratch_size(size) for layer, size in zip(most, workspaces[-1], strict=True))]
+            )
+            for layer, size in zip(least, workspaces[-1], strict=True) if step == 0 else ():
+                layer.time(self._trt._device, size)
             require(monitor.step_complete("Building", step), "the build was cancelled")
         monitor.phase_finish("Building")
         for plugin in network._plugins:
             fields.append({field.name: field.data.tobytes().decode() for field in plugin.get_fields_to_serialize()})
         header = {"profiles": profiles, "scratch": scratch, "fields": fields, "flags": list(config._flags)}
+        header["workspaces"] = workspaces  # of each plugin, in each profile
         header["capabilities"] = config._capabilities or [self._trt._device.machine.capability]
         return memoryview(json.dumps(header).encode() + b"\n" + model.SerializeToString())
-
-    def _configure(self, node, plugin, profile):
-        """Take a plugin through the build-time calls. Return the scratch that its node needs."""
-        require(plugin.get_capability_interface(real.PluginCapabilityType.BUILD) is plugin, "the build interface")
-        ends = [_plugin_tensors(node, {name: shapes[end] for name, shapes in profile.items()}) for end in (0, 1)]
-        ends = [inputs + _plugin_outputs(plugin, inputs) for inputs in ends]
-        tensors, count = [real.DynamicPluginTensorDesc() for _ in ends[0]], len(node.input)
-        for tensor, least, most in zip(tensors, *ends, strict=True):
-            dims = [low if low == high else -1 for low, high in zip(least.dims, most.dims, strict=True)]
-            tensor.desc, tensor.min, tensor.opt, tensor.max = (
-                _descriptor(most.type, dims),
-                least.dims,
-                most.dims,
-                most.dims,
-            )
-        require(all(plugin.supports_format_combination(at, tensors, count) for at in range(len(tensors))), "formats")
-        plugin.configure_plugin(tensors[:count], tensors[count:])
-        workspace = plugin.get_workspace_size(tensors[:count], tensors[count:])
-        return _size(ends[1][0]) + sum(map(_size, ends[1][count + 2 :])) + workspace
 
 
 class Runtime:
@@ -331,13 +289,13 @@ class IRuntimeConfig:
 
 class ICudaEngine:
     def __init__(self, trt, header, model):
-        self._trt, self._header = trt, header
-        self._inputs = {value.name: _described(value) for value in model.graph.input}
-        self._tensors = self._inputs | {value.name: _described(value) for value in model.graph.output}
-        self._plugin_nodes = _plugin_nodes(model)
+        self._trt, self._header, self._model = trt, header, model
+        self._inputs = {value.name: plugins.described(value) for value in model.graph.input}
+        self._tensors = self._inputs | {value.name: plugins.described(value) for value in model.graph.output}
+        self._plugin_nodes = plugins.nodes_of(model)
         self._plugins = self._create_plugins()
         self._running = running = {}  # the pass in progress: node name -> what runs its plugin
-        self._evaluate = evaluator_of(model, lambda node, packed: running[node.name](packed))
+        self._evaluate = evaluator_of(model, lambda node, inputs: running[node.name](inputs))
         self.num_io_tensors, self.device_memory_size_v2 = len(self._tensors), header.scratch
         self.num_optimization_profiles = len(header.profiles)
         self._handle = trt._device._new(int, "engine")  # it counts as memory until it is freed
@@ -347,7 +305,7 @@ class ICudaEngine:
 
     def _create_plugins(self):
         pairs = zip(self._plugin_nodes, self._header.fields, strict=True)
-        return [(node, self._trt._create_plugin(node, fields, real.TensorRTPhase.RUNTIME)) for node, fields in pairs]
+        return [self._trt._create_plugin(node, fields, real.TensorRTPhase.RUNTIME) for node, fields in pairs]
 
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
@@ -356,7 +314,7 @@ class ICudaEngine:
         return real.TensorIOMode.INPUT if name in self._inputs else real.TensorIOMode.OUTPUT
 
     def get_tensor_dtype(self, name):
-        return _TYPES[self._tensors[name][0].name]
+        return plugins.TYPES[self._tensors[name][0].name]
 
     def get_tensor_location(self, name):
         return real.TensorLocation.DEVICE
@@ -377,13 +335,15 @@ class IExecutionContext:
         require(
             strategy == real.ExecutionContextAllocationStrategy.USER_MANAGED, "the double needs scratch from outside"
         )
-        plugins = engine._create_plugins() if self._fault == "late plugins" else engine._plugins
-        self._plugins = [(node, plugin.attach_to_context(None)) for node, plugin in plugins]
-        self._shapes, self._addresses, self._profile = {}, {}, engine._header.profiles[0]
+        originals = engine._create_plugins() if self._fault == "late plugins" else engine._plugins
+        self._plugins = [plugin.attach_to_context(None) for plugin in originals]
+        self._shapes, self._addresses = {}, {}
+        self._profile, self._workspaces = engine._header.profiles[0], engine._header.workspaces[0]
         self._changes, self._changes_when_run = 0, None
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
         self._profile, self._shapes = self._engine._header.profiles[profile_index], {}
+        self._workspaces = self._engine._header.workspaces[profile_index]
         self._changes += 1
         return True
 
@@ -404,7 +364,7 @@ class IExecutionContext:
         return name in self._engine._tensors and memory % 256 == 0
 
     def get_tensor_shape(self, name):
-        rows = self._shapes["embeddings"][1]
+        rows = self._shapes["visible"][0] if "visible" in self._shapes else self._shapes["embeddings"][1]
         return self._shapes.get(name) or [rows if size == "rows" else size for size in self._engine._tensors[name][1]]
 
     def is_stream_capturable(self, stream):
@@ -430,51 +390,37 @@ class IExecutionContext:
             self._config._cache._compiled.add(rows)
             device.calls["compilations"] += 1
         try:
-            plugins = {node.name: self._enqueue_plugin(node, plugin, stream_handle) for node, plugin in self._plugins}
+            runners = dict(self._enqueue_plugins(stream_handle))
         except CudaError:  # the real bindings turn a plugin's exception into a failure without its text
             return False
         self._changes_when_run = changes
 
         def run():
             require(self._changes == changes, "a context changed between its launch or capture and its run")
-            self._run(plugins)
+            self._run(runners)
 
         device.submit(stream_handle, lambda: run)
         return True
 
-    def _enqueue_plugin(self, node, plugin, stream):
-        """As in TensorRT, `enqueue` is called now, and never by a replay. Its launches wait for the node's turn."""
-        device, inputs = self._device, _plugin_tensors(node, self._shapes)
-        outputs = _plugin_outputs(plugin, inputs)
-        if self._changes_when_run != self._changes:
-            plugin.set_tactic(0)
-            plugin.on_shape_change(inputs, outputs)
-        packed, attended, workspace = self._scratch[0] + np.cumsum([0, _size(inputs[0]), sum(map(_size, outputs[2:]))])
-        sources = [int(packed), *(self._addresses[name] for name in node.input[1:])]
-        results = [*(self._addresses[name] for name in node.output[:2]), int(attended)][: len(outputs)]
+    def _enqueue_plugins(self, stream):
+        """As in TensorRT, `enqueue` is called now, and never by a replay. Yield each node's name and what runs it."""
+        bound = self._addresses
         if self._fault == "staged cache":
-            results[0] = int(workspace)
-        with device.recording(stream) as launches:
-            plugin.enqueue(inputs, outputs, sources, results, int(workspace), stream)
+            bound = {name: address for name, address in bound.items() if not name.startswith("present_keys")}
+        layers = plugins.layers_of(self._engine._model, self._plugins, self._shapes)
+        for layer, workspace in zip(layers, self._workspaces, strict=True):
+            if self._changes_when_run != self._changes:
+                layer.change_shapes()
+            yield layer.node.name, layer.enqueue(self._device, bound, self._scratch[0], workspace, stream)
 
-        def run(values):
-            require(values.dtype == np.float16 and values.shape == tuple(inputs[0].dims), "the plugin's input")
-            device.view(*self._scratch).fill(POISON)
-            device.array(packed, np.float16, values.shape)[...] = values
-            for launch in launches:
-                launch()()
-            return device.array(attended, np.float16, tuple(outputs[2].dims)).copy() if outputs[2:] else None
-
-        return run
-
-    def _run(self, plugins):
+    def _run(self, runners):
         engine = self._engine
         arrays = {
             name: self._device.array(self._addresses[name], dtype, self.get_tensor_shape(name))
             for name, (dtype, _) in engine._tensors.items()
         }
         spoil(arrays, self._fault)
-        engine._running.update(plugins)
+        engine._running.update(runners)
         results = engine._evaluate({name: arrays[name] for name in engine._inputs})
         engine._running.clear()  # or the engine would outlive its last reference
         for name, result in results.items():
@@ -486,11 +432,12 @@ class IExecutionContext:
 
 def spoil(arrays, fault):
     """Treat a tree as a chain in its mask or positions, cut attention short, or give a drafter the wrong tokens."""
-    rows = np.arange(arrays["embeddings"].shape[1])
+    tokens = arrays["tokens"] if "tokens" in arrays else arrays["embeddings"][0]
+    rows = np.arange(len(tokens))
     if fault == "wrong search" and "search" in arrays:
         arrays["search"][0] += 1
     elif fault == "wrong block" and "drafter.logits" in arrays:
-        arrays["embeddings"][0, 1:] = 0
+        tokens[1:] = 0
     elif fault == "wrong length" and "used_slots" in arrays:
         arrays["used_slots"][:] = arrays["first_slot"] + 1
     elif fault == "wrong position" and "layout" in arrays:
@@ -498,7 +445,8 @@ def spoil(arrays, fault):
     elif fault == "wrong position":
         arrays["positions"][:] = arrays["first_slot"] + rows
     elif fault == "wrong mask" and "layout" in arrays:
-        arrays["visible"].view(np.uint8)[:] = np.packbits(np.tri(len(rows), 256, dtype=bool), axis=1, bitorder="little")
+        chain = np.tri(len(rows), 32 * arrays["visible"].shape[1], dtype=bool)
+        arrays["visible"].view(np.uint8)[:] = np.packbits(chain, axis=1, bitorder="little")
     elif fault == "wrong mask":
         mask = arrays["mask"].reshape(-1, len(rows), arrays["mask"].shape[-1])
         mask[:, np.tri(*mask.shape[1:], arrays["first_slot"][0], dtype=bool)] = 0

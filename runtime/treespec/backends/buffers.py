@@ -25,7 +25,7 @@ _ROWS = -1  # in a shape
 
 
 def buckets_for(manifest: Manifest) -> tuple[int, ...]:
-    """A diffusion model refines a whole canvas at once. It has no engine, whose sizes would be fixed."""
+    """A diffusion model refines a whole canvas at once."""
     return (*BUCKETS, 384, 512, 640) if manifest.diffusion else BUCKETS
 
 

@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from treespec.backends.buffers import TREE_BUCKETS, Tensor
-from treespec.bundle import sampled_hash
+from treespec.backends.buffers import TREE_BUCKETS, Tensor, buckets_for
+from treespec.backends.nvidia.kernel_model import KernelModel
+from treespec.bundle import Manifest, sampled_hash
 from treespec.errors import TreespecError
 from treespec.files import write_atomically
 from treespec.home import home
 from treespec_trt import CudaError, plugin
+from treespec_trt.attention import EXACT_DEPTH
 from treespec_trt.driver import Device
 from treespec_trt.layout import REACH
 
@@ -28,6 +30,11 @@ PROFILES = ((1, 1, 2), (3, 8, 16), (17, 32, TREE_BUCKETS[-1]), (TREE_BUCKETS[-1]
 Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
+
+
+def profiles_for(manifest: Manifest, uses_own_kernels: bool) -> list[list[int]]:
+    """Return an engine's profiles. With treespec's kernels TensorRT has none to pick, so one serves every size."""
+    return [[1, 32, buckets_for(manifest)[-1]]] if uses_own_kernels else [list(profile) for profile in PROFILES]
 
 
 class Library:
@@ -51,7 +58,13 @@ class Library:
 
         self.logger = Logger()
 
-    def require(self, result: Result | None, action: str) -> Result:
+    def require(self, result: Result | None, action: str, plugin_faults: list[str] | None = None) -> Result:
+        """Return the result, or raise the reason why there is none. A plugin's fault is raised even beside a result."""
+        if plugin_faults:  # TensorRT's own error would say at most that a plugin failed
+            fault = plugin_faults[0]
+            plugin_faults.clear()
+            self.errors.clear()
+            raise CudaError(fault)
         if result is None or result is False:
             reason = " ".join(self.errors[0].split()) if self.errors else "it gives no reason"
             self.errors.clear()
@@ -92,7 +105,7 @@ class EngineExecutor:
         self._runtime = library.require(library.trt.Runtime(library.logger), "start")
         with library.plugins_on(device, self._plugin_faults):
             loaded = self._runtime.deserialize_cuda_engine(np.memmap(engine, np.uint8, "r"))
-        self._engine = library.require(loaded, f"load {engine}")
+        self._engine = library.require(loaded, f"load {engine}", self._plugin_faults)
         self.names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         self._scratch_size = self._engine.device_memory_size_v2
         self._scratch = device.allocate(self._scratch_size)
@@ -122,9 +135,10 @@ class EngineExecutor:
 
     def _make_context(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
         require, trt, engine = self._library.require, self._library.trt, self._engine
-        context = self._contexts[rows] = require(engine.create_execution_context(self._settings), "make a context")
-        profile = next(index for index, (*_, most) in enumerate(PROFILES) if rows <= most)
-        profile = min(profile, engine.num_optimization_profiles - 1)  # a drafter's block has one size, and one profile
+        made = engine.create_execution_context(self._settings)
+        context = self._contexts[rows] = require(made, "make a context", self._plugin_faults)
+        # An engine has either all of PROFILES or a single one.
+        profile = min(sum(rows > most for *_, most in PROFILES), engine.num_optimization_profiles - 1)
         chosen = False
         with suppress(RuntimeError):  # this call alone raises when it fails
             chosen = context.set_optimization_profile_async(profile, self._device.stream)
@@ -141,12 +155,7 @@ class EngineExecutor:
 
     def enqueue(self, rows: int, may_replay: bool) -> None:
         succeeded = self._contexts[rows].execute_async_v3(self._device.stream)
-        if self._plugin_faults:  # TensorRT's own error would say only that a plugin failed
-            fault = self._plugin_faults[0]
-            self._plugin_faults.clear()
-            self._library.errors.clear()
-            raise CudaError(fault)
-        self._library.require(succeeded, "run the engine")
+        self._library.require(succeeded, "run the engine", self._plugin_faults)
 
     def can_capture(self, rows: int) -> bool:
         return not self._library.is_rtx or bool(self._contexts[rows].is_stream_capturable(self._device.stream))
@@ -161,3 +170,27 @@ class EngineExecutor:
         # Each is freed with its last reference, and must go before what it was made from.
         self._contexts.clear()
         del self._settings, self._runtime_cache, self._engine, self._runtime
+
+
+class KernelEngineExecutor(EngineExecutor):
+    """Runs an engine whose nodes are all treespec's kernels. It holds no weights, and gets the model's as inputs."""
+
+    max_tree_depth: int | None = EXACT_DEPTH
+
+    def __init__(self, backend: str, engine: Path, device: Device, model: KernelModel, part: str) -> None:
+        super().__init__(backend, engine, device)
+        self._model, self._part = model, part
+        program = model.programs[part]
+        self._weights = {
+            name: Tensor(model.addresses[name], np.dtype(tensor.dtype), tensor.dimensions(rows=0))
+            for name, tensor in program.tensors.items()
+            if name in program.weights
+        }
+        self.names = [name for name in self.names if name not in self._weights]
+
+    def bind(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
+        self._model.choose_tiles(self._part, rows)  # the plugins read the choice from the device
+        super().bind(rows, {**tensors, **self._weights})
+
+    def save_caches(self) -> None:
+        self._model.save_tiles()

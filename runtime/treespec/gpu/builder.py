@@ -1,4 +1,9 @@
-"""Building an engine from a bundle's graph. It runs in a child process of its own."""
+"""Building an engine from a bundle's graph. It runs in a child process of its own.
+
+Where the weights are the graph's inputs, the build takes no RAM for them. TensorRT may still allocate every input and
+output on the card while it builds. That is the video memory of a run and one more cache, since it does not know that a
+past and a present cache are one. It is given back before the model loads.
+"""
 
 import os
 import threading
@@ -10,7 +15,7 @@ from typing import Any
 import onnx
 
 from treespec.backends.nvidia.registry import SPECS
-from treespec.backends.tensorrt import PROFILES, Library, load_library
+from treespec.backends.tensorrt import Library, load_library
 from treespec.files import write_atomically
 from treespec.gpu.rewrites import rewrite_for_tensorrt
 from treespec.home import home
@@ -27,6 +32,7 @@ def build(
     graph: str,
     engine: str,
     slots: int,
+    profiles: Sequence[Sequence[int]],
     capabilities: Sequence[int],
     fused: bool,
     valid_length: bool,
@@ -34,21 +40,22 @@ def build(
 ) -> None:
     """Without `fused`, or if it has no kernel for the shape, TensorRT-RTX may assemble attention from several.
 
-    With `valid_length`, its attention is told how many slots are in use.
+    With `valid_length`, its attention is told how many slots are in use. A profile is the least, usual and most rows.
     """
     progress(_STAGE, 0, _STEPS)
     library, model = load_library(backend), sized_graph(Path(graph), slots)
     rewrite_for_tensorrt(model, all(map(SPECS[backend].sums_in_fp32, capabilities)))
-    trt, require = library.trt, library.require
+    trt, require, plugin_faults = library.trt, library.require, list[str]()
     with ExitStack() as stack:
         device = None if library.is_rtx else stack.enter_context(closing(Device(home() / "kernels")))
-        stack.enter_context(library.plugins_on(device, faults=[]))
+        stack.enter_context(library.plugins_on(device, plugin_faults))
         os.chdir(Path(graph).parent)  # TensorRT's parser may not open a path outside ASCII on Windows
         builder = require(trt.Builder(library.logger), "start")
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(require(network, "make a network"), library.logger)  # it owns the weights until the end
         if not parser.parse(model.SerializeToString(), f"./{Path(graph).name}"):
-            raise CudaError(f"TensorRT cannot read {graph} ({parser.get_error(0) if parser.num_errors else ''})")
+            reason = plugin_faults[0] if plugin_faults else parser.get_error(0) if parser.num_errors else ""
+            raise CudaError(f"TensorRT cannot read {graph} ({reason})")
         if library.is_rtx:
             read_keys_unscaled(trt, network)
         if valid_length:
@@ -57,7 +64,7 @@ def build(
         config.clear_flag(trt.BuilderFlag.TF32)
         config.max_aux_streams = 0  # a pass is one chain of kernels, and more streams would cost memory
         config.progress_monitor = monitor = _monitor(trt, progress)
-        _add_profiles(builder, config, model)
+        _add_profiles(builder, config, model, profiles)
         if library.is_rtx:
             _configure_rtx(library, config, capabilities)
         built = builder.build_serialized_network(network, config) if fused or not library.is_rtx else None
@@ -66,7 +73,7 @@ def build(
             for attention in attentions_of(trt, network):
                 attention.decomposable = True
             built = builder.build_serialized_network(network, config)
-        engine_bytes: Any = require(built, "build the engine")
+        engine_bytes: Any = require(built, "build the engine", plugin_faults)
         del monitor
     # An operator's input that TensorRT does not implement is dropped with no more than a warning.
     if unused := [warning for warning in library.warnings if "unused input" in warning.lower()]:
@@ -85,7 +92,7 @@ def sized_graph(path: Path, slots: int) -> onnx.ModelProto:
     return model
 
 
-def _add_profiles(builder: Any, config: Any, model: onnx.ModelProto) -> None:
+def _add_profiles(builder: Any, config: Any, model: onnx.ModelProto, profiles: Sequence[Sequence[int]]) -> None:
     """A dimension that varies is named `rows`, or for a multiple of them, `4*rows`."""
 
     def size(dimension: Any, rows: int) -> int:
@@ -93,7 +100,7 @@ def _add_profiles(builder: Any, config: Any, model: onnx.ModelProto) -> None:
 
     shapes = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
     varying = {name: dimensions for name, dimensions in shapes.items() if any(each.dim_param for each in dimensions)}
-    for row_counts in PROFILES if varying else ():  # a drafter's block has one size
+    for row_counts in profiles if varying else ():  # a drafter's block has one size
         profile = builder.create_optimization_profile()
         for name, dimensions in varying.items():
             profile.set_shape(name, *([size(each, rows) for each in dimensions] for rows in row_counts))

@@ -13,7 +13,7 @@ from pathlib import Path
 from treespec.backends.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING, Engine
-from treespec.backends.tensorrt import PROFILES
+from treespec.backends.tensorrt import profiles_for
 from treespec.bundle import TARGET, WEIGHTS, Bundle, Manifest, StoredFile, describe_file, sampled_hash
 from treespec.children import run_child
 from treespec.errors import TreespecError
@@ -50,10 +50,10 @@ class EngineKey:
     machine: str  # empty for TensorRT-RTX, whose engines serve every card of their capabilities, on any system
     capabilities: list[int]
     graph: str
-    weights: str
+    weights: str  # empty if they are the engine's inputs, so that models of one shape can share it
     slots: int
     profiles: list[list[int]]
-    kernels: str  # the plugin's source
+    kernels: str  # the source of the plugins' kernels
     part: str = TARGET
     valid_length: bool = False  # whether attention is told how many slots are in use
     builder: int = 0
@@ -73,15 +73,16 @@ class EngineKey:
         `valid_length` counts only where the backend has a single attention kernel that can take one.
         """
         files, portable = bundle.manifest.files, SPECS[backend].engine is Engine.PORTABLE
+        uses_own_kernels = SPECS[backend].uses_own_kernels(bundle.manifest)
         return cls(
             backend,
             library_of(backend),
             f"{card.name}, {platform.system()}" if isinstance(card, Card) and not portable else "",
             [card.capability] if isinstance(card, Card) else list(card),
             files[SPECS[backend].program_file(part)].sha256,
-            files[WEIGHTS].sha256,
+            "" if uses_own_kernels else files[WEIGHTS].sha256,
             slots_for(capacity),
-            [list(profile) for profile in PROFILES],
+            profiles_for(bundle.manifest, uses_own_kernels),
             "" if portable else source_digest(),
             part,
             valid_length and can_take_valid_length(backend, bundle.manifest, part),
@@ -157,6 +158,7 @@ def build_engine(key: EngineKey, bundle: Bundle, engine: Path, progress: Progres
         "graph": str(bundle.folder.absolute() / SPECS[key.backend].program_file(key.part)),
         "engine": str(engine.absolute()),
         "slots": key.slots,
+        "profiles": key.profiles,
         "capabilities": key.capabilities,
         "fused": _is_fused(key.backend, bundle.manifest, key.part),
         "valid_length": key.valid_length,

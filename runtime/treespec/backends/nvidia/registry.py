@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from treespec.backends.buffers import buckets_for
 from treespec.backends.nvidia.footprint import cache_and_logits_size, graph_weights_size, standard_attention_size
+from treespec.backends.nvidia.kernel_support import kernel_refusal
 from treespec.backends.nvidia.spec import KERNEL_PACKAGES, TURING, BackendSpec, Engine, ExecutorOpener, Packages
 from treespec.bundle import Bundle, FloatType, Manifest
 from treespec.options import GPU_BACKENDS
@@ -26,8 +27,6 @@ class CudaNativeSpec(BackendSpec):
     always_uses_own_kernels = True
 
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
-        from treespec.backends.nvidia.kernel_support import kernel_refusal
-
         return kernel_refusal(manifest)
 
     def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
@@ -53,20 +52,34 @@ class _EngineSpec(BackendSpec):
 
 
 class TensorRtSpec(_EngineSpec):
-    """TensorRT with treespec's plugins."""
+    """TensorRT with treespec's plugins: for every operation if the kernels can run the model, else for attention."""
 
     name, extra = "tensorrt", "tensorrt"
     packages: ClassVar[Packages] = {"tensorrt": (10, 15), **KERNEL_PACKAGES}  # Jetson boards come with TensorRT 10
     engine = Engine.PER_CARD
 
+    def uses_own_kernels(self, manifest: Manifest) -> bool:
+        if manifest.gpu:
+            return manifest.gpu.int8_rounding is not None
+        return not kernel_refusal(manifest)  # which is what an export will find
+
     def cache_type(self, manifest: Manifest, attention_overflows: bool) -> FloatType:
-        return "fp16"  # the plugin has no other
+        return "fp16"  # the plugins have no other
 
     def video_memory(self, manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
         if self.uses_own_kernels(manifest):
             return super().video_memory(manifest, cache_type, capacity)
         # TensorRT multiplies by int4 weights as they are, but widens int8 ones.
         return graph_weights_size(manifest, int8_bytes=2) + cache_and_logits_size(manifest, cache_type, capacity)
+
+    def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
+        if not self.uses_own_kernels(bundle.manifest):
+            return super().opener(bundle, programs)
+        from treespec.backends.nvidia.kernel_model import KernelModel
+        from treespec.backends.tensorrt import KernelEngineExecutor
+
+        model_on = cache(partial(KernelModel, bundle))
+        return lambda part, device: KernelEngineExecutor(self.name, programs[part], device, model_on(device), part)
 
 
 class TensorRtRtxSpec(_EngineSpec):
