@@ -1,5 +1,7 @@
 """Tiny checkpoints that are wide enough for TensorRT, and a way to run a GPU graph on the CPU."""
 
+from unittest import mock
+
 import numpy as np
 import onnxruntime
 
@@ -32,6 +34,14 @@ PRECISIONS = ("int4", "int8", "fp16", "fp32")
 def wide_checkpoint(folder, family="llama", **changes):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "max_position_embeddings": 512}
     return make_checkpoint(folder, family, **sizes | FAMILIES[family] | changes)
+
+
+def without_own_kernels():
+    """Within the block, an export treats a quantised model as one that treespec's GPU kernels refuse.
+
+    Its tensorrt graph is then the one with TreeAttention, as in the first release.
+    """
+    return mock.patch("treespec.backends.nvidia.registry.kernel_refusal", return_value="The kernels are left out.")
 
 
 def logits_on_cpu(bundle, backend, ids, chunks=(7, 1, 20), slots=96):

@@ -1,8 +1,9 @@
-"""The three GPU backends, unchanged, on the simulated device, and on a real GPU if there is one."""
+"""The GPU backends, unchanged, on the simulated device, and on a real GPU if there is one."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import cache
 
 import numpy as np
 import pytest
@@ -10,15 +11,17 @@ from scipy.special import logsumexp
 
 import treespec
 from checkpoints import quick_export, random_ids, reference_logits
-from gpu_models import path_to, random_tree, wide_checkpoint
+from gpu_models import path_to, random_tree, wide_checkpoint, without_own_kernels
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends import Rows
+from treespec.backends.nvidia.registry import SPECS
 from treespec.gpu.card import find_card
 from treespec.gpu.survey import survey_machine
 from treespec.gpu.target import Target
 from treespec.options import GPU_BACKENDS
 from treespec.progress import no_progress
+from treespec_export.pipeline import export
 
 
 @pytest.fixture(params=GPU_BACKENDS)
@@ -30,10 +33,20 @@ def backend(request, gpu_kind):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def story_for(gpu_story_bundle, data, tmp_path_factory):
+    """Call it with a backend for the storyteller: in fp16, or in int8 if the backend takes only quantised models."""
+    folder = tmp_path_factory.mktemp("int8-story") / "bundle"
+    quantised = cache(lambda: export(data / "storyteller", folder, precision="int8", backends=["cuda"])[0])
+    return lambda backend: gpu_story_bundle if backend in gpu_story_bundle.manifest.gpu.caches else quantised()
+
+
 def target_of(name, bundle, capacity=300):
     return Target.prepare(name, bundle, capacity, find_card(), no_progress)
 
 
+# cuda-native rounds its activations to int8, and meets every family in a test of its own.
+@pytest.mark.parametrize("backend", [name for name in GPU_BACKENDS if name != "cuda-native"], indirect=True)
 @pytest.mark.parametrize(
     ("family", "precision"),
     [
@@ -47,7 +60,9 @@ def target_of(name, bundle, capacity=300):
 )
 def test_trees_commits_and_rewinds_match_transformers(backend, family, precision, tmp_path):
     folder, generator = wide_checkpoint(tmp_path / "model", family), np.random.default_rng(0)
-    bundle = quick_export(folder, precision, backends=["cuda"])
+    with without_own_kernels():
+        bundle = quick_export(folder, precision, backends=["cuda"])
+    assert not SPECS[backend].uses_own_kernels(bundle.manifest)
     reference, text = model_with_stored_weights(folder, bundle), random_ids(131)
     tolerance = 1e-3 if bundle.manifest.gpu.caches[backend] == "fp32" else 0.15
 
@@ -76,8 +91,8 @@ def test_trees_commits_and_rewinds_match_transformers(backend, family, precision
             assert gpu.committed == text
 
 
-def test_it_writes_what_transformers_writes(backend, gpu_story_bundle, stories, storyteller):
-    with treespec.load(gpu_story_bundle.folder, backend=backend) as model:
+def test_it_writes_what_transformers_writes(backend, story_for, stories, storyteller):
+    with treespec.load(story_for(backend).folder, backend=backend) as model:
         for story, options in zip(stories, [{"tree": "off"}, {"budget": 15}, {"tree": "goose"}, {}], strict=False):
             reply = model.generate(story["prompt"], max_tokens=24, **options)
             assert (reply.token_ids, reply.backend) == (story["greedy_ids"][:24], backend)
@@ -87,8 +102,8 @@ def test_it_writes_what_transformers_writes(backend, gpu_story_bundle, stories, 
         assert sampled.token_ids == storyteller.generate(stories[0]["prompt"], **sampling).token_ids
 
 
-def test_closing_gives_the_memory_back(backend, gpu_story_bundle, gpu_kind):
-    target, free = target_of(backend, gpu_story_bundle, 4), []
+def test_closing_gives_the_memory_back(backend, story_for, gpu_kind):
+    target, free = target_of(backend, story_for(backend), 4), []
     for _ in range(20 if gpu_kind == "hardware" else 3):
         with closing(target.open()) as gpu:
             gpu.run(Rows.run_of([1, 2], 0))
@@ -98,11 +113,11 @@ def test_closing_gives_the_memory_back(backend, gpu_story_bundle, gpu_kind):
 
 
 @pytest.mark.parametrize("name", GPU_BACKENDS)
-def test_a_closed_model_holds_nothing_and_says_so(name, simulate, gpu_story_bundle):
-    device = simulate()
+def test_a_closed_model_holds_nothing_and_says_so(name, simulate, story_for):
+    bundle, device = story_for(name), simulate()
     gc.disable()  # it must not take a collection
     try:
-        with treespec.load(gpu_story_bundle.folder, backend=name) as model:
+        with treespec.load(bundle.folder, backend=name) as model:
             abandoned = model.stream("Hi", budget=3)
             next(abandoned)
         assert device.holds_nothing

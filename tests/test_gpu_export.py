@@ -16,7 +16,7 @@ import pytest
 import treespec
 from checkpoints import edit_tensors, quick_export, random_ids, reference_logits, reference_model
 from commands import assert_one_error, run_export, run_treespec, succeeded
-from gpu_models import FAMILIES, PRECISIONS, logits_on_cpu, scaled_checkpoint, wide_checkpoint
+from gpu_models import FAMILIES, PRECISIONS, logits_on_cpu, scaled_checkpoint, wide_checkpoint, without_own_kernels
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends import Rows
@@ -49,7 +49,8 @@ def test_the_graphs_match_transformers_and_tensorrt_rtx_builds_one(tmp_path, fam
 
 
 def test_int4_keeps_to_the_rules_of_tensorrt(tmp_path):
-    bundle = quick_export(wide_checkpoint(tmp_path / "model"), "int4", backends=["tensorrt"])
+    with without_own_kernels():
+        bundle = quick_export(wide_checkpoint(tmp_path / "model"), "int4", backends=["tensorrt"])
     graph = onnx.load(bundle.folder / "tensorrt.onnx").graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
     nodes = [node for node in graph.node if node.op_type == "DequantizeLinear"]

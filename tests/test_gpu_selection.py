@@ -11,7 +11,7 @@ import pytest
 import treespec
 from checkpoints import edit_json, quick_export
 from commands import assert_one_error, run_treespec, succeeded
-from gpu_models import wide_checkpoint
+from gpu_models import wide_checkpoint, without_own_kernels
 from treespec import TreespecError
 from treespec.bundle import Bundle
 from treespec.gpu import survey
@@ -50,13 +50,14 @@ def test_an_engine_is_built_and_checked_once_for_each_context_and_driver(
 
 def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, empty_home, caplog):
     simulate()
-    bundle = quick_export(wide_checkpoint(tmp_path / "model"), "int4", backends=["auto"])
+    with without_own_kernels():  # so that the engines hold the weights
+        bundle = quick_export(wide_checkpoint(tmp_path / "model"), "int4", backends=["auto"])
+        other = quick_export(wide_checkpoint(tmp_path / "other", rms_norm_eps=1e-3), "int8", "other-bundle", ["cuda"])
     assert sorted(path.name for path in bundle.folder.glob("*.engine")) == ["tensorrt-rtx.engine", "tensorrt.engine"]
     engine, card = bundle.folder / "tensorrt.engine", find_card()
     key = EngineKey.of("tensorrt", bundle, 512, card)
     assert provide_engine(key, bundle, no_progress) == engine
 
-    other = quick_export(wide_checkpoint(tmp_path / "other", rms_norm_eps=1e-3), "int8", "other-bundle", ["cuda"])
     others = EngineKey.of("tensorrt", other, 512, card)
     for changed, cause in [
         (EngineKey.of("tensorrt", bundle, 300, card), "another context"),
@@ -135,7 +136,7 @@ def test_wrong_logits_keep_a_backend_from_serving_unless_the_user_insists(
         ({"packages": {"tensorrt": "10.9.0"}}, "tensorrt", r"10.9.0 is too old.*\.\[tensorrt\]"),
         ({"cuda": 12080}, "cuda", "driver.*R580"),
         ({"capability": 61}, "cuda", "too old for CUDA 13"),
-        ({"capability": 90}, "tensorrt-rtx", "does not serve.*cuda backend"),
+        ({"capability": 90}, "tensorrt-rtx", "does not serve.*cuda-native or cuda backend"),
     ],
 )
 def test_a_backend_that_the_machine_lacks_is_refused_before_any_export(
