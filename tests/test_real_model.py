@@ -20,7 +20,7 @@ from treespec.device import default_threads
 from treespec.drafters.warm import WarmTable
 from treespec.gpu.card import find_card
 from treespec.gpu.check import tolerance_for
-from treespec.gpu.reference import Reference
+from treespec.gpu.reference import Reference, backend_error
 from treespec.gpu.target import Target
 from treespec.progress import no_progress
 from treespec_export.hub import download_checkpoint
@@ -120,6 +120,42 @@ def test_the_tolerance_parts_rounding_from_faults(for_gpu, simulate, backend, fa
         error, tolerance = Reference.load(bundle.folder / "reference.npz").error_of(gpu), tolerance_for(backend, bundle)
     print(f"\n{backend}, {fault}: error {error:.3g}, tolerance {tolerance:.3g}")
     assert error > 2 * tolerance if fault else error < tolerance / 2
+
+
+@pytest.fixture(scope="module")
+def for_kernels(checkpoint, tmp_path_factory):
+    return export(checkpoint, tmp_path_factory.mktemp("kernels") / "bundle", backends=["cuda-native"], warm_prompts=16)[
+        0
+    ]
+
+
+@pytest.mark.large
+def test_our_gpu_kernels_answer_with_trees_as_plain_decoding_does_and_as_the_cpu_would(for_kernels, gpu_kind, request):
+    if gpu_kind == "simulated":
+        request.getfixturevalue("simulate")(packages={})
+    with treespec.load(for_kernels.folder, backend="cuda-native", context=128) as model:
+        replies = [model.generate(PROMPTS[1], max_tokens=40, **tree) for tree in ({"budget": 7}, {"tree": "off"})]
+        prompt = model.tokenize(PROMPTS[1])
+    drafted, plain = replies
+    assert drafted.token_ids == plain.token_ids and len(drafted.accepted) < 0.8 * len(plain.accepted)
+    # Along the GPU's text, how far below its own best the CPU puts each token.
+    logits = bundle_logits(for_kernels, prompt + drafted.token_ids[:-1])[len(prompt) - 1 :]
+    gaps = logits.max(axis=1) - logits[np.arange(len(logits)), drafted.token_ids]
+    print(f"\n{drafted.text!r}, {len(drafted.accepted)} rounds; the CPU differs at {gaps[gaps > 0]} logits")
+    assert np.count_nonzero(gaps) <= 3 and gaps.max() < 0.3
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("fault", [None, "wrong mask", "wrong position"])
+def test_the_tolerance_of_our_gpu_kernels_parts_rounding_from_faults(for_kernels, simulate, fault):
+    """With -s, it prints the figures of docs/gpu.md. A fault shows at once, so only rounding gets the long passes."""
+    simulate(faults={"kernels": fault})
+    with closing(
+        Target.prepare("cuda-native", for_kernels, 256 if fault else 1280, find_card(), no_progress).open()
+    ) as gpu:
+        error, tolerance = backend_error(gpu, for_kernels), tolerance_for("cuda-native", for_kernels)
+    print(f"\ncuda-native, {fault}: error {error:.3g}, tolerance {tolerance:.3g}")
+    assert error > 2 * tolerance if fault else error < tolerance
 
 
 @pytest.mark.large

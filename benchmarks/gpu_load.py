@@ -1,0 +1,49 @@
+"""The RAM that loading a bundle for cuda-native takes, and the video memory that it then holds.
+
+The check on first use is left out: it loads the bundle the same way, in a process of its own that has ended by then.
+Under tests/on-simulated-gpu, video memory is this process's RAM too. So there the resident size is read at every call
+to the driver, and what the simulated card holds is taken off.
+"""
+
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import click
+import psutil
+
+import treespec
+from treespec.cli.terminal import progress_bars, run_program, write
+from treespec.gpu.card import find_card
+from treespec.gpu.check import Errors
+from treespec.gpu.target import memory_of
+from treespec.store import open_bundle
+from treespec_trt.driver import Driver
+
+
+@click.command()
+@click.argument("bundle", type=click.Path(exists=True, path_type=Path))
+@click.option("--context", default=8192)
+def measure(bundle: Path, context: int) -> None:
+    process, peak, call = psutil.Process(), 0, Driver.call
+
+    def sampled_call(driver: Driver, name: str, *arguments: object) -> Any:
+        nonlocal peak
+        on_card = sum(len(each.data) for each in getattr(driver.api, "device_memory", {}).values())
+        peak = max(peak, process.memory_info().rss - on_card)
+        return call(driver, name, *arguments)
+
+    free = find_card().free_memory
+    with (
+        mock.patch.object(Driver, "call", sampled_call),
+        mock.patch("treespec.gpu.check._check_once", return_value=Errors(0, 0)),
+        treespec.load(bundle, backend="cuda-native", context=context, progress=progress_bars()) as model,
+    ):
+        held, device = free - find_card().free_memory, model.device
+    estimate = memory_of("cuda-native", open_bundle(bundle, progress_bars()).manifest, context)
+    write(f"{device}: at most {peak / 1e9:.2f} GB of RAM\n")
+    write(f"{held / 1e9:.2f} GB of video memory, against an estimate of {estimate / 1e9:.2f} GB\n")
+
+
+if __name__ == "__main__":
+    run_program(measure)
