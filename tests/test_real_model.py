@@ -14,6 +14,7 @@ from checkpoints import bundle_logits, reference_logits, reference_model
 from commands import run_treespec, succeeded
 from gpu_models import logits_on_cpu
 from stored_weights import model_with_stored_weights
+from treespec.backends import Rows
 from treespec.backends.cpu import CpuBackend
 from treespec.bundle import NATIVE, Bundle
 from treespec.device import default_threads
@@ -130,19 +131,37 @@ def for_kernels(checkpoint, tmp_path_factory):
 
 
 @pytest.mark.large
-def test_our_gpu_kernels_answer_with_trees_as_plain_decoding_does_and_as_the_cpu_would(for_kernels, gpu_kind, request):
+def test_our_gpu_kernels_answer_with_trees_as_plain_decoding_does_and_as_the_cpu_would(
+    checkpoint, for_kernels, gpu_kind, request
+):
+    """With -s, it prints the figures of docs/gpu.md."""
     if gpu_kind == "simulated":
         request.getfixturevalue("simulate")(packages={})
     with treespec.load(for_kernels.folder, backend="cuda-native", context=128) as model:
-        replies = [model.generate(PROMPTS[1], max_tokens=40, **tree) for tree in ({"budget": 7}, {"tree": "off"})]
-        prompt = model.tokenize(PROMPTS[1])
-    drafted, plain = replies
-    assert drafted.token_ids == plain.token_ids and len(drafted.accepted) < 0.8 * len(plain.accepted)
-    # Along the GPU's text, how far below its own best the CPU puts each token.
-    logits = bundle_logits(for_kernels, prompt + drafted.token_ids[:-1])[len(prompt) - 1 :]
-    gaps = logits.max(axis=1) - logits[np.arange(len(logits)), drafted.token_ids]
-    print(f"\n{drafted.text!r}, {len(drafted.accepted)} rounds; the CPU differs at {gaps[gaps > 0]} logits")
-    assert np.count_nonzero(gaps) <= 3 and gaps.max() < 0.3
+        drafted, plain = (
+            model.generate(PROMPTS[1], max_tokens=40, **tree) for tree in ({"budget": 7}, {"tree": "off"})
+        )
+        ids, backend = model.tokenize(PROMPTS[1]) + drafted.token_ids[:-1], model._session.loaded.backend
+        backend.rewind(0)
+        scores = backend.run(Rows.run_of(ids, 0, first_scored=len(ids) - 40))
+        on_gpu = np.array([scores.full(row) for row in range(40)])
+    assert drafted.token_ids == plain.token_ids == on_gpu.argmax(axis=1).tolist()
+    assert len(drafted.accepted) < 0.8 * len(plain.accepted)
+
+    # Both round the activations to int8, each in its own way, and so stray alike from the same weights in fp32.
+    on_cpu, exact = (
+        bundle_logits(for_kernels, ids)[-40:],
+        reference_logits(model_with_stored_weights(checkpoint, for_kernels), ids)[-40:],
+    )
+    likeliest = np.argsort(-exact)[:, :64]
+    gpu_error, cpu_error = (
+        np.sqrt(np.mean(np.square(np.take_along_axis(each - exact, likeliest, 1)))) for each in (on_gpu, on_cpu)
+    )
+    gaps = on_cpu.max(axis=1) - on_cpu[np.arange(40), drafted.token_ids]  # below the CPU's own choice
+    print(f"\n{drafted.text!r} in {len(drafted.accepted)} rounds. Error {gpu_error:.3f}, on the CPU {cpu_error:.3f}")
+    print(f"The CPU prefers another token by {gaps[gaps > 0]} logits")
+    assert gpu_error < 1.25 * cpu_error
+    assert gaps.max() < 3 * 2 * cpu_error  # three standard deviations of a sum of four such errors
 
 
 @pytest.mark.large
