@@ -210,6 +210,19 @@ def test_a_plugin_that_cannot_size_its_workspace_fails_the_build(simulate, draft
     assert not engine.exists()
 
 
+def test_the_double_notices_a_workspace_that_is_too_small(simulate, drafted, tmp_path, monkeypatch):
+    simulate()
+    engines = {part: tmp_path / f"{part}engine" for part in drafted.manifest.parts}
+    with monkeypatch.context() as patch:
+        patch.chdir(drafted.folder)
+        patch.setattr(plugin, "workspace_size", lambda *arguments: 0)
+        for part, engine in engines.items():
+            graph = drafted.folder / f"{part}tensorrt.onnx"
+            builder.build(TENSORRT, str(graph), str(engine), 384, [[1, 32, 256]], [89], True, False, no_progress)
+    with pytest.raises(AssertionError, match="wrote past a tensor or its workspace"):
+        Target(TENSORRT, drafted, 4, engines).open()
+
+
 def test_a_plugin_refuses_shapes_that_its_kernels_would_overrun():
     node = PluginNode.from_attention_settings(b'{"heads": 2, "kv_heads": 1, "head_dim": 32}')
     shapes = [(1, 5, 128), (1, 1, 4, 32), (1, 1, 4, 32), (258,), (5, 8)]
