@@ -184,6 +184,7 @@ def test_any_call_that_fails_is_reported_and_leaks_nothing(simulate, gpu_story_b
 
     device.calls.clear()
     use()
+    del device.calls["plugin enqueues"]  # which are no calls of the driver
     releases = ("Destroy", "Free", "Unload", "Release", "cuStreamSynchronize", "cuCtxSetCurrent")
     counts = {name: count for name, count in device.calls.items() if not any(word in name for word in releases)}
     assert len(counts) >= 15
