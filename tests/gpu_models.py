@@ -7,10 +7,10 @@ import onnxruntime
 
 from checkpoints import edit_tensors, make_checkpoint
 from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.rewrites import rewrite_for_tensorrt
 from treespec.bundle import graph_file
 from treespec.embedding import Embedding
 from treespec.gpu.builder import sized_graph
-from treespec.gpu.rewrites import rewrite_for_tensorrt
 from treespec.tree import Tree
 
 GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 40, "sliding_window": 12}

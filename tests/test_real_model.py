@@ -24,10 +24,10 @@ from treespec.gpu.check import tolerance_for
 from treespec.gpu.reference import Reference, backend_error
 from treespec.gpu.target import Target
 from treespec.progress import no_progress
+from treespec_export.graph.rounding import Int8Rounding
 from treespec_export.hub import download_checkpoint
 from treespec_export.numerics import measure_numerics, run_probe
 from treespec_export.pipeline import export
-from treespec_export.rounding import Int8Rounding
 from treespec_export.warmup import derive_warm_table
 
 pytestmark = pytest.mark.real_model

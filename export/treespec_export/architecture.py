@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from treespec.bundle import TARGET, Shape
+from treespec.core.layers import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec.errors import TreespecError
-from treespec.layers import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec_export.config import Config
 from treespec_export.families import FAMILIES, MULTIMODAL, Family
 from treespec_export.rope import NO_ROPE, Rope, read_rope

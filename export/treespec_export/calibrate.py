@@ -16,9 +16,9 @@ from treespec.backends import Rows
 from treespec.backends.cpu import CpuBackend
 from treespec.backends.cpu_native import STOCK, kernels_for
 from treespec.bundle import DRAFTER, NATIVE, WEIGHTS, Bundle, graph_file
+from treespec.core.layers import Activation
 from treespec.device import default_threads
 from treespec.errors import TreespecError
-from treespec.layers import Activation
 from treespec.progress import Progress
 from treespec_export.gptq import Rounder
 from treespec_export.graph.builder import FLOAT, Graph

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
 from treespec.bundle import BlockDrafter, Manifest
-from treespec.layers import Activation
+from treespec.core.layers import Activation
 
 Value = TypeVar("Value")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from treespec.layers import Activation
+from treespec.core.layers import Activation
 
 _ATTENTION = ("qkv", "attention_out")
 

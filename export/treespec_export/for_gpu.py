@@ -19,8 +19,8 @@ from treespec.gpu.target import obstacle_to
 from treespec.options import GPU_BACKENDS
 from treespec.progress import Progress
 from treespec_export.graph.gpu_graphs import graph_refusals, writer_for
+from treespec_export.graph.rounding import ATTENTION
 from treespec_export.numerics import measure_numerics
-from treespec_export.rounding import ATTENTION
 
 _PORTABLE_CAPABILITIES = (86, 89, 120)  # the RTX 30, 40 and 50 series
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from treespec.bundle import Manifest
-from treespec.layers import RopeSpec
+from treespec.core.layers import RopeSpec
 from treespec_export.graph.builder import FLOAT, INT32, INT64, MICROSOFT, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering
 from treespec_export.mixture import mixture

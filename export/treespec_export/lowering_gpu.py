@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from treespec.bundle import FloatType, Manifest
-from treespec.layers import AttentionSpec, RopeSpec
+from treespec.core.layers import AttentionSpec, RopeSpec
 from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering
 from treespec_export.mixture import mixture

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 import treespec_cpu
 from treespec.bundle import Manifest
-from treespec.layers import Activation
+from treespec.core.layers import Activation
 from treespec_export.graph.builder import FLOAT, HALF, INT32, Graph
 from treespec_export.lowering_cpu import CpuLowering
 

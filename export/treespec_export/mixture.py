@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from treespec.layers import DecoderSpec
+from treespec.core.layers import DecoderSpec
 from treespec_export.graph.builder import FLOAT, HALF, MICROSOFT, Graph
 from treespec_export.operators import offset_integers
 

@@ -17,13 +17,13 @@ from treespec.device import default_threads
 from treespec.errors import TreespecError
 from treespec.gpu.reference import MEASURED_OUTLIERS, TEMPERATURE, Probe, Reference, largest_error
 from treespec.progress import Progress
+from treespec_export.graph.logit_summary import LogitSummary
 from treespec_export.graph.lowering.eager import EagerLowering
-from treespec_export.logit_summary import LogitSummary
+from treespec_export.graph.rounding import ATTENTION, Fp16Rounding, Int8Rounding, OverflowWatch, Rounding
+from treespec_export.graph.weight_reader import WeightReader
 from treespec_export.parts import build_part
-from treespec_export.probe_batches import flatten_probe
-from treespec_export.rounding import ATTENTION, Fp16Rounding, Int8Rounding, OverflowWatch, Rounding
+from treespec_export.steps.probe_batches import flatten_probe
 from treespec_export.verify import sample_ids
-from treespec_export.weight_reader import WeightReader
 
 _SHORT_TEXT = 32
 _STAGE = "Recording reference logits"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from treespec.layers import DecoderSpec, RopeSpec
+from treespec.core.layers import DecoderSpec, RopeSpec
 from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, MICROSOFT, Graph
 from treespec_export.quantize import block_for
 

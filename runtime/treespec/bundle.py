@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from treespec.core.layers import DecoderSpec, LayerSpec, invalid_field
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.files import read_json_object
-from treespec.layers import DecoderSpec, LayerSpec, invalid_field
 from treespec.records import parse_record
 
 FORMAT = "treespec-bundle"

@@ -11,10 +11,10 @@ from treespec.bundle import Bundle
 from treespec.children import run_child
 from treespec.device import cpu_name, default_threads
 from treespec.drafters.native import load_library
+from treespec.engine.obstacles import Sized, describe_skipped
 from treespec.errors import TreespecError
 from treespec.gpu.card import Card
 from treespec.gpu.check import check, prepare_and_check, tolerance_for
-from treespec.gpu.obstacles import Sized, describe_skipped
 from treespec.gpu.survey import Survey, version_of
 from treespec.gpu.target import obstacle_to
 from treespec.home import home

@@ -14,8 +14,8 @@ from treespec.diffusion.spans import SpanCache
 from treespec.drafters.draft_model import DraftModel
 from treespec.drafters.networks import BlockNetwork, Network
 from treespec.drafters.warm import WarmTable
+from treespec.engine.obstacles import Sized
 from treespec.errors import TreespecError
-from treespec.gpu.obstacles import Sized
 from treespec.grammar import Grammars
 from treespec.home import home
 from treespec.latency import Profile, Setup, find_profile, needs_measuring

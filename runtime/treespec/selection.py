@@ -12,14 +12,14 @@ from treespec.backends.cpu_native import choose_kernels, kernels_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.bundle import Manifest
 from treespec.device import cpu_name
+from treespec.engine.obstacles import Obstacle, Sized, about_model, describe_skipped, find_obstacle
 from treespec.errors import TreespecError
 from treespec.gpu.card import Card
-from treespec.gpu.obstacles import Obstacle, Sized, about_model, describe_skipped, find_obstacle
 from treespec.gpu.survey import Survey, library_of, survey_machine
 from treespec.latency import Setup
 from treespec.options import BACKENDS, GPU_BACKENDS
+from treespec.profiling.ranking import Ranking, find_ranking
 from treespec.progress import Progress
-from treespec.ranking import Ranking, find_ranking
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from treespec.gpu.survey import model_refusal
 from treespec_export.graph.builder import Graph
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.graph.plugin_graph import add_program
+from treespec_export.graph.rounding import ATTENTION
 from treespec_export.lowering_gpu import CudaLowering, PluginLowering, StandardLowering, attention_settings
 from treespec_export.parts import build_part
-from treespec_export.rounding import ATTENTION
 
 
 class GraphWriter(ABC):

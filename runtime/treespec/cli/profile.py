@@ -40,9 +40,9 @@ def profile(
 
     With --backend auto it times each GPU backend that can run MODEL, and from then on auto takes the fastest.
     """
+    from treespec.engine.profiler import measure_backends
     from treespec.home import home
-    from treespec.profiling import measure_backends
-    from treespec.ranking import Ranking
+    from treespec.profiling.ranking import Ranking
 
     profiles: dict[str, Profile] = {}
     for measured in measure_backends(model, backend, context, threads, progress_bars(), drafter, quick):

@@ -15,9 +15,9 @@ from typing import Any
 import onnx
 
 from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.rewrites import rewrite_for_tensorrt
 from treespec.backends.tensorrt import Library, load_library
 from treespec.files import write_atomically
-from treespec.gpu.rewrites import rewrite_for_tensorrt
 from treespec.home import home
 from treespec.progress import Progress
 from treespec_trt import CudaError

@@ -22,7 +22,7 @@ def _run(job: str, request: dict[str, Any], progress: Progress) -> object:
 
         return measure_errors(**request, progress=progress)
     if job == "profile":
-        from treespec.gpu.timing import time_in_child
+        from treespec.profiling.timing import time_in_child
 
         return time_in_child(**request, progress=progress)
 

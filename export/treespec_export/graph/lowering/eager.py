@@ -10,11 +10,11 @@ import numpy as np
 
 from treespec.arrays import Bools, Floats, Ints
 from treespec.bundle import DRAFTER, BlockDrafter, Manifest
-from treespec.layers import Activation, AttentionSpec, MoeSpec
+from treespec.core.layers import Activation, AttentionSpec, MoeSpec
+from treespec_export.graph.logit_summary import LogitSummary
 from treespec_export.graph.lowering.standard import LARGEST_TAP
-from treespec_export.logit_summary import LogitSummary
-from treespec_export.rounding import ATTENTION, Rounding
-from treespec_export.weight_reader import WeightReader
+from treespec_export.graph.rounding import ATTENTION, Rounding
+from treespec_export.graph.weight_reader import WeightReader
 
 _QUERY_ROWS = 128  # whose attention scores are in memory at a time
 

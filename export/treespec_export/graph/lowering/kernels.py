@@ -12,7 +12,7 @@ from treespec.backends.buffers import buckets_for
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_card
 from treespec.backends.nvidia.weights import BITS, weight_size
 from treespec.bundle import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Manifest
-from treespec.layers import Activation
+from treespec.core.layers import Activation
 from treespec_export.parts import build_part
 from treespec_trt.attention import Attention
 from treespec_trt.experts import Experts

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from treespec.backends import DRAFT_LOGITS, TOP_LOGITS
 from treespec.bundle import DRAFTER, BlockDrafter, Manifest
-from treespec.layers import Activation
+from treespec.core.layers import Activation
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
 from treespec_export.operators import gelu, silu, soft_capped
 from treespec_export.tree_graph import add_tree_builder

@@ -16,13 +16,13 @@ from simulated.evaluation import evaluator_of
 from treespec import TreespecError
 from treespec.backends import Rows
 from treespec.backends.buffers import BUCKETS
+from treespec.backends.nvidia.rewrites import rewrite_for_tensorrt
 from treespec.backends.tensorrt import PROFILES
 from treespec.bundle import Bundle
 from treespec.gpu import builder, engines
 from treespec.gpu.card import Card, find_card
 from treespec.gpu.check import Errors, checked_target, prepare_and_check, remembered_failure, tolerance_for
 from treespec.gpu.engines import EngineKey, problem_with, provide_engine, record_of
-from treespec.gpu.rewrites import rewrite_for_tensorrt
 from treespec.gpu.target import Target
 from treespec.progress import no_progress
 

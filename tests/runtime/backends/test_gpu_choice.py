@@ -19,8 +19,8 @@ from treespec.gpu.survey import refusal, survey_machine
 from treespec.latency import Profile
 from treespec.loading import open_models
 from treespec.options import GPU_BACKENDS
+from treespec.profiling.ranking import Ranking
 from treespec.progress import no_progress
-from treespec.ranking import Ranking
 from treespec.selection import Plan, gpu_setup
 
 RTX_ONLY = {"tensorrt-rtx": "1.7.1"}

@@ -21,9 +21,9 @@ from treespec.bundle import NATIVE, Bundle
 from treespec.gpu.reference import CAPACITY, TEMPERATURE, Reference
 from treespec.progress import no_progress
 from treespec_export import weight_reader
+from treespec_export.graph.rounding import round_to_int8
 from treespec_export.numerics import measure_numerics
 from treespec_export.pipeline import export
-from treespec_export.rounding import round_to_int8
 
 SHORT_PASSES = [130, 66, 34, 18, 10, 6, 3, 1]  # one for each bucket
 LONG_PASSES = [256, 256, 256, 190, 18, 1]

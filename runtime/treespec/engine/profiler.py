@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
+from treespec.engine.obstacles import Obstacle, Sized, describe_skipped
 from treespec.errors import TreespecError
-from treespec.gpu.obstacles import Obstacle, Sized, describe_skipped
 from treespec.gpu.survey import Survey
 from treespec.latency import Profile
 from treespec.loading import choose_threads, open_models
@@ -51,7 +51,7 @@ def measure_backends(
 
 def _measure_on_gpu(backend: str, models: Sequence[Sized], survey: Survey, quick: bool, progress: Progress) -> Profile:
     from treespec.gpu.check import checked_target  # a run on the CPU starts sooner without these
-    from treespec.gpu.timing import time_target
+    from treespec.profiling.timing import time_target
 
     assert survey.card
     bundle, capacity = models[0]
