@@ -63,6 +63,7 @@ def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, em
         (EngineKey.of("tensorrt", bundle, 300, card), "another context"),
         (EngineKey.of("tensorrt", bundle, 512, replace(card, name="RTX 4060")), "another GPU"),
         (EngineKey.of("tensorrt", bundle, 512, replace(card, capability=120)), "another GPU"),
+        (EngineKey.of("tensorrt", bundle, 512, replace(card, multiprocessors=30)), "another GPU"),
         (replace(key, graph=others.graph), "another graph"),
         (replace(key, weights=others.weights), "other weights"),
         (replace(key, kernels="edited"), "another release"),

@@ -28,6 +28,7 @@ from treespec_export.graph.rounding import Int8Rounding
 from treespec_export.hub import download_checkpoint
 from treespec_export.numerics import measure_numerics, run_probe
 from treespec_export.pipeline import export
+from treespec_export.verify import sample_ids
 from treespec_export.warmup import derive_warm_table
 
 pytestmark = pytest.mark.real_model
@@ -134,34 +135,36 @@ def for_kernels(checkpoint, tmp_path_factory):
 def test_our_gpu_kernels_answer_with_trees_as_plain_decoding_does_and_as_the_cpu_would(
     checkpoint, for_kernels, gpu_kind, request
 ):
-    """With -s, it prints the figures of docs/gpu.md."""
+    """With -s, it prints the figures of docs/performance.md."""
     if gpu_kind == "simulated":
         request.getfixturevalue("simulate")(packages={})
+    texts = np.reshape(sample_ids(for_kernels)[: 12 * 32], (12, 32)).tolist()
     with treespec.load(for_kernels.folder, backend="cuda-native", context=128) as model:
         drafted, plain = (
             model.generate(PROMPTS[1], max_tokens=40, **tree) for tree in ({"budget": 7}, {"tree": "off"})
         )
-        ids, backend = model.tokenize(PROMPTS[1]) + drafted.token_ids[:-1], model._session.loaded.backend
-        backend.rewind(0)
-        scores = backend.run(Rows.run_of(ids, 0, first_scored=len(ids) - 40))
-        on_gpu = np.array([scores.full(row) for row in range(40)])
-    assert drafted.token_ids == plain.token_ids == on_gpu.argmax(axis=1).tolist()
-    assert len(drafted.accepted) < 0.8 * len(plain.accepted)
+        prompt, backend, on_gpu = model.tokenize(PROMPTS[1]), model._session.loaded.backend, []
+        for ids in texts:
+            backend.rewind(0)
+            scores = backend.run(Rows.run_of(ids, 0))
+            on_gpu += [scores.full(row) for row in range(len(ids))]
+    assert drafted.token_ids == plain.token_ids and len(drafted.accepted) < 0.8 * len(plain.accepted)
 
     # Both round the activations to int8, each in its own way, and so stray alike from the same weights in fp32.
-    on_cpu, exact = (
-        bundle_logits(for_kernels, ids)[-40:],
-        reference_logits(model_with_stored_weights(checkpoint, for_kernels), ids)[-40:],
-    )
-    likeliest = np.argsort(-exact)[:, :64]
+    # That takes several texts to show, since the rows of one share the errors of its first tokens.
+    reference = model_with_stored_weights(checkpoint, for_kernels)
+    exact = np.vstack([reference_logits(reference, ids) for ids in texts])
+    on_cpu, likeliest = np.vstack([bundle_logits(for_kernels, ids) for ids in texts]), np.argsort(-exact)[:, :64]
     gpu_error, cpu_error = (
-        np.sqrt(np.mean(np.square(np.take_along_axis(each - exact, likeliest, 1)))) for each in (on_gpu, on_cpu)
+        np.sqrt(np.mean(np.square(np.take_along_axis(each - exact, likeliest, 1))))
+        for each in (np.array(on_gpu), on_cpu)
     )
-    gaps = on_cpu.max(axis=1) - on_cpu[np.arange(40), drafted.token_ids]  # below the CPU's own choice
+    along_reply = bundle_logits(for_kernels, prompt + drafted.token_ids[:-1])[-40:]
+    gaps = along_reply.max(axis=1) - along_reply[np.arange(40), drafted.token_ids]  # below the CPU's own choice
     print(f"\n{drafted.text!r} in {len(drafted.accepted)} rounds. Error {gpu_error:.3f}, on the CPU {cpu_error:.3f}")
     print(f"The CPU prefers another token by {gaps[gaps > 0]} logits")
-    assert gpu_error < 1.25 * cpu_error
-    assert gaps.max() < 3 * 2 * cpu_error  # three standard deviations of a sum of four such errors
+    assert gpu_error < 1.15 * cpu_error
+    assert gaps.max() < 4 * cpu_error  # two standard deviations of a sum of four such errors
 
 
 @pytest.mark.large

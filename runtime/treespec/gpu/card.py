@@ -18,6 +18,7 @@ class Card:
     free_memory: int
     driver: str
     cuda: int  # the newest that the driver runs: 13000 for 13.0
+    multiprocessors: int = 0
 
 
 def find_card() -> Card:
@@ -27,7 +28,8 @@ def find_card() -> Card:
     if driver.attribute("INTEGRATED"):  # every Jetson module of a generation has one name
         name += f" {2 ** math.ceil(math.log2(memory / 2**30))} GB"
     version, free = _ask_nvml(driver) or ("unknown", memory)
-    return Card(name, driver.capability, memory, free, version, int(driver.call("cuDriverGetVersion")))
+    cuda = int(driver.call("cuDriverGetVersion"))
+    return Card(name, driver.capability, memory, free, version, cuda, driver.multiprocessors)
 
 
 def _ask_nvml(driver: Driver) -> tuple[str, int] | None:

@@ -27,7 +27,7 @@ from treespec.records import parse_record
 from treespec_trt.compiler import source_digest
 
 _FORMAT = {"format": "treespec-engine", "format_version": 1}
-_BUILDER_VERSION = 1  # raise it when the same graph would give another engine
+_BUILDER_VERSION = 1  # raise it when the same graph would give another engine, as when a plugin's workspace grows
 _FUSED_HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)  # for which TensorRT-RTX has an attention kernel
 _CHANGES = {
     "library": "another version of TensorRT",
@@ -77,7 +77,7 @@ class EngineKey:
         return cls(
             backend,
             library_of(backend),
-            f"{card.name}, {platform.system()}" if isinstance(card, Card) and not portable else "",
+            _describe_machine(card) if isinstance(card, Card) and not portable else "",
             [card.capability] if isinstance(card, Card) else list(card),
             files[SPECS[backend].program_file(part)].sha256,
             "" if uses_own_kernels else files[WEIGHTS].sha256,
@@ -95,6 +95,11 @@ class EngineRecord:
     key: EngineKey
     file: StoredFile
     modified_ns: int  # while the file keeps this time, its sampled hash is enough
+
+
+def _describe_machine(card: Card) -> str:
+    """Cards of one name may differ in their multiprocessors, which decide how much workspace attention needs."""
+    return f"{card.name}, {card.multiprocessors} multiprocessors, {platform.system()}"
 
 
 def can_take_valid_length(backend: str, manifest: Manifest, part: str) -> bool:
