@@ -20,7 +20,7 @@ from treespec.backends.cpu import CpuBackend
 from treespec.bundle import NATIVE, Bundle
 from treespec.gpu.reference import CAPACITY, TEMPERATURE, Reference
 from treespec.progress import no_progress
-from treespec_export import weight_reader
+from treespec_export.graph import weight_reader
 from treespec_export.graph.rounding import round_to_int8
 from treespec_export.numerics import measure_numerics
 from treespec_export.pipeline import export
