@@ -30,8 +30,11 @@ def run(work: Path, output: Path) -> Iterator[Result]:
     for name, bundle in bundles.items():
         yield {"model": name, **check_bundle(bundle)}
     sanitizer = shutil.which("compute-sanitizer")
-    if not sanitizer or _sanitized(sanitizer, "memcheck", "-c", _USE_THE_CARD).wait():
-        yield {"sanitizer": "it does not work here" if sanitizer else "it is not installed"}
+    if not sanitizer:
+        yield {"sanitizer": "it is not installed"}
+        return
+    if status := _sanitized(sanitizer, "memcheck", "-c", _USE_THE_CARD).wait():
+        yield {"sanitizer": "it does not work here", "status": status}
         return
     runs = {
         (tool, name): _sanitized(sanitizer, tool, "-m", __name__, str(bundle.folder), str(work / f"{tool}-{name}.json"))
@@ -62,7 +65,9 @@ def check_bundle(bundle: Bundle) -> Result:
 
 
 def _sanitized(sanitizer: str, tool: str, *arguments: str) -> "subprocess.Popen[bytes]":
-    options = ["--tool", tool, "--error-exitcode", str(_SANITIZER_FOUND_ERRORS)]
+    options = ["--tool", tool, "--error-exitcode", str(_SANITIZER_FOUND_ERRORS), "--launch-timeout", "0"]
+    # cuda-bindings asks the driver for functions that it may lack. Our own calls are all checked where they are made.
+    options += ["--report-api-errors", "no"]
     return subprocess.Popen(
         [sanitizer, *options, sys.executable, *arguments], cwd=ROOT / "benchmarks", stdout=sys.stderr
     )

@@ -25,6 +25,7 @@ from treespec_trt.product_check import Quantized
 from treespec_trt.tuning import time_tiles
 
 _TARGETS = {1: 1.0, 4: 1.0, 8: 1.0, 16: None, 32: 1.5, 64: 1.5, 256: None}  # by rows: our speed over the int4 peer's
+_AMPERE = 80  # the oldest compute capability that the int4 peer runs on
 _INNER_TILES = 8  # the peer's widest packing, which gpt-fast uses
 
 Seconds = dict[str, float]
@@ -41,12 +42,14 @@ def run(work: Path, output: Path) -> Iterator[Result]:
                         yield {"model": model, "matrix": name, "rows": rows, "tile": tile, **_figures(seconds)}
             for rows, target in _TARGETS.items():
                 figures = _figures({name: sum(each[name] for each in layer[rows]) for name in layer[rows][0]})
-                verdict = at_least(figures["speed_over_int4"], target) if target else {}
+                verdict = (
+                    at_least(figures["speed_over_int4"], target) if target and "speed_over_int4" in figures else {}
+                )
                 yield {"model": model, "matrix": "all four", "rows": rows, **figures, **verdict}
 
 
 def _figures(seconds: Seconds) -> Result:
-    ratios = {f"speed_over_{peer}": round(seconds[peer] / seconds["ours"], 2) for peer in ("int4", "fp16")}
+    ratios = {f"speed_over_{peer}": round(seconds[peer] / seconds["ours"], 2) for peer in seconds if peer != "ours"}
     return {f"{name}_us": round(1e6 * each, 1) for name, each in seconds.items()} | ratios
 
 
@@ -58,7 +61,7 @@ def _compare(device: Device, outputs: int, inputs: int) -> Iterator[tuple[int, s
     for _ in range(count - 1):
         ours.append(device.allocate(size))
         device.copy(ours[-1], ours[0], size)
-    int4 = [random_int4_peer(outputs, inputs, TORCH_DEVICE) for _ in range(count)]
+    int4 = [random_int4_peer(outputs, inputs, TORCH_DEVICE) for _ in range(count) if device.capability >= _AMPERE]
     fp16 = [
         partial(torch.nn.functional.linear, weight=torch.randn(outputs, inputs, device=TORCH_DEVICE).half())
         for _ in range(count)
@@ -74,7 +77,7 @@ def _compare(device: Device, outputs: int, inputs: int) -> Iterator[tuple[int, s
         floats = torch.randn(rows, inputs, device=TORCH_DEVICE)
         contenders = {
             "ours": replay_ours(device, launches),
-            "int4": replay_torch(partial(_apply_all, int4, floats.bfloat16())),
+            **({"int4": replay_torch(partial(_apply_all, int4, floats.bfloat16()))} if int4 else {}),
             "fp16": replay_torch(partial(_apply_all, fp16, floats.half())),
         }
         yield rows, tile, {name: seconds / (count * REPLAYS) for name, seconds in time_in_turns(contenders, 9).items()}

@@ -30,10 +30,11 @@ def replay_torch(operations: Callable[[], object]) -> Callable[[], object]:
         return operations
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         operations()
-    return partial(_replay, graph.replay, torch.cuda.synchronize)
+    return partial(_replay, graph.replay, torch.cuda.synchronize, operations)
 
 
-def _replay(replay: Callable[[], None], wait: Callable[[], None]) -> None:
+def _replay(replay: Callable[[], None], wait: Callable[[], None], kept_alive: object = None) -> None:
+    """A graph does not own the tensors that it reads, so what does own them is passed along."""
     for _ in range(REPLAYS):
         replay()
     wait()

@@ -12,6 +12,7 @@ GROUP_ROWS = 8  # that one instruction of the tensor cores takes
 
 _THREADS = 256
 _FLOAT_THREADS = 64  # few, so that a router's hundred outputs spread over the whole GPU
+MOST_FLOAT_OUTPUTS = 65_535 * _FLOAT_THREADS // 16  # that a grid has room for, with two for each warp
 _GATES = {"": 0, "silu": 1, "gelu": 2}
 
 

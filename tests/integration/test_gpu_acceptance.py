@@ -58,6 +58,18 @@ def test_it_goes_on_after_a_step_that_fails(run, tmp_path):
     assert "copy_gb_per_s" in steps["6-passes"]["results"][0]  # what came before the failure is kept
 
 
+@pytest.mark.large
+def test_the_models_run_again_under_a_sanitizer_and_its_findings_fail_the_step(run, tmp_path, monkeypatch):
+    (sanitizer := tmp_path / "bin" / "compute-sanitizer").parent.mkdir()  # a double, in which racecheck finds a fault
+    sanitizer.write_text('#!/bin/sh\n[ "$2" = racecheck ] && exit "$4"\nshift 8\nexec "$@"\n')
+    sanitizer.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{sanitizer.parent}{os.pathsep}{os.environ['PATH']}")
+    assert run("python", SCRIPT, "-o", "out", "--step", "models").returncode == 1
+    results = read_steps(tmp_path / "out")["3-models"]["results"]
+    expected = [(tool, tool != "racecheck") for tool in (None, "memcheck", "racecheck") for _ in range(2)]
+    assert [(result.get("sanitizer"), result["passed"]) for result in results] == expected
+
+
 def test_without_a_card_it_says_so_and_writes_nothing(tmp_path):
     command, hidden = [sys.executable, SCRIPT, "-o", tmp_path / "out"], os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
     hidden.pop("SIMULATED_GPU", None)

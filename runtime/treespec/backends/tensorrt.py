@@ -26,6 +26,8 @@ from treespec_trt.layout import REACH
 # and the best ones differ between a plain step, a small tree, a large tree and a prefill.
 # The first allows two rows, since for exactly one TensorRT-RTX stores a second copy of most fp16 weights.
 PROFILES = ((1, 1, 2), (3, 8, 16), (17, 32, TREE_BUCKETS[-1]), (TREE_BUCKETS[-1] + 1, REACH, REACH))
+# By an engine's number of profiles, the most rows of each but the last. The first release's engines have two.
+_PROFILE_LIMITS = {1: [], 2: [TREE_BUCKETS[-1]], len(PROFILES): [most for *_, most in PROFILES[:-1]]}
 
 Result = TypeVar("Result")
 
@@ -137,8 +139,7 @@ class EngineExecutor:
         require, trt, engine = self._library.require, self._library.trt, self._engine
         made = engine.create_execution_context(self._settings)
         context = self._contexts[rows] = require(made, "make a context", self._plugin_faults)
-        # An engine has either all of PROFILES or a single one.
-        profile = min(sum(rows > most for *_, most in PROFILES), engine.num_optimization_profiles - 1)
+        profile = sum(rows > most for most in _PROFILE_LIMITS[engine.num_optimization_profiles])
         chosen = False
         with suppress(RuntimeError):  # this call alone raises when it fails
             chosen = context.set_optimization_profile_async(profile, self._device.stream)

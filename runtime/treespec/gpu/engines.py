@@ -8,6 +8,7 @@ import logging
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from treespec.backends.buffers import slots_for
@@ -28,6 +29,7 @@ from treespec_trt.compiler import source_digest
 
 _FORMAT = {"format": "treespec-engine", "format_version": 1}
 _BUILDER_VERSION = 1  # raise it when the same graph would give another engine, as when a plugin's workspace grows
+_FIRST_RELEASE_PROFILES = [[1, 32, 128], [129, 256, 256]]
 _FUSED_HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)  # for which TensorRT-RTX has an attention kernel
 _CHANGES = {
     "library": "another version of TensorRT",
@@ -127,8 +129,14 @@ def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
     # A new library's engine takes the old one's name, so that updates do not fill the disk.
     name = f"{key.backend}-{digest([key.machine, key.capabilities, key.graph, key.weights, key.slots])}.engine"
     cached = home() / "engines" / name
-    for engine in (bundled, cached):
-        if not problem_with(engine, key):
+    # A portable engine of the first release still serves, since a new build may need more RAM than this machine has.
+    # It is not offered again for the second attempt, without a valid length, that follows a failed check.
+    is_second_attempt = not key.valid_length and can_take_valid_length(key.backend, bundle.manifest, key.part)
+    suitable = [key]
+    if SPECS[key.backend].engine is Engine.PORTABLE and not is_second_attempt:
+        suitable.append(replace(key, profiles=_FIRST_RELEASE_PROFILES, valid_length=False, builder=0))
+    for wanted, engine in product(suitable, (bundled, cached)):
+        if not problem_with(engine, wanted):
             return engine
     with exclusively(name, "building the engine"):
         if problem_with(cached, key):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -129,17 +130,19 @@ def test_an_engine_that_fails_with_the_valid_length_is_built_without_it_from_the
     assert reads_used_slots(8)
 
 
-def test_an_engine_record_of_the_first_release_is_read_and_its_engine_rebuilt(
-    simulate, gpu_story_bundle, empty_home, caplog
-):
+def test_a_portable_engine_of_the_first_release_serves_until_it_fails_its_check(simulate, data, empty_home, caplog):
     simulate()
-    key = EngineKey.of("tensorrt-rtx", gpu_story_bundle, 8, find_card())
-    engine = provide_engine(key, gpu_story_bundle, no_progress)
+    bundle, card = Bundle.open(data / "format-1" / "gpu-bundle"), find_card()
+    key = EngineKey.of("tensorrt-rtx", bundle, 256, card, valid_length=False)
+    engine = provide_engine(replace(key, profiles=[[1, 32, 128], [129, 256, 256]]), bundle, no_progress)
     record = json.loads(record_of(engine).read_text())
     del record["key"]["valid_length"], record["key"]["builder"]
-    record["key"]["profiles"] = [[1, 32, 128], [129, 256, 256]]
     record_of(engine).write_text(json.dumps(record))
-    assert provide_engine(key, gpu_story_bundle, no_progress) == engine
+    stages = set()
+    checked_target("tensorrt-rtx", bundle, 256, card, lambda stage, *_: stages.add(stage))  # with every size of pass
+    assert stages == {"Checking the GPU's logits"}
+
+    assert provide_engine(key, bundle, no_progress) == engine  # as after a failed check
     assert "was built for another release of treespec, so a new one is built" in caplog.text
     assert problem_with(engine, key) is None
 

@@ -7,6 +7,7 @@ def kernel_refusal(manifest: Manifest) -> str | None:
     """Say in a sentence why the kernels cannot run this model, if its precision and sizes show that they cannot."""
     from treespec_trt.attention import HEAD_DIMS  # a run on the CPU starts sooner without the launchers
     from treespec_trt.packing import BLOCK
+    from treespec_trt.product import MOST_FLOAT_OUTPUTS
     from treespec_trt.top_logits import MOST_TOKENS
 
     if manifest.precision not in ("int4", "int8"):
@@ -15,8 +16,8 @@ def kernel_refusal(manifest: Manifest) -> str | None:
         refused = f"treespec's GPU kernels cannot run this {'drafter' if part == DRAFTER else 'model'}"
         if shape.head_dim not in HEAD_DIMS:
             return f"{refused}: the head size is {shape.head_dim}, not one of {', '.join(map(str, HEAD_DIMS))}."
-        if shape.vocab > MOST_TOKENS:
-            return f"{refused}: it has {shape.vocab:,} tokens, and the limit is {MOST_TOKENS:,}."
+        if shape.vocab > (limit := MOST_FLOAT_OUTPUTS if shape.hidden % BLOCK else MOST_TOKENS):
+            return f"{refused}: it has {shape.vocab:,} tokens, and the limit is {limit:,}."
         # A block drafter's taps are joined in whole blocks, and the norms load four numbers at a time.
         if shape.hidden % (step := BLOCK if part == DRAFTER else 4):
             return f"{refused}: the hidden size is {shape.hidden}, which is no multiple of {step}."
