@@ -24,19 +24,21 @@ from treespec_trt.layout import REACH
 
 # The least, usual and most rows of an engine's optimisation profiles. TensorRT picks its kernels for the usual number,
 # and the best ones differ between a plain step, a small tree, a large tree and a prefill.
-# The first allows two rows, since for exactly one TensorRT-RTX stores a second copy of most fp16 weights.
-PROFILES = ((1, 1, 2), (3, 8, 16), (17, 32, TREE_BUCKETS[-1]), (TREE_BUCKETS[-1] + 1, REACH, REACH))
-# By an engine's number of profiles, the most rows of each but the last. The first release's engines have two.
-_PROFILE_LIMITS = {1: [], 2: [TREE_BUCKETS[-1]], len(PROFILES): [most for *_, most in PROFILES[:-1]]}
+_PREFILL = (TREE_BUCKETS[-1] + 1, REACH, REACH)
+PROFILES = ((1, 1, 2), (3, 8, 16), (17, 32, TREE_BUCKETS[-1]), _PREFILL)
+# TensorRT-RTX compiles kernels for each size on the card, so more profiles would only make its engines larger.
+PORTABLE_PROFILES = ((1, 32, TREE_BUCKETS[-1]), _PREFILL)
 
 Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
 
-def profiles_for(manifest: Manifest, uses_own_kernels: bool) -> list[list[int]]:
+def profiles_for(manifest: Manifest, uses_own_kernels: bool, portable: bool) -> list[list[int]]:
     """Return an engine's profiles. With treespec's kernels TensorRT has none to pick, so one serves every size."""
-    return [[1, 32, buckets_for(manifest)[-1]]] if uses_own_kernels else [list(profile) for profile in PROFILES]
+    if uses_own_kernels:
+        return [[1, 32, buckets_for(manifest)[-1]]]
+    return [list(profile) for profile in (PORTABLE_PROFILES if portable else PROFILES)]
 
 
 class Library:
@@ -139,7 +141,9 @@ class EngineExecutor:
         require, trt, engine = self._library.require, self._library.trt, self._engine
         made = engine.create_execution_context(self._settings)
         context = self._contexts[rows] = require(made, "make a context", self._plugin_faults)
-        profile = sum(rows > most for most in _PROFILE_LIMITS[engine.num_optimization_profiles])
+        # An engine has either all of its library's profiles or a single one.
+        profiles = PORTABLE_PROFILES if self._library.is_rtx else PROFILES
+        profile = min(sum(rows > most for *_, most in profiles), engine.num_optimization_profiles - 1)
         chosen = False
         with suppress(RuntimeError):  # this call alone raises when it fails
             chosen = context.set_optimization_profile_async(profile, self._device.stream)

@@ -29,7 +29,6 @@ from treespec_trt.compiler import source_digest
 
 _FORMAT = {"format": "treespec-engine", "format_version": 1}
 _BUILDER_VERSION = 1  # raise it when the same graph would give another engine, as when a plugin's workspace grows
-_FIRST_RELEASE_PROFILES = [[1, 32, 128], [129, 256, 256]]
 _FUSED_HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)  # for which TensorRT-RTX has an attention kernel
 _CHANGES = {
     "library": "another version of TensorRT",
@@ -84,7 +83,7 @@ class EngineKey:
             files[SPECS[backend].program_file(part)].sha256,
             "" if uses_own_kernels else files[WEIGHTS].sha256,
             slots_for(capacity),
-            profiles_for(bundle.manifest, uses_own_kernels),
+            profiles_for(bundle.manifest, uses_own_kernels, portable),
             "" if portable else source_digest(),
             part,
             valid_length and can_take_valid_length(backend, bundle.manifest, part),
@@ -134,7 +133,7 @@ def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
     is_second_attempt = not key.valid_length and can_take_valid_length(key.backend, bundle.manifest, key.part)
     suitable = [key]
     if SPECS[key.backend].engine is Engine.PORTABLE and not is_second_attempt:
-        suitable.append(replace(key, profiles=_FIRST_RELEASE_PROFILES, valid_length=False, builder=0))
+        suitable.append(replace(key, valid_length=False, builder=0))
     for wanted, engine in product(suitable, (bundled, cached)):
         if not problem_with(engine, wanted):
             return engine

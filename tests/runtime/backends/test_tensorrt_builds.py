@@ -18,7 +18,7 @@ from treespec import TreespecError
 from treespec.backends import Rows
 from treespec.backends.buffers import BUCKETS
 from treespec.backends.nvidia.rewrites import rewrite_for_tensorrt
-from treespec.backends.tensorrt import PROFILES
+from treespec.backends.tensorrt import PORTABLE_PROFILES
 from treespec.bundle import Bundle
 from treespec.gpu import builder, engines
 from treespec.gpu.card import Card, find_card
@@ -42,7 +42,7 @@ def build_here(bundle, engine, capability, monkeypatch, inspect=lambda network: 
         patch.chdir(bundle.folder)  # so that the builder's change of folder is undone
         patch.setattr(trt.Builder, "build_serialized_network", build)
         graph = str(bundle.folder / "tensorrt-rtx.onnx")
-        builder.build("tensorrt-rtx", graph, str(engine), 384, PROFILES, [capability], True, True, no_progress)
+        builder.build("tensorrt-rtx", graph, str(engine), 384, PORTABLE_PROFILES, [capability], True, True, no_progress)
     return seen[0]
 
 
