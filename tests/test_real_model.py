@@ -109,15 +109,21 @@ def test_tensorrt_rtx_builds_the_model_and_its_graph_is_right(checkpoint, for_gp
     assert np.abs(logits_on_cpu(for_gpu, "tensorrt-rtx", ids) - expected).max() < tolerance_for("tensorrt-rtx", for_gpu)
 
 
+@pytest.fixture(scope="module")
+def in_fp16(checkpoint, tmp_path_factory):
+    """In fp16, `tensorrt` uses its own products. In int4 it would run our kernels, which have a test below."""
+    folder = tmp_path_factory.mktemp("fp16") / "bundle"
+    return export(checkpoint, folder, precision="fp16", backends=["cuda"], warm_prompts=0)[0]
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("fault", [None, "wrong mask", "wrong position"])
-@pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx"])
-def test_the_tolerance_parts_rounding_from_faults(for_gpu, simulate, backend, fault, tmp_path):
+@pytest.mark.parametrize(("backend", "exported"), [("tensorrt", "in_fp16"), ("tensorrt-rtx", "for_gpu")])
+def test_the_tolerance_parts_rounding_from_faults(request, simulate, backend, exported, fault, tmp_path):
     """With -s, it prints the figures of docs/gpu.md."""
+    folder = request.getfixturevalue(exported).folder
     simulate(faults={backend: fault})
-    bundle = Bundle.open(
-        shutil.copytree(for_gpu.folder, tmp_path / "bundle", ignore=shutil.ignore_patterns("*.engine*"))
-    )
+    bundle = Bundle.open(shutil.copytree(folder, tmp_path / "bundle", ignore=shutil.ignore_patterns("*.engine*")))
     with closing(Target.prepare(backend, bundle, 256, find_card(), no_progress).open()) as gpu:
         error, tolerance = Reference.load(bundle.folder / "reference.npz").error_of(gpu), tolerance_for(backend, bundle)
     print(f"\n{backend}, {fault}: error {error:.3g}, tolerance {tolerance:.3g}")
