@@ -12,7 +12,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 # Each main source, and what serves if it cannot be compiled.
 SOURCES = {
-    "runtime/treespec/drafters/native/auto.cpp": "its slower Python twin",
+    "runtime/treespec/drafters/ngram/native/auto.cpp": "its slower Python twin",
     "plugins_cpu/treespec_cpu/source/operators.cpp": "ONNX Runtime's slower operators",
 }
 # Contraction would part the drafter from its Python twin, and a row's arithmetic in one tile from that in another.

@@ -23,19 +23,19 @@ import numpy as np
 from chart import bar_chart
 from peers import FOLDER, Answer, Engine, Settings, genai, llama, worker
 
-from treespec.arrays import Floats
-from treespec.backends.cpu_native import kernels_for
-from treespec.bench import ALL, BUILT_IN_PROMPTS, BenchPrompt, read_prompts, summarise, take_turns
-from treespec.bundle import TOKENIZER, WEIGHTS, Bundle
+from treespec.backends.cpu.native import kernels_for
+from treespec.bundle.manifest import TOKENIZER, WEIGHTS, Bundle
+from treespec.bundle.resolve import local_folder, open_bundle
 from treespec.cli.bench import format_table
 from treespec.cli.terminal import progress_bars, run_program, say, write
-from treespec.home import digest
-from treespec.options import Options
-from treespec.progress import Progress
-from treespec.prompts import PromptEncoder, load_tokenizer
-from treespec.store import local_folder, open_bundle
-from treespec_export.hub import download_checkpoint
-from treespec_export.verify import agreement_of, bundle_logits, reference_logits, require_reference, verified_ids
+from treespec.core.options import Options
+from treespec.diagnostics.bench import ALL, BUILT_IN_PROMPTS, BenchPrompt, read_prompts, summarise, take_turns
+from treespec.text.prompts import PromptEncoder, load_tokenizer
+from treespec.utils.arrays import Floats
+from treespec.utils.paths import digest
+from treespec.utils.progress import Progress
+from treespec_export.checkpoint.hub import download_checkpoint
+from treespec_export.steps.verify import agreement_of, bundle_logits, reference_logits, require_reference, verified_ids
 
 PEERS = {"llama": llama, "genai": genai}
 SCREENED_PROMPTS = 8  # of the built-in ones, on which each peer's fastest setting is chosen

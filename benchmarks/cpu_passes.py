@@ -7,11 +7,11 @@ from itertools import product
 
 import click
 
-from treespec.backends import Rows
-from treespec.backends.cpu import CpuBackend
-from treespec.backends.cpu_native import KERNELS_VARIABLE, STOCK, choose_kernels
+from treespec.backends.base import Rows
+from treespec.backends.cpu.backend import CpuBackend
+from treespec.backends.cpu.native import KERNELS_VARIABLE, STOCK, choose_kernels
+from treespec.bundle.resolve import open_bundle
 from treespec.cli.terminal import progress_bars, run_program, write
-from treespec.store import open_bundle
 
 
 @click.command()

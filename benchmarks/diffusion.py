@@ -12,10 +12,10 @@ from large_export import measure_export
 from random_checkpoints import LLADA2_MINI, write_llada2
 
 import treespec
-from treespec.backends import Rows
-from treespec.bench import read_prompts, take_turns
+from treespec.backends.base import Rows
 from treespec.cli.terminal import progress_bars, run_program, write
-from treespec.diffusion.spans import Edges, SpanCache
+from treespec.decoding.diffusion.spans import Edges, SpanCache
+from treespec.diagnostics.bench import read_prompts, take_turns
 
 
 class NoCache(SpanCache):

@@ -8,9 +8,9 @@ import click
 from chart import line_chart
 
 import treespec
-from treespec.bench import ALL, BUILT_IN_PROMPTS, read_prompts, summarise, take_turns
 from treespec.cli.bench import time_reply
 from treespec.cli.terminal import aligned, progress_bars, run_program, write
+from treespec.diagnostics.bench import ALL, BUILT_IN_PROMPTS, read_prompts, summarise, take_turns
 from treespec_export.distill.workspace import RECORD
 
 WITHOUT: list[dict[str, object]] = [{"tree": "off"}, {"tree": "auto", "budget": 15}, {"tree": "auto"}]

@@ -13,19 +13,19 @@ from unittest import mock
 import click
 import numpy as np
 
-from treespec.backends import Backend, Rows, Scores
-from treespec.bench import read_prompts
+from treespec.backends.base import Backend, Rows, Scores
 from treespec.cli.terminal import run_program, write
-from treespec.decode import decode
-from treespec.drafters.networks import Network
-from treespec.drafters.rules import RULES
-from treespec.latency import Profile
-from treespec.lattice import Lattice, Search
-from treespec.loading import Loaded
-from treespec.options import MAX_BUDGET, Options
-from treespec.progress import no_progress
-from treespec.sampler import Sampler
-from treespec.strategies import Strategies
+from treespec.core.beam_search import Lattice, Search
+from treespec.core.options import MAX_BUDGET, Options
+from treespec.decoding.speculative.sequence import decode
+from treespec.decoding.speculative.strategies import Strategies
+from treespec.diagnostics.bench import read_prompts
+from treespec.drafters.neural.block_draft_model import Network
+from treespec.drafters.neural.rules import RULES
+from treespec.engine.loader import Loaded
+from treespec.profiling.profile import Profile
+from treespec.sampling.sampler import Sampler
+from treespec.utils.progress import no_progress
 
 # Milliseconds for a pass of that many rows.
 COSTS: dict[str, Callable[[int], float]] = {

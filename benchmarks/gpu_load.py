@@ -13,11 +13,11 @@ import click
 import psutil
 
 import treespec
+from treespec.backends.nvidia.startup.check import Errors
+from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.prepared import memory_of
+from treespec.bundle.resolve import open_bundle
 from treespec.cli.terminal import progress_bars, run_program, write
-from treespec.gpu.card import find_card
-from treespec.gpu.check import Errors
-from treespec.gpu.target import memory_of
-from treespec.store import open_bundle
 from treespec_trt.driver import Driver
 
 
@@ -36,7 +36,7 @@ def measure(bundle: Path, context: int) -> None:
     free = find_card().free_memory
     with (
         mock.patch.object(Driver, "call", sampled_call),
-        mock.patch("treespec.gpu.check._check_once", return_value=Errors(0, 0)),
+        mock.patch("treespec.backends.nvidia.startup.check._check_once", return_value=Errors(0, 0)),
         treespec.load(bundle, backend="cuda-native", context=context, progress=progress_bars()) as model,
     ):
         held, device = free - find_card().free_memory, model.device

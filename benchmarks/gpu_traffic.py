@@ -21,14 +21,14 @@ import click
 from random_bundles import write_empty_checkpoint
 from random_checkpoints import QWEN3_4B, QWEN3_TOKENS
 
-from treespec.bundle import BYTES_PER_NUMBER, Manifest
+from treespec.bundle.manifest import BYTES_PER_NUMBER, Manifest
 from treespec.cli.terminal import run_program, write
-from treespec.home import home
+from treespec.utils.paths import home
 from treespec_trt.attention import Attention
 from treespec_trt.driver import Device
 from treespec_trt.program import Node
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 simulated, counted_pass = import_module("simulated"), import_module("simulated.counted_pass")
 
 Totals = Any  # of simulated.traffic

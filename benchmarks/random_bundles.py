@@ -10,12 +10,12 @@ from typing import Any, BinaryIO
 import numpy as np
 from random_checkpoints import qwen3_shapes, with_tokenizer
 
-from treespec.bundle import BYTES_PER_NUMBER, TARGET, WEIGHTS, Bundle, GpuGraphs, StoredTensor, graph_file
-from treespec.progress import no_progress
+from treespec.bundle.manifest import BYTES_PER_NUMBER, TARGET, WEIGHTS, Bundle, GpuGraphs, StoredTensor, graph_file
+from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
-from treespec_export.plan import PlannedTensor
-from treespec_export.sources import read_source
-from treespec_export.weights import encoding_of
+from treespec_export.steps.sources import read_source
+from treespec_export.weights.mapping import PlannedTensor
+from treespec_export.weights.writer import encoding_of
 from treespec_trt.packing import BLOCK
 
 _NOISE_BYTES = 1 << 24  # that are written over and over

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gpu_steps import IS_SIMULATED, Result
-from treespec.home import home
+from treespec.utils.paths import home
 from treespec_trt.driver import Device
 from treespec_trt.product import Product
 from treespec_trt.product_check import Quantized, expected_product, fitting_tiles, run_product

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpu_steps import IS_SIMULATED, ROOT, Result
 
-_TESTS = ["tests/test_kernels.py", "tests/plugins"]
+_TESTS = ["tests/plugins"]
 _FEW = ["-k", "largest_sums or compaction"]
 
 

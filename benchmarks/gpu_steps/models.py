@@ -9,12 +9,12 @@ from contextlib import closing
 from pathlib import Path
 
 from gpu_steps import ROOT, Result
-from treespec.bundle import Bundle
-from treespec.gpu.card import find_card
-from treespec.gpu.check import tolerance_for
-from treespec.gpu.reference import CAPACITY, backend_error
-from treespec.gpu.target import Target
-from treespec.progress import no_progress
+from treespec.backends.nvidia.startup.check import tolerance_for
+from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.reference import CAPACITY, backend_error
+from treespec.bundle.manifest import Bundle
+from treespec.utils.progress import no_progress
 from treespec_export.pipeline import export
 
 BACKEND = "cuda-native"

@@ -11,16 +11,16 @@ from random_checkpoints import QWEN3_4B, QWEN3_TOKENS
 
 from gpu_steps import IS_SIMULATED, Result, at_least, at_most, time_in_turns
 from gpu_steps.models import BACKEND
-from treespec.backends import Backend, Rows
-from treespec.backends.buffers import BUCKETS
-from treespec.backends.nvidia.kernel_model import read_program
-from treespec.bundle import TARGET
-from treespec.gpu.card import find_card
-from treespec.gpu.target import Target
-from treespec.home import home
-from treespec.measure import measure_profile
-from treespec.progress import no_progress
-from treespec.selection import gpu_setup
+from treespec.backends.base import Backend, Rows
+from treespec.backends.nvidia.buffers import BUCKETS
+from treespec.backends.nvidia.executors.kernel_model import read_program
+from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.prepared import Target
+from treespec.bundle.manifest import TARGET
+from treespec.engine.backend_selection import gpu_setup
+from treespec.profiling.measure import measure_profile
+from treespec.utils.paths import home
+from treespec.utils.progress import no_progress
 from treespec_trt.driver import Device
 from treespec_trt.operation import Call
 

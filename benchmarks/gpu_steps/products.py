@@ -15,7 +15,7 @@ import torch
 from gpu_steps import IS_SIMULATED, Result, at_least, time_in_turns
 from gpu_steps.bits import MODELS
 from gpu_steps.replays import REPLAYS, TORCH_DEVICE, copies_beyond_l2, replay_ours, replay_torch
-from treespec.home import home
+from treespec.utils.paths import home
 from treespec_trt.arrays import to_device
 from treespec_trt.driver import Device
 from treespec_trt.operation import Call

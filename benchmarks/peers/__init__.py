@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treespec.bench import Timing
+from treespec.diagnostics.bench import Timing
 from treespec.errors import TreespecError
 
 FOLDER = Path(__file__).parent

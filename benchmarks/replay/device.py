@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from replay.recording import VOCABULARY, Recording
-from treespec.backends.buffers import Tensor
-from treespec.backends.gpu import Executor, GpuBackend
-from treespec.bundle import DRAFTER, TARGET, Bundle
+from treespec.backends.nvidia.backend import Executor, GpuBackend
+from treespec.backends.nvidia.buffers import Tensor
+from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
 
 _TAKES_TOKENS = "needs_warm_up" in Executor.__annotations__  # an older checkout can only stage embeddings
 _INPUTS = [*(("tokens", "first_scored") if _TAKES_TOKENS else ("embeddings",)), "temperature", "layout", "visible"]

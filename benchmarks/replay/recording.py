@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from treespec.arrays import Floats, Ints
-from treespec.backends import BlockScores, Rows, Scores
-from treespec.correction import Correction
-from treespec.lattice import LANES, Search, grow
-from treespec.loading import Loaded
+from treespec.backends.base import BlockScores, Rows, Scores
+from treespec.backends.correction_head import Correction
+from treespec.core.beam_search import LANES, Search, grow
+from treespec.engine.loader import Loaded
+from treespec.utils.arrays import Floats, Ints
 
 if TYPE_CHECKING:  # an older checkout lacks it
-    from treespec.backends import TreeRows
+    from treespec.backends.base import TreeRows
 
 VOCABULARY = 152_000  # to which full rows are widened
 

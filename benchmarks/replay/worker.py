@@ -16,20 +16,20 @@ from random_checkpoints import write_domino
 from replay.device import ReplayingDevice, staging_backend
 from replay.recording import Recording, RecordingBackend, ReplayingBackend
 from treespec import Model
-from treespec.backends import Backend
-from treespec.backends.buffers import TREE_BUCKETS
-from treespec.bench import BUILT_IN_PROMPTS, read_prompts
-from treespec.budget import CalibratedBudget
-from treespec.drafters import Limits
-from treespec.drafters.native import load_library
-from treespec.drafters.networks import BlockNetwork
-from treespec.drafters.pace import Pace
-from treespec.latency import Profile
-from treespec.loading import Loaded
-from treespec.progress import no_progress
-from treespec.store import is_bundle, local_folder
-from treespec.tree import Tree
-from treespec_export.hub import download_checkpoint
+from treespec.backends.base import Backend
+from treespec.backends.nvidia.buffers import TREE_BUCKETS
+from treespec.bundle.resolve import is_bundle, local_folder
+from treespec.core.tree import Tree
+from treespec.decoding.speculative.budget import CalibratedBudget
+from treespec.diagnostics.bench import BUILT_IN_PROMPTS, read_prompts
+from treespec.drafters.base import Limits
+from treespec.drafters.neural.block_draft_model import BlockNetwork
+from treespec.drafters.neural.throttle import Pace
+from treespec.drafters.ngram.native import load_library
+from treespec.engine.loader import Loaded
+from treespec.profiling.profile import Profile
+from treespec.utils.progress import no_progress
+from treespec_export.checkpoint.hub import download_checkpoint
 from treespec_export.pipeline import export
 
 REQUESTS = (
@@ -66,7 +66,7 @@ def answer_all(
 ) -> tuple[float, list[list[int]]]:
     """The CPU time after each first token, through the whole API down to text, and the tokens of each round."""
     network = BlockNetwork(backend, loaded.bundle) if loaded.network else None
-    with mock.patch("treespec.drafters.merged.Pace", PayingPace):
+    with mock.patch("treespec.drafters.neural.merged.Pace", PayingPace):
         model, seconds, rounds = Model(replace(loaded, backend=backend, network=network)), 0.0, []
     rows = list(TREE_BUCKETS)
     flat = Profile(loaded.setup, "estimated", "flat", "any", rows, [0], [[4.0] * len(rows)], padded=True)
@@ -85,7 +85,7 @@ def answer_all(
 
 def long_prompts(loaded: Loaded, context: int) -> list[str]:
     texts = [prompt.text for prompt in read_prompts(BUILT_IN_PROMPTS)]
-    texts += files("treespec_export").joinpath("warmup_prompts.txt").read_text("utf-8").splitlines()
+    texts += files("treespec_export.steps").joinpath("warmup_prompts.txt").read_text("utf-8").splitlines()
     ids = loaded.tokenizer.encode("\n\n".join(texts * 2)).ids[:context]
     return [f"{loaded.tokenizer.decode(ids)}\n\n{request}" for request in REQUESTS]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from treespec import __version__
-from treespec.children import reporting, unwind_when_terminated
+from treespec._version import __version__
 from treespec.cli.terminal import HELP, progress_bars, run_program, say, write
-from treespec.options import BACKENDS
-from treespec.progress import Progress
+from treespec.core.options import BACKENDS
+from treespec.utils.progress import Progress
+from treespec.utils.subprocesses import reporting, unwind_when_terminated
 
 
 @click.command(context_settings=HELP)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from treespec.bundle import (
+from treespec.bundle.manifest import (
     CORRECTION,
     DRAFT_MODEL,
     DRAFTER,
@@ -23,22 +23,22 @@ from treespec.bundle import (
     graph_file,
 )
 from treespec.errors import TreespecError
-from treespec.progress import Progress, no_progress
+from treespec.utils.progress import Progress, no_progress
 from treespec_cpu import MOST_HEAD_DIM
-from treespec_export.block_drafters import context_views
-from treespec_export.calibrate import calibrate_weights
-from treespec_export.correction import build_step
-from treespec_export.for_gpu import GpuExport
 from treespec_export.graph.builder import Graph
-from treespec_export.lowering_cpu import CpuLowering
-from treespec_export.lowering_native import NativeLowering
-from treespec_export.numerics import overflows_native_cache
-from treespec_export.parts import build_part
-from treespec_export.sources import Source, read_source
-from treespec_export.staging import check_destination, staged
-from treespec_export.verify import Agreement, compare_with_reference, require_reference
-from treespec_export.warmup import derive_warm_table
-from treespec_export.weights import weights_size, write_weights
+from treespec_export.graph.correction_head import build_step
+from treespec_export.graph.lowering.cpu import CpuLowering
+from treespec_export.graph.lowering.native import NativeLowering
+from treespec_export.graph.model_graphs import build_part
+from treespec_export.steps.calibrate import calibrate_weights
+from treespec_export.steps.gpu import GpuExport
+from treespec_export.steps.numerics import overflows_native_cache
+from treespec_export.steps.sources import Source, read_source
+from treespec_export.steps.staging import check_destination, staged
+from treespec_export.steps.verify import Agreement, compare_with_reference, require_reference
+from treespec_export.steps.warmup import derive_warm_table
+from treespec_export.weights.block_drafters import context_views
+from treespec_export.weights.writer import weights_size, write_weights
 
 logger = logging.getLogger("treespec.export")
 

@@ -4,16 +4,16 @@ import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from treespec._version import __version__ as __version__
 from treespec.errors import ContextOverflowError, TreespecError
 
 if TYPE_CHECKING:
-    from treespec.chat import Chat
-    from treespec.children import freeze_support
-    from treespec.model import Model, load
-    from treespec.reply import Event, Logprob, Reply, ToolCall
-    from treespec.stream import Stream
+    from treespec.api.chat import Chat
+    from treespec.api.model import Model, load
+    from treespec.api.stream import Stream
+    from treespec.core.outputs import Event, Logprob, Reply, ToolCall
+    from treespec.utils.subprocesses import freeze_support
 
-__version__ = "0.1.0"
 __all__ = [
     "Chat",
     "ContextOverflowError",
@@ -31,8 +31,14 @@ __all__ = [
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 # Imported on first use, so that `treespec --help` does not wait for NumPy and ONNX Runtime.
-_MODULES = {"Chat": "chat", "Model": "model", "Stream": "stream", "freeze_support": "children", "load": "model"}
-_MODULES |= dict.fromkeys(["Event", "Logprob", "Reply", "ToolCall"], "reply")
+_MODULES = {
+    "Chat": "api.chat",
+    "Model": "api.model",
+    "Stream": "api.stream",
+    "freeze_support": "utils.subprocesses",
+    "load": "api.model",
+    **dict.fromkeys(["Event", "Logprob", "Reply", "ToolCall"], "core.outputs"),
+}
 
 
 def __getattr__(name: str) -> Any:

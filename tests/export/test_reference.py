@@ -16,14 +16,14 @@ from drafter_checkpoints import ReferenceDrafter, make_drafter
 from gpu_models import FAMILIES, scaled_checkpoint, wide_checkpoint
 from stored_weights import model_with_stored_weights, stored_tensor
 from treespec import TreespecError
-from treespec.backends.cpu import CpuBackend
-from treespec.bundle import NATIVE, Bundle
-from treespec.gpu.reference import CAPACITY, TEMPERATURE, Reference
-from treespec.progress import no_progress
+from treespec.backends.cpu.backend import CpuBackend
+from treespec.backends.nvidia.startup.reference import CAPACITY, TEMPERATURE, Reference
+from treespec.bundle.manifest import NATIVE, Bundle
+from treespec.utils.progress import no_progress
 from treespec_export.graph import weight_reader
 from treespec_export.graph.rounding import round_to_int8
-from treespec_export.numerics import measure_numerics
 from treespec_export.pipeline import export
+from treespec_export.steps.numerics import measure_numerics
 
 SHORT_PASSES = [130, 66, 34, 18, 10, 6, 3, 1]  # one for each bucket
 LONG_PASSES = [256, 256, 256, 190, 18, 1]

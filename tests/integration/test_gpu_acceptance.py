@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from treespec.latency import Profile
+from treespec.profiling.profile import Profile
 
 ROOT = Path(__file__).parents[2]
 SCRIPT, ON_SIMULATED_GPU = ROOT / "benchmarks/gpu_acceptance.py", ROOT / "tests/on-simulated-gpu"

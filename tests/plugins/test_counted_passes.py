@@ -11,7 +11,7 @@ pytest.importorskip("treespec_export")
 
 from simulated.counted_pass import count_node, planned_model
 from simulated.traffic import Totals
-from treespec.roofline import kernel_work
+from treespec.profiling.roofline import kernel_work
 from treespec_trt.attention import Attention
 from treespec_trt.driver import Device
 

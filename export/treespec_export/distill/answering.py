@@ -6,16 +6,16 @@ from contextlib import suppress
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
+from treespec.core.options import Options
 from treespec.errors import TreespecError
-from treespec.options import Options
-from treespec.progress import Progress
-from treespec.prompts import PromptEncoder
+from treespec.text.prompts import PromptEncoder
+from treespec.utils.progress import Progress
 from treespec_export.distill.answers import write_shard
 from treespec_export.distill.clock import Clock
 from treespec_export.distill.plan import Plan
 from treespec_export.distill.prompts import PromptPool
 from treespec_export.distill.target import Answer, Target
-from treespec_export.warmup import with_earlier
+from treespec_export.steps.warmup import with_earlier
 
 _SHARE = 0.3  # of the time, at most
 _MOST_ANSWERS = 4  # to one prompt

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from treespec.files import write_atomically
+from treespec.utils.files import write_atomically
 from treespec_export.distill.target import Answer
 from treespec_export.distill.workspace import Shard, Workspace
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from treespec import __version__
-from treespec.bundle import MAX_BLOCK_ROWS
+from treespec._version import __version__
+from treespec.bundle.manifest import MAX_BLOCK_ROWS
 from treespec.cli.terminal import HELP, INTERRUPTED, progress_bars, run_program, say, write
+from treespec.core.options import check_number
 from treespec.errors import TreespecError
-from treespec.options import check_number
-from treespec.progress import no_progress
+from treespec.utils.progress import no_progress
 
 
 @click.command(context_settings=HELP)

@@ -10,8 +10,8 @@ from accelerate.utils import gather_object
 from safetensors.torch import load_file, save
 
 from treespec.errors import TreespecError
-from treespec.files import write_atomically
-from treespec.progress import Progress
+from treespec.utils.files import write_atomically
+from treespec.utils.progress import Progress
 from treespec_export.distill.answering import Answering
 from treespec_export.distill.answers import Batch, read_shard, shuffled_batches
 from treespec_export.distill.clock import Clock

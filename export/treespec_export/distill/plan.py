@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treespec.bundle import Manifest
+from treespec.bundle.manifest import Manifest
+from treespec.bundle.resolve import is_bundle
+from treespec.core.beam_search import CANDIDATES
 from treespec.errors import TreespecError
-from treespec.home import digest
-from treespec.lattice import CANDIDATES
-from treespec.progress import Progress
-from treespec.store import is_bundle
+from treespec.utils.paths import digest
+from treespec.utils.progress import Progress
 from treespec_export.distill.prompts import PromptPool
 from treespec_export.distill.workspace import Workspace
-from treespec_export.sources import Source, read_source
+from treespec_export.steps.sources import Source, read_source
 
 _TAPS = 5
 

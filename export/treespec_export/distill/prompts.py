@@ -14,10 +14,10 @@ from typing import Self
 
 import numpy as np
 
-from treespec.bench import prompt_lines
+from treespec.diagnostics.bench import prompt_lines
 from treespec.errors import TreespecError
-from treespec.files import read_file_lines
-from treespec_export.warmup import built_in_prompts
+from treespec.utils.files import read_file_lines
+from treespec_export.steps.warmup import built_in_prompts
 
 _FILLINGS = 250  # of each template, of which equal ones count once
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from treespec.bundle import TARGET
-from treespec_export.reference_models import load_reference
-from treespec_export.sources import Source
+from treespec.bundle.manifest import TARGET
+from treespec_export.steps.reference_models import load_reference
+from treespec_export.steps.sources import Source
 
 LABELS = 4  # the target's likeliest tokens that are kept for each position
 _TEMPERATURE, _SAMPLED_AMONG = 0.7, 32

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from treespec.errors import NewerFormatError, TreespecError
-from treespec.files import write_atomically
-from treespec.records import parse_record
+from treespec.utils.files import write_atomically
+from treespec.utils.records import parse_record
 
 FORMAT = {"format": "treespec-distillation", "format_version": 1}
 RECORD = "distillation.json"

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from treespec.bundle import WEIGHTS, StoredTensor
+from treespec.bundle.manifest import WEIGHTS, StoredTensor
 
 MICROSOFT = "com.microsoft"
 FLOAT, HALF, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64

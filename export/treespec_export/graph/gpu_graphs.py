@@ -4,17 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from functools import partial
 
-from treespec.backends.buffers import slots_for
+from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS, CudaNativeSpec, CudaSpec, TensorRtRtxSpec, TensorRtSpec
 from treespec.backends.nvidia.spec import BackendSpec
-from treespec.bundle import DRAFTER, FloatType, Manifest
-from treespec.gpu.survey import model_refusal
+from treespec.backends.nvidia.startup.support import model_refusal
+from treespec.bundle.manifest import DRAFTER, FloatType, Manifest
 from treespec_export.graph.builder import Graph
+from treespec_export.graph.lowering.gpu import CudaLowering, PluginLowering, StandardLowering, attention_settings
 from treespec_export.graph.lowering.kernels import build_program
+from treespec_export.graph.model_graphs import build_part
 from treespec_export.graph.plugin_graph import add_program
 from treespec_export.graph.rounding import ATTENTION
-from treespec_export.lowering_gpu import CudaLowering, PluginLowering, StandardLowering, attention_settings
-from treespec_export.parts import build_part
 
 
 class GraphWriter(ABC):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treespec.arrays import Floats, Ints
+from treespec.utils.arrays import Floats, Ints
 
 
 class LogitSummary:

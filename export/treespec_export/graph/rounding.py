@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from treespec.arrays import Floats
-from treespec.bundle import StoredTensor
+from treespec.bundle.manifest import StoredTensor
+from treespec.utils.arrays import Floats
 from treespec_cpu import BLOCK
 
 ATTENTION = "attention"  # a place that is named among the matrices, for all layers at once

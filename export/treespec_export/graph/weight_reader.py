@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.arrays import Floats
-from treespec.bundle import StoredTensor
+from treespec.bundle.manifest import StoredTensor
+from treespec.utils.arrays import Floats
 
 _SLICE_ELEMENTS = 1 << 22
 

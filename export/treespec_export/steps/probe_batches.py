@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from treespec.arrays import Bools, Ints
-from treespec.bundle import DRAFTER, TARGET, BlockDrafter
-from treespec.gpu.reference import Probe
+from treespec.backends.nvidia.startup.reference import Probe
+from treespec.bundle.manifest import DRAFTER, TARGET, BlockDrafter
+from treespec.utils.arrays import Bools, Ints
 from treespec_export.graph.lowering.eager import Batch
 
 

@@ -7,7 +7,7 @@ from PyInstaller.utils.hooks import collect_data_files, copy_metadata
 
 from treespec.backends.nvidia.registry import SPECS
 
-hiddenimports = ["treespec.model", "treespec.children", "treespec.gpu.worker", "treespec_profiles"]
+hiddenimports = ["treespec.api.model", "treespec.utils.subprocesses", "treespec.engine.gpu_worker", "treespec_profiles"]
 excludedimports = ["treespec_export"]
 
 # The C++ sources come too, since their hash names the compiled libraries.

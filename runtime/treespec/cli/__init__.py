@@ -2,7 +2,7 @@
 
 import click
 
-from treespec import __version__
+from treespec._version import __version__
 from treespec.cli.bench import bench
 from treespec.cli.cache import list_bundles, rm
 from treespec.cli.chat import chat

@@ -9,13 +9,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from treespec.bench import ALL, BUILT_IN_PROMPTS, Figures, Timing, accuracy, read_prompts, summarise, take_turns
 from treespec.cli.bench_diffusion import compare_methods
 from treespec.cli.options import diffusion_options, load_model, loading_options
 from treespec.cli.plot import plot
 from treespec.cli.terminal import aligned, printable, progress_bars, write
+from treespec.core.options import Options, check_number
+from treespec.diagnostics.bench import (
+    ALL,
+    BUILT_IN_PROMPTS,
+    Figures,
+    Timing,
+    accuracy,
+    read_prompts,
+    summarise,
+    take_turns,
+)
 from treespec.errors import TreespecError
-from treespec.options import Options, check_number
 
 if TYPE_CHECKING:
     from treespec import Model

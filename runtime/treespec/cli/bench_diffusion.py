@@ -6,9 +6,9 @@ from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from treespec.bench import BenchPrompt, accuracy, take_turns
 from treespec.cli.terminal import aligned, progress_bars
-from treespec.options import REFINING_OPTIONS
+from treespec.core.options import REFINING_OPTIONS
+from treespec.diagnostics.bench import BenchPrompt, accuracy, take_turns
 
 if TYPE_CHECKING:
     from treespec import Model, Reply

@@ -15,8 +15,8 @@ from treespec.errors import TreespecError
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with each bundle's folder.")
 def list_bundles(as_json: bool) -> None:
     """List the cached bundles."""
-    from treespec.cache import cached_bundles
-    from treespec.home import explaining_files, home
+    from treespec.bundle.bundle_cache import cached_bundles
+    from treespec.utils.paths import explaining_files, home
 
     with explaining_files(home()):
         entries: list[dict[str, Any]] = [
@@ -44,7 +44,7 @@ def list_bundles(as_json: bool) -> None:
 @click.option("--drafter", metavar="MODEL", help="Only the bundle with this drafter.  [default: all of MODEL's]")
 def rm(models: tuple[str, ...], drafter: str | None) -> None:
     """Remove a model's cached bundles and their engines. Checkpoints and your own bundles stay."""
-    from treespec.cache import find_cached, remove_cached
+    from treespec.bundle.bundle_cache import find_cached, remove_cached
 
     found = {model: find_cached(model, drafter) for model in models}
     for missing in (model for model in models if not found[model]):

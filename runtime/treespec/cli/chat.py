@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from treespec.cli.fences import joined
+from treespec.cli.multiline import joined
 from treespec.cli.options import decoding_options, load_model, loading_options
 from treespec.cli.terminal import say
 from treespec.errors import TreespecError
-from treespec.files import read_lines
+from treespec.utils.files import read_lines
 
 
 @click.command()

@@ -10,12 +10,12 @@ from typing import Any
 import click
 
 from treespec import Model, Reply
-from treespec.cli.fences import FENCE, is_unfinished, unfenced
-from treespec.cli.replies import draw, follow, statistics_line
+from treespec.cli.multiline import FENCE, is_unfinished, unfenced
+from treespec.cli.output import draw, follow, statistics_line
 from treespec.cli.terminal import is_styled, say
+from treespec.core.options import CAUSAL_OPTIONS, DIFFUSION_OPTIONS
 from treespec.errors import TreespecError
-from treespec.files import read_text, trimmed
-from treespec.options import CAUSAL_OPTIONS, DIFFUSION_OPTIONS
+from treespec.utils.files import read_text, trimmed
 
 # Each has a method of its name.
 COMMANDS = {

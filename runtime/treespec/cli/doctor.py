@@ -10,7 +10,7 @@ from treespec.cli.terminal import progress_bars, write
 from treespec.errors import TreespecError
 
 if TYPE_CHECKING:
-    from treespec.diagnosis import Finding
+    from treespec.diagnostics.doctor import Finding
 
 _TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -23,23 +23,23 @@ _TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 )
 def doctor(model: str | None, context: int | None, self_test: bool) -> int:
     """Report the GPU, driver, libraries, usable backends and profiles. With MODEL, say how it would run."""
-    from treespec import diagnosis
-    from treespec.gpu.survey import survey_machine
-    from treespec.loading import open_models
+    from treespec.backends.nvidia.startup.support import survey_machine
+    from treespec.diagnostics import doctor as checks
+    from treespec.engine.loader import open_models
 
     survey, progress = survey_machine(), progress_bars()
-    _show(diagnosis.describe_machine(survey))
+    _show(checks.describe_machine(survey))
     if model is None:
-        _show(diagnosis.describe_profiles(survey))
+        _show(checks.describe_profiles(survey))
     if self_test and survey.card is None:
         raise TreespecError(f"The self-test needs a GPU. {survey.machine_problem}")
-    failed = self_test and _show(diagnosis.check_kernels(progress))
+    failed = self_test and _show(checks.check_kernels(progress))
     if model is not None or (self_test and survey.usable):
         models = open_models(_TEST_MODEL if model is None else model, context, progress, for_gpu=bool(survey.usable))
-        _show(diagnosis.describe_model(survey, models))
+        _show(checks.describe_model(survey, models))
         bundle, capacity = models[0]
         if self_test and (card := survey.card):
-            failed |= _show(diagnosis.check_backend(each, bundle, capacity, card, progress) for each in survey.usable)
+            failed |= _show(checks.check_backend(each, bundle, capacity, card, progress) for each in survey.usable)
     return int(failed)
 
 

@@ -16,10 +16,10 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from treespec.cli.fences import is_unfinished
+from treespec.cli.multiline import is_unfinished
 from treespec.errors import TreespecError
-from treespec.files import read_json_object, write_atomically
-from treespec.home import home
+from treespec.utils.files import read_json_object, write_atomically
+from treespec.utils.paths import home
 
 _FORMAT = {"format": "treespec-history", "format_version": 1}
 _MOST_ENTRIES, _LONGEST_ENTRY = 500, 10_000

@@ -14,7 +14,7 @@ from rich.segment import Segment, SegmentLines
 from rich.style import Style
 
 from treespec import Event
-from treespec.cli.corrections import highlighted
+from treespec.cli.draft_diff import highlighted
 from treespec.cli.rendering import PARSER, Lines, rendered
 from treespec.cli.terminal import printable
 

@@ -8,8 +8,8 @@ import click
 
 import treespec
 from treespec.cli.terminal import printable, progress_bars
-from treespec.files import read_json_object
-from treespec.options import BACKENDS, CHOICES, MAX_BUDGET, NETWORK_RULES, TREE_RULES, Options, require_drafter_for
+from treespec.core.options import BACKENDS, CHOICES, MAX_BUDGET, NETWORK_RULES, TREE_RULES, Options, require_drafter_for
+from treespec.utils.files import read_json_object
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -23,7 +23,7 @@ def complete_model(context: click.Context, parameter: click.Parameter, typed: st
     """The cached ids, or else folders."""
     from click.shell_completion import CompletionItem
 
-    from treespec.cache import cached_bundles
+    from treespec.bundle.bundle_cache import cached_bundles
 
     bundles = [each for each in cached_bundles() if context.command.name == "rm" or "/" in each.model]
     names = dict.fromkeys(printable(each.model) for each in bundles if each.model.startswith(typed))
@@ -149,7 +149,7 @@ def load_model(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Model":
     loading = {name: arguments.pop(name) for name in ("model", "drafter", "backend", "context", "threads")}
     rules = [Options.of(arguments).tree, *rules]
     if set(rules) & set(NETWORK_RULES) and loading["drafter"] is None:
-        from treespec.store import is_bundle
+        from treespec.bundle.resolve import is_bundle
 
         for rule in rules:
             require_drafter_for(rule, is_bundle(loading["model"]))  # which may have one

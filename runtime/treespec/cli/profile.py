@@ -8,10 +8,10 @@ import click
 from treespec.cli.options import loading_options
 from treespec.cli.plot import plot
 from treespec.cli.terminal import progress_bars, say, write
-from treespec.files import write_atomically
+from treespec.utils.files import write_atomically
 
 if TYPE_CHECKING:
-    from treespec.latency import Profile
+    from treespec.profiling.profile import Profile
 
 
 @click.command()
@@ -41,8 +41,8 @@ def profile(
     With --backend auto it times each GPU backend that can run MODEL, and from then on auto takes the fastest.
     """
     from treespec.engine.profiler import measure_backends
-    from treespec.home import home
     from treespec.profiling.ranking import Ranking
+    from treespec.utils.paths import home
 
     profiles: dict[str, Profile] = {}
     for measured in measure_backends(model, backend, context, threads, progress_bars(), drafter, quick):

@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from treespec.cli.options import decoding_options, load_model, loading_options
-from treespec.cli.replies import draw, follow, statistics_line
+from treespec.cli.output import draw, follow, statistics_line
 from treespec.cli.terminal import INTERRUPTED, is_styled, say, write
 from treespec.errors import TreespecError
-from treespec.files import read_stream, read_text, trimmed, write_atomically
+from treespec.utils.files import read_stream, read_text, trimmed, write_atomically
 
 _JSON_FIELDS = ["text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens", "accepted", "tree_sizes"]
 _JSON_FIELDS += ["prefill_s", "decode_s", "backend", "thinking", "answer"]
@@ -36,7 +36,7 @@ def run(prompt: str | None, file: Path | None, as_json: bool, page: Path | None,
     """Answer one prompt. Without PROMPT or --file, it is read from standard input."""
     text = _prompt_text(prompt, file, options["raw"])
     with load_model(options) as model:
-        from treespec.trace import Trace
+        from treespec.diagnostics.trace import Trace
 
         trace = Trace(model) if page else None
         stream = model.stream(text, **options)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from treespec.errors import TreespecError
-from treespec.progress import LOADING
+from treespec.utils.progress import LOADING
 
 if TYPE_CHECKING:
     import rich.progress

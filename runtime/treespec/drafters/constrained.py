@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treespec.backends import Scores
-from treespec.drafters import Drafter, Limits
-from treespec.grammar import Constraint
-from treespec.options import MAX_BUDGET
-from treespec.tree import Source, Tree
+from treespec.backends.base import Scores
+from treespec.core.options import MAX_BUDGET
+from treespec.core.tree import Source, Tree
+from treespec.drafters.base import Drafter, Limits
+from treespec.sampling.grammar import Constraint
 
 
 class ConstrainedDrafter:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treespec.backends import Scores
-from treespec.drafters import Limits
-from treespec.tree import Source, Tree, shared_length
+from treespec.backends.base import Scores
+from treespec.core.tree import Source, Tree, shared_length
+from treespec.drafters.base import Limits
 
 ORDERS = (5, 4, 3)
 LOOKUP_LENGTH = 20

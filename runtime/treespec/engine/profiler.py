@@ -4,15 +4,15 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from treespec.engine.obstacles import Obstacle, Sized, describe_skipped
+from treespec.backends.nvidia.startup.support import Survey
+from treespec.bundle.resolve import Name
+from treespec.engine.backend_selection import Plan, Selection, gpu_setup
+from treespec.engine.loader import choose_threads, open_models
+from treespec.engine.skip_reasons import Obstacle, Sized, describe_skipped
 from treespec.errors import TreespecError
-from treespec.gpu.survey import Survey
-from treespec.latency import Profile
-from treespec.loading import choose_threads, open_models
-from treespec.measure import measure_on_request
-from treespec.progress import Progress
-from treespec.selection import Plan, Selection, gpu_setup
-from treespec.store import Name
+from treespec.profiling.measure import measure_on_request
+from treespec.profiling.profile import Profile
+from treespec.utils.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def measure_backends(
 
 
 def _measure_on_gpu(backend: str, models: Sequence[Sized], survey: Survey, quick: bool, progress: Progress) -> Profile:
-    from treespec.gpu.check import checked_target  # a run on the CPU starts sooner without these
+    from treespec.backends.nvidia.startup.check import checked_target  # a run on the CPU starts sooner without these
     from treespec.profiling.timing import time_target
 
     assert survey.card

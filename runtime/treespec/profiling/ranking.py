@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from treespec.home import home
-from treespec.latency import TELLING_CONTEXT, Profile, Setup, find_profile
+from treespec.profiling.profile import TELLING_CONTEXT, Profile, Setup, find_profile
+from treespec.utils.paths import home
 
 _TYPICAL_ROWS = 32  # of a tree on a GPU
 

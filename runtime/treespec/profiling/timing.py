@@ -5,18 +5,18 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-from treespec.children import run_child
-from treespec.gpu.target import Target
-from treespec.latency import Profile, Setup
-from treespec.measure import measure_on_request
-from treespec.progress import Progress
-from treespec.records import parse_record
+from treespec.backends.nvidia.startup.prepared import Target
+from treespec.profiling.measure import measure_on_request
+from treespec.profiling.profile import Profile, Setup
+from treespec.utils.progress import Progress
+from treespec.utils.records import parse_record
+from treespec.utils.subprocesses import run_child
 
 
 def time_target(target: Target, setup: Setup, quick: bool, progress: Progress) -> Profile:
     request = {"target": target.to_request(), "setup": asdict(setup), "quick": quick}
     remedy = "Please report this with `treespec doctor --self-test`."
-    measured = run_child("treespec.gpu.worker", ["profile", json.dumps(request)], progress, "Its timing", remedy)
+    measured = run_child("treespec.engine.gpu_worker", ["profile", json.dumps(request)], progress, "Its timing", remedy)
     return parse_record(Profile, measured)
 
 

@@ -11,9 +11,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from treespec import Event, Model
-from treespec.prompts import Prompt
 from treespec.server.errors import Refusal, error_body, error_response
 from treespec.server.responses import Responder
+from treespec.text.prompts import Prompt
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from starlette.requests import Request
 
-from treespec.files import read_stream
-from treespec.options import DIFFUSION_OPTIONS
-from treespec.prompts import Prompt
+from treespec.core.options import DIFFUSION_OPTIONS
 from treespec.server.errors import Refusal
+from treespec.text.prompts import Prompt
+from treespec.utils.files import read_stream
 
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 _COMPLETION_TOKENS = 16  # OpenAI's default

@@ -10,10 +10,10 @@ from checkpoints import quick_export
 from gpu_models import wide_checkpoint
 from treespec.backends.nvidia.footprint import cache_and_logits_size
 from treespec.backends.nvidia.registry import SPECS, CudaSpec
-from treespec.bundle import TARGET, WEIGHTS, Experts
-from treespec.gpu.card import find_card
-from treespec.gpu.target import Target
-from treespec.progress import no_progress
+from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.prepared import Target
+from treespec.bundle.manifest import TARGET, WEIGHTS, Experts
+from treespec.utils.progress import no_progress
 
 
 def imported_by(code):
@@ -25,8 +25,8 @@ def imported_by(code):
 
 def test_the_commands_load_no_numpy_and_the_specs_no_executor():
     assert "numpy" not in imported_by("import treespec.cli")
-    executors = {f"treespec.backends.{name}" for name in ("gpu", "cuda", "tensorrt")} | {"treespec_trt.attention"}
-    assert not executors & imported_by("import treespec.loading")
+    executors = {f"treespec.backends.nvidia.{name}" for name in ("backend", "executors")} | {"treespec_trt.attention"}
+    assert not executors & imported_by("import treespec.engine.loader")
 
 
 def test_a_graph_of_our_own_kernels_changes_what_its_backend_needs(tmp_path):

@@ -17,18 +17,18 @@ from drafter_checkpoints import make_drafter
 from gpu_models import FAMILIES, path_to, random_tree, scaled_checkpoint, wide_checkpoint
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
-from treespec.backends import Rows
-from treespec.backends.nvidia import kernel_model, weights
+from treespec.backends.base import Rows
+from treespec.backends.correction_head import Correction
+from treespec.backends.nvidia.executors import kernel_model, weights
+from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.footprint import stored_weights_size
-from treespec.backends.nvidia.kernel_model import read_program
-from treespec.bundle import DRAFTER, TARGET, Bundle
-from treespec.correction import Correction
-from treespec.gpu.card import find_card
-from treespec.gpu.check import tolerance_for
-from treespec.gpu.reference import backend_error, largest_error
-from treespec.gpu.target import Target
-from treespec.lattice import Search, grow
-from treespec.progress import no_progress
+from treespec.backends.nvidia.startup.check import tolerance_for
+from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.reference import backend_error, largest_error
+from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
+from treespec.core.beam_search import Search, grow
+from treespec.utils.progress import no_progress
 from treespec_export.pipeline import export
 
 NATIVE = "cuda-native"

@@ -12,16 +12,16 @@ import treespec
 from checkpoints import edit_json, quick_export
 from commands import run_export, run_treespec, succeeded
 from gpu_models import wide_checkpoint
-from treespec.bundle import Bundle
-from treespec.gpu import memory
-from treespec.gpu.card import find_card
-from treespec.gpu.survey import refusal, survey_machine
-from treespec.latency import Profile
-from treespec.loading import open_models
-from treespec.options import GPU_BACKENDS
+from treespec.backends.nvidia.startup import memory
+from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.support import refusal, survey_machine
+from treespec.bundle.manifest import Bundle
+from treespec.core.options import GPU_BACKENDS
+from treespec.engine.backend_selection import Plan, gpu_setup
+from treespec.engine.loader import open_models
+from treespec.profiling.profile import Profile
 from treespec.profiling.ranking import Ranking
-from treespec.progress import no_progress
-from treespec.selection import Plan, gpu_setup
+from treespec.utils.progress import no_progress
 
 RTX_ONLY = {"tensorrt-rtx": "1.7.1"}
 
@@ -109,7 +109,7 @@ def test_a_failing_card_gets_one_remedy(simulate, int4_bundle, empty_home, monke
         raise treespec.TreespecError(f"The {backend} backend failed: the card is lost. Run `treespec doctor`.")
 
     simulate()
-    monkeypatch.setattr("treespec.gpu.check.Target.prepare", prepare)
+    monkeypatch.setattr("treespec.backends.nvidia.startup.check.Target.prepare", prepare)
     for _ in range(2):  # as it happens, and as it is remembered
         assert backend_of(int4_bundle.folder) == "cpu"
         assert f"Skipped {', '.join(GPU_BACKENDS)}: " in caplog.messages[-1]
@@ -165,7 +165,7 @@ def test_a_cached_first_release_bundle_stays_until_the_user_runs_the_command(
         exports.append(as_first_release(shutil.copytree(int4_bundle.folder, destination)))
 
     simulate(packages={})
-    monkeypatch.setattr("treespec.store._run_exporter", export)
+    monkeypatch.setattr("treespec.bundle.resolve._run_exporter", export)
     for _ in range(2):
         open_models(int4_bundle.folder.with_name("model"), None, no_progress, for_gpu=True)
     (cached,) = exports

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from treespec import TreespecError
-from treespec.backends import Rows, TreeRows
-from treespec.backends.gpu import GpuBackend
-from treespec.bundle import DRAFTER, TARGET
-from treespec.embedding import Embedding
-from treespec.lattice import Search
-from treespec.tree import Tree
+from treespec.backends.base import Rows, TreeRows
+from treespec.backends.embedding import Embedding
+from treespec.backends.nvidia.backend import GpuBackend
+from treespec.bundle.manifest import DRAFTER, TARGET
+from treespec.core.beam_search import Search
+from treespec.core.tree import Tree
 
 BY_TOKENS = ["tokens", "first_scored", "temperature", "layout", "visible"]
 
@@ -62,7 +62,10 @@ def bytes_uploaded(driver):
 
 def test_an_executor_that_takes_tokens_gets_them_padded_and_no_embeddings(simulate, gpu_story_bundle):
     executor = NotingExecutor(simulate(kernels_only=True), TARGET, BY_TOKENS)
-    with mock.patch("treespec.backends.gpu.Embedding", None), opened(gpu_story_bundle, {TARGET: executor}) as gpu:
+    with (
+        mock.patch("treespec.backends.nvidia.backend.Embedding", None),
+        opened(gpu_story_bundle, {TARGET: executor}) as gpu,
+    ):
         scores = gpu.run(Rows.run_of([5, 6, 9], 0, first_scored=1, temperature=0.5))
         assert gpu.max_tree_depth == 32
     (inputs,) = executor.passes  # none ran as it was loaded

@@ -15,17 +15,23 @@ from checkpoints import quick_export
 from gpu_models import wide_checkpoint
 from simulated.evaluation import evaluator_of
 from treespec import TreespecError
-from treespec.backends import Rows
-from treespec.backends.buffers import BUCKETS
-from treespec.backends.nvidia.rewrites import rewrite_for_tensorrt
-from treespec.backends.tensorrt import PORTABLE_PROFILES
-from treespec.bundle import Bundle
-from treespec.gpu import builder, engines
-from treespec.gpu.card import Card, find_card
-from treespec.gpu.check import Errors, checked_target, prepare_and_check, remembered_failure, tolerance_for
-from treespec.gpu.engines import EngineKey, problem_with, provide_engine, record_of
-from treespec.gpu.target import Target
-from treespec.progress import no_progress
+from treespec.backends.base import Rows
+from treespec.backends.nvidia.buffers import BUCKETS
+from treespec.backends.nvidia.executors.tensorrt import PORTABLE_PROFILES
+from treespec.backends.nvidia.startup import builder, engines
+from treespec.backends.nvidia.startup.check import (
+    Errors,
+    checked_target,
+    prepare_and_check,
+    remembered_failure,
+    tolerance_for,
+)
+from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine, record_of
+from treespec.backends.nvidia.startup.gpu_info import Card, find_card
+from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.rewrites import rewrite_for_tensorrt
+from treespec.bundle.manifest import Bundle
+from treespec.utils.progress import no_progress
 
 RTX_ONLY = {"tensorrt-rtx": "1.7.1"}
 

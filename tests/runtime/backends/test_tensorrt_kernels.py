@@ -15,19 +15,19 @@ from checkpoints import edit_tensors, make_checkpoint, quick_export, random_ids
 from drafter_checkpoints import make_drafter
 from gpu_models import path_to, random_tree, scaled_checkpoint, wide_checkpoint
 from treespec import TreespecError
-from treespec.backends import Rows
-from treespec.backends.nvidia.kernel_model import read_program
+from treespec.backends.base import Rows
+from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.registry import SPECS
-from treespec.bundle import TARGET, WEIGHTS, Bundle
-from treespec.gpu import builder
-from treespec.gpu.card import find_card
-from treespec.gpu.check import tolerance_for
-from treespec.gpu.engines import EngineKey
-from treespec.gpu.reference import backend_error, lattice_error
-from treespec.gpu.survey import survey_machine
-from treespec.gpu.target import Target, memory_of
-from treespec.lattice import Search
-from treespec.progress import no_progress
+from treespec.backends.nvidia.startup import builder
+from treespec.backends.nvidia.startup.check import tolerance_for
+from treespec.backends.nvidia.startup.engines import EngineKey
+from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.prepared import Target, memory_of
+from treespec.backends.nvidia.startup.reference import backend_error, lattice_error
+from treespec.backends.nvidia.startup.support import survey_machine
+from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle
+from treespec.core.beam_search import Search
+from treespec.utils.progress import no_progress
 from treespec_trt import CudaError, plugin
 from treespec_trt.attention import EXACT_DEPTH
 from treespec_trt.plugin_node import PluginNode

@@ -4,8 +4,8 @@ import pytest
 
 import treespec
 from scripted import babble, scripted_model
-from treespec.options import NETWORK_RULES, TREE_RULES
-from treespec.tree import Tree
+from treespec.core.options import NETWORK_RULES, TREE_RULES
+from treespec.core.tree import Tree
 
 LIMIT = 3
 

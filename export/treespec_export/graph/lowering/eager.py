@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treespec.arrays import Bools, Floats, Ints
-from treespec.bundle import DRAFTER, BlockDrafter, Manifest
+from treespec.bundle.manifest import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation, AttentionSpec, MoeSpec
+from treespec.utils.arrays import Bools, Floats, Ints
 from treespec_export.graph.logit_summary import LogitSummary
 from treespec_export.graph.lowering.standard import LARGEST_TAP
 from treespec_export.graph.rounding import ATTENTION, Rounding

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from treespec.backends import DRAFT_LOGITS, TOP_LOGITS
-from treespec.backends.buffers import buckets_for
+from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
+from treespec.backends.nvidia.buffers import buckets_for
+from treespec.backends.nvidia.executors.weights import BITS, weight_size
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_card
-from treespec.backends.nvidia.weights import BITS, weight_size
-from treespec.bundle import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Manifest
+from treespec.bundle.manifest import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
-from treespec_export.parts import build_part
+from treespec_export.graph.model_graphs import build_part
 from treespec_trt.attention import Attention
 from treespec_trt.experts import Experts
 from treespec_trt.norm import Normalize, Quantize

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from treespec.backends import DRAFT_LOGITS, TOP_LOGITS
-from treespec.bundle import DRAFTER, BlockDrafter, Manifest
+from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
+from treespec.bundle.manifest import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
-from treespec_export.operators import gelu, silu, soft_capped
-from treespec_export.tree_graph import add_tree_builder
+from treespec_export.graph.operators import gelu, silu, soft_capped
+from treespec_export.graph.tree_graph import add_tree_builder
 
 LARGEST_TAP = 128  # the length that a row of taps is scaled down to for its product
 

@@ -1,5 +1,5 @@
 """Runs before the app's own code, so that treespec's child processes never start the app."""
 
-from treespec.children import freeze_support
+from treespec.utils.subprocesses import freeze_support
 
 freeze_support()

@@ -2,9 +2,9 @@
 
 import math
 
-from treespec.backends.buffers import buckets_for, cache_shape
+from treespec.backends.nvidia.buffers import buckets_for, cache_shape
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_card
-from treespec.bundle import BYTES_PER_NUMBER, FloatType, Manifest
+from treespec.bundle.manifest import BYTES_PER_NUMBER, FloatType, Manifest
 from treespec_trt.layout import REACH
 
 

@@ -8,12 +8,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import ClassVar
 
-from treespec.backends.buffers import buckets_for
+from treespec.backends.nvidia.buffers import buckets_for
 from treespec.backends.nvidia.footprint import cache_and_logits_size, graph_weights_size, standard_attention_size
 from treespec.backends.nvidia.kernel_support import kernel_refusal
 from treespec.backends.nvidia.spec import KERNEL_PACKAGES, TURING, BackendSpec, Engine, ExecutorOpener, Packages
-from treespec.bundle import Bundle, FloatType, Manifest
-from treespec.options import GPU_BACKENDS
+from treespec.bundle.manifest import Bundle, FloatType, Manifest
+from treespec.core.options import GPU_BACKENDS
 
 _RTX_CAPABILITIES = (TURING, 80, 86, 89, 120, 121)
 _CUDA_EXPANSION = 450e6  # ONNX Runtime dequantises matrices for wide passes; it allocated this for Qwen3-4B's
@@ -30,8 +30,8 @@ class CudaNativeSpec(BackendSpec):
         return kernel_refusal(manifest)
 
     def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
-        from treespec.backends.nvidia.kernel_model import KernelModel
-        from treespec.backends.nvidia.native import KernelExecutor
+        from treespec.backends.nvidia.executors.cuda_native import KernelExecutor
+        from treespec.backends.nvidia.executors.kernel_model import KernelModel
 
         model_on = cache(partial(KernelModel, bundle))
         return lambda part, device: KernelExecutor(model_on(device), part, buckets_for(bundle.manifest)[-1], device)
@@ -46,7 +46,7 @@ class _EngineSpec(BackendSpec):
         return None
 
     def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
-        from treespec.backends.tensorrt import EngineExecutor
+        from treespec.backends.nvidia.executors.tensorrt import EngineExecutor
 
         return lambda part, device: EngineExecutor(self.name, programs[part], device)
 
@@ -75,8 +75,8 @@ class TensorRtSpec(_EngineSpec):
     def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
         if not self.uses_own_kernels(bundle.manifest):
             return super().opener(bundle, programs)
-        from treespec.backends.nvidia.kernel_model import KernelModel
-        from treespec.backends.tensorrt import KernelEngineExecutor
+        from treespec.backends.nvidia.executors.kernel_model import KernelModel
+        from treespec.backends.nvidia.executors.tensorrt import KernelEngineExecutor
 
         model_on = cache(partial(KernelModel, bundle))
         return lambda part, device: KernelEngineExecutor(self.name, programs[part], device, model_on(device), part)
@@ -121,7 +121,7 @@ class CudaSpec(BackendSpec):
         return expanded + _standard_graph_memory(manifest, cache_type, capacity)
 
     def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
-        from treespec.backends.cuda import CudaExecutor
+        from treespec.backends.nvidia.executors.cuda_provider import CudaExecutor
 
         return lambda part, device: CudaExecutor(programs[part], device)
 

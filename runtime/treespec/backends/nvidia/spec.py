@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from treespec.backends.nvidia.footprint import kernel_buffers_size, stored_weights_size
-from treespec.bundle import Bundle, FloatType, Manifest, graph_file
+from treespec.bundle.manifest import Bundle, FloatType, Manifest, graph_file
 
 if TYPE_CHECKING:
-    from treespec.backends.gpu import Executor
+    from treespec.backends.nvidia.backend import Executor
     from treespec_trt.driver import Device
 
 ExecutorOpener = Callable[[str, "Device"], "Executor"]  # called with each part of one model

@@ -1,0 +1,65 @@
+"""Strict, typed reading of a checkpoint's JSON files."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from treespec.errors import TreespecError
+from treespec.utils.files import read_json_object
+
+DOWNLOAD_AGAIN = "Download or copy the checkpoint again."
+
+
+class Config:
+    """A JSON object in which null counts as absent. A key with no default is required."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self.values = values
+        self.origin = origin
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        """An absent file reads as empty."""
+        return cls(read_json_object(path, DOWNLOAD_AGAIN) if path.exists() else {}, str(path))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or value < least:
+            self.reject(key, f"a whole number of at least {least}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            self.reject(key, "a number above zero")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            self.reject(key, "true or false")
+        return value
+
+    def section(self, key: str) -> Mapping[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            self.reject(key, "an object")
+        return value
+
+    def reject(self, key: str, wanted: str) -> NoReturn:
+        found = f"is {self._shown(key)}" if key in self.values else "is missing"
+        raise TreespecError(f"In {self.origin}, {key} {found}, but it must be {wanted}. Correct the file.")
+
+    def refuse(self, key: str, remedy: str) -> NoReturn:
+        raise TreespecError(
+            f"{self.origin} sets {key} to {self._shown(key)}, which treespec does not implement. {remedy}"
+        )
+
+    def _shown(self, key: str) -> str:
+        return f"{json.dumps(self.values.get(key)):.120}"

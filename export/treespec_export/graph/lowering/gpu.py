@@ -1,0 +1,176 @@
+"""The decoder's operations in ONNX, for the GPU backends that do not run the whole model in treespec's kernels.
+
+Matrix products and attention run in fp16. The residual stream, the norms and the MLP's gate stay in fp32, since they
+are where fp16 overflows, and cost next to nothing.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import onnx_ir as ir
+
+from treespec.bundle.manifest import FloatType, Manifest
+from treespec.core.layers import AttentionSpec, RopeSpec
+from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
+from treespec_export.graph.lowering.standard import OnnxLowering
+from treespec_export.graph.moe import mixture
+from treespec_export.graph.operators import CacheTensors, packed_product, rotary_tables, rotated, soft_capped
+from treespec_trt.attention import AttentionSettings
+from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
+from treespec_trt.plugin_node import NAMESPACE, SETTINGS_FIELD, TREE_ATTENTION, VERSION
+
+
+class StandardLowering(OnnxLowering):
+    """Standard operators alone, for TensorRT-RTX."""
+
+    on_gpu = True
+
+    def __init__(
+        self, graph: Graph, manifest: Manifest, part: str, cache_type: FloatType, fp32_matrices: Collection[str]
+    ) -> None:
+        super().__init__(graph, manifest, part)
+        self._cache_type = HALF if cache_type == "fp16" else FLOAT
+        self._cache = CacheTensors(graph, self._spec, self._cache_type, "slots")
+        self._fp32_matrices = fp32_matrices
+        self._transposed: dict[ir.Value, ir.Value] = {}
+        self._rotation = cache(self._rotation_of)
+
+    def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
+        graph, dtype = self._graph, FLOAT if name in self._fp32_matrices else HALF
+        inputs = graph.cast(inputs, FLOAT, dtype)
+        if graph.tensors[name].block is None:
+            return graph.cast(self._product(inputs, graph.weight(name, dtype)), dtype, FLOAT)
+        return graph.cast(self._quantised_product(inputs, name, dtype), dtype, FLOAT)
+
+    def _product(self, inputs: ir.Value, matrix: ir.Value) -> ir.Value:
+        if matrix not in self._transposed:  # or an engine would hold a copy for each use
+            self._transposed[matrix] = self._graph.op("Transpose", matrix, perm=[1, 0])
+        return self._graph.op("MatMul", inputs, self._transposed[matrix])
+
+    def _quantised_product(self, inputs: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
+        graph, stored = self._graph, self._graph.tensors[name]
+        assert stored.block
+        outputs, width = stored.shape
+        if stored.encoding == "int4":
+            integer, scales, layout = (
+                ir.DataType.INT4,
+                [outputs, width // stored.block],
+                {"axis": 1, "block_size": stored.block},
+            )
+        else:
+            integer, scales, layout = ir.DataType.INT8, [outputs], {"axis": 0}
+        integers = graph.external(name, stored.offset, integer, stored.shape)
+        return self._product(
+            inputs, graph.op("DequantizeLinear", integers, graph.scales(name, dtype, scales), **layout)
+        )
+
+    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
+        """ONNX Runtime's alone, so no graph for TensorRT comes here."""
+        is_float = self._graph.tensors[name := self._spec.tensor(layer, "experts.down")].block is None
+        dtype = FLOAT if is_float and name in self._fp32_matrices else HALF
+        return mixture(self._graph, self._spec, inputs, layer, dtype, weights_prepacked=0)
+
+    def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
+        graph, spec, dtype = self._graph, self._spec.layers[layer].attention, self._cache_type
+        queries, keys, values = self._by_head(layer, packed, [spec.heads, spec.kv_heads, spec.kv_heads])
+        queries, written = self._rotated(layer, queries), self._write(layer, keys, values)
+        # A group's heads become further rows of one head. Left as heads, they make TensorRT copy the cache for each.
+        group = spec.heads // spec.kv_heads
+        name = "window_mask" if spec.window else "mask"
+        mask = graph.input(self._spec.part + name, dtype, [1, 1, graph.rows(group), "slots"])
+        attend = self._attend_with_cap if spec.softcap else self._attend
+        attended = attend(spec, graph.reshape(queries, 1, spec.kv_heads, -1, spec.head_dim), *written, mask)
+        by_row = graph.op("Transpose", graph.reshape(attended, 1, spec.heads, -1, spec.head_dim), perm=[0, 2, 1, 3])
+        return graph.cast(graph.reshape(by_row, 1, -1, spec.heads * spec.head_dim), dtype, FLOAT)
+
+    def _store(self, layer: int, packed: ir.Value) -> None:
+        self._write(layer, *self._by_head(layer, packed, [self._spec.layers[layer].attention.kv_heads] * 2))
+
+    def _by_head(self, layer: int, packed: ir.Value, counts: list[int]) -> Sequence[ir.Value]:
+        """[1, count, rows, head_dim] for each count."""
+        graph, head_dim = self._graph, self._spec.layers[layer].attention.head_dim
+        heads = graph.reshape(graph.cast(packed, FLOAT, self._cache_type), 1, -1, sum(counts), head_dim)
+        by_head = graph.op("Transpose", heads, perm=[0, 2, 1, 3])
+        return graph.node("Split", by_head, graph.constant(counts), outputs=len(counts), axis=1)
+
+    def _write(self, layer: int, keys: ir.Value, values: ir.Value) -> list[ir.Value]:
+        return self._cache.write(
+            layer, [self._rotated(layer, keys), values], self._graph.input("first_slot", INT64, [1])
+        )
+
+    def _attend(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
+        """Over every slot, since TensorRT-RTX drops a valid length."""
+        return self._graph.op("Attention", *inputs, scale=spec.scale)
+
+    def _attend_with_cap(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
+        """In plain operators, since TensorRT-RTX rejects a soft cap."""
+        graph, dtype, (queries, keys, values, mask) = self._graph, self._cache_type, inputs
+        scale = graph.cast(graph.constant([spec.scale], np.float32), FLOAT, dtype)
+        scores = graph.op("MatMul", graph.op("Mul", queries, scale), graph.op("Transpose", keys, perm=[0, 1, 3, 2]))
+        scores = soft_capped(graph, graph.cast(scores, dtype, FLOAT), spec.softcap)
+        weights = graph.op("Softmax", graph.op("Add", scores, graph.cast(mask, dtype, FLOAT)), axis=3)
+        return graph.op("MatMul", graph.cast(weights, FLOAT, dtype), values)
+
+    def _rotated(self, layer: int, heads: ir.Value) -> ir.Value:
+        spec = self._spec.layers[layer].attention
+        return rotated(self._graph, heads, spec.rope, self._rotation(spec.rope), spec.head_dim)
+
+    def _rotation_of(self, rope: RopeSpec) -> list[ir.Value]:
+        graph, pairs = self._graph, len(rope.frequencies)
+        tables = rotary_tables(graph, rope, graph.input("positions", INT32, ["rows"]))
+        return [graph.reshape(graph.cast(table, FLOAT, self._cache_type), 1, -1, pairs) for table in tables]
+
+
+class CudaLowering(StandardLowering):
+    """For ONNX Runtime's CUDA provider, which would carry out DequantizeLinear in every pass."""
+
+    def _quantised_product(self, inputs: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
+        return packed_product(self._graph, inputs, name, dtype)
+
+    def _attend(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
+        used_slots = self._graph.input("used_slots", INT64, [1])
+        return self._graph.op("Attention", *inputs, None, None, used_slots, scale=spec.scale)
+
+
+class PluginLowering(StandardLowering):
+    """For TensorRT with the TreeAttention plugin, which is fp16 throughout."""
+
+    def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
+        *_, attended = self._plugin(layer, packed, attention_settings(self._spec.layers[layer].attention))
+        return self._graph.cast(attended, HALF, FLOAT)
+
+    def _store(self, layer: int, packed: ir.Value) -> None:
+        self._plugin(layer, packed, replace(attention_settings(self._spec.layers[layer].attention), heads=0))
+
+    def _plugin(self, layer: int, packed: ir.Value, settings: AttentionSettings) -> Sequence[ir.Value]:
+        graph = self._graph
+        outputs = graph.node(
+            TREE_ATTENTION,
+            graph.cast(packed, FLOAT, HALF),
+            *self._cache.past(layer),
+            graph.input("layout", INT32, [LAYOUT_WORDS]),
+            graph.input("visible", INT32, ["rows", MASK_WORDS]),
+            outputs=3 if settings.heads else 2,
+            domain=NAMESPACE,
+            plugin_namespace=NAMESPACE,
+            plugin_version=VERSION,
+            **{SETTINGS_FIELD: settings.to_json()},
+        )
+        self._cache.present(layer, outputs[:2])
+        return outputs
+
+
+def attention_settings(spec: AttentionSpec) -> AttentionSettings:
+    """Raises a ValueError if the plugin cannot serve the model."""
+    return AttentionSettings(
+        spec.heads,
+        spec.kv_heads,
+        spec.head_dim,
+        spec.rope.frequencies,
+        spec.rope.attention_factor,
+        spec.scale,
+        spec.softcap,
+        spec.window,
+    )

@@ -1,0 +1,121 @@
+"""The decoder's operations in treespec's own CPU operators. The runtime packs their matrices and passes them in."""
+
+from typing import cast
+
+import numpy as np
+import onnx_ir as ir
+
+import treespec_cpu
+from treespec.bundle.manifest import Manifest
+from treespec.core.layers import Activation
+from treespec_export.graph.builder import FLOAT, HALF, INT32, Graph
+from treespec_export.graph.lowering.cpu import CpuLowering
+
+
+class NativeLowering(CpuLowering):
+    def __init__(self, graph: Graph, matrices: dict[str, None], manifest: Manifest, part: str) -> None:
+        """It notes in `matrices` those that it needs packed, in the order of their use."""
+        super().__init__(graph, manifest, part)
+        self._matrices = matrices
+
+    def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
+        return self._product(inputs, name) if self._graph.tensors[name].block else super()._matmul(inputs, name)
+
+    def linear(self, inputs: ir.Value, *names: str) -> ir.Value:
+        if len(names) == 2 and self._are_plain(*names):
+            return self._product(inputs, names[0], further=names[1])
+        return super().linear(inputs, *names)
+
+    def gated_linear(self, inputs: ir.Value, gate: str, up: str, activation: Activation) -> ir.Value:
+        if self._are_plain(gate, up):
+            return self._product(inputs, up, gate=gate, gelu=activation == "gelu")
+        return super().gated_linear(inputs, gate, up, activation)
+
+    def _are_plain(self, *names: str) -> bool:
+        return all(self._graph.tensors[name].block and f"{name}.bias" not in self._graph.tensors for name in names)
+
+    def _product(
+        self, inputs: ir.Value, name: str, gate: str | None = None, further: str | None = None, gelu: bool = False
+    ) -> ir.Value:
+        """It takes over a norm that comes just before it. That node is dropped if nothing else needs it."""
+        tensors, before, norm = self._graph.tensors, inputs.producer(), None
+        if before and before.op_type == "RMSNormalization":
+            inputs, norm = cast(list[ir.Value], before.inputs)
+        return self._operator(
+            "Product",
+            inputs,
+            self._packed(name),
+            norm,
+            *(self._packed(each) if each else None for each in (gate, further)),
+            None,  # the addend
+            columns=tensors[name].shape[0],
+            further_columns=tensors[further].shape[0] if further else 0,
+            epsilon=float(self._spec.norm_epsilon),
+            gelu=int(gelu),
+        )
+
+    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
+        graph, experts = self._graph, self._spec.layers[layer].experts
+        assert experts
+        if not graph.tensors[self._spec.tensor(layer, "experts.down")].block:
+            return super()._mixture(inputs, layer)
+        return self._operator(
+            "Experts",
+            inputs,
+            graph.weight(self._spec.tensor(layer, "router")),
+            self._packed(self._spec.tensor(layer, "experts.gate_up")),
+            self._packed(self._spec.tensor(layer, "experts.down")),
+            graph.weight(self._spec.tensor(layer, "expert_bias")) if experts.scoring == "sigmoid" else None,
+            width=experts.width,
+            experts=experts.count,
+            chosen=experts.chosen,
+            groups=experts.groups,
+            kept_groups=experts.kept_groups,
+            sigmoid=int(experts.scoring == "sigmoid"),
+            normalises=int(experts.normalize),
+            scale=experts.scale,
+        )
+
+    def _add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
+        """Both go into the products on either side, since even a trivial node costs about 10 µs."""
+        graph, before = self._graph, update.producer()
+        if before and before.op_type == "Product" and not update.uses():
+            before.replace_input_with(len(before.inputs) - 1, residual)
+        else:
+            update = graph.op("Add", residual, update)
+        return update, self.norm(update, name)
+
+    def _packed(self, name: str) -> ir.Value:
+        self._matrices[name] = None
+        outputs, inputs = self._graph.tensors[name].shape
+        panels, blocks, _ = treespec_cpu.packed_shape(outputs, inputs, 8)
+        return self._graph.input(f"packed.{name}", ir.DataType.UINT8, [panels, blocks, f"{name}.bytes"])
+
+    def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
+        return self._tree_attention(layer, packed, self._spec.layers[layer].attention.heads)
+
+    def _store(self, layer: int, packed: ir.Value) -> None:
+        nothing = self._tree_attention(layer, packed, heads=0)  # as an output, it keeps the node from being pruned
+        self._graph.output(nothing, f"stored.{self._spec.part}{layer}", FLOAT, [1, "rows", 0])
+
+    def _tree_attention(self, layer: int, packed: ir.Value, heads: int) -> ir.Value:
+        graph, spec = self._graph, self._spec.layers[layer].attention
+        *leading, _, tile = treespec_cpu.cache_shape(spec.kv_heads, spec.head_dim, 0)
+        return self._operator(
+            "TreeAttention",
+            packed,
+            graph.input(f"cache.{self._spec.part}{layer}", HALF, [*leading, "tiles", tile]),
+            graph.input("layout", INT32, ["layout_words"]),
+            graph.input("visible", INT32, ["rows", "mask_words"]),
+            graph.constant(spec.rope.frequencies, np.float32),
+            heads=heads,
+            head_dim=spec.head_dim,
+            window=spec.window,
+            amplitude=float(spec.rope.attention_factor),
+            scale=spec.scale,
+            softcap=spec.softcap,
+        )
+
+    def _operator(self, name: str, *inputs: ir.Value | None, **attributes: float) -> ir.Value:
+        kernels = self._graph.input("kernels", INT32, [1])
+        return self._graph.op(name, kernels, *inputs, domain=treespec_cpu.DOMAIN, **attributes)

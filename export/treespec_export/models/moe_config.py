@@ -1,0 +1,67 @@
+"""What a config says of its mixture of experts."""
+
+from dataclasses import dataclass
+
+from treespec.bundle.manifest import Experts
+from treespec_cpu import BLOCK, MOST_EXPERTS
+from treespec_export.checkpoint.config import Config
+from treespec_export.models.families import Family
+
+# Keys of LLaDA2 that would change the arithmetic, with the values that are implemented.
+_IMPLEMENTED = {"score_function": "sigmoid", "use_bias": False, "use_qkv_bias": False, "norm_head": False}
+_IMPLEMENTED |= {"use_qk_norm": True, "use_sliding_window": False}
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's experts are chosen and weighted. The sizes are in `Shape.experts`."""
+
+    layers: frozenset[int]  # the others have an ordinary MLP
+    unpadded_width: int  # of an expert in the checkpoint
+    normalises: bool  # the chosen scores, to a sum of one
+    sigmoid: bool = False  # with a bias that steers the choice alone; else the scores are a softmax
+    groups: int = 1
+    kept_groups: int = 1
+    scale: float = 1.0
+
+
+def read_experts(config: Config, family: Family, layers: int) -> tuple[Experts, Routing] | tuple[None, None]:
+    if family.router is None:
+        return None, None
+    count = config.count("num_local_experts" if config.get("num_local_experts") else "num_experts")
+    chosen, width = config.count("num_experts_per_tok"), config.count("moe_intermediate_size")
+    if count > MOST_EXPERTS:
+        config.reject("num_experts", f"at most {MOST_EXPERTS}")
+    if family.router == "softmax":
+        routing, shared = _softmax_routing(config, layers, width), 0
+    else:
+        routing, shared = _grouped_routing(config, layers, width, count), config.count("num_shared_experts", 0, 0)
+    if chosen > (eligible := count // routing.groups * routing.kept_groups):
+        config.reject("num_experts_per_tok", f"at most {eligible}")
+    padded = -(-width // BLOCK) * BLOCK  # with zeros, which change nothing and let any expert be quantised
+    experts = Experts(len(routing.layers), count, chosen, padded, shared * width)
+    return (experts, routing) if routing.layers else (None, None)
+
+
+def _softmax_routing(config: Config, layers: int, width: int) -> Routing:
+    dense, step = config.get("mlp_only_layers", []), config.count("decoder_sparse_step", 1)
+    if not isinstance(dense, list):
+        config.reject("mlp_only_layers", "a list of layers")
+    sparse = frozenset(layer for layer in range(layers) if layer not in dense and (layer + 1) % step == 0)
+    return Routing(sparse, width, config.flag("norm_topk_prob"))
+
+
+def _grouped_routing(config: Config, layers: int, width: int, count: int) -> Routing:
+    for key, value in _IMPLEMENTED.items():
+        if config.get(key, value) != value:
+            config.refuse(key, "Use a model without it.")
+    groups, kept = config.count("n_group"), config.count("topk_group")
+    if count % groups or count < 2 * groups:
+        config.reject("n_group", "a divisor of num_experts that leaves at least two in each group")
+    if kept > groups:
+        config.reject("topk_group", "at most n_group")
+    if (first := config.count("first_k_dense_replace", 0, least=0)) >= layers:
+        config.reject("first_k_dense_replace", "below num_hidden_layers")
+    normalises = config.count("num_experts_per_tok") > 1  # the authors' code never reads norm_topk_prob
+    scale = config.positive("routed_scaling_factor", 1.0)
+    return Routing(frozenset(range(first, layers)), width, normalises, True, groups, kept, scale)

@@ -1,0 +1,46 @@
+"""Round-to-nearest quantisation, within the rules that ONNX Runtime and TensorRT share.
+
+Integers are signed, zero points are zero, and scales are positive float16. int4 has a scale for each block of inputs,
+and int8 one for each output.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treespec.utils.arrays import Floats
+
+_BLOCK = 64  # the smallest that TensorRT takes
+
+Quantized = tuple[NDArray[np.uint8], NDArray[np.float16]]
+
+
+def block_for(width: int) -> int | None:
+    """How many inputs of a matrix share an int4 scale. None if its width allows no blocks."""
+    return None if width % _BLOCK else _BLOCK
+
+
+def quantize_int4(matrix: Floats) -> Quantized:
+    """[outputs, inputs] -> bytes [outputs, inputs / 2], the even input in the low half, and [outputs, blocks]."""
+    block = block_for(matrix.shape[1])
+    assert block
+    integers, scales = _quantize(matrix.reshape(len(matrix), -1, block), lowest=-8, highest=7)
+    return pack_int4(integers), scales
+
+
+def pack_int4(integers: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return ((integers[:, 0::2] & 15) | (integers[:, 1::2] << 4)).view(np.uint8)
+
+
+def quantize_int8(matrix: Floats) -> Quantized:
+    """[outputs, inputs] -> bytes [outputs, inputs] and [outputs, 1]."""
+    return _quantize(matrix[:, None], lowest=-127, highest=127)
+
+
+def _quantize(blocks: Floats, lowest: int, highest: int) -> Quantized:
+    # The smallest scale that clips nothing: a block's largest weights matter most.
+    exact = np.maximum(blocks.max(axis=2) / highest, blocks.min(axis=2) / lowest)
+    with np.errstate(over="ignore"):
+        scales = exact.astype(np.float16)
+    scales = np.where((scales < exact) | (scales == 0), np.nextafter(scales, np.float16(np.inf)), scales)
+    integers = np.rint(blocks / scales[..., None].astype(np.float32)).astype(np.int8)
+    return integers.view(np.uint8).reshape(len(blocks), -1), scales

@@ -1,0 +1,112 @@
+"""A bundle's GPU side: graphs, reference logits and engines.
+
+The graphs are small, so a bundle that gets one gets all, and `--backend auto` can step down among them.
+"""
+
+import logging
+from collections.abc import Collection
+from itertools import product
+
+from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.spec import TURING, Engine
+from treespec.backends.nvidia.startup.engines import EngineKey, build_engine, bundled_engine
+from treespec.backends.nvidia.startup.gpu_info import Card
+from treespec.backends.nvidia.startup.memory import require_memory_to_build, video_shortage
+from treespec.backends.nvidia.startup.prepared import obstacle_to
+from treespec.backends.nvidia.startup.support import Survey, missing_package, model_refusal, refusal, survey_machine
+from treespec.bundle.manifest import REFERENCE, TARGET, Bundle, GpuGraphs, Manifest
+from treespec.core.options import GPU_BACKENDS
+from treespec.errors import TreespecError
+from treespec.utils.progress import Progress
+from treespec_export.graph.gpu_graphs import graph_refusals, writer_for
+from treespec_export.graph.rounding import ATTENTION
+from treespec_export.steps.numerics import measure_numerics
+
+_PORTABLE_CAPABILITIES = (86, 89, 120)  # the RTX 30, 40 and 50 series
+
+logger = logging.getLogger("treespec.export")
+
+
+class GpuExport:
+    """What was asked for by name must succeed. What `auto` adds may fail with a notice."""
+
+    def __init__(self, backends: Collection[str], engines: bool) -> None:
+        self._named = [backend for backend in GPU_BACKENDS if backend in backends]
+        self._survey = Survey(None, {}, False) if set(backends) == {"cpu"} else survey_machine()
+        implied = self._survey.usable if "auto" in backends else []
+        self._wanted = [backend for backend in GPU_BACKENDS if backend in (*self._named, *implied)]
+        self._engines = engines
+        for backend in self._named:
+            if SPECS[backend].engine is Engine.PORTABLE and (missing := missing_package(backend)):
+                raise TreespecError(f"--backend {backend} builds an engine, and {missing}")
+
+    def foresee(self, manifest: Manifest) -> None:
+        """Before anything is written."""
+        self._require_named(refusals := graph_refusals(manifest, overflowing=()))
+        for named in self._named:
+            if SPECS[named].engine is Engine.PORTABLE or named in self._survey.usable:
+                require_memory_to_build(named, manifest, TARGET)
+        backend = next((each for each in self._wanted if each not in refusals), None)
+        if backend and self._engines and (card := self._survey.card):
+            cache_type = SPECS[backend].cache_type(manifest, attention_overflows=False)
+            if shortage := video_shortage(backend, manifest, cache_type, manifest.default_context, card):
+                logger.warning("%s", shortage)
+
+    def write_graphs(self, bundle: Bundle, progress: Progress) -> GpuGraphs | None:
+        if not self._wanted:
+            return None
+        manifest, numerics = bundle.manifest, measure_numerics(bundle, progress)
+        numerics.reference.save(bundle.folder / REFERENCE)
+        self._require_named(refusals := graph_refusals(manifest, numerics.overflowing))
+        if numerics.overflowing and manifest.precision != "fp32":
+            logger.warning(
+                "On a GPU these run in fp32, as fp16 would overflow: %s.", ", ".join(sorted(numerics.overflowing))
+            )
+        fp32_matrices = [
+            name
+            for name, tensor in manifest.tensors.items()
+            if len(tensor.shape) == 2 and (manifest.precision == "fp32" or name in numerics.overflowing)
+        ]
+        backends = [backend for backend in GPU_BACKENDS if backend not in refusals]
+        caches = {
+            backend: SPECS[backend].cache_type(manifest, ATTENTION in numerics.overflowing) for backend in backends
+        }
+        for (backend, cache_type), part in product(caches.items(), manifest.parts):
+            contents = writer_for(backend, manifest).serialize(part, cache_type, fp32_matrices)
+            (bundle.folder / SPECS[backend].program_file(part)).write_bytes(contents)
+        has_programs = any(SPECS[backend].uses_own_kernels(manifest) for backend in caches)
+        return GpuGraphs(
+            caches, refusals, fp32_matrices, numerics.rounding, numerics.int8_rounding if has_programs else None
+        )
+
+    def _require_named(self, refusals: dict[str, str]) -> None:
+        for backend in self._named:
+            if backend in refusals:
+                raise TreespecError(f"There can be no graph for --backend {backend}. {refusals[backend]}")
+
+    def build_engines(self, bundle: Bundle, progress: Progress) -> None:
+        for backend in self._wanted if self._engines else ():
+            try:
+                for card, part in product(self._cards_to_build_for(backend, bundle), bundle.manifest.parts):
+                    key = EngineKey.of(backend, bundle, bundle.manifest.default_context, card, part)
+                    build_engine(key, bundle, bundled_engine(bundle.folder, backend, key.capabilities, part), progress)
+            except TreespecError as error:
+                if backend in self._named:
+                    raise
+                logger.warning("The bundle has no %s engine. %s", backend, error)
+
+    def _cards_to_build_for(self, backend: str, bundle: Bundle) -> list[Card | list[int]]:
+        manifest, card, context = bundle.manifest, self._survey.card, bundle.manifest.default_context
+        if not SPECS[backend].builds_engine:
+            return []
+        if refused := model_refusal(backend, manifest):
+            raise TreespecError(refused)
+        if SPECS[backend].engine is Engine.PORTABLE and backend in self._named:
+            own = {card.capability} if card and backend in self._survey.usable else set()
+            groups = [sorted({*_PORTABLE_CAPABILITIES, *own} - {TURING}), [TURING]]
+            return [each for each in groups if not refusal(backend, manifest, each[0])]
+        obstacle = self._survey.obstacles.get(backend)
+        if card is None or (obstacle := obstacle or obstacle_to(backend, bundle, context, card)):
+            logger.warning("The %s engine is left to be built where the bundle is first used. %s", backend, obstacle)
+            return []
+        return [card]

@@ -1,0 +1,119 @@
+"""Finding and reading what is to be exported. All that configs and tensors' headers can show to be wrong is refused."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from treespec.bundle.compatibility import require_same_kind, require_same_tokens
+from treespec.bundle.manifest import TOKENIZER, Manifest, Precision
+from treespec.bundle.resolve import local_folder
+from treespec.core.options import choose_context
+from treespec.errors import TreespecError
+from treespec.utils.progress import Progress
+from treespec_export.checkpoint.reader import Checkpoint
+from treespec_export.checkpoint.tokenizer import (
+    read_diffusion,
+    read_sampling_defaults,
+    read_text_settings,
+    read_tokenizer,
+)
+from treespec_export.models.architecture import is_block_drafter, read_architecture, read_config
+from treespec_export.weights.block_drafters import plan_drafter, read_block_layout, require_fit
+from treespec_export.weights.mapping import PlannedTensor, plan_tensors
+
+DEFAULT_CONTEXT = 8192
+
+logger = logging.getLogger("treespec.export")
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that goes into one bundle."""
+
+    folder: Path
+    plan: list[PlannedTensor]
+    tokenizer: Tokenizer
+    manifest: Manifest  # without tensors and files
+    draft_model: "Source | None" = None
+
+
+def read_source(
+    model: str | Path, drafter: str | Path | None, precision: Precision, context: int | None, progress: Progress
+) -> Source:
+    if drafter is None:
+        return _read_model(*_locate(model, progress, read_architecture), precision, context)
+    local_folder(model)  # a misspelt path, before any download
+    folder, name = _locate(drafter, progress, _check_drafter)
+    if not is_block_drafter(config := read_config(folder)):
+        target = _read_model(*_locate(model, progress, read_architecture), precision, context)
+        own_context = min(target.manifest.default_context, read_architecture(folder).max_context)
+        draft_model = _read_model(folder, name, precision, own_context)
+        require_same_kind(target.manifest, draft_model.manifest)
+        require_same_tokens(target.tokenizer, draft_model.tokenizer, name)
+        return replace(target, manifest=replace(target.manifest, draft_model=name), draft_model=draft_model)
+
+    layout = read_block_layout(config, name)
+
+    def check_fit(target_folder: Path) -> None:
+        if (architecture := read_architecture(target_folder)).family.diffusion:
+            raise TreespecError(f"{name} drafts trees, which a diffusion model has none of. Use a smaller LLaDA2.")
+        require_fit(config, layout.drafter, architecture.shape)
+
+    target = _read_model(*_locate(model, progress, check_fit), precision, context)
+    if (folder / TOKENIZER).is_file():
+        require_same_tokens(target.tokenizer, read_tokenizer(folder), name)
+    block_drafter, plan = plan_drafter(layout, Checkpoint(folder), target.plan)
+    return replace(target, plan=target.plan + plan, manifest=replace(target.manifest, block_drafter=block_drafter))
+
+
+def _locate(model: str | Path, progress: Progress, check: Callable[[Path], object]) -> tuple[Path, str]:
+    """Its folder and its name. `check` sees the config before any weights are downloaded."""
+    if folder := local_folder(model):
+        name = folder.resolve().name
+    else:
+        from treespec_export.checkpoint.hub import download_checkpoint  # a quarter of the exporter's time to start
+
+        folder, name = download_checkpoint(str(model), progress, check), str(model)
+    check(folder)
+    return folder, name
+
+
+def _check_drafter(folder: Path) -> object:
+    config = read_config(folder)
+    return read_block_layout(config, folder.name) if is_block_drafter(config) else read_architecture(folder)
+
+
+def _read_model(folder: Path, name: str, precision: Precision, context: int | None) -> Source:
+    architecture = read_architecture(folder, context)
+    if architecture.max_context < (longest := read_config(folder).count("max_position_embeddings", 2)):
+        logger.warning(
+            "This bundle holds up to %d tokens. For up to %d, with the model's rope for long texts, "
+            "run treespec-export with a larger --context.",
+            architecture.max_context,
+            longest,
+        )
+    plan, tokenizer = plan_tensors(architecture, Checkpoint(folder), precision), read_tokenizer(folder)
+    diffusion, text = None, read_text_settings(folder, tokenizer, architecture.shape.vocab)
+    if architecture.family.diffusion:
+        diffusion, text = read_diffusion(folder, tokenizer, text, architecture.shape.vocab)
+    manifest = Manifest(
+        source=name,
+        precision=precision,
+        shape=architecture.shape,
+        max_context=architecture.max_context,
+        default_context=choose_context(context, DEFAULT_CONTEXT, architecture.max_context),
+        window=architecture.window,
+        text=text,
+        sampling=read_sampling_defaults(folder),
+        embedding="embedding" if any(tensor.name == "embedding" for tensor in plan) else "head",
+        tensors={},
+        files={},
+        diffusion=diffusion,
+        layers=architecture.layer_specs(),
+        embedding_scale=architecture.shape.hidden**0.5 if architecture.family.scales_embeddings else 1.0,
+        logit_softcap=architecture.logit_cap,
+    )
+    return Source(folder, plan, tokenizer, manifest)

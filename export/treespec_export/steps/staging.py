@@ -1,0 +1,142 @@
+"""Putting a bundle in place whole or not at all.
+
+Each export works in a hidden folder of its own beside the destination, and renames the finished bundle into place.
+It holds a lock in that folder for as long as it lives, which lets a later export clear up after one that was killed.
+"""
+
+import errno
+import os
+import shutil
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import product
+from pathlib import Path
+
+from filelock import FileLock
+
+from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.spec import TURING
+from treespec.backends.nvidia.startup.engines import bundled_engine, record_of
+from treespec.bundle.manifest import DRAFT_MODEL, DRAFTER, MANIFEST, TARGET, read_raw_manifest
+from treespec.errors import NewerFormatError, TreespecError
+
+_SWAP_ATTEMPTS = 10
+
+
+def check_destination(destination: Path) -> None:
+    """Refuse all but a new name, an empty folder or a bundle."""
+    with _explained(destination):
+        _files_to_carry_over(destination.resolve())
+
+
+@contextmanager
+def staged(destination: Path, size: int) -> Iterator[Path]:
+    """Yield an empty folder, with room for `size` bytes, that becomes `destination` if the block ends well."""
+    with _explained(destination):
+        destination = destination.resolve()
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        prefix = f".{destination.name}.partial-"
+        _clear_up_after_others(prefix, destination)
+        if size > (free := shutil.disk_usage(destination.parent).free):
+            raise OSError(errno.ENOSPC, f"it needs {size / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free")
+        workspace = destination.with_name(prefix + uuid.uuid4().hex[:8])
+        try:
+            with FileLock(workspace / "lock"):
+                (workspace / "new").mkdir(parents=True)
+                yield workspace / "new"
+                _swap(workspace, destination)
+        finally:
+            _clear_up(workspace, destination)
+
+
+@contextmanager
+def _explained(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "Free some space or choose" if error.errno in (errno.ENOSPC, errno.EFBIG) else "Choose"
+        raise TreespecError(
+            f"Cannot write {destination}: {error.strerror or error}. {remedy} another folder."
+        ) from None
+
+
+def _files_to_carry_over(destination: Path) -> list[Path]:
+    """What a user keeps in the bundle that is about to be replaced."""
+    if not destination.exists():
+        return []
+    if Path.cwd().is_relative_to(destination) or os.path.ismount(destination):
+        raise TreespecError(f"{destination} holds the working directory or is a drive. Export into a folder inside it.")
+    if destination.is_dir() and not any(destination.iterdir()):
+        return []
+    try:
+        manifest = read_raw_manifest(destination)
+        own_files = {MANIFEST, *manifest.get("files", ()), *([DRAFT_MODEL] if manifest.get("draft_model") else [])}
+    except NewerFormatError:
+        raise
+    except (TreespecError, TypeError):
+        if not destination.exists():  # another export is swapping it just now
+            return []
+        raise TreespecError(
+            f"{destination} exists and is not a treespec bundle, so it was left as it is. Choose another folder."
+        ) from None
+    backends = [backend for backend, spec in SPECS.items() if spec.builds_engine]
+    engines = [bundled_engine(destination, *each) for each in product(backends, ([], [TURING]), (TARGET, DRAFTER))]
+    own_files |= {path.name for path in (*engines, *map(record_of, engines))}
+    return [path for path in destination.iterdir() if path.name not in own_files]
+
+
+def _clear_up_after_others(prefix: str, destination: Path) -> None:
+    for workspace in destination.parent.iterdir():
+        if workspace.name.startswith(prefix) and any((workspace / name).exists() for name in ("new", "old")):
+            with suppress(OSError):  # a timeout among them: that export is still at work
+                with FileLock(workspace / "lock", blocking=False):
+                    pass
+                _clear_up(workspace, destination)
+
+
+def _swap(workspace: Path, destination: Path) -> None:
+    new = workspace / "new"
+    for path in filter(Path.is_file, new.rglob("*")):
+        _sync(path)
+    for attempt in range(1, _SWAP_ATTEMPTS + 1):
+        try:
+            for kept in _files_to_carry_over(destination):
+                _carry_over(kept, new / kept.name)
+            if destination.exists():
+                shutil.rmtree(workspace / "old", ignore_errors=True)
+                destination.rename(workspace / "old")
+            new.rename(destination)
+            break
+        except OSError:  # another export got in between, or on Windows a scanner has a file open
+            if attempt == _SWAP_ATTEMPTS:
+                raise
+            time.sleep(0.02 * attempt)
+    if sys.platform != "win32":
+        with suppress(OSError):  # not every file system syncs folders
+            _sync(destination.parent)
+
+
+def _carry_over(source: Path, copy: Path) -> None:
+    if os.path.lexists(copy):
+        return
+    if source.is_dir() and not source.is_symlink():
+        shutil.copytree(source, copy, symlinks=True)
+    else:
+        shutil.copy2(source, copy, follow_symlinks=False)
+
+
+def _clear_up(workspace: Path, destination: Path) -> None:
+    if (workspace / "old").exists() and not destination.exists():  # it stopped between the two renames
+        (workspace / "old").rename(destination)
+    shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,57 @@
+"""A layer's experts as two tall matrices, from any of the layouts that checkpoints have them in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from treespec.bundle.manifest import Experts
+from treespec.utils.arrays import Floats
+from treespec_export.checkpoint.reader import Checkpoint
+
+
+@dataclass(frozen=True)
+class ExpertMatrices:
+    """Either `gate_up`, where a row of the gate and one of `up` take turns, as ONNX Runtime wants them, or `down`."""
+
+    checkpoint: Checkpoint
+    prefix: str  # of the experts' names
+    is_down: bool
+    experts: Experts
+    hidden: int
+    width: int  # in the checkpoint
+
+    @property
+    def shape(self) -> list[int]:
+        count, padded = self.experts.count, self.experts.width
+        return [count * self.hidden, padded] if self.is_down else [count * 2 * padded, self.hidden]
+
+    @property
+    def sources(self) -> dict[str, list[int]]:
+        """The first expert's come first."""
+        count, present = self.experts.count, self.checkpoint.tensors
+        names = ["down_proj"] if self.is_down else ["gate_proj", "up_proj"]
+        shape = [self.hidden, self.width] if self.is_down else [self.width, self.hidden]
+        if not self.is_down and (fused := f"{self.prefix}.gate_up_proj") in present:
+            return {fused: [count, 2 * self.width, self.hidden]}
+        if f"{self.prefix}.{names[0]}" in present:
+            return {f"{self.prefix}.{name}": [count, *shape] for name in names}
+        return {f"{self.prefix}.{expert}.{name}.weight": shape for expert in range(count) for name in names}
+
+    def slices(self) -> Iterator[Floats]:
+        padding = self.experts.width - self.width
+        for pieces in self._by_expert():
+            rows = np.concatenate([piece.reshape(-1, piece.shape[-1]) for piece in pieces])
+            if self.is_down:
+                yield np.pad(rows, [(0, 0), (0, padding)])
+            else:
+                in_turns = rows.reshape(2, self.width, self.hidden).swapaxes(0, 1).reshape(-1, self.hidden)
+                yield np.pad(in_turns, [(0, 2 * padding), (0, 0)])
+
+    def _by_expert(self) -> Iterator[list[Floats]]:
+        sources, count = list(self.sources), self.experts.count
+        is_stacked, each = not sources[0].endswith(".weight"), len(sources) // count
+        for expert in range(count):
+            names = sources if is_stacked else sources[expert * each :][:each]
+            rows = range(expert, expert + 1) if is_stacked else None
+            yield [piece for name in names for piece in self.checkpoint.slices(name, rows)]

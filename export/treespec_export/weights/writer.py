@@ -1,0 +1,84 @@
+"""Writing the bundle's one weights file, tensor by tensor."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from treespec.bundle.manifest import BYTES_PER_NUMBER, Precision, StoredTensor
+from treespec.errors import TreespecError
+from treespec.utils.arrays import Floats
+from treespec.utils.progress import Progress
+from treespec_export.quantization.rtn import block_for, quantize_int4, quantize_int8
+from treespec_export.weights.mapping import PlannedTensor
+
+_ALIGNMENT = 64
+
+
+def encoding_of(tensor: PlannedTensor, precision: Precision) -> Precision:
+    encoding = max(precision, tensor.narrowest, key=BYTES_PER_NUMBER.__getitem__)
+    if len(tensor.shape) == 1 or (encoding.startswith("int") and not block_for(tensor.shape[1])):
+        return "fp32"
+    return encoding
+
+
+def weights_size(plan: list[PlannedTensor], precision: Precision) -> int:
+    """In bytes, but for scales and padding."""
+    return int(sum(math.prod(tensor.shape) * BYTES_PER_NUMBER[encoding_of(tensor, precision)] for tensor in plan))
+
+
+def write_weights(
+    path: Path, plan: list[PlannedTensor], precision: Precision, progress: Progress
+) -> dict[str, StoredTensor]:
+    done, total = 0, sum(math.prod(tensor.shape) for tensor in plan)
+
+    def slices_of(tensor: PlannedTensor) -> Iterator[Floats]:
+        nonlocal done
+        for values in tensor.slices():
+            yield values
+            done += values.size
+            progress("Converting weights", done, total)
+
+    with path.open("wb") as file:
+        return {tensor.name: _write(file, tensor, encoding_of(tensor, precision), slices_of(tensor)) for tensor in plan}
+
+
+def _write(file: BinaryIO, tensor: PlannedTensor, encoding: Precision, slices: Iterable[Floats]) -> StoredTensor:
+    offset = _align(file)
+    too_large = TreespecError(f"{tensor.name} has weights too large for {encoding}. Export with --precision fp32.")
+    if encoding in ("fp16", "fp32"):
+        for values in slices:
+            if encoding == "fp16" and np.abs(values).max() > np.finfo(np.float16).max:
+                raise too_large
+            file.write(values.astype(np.float16 if encoding == "fp16" else np.float32, copy=False).data)
+        return StoredTensor(encoding, tensor.shape, offset)
+
+    quantize = quantize_int4 if encoding == "int4" else quantize_int8
+    all_scales = []
+    for values in slices:
+        integers, scales = quantize(values)
+        if not np.isfinite(scales).all():
+            raise too_large
+        file.write(integers.tobytes())
+        all_scales.append(scales)
+    scales_offset = _align(file)
+    file.write(np.concatenate(all_scales).tobytes())
+    return StoredTensor(encoding, tensor.shape, offset, tensor.shape[1] // scales.shape[1], scales_offset)
+
+
+def last_rows(stored: StoredTensor, count: int) -> StoredTensor:
+    """A view of the same bytes."""
+    skipped = math.prod([stored.shape[0] - count, *stored.shape[1:]])
+    offset = stored.offset + int(skipped * BYTES_PER_NUMBER[stored.encoding])
+    view = replace(stored, shape=[count, *stored.shape[1:]], offset=offset)
+    if stored.block and stored.scales_offset is not None:
+        return replace(view, scales_offset=stored.scales_offset + 2 * skipped // stored.block)
+    return view
+
+
+def _align(file: BinaryIO) -> int:
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    return file.tell()

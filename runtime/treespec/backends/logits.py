@@ -1,0 +1,36 @@
+"""Scores whose full rows are in host memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from treespec.backends.base import TOP_LOGITS
+from treespec.utils.arrays import Floats, Ints
+
+
+@dataclass(frozen=True, slots=True)
+class DenseScores:
+    ids: Ints
+    logits: Floats
+    all_logits: Floats  # [rows, tokens]
+    temperature: float
+
+    @classmethod
+    def of_row(cls, logits: Floats, temperature: float) -> "DenseScores":
+        ids = top_ids(logits, TOP_LOGITS)
+        return cls(ids[None], logits[ids][None], logits[None], temperature)
+
+    def log_total(self, row: int) -> float:
+        best = self.logits[row, 0]
+        total = np.exp((self.all_logits[row] - best) / self.temperature).sum(dtype=np.float64)
+        return float(best) / self.temperature + float(np.log(total))
+
+    def full(self, row: int) -> Floats:
+        return self.all_logits[row, :]
+
+
+def top_ids(logits: Floats, count: int) -> Ints:
+    """The `count` best ids, best first, ties to the lower id."""
+    count = min(count, len(logits))
+    contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return contenders[np.argsort(-logits[contenders], kind="stable")[:count]]

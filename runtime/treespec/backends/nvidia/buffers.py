@@ -1,0 +1,198 @@
+"""A GPU graph's inputs and outputs, at fixed addresses for each size of pass. docs/bundle.md lists them."""
+
+import math
+from collections.abc import Collection, Container, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
+from treespec.bundle.manifest import DRAFTER, TARGET, BlockDrafter, FloatType, Manifest, Shape
+from treespec.core.beam_search import CHILDREN, LANES
+from treespec_trt.cache import CacheShape
+from treespec_trt.driver import Device, aligned, blocks_for
+from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MOVES_WORDS, REACH
+
+TREE_BUCKETS = (1, 4, 8, 16, 32, 64, 128)
+BUCKETS = (*TREE_BUCKETS, REACH)  # a pass is padded to the next of these, each of which has a CUDA graph
+MASKS = {TARGET: ("mask", "window_mask"), DRAFTER: (f"{DRAFTER}mask",)}
+
+SPARE_SLOTS = 128  # for the most padding that a pass can have
+
+_ROWS = -1  # in a shape
+
+
+def buckets_for(manifest: Manifest) -> tuple[int, ...]:
+    """A diffusion model refines a whole canvas at once."""
+    return (*BUCKETS, 384, 512, 640) if manifest.diffusion else BUCKETS
+
+
+def cache_shape(shape: Shape, capacity: int, cache_type: FloatType) -> CacheShape:
+    return CacheShape(
+        shape.layers, shape.kv_heads, slots_for(capacity), shape.head_dim, 2 if cache_type == "fp16" else 4
+    )
+
+
+def slots_for(capacity: int) -> int:
+    """Nearby capacities share an engine, and the smallest has room for the check."""
+    return blocks_for(max(capacity, REACH), SPARE_SLOTS) * SPARE_SLOTS + SPARE_SLOTS
+
+
+@dataclass(frozen=True)
+class Tensor:
+    address: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+
+class _Spec(NamedTuple):
+    dtype: DTypeLike
+    shape: tuple[int, ...]  # as the host sees it
+    is_batched: bool = False  # whether a graph sees it with a first axis of 1
+
+    def size(self, rows: int) -> int:
+        return math.prod(_with_rows(self.shape, rows)) * np.dtype(self.dtype).itemsize
+
+    def tensor(self, address: int, rows: int) -> Tensor:
+        return Tensor(address, np.dtype(self.dtype), (1,) * self.is_batched + _with_rows(self.shape, rows))
+
+
+class _Block:
+    """Tensors side by side on the device, and again in pinned memory, so that one copy carries them all.
+
+    They are packed anew for each number of rows. Those that come before any with rows therefore never move.
+    """
+
+    def __init__(self, device: Device, specs: Mapping[str, _Spec], most_rows: int) -> None:
+        self.specs, size = specs, sum(aligned(spec.size(most_rows)) for spec in specs.values())
+        self._pinned, self.address = device.pinned((size,), np.uint8), device.allocate(size)
+
+    def _places(self, rows: int) -> Iterator[tuple[str, _Spec, int]]:
+        offset = 0
+        for name, spec in self.specs.items():
+            yield name, spec, offset
+            offset += aligned(spec.size(rows))
+
+    def tensors(self, rows: int) -> dict[str, Tensor]:
+        return {name: spec.tensor(self.address + offset, rows) for name, spec, offset in self._places(rows)}
+
+    def arrays(self, rows: int) -> dict[str, NDArray[Any]]:
+        return {
+            name: np.ndarray(_with_rows(spec.shape, rows), spec.dtype, self._pinned, offset)
+            for name, spec, offset in self._places(rows)
+        }
+
+    def bytes_through(self, names: Container[str], rows: int) -> NDArray[np.uint8]:
+        """The pinned memory from its start to the end of the last of these tensors."""
+        ends = [offset + spec.size(rows) for name, spec, offset in self._places(rows) if name in names]
+        return self._pinned[: max(ends)]
+
+
+class Buffers:
+    """All that a pass reads and writes. The host writes `moves` and `host`'s inputs, and reads `host`'s results."""
+
+    def __init__(
+        self, device: Device, manifest: Manifest, caches: Mapping[str, CacheShape], names: Mapping[str, Collection[str]]
+    ) -> None:
+        """`caches` has each part's cache, and `names` its executor's inputs and outputs."""
+        self._device, self._reach = device, buckets_for(manifest)[-1]
+        self._on_device: dict[str, tuple[_Spec, int]] = {}  # with their addresses; no pass copies these
+        self._fetched: dict[str, NDArray[np.float32]] = {}  # pinned room for one piece of such an output
+        self.groups = {part: shape.heads // shape.kv_heads for part, shape in manifest.parts.items()}
+        self.masks = {part: [name for name in MASKS[part] if name in names[part]] for part in caches}
+        # Compaction reads the moves, and the masks are spelled out from the layout and the visible slots.
+        self._wanted = {
+            part: {*names[part], "moves", *(("layout", "visible") if self.masks[part] else ())} for part in caches
+        }
+        self._inputs = self._add_inputs(manifest.shape.hidden, set[str]().union(*self._wanted.values()))
+        self.moves = self._inputs.arrays(0)["moves"]
+        results = {TARGET: self._add_scores(TARGET, _ROWS, manifest.text.token_count, TOP_LOGITS)}
+        if manifest.block_drafter:
+            results[DRAFTER] = self._add_drafter(manifest.block_drafter)
+        self._results = {part: _Block(device, specs, self._reach) for part, specs in results.items()}
+        self.caches = {part: self._add_cache(part, cache) for part, cache in caches.items()}
+
+    def _add_inputs(self, hidden: int, wanted: Container[str]) -> _Block:
+        further = self._reach - REACH
+        specs = {
+            # These two last from one pass to the next, so they come before any input with rows.
+            "moves": _Spec(np.int32, (MOVES_WORDS + further,)),
+            "layout": _Spec(np.int32, (LAYOUT_WORDS + further,)),
+            "first_slot": _Spec(np.int64, (1,)),
+            "used_slots": _Spec(np.int64, (1,)),
+            "first_scored": _Spec(np.int32, (1,)),
+            "temperature": _Spec(np.float32, (1,)),
+            "search": _Spec(np.int32, (3,)),
+            "tokens": _Spec(np.int32, (_ROWS,)),
+            "positions": _Spec(np.int32, (_ROWS,)),
+            "visible": _Spec(np.int32, (_ROWS, MASK_WORDS + further // 32)),
+            # Last, so that the copy can end before it for a part that looks its tokens up on the device.
+            "embeddings": _Spec(np.float32, (_ROWS, hidden), is_batched=True),
+        }
+        return _Block(self._device, {name: spec for name, spec in specs.items() if name in wanted}, self._reach)
+
+    def _add_scores(self, part: str, rows: int, tokens: int, top: int) -> dict[str, _Spec]:
+        """Allocate the logits, and describe the results that each pass copies to the host."""
+        self._allocate(f"{part}logits", _Spec(np.float32, (rows, tokens), is_batched=True))
+        self._fetched[f"{part}logits"] = self._device.pinned((tokens,), np.float32)
+        return {
+            f"{part}top_ids": _Spec(np.int32, (rows, min(top, tokens)), is_batched=True),
+            f"{part}top_logits": _Spec(np.float32, (rows, min(top, tokens)), is_batched=True),
+            f"{part}log_totals": _Spec(np.float32, (rows, 1), is_batched=True),
+        }
+
+    def _add_drafter(self, drafter: BlockDrafter) -> dict[str, _Spec]:
+        depth, hidden = drafter.depth, drafter.shape.hidden
+        results = self._add_scores(DRAFTER, depth, drafter.shape.vocab, DRAFT_LOGITS)
+        self._allocate(f"{DRAFTER}hidden", _Spec(np.float32, (depth, hidden), is_batched=True))
+        self._fetched[f"{DRAFTER}hidden"] = self._device.pinned((depth, hidden), np.float32)
+        if drafter.correction != "none":
+            results["lattice.ids"] = _Spec(np.int32, (depth, LANES, CHILDREN))
+            results["lattice.log_probs"] = _Spec(np.float32, (depth, LANES, CHILDREN))
+            results["lattice.chosen"] = _Spec(np.int32, (depth, LANES))
+            results["lattice.scores"] = _Spec(np.float32, (depth, LANES))
+        return results
+
+    def _add_cache(self, part: str, cache: CacheShape) -> int:
+        dtype, address = np.dtype(f"f{cache.itemsize}"), self._device.allocate(cache.size)
+        for name in self.masks[part]:
+            self._allocate(name, _Spec(dtype, (1, _ROWS * self.groups[part], cache.slots), is_batched=True))
+        spec = _Spec(dtype, (cache.kv_heads, cache.slots, cache.head_dim), is_batched=True)
+        for index in range(2 * cache.layers):
+            # One address for a layer's past and present makes attention write in place.
+            name, place = f"{'values' if index % 2 else 'keys'}.{part}{index // 2}", address + index * cache.tensor_size
+            self._on_device[f"past_{name}"] = self._on_device[f"present_{name}"] = spec, place
+        return address
+
+    def _allocate(self, name: str, spec: _Spec) -> None:
+        self._on_device[name] = spec, self._device.allocate(spec.size(self._reach))
+
+    def tensors(self, part: str, rows: int) -> dict[str, Tensor]:
+        """What the part's executor may bind for passes of this many rows."""
+        on_device = {name: spec.tensor(address, rows) for name, (spec, address) in self._on_device.items()}
+        return on_device | self._inputs.tensors(rows) | self._results[part].tensors(rows)
+
+    def host(self, part: str, rows: int) -> dict[str, NDArray[Any]]:
+        """The pinned side of such a pass: the inputs that this part needs, and its results."""
+        inputs = {name: array for name, array in self._inputs.arrays(rows).items() if name in self._wanted[part]}
+        return inputs | self._results[part].arrays(rows)
+
+    def upload_inputs(self, part: str, rows: int) -> None:
+        self._device.upload(self._inputs.address, self._inputs.bytes_through(self._wanted[part], rows))
+
+    def download_results(self, part: str, rows: int) -> None:
+        results = self._results[part]
+        self._device.download(results.bytes_through(results.specs, rows), results.address)
+
+    def fetch(self, name: str, index: int = 0) -> NDArray[np.float32]:
+        """The piece at that index of an output that stays on the device."""
+        piece, (_, address) = self._fetched[name], self._on_device[name]
+        self._device.download(piece, address + index * piece.nbytes)
+        self._device.synchronize()
+        return piece.copy()
+
+
+def _with_rows(shape: Collection[int], rows: int) -> tuple[int, ...]:
+    return tuple(size * rows // _ROWS if size < 0 else size for size in shape)

@@ -1,0 +1,74 @@
+"""The cuda-native backend's executor: it launches the kernels of a bundle's program, one after another."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from treespec.backends.nvidia.buffers import Tensor
+from treespec.backends.nvidia.executors.kernel_model import KernelModel
+from treespec.errors import TreespecError
+from treespec_trt.attention import EXACT_DEPTH
+from treespec_trt.driver import Device, Launch, aligned, enqueue_all
+from treespec_trt.operation import Call, workspace_size
+from treespec_trt.program import Program
+
+
+class KernelExecutor:
+    needs_warm_up = False
+    max_tree_depth: int | None = EXACT_DEPTH
+
+    def __init__(self, model: KernelModel, part: str, most_rows: int, device: Device) -> None:
+        self._model, self._part, self._device = model, part, device
+        self._program = program = model.programs[part]
+        self.names = [*program.inputs, *program.outputs]
+        offsets, size = plan_scratch(program, most_rows)
+        scratch = device.allocate(size)
+        self._addresses = model.addresses | {name: scratch + offset for name, offset in offsets.items()}
+        uses = {(node.operation, node.rows or most_rows) for node in program.nodes}
+        self._workspace = device.allocate(max(workspace_size(operation, device, rows) for operation, rows in uses))
+        self.launches: dict[int, list[Launch]] = {}  # of a pass, by its rows
+
+    def bind(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
+        slots = next(tensor.shape[2] for name, tensor in tensors.items() if name.startswith("past_"))
+        for name, tensor in tensors.items():  # a mismatch would be a write out of bounds
+            expected = self._program.tensors[name]
+            if (tensor.dtype.name, tensor.shape) != (expected.dtype, expected.dimensions(rows, slots)):
+                raise TreespecError(f"The bundle's manifest does not fit its program's {name}. Export it again.")
+        self._model.choose_tiles(self._part, rows)
+        addresses = self._addresses | {name: tensor.address for name, tensor in tensors.items()}
+        self.launches[rows] = []
+        for node in self._program.nodes:
+            ports = {port: addresses[name] for port, name in (node.inputs | node.outputs).items()}
+            call = Call(self._device, ports, node.rows or rows, slots, self._workspace)
+            self.launches[rows] += node.operation.launches(call)
+
+    def enqueue(self, rows: int, may_replay: bool) -> None:
+        enqueue_all(self.launches[rows], self._device.stream)
+
+    def can_capture(self, rows: int) -> bool:
+        return True
+
+    def save_caches(self) -> None:
+        self._model.save_tiles()
+
+    def close(self) -> None:
+        """The device owns all its memory."""
+
+
+def plan_scratch(program: Program, rows: int) -> tuple[dict[str, int], int]:
+    """Place the tensors between nodes. Return their offsets, and the bytes in all.
+
+    A tensor takes over the place of one of its size that no later node reads, so every layer reuses the same few.
+    """
+    last_reader = {name: index for index, node in enumerate(program.nodes) for name in node.inputs.values()}
+    offsets, vacant, end = dict[str, int](), defaultdict[int, list[int]](list), 0
+    for index, node in enumerate(program.nodes):
+        for name in node.outputs.values():
+            if name not in program.outputs:
+                if not vacant[size := aligned(program.tensors[name].size(rows))]:
+                    vacant[size].append(end)
+                    end += size
+                offsets[name] = vacant[size].pop()
+        for name in dict.fromkeys(node.inputs.values()):  # only now, so that no node writes over its own inputs
+            if name in offsets and last_reader[name] == index:
+                vacant[aligned(program.tensors[name].size(rows))].append(offsets[name])
+    return offsets, end

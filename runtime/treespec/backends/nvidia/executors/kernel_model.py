@@ -1,0 +1,80 @@
+"""A bundle's programs with their weights on the card, as cuda-native and TensorRT's plugins both use them."""
+
+import json
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+from treespec.backends.nvidia.executors.weights import upload_weights, weight_size
+from treespec.bundle.manifest import Bundle, graph_file
+from treespec.errors import TreespecError
+from treespec.utils.files import read_json_object, write_atomically
+from treespec.utils.paths import digest, explaining_files, home
+from treespec_trt.compiler import source_digest
+from treespec_trt.driver import Device
+from treespec_trt.product import TILES, Product, tiles_for
+from treespec_trt.program import Program
+from treespec_trt.tuning import time_tiles
+
+_TILES_FORMAT = {"format": "treespec-tiles", "format_version": 1}
+
+
+def read_program(bundle: Bundle, part: str) -> Program:
+    path, tensors = bundle.folder / graph_file("cuda-native", part), bundle.manifest.tensors
+    try:
+        with explaining_files(path):
+            program = Program.from_json(path.read_bytes())
+        for name, weight in program.weights.items():  # the kernels would read past a matrix of another size
+            if not tensors.keys() >= set(weight.sources) or weight_size(weight, tensors) != program.tensors[name].size(
+                0
+            ):
+                raise ValueError(f"its {name} does not fit the manifest")
+    except ValueError as error:
+        raise TreespecError(f"Cannot run {path}: {error}. Export the model again.") from None
+    return program
+
+
+class KernelModel:
+    """The parts share one copy of each weight, so a head that is also an embedding is on the card once."""
+
+    def __init__(self, bundle: Bundle, device: Device) -> None:
+        self.programs = {part: read_program(bundle, part) for part in bundle.manifest.parts}
+        weights = {name: weight for program in self.programs.values() for name, weight in program.weights.items()}
+        self.addresses = upload_weights(bundle, weights, device)
+        self._device = device
+        self._tiles_file = _tiles_file(device)
+        self._stored_tiles = _read_tiles(self._tiles_file)
+
+    def choose_tiles(self, part: str, rows: int) -> None:
+        """Settle the tile of each product in passes of this many rows. What this card has never timed is timed now."""
+        device, layers = self._device, defaultdict[tuple[Product, int], list[dict[str, int]]](list)
+        for node in self.programs[part].nodes:
+            if isinstance(node.operation, Product) and node.operation.is_quantized:
+                matrices = {port: self.addresses[name] for port, name in node.inputs.items() if name in self.addresses}
+                layers[node.operation, node.rows or rows].append(matrices)
+        for (product, count), matrices_by_layer in layers.items():
+            tile = device.tiles.get(key := product.tuning_key(count)) or self._stored_tiles.get(key)
+            if not isinstance(tile, str) or tile not in tiles_for(count):
+                seconds = time_tiles(device, product, matrices_by_layer, count)
+                tile = min(seconds, key=seconds.__getitem__)
+            device.tiles[key] = tile
+
+    def save_tiles(self) -> None:
+        """Add the new choices to those that are stored for this card."""
+        if any(self._stored_tiles.get(key) != tile for key, tile in self._device.tiles.items()):
+            self._stored_tiles = _read_tiles(self._tiles_file) | self._device.tiles  # another process may have added
+            with suppress(TreespecError):  # then the next start times them again
+                write_atomically(self._tiles_file, json.dumps(_TILES_FORMAT | {"tiles": self._stored_tiles}, indent=1))
+
+
+def _tiles_file(device: Device) -> Path:
+    """Another card, other kernels or another format have a file of another name."""
+    card = [device.text("cuDeviceGetName"), device.multiprocessors]
+    return home() / "kernels" / f"tiles-{digest([_TILES_FORMAT, card, source_digest(), TILES])}.json"
+
+
+def _read_tiles(path: Path) -> dict[str, object]:
+    with suppress(TreespecError):  # a file that is missing or damaged costs only the timing
+        if isinstance(tiles := read_json_object(path, "").get("tiles"), dict):
+            return tiles
+    return {}

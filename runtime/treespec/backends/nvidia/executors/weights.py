@@ -1,0 +1,103 @@
+"""Putting a bundle's weights on the card, in the layouts that treespec's kernels read."""
+
+import math
+from collections.abc import Mapping
+from io import BufferedReader
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treespec.bundle.manifest import WEIGHTS, Bundle, StoredTensor
+from treespec.errors import TreespecError
+from treespec.utils.paths import explaining_files
+from treespec_trt.driver import ALIGNMENT, Device, aligned
+from treespec_trt.packing import packed_size, repack
+from treespec_trt.program import Weight
+from treespec_trt.search import padded
+
+BITS = {"int4": 4, "int8": 8, "fp16": 16, "fp32": 32}
+
+_STAGING_BYTES = 32 << 20
+_PIECES = 4  # of a large matrix that the staging buffer holds, so that one is copied while the next is read
+
+
+def weight_size(weight: Weight, tensors: Mapping[str, StoredTensor]) -> int:
+    """Return its bytes on the card. Quantised matrices are packed, fp16 ones padded, and fp32 tensors stay plain."""
+    sources = [tensors[name] for name in weight.sources]
+    first, outputs = sources[0], sum(source.shape[0] for source in sources)
+    if first.block:
+        return packed_size(outputs, first.shape[1], BITS[first.encoding])
+    if first.encoding == "fp16":
+        return 2 * padded(outputs) * padded(first.shape[1])
+    return 4 * outputs * math.prod(first.shape[1:])
+
+
+def upload_weights(bundle: Bundle, weights: Mapping[str, Weight], device: Device) -> dict[str, int]:
+    """Put each on the card, and return their addresses. The file is read and not mapped, so this takes little RAM."""
+    tensors, path = bundle.manifest.tensors, bundle.folder / WEIGHTS
+    offsets = list(accumulate((aligned(weight_size(weight, tensors)) for weight in weights.values()), initial=0))
+    start = device.allocate(offsets[-1])  # all in one, since the driver rounds each allocation up to 2 MB
+    addresses = {name: start + offset for name, offset in zip(weights, offsets, strict=False)}
+    with explaining_files(path), path.open("rb") as file, device.temporary():
+        uploader = _Uploader(file, device, min(_STAGING_BYTES, _PIECES * offsets[-1]))
+        for name, weight in weights.items():
+            sources = [tensors[source] for source in weight.sources]
+            (uploader.pack if sources[0].block else uploader.copy)(sources, weight.interleaved, addresses[name])
+    return addresses
+
+
+class _Uploader:
+    """Moves tensors from the weights file to the card, through a pinned buffer and its twin in video memory."""
+
+    def __init__(self, file: BufferedReader, device: Device, size: int) -> None:
+        self._file, self._device = file, device
+        self._pinned, self._staged = device.pinned((size,), np.uint8), device.allocate(size)
+        self._piece_size, self._used = size // _PIECES, 0
+
+    def pack(self, sources: list[StoredTensor], interleaved: bool, address: int) -> None:
+        """Copy quantised matrices to the card a few rows at a time, and have it pack them."""
+        starts = accumulate((source.shape[0] for source in sources), initial=0)
+        for index, (source, start) in enumerate(zip(sources, starts, strict=False)):
+            assert source.block and source.scales_offset is not None
+            (count, width), bits = source.shape, BITS[source.encoding]
+            outputs = range(index, count * len(sources), len(sources)) if interleaved else range(start, start + count)
+            row_size, row_scales_size = width * bits // 8, 2 * width // source.block
+            step = max((self._piece_size - ALIGNMENT) // (row_size + row_scales_size), 1)
+            for first in range(0, count, step):
+                piece = outputs[first : first + step]
+                scales_at = aligned(len(piece) * row_size)
+                pinned, staged = self._reserve(scales_at + len(piece) * row_scales_size)
+                self._read(pinned[: len(piece) * row_size], source.offset + first * row_size)
+                self._read(pinned[scales_at:], source.scales_offset + first * row_scales_size)
+                self._device.upload(staged, pinned)
+                launch = repack(self._device, staged, staged + scales_at, address, (len(piece), width), bits, piece)
+                launch(self._device.stream)
+
+    def copy(self, sources: list[StoredTensor], interleaved: bool, address: int) -> None:
+        """Arrange unquantised tensors on the host, since they are small, and copy them."""
+        arrays = [np.empty(source.shape, f"float{BITS[source.encoding]}") for source in sources]
+        for array, source in zip(arrays, sources, strict=True):
+            self._read(array, source.offset)
+        joined = np.stack(arrays, axis=1) if interleaved else np.concatenate(arrays)
+        if joined.dtype == np.float16:
+            joined = np.pad(joined, [(0, padded(size) - size) for size in joined.shape])
+        data = joined.reshape(-1).view(np.uint8)
+        for first in range(0, len(data), self._piece_size):
+            pinned, _ = self._reserve(len(piece := data[first : first + self._piece_size]))
+            pinned[:] = piece
+            self._device.upload(address + first, pinned)
+
+    def _reserve(self, size: int) -> tuple[NDArray[np.uint8], int]:
+        """Return pinned bytes that no copy is still reading, and the address of their twin on the card."""
+        if self._used + size > len(self._pinned):
+            self._device.synchronize()
+            self._used = 0
+        start, self._used = self._used, self._used + aligned(size)
+        return self._pinned[start : start + size], self._staged + start
+
+    def _read(self, into: NDArray[Any], offset: int) -> None:
+        self._file.seek(offset)
+        if self._file.readinto(into.data) != into.nbytes:
+            raise TreespecError(f"{self._file.name} is shorter than its manifest says. Export the model again.")

@@ -1,0 +1,185 @@
+"""Finding the engine that suits a bundle, a context and a card, and having one built if there is none.
+
+Engines are caches. Beside each lies a record of what it was built from; one that does not match is never loaded.
+"""
+
+import json
+import logging
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from treespec.backends.nvidia.buffers import slots_for
+from treespec.backends.nvidia.executors.tensorrt import profiles_for
+from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.spec import TURING, Engine
+from treespec.backends.nvidia.startup.gpu_info import Card
+from treespec.backends.nvidia.startup.memory import require_memory_to_build
+from treespec.backends.nvidia.startup.support import library_of
+from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle, Manifest, StoredFile, describe_file, sampled_hash
+from treespec.errors import TreespecError
+from treespec.utils.files import read_json_object, write_atomically
+from treespec.utils.paths import digest, exclusively, home
+from treespec.utils.progress import Progress
+from treespec.utils.records import parse_record
+from treespec.utils.subprocesses import run_child
+from treespec_trt.compiler import source_digest
+
+_FORMAT = {"format": "treespec-engine", "format_version": 1}
+_BUILDER_VERSION = 1  # raise it when the same graph would give another engine, as when a plugin's workspace grows
+_FUSED_HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)  # for which TensorRT-RTX has an attention kernel
+_CHANGES = {
+    "library": "another version of TensorRT",
+    "machine": "another GPU or system",
+    "graph": "another graph",
+    "weights": "other weights",
+    "slots": "another context",
+    "valid_length": "another kind of attention",
+}
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EngineKey:
+    """All that an engine depends on."""
+
+    backend: str
+    library: str
+    machine: str  # empty for TensorRT-RTX, whose engines serve every card of their capabilities, on any system
+    capabilities: list[int]
+    graph: str
+    weights: str  # empty if they are the engine's inputs, so that models of one shape can share it
+    slots: int
+    profiles: list[list[int]]
+    kernels: str  # the source of the plugins' kernels
+    part: str = TARGET
+    valid_length: bool = False  # whether attention is told how many slots are in use
+    builder: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        backend: str,
+        bundle: Bundle,
+        capacity: int,
+        card: Card | Sequence[int],
+        part: str = TARGET,
+        valid_length: bool = True,
+    ) -> "EngineKey":
+        """TensorRT-RTX needs no card, and takes a list of capabilities instead.
+
+        `valid_length` counts only where the backend has a single attention kernel that can take one.
+        """
+        files, portable = bundle.manifest.files, SPECS[backend].engine is Engine.PORTABLE
+        uses_own_kernels = SPECS[backend].uses_own_kernels(bundle.manifest)
+        return cls(
+            backend,
+            library_of(backend),
+            _describe_machine(card) if isinstance(card, Card) and not portable else "",
+            [card.capability] if isinstance(card, Card) else list(card),
+            files[SPECS[backend].program_file(part)].sha256,
+            "" if uses_own_kernels else files[WEIGHTS].sha256,
+            slots_for(capacity),
+            profiles_for(bundle.manifest, uses_own_kernels, portable),
+            "" if portable else source_digest(),
+            part,
+            valid_length and can_take_valid_length(backend, bundle.manifest, part),
+            _BUILDER_VERSION,
+        )
+
+
+@dataclass(frozen=True)
+class EngineRecord:
+    key: EngineKey
+    file: StoredFile
+    modified_ns: int  # while the file keeps this time, its sampled hash is enough
+
+
+def _describe_machine(card: Card) -> str:
+    """Cards of one name may differ in their multiprocessors, which decide how much workspace attention needs."""
+    return f"{card.name}, {card.multiprocessors} multiprocessors, {platform.system()}"
+
+
+def can_take_valid_length(backend: str, manifest: Manifest, part: str) -> bool:
+    return SPECS[backend].takes_valid_length and _is_fused(backend, manifest, part)
+
+
+def _is_fused(backend: str, manifest: Manifest, part: str) -> bool:
+    """Whether TensorRT-RTX has a single kernel for the part's attention."""
+    assert manifest.gpu
+    return manifest.gpu.caches[backend] == "fp16" and manifest.parts[part].head_dim in _FUSED_HEAD_DIMS
+
+
+def bundled_engine(folder: Path, backend: str, capabilities: Sequence[int], part: str) -> Path:
+    """Turing has an engine of its own, since sharing one would slow the later cards."""
+    return folder / f"{part}{backend}{'-turing' if TURING in capabilities else ''}.engine"
+
+
+def record_of(engine: Path) -> Path:
+    return engine.with_suffix(".engine.json")
+
+
+def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
+    """The bundle's own engine if it suits, and else one in the user's cache, since a bundle may be read-only."""
+    bundled = bundled_engine(bundle.folder, key.backend, key.capabilities, key.part)
+    # A new library's engine takes the old one's name, so that updates do not fill the disk.
+    name = f"{key.backend}-{digest([key.machine, key.capabilities, key.graph, key.weights, key.slots])}.engine"
+    cached = home() / "engines" / name
+    # A portable engine of the first release still serves, since a new build may need more RAM than this machine has.
+    # It is not offered again for the second attempt, without a valid length, that follows a failed check.
+    is_second_attempt = not key.valid_length and can_take_valid_length(key.backend, bundle.manifest, key.part)
+    suitable = [key]
+    if SPECS[key.backend].engine is Engine.PORTABLE and not is_second_attempt:
+        suitable.append(replace(key, valid_length=False, builder=0))
+    for wanted, engine in product(suitable, (bundled, cached)):
+        if not problem_with(engine, wanted):
+            return engine
+    with exclusively(name, "building the engine"):
+        if problem_with(cached, key):
+            if unsuited := next((engine for engine in (cached, bundled) if engine.exists()), None):
+                logger.warning("%s %s, so a new one is built.", unsuited, problem_with(unsuited, key))
+            build_engine(key, bundle, cached, progress)
+    return cached
+
+
+def problem_with(engine: Path, wanted: EngineKey) -> str | None:
+    try:
+        stored = read_json_object(record_of(engine), "")
+        record = parse_record(EngineRecord, stored)
+        status, expected = engine.stat(), record.file
+        if (status.st_size, sampled_hash(engine)) != (expected.size, expected.sampled_sha256):
+            return "is damaged"
+    except (TreespecError, OSError, ValueError):
+        return "has no readable record"
+    if not set(wanted.capabilities) <= set(record.key.capabilities):
+        return f"was built for {_CHANGES['machine']}"
+    found = asdict(replace(record.key, capabilities=wanted.capabilities)) | {name: stored.get(name) for name in _FORMAT}
+    for name, value in (asdict(wanted) | _FORMAT).items():
+        if found[name] != value:
+            return f"was built for {_CHANGES.get(name, 'another release of treespec')}"
+    return None if status.st_mtime_ns == record.modified_ns or describe_file(engine) == expected else "is damaged"
+
+
+def build_engine(key: EngineKey, bundle: Bundle, engine: Path, progress: Progress) -> None:
+    require_memory_to_build(key.backend, bundle.manifest, key.part)
+    request = {
+        "backend": key.backend,
+        "graph": str(bundle.folder.absolute() / SPECS[key.backend].program_file(key.part)),
+        "engine": str(engine.absolute()),
+        "slots": key.slots,
+        "profiles": key.profiles,
+        "capabilities": key.capabilities,
+        "fused": _is_fused(key.backend, bundle.manifest, key.part),
+        "valid_length": key.valid_length,
+    }
+    remedy = "Close other programs, or choose another backend."
+    try:
+        run_child("treespec.engine.gpu_worker", ["build", json.dumps(request)], progress, "The engine's build", remedy)
+    finally:  # a builder that was stopped cannot clear up, and no other is at work on this engine
+        for partial in engine.parent.glob(f".{engine.name}.*.partial"):
+            partial.unlink(missing_ok=True)
+    record = EngineRecord(key, describe_file(engine), engine.stat().st_mtime_ns)
+    write_atomically(record_of(engine), json.dumps(_FORMAT | asdict(record), indent=1))

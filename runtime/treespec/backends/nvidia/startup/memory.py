@@ -1,0 +1,63 @@
+"""Whether a model will fit, worked out before anything slow begins, and whether it did."""
+
+import logging
+from contextlib import closing, suppress
+
+import psutil
+
+from treespec.backends.nvidia.buffers import SPARE_SLOTS
+from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.startup.gpu_info import Card
+from treespec.backends.nvidia.startup.support import suggest_backend
+from treespec.bundle.manifest import FloatType, Manifest
+from treespec.errors import TreespecError
+from treespec_trt import CudaError
+from treespec_trt.driver import Device
+from treespec_trt.layout import REACH
+
+_OVERHEAD = 600e6  # an allowance for the CUDA context, the libraries' kernels and activations
+_LEAST_HEADROOM = 300e6  # after loading
+
+logger = logging.getLogger(__name__)
+
+
+def video_shortage(backend: str, manifest: Manifest, cache_type: FloatType, capacity: int, card: Card) -> str | None:
+    """If the card's free memory is too little, sentences that say so and name a context that would fit."""
+
+    def needed(context: int) -> float:
+        return _OVERHEAD + SPECS[backend].video_memory(manifest, cache_type, context)
+
+    if needed(capacity) <= card.free_memory:
+        return None
+    smallest, per_step = needed(REACH), needed(REACH + SPARE_SLOTS) - needed(REACH)
+    fitting = REACH + int((card.free_memory - smallest) // per_step) * SPARE_SLOTS
+    remedy = (
+        f"--context {fitting} would fit" if fitting >= REACH else "No context fits; use a smaller model or precision"
+    )
+    return (
+        f"With a context of {capacity}, the weights and cache need about {needed(capacity) / 1e9:.1f} GB of video "
+        f"memory, and the {card.name} has {card.free_memory / 1e9:.1f} GB free. {remedy}."
+    )
+
+
+def warn_if_nearly_full(card: Card) -> None:
+    """Ask the driver once a model is loaded. An estimate can be wrong, and on Windows a shortage makes nothing fail."""
+    with suppress(CudaError), closing(Device()) as device:
+        if (free := device.free_memory()) < _LEAST_HEADROOM:
+            logger.warning(
+                "The %s has only %.0f MB of video memory left. When it runs out, Windows moves parts of the model to "
+                "system memory, which is far slower. Close other programs that use the GPU, or choose a smaller "
+                "--context.",
+                card.name,
+                free / 1e6,
+            )
+
+
+def require_memory_to_build(backend: str, manifest: Manifest, part: str) -> None:
+    needed = SPECS[backend].build_memory(manifest, part)
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    if needed > free:
+        raise TreespecError(
+            f"Building the engine takes about {needed / 1e9:.1f} GB of RAM, and {free / 1e9:.1f} GB are free, swap "
+            f"included. Close other programs, add swap, or do without an engine. {suggest_backend(manifest)}"
+        )

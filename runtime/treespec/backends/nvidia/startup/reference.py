@@ -1,0 +1,227 @@
+"""Passes and their logits, recorded at export, that a GPU must reproduce before it serves."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import cycle, islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treespec.backends.base import Backend, Rows, Scores
+from treespec.backends.correction_head import Correction
+from treespec.backends.nvidia.buffers import BUCKETS
+from treespec.bundle.manifest import REFERENCE, Bundle, Manifest
+from treespec.core.beam_search import CHILDREN, LANES, Search
+from treespec.core.tree import Tree
+from treespec.utils.arrays import Bools, Floats, Ints
+from treespec_trt.layout import REACH
+
+CAPACITY = REACH  # the least that a check needs; a probe's later passes run only where there is room for them
+TEMPERATURE = 0.7  # of the target's log-sum-exps
+
+# In a mixture, rounding may tip a near-tie between two experts, which moves that row's logits ten times as far as any
+# other's. In which rows it does is chance. So a mixture's worst rows are left out: a few when the export measures what
+# rounding does, and more in the check, which must not refuse a healthy card.
+MEASURED_OUTLIERS, CHECKED_OUTLIERS = 2, 8
+
+_LONGEST_PATH = 6
+# Prefill chunks that take the context past 1,100 tokens, which is beyond the sliding windows of Gemma 3.
+_LONG_CHUNKS = (REACH, REACH, REACH, 190)
+_SCORED_IN_LONG_CHUNK = 2
+_LONG_TREE = 18
+_LONG = "long_"  # begins the stored names of all that concerns the passes beyond CAPACITY
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Passes, one after another. Each is a tree, of which one path is then committed."""
+
+    sizes: Ints  # [passes]
+    tokens: Ints  # [rows of all passes]
+    parents: Ints  # within the pass
+    kept: Bools
+    drafts: Ints  # [passes]: the depths that a block drafter is then asked for, after the pass's last token
+    first_scored: Ints  # [passes]: earlier rows skip the output head
+
+    @classmethod
+    def over(cls, text: Sequence[int], manifest: Manifest) -> "Probe":
+        """Make a probe whose committed tokens follow `text`.
+
+        It begins with a prefill, a tree for every other bucket, and a plain step. As far as the model's context
+        allows, it goes on with long prefill chunks, another tree and another plain step.
+        """
+        generator, upcoming = np.random.default_rng(0), cycle(text)
+        depth = manifest.block_drafter.depth if manifest.block_drafter else 0
+        passes: list[tuple[int, int, int]] = []  # the size, the draft's depth and the first scored row
+        tokens: list[int] = []
+        parents: list[int] = []
+        kept: list[bool] = []
+
+        def add_chunk(size: int, first_scored: int) -> None:
+            passes.append((size, 0, first_scored))
+            tokens.extend(islice(upcoming, size))
+            parents.extend(range(-1, size - 1))
+            kept.extend([True] * size)
+
+        def add_tree(size: int, draft: int) -> None:
+            passes.append((size, draft, 0))
+            # The path skips rows, so that committing it has to move them.
+            path = np.linspace(0, size - 1, min(_LONGEST_PATH, (size + 1) // 2)).astype(int).tolist()
+            steps = {child: parent for parent, child in pairwise([-1, *path])}
+            for node in range(size):
+                kept.append(node in steps)
+                parents.append(steps[node] if kept[-1] else int(generator.integers(node)))
+                tokens.append(next(upcoming) if kept[-1] else int(generator.choice(text)))
+
+        prefill, *trees = (smaller + 2 for smaller in reversed(BUCKETS[:-1]))
+        add_chunk(prefill, first_scored=0)
+        for size in (*trees, 1):
+            add_tree(size, draft=depth if size in (trees[0], 1) else 0)
+        for size in _LONG_CHUNKS:
+            add_chunk(size, first_scored=size - _SCORED_IN_LONG_CHUNK)
+        add_tree(_LONG_TREE, draft=depth)
+        add_tree(1, draft=0)
+        sizes, drafts, first_scored = np.array(passes).T
+        whole = cls(sizes, np.array(tokens), np.array(parents), np.array(kept), drafts, first_scored)
+        return whole.within(manifest.max_context)
+
+    def within(self, capacity: int) -> "Probe":
+        """Keep the first passes, as many as fit a cache of that capacity or of CAPACITY."""
+        committed = np.cumsum([0, *(self.kept[rows].sum() for rows in self.passes())])[:-1]
+        count = int(np.logical_and.accumulate(committed + self.sizes <= max(capacity, CAPACITY)).sum())
+        passes, rows = slice(count), slice(self.sizes[:count].sum())
+        by_row = self.tokens[rows], self.parents[rows], self.kept[rows]
+        return Probe(self.sizes[passes], *by_row, self.drafts[passes], self.first_scored[passes])
+
+    def passes(self) -> list[slice]:
+        """List the rows of each pass."""
+        return [slice(*ends) for ends in pairwise([0, *self.sizes.cumsum().tolist()])]
+
+    def tree(self, rows: slice) -> Tree:
+        """Build the tree of one of `passes`."""
+        tree = Tree.root(int(self.tokens[rows.start]))
+        for row in range(rows.start + 1, rows.stop):
+            tree.add(int(self.parents[row]), int(self.tokens[row]), 1)
+        return tree
+
+    def run(self, backend: Backend) -> Iterator[Scores]:
+        backend.rewind(0)
+        for rows, depth, first_scored in zip(self.passes(), self.drafts, self.first_scored.tolist(), strict=True):
+            tree = self.tree(rows)
+            positions = len(backend.committed) + np.array(tree.depths)
+            yield backend.run(Rows(self.tokens[rows], positions, tree.visibility(), first_scored, TEMPERATURE))
+            backend.keep(np.flatnonzero(self.kept[rows]).tolist())
+            if depth:
+                yield backend.draft(tree.tokens[-1], Search(0, int(depth)))
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A probe, and the best logits of every row that it scores, a drafter's included."""
+
+    probe: Probe
+    ids: Ints  # [rows, top]
+    logits: Floats  # [rows, top]
+    log_totals: Floats  # [rows]
+
+    def error_of(self, backend: Backend, outliers: int = 0) -> float:
+        """Run the passes that fit the backend's capacity. Return the largest error of any row but the `outliers`."""
+        errors, first, top = [], 0, self.ids.shape[1]
+        for scores in self.probe.within(backend.capacity).run(backend):
+            ids, logits = scores.ids[:, :top], scores.logits[:, :top]
+            at_reference_ids, at_own_ids = np.empty_like(logits), np.empty_like(logits)
+            for row in range(len(ids)):
+                full = scores.full(row)
+                at_reference_ids[row], at_own_ids[row] = full[self.ids[first + row]], full.take(ids[row], mode="clip")
+            log_totals = np.array([scores.log_total(row) for row in range(len(ids))])
+            from_reference = self.errors_of_rows(first, at_reference_ids, logits, log_totals)
+            errors.append(np.maximum(from_reference, _rms(at_own_ids - logits)))
+            first += len(ids)
+        return largest_error(np.concatenate(errors), outliers)
+
+    def errors_of_rows(self, first: int, at_reference_ids: Floats, best_logits: Floats, log_totals: Floats) -> Floats:
+        """Compare consecutive rows with the reference's from `first` on.
+
+        A row's error is in logits: the root-mean-square difference among its likeliest tokens, or the difference in
+        its log-sum-exp if that is larger.
+        """
+        rows = slice(first, first + len(log_totals))
+        differences = (
+            at_reference_ids - self.logits[rows],
+            best_logits - self.logits[rows],  # by rank, since near-ties may swap
+            (log_totals - self.log_totals[rows])[:, None] * TEMPERATURE,
+        )
+        errors: Floats = np.max([_rms(each) for each in differences], axis=0)
+        return errors
+
+    def save(self, path: Path) -> None:
+        """Write the arrays. The first release runs every pass that it finds, so the long ones get other names."""
+        short = self.probe.within(CAPACITY)
+        rows = (short.sizes - short.first_scored + short.drafts).sum()
+        arrays = Reference(short, self.ids[:rows], self.logits[:rows], self.log_totals[:rows])._arrays()
+        arrays |= {_LONG + name: whole[len(arrays[name]) :] for name, whole in self._arrays().items()}
+        np.savez(path, allow_pickle=False, **arrays)
+
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return asdict(self.probe) | {"ids": self.ids, "logits": self.logits, "log_totals": self.log_totals}
+
+    @classmethod
+    def load(cls, path: Path) -> "Reference":
+        with np.load(path, allow_pickle=False) as stored:
+
+            def read(name: str) -> NDArray[Any]:
+                is_absent = name in ("drafts", "first_scored") and name not in stored  # as in older files
+                short: NDArray[Any] = np.zeros_like(stored["sizes"]) if is_absent else stored[name]
+                return np.concatenate([short, stored.get(_LONG + name, short[:0])])
+
+            probe = Probe(*map(read, ("sizes", "tokens", "parents", "kept", "drafts", "first_scored")))
+            return cls(probe, *map(read, ("ids", "logits", "log_totals")))
+
+
+def _rms(differences: Floats) -> Floats:
+    """Take the root mean square of each row."""
+    roots: Floats = np.sqrt(np.mean(np.square(differences, dtype=np.float64), axis=1))
+    return roots
+
+
+def largest_error(errors: Floats, outliers: int) -> float:
+    """Return the largest once that many are left out. One that is not finite makes the result infinite."""
+    return float(np.sort(errors)[-1 - outliers]) if np.isfinite(errors).all() else np.inf
+
+
+def backend_error(backend: Backend, bundle: Bundle) -> float:
+    """Return the error that the check holds against the tolerance: of the logits, or of a drafter's search."""
+    outliers = CHECKED_OUTLIERS if bundle.manifest.shape.experts else 0
+    return max(Reference.load(bundle.folder / REFERENCE).error_of(backend, outliers), lattice_error(backend, bundle))
+
+
+def lattice_error(backend: Backend, bundle: Bundle) -> float:
+    """In log-probabilities: how far a lattice that the device builds is from the host's along the same lanes."""
+    drafter = bundle.manifest.block_drafter
+    if drafter is None or drafter.correction == "none":
+        return 0.0
+    root = backend.committed[-1]
+    scores = backend.draft(root, Search(LANES, drafter.depth))
+    lattice = scores.lattice
+    assert lattice and lattice.chosen is not None and lattice.scores is not None
+    expand = Correction(bundle).expansion(scores, exact=False)
+    parents: Ints = np.zeros(1, np.int32)
+    paths: Floats = np.zeros(1)
+    tokens, errors = np.array([root]), []
+    try:
+        for depth in range(drafter.depth):
+            _, log_probs = expand(depth, parents, tokens)
+            extended = (paths[:, None] + lattice.log_probs[depth, : len(paths)]).ravel()
+            chosen = lattice.chosen[depth, : len(extended)]
+            paths = lattice.scores[depth, : len(chosen)]
+            # By rank, since near-ties may swap.
+            differences = (lattice.log_probs[depth, : len(log_probs)] - log_probs, extended[chosen] - paths)
+            errors += [
+                np.sqrt(np.mean(np.square(each))) for each in (*differences, -np.sort(-extended)[:LANES] - paths)
+            ]
+            parents, tokens = chosen // CHILDREN, lattice.ids[depth].ravel()[chosen]
+    except IndexError:  # a lane or a token that does not exist
+        return np.inf
+    return float(np.nan_to_num(np.max(errors), nan=np.inf))

@@ -1,0 +1,166 @@
+"""From the name of a model to a bundle. Checkpoints are exported once, by a child process, and cached."""
+
+import logging
+import os
+import re
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from treespec.bundle.bundle_cache import WITH, label_of
+from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
+from treespec.errors import NewerFormatError, TreespecError
+from treespec.utils.paths import digest, exclusively, explaining_files, home
+from treespec.utils.progress import Progress
+from treespec.utils.subprocesses import run_child
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_LONGEST_NAME = 210  # that leaves room in a file's name for what the exporter adds
+
+Name = str | os.PathLike[str]
+
+logger = logging.getLogger(__name__)
+
+
+def local_folder(model: Name) -> Path | None:
+    """The folder that `model` names, or None if it is a Hugging Face id."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise TreespecError(f"A model is named by a folder or a Hugging Face id, not by {model!r}.")
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (the method raises for an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112 (the method raises for a name that is too long)
+        return path
+    if os.path.exists(path):  # noqa: PTH110
+        raise TreespecError(f"{path} is a file. Pass the folder of a bundle or of a safetensors checkpoint.")
+    if isinstance(model, str) and _HUB_ID.fullmatch(model) and len(model) < 200:
+        return None
+    raise TreespecError(f"There is no folder {path}. Pass a bundle, a checkpoint folder or an id like owner/name.")
+
+
+def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter: Name | None = None) -> Bundle:
+    """A checkpoint is exported with `drafter`, unless one of the two `is_bundle`.
+
+    With `for_gpu`, a cached bundle from before this machine could use a GPU is exported again.
+    """
+    with explaining_files(model):
+        if is_bundle(model):
+            return Bundle.open(Path(model).expanduser())
+        sources = [
+            _Source.of(name) for name in ([model] if drafter is None or is_bundle(drafter) else [model, drafter])
+        ]
+        # The name holds the state of local files, so that a changed checkpoint is exported again.
+        stem, states = WITH.join(source.label for source in sources), [source.state for source in sources]
+        if len(stem) > _LONGEST_NAME:
+            stem = digest(stem)
+        if not any(states):
+            return _cached(sources, stem, progress, for_gpu)
+        bundle = _cached(sources, f"{stem}-{digest(states if len(states) > 1 else states[0])}", progress, for_gpu)
+        for outdated in bundle.folder.parent.glob(f"{stem}-{'[0-9a-f]' * 12}"):
+            if outdated != bundle.folder:
+                shutil.rmtree(outdated, ignore_errors=True)
+        return bundle
+
+
+def advise_new_export(bundle: Bundle, model: Name, drafter: Name | None) -> None:
+    """Say what a quantised bundle of the first release would gain on a GPU, and give the command that replaces it.
+
+    `model` and `drafter` are as for `open_bundle`.
+    """
+    manifest = bundle.manifest
+    if manifest.layers is not None or manifest.precision not in ("int4", "int8"):
+        return
+    exported_with = manifest.block_drafter.source if manifest.block_drafter else manifest.draft_model
+    if is_bundle(model):
+        model, drafter = manifest.source, exported_with
+    words: list[object] = ["treespec-export", model, "-o", bundle.folder, "--backend", "cuda-native"]
+    words += ["--precision", manifest.precision, "--context", manifest.default_context]
+    words += ["--drafter", drafter] if exported_with else []
+    logger.warning(
+        "The bundle of %s is from treespec's first release. A new export would also run on the cuda-native backend, "
+        "which builds no engine. To replace it, run: %s",
+        manifest.source,
+        " ".join(word if re.fullmatch(r"[\w./:~-]+", word) else f'"{word}"' for word in map(str, words)),
+    )
+
+
+def is_bundle(model: Name) -> bool:
+    """As opposed to a checkpoint's folder or id."""
+    folder = local_folder(model)
+    with explaining_files(model):
+        if folder is None or ((folder / "config.json").exists() and not (folder / WEIGHTS).exists()):
+            return False
+        if (folder / MANIFEST).exists():
+            return True
+        if (folder / WEIGHTS).exists():
+            raise TreespecError(
+                f"The bundle {folder} has lost its {MANIFEST}. Copy it again, or export the model again."
+            )
+    raise TreespecError(f"{folder} has neither a bundle's {MANIFEST} nor a checkpoint's config.json. Check the path.")
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A checkpoint."""
+
+    name: str  # for the exporter
+    label: str  # for the cache
+    state: list[tuple[str, int, int]]  # of a local folder's files
+
+    @classmethod
+    def of(cls, model: Name) -> "_Source":
+        if (folder := local_folder(model)) is None:
+            return cls(str(model), label_of(model), [])
+        files = [path for path in sorted(folder.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
+        state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
+        return cls(str(folder.resolve()), label_of(folder), state)
+
+
+def _cached(sources: list[_Source], name: str, progress: Progress, for_gpu: bool) -> Bundle:
+    folder, source = home() / "bundles" / name, sources[0].name
+
+    def suits(bundle: Bundle | None) -> bool:
+        return bundle is not None and (bundle.manifest.gpu is not None or not for_gpu)
+
+    cached = None
+    with suppress(TreespecError):  # the usual case needs no lock, and so no right to write
+        if suits(cached := Bundle.open(folder)):
+            return cached
+        logger.warning("The cached bundle of %s has no GPU graphs, so it is exported again.", source)
+    try:
+        with exclusively(name, f"exporting {source}"):  # whoever comes second finds the first one's bundle
+            if not suits(_whole_bundle(source, folder)):
+                _run_exporter(folder, progress, *(each.name for each in sources))
+            return Bundle.open(folder)
+    except (TreespecError, OSError) as error:
+        if cached is None:
+            raise
+        logger.warning("The cached bundle stays as it is. %s", error)  # offline, perhaps
+        return cached
+
+
+def _whole_bundle(source: str, folder: Path) -> Bundle | None:
+    if not folder.exists():
+        return None
+    try:
+        return Bundle.open(folder)
+    except NewerFormatError:
+        raise
+    except TreespecError:
+        logger.warning("The cached bundle of %s is damaged, so it is exported again.", source)
+    try:
+        read_raw_manifest(folder)  # then the exporter replaces it, and only once it has succeeded
+    except TreespecError:
+        shutil.rmtree(folder)
+    return None
+
+
+def _run_exporter(destination: Path, progress: Progress, source: str, drafter: str | None = None) -> None:
+    """A child process keeps the exporter's libraries and memory out of this one."""
+    if getattr(sys, "frozen", False) or find_spec("treespec_export") is None:
+        raise TreespecError(f"{source} needs exporting, and this installation has no exporter. Pass a bundle.")
+    arguments = [source, "-o", str(destination), "--report-json", *(["--drafter", drafter] if drafter else [])]
+    run_child(
+        "treespec_export", arguments, progress, f"The export of {source}", "Run treespec-export on it to see more."
+    )

@@ -1,0 +1,68 @@
+"""Showing a reply while it is written."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from treespec.cli.terminal import say, without_echo, write
+
+if TYPE_CHECKING:
+    from treespec import Event, Reply, Stream
+
+
+def write_plainly(event: "Event") -> None:
+    write(event.text + "\n" * bool(event.reply))
+
+
+def follow(stream: "Stream", show: Callable[["Event"], None] = write_plainly) -> "Reply":
+    """Run a stream to its end, or to a Ctrl-C."""
+    with closing(stream), _interrupt_cancels(stream):
+        for event in stream:
+            show(event)
+    assert event.reply is not None
+    if event.reply.finish_reason == "context":
+        say("The reply stopped because the context is full. A larger --context gives it more room.")
+    return event.reply
+
+
+def draw(stream: "Stream") -> "Reply":
+    """The same as Markdown, on a terminal."""
+    from treespec.cli.draft_diff import corrections_line
+    from treespec.cli.markdown import MarkdownView
+
+    with without_echo(), MarkdownView() as view:
+        reply = follow(stream, view.show)
+    if reply.draft is not None and reply.passes and reply.finish_reason != "cancelled":
+        say(corrections_line(reply.draft, reply.text), dim=True)
+    return reply
+
+
+def statistics_line(reply: "Reply", context: int) -> str:
+    parts = [f"{len(reply.token_ids)} tokens"]
+    if reply.accepted:
+        decoded = sum(reply.accepted)
+        parts += [f"{decoded / reply.decode_s:.1f} tokens/s", f"{decoded / len(reply.accepted):.2f} per round"]
+    used = reply.prompt_tokens + len(reply.token_ids)
+    if reply.passes is None:
+        parts.append(f"first after {reply.prefill_s:.2f} s")
+    else:
+        passes = f"{reply.draft_passes} + {reply.passes}" if reply.draft_passes else reply.passes
+        parts += [f"{len(reply.token_ids) / (reply.decode_s or 1):.1f} tokens/s", f"{passes} passes"]
+    parts.append(f"context {used:,}/{context:,}")
+    return f"[{', '.join(parts)}{', stopped' * (reply.finish_reason == 'cancelled')}]"
+
+
+@contextmanager
+def _interrupt_cancels(stream: "Stream") -> Iterator[None]:
+    def cancel(number: int, frame: FrameType | None) -> None:
+        signal.signal(signal.SIGINT, previous)  # a second Ctrl-C does not wait for the pass
+        stream.cancel()
+
+    previous = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, cancel)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

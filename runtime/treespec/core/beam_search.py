@@ -1,0 +1,82 @@
+"""What a drafting network expects after each of the paths that it has followed, and the search that follows them.
+
+The search goes depth by depth. It keeps the best few paths, its *lanes*, and asks for all their children at once. That
+is DARTree's expansion, and with a lane for each node of the budget it holds the tree that best-first search would find.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from treespec.core.tree import Tree
+from treespec.utils.arrays import Floats, Ints
+
+CANDIDATES = 64  # of a depth's likeliest tokens, among which a correction head chooses
+CHILDREN = 16  # that are listed for each lane
+LANES = 32  # that a GPU computes
+DEAD = -1e9  # added to the score of a lane or a child that is empty
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    lanes: int  # 0 asks for no more than each depth's marginals
+    depth: int
+    children: int = CHILDREN  # the most that one lane may pass on
+    exact: bool = False  # whether a correction head should consider every token, where that is affordable
+    # The rest are hints, which a search within a graph ignores.
+    floor: float = 0.0  # less likely paths need not be followed
+    steer: Callable[[int, Ints, Floats], Floats] | None = None  # (depth, ids, log_probs) -> those to go by instead
+    # For a network that needs several passes: the tree that its guesses so far would give, and a pass's cost in tokens.
+    guide: Callable[[Sequence["Lattice"]], Tree] | None = None
+    step_cost: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Lattice:
+    """Index d describes the tokens at depth d + 1. The root is lane 0 there, and `chosen[d]` gives the next lanes."""
+
+    ids: Ints  # int32 [depths, lanes, children], best first
+    log_probs: Floats  # float32, of the same shape: given the lane's path
+    chosen: Ints | None = (
+        None  # int32 [depths, lanes]: lane * children + rank. Without it, one lane stands for all paths
+    )
+    scores: Floats | None = None  # [depths, lanes]: the log-probabilities of the chosen paths, falling
+
+    def lane_after(self, depth: int, lane: int, rank: int) -> int | None:
+        """The lane that goes on from that child, if the search followed it."""
+        if depth + 1 == len(self.ids):
+            return None
+        if self.chosen is None:
+            return 0
+        chosen, child = self.chosen[depth].tolist(), lane * self.ids.shape[2] + rank
+        return chosen.index(child) if child in chosen else None
+
+
+# Called for each depth in turn, with each lane's parent lane and newest token. It gives their children's ids and
+# log-probabilities, both [lanes, CHILDREN or fewer].
+Expansion = Callable[[int, Ints, Ints], tuple[Ints, Floats]]
+
+
+def grow(root: int, search: Search, expand: Expansion) -> Lattice:
+    shape = (search.depth, search.lanes, CHILDREN)
+    ids, log_probs = np.zeros(shape, np.int32), np.full(shape, DEAD, np.float32)
+    chosen, scores = np.full(shape[:2], -1, np.int32), np.full(shape[:2], DEAD, np.float32)
+    lowest = np.log(search.floor) if search.floor else DEAD / 2
+    parents, tokens, paths = np.zeros(1, np.int64), np.array([root]), np.zeros(1, np.float32)
+    depth = 0
+    while depth < search.depth and len(paths):
+        children = expand(depth, parents, tokens)
+        lanes, listed = children[0].shape
+        ids[depth, :lanes, :listed], log_probs[depth, :lanes, :listed] = children
+        steps = log_probs[depth, :lanes, : search.children]
+        if search.steer:
+            steps = search.steer(depth, ids[depth, :lanes, : search.children], steps)
+        extended = (paths[:, None] + steps).ravel()
+        best = np.argsort(-extended, kind="stable")[: search.lanes]
+        best = best[extended[best] > lowest]
+        parents, ranks = np.divmod(best, search.children)
+        tokens, paths = ids[depth, parents, ranks], extended[best]
+        chosen[depth, : len(best)], scores[depth, : len(best)] = parents * CHILDREN + ranks, paths
+        depth += 1
+    return Lattice(ids[:depth], log_probs[:depth], chosen[:depth], scores[:depth])

@@ -1,0 +1,92 @@
+"""A tree of guessed tokens. Plain decoding is the root alone, and a chain is a tree without branches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntFlag
+from itertools import takewhile
+
+import numpy as np
+
+from treespec.utils.arrays import Bools
+
+
+class Source(IntFlag):
+    """What suggested a node."""
+
+    MATCH = 1
+    RECYCLED = 2
+    WARM = 4
+    NETWORK = 8
+    GRAMMAR = 16
+
+
+@dataclass(slots=True)
+class Tree:
+    """Nodes in an order that makes every prefix a tree. Node 0 is the newest token, which no pass has seen yet.
+
+    Siblings hold different tokens. A probability is the chance that the whole path to the node is accepted.
+    """
+
+    tokens: list[int]
+    parents: list[int]
+    depths: list[int]
+    probabilities: list[float]
+    sources: list[int]
+    network_s: float = 0.0  # of the time that `auto` took to propose it, the part that a drafting network took
+
+    @classmethod
+    def root(cls, token: int) -> "Tree":
+        return cls([token], [-1], [0], [1.0], [0])
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, parent: int, token: int, probability: float, sources: int = 0) -> int:
+        """Append a node and return its index."""
+        self.tokens.append(token)
+        self.parents.append(parent)
+        self.depths.append(self.depths[parent] + 1)
+        self.probabilities.append(probability)
+        self.sources.append(sources)
+        return len(self.tokens) - 1
+
+    def prefix(self, size: int) -> "Tree":
+        shape = self.tokens[:size], self.parents[:size], self.depths[:size]
+        return Tree(*shape, self.probabilities[:size], self.sources[:size])
+
+    def within(self, depth: int) -> "Tree":
+        """The tree without the nodes that lie deeper. The others keep their order."""
+        if max(self.depths) <= depth:
+            return self
+        tree, places = Tree.root(self.tokens[0]), {0: 0}
+        for node in range(1, len(self)):
+            if self.depths[node] <= depth:
+                parent = places[self.parents[node]]
+                places[node] = tree.add(parent, self.tokens[node], self.probabilities[node], self.sources[node])
+        return tree
+
+    def child(self, parent: int, token: int) -> int | None:
+        node = parent
+        for _ in range(self.tokens[parent + 1 :].count(token)):  # the list's own search is faster than a loop
+            node = self.tokens.index(token, node + 1)
+            if self.parents[node] == parent:
+                return node
+        return None
+
+    def ancestors(self) -> list[int]:
+        """For each node, a bit for itself and one for each of its ancestors, with node 0 in the lowest."""
+        bits = [1]
+        for node, parent in enumerate(self.parents[1:], 1):
+            bits.append(bits[parent] | 1 << node)
+        return bits
+
+    def visibility(self) -> Bools:
+        """[nodes, nodes]: true where the column is the row's node or one of its ancestors."""
+        size = len(self)
+        packed = np.frombuffer(b"".join([row.to_bytes(size // 8 + 1, "little") for row in self.ancestors()]), np.uint8)
+        return np.unpackbits(packed.reshape(size, -1), axis=1, count=size, bitorder="little").view(np.bool_)
+
+
+def shared_length(*paths: Sequence[int]) -> int:
+    """How many tokens all of these begin with."""
+    return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*paths, strict=False)))

@@ -1,0 +1,48 @@
+"""A backend's cache, for a text that is cut into spans. A row sees its whole span, and all the spans before it.
+
+So a cached token depends on where the spans end, and on the later tokens of its own. Both must match for it to be used.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from treespec.backends.base import Backend, Rows, Scores
+from treespec.core.tree import shared_length
+
+Edges = list[int]  # 0, and then where each span ends
+
+
+class SpanCache:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self._edges: Edges = [0]  # of the committed tokens
+
+    def prefill(self, tokens: Sequence[int], edges: Edges) -> Iterator[int]:
+        """Commit these spans, keeping those that the cache holds. Yield the rows of each pass."""
+        while True:  # from the start each time, since another request may have had a turn
+            same_edges = edges[: shared_length(self._edges, edges)]
+            self._edges = edges[: bisect_right(same_edges, shared_length(self.backend.committed, tokens))]
+            self.backend.rewind(start := self._edges[-1])
+            if self._edges == edges:
+                return
+            reached = edges[: max(bisect_right(edges, start + self.backend.prefill_chunk), len(self._edges) + 1)]
+            self.run(tokens, reached, first_scored=reached[-1] - 1)
+            self.keep(reached)
+            yield reached[-1] - start
+
+    def run(self, tokens: Sequence[int], edges: Edges, first_scored: int, temperature: float = 1.0) -> Scores:
+        """The spans after the committed ones. `first_scored` is a position."""
+        start, stop = self._edges[-1], edges[-1]
+        positions = np.arange(start, stop)
+        spans = np.searchsorted(edges, positions, side="right")
+        visible = spans[:, None] >= spans
+        return self.backend.run(
+            Rows(np.array(tokens[start:stop]), positions, visible, first_scored - start, temperature)
+        )
+
+    def keep(self, edges: Edges) -> None:
+        """Commit the spans that were just run."""
+        self.backend.keep(range(edges[-1] - self._edges[-1]))
+        self._edges = edges

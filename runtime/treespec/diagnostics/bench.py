@@ -1,0 +1,152 @@
+"""Comparing ways of decoding on the same prompts, in turns."""
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+from treespec.errors import TreespecError
+from treespec.utils.files import read_text
+from treespec.utils.progress import Progress
+
+BUILT_IN_PROMPTS = Path(__file__).with_name("bench_prompts.jsonl")
+ALL = "all"
+
+_NUMBER = re.compile(r"(?:(?<!\w)-)?[$€£]?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class BenchPrompt:
+    group: str
+    text: str
+    line: int
+    answer: str | None = None
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One reply. Its first token comes from the prefill, which is not timed."""
+
+    token_ids: list[int]
+    rounds: int
+    decode_s: float
+    answer: str = field(default="", kw_only=True)
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One contender on one group of prompts."""
+
+    prompts: int
+    tokens_per_second: float  # geometric mean
+    speedup: float  # over the first contender
+    tokens_per_round: float
+    same_text: int  # replies whose ids equal the first contender's
+
+
+Result = TypeVar("Result")
+
+
+def read_prompts(path: Path) -> list[BenchPrompt]:
+    """Each may have a "group" and an "answer"."""
+    prompts = []
+    for number, entry in prompt_lines(read_text(path).split("\n"), path):
+        group, answer = entry.get("group"), entry.get("answer")
+        if not isinstance(group, str | None):
+            raise TreespecError(f"Line {number} of {path} has a group that is no text. Put it in quotes.")
+        if answer is not None and (type(answer) not in (str, int, float) or not _plain(str(answer))):
+            raise TreespecError(f"Line {number} of {path} has an answer that is neither text nor a number. Correct it.")
+        prompts.append(BenchPrompt(group or ALL, entry["prompt"], number, None if answer is None else str(answer)))
+    return prompts
+
+
+def prompt_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of JSON Lines, each with a "prompt", and their lines' numbers."""
+    is_empty = True
+    for number, line in enumerate(lines, 1):
+        if not (line := line.lstrip("\ufeff").strip()):  # files joined together have a mark each
+            continue
+        try:
+            entry = json.loads(line)
+        except (ValueError, RecursionError):
+            entry = None
+        if not (isinstance(entry, dict) and isinstance(entry.get("prompt"), str) and entry["prompt"].strip()):
+            example = '{"prompt": "Why is the sky blue?"}'
+            raise TreespecError(f"Line {number} of {path} is no prompt. Write each on one line, like {example}")
+        is_empty = False
+        yield number, entry
+    if is_empty:
+        raise TreespecError(f"{path} holds no prompts. Give one JSON object on each line.")
+
+
+def take_turns(
+    contenders: Mapping[str, Callable[[str], Result]], prompts: Sequence[BenchPrompt], progress: Progress
+) -> dict[str, list[Result]]:
+    """All contenders answer a prompt before any sees the next, because a machine's speed drifts."""
+    names = list(contenders)
+    timings: dict[str, list[Result]] = {name: [] for name in names}
+    for index, prompt in enumerate(prompts):
+        progress("Benchmarking", index, len(prompts))
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
+            timings[name].append(contenders[name](prompt.text))
+    progress("Benchmarking", len(prompts), len(prompts))
+    return timings
+
+
+def accuracy(prompts: Sequence[BenchPrompt], replies: Sequence[str]) -> float | None:
+    """Among the prompts that have an answer."""
+    scores = [is_right(reply, each.answer) for each, reply in zip(prompts, replies, strict=True) if each.answer]
+    return statistics.fmean(scores) if scores else None
+
+
+def is_right(reply: str, answer: str) -> bool:
+    """A number must be the reply's last. Other answers must be its last words."""
+    reply, answer = (text.replace("\N{MINUS SIGN}", "-") for text in (reply, answer.strip()))
+    if _NUMBER.fullmatch(answer):
+        return [_value(number) for number in _NUMBER.findall(reply)[-1:]] == [_value(answer)]
+    return re.search(rf"(?<![a-z0-9]){re.escape(_plain(answer))}\Z", _plain(reply)) is not None
+
+
+def _value(number: str) -> Decimal:
+    above, _, below = re.sub("[,$€£]", "", number).partition("/")
+    return Decimal(above) / Decimal(below) if below and Decimal(below) else Decimal(above)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).strip(" .!*`\"'()[]{}\N{IDEOGRAPHIC FULL STOP}")
+
+
+def summarise(prompts: Sequence[BenchPrompt], timings: Mapping[str, Sequence[Timing]]) -> dict[str, dict[str, Figures]]:
+    """Group -> contender -> figures, with "all" last. A prompt that anyone answered in one token has no speed."""
+    timed = [index for index in range(len(prompts)) if all(runs[index].rounds for runs in timings.values())]
+    if not timed:
+        raise TreespecError("Every reply ended with its first token, so there is nothing to time. Use other prompts.")
+    groups: dict[str, list[int]] = {}
+    for index in timed:
+        if prompts[index].group != ALL:
+            groups.setdefault(prompts[index].group, []).append(index)
+    baseline = next(iter(timings.values()))
+    return {
+        group: {name: _figures([(runs[index], baseline[index]) for index in indices]) for name, runs in timings.items()}
+        for group, indices in {**groups, ALL: timed}.items()
+    }
+
+
+def _figures(pairs: list[tuple[Timing, Timing]]) -> Figures:
+    own, baseline = zip(*pairs, strict=True)
+    return Figures(
+        prompts=len(pairs),
+        tokens_per_second=_speed(own),
+        speedup=_speed(own) / _speed(baseline),
+        tokens_per_round=sum(len(run.token_ids) - 1 for run in own) / sum(run.rounds for run in own),
+        same_text=sum(run.token_ids == other.token_ids for run, other in pairs),
+    )
+
+
+def _speed(runs: Sequence[Timing]) -> float:
+    return statistics.geometric_mean((len(run.token_ids) - 1) / run.decode_s for run in runs)

@@ -1,0 +1,68 @@
+"""Neural networks that guess ahead, and the block drafter as one."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from treespec.backends.base import Backend
+from treespec.backends.correction_head import Correction, marginal_children
+from treespec.bundle.manifest import Bundle
+from treespec.core.beam_search import Lattice, Search, grow
+
+
+class Network(Protocol):
+    depth: int  # the most tokens that it guesses in a row
+    is_conditional: bool  # whether its guesses depend on the path to them
+    is_sequential: bool  # whether each depth takes a pass
+    passes: int  # that the last guess took
+
+    def begin(self, prompt: Sequence[int]) -> None: ...
+
+    def read(self, text: Sequence[int], length: int) -> None:
+        """Take in the first `length` tokens ahead of a guess."""
+
+    def skip(self, text: Sequence[int]) -> None:
+        """After a rest, get near the end of the text at a bounded cost."""
+
+    def guess(self, text: Sequence[int], search: Search) -> list[Lattice]:
+        """What follows `text`: the searched lattice, then any of marginals. None of them if the network failed."""
+
+
+class BlockNetwork:
+    """It has nothing to read, since the target's passes fill its cache."""
+
+    is_sequential, passes = False, 1
+
+    def __init__(self, backend: Backend, bundle: Bundle, threads: int = 1) -> None:
+        assert bundle.manifest.block_drafter
+        self._backend, self._bundle, self._threads = backend, bundle, threads
+        self.depth = bundle.manifest.block_drafter.depth
+        self.is_conditional = bundle.manifest.block_drafter.correction != "none"
+
+    @cached_property
+    def _correction(self) -> Correction:
+        return Correction(self._bundle, self._threads)
+
+    def begin(self, prompt: Sequence[int]) -> None:
+        pass
+
+    def read(self, text: Sequence[int], length: int) -> None:
+        pass
+
+    def skip(self, text: Sequence[int]) -> None:
+        pass
+
+    def guess(self, text: Sequence[int], search: Search) -> list[Lattice]:
+        scores = self._backend.draft(text[-1], search)
+        if not np.isfinite(scores.log_totals).all():
+            return []
+        marginals = Lattice(scores.ids[:, None], (scores.logits - scores.log_totals[:, None])[:, None])
+        if not search.lanes:
+            return [marginals]
+        if scores.lattice:
+            return [scores.lattice, marginals]
+        if self.is_conditional:
+            return [grow(text[-1], search, self._correction.expansion(scores, search.exact)), marginals]
+        return [grow(text[-1], search, lambda depth, _, tokens: marginal_children(scores, depth, len(tokens)))]

@@ -1,0 +1,101 @@
+"""The papers' own trees over a network's guesses. Nothing that is learned or measured alters them."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from treespec.backends.base import DRAFT_LOGITS, Scores
+from treespec.core.beam_search import CHILDREN, DEAD, Lattice, Search
+from treespec.core.options import MAX_BUDGET
+from treespec.core.tree import Source, Tree
+from treespec.drafters.base import Limits
+from treespec.drafters.neural.block_draft_model import Network
+
+
+@dataclass(frozen=True)
+class Rule:
+    nodes: int  # unless a budget is given
+    lanes: int  # the most; 0 takes each depth's marginals, whatever the path
+    children: int  # the most that a node may have
+    depth_bonus: float | None = None  # with one, the lanes are pruned, and without, the tree grows best first
+
+
+RULES = {
+    "chain": Rule(MAX_BUDGET, lanes=1, children=1),
+    "ddtree": Rule(16, lanes=0, children=DRAFT_LOGITS),
+    "bastion": Rule(MAX_BUDGET, lanes=0, children=DRAFT_LOGITS),
+    "dominotree": Rule(16, lanes=MAX_BUDGET, children=8),
+    "dartree": Rule(64, lanes=12, children=CHILDREN, depth_bonus=-0.2),
+}
+
+
+class RuleDrafter:
+    reads_prompt = False
+
+    def __init__(self, network: Network, rule: Rule) -> None:
+        self._network, self._rule = network, rule
+
+    def begin(self, prompt: Sequence[int], cached: int) -> int:
+        self._text = list(prompt)
+        self._network.begin(prompt)
+        return cached
+
+    def observe_prompt(self, start: int, scores: Scores) -> None:
+        self._network.read(self._text, start + len(scores.ids))
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self._text += tokens
+
+    def propose(self, limits: Limits) -> Tree:
+        network, rule, root = self._network, self._rule, self._text[-1]
+        searches = network.is_conditional or rule.depth_bonus is not None
+        # A block is never shortened, since each of its rows depends on all the others.
+        depth = min(network.depth, limits.nodes, limits.depth) if network.is_sequential else network.depth
+        lanes = min(rule.lanes, limits.nodes) if searches else 0
+        search = Search(lanes, depth, min(rule.children, CHILDREN), exact=rule.children == 1)
+        if not (limits.nodes and depth and (lattices := network.guess(self._text, search))):
+            return Tree.root(root)
+        if rule.depth_bonus is None:
+            return best_first(root, lattices[0], limits.nodes, rule.children).within(limits.depth)
+        return pruned(root, lattices[0], limits.nodes, rule.depth_bonus).within(limits.depth)
+
+    def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
+        pass
+
+
+def best_first(root: int, lattice: Lattice, nodes: int, children: int) -> Tree:
+    """DDTree and DominoTree: the likeliest paths, in that order."""
+    tree, children = Tree.root(root), min(children, lattice.ids.shape[2])
+    waiting: list[tuple[float, int, int, int, float]] = []  # minus the score, the parent, the rank, its lane and score
+
+    def offer(parent: int, rank: int, lane: int | None, score: float) -> None:
+        if lane is not None and rank < children:
+            extended = score + lattice.log_probs.item(tree.depths[parent], lane, rank)
+            if extended > DEAD / 2:
+                heapq.heappush(waiting, (-extended, parent, rank, lane, score))
+
+    offer(0, 0, 0, 0.0)
+    while waiting and len(tree) <= nodes:
+        negated, parent, rank, lane, parent_score = heapq.heappop(waiting)
+        depth = tree.depths[parent]
+        node = tree.add(parent, lattice.ids.item(depth, lane, rank), math.exp(-negated), Source.NETWORK)
+        offer(parent, rank + 1, lane, parent_score)
+        offer(node, 0, lattice.lane_after(depth, lane, rank), -negated)
+    return tree
+
+
+def pruned(root: int, lattice: Lattice, nodes: int, depth_bonus: float) -> Tree:
+    """DARTree: the lanes with the best score plus bonus, by depth. The bonus is negative, so parents come too."""
+    assert lattice.chosen is not None and lattice.scores is not None
+    (depths, lanes), scores = lattice.scores.shape, lattice.scores.ravel()
+    kept = np.argsort(-(scores + depth_bonus * np.arange(depths).repeat(lanes)), kind="stable")[:nodes]
+    tree, node_at = Tree.root(root), {(-1, 0): 0}
+    for place in np.sort(kept[scores[kept] > DEAD / 2]).tolist():
+        depth, lane = divmod(place, lanes)
+        parent, rank = divmod(lattice.chosen.item(place), CHILDREN)
+        token, probability = lattice.ids.item(depth, parent, rank), math.exp(scores[place])
+        node_at[depth, lane] = tree.add(node_at[depth - 1, parent], token, probability, Source.NETWORK)
+    return tree

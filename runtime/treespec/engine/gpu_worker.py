@@ -1,0 +1,46 @@
+"""The child process for GPU work that may exhaust memory or crash. Its arguments are a job's name and JSON."""
+
+import json
+import sys
+from contextlib import closing
+from typing import Any
+
+from treespec.errors import TreespecError
+from treespec.utils.progress import Progress
+from treespec.utils.subprocesses import end_with_parent, report, reporting
+from treespec_trt import CudaError
+
+
+def _run(job: str, request: dict[str, Any], progress: Progress) -> object:
+    if job == "build":
+        from treespec.backends.nvidia.startup.builder import build
+
+        build(**request, progress=progress)
+        return None
+    if job == "check":
+        from treespec.backends.nvidia.startup.check import measure_errors
+
+        return measure_errors(**request, progress=progress)
+    if job == "profile":
+        from treespec.profiling.timing import time_in_child
+
+        return time_in_child(**request, progress=progress)
+
+    from treespec_trt.driver import Device
+    from treespec_trt.selfcheck import check_kernels
+
+    with closing(Device()) as device:
+        return check_kernels(device)
+
+
+def main(job: str, request: str) -> None:
+    end_with_parent()
+    with reporting() as progress:
+        try:
+            report(result=_run(job, json.loads(request), progress))
+        except CudaError as error:
+            raise TreespecError(f"{error}. Run `treespec doctor --self-test`, or choose another backend.") from None
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,184 @@
+"""A latency profile: what a pass costs on one device, by rows and context. docs/profiles.md gives the format."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from treespec.backends.nvidia.registry import SPECS
+from treespec.bundle.manifest import Shape
+from treespec.core.options import MAX_BUDGET
+from treespec.errors import NewerFormatError, TreespecError
+from treespec.profiling.roofline import FORMULA, KERNELS_FORMULA, Roofline
+from treespec.utils.arrays import Floats, Ints
+from treespec.utils.files import read_json_object, write_atomically
+from treespec.utils.paths import digest
+from treespec.utils.records import parse_record
+
+FORMAT = "treespec-profile"
+FORMAT_VERSION = 1
+
+TELLING_CONTEXT = 1024  # a table that reaches this far can be extended to any context
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a profile depends on. Models of one shape share a profile."""
+
+    device: str
+    threads: int  # 0 on a GPU
+    backend: str
+    operators: str
+    precision: str
+    shape: Shape
+
+    def file_name(self) -> str:
+        device = re.sub("[^a-z0-9]+", "-", self.device.partition(" (cpu")[0].lower()).strip("-")[:40]
+        runner, size = f"{self.threads}t" if self.threads else self.backend, f"{self.shape.layers}x{self.shape.hidden}"
+        given = asdict(self, dict_factory=lambda fields: {name: value for name, value in fields if value is not None})
+        return f"{device}-{runner}-{self.precision}-{size}-{digest(given)[:8]}.json"
+
+
+@dataclass(frozen=True)
+class Profile:
+    setup: Setup
+    origin: Literal["measured", "estimated"]
+    method: str
+    model: str
+    rows: list[int]
+    contexts: list[int]
+    milliseconds: list[list[float]]  # [contexts][rows]
+    padded: bool = False  # whether a pass costs as much as the next of `rows`
+    roofline: Roofline | None = None  # what an estimate was worked out from
+    requested: bool = False  # measured by `treespec profile`, and not in passing by a first run
+
+    def __post_init__(self) -> None:
+        if len(self.rows) < 2 or self.rows[0] != 1 or not self.contexts:
+            raise ValueError("the table needs a context, and two row counts of which the first is 1")
+        if any(before >= after for axis in (self.rows, self.contexts) for before, after in pairwise(axis)):
+            raise ValueError("rows and contexts must rise")
+        if [len(line) for line in self.milliseconds] != [len(self.rows)] * len(self.contexts):
+            raise ValueError("milliseconds must hold a list for each context, with a time for each row count")
+        if not all(0 < time < math.inf for line in self.milliseconds for time in line):
+            raise ValueError("times must be above zero")
+
+    def seconds(self, context: int) -> Floats:
+        """[MAX_BUDGET + 1]: the cost of passes of 1, 2, ... rows after `context` cached tokens."""
+        lines = _along_line(np.array([context]), self.contexts, np.array(self.milliseconds))
+        return _along_line(self.computed_rows(), self.rows, lines[0, :, None])[:, 0] / 1000
+
+    def computed_rows(self) -> Ints:
+        """[MAX_BUDGET + 1]: the rows that the device computes for passes of 1, 2, ... rows."""
+        rows: Ints = np.arange(1, MAX_BUDGET + 2)
+        if self.padded:
+            rows = np.maximum(rows, np.take(self.rows, np.searchsorted(self.rows, rows), mode="clip"))
+        return rows
+
+    def estimated_for(self, setup: Setup, capacity: int) -> "Profile":
+        """The same card's estimate for another model or backend."""
+        assert self.roofline
+        reads_whole_cache = setup.backend in SPECS and SPECS[setup.backend].reads_whole_cache
+        slots_read = [capacity if reads_whole_cache else context for context in self.contexts]
+        own_kernels = setup.backend in SPECS and SPECS[setup.backend].always_uses_own_kernels
+        estimate = (
+            partial(self.roofline.kernel_milliseconds, setup.device) if own_kernels else self.roofline.milliseconds
+        )
+        table = [[estimate(setup.shape, setup.precision, rows, slots) for rows in self.rows] for slots in slots_read]
+        method = KERNELS_FORMULA if own_kernels else FORMULA
+        return replace(self, setup=setup, method=method, model="any of this shape", milliseconds=table)
+
+    def to_json(self) -> str:
+        text = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        return re.sub(r"\[\n[\d\s.,]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text) + "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> "Profile":
+        remedy = "Delete it, or measure again with `treespec profile`."
+        data = read_json_object(path, remedy)
+        version = data.get("format_version")
+        if data.get("format") != FORMAT or type(version) is not int:
+            raise TreespecError(f"{path} is not a treespec profile. {remedy}")
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(f"{path} has the newer format version {version}. Upgrade treespec to use it.")
+        try:
+            return parse_record(cls, data)
+        except ValueError as error:
+            raise TreespecError(f"The profile {path} is damaged: {error}. {remedy}") from None
+
+    def save(self, folder: Path) -> Path:
+        path = folder / self.setup.file_name()
+        with suppress(TreespecError):  # a damaged file may be replaced, but not a later release's
+            try:
+                Profile.read(path)
+            except NewerFormatError:
+                path = path.with_suffix(f".v{FORMAT_VERSION}.json")
+        write_atomically(path, self.to_json())
+        return path
+
+
+def _along_line(wanted: Ints, known: list[int], values: Floats) -> Floats:
+    """Interpolate [known, columns] linearly. Past the end, go on with the slope of the table's upper half."""
+    middle = (len(known) - 1) // 2
+    slopes = np.maximum(values[-1] - values[middle], 0) / max(known[-1] - known[middle], 1)
+    inside = np.stack([np.interp(wanted, known, column) for column in values.T], axis=1)
+    extended: Floats = inside + np.maximum(wanted - known[-1], 0)[:, None] * slopes
+    return extended
+
+
+def find_profile(setup: Setup, capacity: int, user_folder: Path, requested_only: bool = False) -> Profile | None:
+    """The user's measurement, or else a shipped measurement, or else an estimate.
+
+    A table from a cache too small to say anything about one of this capacity does not count. With `requested_only`,
+    nothing counts but what the user has measured with `treespec profile`.
+    """
+    matches = []
+    for path, profile in profiles_for(setup.device, user_folder):
+        if requested_only and not (profile.requested and path.parent == user_folder):
+            continue
+        if profile.roofline and profile.origin == "estimated":
+            matches.append(profile.estimated_for(setup, capacity))
+        elif profile.setup == setup and profile.contexts[-1] + profile.rows[-1] >= min(capacity, TELLING_CONTEXT):
+            matches.append(profile)
+    return min(matches, key=lambda profile: profile.origin != "measured", default=None)
+
+
+def needs_measuring(profile: Profile | None, capacity: int) -> bool:
+    """An estimate stays only while the cache is too small to time every size."""
+    return profile is None or (profile.origin == "estimated" and capacity >= 2 * (MAX_BUDGET + 1))
+
+
+def profiles_for(device: str, user_folder: Path) -> Iterator[tuple[Path, Profile]]:
+    """The user's first, then those that ship."""
+    for folder in (user_folder, *_shipped_folders()):
+        for path in _newest_first(folder):
+            try:
+                profile = Profile.read(path)
+            except TreespecError as error:
+                logger.warning("Skipping a profile. %s", error)
+                continue
+            if profile.setup.device == device:
+                yield path, profile
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.glob("*.json"), key=lambda path: -path.stat().st_mtime)
+    except OSError:
+        return []
+
+
+def _shipped_folders() -> list[Path]:
+    package = find_spec("treespec_profiles")
+    return [Path(folder) for folder in package.submodule_search_locations or ()] if package else []

@@ -1,0 +1,57 @@
+"""Telling a reply's thinking, answer and tool calls apart while it is written."""
+
+from collections.abc import Collection
+
+from treespec.core.outputs import ToolCall
+from treespec.text.tool_calls import CALL_TAGS, read_calls
+
+THINKING_TAGS = ("<think>", "</think>")
+
+
+class Parts:
+    """However the text is cut into pieces, the parts come out the same."""
+
+    def __init__(self, may_think: bool, is_thinking: bool = False, tool_names: Collection[str] = ()) -> None:
+        self.thinking, self.answer, self.calls = "", "", list[ToolCall]()
+        self._state = "thinking" if is_thinking else "opening" if may_think else "answer"
+        self._names = tool_names
+        self._held = ""  # text whose part is undecided
+
+    def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
+        """Return what the thinking and the answer have gained."""
+        thought, answered, (start, end) = len(self.thinking), len(self.answer), THINKING_TAGS
+        self._held += text
+        if self._state == "opening":
+            if (opening := self._held.lstrip()).startswith(start):
+                self._state, self._held = "thinking", opening.removeprefix(start)
+            elif is_last or not start.startswith(opening):
+                self._state = "answer"
+        if self._state == "thinking":
+            self._held = self._held if self.thinking else self._held.lstrip()
+            self.thinking += self._take_before(end, is_last)
+            if self._held.lstrip().startswith(end):
+                self._state, self._held = "after thinking", self._held.partition(end)[2]
+        if self._state == "after thinking":
+            self._held = self._held.lstrip("\n")
+            self._state = "answer" if self._held else self._state
+        if self._state == "answer":
+            self._answer(is_last)
+        return self.thinking[thought:], self.answer[answered:]
+
+    def _answer(self, is_last: bool) -> None:
+        if self._names and (self.answer or not self._held.lstrip().startswith(("{", "["))):  # a call may have no tags
+            self.answer += self._take_before(CALL_TAGS[0], is_last)
+        if self._names and is_last:
+            self._held, self.calls = read_calls(self._held, self._names)
+        if is_last or not self._names:
+            self.answer, self._held = self.answer + self._held, ""
+
+    def _take_before(self, tag: str, is_last: bool) -> str:
+        """All that certainly comes before the tag and the white space that leads to it."""
+        held = self._held
+        if (stop := held.find(tag)) < 0:
+            starts = range(max(len(held) - len(tag), 0), 0 if is_last else len(held))
+            stop = next((at for at in starts if tag.startswith(held[at:])), len(held))
+        taken = held[:stop].rstrip()
+        self._held = held[len(taken) :]
+        return taken

@@ -1,0 +1,120 @@
+"""Work that runs in a child process, because it takes much memory or may crash. It reports in lines of JSON."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import psutil
+
+from treespec.errors import TreespecError
+from treespec.utils.progress import Progress
+
+_KILLED = -9  # the status of a process that Linux ends for want of memory
+_GPU_WORKER, _WORKER_FLAG = "treespec.engine.gpu_worker", "--treespec-worker"
+_PARENT = "TREESPEC_PARENT"  # on Windows, a virtual environment's launcher stands between the two processes
+
+_is_prepared = False
+logger = logging.getLogger(__name__)
+
+
+def run_child(module: str, arguments: Sequence[str], progress: Progress, subject: str, remedy: str) -> Any:
+    """Return the result that the child reports. `subject` and `remedy` word the error if it dies without one."""
+    command, settings = _command(module, arguments, subject), dict[str, Any]()
+    settings["creationflags"] = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+    settings["env"] = os.environ | {_PARENT: str(os.getpid())}
+    outcome: dict[str, Any] = {}
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, **settings) as child,
+    ):
+        try:
+            for line in child.stdout or ():
+                outcome |= (message := json.loads(line) if line.startswith(b'{"') and line.endswith(b"\n") else {})
+                if "notice" in message:
+                    logger.warning("%s", message["notice"])
+                if "stage" in message:
+                    progress(message["stage"], message["done"], message["total"])
+        except BaseException:
+            child.terminate()
+            child.wait()
+            raise
+        if child.wait():
+            errors.seek(0)
+            last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            cause = "out of memory?" if child.returncode == _KILLED else last_words or "it crashed"
+            raise TreespecError(
+                outcome.get("error") or f"{subject} ended with status {child.returncode} ({cause}). {remedy}"
+            )
+    return outcome.get("result")
+
+
+def _command(module: str, arguments: Sequence[str], subject: str) -> list[str]:
+    if not getattr(sys, "frozen", False):
+        # -P keeps modules in the working directory, which may be a checkpoint's code, from being imported.
+        return [sys.executable, "-P", "-m", module, *arguments]
+    if module != _GPU_WORKER or not _is_prepared:  # the executable is the app, which would start over
+        raise TreespecError(f"{subject} needs a child process. Call treespec.freeze_support() as the app starts.")
+    return [sys.executable, _WORKER_FLAG, *arguments]
+
+
+def freeze_support() -> None:
+    """For a frozen app to call first. In a child process that treespec started, it does that work and never returns."""
+    global _is_prepared
+    _is_prepared = True
+    if getattr(sys, "frozen", False) and sys.argv[1:2] == [_WORKER_FLAG]:
+        try:
+            import_module(_GPU_WORKER).main(*sys.argv[2:])
+        except Exception as error:  # left to itself, a windowed app would show a dialog and wait
+            os.write(2, f"\n{error!r}".encode(errors="replace"))
+            sys.exit(1)
+        sys.exit(0)
+
+
+def report(**message: object) -> None:
+    # On a line of its own, whatever a library has printed. A windowed app has no sys.stdout.
+    with open(1, "wb", closefd=False) as pipe:
+        pipe.write(f"\n{json.dumps(message)}\n".encode())
+
+
+@contextmanager
+def reporting() -> Iterator[Progress]:
+    """The child's side: pass progress, notices and an expected failure on to the parent."""
+    logging.getLogger("treespec").addHandler(_ReportedNotices())
+    try:
+        yield lambda stage, done, total: report(stage=stage, done=done, total=total)
+    except TreespecError as error:
+        report(error=str(error))
+        raise
+
+
+def end_with_parent() -> None:
+    """For a child whose work is of no use to anyone else."""
+
+    def watch(parent: psutil.Process) -> None:
+        while parent.is_running():
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(
+        target=watch, args=[psutil.Process(int(os.environ.get(_PARENT, os.getppid())))], daemon=True
+    ).start()
+
+
+def unwind_when_terminated() -> None:
+    """So that the process clears up as after Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+class _ReportedNotices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        report(notice=record.getMessage())

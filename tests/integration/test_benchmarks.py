@@ -1,0 +1,41 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+
+def output_of(script, *arguments):
+    command = [sys.executable, Path(__file__).parents[2] / "benchmarks" / script, *map(str, arguments)]
+    return subprocess.check_output(command, text=True)
+
+
+def test_the_host_time_benchmark_replays_what_it_recorded(data):
+    options = ["--domino", "--context=60", "--max-tokens=8", "--repeats=2", "--baseline", Path(__file__).parents[2]]
+    output = output_of("host_time.py", data / "storyteller", *options)
+    assert len(re.findall(r"this checkout, with staging +[\d.]+ ms a round", output)) == 3
+    assert len(re.findall(r"baseline, with.* takes [\d.]+x", output)) == 6
+
+
+def test_the_drafting_benchmark_counts_the_rounds_that_the_authors_do(drafted_story, data):
+    output = output_of("drafting.py", "rules", drafted_story("dflash").folder, "--prompts", data / "storyteller.jsonl")
+    assert "chain 4.66, ddtree 5.62" in output
+
+
+def test_the_diffusion_benchmark_gets_the_same_ids_without_a_cache(sorter_bundle, data):
+    options = ["--prompts", data / "sorters/questions.jsonl", "--block-length=8", "--max-tokens=24"]
+    assert "same ids for 50 of 50" in output_of("diffusion.py", "cache", sorter_bundle, *options)
+
+
+def test_a_crowd_with_bad_and_dropped_requests_gets_what_each_would_alone(story_bundle):
+    output = output_of("endurance.py", story_bundle, "--requests=100", "--turns=25")
+    assert re.search(r"'dropped': \d+.*\n  0 answers differ", output)
+
+
+def test_the_traffic_benchmark_counts_a_small_model(host_libraries):
+    settings = ["--small", "--context=300", "--multiprocessors=2"]
+    output = output_of("gpu_traffic.py", "one-row", *settings)
+    assert "10 launches in a layer" in output
+    assert 1 < float(re.search(r"video memory [\d,]+ \(([\d.]+)x\)", output)[1]) < 1.05
+    assert re.search(
+        r"\n +8 +300 +2( +[\d,]+ +\+[\d.]+%){3}\n", output_of("gpu_traffic.py", "attention", "--rows=8", *settings)
+    )

@@ -1,0 +1,83 @@
+"""The C++ parts, built in other ways than `pip install` does here."""
+
+import os
+import platform
+import runpy
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from treespec_cpu import SOURCE
+
+ROOT = Path(__file__).parents[2]
+BUILD = runpy.run_path(str(ROOT / "hatch_build.py"))
+ZIG = [sys.executable, "-m", "ziglang", "cc"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"]
+SLOW_TO_LINK = ["x86_64-windows-gnu", "aarch64-windows-gnu", "aarch64-macos"]  # Zig builds their C libraries first
+large = partial(pytest.param, marks=pytest.mark.large)
+
+
+def cross_built(target, source, flags, output):
+    subprocess.run([*ZIG, "-target", target, *flags, "-Wall", "-Werror", ROOT / source, "-o", output], check=True)
+    return output.read_bytes()
+
+
+def entry_point(source):
+    return b"observe_prompt" if "auto" in source else b"RegisterCustomOps"
+
+
+@pytest.mark.parametrize("source", BUILD["SOURCES"])
+def test_they_compile_for_windows_without_warnings(source, tmp_path):
+    flags = ["-c", *(flag for flag in BUILD["FLAGS"] if flag not in ("-nostdlib++", "-shared", "-s"))]
+    built = cross_built("x86_64-windows-gnu", source, flags, tmp_path / "built.obj")
+    assert b"-export:" + entry_point(source) in built  # the directive that puts it in a DLL's table
+
+
+@pytest.mark.parametrize("source", BUILD["SOURCES"])
+@pytest.mark.parametrize("target", ["aarch64-linux-gnu", *map(large, SLOW_TO_LINK)])
+def test_they_compile_and_link_for_other_systems_without_warnings(target, source, tmp_path):
+    assert entry_point(source) in cross_built(target, source, BUILD["FLAGS"], tmp_path / "built.dll")
+
+
+def compared(tmp_path, compiler, *flags, runner=()):
+    """The families that ran."""
+    flags = [*(flag for flag in BUILD["FLAGS"] if flag not in ("-shared", "-mcpu=baseline", "-s")), *flags]
+    source, program = ROOT / "tests" / "support" / "native" / "compare.cpp", tmp_path / "compare"
+    subprocess.run([*compiler, *flags, f"-I{SOURCE.parent}", source, "-o", program, "-lm"], check=True)
+    lines = [line.split() for line in subprocess.check_output([*runner, program], text=True).splitlines()]
+    assert all(float(error) < 1e-4 for _, *errors in lines for error in errors), lines
+    return [name for name, *_ in lines]
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
+@pytest.mark.parametrize(("processor", "families"), [("max", ["neon", "plain"]), ("cortex-a72", ["plain"])])
+def test_neon_under_emulation(tmp_path, processor, families):
+    runner = ["qemu-aarch64", "-cpu", processor]
+    assert compared(tmp_path, ZIG, "-target", "aarch64-linux-musl", "-mcpu=baseline", runner=runner) == families
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang 17 or later, with its sanitizers")
+def test_the_kernels_under_sanitizers(tmp_path):
+    assert "plain" in compared(tmp_path, ["clang"], *SANITIZERS)
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not shutil.which("clang") or sys.platform != "linux", reason="needs Linux, and clang 17 or later")
+def test_the_operators_pass_their_tests_under_sanitizers(tmp_path):
+    library, flags = tmp_path / "sanitized.so", [flag for flag in BUILD["FLAGS"] if flag != "-mcpu=baseline"]
+    subprocess.run(["clang", *flags, *SANITIZERS, "-shared-libasan", SOURCE, "-o", library], check=True)
+    names = [f"libclang_rt.asan-{platform.machine()}.so", "libstdc++.so"]  # ONNX Runtime throws, which ASan must see
+    preloaded = [subprocess.check_output(["clang", f"-print-file-name={name}"], text=True).strip() for name in names]
+    program = f"import pytest, treespec_cpu as cpu; cpu.library_path = lambda _: {str(library)!r}; exit(pytest.main())"
+    files = [ROOT / "tests" / name for name in ("test_cpu_operators.py", "test_experts.py")]
+    subprocess.run(
+        [sys.executable, "-c", program, *files, "-k", "(cpu_operators and not doctor) or native_node"],
+        env=os.environ | {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"},
+        check=True,
+    )

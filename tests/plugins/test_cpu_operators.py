@@ -1,0 +1,250 @@
+"""treespec's CPU operators, with each family of kernels that this processor can run."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.special import expit, softmax
+
+import treespec
+import treespec_cpu
+from checkpoints import bundle_logits, edit_json, quick_export, random_ids, reference_logits
+from commands import run_treespec, succeeded
+from cpu_nodes import LIBRARY, random_matrix, rounded_to_int8, run
+from drafter_checkpoints import make_drafter
+from gpu_models import FAMILIES, scaled_checkpoint, wide_checkpoint
+from stored_weights import model_with_stored_weights
+from treespec import TreespecError
+from treespec.backends.base import Rows
+from treespec.backends.cpu import native as cpu_native
+from treespec.backends.cpu.backend import CpuBackend
+from treespec.backends.nvidia.startup.support import Survey
+from treespec.core.beam_search import Search
+from treespec.core.tree import Tree
+from treespec.diagnostics import doctor
+from treespec_export.pipeline import export
+
+
+@pytest.fixture(params=LIBRARY.kernels)
+def kernels(request, monkeypatch):
+    monkeypatch.setenv(cpu_native.KERNELS_VARIABLE, request.param)
+    return np.array([LIBRARY.kernels[request.param]], np.int32)
+
+
+@settings(max_examples=30)
+@given(
+    rows=st.integers(1, 70),
+    inputs=st.sampled_from([64, 192, 256]),
+    outputs=st.sampled_from([1, 33, 96, 200]),
+    bits=st.sampled_from([4, 8]),
+)
+def test_products_match_numpy_and_a_row_is_the_same_in_any_company(kernels, rows, inputs, outputs, bits):
+    generator = np.random.default_rng(rows)
+    (up, up_weights), (gate, gate_weights) = (random_matrix(generator, outputs, inputs, bits) for _ in range(2))
+    activations = (generator.standard_t(3, (1, rows, inputs)) * generator.choice([0, 1, 30], (rows, 1))).astype("f")
+    further, further_weights = random_matrix(generator, 40, inputs, 12 - bits)
+    norm, addend = (generator.normal(1, 1, shape).astype("f") for shape in (inputs, (1, rows, outputs + 40)))
+
+    def check(expected, *optional, addend=None, **attributes):
+        results = run("Product", kernels, activations, up, *optional, addend, columns=outputs, **attributes)
+        np.testing.assert_allclose(results, expected, atol=1e-5 * (1 + np.abs(expected).max()))
+        last, last_addend = (None if each is None else each[:, -1:].copy() for each in (activations, addend))
+        alone = run("Product", kernels, last, up, *optional, last_addend, columns=outputs, **attributes)
+        assert alone.tobytes() == results[-1].tobytes()
+
+    plain = rounded_to_int8(activations[0])
+    normed = rounded_to_int8(activations[0] * norm) / np.sqrt(
+        np.mean(activations[0] ** 2, axis=1, keepdims=True) + 1e-5
+    )
+    gated = (normed @ up_weights.T) * (gates := normed @ gate_weights.T) * expit(gates)
+    check(plain @ up_weights.T)
+    check(gated, norm, gate)
+    gelu = gates / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gates + 0.044715 * gates**3)))
+    check(normed @ up_weights.T * gelu, norm, gate, gelu=1)
+    joined = plain @ np.vstack([up_weights, further_weights]).T + addend[0]
+    check(joined, None, None, further, addend=addend, further_columns=40)
+
+
+def test_an_activation_that_is_not_finite_spreads_to_its_row_alone(kernels):
+    activations = np.ones((1, 3, 64), np.float32)
+    activations[0, :2, 9] = np.nan, np.inf
+    results = run("Product", kernels, activations, random_matrix(np.random.default_rng(0), 8, 64, 4)[0], columns=8)
+    assert np.isfinite(results).sum(axis=1).tolist() == [0, 0, 8]
+
+
+def attention_inputs(packed, cache, committed, positions, visible, frequencies):
+    masks = cpu_native.NativeOperators.attention_inputs(None, "", committed, np.array(positions), visible)
+    return packed[None], cache, masks["layout"], masks["visible"], frequencies
+
+
+@settings(max_examples=30)
+@given(
+    seed=st.integers(0, 999),
+    heads=st.sampled_from([(2, 2), (6, 2), (5, 1)]),
+    head_dim=st.sampled_from([16, 64, 80]),
+    window=st.sampled_from([0, 5, 40]),
+    softcap=st.sampled_from([0.0, 0.1, 50.0]),
+)
+def test_attention_matches_numpy_and_a_node_is_the_same_in_any_tree(kernels, seed, heads, head_dim, window, softcap):
+    generator, (heads, kv_heads) = np.random.default_rng(seed), heads
+    committed, tree = int(generator.integers(1, 200)), Tree.root(0)
+    for node in range(1, int(generator.integers(2, 50))):
+        tree.add(int(generator.choice([node - 1, generator.integers(node)])), 0, 1)
+    positions = np.concatenate([np.arange(committed), committed + np.array(tree.depths)])
+    packed = generator.normal(0, 1.5, (len(positions), (heads + 2 * kv_heads) * head_dim)).astype(np.float32)
+    frequencies = (100.0 ** -np.linspace(0, 1, head_dim // int(generator.choice([2, 4])))).astype(np.float32)
+    cache = generator.normal(0, 99, treespec_cpu.cache_shape(kv_heads, head_dim, len(positions))).astype(np.float16)
+
+    def attend(rows, committed, open_rows, visible):
+        inputs = attention_inputs(packed[rows], cache, committed, positions[open_rows], visible, frequencies)
+        numbers = {"amplitude": 1.1, "scale": 0.2, "softcap": softcap}
+        return run("TreeAttention", kernels, *inputs, heads=heads, head_dim=head_dim, window=window, **numbers)
+
+    prompt, nodes, visible = np.arange(committed), committed + np.arange(len(tree)), tree.visibility()
+    attend(prompt, 0, prompt, np.tri(committed, dtype=bool))
+    attend(nodes[:1], committed, nodes[:1], visible[:1, :1])  # the root is pending for the others
+    attended = attend(nodes[1:], committed, nodes, visible[1:])[-1]
+
+    seen = np.concatenate([prompt, path := nodes[visible[-1]]])[-window:]
+    vectors, pairs = packed[seen].reshape(len(seen), -1, head_dim).astype(float), len(frequencies)
+    turned = vectors[:, :-kv_heads, :pairs] + 1j * vectors[:, :-kv_heads, pairs : 2 * pairs]
+    turned *= 1.1 * np.exp(1j * positions[seen, None, None] * frequencies)
+    vectors[:, :-kv_heads, : 2 * pairs] = np.concatenate([turned.real, turned.imag], axis=2)
+    keys, values = np.split(vectors[:, heads:].astype(np.float16).astype(float).repeat(heads // kv_heads, axis=1), 2, 1)
+    scores = 0.2 * np.einsum("hd,shd->hs", vectors[-1, :heads], keys)
+    weights = softmax(softcap * np.tanh(scores / softcap) if softcap else scores, axis=1)
+    np.testing.assert_allclose(attended, np.einsum("hs,shd->hd", weights, values).ravel(), atol=5e-3)
+
+    for row in path:  # as plain decoding would
+        alone = attend([row], positions[row], [row], np.ones((1, 1), bool))[0]
+    assert alone.tobytes() == attended.tobytes()
+
+
+def valid_inputs(operator):
+    kernels = np.array([LIBRARY.kernels["plain"]], np.int32)
+    if operator == "Product":
+        matrix, further = np.zeros((2, 1, 1088), np.uint8), np.zeros((1, 1, 2112), np.uint8)
+        inputs = [np.ones((1, 2, 64), "f"), matrix, np.ones(64, "f"), matrix, further, np.ones((1, 2, 45), "f")]
+        return [kernels, *inputs], {"columns": 40, "further_columns": 5}
+    cache, visible = np.zeros(treespec_cpu.cache_shape(2, 16, 32), np.float16), np.ones((2, 2), bool)
+    inputs = attention_inputs(np.ones((2, 96), "f"), cache, 30, [30, 31], visible, np.ones(8, "f"))
+    return [kernels, *inputs], {"heads": 2, "head_dim": 16, "window": 0, "amplitude": 1.0, "scale": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("operator", "place", "change", "words"),
+    [
+        ("Product", 0, [9], "cannot run"),
+        ("Product", 0, [], "kernels must"),
+        ("Product", 1, np.ones((2, 64)), "activations must"),
+        ("Product", 1, np.ones((1, 2, 65)), "multiple of 64"),
+        ("Product", 1, np.ones((1, 2, 128)), "norm must"),
+        ("Product", 2, np.ones((2, 2, 1088)), "does not fit"),
+        ("Product", 3, np.ones(0), "norm must"),
+        ("Product", 4, np.ones((2, 1, 2112)), "gate does not fit"),
+        ("Product", 5, np.ones((0, 1, 2112)), "does not fit"),
+        ("Product", 6, np.ones((1, 1, 45)), "addend must"),
+        ("Product", "further_columns", -1, "out of range"),
+        ("Product", 2, np.ones((1, 1, 1088)), "does not fit"),
+        ("Product", 2, np.ones((2, 1, 1000)), "does not fit"),
+        ("Product", "columns", 0, "out of range"),
+        ("TreeAttention", 1, np.ones((1, 2, 95)), "packed must"),
+        ("TreeAttention", 2, np.ones((2, 2, 1, 512)), "cache does not fit"),
+        ("TreeAttention", 2, np.ones((2, 0, 1, 1024)), "must divide"),
+        ("TreeAttention", 3, [31, 0, 31, 32], "do not fit the cache"),
+        ("TreeAttention", 3, [-1, 0, 0, 1], "do not fit the cache"),
+        ("TreeAttention", 3, [0, 2**31 - 1, 0, 1], "do not fit the cache"),
+        ("TreeAttention", 3, [0, 1, 0, 1], "lacks positions"),
+        ("TreeAttention", 3, [0, 0, 0, -5], "position is out"),
+        ("TreeAttention", 3, [0], "two lengths"),
+        ("TreeAttention", 4, np.ones((2, 0)), "lacks bits"),
+        ("TreeAttention", 4, np.ones((1, 1)), "lacks bits"),
+        ("TreeAttention", 5, np.ones(9), "too many frequencies"),
+        ("TreeAttention", "head_dim", 1024, "out of range"),
+        ("TreeAttention", "window", -1, "out of range"),
+    ],
+)
+def test_wrong_shapes_and_lengths_are_errors(operator, place, change, words):
+    inputs, attributes = valid_inputs(operator)
+    assert np.isfinite(run(operator, *inputs, **attributes)).all()
+    if isinstance(place, str):
+        attributes[place] = change
+    else:
+        inputs[place] = np.array(change, inputs[place].dtype)
+    with pytest.raises(Exception, match=words):
+        run(operator, *inputs, **attributes)
+
+
+@pytest.mark.parametrize(("family", "precision"), list(zip(FAMILIES, ["int4", "int8"] * 4, strict=True)))
+def test_a_model_matches_transformers_and_its_logits_do_not_depend_on_the_pass(kernels, tmp_path, family, precision):
+    folder, ids = wide_checkpoint(tmp_path / "model", family), random_ids(70)
+    bundle = quick_export(folder, precision)
+    logits, expected = bundle_logits(bundle, ids), reference_logits(model_with_stored_weights(folder, bundle), ids)
+    assert np.abs(logits - expected[:, :258]).mean() < 0.04 * expected.std()  # activations are rounded to int8
+    with closing(CpuBackend(bundle, 80, 2)) as backend:
+        backend.run(Rows.run_of(ids[:30], 0))
+        backend.keep(range(30))
+        for start in range(30, 70, 4):  # each true token comes after a false sibling
+            tree = Tree.root(ids[start])
+            for depth in (1, 2, 3):
+                parent = len(tree) - 1
+                tree.add(parent, 257, 1), tree.add(parent, ids[start + depth], 1)
+            scores = backend.run(Rows(np.array(tree.tokens), start + np.array(tree.depths), tree.visibility()))
+            assert scores.all_logits[::2].tobytes() == logits[start : start + 4].tobytes()
+            backend.keep([0, 2, 4, 6])
+
+
+def test_a_block_drafter_shares_the_packed_head_and_agrees_with_the_stock_operators(tmp_path, monkeypatch):
+    target = wide_checkpoint(tmp_path / "target")
+    bundle, logits = quick_export(target, "int8", drafter=make_drafter(tmp_path / "drafter", target, "dflash")), []
+    assert bundle.manifest.native_matrices.count("head") == 1
+    for name in (next(iter(LIBRARY.kernels)), cpu_native.STOCK):
+        monkeypatch.setenv(cpu_native.KERNELS_VARIABLE, name)
+        with closing(CpuBackend(bundle, 40, 1)) as backend:
+            backend.run(Rows(np.array(random_ids(40)), np.arange(40) // 2, np.eye(40, dtype=bool)))
+            backend.keep(range(1, 40, 2))
+            logits.append(np.array([*map(backend.draft(5, Search(0, 4)).full, range(4))]))
+    assert 0 < np.abs(logits[0] - logits[1]).mean() < 0.1 * logits[1].std()  # each rounds its activations
+
+
+def test_values_beyond_fp16_are_never_cached_as_something_else(tmp_path, caplog):
+    folder, ids = scaled_checkpoint(tmp_path / "model", self_attn__v_proj=3e4, self_attn__o_proj=1e-4), random_ids(30)
+    with pytest.raises(TreespecError, match=r"overflow fp16.*TREESPEC_CPU_KERNELS=onnxruntime"):
+        bundle_logits(quick_export(folder, "int8"), ids)
+    bundle, _ = export(folder, tmp_path / "tried", precision="int8", backends=["cpu"], warm_prompts=1)
+    assert "slower operators" in caplog.text and not list(bundle.folder.glob("native*"))
+    expected = reference_logits(model_with_stored_weights(folder, bundle), ids)[:, :258]
+    assert np.abs(bundle_logits(bundle, ids) - expected).mean() < 0.1 * expected.std()
+
+
+def test_stock_operators_serve_without_the_library_and_doctor_says_so(tmp_path, data, stories, monkeypatch):
+    folder = story_in_int8(data, tmp_path)
+    assert f"treespec's, with {next(iter(LIBRARY.kernels))} kernels" in succeeded(run_treespec("doctor"))
+    monkeypatch.setattr(cpu_native, "load_library", lambda: None)
+    with treespec.load(folder) as model:
+        assert model.generate(stories[0]["prompt"], max_tokens=9).token_ids == stories[0]["greedy_ids"][:9]
+    findings = {each.subject: each.text for each in doctor.describe_machine(Survey(None, {}, False))}
+    assert "ONNX Runtime's" in findings["CPU operators"] and "Install treespec again" in findings["CPU operators"]
+    monkeypatch.setenv(cpu_native.KERNELS_VARIABLE, "avx2")
+    with pytest.raises(TreespecError, match="can be onnxruntime"):
+        treespec.load(folder)
+
+
+def story_in_int8(data, tmp_path):
+    return export(data / "storyteller", tmp_path / "bundle", precision="int8", backends=["cpu"], warm_prompts=0)[
+        0
+    ].folder
+
+
+@pytest.mark.parametrize(
+    "change", [{"offset": 10**9}, {"offset": -1}, {"block": 48}, {"shape": [256, 128]}, {"block": None}]
+)
+def test_a_matrix_that_the_manifest_misdescribes_is_refused(tmp_path, data, change):
+    path = story_in_int8(data, tmp_path) / "manifest.json"
+    tensors = json.loads(path.read_text())["tensors"]
+    edit_json(path, tensors=tensors | {"layers.1.qkv": tensors["layers.1.qkv"] | change})
+    with pytest.raises(TreespecError, match="again"):
+        treespec.load(path.parent).generate("Hi")

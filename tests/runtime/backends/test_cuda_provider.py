@@ -1,0 +1,100 @@
+"""ONNX Runtime's real CUDA provider, on CUDA libraries that compute nothing. It shows what runs where."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import onnxruntime
+import pytest
+
+from checkpoints import quick_export
+from drafter_checkpoints import make_drafter
+from gpu_models import wide_checkpoint
+
+PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
+SUPPORT = Path(__file__).parents[2] / "support"
+
+pytestmark = pytest.mark.skipif(not PROVIDER.exists(), reason="needs onnxruntime-gpu on Linux")
+
+# The simulated driver supplies the buffers and our own kernels, and the provider is the real one.
+SCRIPT = """
+import ctypes, json, sys, threading
+from pathlib import Path
+from unittest import mock
+import onnxruntime
+from simulated import Machine, simulating
+from treespec.backends.base import Rows
+from treespec.bundle.manifest import Bundle
+from treespec.backends.nvidia.startup.prepared import Target
+
+runtime, bundle = ctypes.CDLL("libcudart.so.13"), Bundle.open(Path(sys.argv[1]))
+count = lambda name: ctypes.c_int.in_dll(runtime, name).value
+with simulating(Machine(sys.argv[2]), kernels_only=True), mock.patch.object(onnxruntime, "preload_dlls"):
+    graphs = {part: bundle.folder / f"{part}cuda.onnx" for part in bundle.manifest.parts}
+    gpu = Target("cuda", bundle, 256, graphs).open()
+    captured, launches = count("kernels_captured"), [count("graph_launches")]
+    for gpu.replays in (True, False):
+        gpu._buffers.download_results = lambda part, rows: None  # nothing was computed
+        thread = threading.Thread(target=lambda: (gpu.rewind(0), gpu.run(Rows.run_of([1] * 20, 0))))
+        thread.start()
+        thread.join()
+        launches.append(count("graph_launches"))
+    print(json.dumps([captured, count("kernels_captured"), count("misuses_in_capture"), launches]))
+    gpu.close()
+"""
+
+
+@pytest.fixture(scope="module")
+def hollow_libraries(host_libraries, tmp_path_factory):
+    folder, wanted = (
+        tmp_path_factory.mktemp("hollow"),
+        defaultdict(list, {"libcublasLt.so.13": [], "libcurand.so.10": []}),
+    )
+    symbols = subprocess.check_output(["nm", "--dynamic", "--undefined-only", PROVIDER], text=True)
+    for name, library in re.findall(r" (_*cu\w+)(?:@+(\S+))?", symbols):
+        wanted[library or "libcuda.so.1"].append(name)
+    for library, names in wanted.items():
+        (folder / "nothing.c").write_text(
+            "".join(f"__attribute__((weak)) int {name}() {{ return 0; }}\n" for name in names)
+        )
+        sources = ["nothing.c", *[SUPPORT / "simulated" / "hollow_cudart.cpp"] * library.startswith("libcudart")]
+        linking = f"-Wl,-soname,{library},--default-symver"
+        subprocess.run(
+            ["gcc", "-shared", "-fPIC", "-fno-exceptions", *sources, linking, "-o", library], cwd=folder, check=True
+        )
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "precision", "drafter"),
+    [("qwen3", "int4", "domino"), ("qwen2", "int8", None), ("mistral", "fp16", "dspark"), ("llama", "fp32", None)],
+)
+def test_it_takes_every_node_and_captures_each_size_once(
+    hollow_libraries, host_libraries, tmp_path, family, precision, drafter
+):
+    """With graphs on, it refuses a model that has a node on the CPU."""
+    target = wide_checkpoint(tmp_path / "model", family)
+    drafter = drafter and make_drafter(tmp_path / "drafter", target, drafter)
+    bundle = quick_export(target, precision, backends=["cuda"], drafter=drafter)
+    assert_captured(bundle, hollow_libraries, host_libraries)
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "fp16", "fp32"])
+def test_it_takes_experts_and_their_router(hollow_libraries, host_libraries, tmp_path, data, precision):
+    bundle = quick_export(shutil.copytree(data / "sorters/large", tmp_path / "model"), precision, backends=["cuda"])
+    assert_captured(bundle, hollow_libraries, host_libraries)
+
+
+def assert_captured(bundle, hollow_libraries, host_libraries):
+    environment = os.environ | {"LD_LIBRARY_PATH": str(hollow_libraries), "PYTHONPATH": str(SUPPORT)}
+    command = [sys.executable, "-c", SCRIPT, bundle.folder, host_libraries]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    captured_at_load, captured_in_all, misuses, launches = json.loads(result.stdout)
+    assert captured_in_all == captured_at_load > 8 * 20
+    assert (misuses, launches) == (0, [count + bool(bundle.manifest.block_drafter) for count in (8, 9, 9)])

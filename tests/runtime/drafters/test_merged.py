@@ -1,0 +1,121 @@
+"""`auto` with a network, under a fake clock."""
+
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+
+import treespec
+from scripted import ScriptedBackend, peak, profile_of, scripted_model
+from treespec.core.beam_search import Lattice
+from treespec.core.options import Options
+from treespec.decoding.speculative.sequence import decode
+from treespec.decoding.speculative.strategies import Strategies
+from treespec.sampling.sampler import Sampler
+
+VOCABULARY, DEPTH, TOKENS = 258, 8, 500
+COSTS = {
+    "flat": lambda rows: 10 + 0.02 * rows,
+    "steep": lambda rows: 6 + 4 * rows,
+    "stepped": lambda rows: 10 * -(-rows // 8),
+}
+NOVEL = tuple(random.Random(0).choices(range(VOCABULARY), k=2000))
+
+
+class ScriptedNetwork:
+    """Marginals that all but promise their first token. The truth is first with the chance `accuracy(position)`."""
+
+    depth, is_conditional, is_sequential, passes = DEPTH, False, False, 1
+
+    def __init__(self, truth, accuracy, clock, milliseconds):
+        self.truth, self.accuracy, self.clock, self.milliseconds, self.runs = truth, accuracy, clock, milliseconds, []
+
+    def begin(self, *_):
+        pass
+
+    read = skip = begin
+
+    def guess(self, text, search):
+        self.clock.now += self.milliseconds / 1000
+        self.runs.append(len(text))
+        ids = []
+        for position in range(len(text), len(text) + DEPTH):
+            generator = random.Random(position)
+            rank = next((rank for rank in range(4) if generator.random() < self.accuracy(position)), 4)
+            ids.append([(self.truth[position] + 1 + at) % VOCABULARY for at in range(4)])
+            ids[-1].insert(rank, self.truth[position])
+        log_probs = np.log(np.tile([0.985, 0.01, 0.003, 0.001], (DEPTH, 1, 1)), dtype=np.float32)
+        return [Lattice(np.array(ids, np.int32)[:, None, :4], log_probs)]
+
+
+@cache
+def cold_table():
+    return scripted_model(None)._session.loaded.warm_table
+
+
+def simulate(costs, accuracy, budget=None, truth=NOVEL, network_ms=2.5, prompt=1):
+    """The speed against plain decoding, each round's tokens, and the positions at which the network ran."""
+    backend = ScriptedBackend(lambda text: peak(truth[len(text)]), milliseconds=costs)
+    network = ScriptedNetwork(truth, accuracy, backend.clock, network_ms)
+    strategy = Strategies(cold_table(), lambda: profile_of(costs), network, backend.clock).choose("auto", budget)
+    passes = decode(backend, truth[:prompt], TOKENS, Sampler(Options(), []), strategy, backend.clock)
+    next(step for step in passes if step.tokens)
+    started, accepted = backend.clock.now, [len(step.tokens) for step in passes]
+    return sum(accepted) * costs(1) / 1000 / (backend.clock.now - started), accepted, network.runs
+
+
+@pytest.mark.parametrize("accuracy", [0.05, 0.7])
+@pytest.mark.parametrize("name", COSTS)
+def test_it_keeps_up_with_the_best_fixed_budget_and_with_plain_decoding(name, accuracy):
+    best = max(simulate(COSTS[name], lambda _: accuracy, budget)[0] for budget in (0, 1, 2, 3, 7, 15, 31))
+    assert simulate(COSTS[name], lambda _: accuracy)[0] >= 0.97 * best
+
+
+def test_a_network_rests_while_it_does_not_pay_and_is_probed_until_it_does():
+    _, accepted, runs = simulate(COSTS["flat"], lambda position: position > 250)
+    assert 5 < sum(position < 250 for position in runs) < 25
+    assert min(accepted[-8:-1]) > DEPTH
+
+
+def test_a_copy_runs_past_the_block_and_the_network_is_back_when_it_ends():
+    truth = NOVEL[:400] + NOVEL[:400] + NOVEL[1000:]
+    _, accepted, runs = simulate(COSTS["flat"], lambda _: 1, truth=truth, prompt=401)
+    assert max(accepted) > 3 * DEPTH
+    assert min(position for position in runs if position > 800) <= 803
+
+
+@pytest.mark.parametrize("stalled", [0, 1, 4])
+def test_one_stall_does_not_rest_a_network_that_pays(stalled):
+    backend = ScriptedBackend(lambda text: peak(NOVEL[len(text)]), milliseconds=COSTS["flat"])
+    network = ScriptedNetwork(NOVEL, lambda _: 1, backend.clock, 2)
+    strategy = Strategies(cold_table(), lambda: profile_of(COSTS["flat"]), network, backend.clock).choose("auto", None)
+    rounds = 0
+    for rounds, _ in enumerate(decode(backend, NOVEL[:1], 300, Sampler(Options(), []), strategy, backend.clock)):
+        network.milliseconds = 5000 if rounds % 9 == stalled else 2
+    assert len(network.runs) == rounds
+
+
+@pytest.mark.parametrize("name", ["dflash", "domino", "dspark"])
+@pytest.mark.parametrize("budget", [16, 64])
+def test_it_accepts_more_than_any_single_rule(drafted_story, stories, name, budget):
+    with treespec.load(drafted_story(name).folder) as model:
+
+        def rounds(rule):
+            replies = (model.reset() or model.generate(story["prompt"], tree=rule, budget=budget) for story in stories)
+            return sum(len(reply.accepted) for reply in replies)
+
+        assert rounds("auto") <= min(map(rounds, ("chain", "ddtree", "dominotree", "dartree")))
+
+
+def test_a_network_that_knows_the_model_also_knows_its_draws(drafted_story, stories, monkeypatch):
+    with treespec.load(drafted_story("itself").folder) as model:
+
+        def rounds():
+            model.reset()
+            options = {"temperature": 1.3, "budget": 8, "max_tokens": 80}
+            return sum(len(model.generate(stories[0]["prompt"], seed=seed, **options).accepted) for seed in range(3))
+
+        reading = rounds()
+        monkeypatch.setattr(Sampler, "noise", lambda _: None)
+        assert reading < 0.85 * rounds()

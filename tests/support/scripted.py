@@ -1,0 +1,164 @@
+"""Test doubles: a model whose logits a test dictates, and drafters that are right as often as a test wants."""
+
+import random
+from functools import cache
+
+import numpy as np
+
+from byte_text import EOS, TEMPLATE, byte_tokenizer
+from treespec.api.model import Model
+from treespec.backends.base import TOP_LOGITS
+from treespec.backends.logits import DenseScores
+from treespec.bundle.manifest import Bundle, Manifest, Shape, TextSettings
+from treespec.core.options import Options
+from treespec.core.tree import Tree
+from treespec.decoding.speculative.budget import WholeDraft
+from treespec.decoding.speculative.sequence import Strategy, decode
+from treespec.drafters.base import NoDrafter
+from treespec.engine.loader import Loaded
+from treespec.profiling.profile import Profile, Setup
+from treespec.sampling.sampler import Sampler
+from treespec.text.prompts import PromptEncoder
+from treespec.utils.progress import no_progress
+from treespec_export.steps.warmup import derive_warm_table
+
+SETUP = Setup("test", 1, "scripted", "scripted", "fp32", Shape(1, 8, 8, 1, 1, 8, 258))
+
+
+def scores_of(rows, temperature=1.0):
+    rows = np.asarray(rows, np.float32)
+    ids = np.argsort(-rows, axis=1, kind="stable")[:, :TOP_LOGITS]
+    return DenseScores(ids, np.take_along_axis(rows, ids, 1), rows, temperature)
+
+
+def profile_of(milliseconds):
+    """`milliseconds` is a function of the rows."""
+    rows = list(range(1, 129))
+    return Profile(SETUP, "measured", "scripted", "test", rows, [0], [[float(milliseconds(count)) for count in rows]])
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class ScriptedBackend:
+    """Each row's logits are `script(tokens that the row sees)`, so a wrong mask or commit changes the text."""
+
+    name = "scripted"
+    prefill_chunk = 16
+    buckets = ()
+    max_tree_depth = None
+
+    def __init__(self, script, capacity=4096, milliseconds=lambda rows: 0):
+        self.script, self.capacity, self.milliseconds = script, capacity, milliseconds
+        self.committed, self.pending, self.clock = [], [], Clock()
+
+    def run(self, rows):
+        self.pending += rows.tokens.tolist()
+        assert len(self.committed) + len(self.pending) <= self.capacity
+        texts = [self.committed + np.array(self.pending)[visible].tolist() for visible in rows.visible]
+        assert [len(text) - 1 for text in texts] == rows.positions.tolist()
+        self.clock.now += self.milliseconds(len(texts)) / 1000
+        return scores_of([self.script(text) for text in texts[rows.first_scored :]], rows.temperature)
+
+    def keep(self, path):
+        self.committed, self.pending = self.committed + [self.pending[row] for row in path], []
+
+    def rewind(self, length):
+        self.committed, self.pending = self.committed[:length], []
+
+    def fill(self, length):
+        self.committed, self.pending = [0] * length, []
+
+    def close(self):
+        pass
+
+
+def peak(token, vocabulary=258):
+    return (np.arange(vocabulary) == token) * 30.0
+
+
+def babble(vocabulary=258):
+    """A script whose logits are a random function of the whole text."""
+    return lambda text: np.random.default_rng(hash(tuple(text)) % 2**32).normal(0, 2, vocabulary)
+
+
+class ScriptedDrafter(NoDrafter):
+    """`draft(text, limits)` gives each tree."""
+
+    def __init__(self, draft):
+        self.draft = draft
+
+    def begin(self, prompt, cached):
+        self.text = list(prompt)
+        return cached
+
+    def extend(self, tokens):
+        self.text += tokens
+
+    def propose(self, limits):
+        return self.draft(self.text, limits).prefix(limits.nodes + 1)
+
+
+def random_trees(truth, accuracy, size, vocabulary, seed=0):
+    """Drafts of random shape. A node holds the token of `truth` at its position with the chance `accuracy`."""
+    generator = random.Random(seed)
+
+    def draft(text, limits):
+        tree = Tree.root(text[-1])
+        for _ in range(size):
+            parent = generator.choice([len(tree) - 1, generator.randrange(len(tree))])
+            position = len(text) + tree.depths[parent]
+            right = truth[position] if position < len(truth) else 0
+            wrong = (right + generator.randrange(1, vocabulary)) % vocabulary
+            token = right if generator.random() < accuracy else wrong
+            if tree.child(parent, token) is None:
+                tree.add(parent, token, tree.probabilities[parent] / 2)
+        return tree
+
+    return ScriptedDrafter(draft)
+
+
+def decoded(backend, prompt, count, drafter=None, budget=None, **options):
+    """The first `count` tokens, and the rounds after the prefill."""
+    strategy = Strategy(drafter or NoDrafter(), budget or WholeDraft(), 127)
+    clock = {"clock": backend.clock} if hasattr(backend, "clock") else {}
+    passes = decode(backend, prompt, count, Sampler(Options.of(options), prompt), strategy, **clock)
+    rounds = [step for step in passes if step.tokens]
+    return [token for step in rounds for token in step.tokens][:count], rounds[1:]
+
+
+def scripted_model(script, drafter=None, context=512, tokenizer=None, template=TEMPLATE, end_ids=(EOS,)):
+    """The real API over a scripted backend. A `drafter` takes the place of every rule but `off`."""
+    tokenizer = tokenizer or byte_tokenizer()
+    special = {"bos_token": "<s>", "eos_token": "</s>"}
+    text = TextSettings(template, special, list(end_ids), tokenizer.get_vocab_size(), 8)
+    bundle = Bundle(None, Manifest("test", "fp32", SETUP.shape, context, context, None, text, {}, "head", {}, {}))
+    table = derive_warm_table(bundle, tokenizer, 0, no_progress)
+    encoder, profile = PromptEncoder(tokenizer, text, context), profile_of(lambda rows: 10 + rows)
+    backend = ScriptedBackend(script, context)
+    model = Model(Loaded(bundle, backend, SETUP, tokenizer, encoder, table, no_progress, profile))
+    if drafter:
+        model._session._strategies.choose = lambda rule, budget: Strategy(
+            NoDrafter() if rule == "off" else drafter, WholeDraft(), 127
+        )
+    return model
+
+
+def reciting_model(answer, **settings):
+    """A scripted model that replies with `answer(the prompt's text)`."""
+    tokenizer = byte_tokenizer()
+    cue = "".join(map(chr, tokenizer.encode("[assistant]").ids))
+
+    @cache
+    def reply_to(prompt):
+        return [*tokenizer.encode(answer(tokenizer.decode(list(map(ord, prompt))))).ids, EOS]
+
+    def script(text):
+        prompt, found, written = "".join(map(chr, text)).rpartition(cue)
+        return peak(reply_to(prompt)[len(written)] if found and len(written) < len(reply_to(prompt)) else EOS)
+
+    return scripted_model(script, **settings)

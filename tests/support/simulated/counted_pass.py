@@ -1,0 +1,65 @@
+"""Counts the traffic of a model's pass, by running the nodes of its cuda-native program on zeros."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from simulated.traffic import Totals, counting
+from treespec.bundle.manifest import TARGET, StoredTensor
+from treespec.utils.progress import no_progress
+from treespec_export.graph.lowering.kernels import build_program
+from treespec_export.steps.sources import read_source
+from treespec_export.weights.writer import encoding_of
+from treespec_trt.arrays import to_device
+from treespec_trt.driver import enqueue_all
+from treespec_trt.layout import write_layout, write_visible
+from treespec_trt.operation import Call, workspace_size
+from treespec_trt.packing import BLOCK
+from treespec_trt.selfcheck import Pass
+
+
+def planned_model(checkpoint, precision):
+    """Return the manifest and the program that an export would write, without reading a weight."""
+    source, tensors = read_source(checkpoint, None, precision, None, no_progress), {}
+    for tensor in source.plan:
+        encoding = encoding_of(tensor, precision)
+        block = {"int4": BLOCK, "int8": tensor.shape[-1]}.get(encoding)
+        tensors[tensor.name] = StoredTensor(encoding, tensor.shape, 0, block)
+    manifest = replace(source.manifest, tensors=tensors)
+    return manifest, build_program(manifest, TARGET)
+
+
+def count_node(driver, device, program, node, rows, context, is_prompt=False):
+    """Return the Totals of one node in a pass of `rows` after `context` tokens.
+
+    The rows are a random tree in which all are scored, or else a chunk of a prompt in which only the last is.
+    The node gets tensors of its own, so a model need not fit in memory. Where they lie changes no count.
+    """
+    shape, slots = Pass(context, rows, kind="prefill" if is_prompt else "tree"), context + rows + 128
+    with device.temporary():
+        addresses = {}
+        for port, name in (node.inputs | node.outputs).items():
+            tensor = program.tensors[name]
+            if port in ("layout", "visible", "first_scored", "temperature"):
+                array = np.zeros(tensor.dimensions(rows), tensor.dtype)
+                _fill(port, array, shape)
+                addresses[port] = to_device(device, array)
+            elif not port.startswith("past_"):  # the kernels take a cache by its `present_` name
+                addresses[port] = device.allocate(tensor.size(rows, slots))
+        workspace = device.allocate(workspace_size(node.operation, device, rows))
+        with counting(driver) as launches:
+            enqueue_all(node.operation.launches(Call(device, addresses, rows, slots, workspace)), device.stream)
+            device.synchronize()
+    return sum((launch.totals() for launch in launches), Totals())
+
+
+def _fill(port, array, shape):
+    positions, visible = shape.structure()
+    if port == "layout":
+        write_layout(array, shape.committed, 0, positions)
+    elif port == "visible":
+        write_visible(array, visible)
+    elif port == "temperature":
+        array[:] = 1
+    elif shape.kind == "prefill":
+        array[:] = shape.rows - 1
