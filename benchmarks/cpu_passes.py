@@ -7,7 +7,7 @@ from itertools import product
 
 import click
 
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import KERNELS_VARIABLE, STOCK, choose_kernels
 from treespec.bundle.resolve import open_bundle
@@ -34,7 +34,7 @@ def measure(
         backends[name].rewind(0)
         backends[name].committed += [0] * context  # its slots are filled already
         started = time.perf_counter()
-        backends[name].run(Rows.run_of([0] * rows, context))
+        backends[name].run(Batch.causal([0] * rows, context))
         times.setdefault((name, context, rows), []).append(1000 * (time.perf_counter() - started))
     write(f"{'milliseconds, by rows':<28}" + "".join(f"{rows:>8}" for rows in row_counts) + "\n")
     for context, name in product(contexts, kernels):

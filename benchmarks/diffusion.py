@@ -12,7 +12,7 @@ from large_export import measure_export
 from random_checkpoints import LLADA2_MINI, write_llada2
 
 import treespec
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.cli.terminal import progress_bars, run_program, write
 from treespec.decoding.diffusion.spans import Edges, SpanCache
 from treespec.diagnostics.bench import read_prompts, take_turns
@@ -69,7 +69,7 @@ def mini(work: Path) -> None:
         for rows in [*times] * 7:
             backend.rewind(256)
             started = time.perf_counter()
-            backend.run(Rows.run_of(range(0, 97 * rows, 97), 256))
+            backend.run(Batch.causal(range(0, 97 * rows, 97), 256))
             times[rows].append(1000 * (time.perf_counter() - started))
         write("".join(f"{statistics.median(each):.0f} ms for {rows} rows\n" for rows, each in times.items()))
 

@@ -13,16 +13,16 @@ from unittest import mock
 import click
 import numpy as np
 
-from treespec.backends.base import Backend, Rows, Scores
+from treespec.backends.base import Backend, Batch, Logits
 from treespec.cli.terminal import run_program, write
-from treespec.core.beam_search import Lattice, Search
+from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult
 from treespec.core.options import MAX_BUDGET, Options
 from treespec.decoding.speculative.sequence import decode
 from treespec.decoding.speculative.strategies import Strategies
 from treespec.diagnostics.bench import read_prompts
-from treespec.drafters.neural.block_draft_model import Network
+from treespec.drafters.neural.block_draft_model import NeuralDrafter
 from treespec.drafters.neural.rules import RULES
-from treespec.engine.loader import Loaded
+from treespec.engine.loader import LoadedModel
 from treespec.profiling.profile import Profile
 from treespec.sampling.sampler import Sampler
 from treespec.utils.progress import no_progress
@@ -39,20 +39,20 @@ FIXED_BUDGETS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 63, 127)
 class Simulation:
     """Real passes, charged by a table."""
 
-    def __init__(self, loaded: Loaded, costs: Callable[[int], float], network_ms: float, flaw: str | None) -> None:
+    def __init__(self, loaded: LoadedModel, costs: Callable[[int], float], network_ms: float, flaw: str | None) -> None:
         assert loaded.network
         self.now = 0.0
         self._loaded, self._costs, self._network_ms, self._flaw = loaded, costs, network_ms, flaw
         self._backend: Backend = _with_method(loaded.backend, run=self._run)
-        self._network: Network = _with_method(loaded.network, guess=self._guess)
+        self._network: NeuralDrafter = _with_method(loaded.network, guess=self._guess)
         rows = list(range(1, MAX_BUDGET + 2))
         self._profile = Profile(loaded.setup, "estimated", "made up", "any", rows, [0], [list(map(costs, rows))])
 
-    def _run(self, rows: Rows) -> Scores:
+    def _run(self, rows: Batch) -> Logits:
         self.now += self._costs(len(rows.tokens)) / 1000
         return self._loaded.backend.run(rows)
 
-    def _guess(self, text: Sequence[int], search: Search) -> list[Lattice]:
+    def _guess(self, text: Sequence[int], search: BeamSearchConfig) -> list[BeamSearchResult]:
         assert self._loaded.network
         self.now += self._network_ms / 1000
         lattices = self._loaded.network.guess(text, search)
@@ -90,7 +90,7 @@ def _sharpened(log_probs: Any) -> Any:
     return scaled - np.log(np.exp(scaled).sum(axis=-1, keepdims=True))
 
 
-def compare_rules(loaded: Loaded, prompts: list[list[int]]) -> None:
+def compare_rules(loaded: LoadedModel, prompts: list[list[int]]) -> None:
     simulation = Simulation(loaded, COSTS["flat"], 0, None)
     for budget in (16, 64):
         rules = [rule for rule in ("goose", *RULES, "auto") if rule != "bastion"]  # it is ddtree with another size
@@ -98,7 +98,7 @@ def compare_rules(loaded: Loaded, prompts: list[list[int]]) -> None:
         write(f"Budget {budget}: {', '.join(figures)}\n")
 
 
-def compare_noise(loaded: Loaded, prompts: list[list[int]]) -> None:
+def compare_noise(loaded: LoadedModel, prompts: list[list[int]]) -> None:
     simulation = Simulation(loaded, COSTS["flat"], 0, None)
     for temperature in (0.7, 1.0):
         reading = simulation.answer(prompts, "auto", 16, temperature=temperature)[0]
@@ -107,7 +107,7 @@ def compare_noise(loaded: Loaded, prompts: list[list[int]]) -> None:
         write(f"Temperature {temperature}, budget 16: {reading:.2f} reading the noise, {blind:.2f} without\n")
 
 
-def compare_sizes(loaded: Loaded, prompts: list[list[int]]) -> None:
+def compare_sizes(loaded: LoadedModel, prompts: list[list[int]]) -> None:
     for flaw in ("overconfident", "wrong"):
         for name, costs in COSTS.items():
             simulation = Simulation(loaded, costs, 0.25 * costs(1), flaw)
@@ -126,7 +126,7 @@ COMPARISONS = {"rules": compare_rules, "noise": compare_noise, "sizes": compare_
 @click.option("--prompts", "path", type=click.Path(path_type=Path), required=True, help="As for treespec bench.")
 @click.option("--count", default=50, help="Of the file's first prompts.")
 def measure(comparison: str, model: str, drafter: str | None, path: Path, count: int) -> None:
-    with closing(Loaded.open(model, "cpu", None, None, no_progress, drafter)) as loaded:
+    with closing(LoadedModel.open(model, "cpu", None, None, no_progress, drafter)) as loaded:
         prompts = [loaded.encoder.encode(prompt.text, Options()) for prompt in read_prompts(path)[:count]]
         COMPARISONS[comparison](loaded, prompts)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpu_steps import ROOT, Result
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import CAPACITY, backend_error
 from treespec.bundle.manifest import Bundle
 from treespec.utils.progress import no_progress
@@ -56,7 +56,7 @@ def export_tiny(name: str, work: Path) -> Bundle:
 def check_bundle(bundle: Bundle) -> Result:
     """Make the check on first use, in this process."""
     errors = {}
-    with closing(Target.prepare(BACKEND, bundle, CAPACITY, find_card(), no_progress).open()) as gpu:
+    with closing(PreparedBackend.prepare(BACKEND, bundle, CAPACITY, find_card(), no_progress).open()) as gpu:
         for way in ("replayed", "launched"):
             gpu.replays = way == "replayed"
             errors[way] = round(backend_error(gpu, bundle), 4)

@@ -11,11 +11,11 @@ from random_checkpoints import QWEN3_4B, QWEN3_TOKENS
 
 from gpu_steps import IS_SIMULATED, Result, at_least, at_most, time_in_turns
 from gpu_steps.models import BACKEND
-from treespec.backends.base import Backend, Rows
+from treespec.backends.base import Backend, Batch
 from treespec.backends.nvidia.buffers import BUCKETS
 from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.bundle.manifest import TARGET
 from treespec.engine.backend_selection import gpu_setup
 from treespec.profiling.measure import measure_profile
@@ -46,11 +46,11 @@ def run(work: Path, output: Path) -> Iterator[Result]:
     yield {"copy_gb_per_s": round(bandwidth / 1e9), "weights_mb": round(weights_size / 1e6), "launches": launches}
 
     started = time.perf_counter()
-    with closing(Target.prepare(BACKEND, bundle, _CAPACITY, card, no_progress).open()) as gpu:
+    with closing(PreparedBackend.prepare(BACKEND, bundle, _CAPACITY, card, no_progress).open()) as gpu:
         yield {"first_load_s": round(time.perf_counter() - started, 1)}
         for context in _CONTEXTS:
             gpu.fill(context)
-            passes = {str(size): Rows.run_of([97 * row % tokens for row in range(size)], context) for size in BUCKETS}
+            passes = {str(size): Batch.causal([97 * row % tokens for row in range(size)], context) for size in BUCKETS}
             seconds = time_in_turns({size: partial(_run_and_drop, gpu, rows) for size, rows in passes.items()}, 31)
             yield {"context": context, "ms_by_rows": {size: round(1000 * each, 3) for size, each in seconds.items()}}
             cache_size = 4 * shape.layers * shape.kv_heads * shape.head_dim * (context + 1)
@@ -76,6 +76,6 @@ def _copy_bandwidth(device: Device) -> float:
     return 2 * _COPIES * _COPIED_BYTES / time_in_turns({"copy": copy})["copy"]
 
 
-def _run_and_drop(backend: Backend, rows: Rows) -> None:
+def _run_and_drop(backend: Backend, rows: Batch) -> None:
     backend.run(rows)
     backend.keep([])

@@ -74,14 +74,14 @@ class ReplayingDevice:
 
     def _hand_back_pass(self, host: Mapping[str, NDArray[Any]], logits: int) -> None:
         scores = next(self._passes)
-        first = scores.first_scored
-        for name, values in zip(_SCORES, (scores.ids, scores.logits, scores.log_totals[:, None]), strict=True):
+        first = scores.logits_start
+        for name, values in zip(_SCORES, (scores.ids, scores.values, scores.logsumexps[:, None]), strict=True):
             host[name][0, first : first + len(values)] = values
         self._full_rows = {logits + (first + row) * full.nbytes: full for row, full in scores.full_rows.items()}
 
     def _hand_back_block(self, host: Mapping[str, NDArray[Any]]) -> None:
         block = next(self._blocks)
-        for name, values in zip(_SCORES, (block.ids, block.logits, block.log_totals[:, None]), strict=True):
+        for name, values in zip(_SCORES, (block.ids, block.values, block.logsumexps[:, None]), strict=True):
             host[DRAFTER + name][0] = values
         for name in _LATTICE:
             host[f"lattice.{name}"][:] = getattr(block.lattice, name)

@@ -7,34 +7,34 @@ from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 
-from treespec.backends.base import BlockScores, Rows, Scores
-from treespec.backends.correction_head import Correction
-from treespec.core.beam_search import LANES, Search, grow
-from treespec.engine.loader import Loaded
+from treespec.backends.base import Batch, BlockLogits, Logits
+from treespec.backends.correction_head import CorrectionHead
+from treespec.core.beam_search import BEAMS, BeamSearchConfig, grow
+from treespec.engine.loader import LoadedModel
 from treespec.utils.arrays import Floats, Ints
 
 if TYPE_CHECKING:  # an older checkout lacks it
-    from treespec.backends.base import TreeRows
+    from treespec.backends.base import TreeBatch
 
 VOCABULARY = 152_000  # to which full rows are widened
 
 
 @dataclass
-class RecordedScores:
+class RecordedLogits:
     """One pass. Of its totals and full rows, it holds those that the sampler asked for."""
 
     tokens: list[int]
-    first_scored: int
+    logits_start: int
     ids: Ints
-    logits: Floats
-    log_totals: Floats
-    source: Scores | None  # while it is being recorded
+    values: Floats
+    logsumexps: Floats
+    source: Logits | None  # while it is being recorded
     full_rows: dict[int, Floats] = field(default_factory=dict)
 
-    def log_total(self, row: int) -> float:
+    def logsumexp(self, row: int) -> float:
         if self.source:
-            self.log_totals[row] = self.source.log_total(row)
-        return float(self.log_totals[row])
+            self.logsumexps[row] = self.source.logsumexp(row)
+        return float(self.logsumexps[row])
 
     def full(self, row: int) -> Floats:
         if self.source:  # the added tokens are too unlikely ever to be drawn, but cost as much to consider
@@ -45,14 +45,14 @@ class RecordedScores:
 
 @dataclass
 class Recording:
-    passes: list[RecordedScores] = field(default_factory=list)
-    blocks: list[BlockScores] = field(default_factory=list)  # of a drafter
+    passes: list[RecordedLogits] = field(default_factory=list)
+    blocks: list[BlockLogits] = field(default_factory=list)  # of a drafter
 
 
 class ReplayingBackend:
     """Hands a recording back, pass by pass."""
 
-    name, prefill_chunk, reach = "replay", 256, 256
+    name, prefill_chunk, max_batch_tokens = "replay", 256, 256
     buckets: Sequence[int] = ()
     max_tree_depth: int | None = None
 
@@ -60,10 +60,10 @@ class ReplayingBackend:
         self.capacity, self.committed = capacity, list[int]()
         self._passes, self._blocks = iter(recording.passes), iter(recording.blocks)
 
-    def draft(self, root: int, search: Search) -> BlockScores:
+    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
         return next(self._blocks)
 
-    def run(self, rows: "Rows | TreeRows") -> RecordedScores:
+    def run(self, rows: "Batch | TreeBatch") -> RecordedLogits:
         self._pending, recorded = rows.tokens.tolist(), next(self._passes)
         assert recorded.tokens == self._pending, "this checkout drafts other trees than the one that recorded"
         return recorded
@@ -84,29 +84,29 @@ class ReplayingBackend:
 class RecordingBackend(ReplayingBackend):
     """Runs the loaded model's own backend, and adds what it returns to `recording`."""
 
-    def __init__(self, recording: Recording, loaded: Loaded) -> None:
+    def __init__(self, recording: Recording, loaded: LoadedModel) -> None:
         super().__init__(recording, loaded.backend.capacity)
         self._recording, self._real, self._bundle = recording, loaded.backend, loaded.bundle
         self._real.rewind(0)
 
     @cached_property
-    def _correction(self) -> Correction:
-        return Correction(self._bundle)
+    def _correction(self) -> CorrectionHead:
+        return CorrectionHead(self._bundle)
 
-    def draft(self, root: int, search: Search) -> BlockScores:
+    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
         """With the lattice of a GPU's search, which follows every lane to the block's end."""
         assert self._bundle.manifest.block_drafter
-        search = Search(LANES, self._bundle.manifest.block_drafter.depth)
+        search = BeamSearchConfig(BEAMS, self._bundle.manifest.block_drafter.depth)
         scores = self._real.draft(root, search)
         lattice = grow(root, search, self._correction.expansion(scores, exact=False))
-        arrays = scores.ids.copy(), scores.logits.copy(), scores.log_totals.copy()
-        self._recording.blocks.append(BlockScores(*arrays, _not_recorded, _not_recorded, lattice))
+        arrays = scores.ids.copy(), scores.values.copy(), scores.logsumexps.copy()
+        self._recording.blocks.append(BlockLogits(*arrays, _not_recorded, _not_recorded, lattice))
         return self._recording.blocks[-1]
 
-    def run(self, rows: "Rows | TreeRows") -> RecordedScores:
+    def run(self, rows: "Batch | TreeBatch") -> RecordedLogits:
         self._pending, scores = rows.tokens.tolist(), self._real.run(rows)
-        arrays = scores.ids.astype(np.int32), scores.logits.copy(), np.zeros(len(scores.ids), np.float32)
-        self._recording.passes.append(RecordedScores(self._pending, rows.first_scored, *arrays, scores))
+        arrays = scores.ids.astype(np.int32), scores.values.copy(), np.zeros(len(scores.ids), np.float32)
+        self._recording.passes.append(RecordedLogits(self._pending, rows.logits_start, *arrays, scores))
         return self._recording.passes[-1]
 
     def keep(self, path: Sequence[int]) -> None:

@@ -23,10 +23,10 @@ from treespec.core.tree import Tree
 from treespec.decoding.speculative.budget import CalibratedBudget
 from treespec.diagnostics.bench import BUILT_IN_PROMPTS, read_prompts
 from treespec.drafters.base import Limits
-from treespec.drafters.neural.block_draft_model import BlockNetwork
-from treespec.drafters.neural.throttle import Pace
+from treespec.drafters.neural.block_draft_model import BlockDraftModel
+from treespec.drafters.neural.throttle import DrafterThrottle
 from treespec.drafters.ngram.native import load_library
-from treespec.engine.loader import Loaded
+from treespec.engine.loader import LoadedModel
 from treespec.profiling.profile import Profile
 from treespec.utils.progress import no_progress
 from treespec_export.checkpoint.hub import download_checkpoint
@@ -54,7 +54,7 @@ class CostedBudget(CalibratedBudget):
         return len(draft)
 
 
-class PayingPace(Pace):
+class PayingThrottle(DrafterThrottle):
     """That of a network which always earns its time."""
 
     def record(self, added_s: float | None, *costs: Any) -> None:
@@ -62,11 +62,11 @@ class PayingPace(Pace):
 
 
 def answer_all(
-    loaded: Loaded, backend: Backend, device: ReplayingDevice, prompts: list[str], options: dict[str, Any]
+    loaded: LoadedModel, backend: Backend, device: ReplayingDevice, prompts: list[str], options: dict[str, Any]
 ) -> tuple[float, list[list[int]]]:
     """The CPU time after each first token, through the whole API down to text, and the tokens of each round."""
-    network = BlockNetwork(backend, loaded.bundle) if loaded.network else None
-    with mock.patch("treespec.drafters.neural.merged.Pace", PayingPace):
+    network = BlockDraftModel(backend, loaded.bundle) if loaded.network else None
+    with mock.patch("treespec.drafters.neural.merged.DrafterThrottle", PayingThrottle):
         model, seconds, rounds = Model(replace(loaded, backend=backend, network=network)), 0.0, []
     rows = list(TREE_BUCKETS)
     flat = Profile(loaded.setup, "estimated", "flat", "any", rows, [0], [[4.0] * len(rows)], padded=True)
@@ -83,7 +83,7 @@ def answer_all(
     return seconds, rounds
 
 
-def long_prompts(loaded: Loaded, context: int) -> list[str]:
+def long_prompts(loaded: LoadedModel, context: int) -> list[str]:
     texts = [prompt.text for prompt in read_prompts(BUILT_IN_PROMPTS)]
     texts += files("treespec_export.steps").joinpath("warmup_prompts.txt").read_text("utf-8").splitlines()
     ids = loaded.tokenizer.encode("\n\n".join(texts * 2)).ids[:context]
@@ -103,7 +103,7 @@ def bundle_in(folder: Path, model: str, domino: bool) -> Path:
     return bundle
 
 
-def replay(loaded: Loaded, file: str, context: int, options: dict[str, Any], staging: bool) -> dict[str, float]:
+def replay(loaded: LoadedModel, file: str, context: int, options: dict[str, Any], staging: bool) -> dict[str, float]:
     """Time one replay of the recording in `file`, which is made first if there is none."""
     if not (path := Path(file)).exists():
         prompts, recording = long_prompts(loaded, context), Recording()
@@ -124,7 +124,7 @@ def serve(folder: str, model: str, domino: bool) -> None:
     if not load_library():
         sys.exit("The drafter of this checkout is not compiled, so its far slower Python twin would be timed.")
     bundle = bundle_in(Path(folder), model, domino)
-    with closing(Loaded.open(bundle, "cpu", None, 1, no_progress)) as loaded:
+    with closing(LoadedModel.open(bundle, "cpu", None, 1, no_progress)) as loaded:
         for line in sys.stdin:
             print(json.dumps(replay(loaded, **json.loads(line))), flush=True)
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from treespec_trt.driver import Device, Launch, blocks_for, enqueue_all
-from treespec_trt.layout import REACH
+from treespec_trt.layout import MAX_BATCH_TOKENS
 from treespec_trt.operation import SLOTS, Call, Tensor, workspace_size
 from treespec_trt.packing import BLOCK, quantized_rows
 
@@ -80,7 +80,7 @@ class Attention(AttentionSettings):
     causal: bool = False  # whether the rows are a tree. Only then does a row's result depend on its own path alone
     is_fp16: bool = False  # `packed` and `attended`. Otherwise the first is fp32, and the second as `bits` says
     norm_epsilon: float = 0.0
-    reach: int = REACH  # the most open slots
+    reach: int = MAX_BATCH_TOKENS  # the most open slots
 
     def defines(self) -> dict[str, object]:
         return super().defines() | {"NEAR": EXACT_DEPTH * bool(self.causal), "REACH": int(self.reach)}
@@ -151,6 +151,6 @@ class TreeAttention:
 
     def enqueue(self, at: Addresses, rows: int, slots: int, stream: int) -> None:
         """It only launches, and the same way at every length, so a CUDA graph can record it."""
-        if not 1 <= rows <= min(REACH, slots):
-            raise ValueError(f"a pass takes 1 to {min(REACH, slots)} rows, not {rows}")
+        if not 1 <= rows <= min(MAX_BATCH_TOKENS, slots):
+            raise ValueError(f"a pass takes 1 to {min(MAX_BATCH_TOKENS, slots)} rows, not {rows}")
         enqueue_all(self._operation.launches(Call(self._device, at._asdict(), rows, slots, at.workspace)), stream)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from treespec_trt.driver import Device, blocks_for
-from treespec_trt.layout import REACH
+from treespec_trt.layout import MAX_BATCH_TOKENS
 
 _THREADS = 128
 
@@ -29,8 +29,8 @@ class CacheShape:
 
 
 class CacheKernels:
-    def __init__(self, shape: CacheShape, device: Device, reach: int = REACH) -> None:
-        defines = {} if reach == REACH else {"REACH": reach}
+    def __init__(self, shape: CacheShape, device: Device, reach: int = MAX_BATCH_TOKENS) -> None:
+        defines = {} if reach == MAX_BATCH_TOKENS else {"REACH": reach}
         self._shape, self._stream = shape, device.stream
         self._compact = device.kernel("cache.cu", defines, "compact", _THREADS)
         self._expand_mask = device.kernel("cache.cu", defines, "expand_mask", _THREADS)

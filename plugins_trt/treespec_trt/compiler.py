@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from treespec_trt import CudaError
-from treespec_trt.layout import REACH
+from treespec_trt.layout import MAX_BATCH_TOKENS
 
 _KERNELS = Path(__file__).with_name("kernels")
 _DIGEST_BYTES = 32
@@ -56,7 +56,7 @@ def compile_cubin(name: str, defines: Mapping[str, object], capability: int) -> 
     (known,) = _checked(nvrtc.nvrtcGetSupportedArchs)
     nearest = max((each for each in known if each <= capability), default=capability)
     architecture, kind = (f"sm_{capability}", "CUBIN") if nearest == capability else (f"compute_{nearest}", "PTX")
-    preamble = "".join(f"#define {key} {value}\n" for key, value in {"REACH": REACH, **defines}.items())
+    preamble = "".join(f"#define {key} {value}\n" for key, value in {"REACH": MAX_BATCH_TOKENS, **defines}.items())
     source = preamble.encode() + b"#line 1\n" + (_KERNELS / name).read_bytes()
     paths = sorted(_KERNELS.glob("*.cuh"))
     headers, names = [path.read_bytes() for path in paths], [path.name.encode() for path in paths]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-REACH = 256  # the most open slots: a pass's rows, and the pending ones before them
-MASK_WORDS = REACH // 32
-LAYOUT_WORDS = MOVES_WORDS = 2 + REACH
+MAX_BATCH_TOKENS = 256  # the most open slots: a pass's rows, and the pending ones before them
+MASK_WORDS = MAX_BATCH_TOKENS // 32
+LAYOUT_WORDS = MOVES_WORDS = 2 + MAX_BATCH_TOKENS
 
 Words = NDArray[np.int32]
 

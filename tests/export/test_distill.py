@@ -13,9 +13,9 @@ from safetensors.torch import save
 import treespec
 from checkpoints import make_checkpoint, random_ids, reference_model
 from gpu_models import FAMILIES
-from treespec.backends.base import Rows
+from treespec.backends import base
 from treespec.backends.cpu.backend import CpuBackend
-from treespec.core.beam_search import Search
+from treespec.core.beam_search import BeamSearchConfig
 from treespec.utils.progress import no_progress
 from treespec_export.distill import answers as stored_answers
 from treespec_export.distill.answers import Batch, shuffled_batches, write_shard
@@ -82,9 +82,11 @@ def test_the_dflash_package_loads_a_headless_one_and_gives_the_same_logits(data,
         )
     np.testing.assert_allclose(own[0, 1] @ target.head.T, expected, atol=1e-4)
     with closing(CpuBackend(bundle, 100, 1)) as backend:
-        backend.run(Rows.run_of(context, 0))
+        backend.run(base.Batch.causal(context, 0))
         backend.keep(range(len(context)))
-        np.testing.assert_allclose([*map(backend.draft(anchor, Search(0, 7)).full, range(7))], expected, atol=1e-4)
+        np.testing.assert_allclose(
+            [*map(backend.draft(anchor, BeamSearchConfig(0, 7)).full, range(7))], expected, atol=1e-4
+        )
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_moe"])

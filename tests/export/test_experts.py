@@ -28,10 +28,10 @@ from cpu_nodes import LIBRARY, random_matrix, rounded_to_int8, run
 from gpu_models import logits_on_cpu
 from stored_weights import stored_tensor
 from treespec import TreespecError
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.cpu import native as cpu_native
 from treespec.backends.cpu.backend import CpuBackend
-from treespec.bundle.manifest import Experts, Shape
+from treespec.bundle.manifest import Experts, ModelDims
 from treespec_export.pipeline import export
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
@@ -189,7 +189,7 @@ def test_trees_over_experts_give_the_ids_of_plain_decoding(tmp_path, precision):
     if precision == "int4":
         ids = random_ids(30)
         with closing(CpuBackend(bundle, 30, 2)) as backend:
-            assert backend.run(Rows.run_of(ids, 0)).all_logits.tobytes() == bundle_logits(bundle, ids).tobytes()
+            assert backend.run(Batch.causal(ids, 0)).all_logits.tobytes() == bundle_logits(bundle, ids).tobytes()
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx"])
@@ -252,6 +252,6 @@ def test_a_manifest_with_impossible_experts_is_refused(tmp_path):
 
 
 def test_sizes_count_all_experts_or_those_that_a_pass_reads():
-    mini = Shape(20, 2048, 5120, 16, 4, 128, 157_184, Experts(19, 256, 8, 512, 512))
+    mini = ModelDims(20, 2048, 5120, 16, 4, 128, 157_184, Experts(19, 256, 8, 512, 512))
     held, read = (layers + 2 * head for layers, head in (mini.matrix_weights(), mini.matrix_weights(rows=1)))
     assert (held, read) == pytest.approx((16.26e9, 1.43e9), rel=0.01)  # LLaDA2-mini's parameters, all and active

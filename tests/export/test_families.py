@@ -23,7 +23,7 @@ from checkpoints import (
     reference_model,
 )
 from treespec import TreespecError
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.core.tree import Tree
 from treespec.utils.cpu_info import default_threads
@@ -202,16 +202,16 @@ def test_each_node_of_a_tree_gets_the_logits_of_its_own_path(pair, past, choices
 
     backend.rewind(0)
     if text:
-        backend.run(Rows.run_of(text, 0))
+        backend.run(Batch.causal(text, 0))
         backend.keep(range(past))
-    scores = backend.run(Rows(np.array(tree.tokens), past + np.array(tree.depths), tree.visibility()))
+    scores = backend.run(Batch(np.array(tree.tokens), past + np.array(tree.depths), tree.visibility()))
     for node, path in enumerate(paths):
         np.testing.assert_allclose(scores.full(node), expected(path), atol=2e-4)
         np.testing.assert_array_equal(scores.ids[node], np.argsort(-scores.full(node), kind="stable")[:64])
 
     path = paths[leaf % len(paths)]
     backend.keep(path)
-    following = backend.run(Rows.run_of([99], past + len(path)))
+    following = backend.run(Batch.causal([99], past + len(path)))
     np.testing.assert_allclose(following.full(0), expected(path, 99), atol=2e-4)
 
 

@@ -19,9 +19,9 @@ from commands import assert_one_error, run_export, run_treespec, succeeded
 from gpu_models import FAMILIES, PRECISIONS, logits_on_cpu, scaled_checkpoint, wide_checkpoint, without_own_kernels
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.nvidia.startup.engines import EngineKey, build_engine, problem_with
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.bundle.manifest import Bundle
 from treespec.utils.progress import no_progress
 from treespec_export.pipeline import export
@@ -160,7 +160,7 @@ def test_products_that_would_overflow_fp16_run_in_fp32(tmp_path, simulate, caplo
     assert engine_capabilities(bundle) == [[86, 89, 120]]
     simulate()
     with closing(treespec.load(quick_export(folder, "fp16", backends=["cuda"]).folder, backend="tensorrt")) as model:
-        scores = model._session.loaded.backend.run(Rows.run_of(ids, 0))
+        scores = model._session.loaded.backend.run(Batch.causal(ids, 0))
         found = [scores.full(row) for row in range(30)]
     np.testing.assert_allclose(found, reference_logits(reference_model(folder), ids), atol=0.08)
 
@@ -184,8 +184,10 @@ def test_an_overflow_that_export_did_not_foresee_is_reported_and_leaves_the_mode
     simulate()
     edit_tensors(folder := wide_checkpoint(tmp_path / "model", "mistral"), plant)
     bundle = quick_export(folder, "fp16", backends=["tensorrt-rtx"])
-    with closing(Target("tensorrt-rtx", bundle, 512, {"": bundle.folder / "tensorrt-rtx.engine"}).open()) as backend:
+    with closing(
+        PreparedBackend("tensorrt-rtx", bundle, 512, {"": bundle.folder / "tensorrt-rtx.engine"}).open()
+    ) as backend:
         with pytest.raises(TreespecError, match=r"not finite.*--precision fp32"):
-            backend.run(Rows.run_of([1, 2, 3, 4, 5, 255], 0))
-        found = backend.run(Rows.run_of([1, 2], 0)).full(1)
+            backend.run(Batch.causal([1, 2, 3, 4, 5, 255], 0))
+        found = backend.run(Batch.causal([1, 2], 0)).full(1)
     np.testing.assert_allclose(found, reference_logits(reference_model(folder), [1, 2])[1], atol=0.08)

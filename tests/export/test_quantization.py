@@ -17,7 +17,7 @@ from checkpoints import (
 from stored_weights import dequantized, model_with_stored_weights
 from treespec import TreespecError
 from treespec_export.pipeline import export
-from treespec_export.quantization.gptq import Rounder
+from treespec_export.quantization.gptq import GptqQuantizer
 from treespec_export.quantization.rtn import pack_int4, quantize_int4, quantize_int8
 from treespec_export.steps import calibrate
 from treespec_export.steps.verify import agreement_of
@@ -88,7 +88,7 @@ def test_the_rounder_is_gptq(seed, outlier):
     matrix, moments = generator.normal(size=(6, 192)).astype(np.float32), inputs.T @ inputs
     scales = quantize_int4(matrix)[1]
     found, expected = (
-        Rounder(moments.astype(np.float32)).round(matrix, scales),
+        GptqQuantizer(moments.astype(np.float32)).round(matrix, scales),
         gptq_as_published(matrix, moments, scales),
     )
     assert (found == expected).all(axis=1).sum() >= 5  # a near-tie may send one row another way
@@ -97,7 +97,9 @@ def test_the_rounder_is_gptq(seed, outlier):
 def test_inputs_that_never_fire_are_rounded_to_nearest():
     matrix = np.random.default_rng(0).normal(size=(3, 64)).astype(np.float32)
     integers, scales = quantize_int4(matrix)
-    assert (pack_int4(Rounder(np.zeros((64, 64), np.float32)).round(matrix, scales).view(np.uint8)) == integers).all()
+    assert (
+        pack_int4(GptqQuantizer(np.zeros((64, 64), np.float32)).round(matrix, scales).view(np.uint8)) == integers
+    ).all()
 
 
 def test_calibration_brings_a_model_closer_in_however_many_readings(data, stories, tmp_path, monkeypatch, caplog):

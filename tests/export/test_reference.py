@@ -46,9 +46,9 @@ def long_bundle(tmp_path_factory):
 def scored_texts(probe):
     """For each row of the reference: the text that ends with that row's token, and its depth if it is a drafter's."""
     committed, start = [], 0
-    for size, depths, first_scored in zip(probe.sizes, probe.drafts, probe.first_scored, strict=True):
+    for size, depths, logits_start in zip(probe.sizes, probe.drafts, probe.logits_start, strict=True):
         tokens, parents, kept = (array[start : start + size] for array in (probe.tokens, probe.parents, probe.kept))
-        for row in range(first_scored, size):
+        for row in range(logits_start, size):
             path = [row]
             while parents[path[0]] >= 0:
                 path.insert(0, parents[path[0]])
@@ -60,7 +60,7 @@ def scored_texts(probe):
 def assert_row_is(reference, row, expected, temperature):
     np.testing.assert_allclose(reference.logits[row], expected[reference.ids[row]], atol=3e-4)
     np.testing.assert_allclose(reference.logits[row], -np.sort(-expected)[:64], atol=3e-4)
-    assert reference.log_totals[row] == pytest.approx(logsumexp(expected / temperature), abs=5e-4)
+    assert reference.logsumexps[row] == pytest.approx(logsumexp(expected / temperature), abs=5e-4)
 
 
 def assert_matches(reference, model):

@@ -14,11 +14,11 @@ from checkpoints import bundle_logits, reference_logits, reference_model
 from commands import run_treespec, succeeded
 from gpu_models import logits_on_cpu
 from stored_weights import model_with_stored_weights
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import Reference, backend_error
 from treespec.bundle.manifest import NATIVE, Bundle
 from treespec.drafters.ngram.warm_table import WarmTable
@@ -124,7 +124,7 @@ def test_the_tolerance_parts_rounding_from_faults(request, simulate, backend, ex
     folder = request.getfixturevalue(exported).folder
     simulate(faults={backend: fault})
     bundle = Bundle.open(shutil.copytree(folder, tmp_path / "bundle", ignore=shutil.ignore_patterns("*.engine*")))
-    with closing(Target.prepare(backend, bundle, 256, find_card(), no_progress).open()) as gpu:
+    with closing(PreparedBackend.prepare(backend, bundle, 256, find_card(), no_progress).open()) as gpu:
         error, tolerance = Reference.load(bundle.folder / "reference.npz").error_of(gpu), tolerance_for(backend, bundle)
     print(f"\n{backend}, {fault}: error {error:.3g}, tolerance {tolerance:.3g}")
     assert error > 2 * tolerance if fault else error < tolerance / 2
@@ -152,7 +152,7 @@ def test_our_gpu_kernels_answer_with_trees_as_plain_decoding_does_and_as_the_cpu
         prompt, backend, on_gpu = model.tokenize(PROMPTS[1]), model._session.loaded.backend, []
         for ids in texts:
             backend.rewind(0)
-            scores = backend.run(Rows.run_of(ids, 0))
+            scores = backend.run(Batch.causal(ids, 0))
             on_gpu += [scores.full(row) for row in range(len(ids))]
     assert drafted.token_ids == plain.token_ids and len(drafted.accepted) < 0.8 * len(plain.accepted)
 
@@ -179,7 +179,7 @@ def test_the_tolerance_of_our_gpu_kernels_parts_rounding_from_faults(for_kernels
     """With -s, it prints the figures of docs/gpu.md. A fault shows at once, so only rounding gets the long passes."""
     simulate(faults={"kernels": fault})
     with closing(
-        Target.prepare("cuda-native", for_kernels, 256 if fault else 1280, find_card(), no_progress).open()
+        PreparedBackend.prepare("cuda-native", for_kernels, 256 if fault else 1280, find_card(), no_progress).open()
     ) as gpu:
         error, tolerance = backend_error(gpu, for_kernels), tolerance_for("cuda-native", for_kernels)
     print(f"\ncuda-native, {fault}: error {error:.3g}, tolerance {tolerance:.3g}")

@@ -18,11 +18,11 @@ from drafter_checkpoints import make_drafter
 from gpu_models import FAMILIES, scaled_checkpoint, wide_checkpoint
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.cpu import native as cpu_native
 from treespec.backends.cpu.backend import CpuBackend
-from treespec.backends.nvidia.startup.support import Survey
-from treespec.core.beam_search import Search
+from treespec.backends.nvidia.startup.support import GpuSupport
+from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.tree import Tree
 from treespec.diagnostics import doctor
 from treespec_export.pipeline import export
@@ -185,14 +185,14 @@ def test_a_model_matches_transformers_and_its_logits_do_not_depend_on_the_pass(k
     logits, expected = bundle_logits(bundle, ids), reference_logits(model_with_stored_weights(folder, bundle), ids)
     assert np.abs(logits - expected[:, :258]).mean() < 0.04 * expected.std()  # activations are rounded to int8
     with closing(CpuBackend(bundle, 80, 2)) as backend:
-        backend.run(Rows.run_of(ids[:30], 0))
+        backend.run(Batch.causal(ids[:30], 0))
         backend.keep(range(30))
         for start in range(30, 70, 4):  # each true token comes after a false sibling
             tree = Tree.root(ids[start])
             for depth in (1, 2, 3):
                 parent = len(tree) - 1
                 tree.add(parent, 257, 1), tree.add(parent, ids[start + depth], 1)
-            scores = backend.run(Rows(np.array(tree.tokens), start + np.array(tree.depths), tree.visibility()))
+            scores = backend.run(Batch(np.array(tree.tokens), start + np.array(tree.depths), tree.visibility()))
             assert scores.all_logits[::2].tobytes() == logits[start : start + 4].tobytes()
             backend.keep([0, 2, 4, 6])
 
@@ -204,9 +204,9 @@ def test_a_block_drafter_shares_the_packed_head_and_agrees_with_the_stock_operat
     for name in (next(iter(LIBRARY.kernels)), cpu_native.STOCK):
         monkeypatch.setenv(cpu_native.KERNELS_VARIABLE, name)
         with closing(CpuBackend(bundle, 40, 1)) as backend:
-            backend.run(Rows(np.array(random_ids(40)), np.arange(40) // 2, np.eye(40, dtype=bool)))
+            backend.run(Batch(np.array(random_ids(40)), np.arange(40) // 2, np.eye(40, dtype=bool)))
             backend.keep(range(1, 40, 2))
-            logits.append(np.array([*map(backend.draft(5, Search(0, 4)).full, range(4))]))
+            logits.append(np.array([*map(backend.draft(5, BeamSearchConfig(0, 4)).full, range(4))]))
     assert 0 < np.abs(logits[0] - logits[1]).mean() < 0.1 * logits[1].std()  # each rounds its activations
 
 
@@ -226,7 +226,7 @@ def test_stock_operators_serve_without_the_library_and_doctor_says_so(tmp_path, 
     monkeypatch.setattr(cpu_native, "load_library", lambda: None)
     with treespec.load(folder) as model:
         assert model.generate(stories[0]["prompt"], max_tokens=9).token_ids == stories[0]["greedy_ids"][:9]
-    findings = {each.subject: each.text for each in doctor.describe_machine(Survey(None, {}, False))}
+    findings = {each.subject: each.text for each in doctor.describe_machine(GpuSupport(None, {}, False))}
     assert "ONNX Runtime's" in findings["CPU operators"] and "Install treespec again" in findings["CPU operators"]
     monkeypatch.setenv(cpu_native.KERNELS_VARIABLE, "avx2")
     with pytest.raises(TreespecError, match="can be onnxruntime"):

@@ -8,27 +8,27 @@ import numpy as np
 from byte_text import EOS, TEMPLATE, byte_tokenizer
 from treespec.api.model import Model
 from treespec.backends.base import TOP_LOGITS
-from treespec.backends.logits import DenseScores
-from treespec.bundle.manifest import Bundle, Manifest, Shape, TextSettings
+from treespec.backends.logits import HostLogits
+from treespec.bundle.manifest import Bundle, Manifest, ModelDims, TextSettings
 from treespec.core.options import Options
 from treespec.core.tree import Tree
 from treespec.decoding.speculative.budget import WholeDraft
 from treespec.decoding.speculative.sequence import Strategy, decode
 from treespec.drafters.base import NoDrafter
-from treespec.engine.loader import Loaded
-from treespec.profiling.profile import Profile, Setup
+from treespec.engine.loader import LoadedModel
+from treespec.profiling.profile import Profile, ProfileKey
 from treespec.sampling.sampler import Sampler
 from treespec.text.prompts import PromptEncoder
 from treespec.utils.progress import no_progress
 from treespec_export.steps.warmup import derive_warm_table
 
-SETUP = Setup("test", 1, "scripted", "scripted", "fp32", Shape(1, 8, 8, 1, 1, 8, 258))
+SETUP = ProfileKey("test", 1, "scripted", "scripted", "fp32", ModelDims(1, 8, 8, 1, 1, 8, 258))
 
 
-def scores_of(rows, temperature=1.0):
+def logits_of(rows, temperature=1.0):
     rows = np.asarray(rows, np.float32)
     ids = np.argsort(-rows, axis=1, kind="stable")[:, :TOP_LOGITS]
-    return DenseScores(ids, np.take_along_axis(rows, ids, 1), rows, temperature)
+    return HostLogits(ids, np.take_along_axis(rows, ids, 1), rows, temperature)
 
 
 def profile_of(milliseconds):
@@ -59,10 +59,10 @@ class ScriptedBackend:
     def run(self, rows):
         self.pending += rows.tokens.tolist()
         assert len(self.committed) + len(self.pending) <= self.capacity
-        texts = [self.committed + np.array(self.pending)[visible].tolist() for visible in rows.visible]
+        texts = [self.committed + np.array(self.pending)[visible].tolist() for visible in rows.attention_mask]
         assert [len(text) - 1 for text in texts] == rows.positions.tolist()
         self.clock.now += self.milliseconds(len(texts)) / 1000
-        return scores_of([self.script(text) for text in texts[rows.first_scored :]], rows.temperature)
+        return logits_of([self.script(text) for text in texts[rows.logits_start :]], rows.temperature)
 
     def keep(self, path):
         self.committed, self.pending = self.committed + [self.pending[row] for row in path], []
@@ -140,7 +140,7 @@ def scripted_model(script, drafter=None, context=512, tokenizer=None, template=T
     table = derive_warm_table(bundle, tokenizer, 0, no_progress)
     encoder, profile = PromptEncoder(tokenizer, text, context), profile_of(lambda rows: 10 + rows)
     backend = ScriptedBackend(script, context)
-    model = Model(Loaded(bundle, backend, SETUP, tokenizer, encoder, table, no_progress, profile))
+    model = Model(LoadedModel(bundle, backend, SETUP, tokenizer, encoder, table, no_progress, profile))
     if drafter:
         model._session._strategies.choose = lambda rule, budget: Strategy(
             NoDrafter() if rule == "off" else drafter, WholeDraft(), 127

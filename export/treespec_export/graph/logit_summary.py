@@ -12,7 +12,7 @@ class LogitSummary:
         """`wanted` is [rows, any number]."""
         self.ids: Ints = np.zeros((rows, 0), np.int64)
         self.logits: Floats = np.zeros((rows, 0), np.float32)
-        self.log_totals: Floats = np.full(rows, -np.inf)  # of the logits divided by the temperature
+        self.logsumexps: Floats = np.full(rows, -np.inf)  # of the logits divided by the temperature
         self._wanted = self.ids if wanted is None else wanted
         self.wanted_logits: Floats = np.full(self._wanted.shape, np.nan, np.float32)
         self._top, self._temperature = top, temperature
@@ -25,7 +25,7 @@ class LogitSummary:
 
         peaks = logits.max(axis=1)
         totals = np.exp((logits - peaks[:, None]) / self._temperature).sum(axis=1, dtype=np.float64)
-        self.log_totals = np.logaddexp(self.log_totals, np.log(totals) + peaks.astype(np.float64) / self._temperature)
+        self.logsumexps = np.logaddexp(self.logsumexps, np.log(totals) + peaks.astype(np.float64) / self._temperature)
 
         best = np.argpartition(-logits, min(self._top, count) - 1, axis=1)[:, : self._top]
         ids = np.hstack([self.ids, first_id + best])

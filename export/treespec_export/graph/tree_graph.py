@@ -1,14 +1,14 @@
 """The depth-wise tree builder, unrolled into static operators, so that a GPU builds a conditional tree in one launch.
 
-It gives the `Lattice` that `core.beam_search.grow` makes with `backends.correction_head`, which explain it. All
-LANES are always computed. Those that the search does not ask for, or cannot fill, get the score DEAD.
+It gives what `core.beam_search.grow` makes with `backends.correction_head`, which explain it. All
+BEAMS are always computed. Those that the search does not ask for, or cannot fill, get the score DEAD.
 """
 
 import numpy as np
 import onnx_ir as ir
 
 from treespec.bundle.manifest import DRAFTER, BlockDrafter
-from treespec.core.beam_search import CANDIDATES, CHILDREN, DEAD, LANES
+from treespec.core.beam_search import BEAMS, CANDIDATES, CHILDREN, DEAD
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
 from treespec_export.graph.correction_head import HEADS, Linear
 from treespec_export.graph.operators import lookup
@@ -20,14 +20,14 @@ def add_tree_builder(
     """The three values are [1, depths, width]. The input `search` is the root's token, the lanes and the children."""
     op, head = graph.op, HEADS[drafter.correction](graph, linear)
     root, width, children = (graph.slice(graph.input("search", INT32, [3]), 0, at, at + 1) for at in range(3))
-    lane_mask, child_mask = _dead_from(graph, width, LANES), _dead_from(graph, children, CHILDREN)
-    parent_of = graph.constant(np.arange(LANES * CHILDREN) // CHILDREN, np.int32)
+    lane_mask, child_mask = _dead_from(graph, width, BEAMS), _dead_from(graph, children, CHILDREN)
+    parent_of = graph.constant(np.arange(BEAMS * CHILDREN) // CHILDREN, np.int32)
 
     def at_depth(value: ir.Value, depth: int, width: int) -> ir.Value:
         return graph.reshape(graph.slice(graph.slice(value, 1, depth, depth + 1), 2, 0, width), -1)
 
-    states = head.step(None, lookup(graph, drafter.correction_table, op("Expand", root, graph.constant([LANES]))))
-    scores = graph.constant([0] + [DEAD] * (LANES - 1), np.float32)
+    states = head.step(None, lookup(graph, drafter.correction_table, op("Expand", root, graph.constant([BEAMS]))))
+    scores = graph.constant([0] + [DEAD] * (BEAMS - 1), np.float32)
     outputs: dict[str, list[ir.Value]] = {"ids": [], "log_probs": [], "chosen": [], "scores": []}
     for depth in range(drafter.depth):
         candidates, log_probs = at_depth(top_ids, depth, CANDIDATES), at_depth(top_log_probs, depth, CANDIDATES)
@@ -39,8 +39,8 @@ def add_tree_builder(
             log_probs = op("LogSoftmax", op("Add", log_probs, op("MatMul", features, readout)), axis=1)
         log_probs, ranks = graph.node("TopK", log_probs, graph.constant([CHILDREN]), outputs=2)
         ids = op("Gather", candidates, ranks)
-        paths = op("Add", op("Add", log_probs, child_mask), graph.reshape(scores, LANES, 1))
-        scores, chosen = graph.node("TopK", graph.reshape(paths, -1), graph.constant([LANES]), outputs=2)
+        paths = op("Add", op("Add", log_probs, child_mask), graph.reshape(scores, BEAMS, 1))
+        scores, chosen = graph.node("TopK", graph.reshape(paths, -1), graph.constant([BEAMS]), outputs=2)
         scores, chosen = op("Add", scores, lane_mask), graph.cast(chosen, INT64, INT32)
         parents = op("Gather", states, op("Gather", parent_of, chosen))
         tokens = op("Gather", graph.reshape(ids, -1), chosen)
@@ -49,13 +49,13 @@ def add_tree_builder(
             values.append(value)
 
     for name, values in outputs.items():
-        shape = [drafter.depth, LANES, CHILDREN] if name in ("ids", "log_probs") else [drafter.depth, LANES]
+        shape = [drafter.depth, BEAMS, CHILDREN] if name in ("ids", "log_probs") else [drafter.depth, BEAMS]
         stacked = graph.reshape(op("Concat", *values, axis=0), *shape)
         graph.output(stacked, f"lattice.{name}", INT32 if name in ("ids", "chosen") else FLOAT, shape)
 
 
 def _for_each_lane(graph: Graph, row: ir.Value) -> ir.Value:
-    return graph.op("Expand", graph.reshape(row, 1, -1), graph.constant([LANES, 1]))
+    return graph.op("Expand", graph.reshape(row, 1, -1), graph.constant([BEAMS, 1]))
 
 
 def _dead_from(graph: Graph, first: ir.Value, count: int) -> ir.Value:

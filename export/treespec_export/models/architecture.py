@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from treespec.bundle.manifest import TARGET, Shape
+from treespec.bundle.manifest import TARGET, ModelDims
 from treespec.core.layers import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config
@@ -25,7 +25,7 @@ _ACTIVATIONS = {"silu": ("hidden_act", "silu", "swish"), "gelu": ("hidden_activa
 @dataclass(frozen=True)
 class Architecture:
     family: Family
-    shape: Shape
+    shape: ModelDims
     max_context: int
     norm_epsilon: float
     ropes: tuple[Rope, ...]  # for each layer
@@ -130,7 +130,7 @@ def architecture_of(config: Config, family: Family, context: int | None = None) 
     return Architecture(
         family=family,
         shape=replace(shape, experts=experts),
-        max_context=rope.reach,
+        max_context=rope.max_positions,
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
         ropes=tuple(each if used else NO_ROPE for each, used in zip(ropes, rotates, strict=True)),
         biased=frozenset([*family.always_biased, *switched]),
@@ -157,9 +157,9 @@ def _family_of(config: Config) -> Family:
     config.refuse("model_type", f"Here it can be {', '.join(family.model_type for family in candidates)}.")
 
 
-def _read_shape(config: Config) -> Shape:
+def _read_shape(config: Config) -> ModelDims:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    shape = Shape(
+    shape = ModelDims(
         layers=config.count("num_hidden_layers"),
         hidden=hidden,
         intermediate=config.count("intermediate_size"),

@@ -14,7 +14,7 @@ _IMPLEMENTED |= {"use_qk_norm": True, "use_sliding_window": False}
 
 @dataclass(frozen=True)
 class Routing:
-    """How a row's experts are chosen and weighted. The sizes are in `Shape.experts`."""
+    """How a row's experts are chosen and weighted. The sizes are in `ModelDims.experts`."""
 
     layers: frozenset[int]  # the others have an ordinary MLP
     unpadded_width: int  # of an expert in the checkpoint

@@ -15,7 +15,7 @@ from treespec_export.models.families import Family
 class Rope:
     frequencies: Floats  # [pairs], in radians per position. They turn the first 2 * pairs numbers of a head
     amplitude: float = 1.0  # multiplies cosine and sine
-    reach: int = 0  # the context that it holds for
+    max_positions: int = 0  # the context that it holds for
 
 
 NO_ROPE = Rope(np.zeros(0))
@@ -61,7 +61,7 @@ def read_rope(
     if not isinstance(kind, str) or kind not in _SCALINGS:
         settings.refuse("rope_type", f"For this architecture the rope types are {', '.join(_SCALINGS)}.")
     rope = _SCALINGS[kind](frequencies, settings, max_positions)
-    return replace(rope, reach=max(rope.reach, max_positions))
+    return replace(rope, max_positions=max(rope.max_positions, max_positions))
 
 
 def _default(frequencies: Floats, settings: Config, max_positions: int) -> Rope:

@@ -12,7 +12,7 @@ _DAMPING = 0.2  # of each input's own variance, since a few inputs' are thousand
 _BATCH = 128  # inputs whose errors reach later ones in one matrix product
 
 
-class Rounder:
+class GptqQuantizer:
     def __init__(self, moments: Floats) -> None:
         """`moments` is [inputs, inputs], the sum of the outer products of what the matrix was given."""
         self._order = np.argsort(-moments.diagonal(), kind="stable")  # the strongest first

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from treespec.backends.base import Backend, Rows
+from treespec.backends.base import Backend, Batch
 from treespec.core.tree import shared_length
 from treespec.utils.arrays import Floats, Ints
 
@@ -20,7 +20,7 @@ class Answer:
 
     prompt: list[int]
     tokens: list[int] = field(default_factory=list)
-    first_scored: int = 0  # `ids` and `logits` hold the top of each row from this position on
+    logits_start: int = 0  # `ids` and `logits` hold the top of each row from this position on
     ids: list[Ints] = field(default_factory=list)
     logits: list[Floats] = field(default_factory=list)
 
@@ -37,9 +37,9 @@ def write_answers(
     opening = prompts[0][: shared_length(*(prompt[:-1] for prompt in prompts))]  # the template's, computed once
     backend.rewind(0)
     if opening:
-        backend.run(Rows.run_of(opening, 0, first_scored=len(opening) - 1))
+        backend.run(Batch.causal(opening, 0, logits_start=len(opening) - 1))
         backend.keep(range(len(opening)))
-    answers = [Answer(prompt, first_scored=len(opening)) for prompt in prompts]
+    answers = [Answer(prompt, logits_start=len(opening)) for prompt in prompts]
     owners: list[int] = []  # the answer that each pending row belongs to
 
     def run(rows: list[tuple[int, int, int]]) -> None:
@@ -48,8 +48,8 @@ def write_answers(
         earlier = len(owners)
         owners.extend(indices)
         visible = np.equal.outer(indices, owners) & np.tri(len(rows), len(owners), earlier, np.bool_)
-        scores = backend.run(Rows(tokens, positions, visible))
-        for (index, position, _), ids, logits in zip(rows, scores.ids.copy(), scores.logits.copy(), strict=True):
+        scores = backend.run(Batch(tokens, positions, visible))
+        for (index, position, _), ids, logits in zip(rows, scores.ids.copy(), scores.values.copy(), strict=True):
             answer = answers[index]
             answer.ids.append(ids)
             answer.logits.append(logits)

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 import psutil
 
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK, kernels_for
 from treespec.bundle.manifest import DRAFTER, NATIVE, WEIGHTS, Bundle, graph_file
@@ -24,7 +24,7 @@ from treespec_export.graph.builder import FLOAT, Graph
 from treespec_export.graph.lowering.cpu import CpuLowering
 from treespec_export.graph.lowering.native import NativeLowering
 from treespec_export.graph.model_graphs import build_part
-from treespec_export.quantization.gptq import Rounder
+from treespec_export.quantization.gptq import GptqQuantizer
 from treespec_export.quantization.rtn import pack_int4
 from treespec_export.steps.sources import Source
 from treespec_export.steps.warmup import answer_prompts, built_in_prompts
@@ -80,7 +80,7 @@ def calibrate_weights(bundle: Bundle, source: Source, progress: Progress) -> Non
         moments = _measure(bundle, group, texts, partial(progress, f"Measuring inputs{share}"))
         for done, name in enumerate(group):
             progress(f"Rounding weights{share}", done, len(group))
-            rounder = Rounder(moments.pop(name))
+            rounder = GptqQuantizer(moments.pop(name))
             for tensor in by_input[name]:
                 _round_again(bundle, tensor, rounder)
         progress(f"Rounding weights{share}", len(group), len(group))
@@ -150,7 +150,7 @@ def _measure(
         with closing(CpuBackend(bundle, max(map(len, texts)), default_threads(), graphs)) as backend:
             for done, text in enumerate(texts, 1):
                 backend.rewind(0)
-                backend.run(Rows.run_of(text, 0, first_scored=len(text) - 1))
+                backend.run(Batch.causal(text, 0, logits_start=len(text) - 1))
                 waiting.append({name: backend.outputs[f"inputs.{name}"].copy() for name in names})
                 if done == len(texts) or sum(len(each[names[0]]) for each in waiting) >= _ROWS_AT_ONCE:
                     for name, total in moments.items():
@@ -164,7 +164,7 @@ def _measure(
     return moments
 
 
-def _round_again(bundle: Bundle, tensor: PlannedTensor, rounder: Rounder) -> None:
+def _round_again(bundle: Bundle, tensor: PlannedTensor, rounder: GptqQuantizer) -> None:
     stored, path = bundle.manifest.tensors[tensor.name], bundle.folder / WEIGHTS
     assert stored.block and stored.scales_offset is not None
     matrix = np.concatenate(list(tensor.slices()))

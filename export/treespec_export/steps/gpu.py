@@ -10,10 +10,10 @@ from itertools import product
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING, Engine
 from treespec.backends.nvidia.startup.engines import EngineKey, build_engine, bundled_engine
-from treespec.backends.nvidia.startup.gpu_info import Card
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.memory import require_memory_to_build, video_shortage
 from treespec.backends.nvidia.startup.prepared import obstacle_to
-from treespec.backends.nvidia.startup.support import Survey, missing_package, model_refusal, refusal, survey_machine
+from treespec.backends.nvidia.startup.support import GpuSupport, missing_package, model_refusal, refusal, survey_machine
 from treespec.bundle.manifest import REFERENCE, TARGET, Bundle, GpuGraphs, Manifest
 from treespec.core.options import GPU_BACKENDS
 from treespec.errors import TreespecError
@@ -32,7 +32,7 @@ class GpuExport:
 
     def __init__(self, backends: Collection[str], engines: bool) -> None:
         self._named = [backend for backend in GPU_BACKENDS if backend in backends]
-        self._survey = Survey(None, {}, False) if set(backends) == {"cpu"} else survey_machine()
+        self._survey = GpuSupport(None, {}, False) if set(backends) == {"cpu"} else survey_machine()
         implied = self._survey.usable if "auto" in backends else []
         self._wanted = [backend for backend in GPU_BACKENDS if backend in (*self._named, *implied)]
         self._engines = engines
@@ -95,7 +95,7 @@ class GpuExport:
                     raise
                 logger.warning("The bundle has no %s engine. %s", backend, error)
 
-    def _cards_to_build_for(self, backend: str, bundle: Bundle) -> list[Card | list[int]]:
+    def _cards_to_build_for(self, backend: str, bundle: Bundle) -> list[GpuInfo | list[int]]:
         manifest, card, context = bundle.manifest, self._survey.card, bundle.manifest.default_context
         if not SPECS[backend].builds_engine:
             return []

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.backends.base import TOP_LOGITS, Rows
+from treespec.backends.base import TOP_LOGITS, Batch
 from treespec.backends.cpu.backend import CacheOverflowError, CpuBackend
 from treespec.backends.nvidia.startup.reference import MEASURED_OUTLIERS, TEMPERATURE, Probe, Reference, largest_error
 from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle
@@ -37,12 +37,12 @@ class Numerics:
     int8_rounding: float | None  # the same for the arithmetic of our own GPU kernels; None unless int4 or int8
 
 
-class ProbeScores(NamedTuple):
+class ProbeLogits(NamedTuple):
     """The scored rows of a whole probe, in the order of a `Reference`."""
 
     ids: Ints
     logits: Floats
-    log_totals: Floats
+    logsumexps: Floats
     wanted_logits: Floats
 
 
@@ -51,7 +51,7 @@ def overflows_native_cache(bundle: Bundle) -> bool:
     ids = sample_ids(bundle)[: min(_SHORT_TEXT, bundle.manifest.max_context)]
     with closing(CpuBackend(bundle, len(ids), default_threads())) as backend:
         try:
-            backend.run(Rows.run_of(ids, 0, first_scored=len(ids) - 1))
+            backend.run(Batch.causal(ids, 0, logits_start=len(ids) - 1))
         except CacheOverflowError:
             return True
     return False
@@ -68,11 +68,11 @@ def measure_numerics(bundle: Bundle, progress: Progress) -> Numerics:
 
     report()
     exact = run_probe(bundle, probe, watch := OverflowWatch(), on_layer=report)
-    reference = Reference(probe, exact.ids, exact.logits, exact.log_totals)
+    reference = Reference(probe, exact.ids, exact.logits, exact.logsumexps)
 
     def error_with(rounding: Rounding) -> float:
         found = run_probe(bundle, probe, rounding, reference.ids, report)
-        errors = reference.errors_of_rows(0, found.wanted_logits, found.logits, found.log_totals)
+        errors = reference.errors_of_rows(0, found.wanted_logits, found.logits, found.logsumexps)
         return largest_error(errors, MEASURED_OUTLIERS if bundle.manifest.shape.experts else 0)
 
     # An fp32 bundle is narrowed only by the plugin's attention.
@@ -88,7 +88,7 @@ def run_probe(
     rounding: Rounding,
     wanted: Ints | None = None,
     on_layer: Callable[[], None] = lambda: None,
-) -> ProbeScores:
+) -> ProbeLogits:
     """Compute all the passes. `wanted` has ids for each scored row, whose logits are returned besides the best."""
     manifest = bundle.manifest
     batches, places = flatten_probe(probe, manifest.block_drafter)
@@ -106,8 +106,8 @@ def run_probe(
         }
         for part in manifest.parts:  # the target first, whose pass stores the drafter's context
             build_part(manifest, part, lowerings.__getitem__)
-    scores = ProbeScores(*(_interleave(summaries, places, name) for name in ProbeScores._fields))
-    if not np.isfinite(scores.log_totals).all():
+    scores = ProbeLogits(*(_interleave(summaries, places, name) for name in ProbeLogits._fields))
+    if not np.isfinite(scores.logsumexps).all():
         raise TreespecError("The model produced logits that are not finite. Check the checkpoint and export it again.")
     return scores
 

@@ -22,8 +22,8 @@ def flatten_probe(probe: Probe, drafter: BlockDrafter | None) -> tuple[dict[str,
         visible[rows] = committed
         visible[rows, rows] = tree.visibility()
         committed[rows] = probe.kept[rows]
-        scored += range(rows.start + probe.first_scored[index], rows.stop)
-        parts += [TARGET] * (probe.sizes[index] - probe.first_scored[index]) + [DRAFTER] * probe.drafts[index]
+        scored += range(rows.start + probe.logits_start[index], rows.stop)
+        parts += [TARGET] * (probe.sizes[index] - probe.logits_start[index]) + [DRAFTER] * probe.drafts[index]
         if probe.drafts[index]:
             assert drafter and probe.drafts[index] == drafter.depth
             blocks.append((tree.tokens[-1], committed.copy()))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.bundle.manifest import TOKENIZER, Bundle
 from treespec.diagnostics.bench import BUILT_IN_PROMPTS, read_prompts
@@ -57,7 +57,7 @@ def bundle_logits(bundle: Bundle, ids: list[int], progress: Progress) -> Iterato
     with closing(CpuBackend(bundle, len(ids), default_threads())) as backend:
         for start in range(0, len(ids), _CHUNK):
             chunk = ids[start : start + _CHUNK]
-            yield from backend.run(Rows.run_of(chunk, start)).all_logits
+            yield from backend.run(Batch.causal(chunk, start)).all_logits
             backend.keep(range(len(chunk)))
             progress("Verifying", start + len(chunk), len(ids))
 

@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from treespec.backends.cpu.backend import CpuBackend
-from treespec.backends.logits import DenseScores
+from treespec.backends.logits import HostLogits
 from treespec.bundle.manifest import Bundle, Manifest
 from treespec.core.options import Options
 from treespec.drafters.base import Limits
@@ -91,12 +91,12 @@ def answer_prompts(
 def _follow(answer: Answer, drafter: AutoDrafter) -> None:
     """Replay plain decoding of the answer."""
 
-    def scores(start: int, stop: int) -> DenseScores:
-        span = slice(start - answer.first_scored, stop - answer.first_scored)
-        return DenseScores(np.array(answer.ids[span]), np.array(answer.logits[span]), np.empty(0), 1)
+    def scores(start: int, stop: int) -> HostLogits:
+        span = slice(start - answer.logits_start, stop - answer.logits_start)
+        return HostLogits(np.array(answer.ids[span]), np.array(answer.logits[span]), np.empty(0), 1)
 
-    drafter.begin(answer.prompt, answer.first_scored)
-    drafter.observe_prompt(answer.first_scored, scores(answer.first_scored, len(answer.prompt)))
+    drafter.begin(answer.prompt, answer.logits_start)
+    drafter.observe_prompt(answer.logits_start, scores(answer.logits_start, len(answer.prompt)))
     drafter.extend(answer.tokens[:1])
     for position, token in enumerate(answer.tokens[1:], len(answer.prompt)):
         drafter.observe(drafter.propose(Limits(nodes=0, depth=0)), scores(position, position + 1), [0], [token])
@@ -109,4 +109,4 @@ def _harvest(answer: Answer, table: RecycledRows) -> None:
     for position, token in enumerate(answer.prompt + answer.tokens[:-1]):
         context = extended(context, token)
         if position >= len(answer.prompt) - 1:
-            table.add(context, rows[position - answer.first_scored])
+            table.add(context, rows[position - answer.logits_start])

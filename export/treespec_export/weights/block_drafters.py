@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn
 
-from treespec.bundle.manifest import DRAFTER, MAX_BLOCK_ROWS, BlockDrafter, Precision, Shape, StoredTensor
+from treespec.bundle.manifest import DRAFTER, MAX_BLOCK_ROWS, BlockDrafter, ModelDims, Precision, StoredTensor
 from treespec.core.beam_search import CANDIDATES
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config
@@ -97,7 +97,7 @@ def _read_taps(config: Config, family: str, layers: int) -> list[int]:
     return taps
 
 
-def _head_tensors(config: Config, family: str, shape: Shape) -> dict[str, tuple[str, list[int], Precision]]:
+def _head_tensors(config: Config, family: str, shape: ModelDims) -> dict[str, tuple[str, list[int], Precision]]:
     if family == "domino":
         state, rank = config.count("gru_hidden_dim"), config.count("emb_dim")
         return {
@@ -116,7 +116,7 @@ def _head_tensors(config: Config, family: str, shape: Shape) -> dict[str, tuple[
     }
 
 
-def require_fit(config: Config, drafter: BlockDrafter, target: Shape) -> None:
+def require_fit(config: Config, drafter: BlockDrafter, target: ModelDims) -> None:
     def misfit(key: str, found: object, problem: str) -> NoReturn:
         raise TreespecError(
             f"The drafter {drafter.source} does not fit the model: its {key} is {found}, and {problem}. "

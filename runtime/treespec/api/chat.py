@@ -48,10 +48,10 @@ class Chat:
             raise TreespecError("A chat's system text is set when it starts. Pass it to Model.chat.")
         merged = {**self._options, **{name: value for name, value in options.items() if value is not None}}
         added = [{"role": "user", "content": text}] if isinstance(text, str) else checked_messages(text)
-        messages, dropped = self._fitted(whole := checked_messages([*self.messages, *added]), merged)
+        messages, dropped = self._truncate_history(whole := checked_messages([*self.messages, *added]), merged)
         stream = self._model.stream(messages, **merged)
         left_out = whole[_first_turn(whole) :][: len(whole) - len(messages)]
-        return Stream(self._recorded(stream, deepcopy(self.messages), messages, left_out, dropped), stream.cancel)
+        return Stream(self._record_reply(stream, deepcopy(self.messages), messages, left_out, dropped), stream.cancel)
 
     def clear(self) -> None:
         """Forget the turns and keep the system text."""
@@ -72,7 +72,7 @@ class Chat:
             raise TreespecError("A chat needs the chat template. Send a raw prompt with generate or stream.")
         return checked
 
-    def _fitted(self, messages: Messages, options: Mapping[str, Any]) -> tuple[Messages, int]:
+    def _truncate_history(self, messages: Messages, options: Mapping[str, Any]) -> tuple[Messages, int]:
         """Drop whole old turns if a reply has no room. The system text and the newest turn always stay."""
         context, first = self._model.context, _first_turn(messages)
         room = context - min(self._checked(options).max_tokens or _REPLY_ROOM, context // 4)
@@ -89,7 +89,7 @@ class Chat:
         dropped = bisect_left(starts[:-1], True, key=lambda start: fits(start, _KEPT_SHARE * room))
         return messages[:first] + messages[starts[dropped] :], dropped
 
-    def _recorded(
+    def _record_reply(
         self, events: Stream, before: Messages, messages: Messages, left_out: Messages, dropped: int
     ) -> Generator[Event, None, None]:
         answer: dict[str, Any] | None = None

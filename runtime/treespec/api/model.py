@@ -7,17 +7,17 @@ from types import TracebackType
 from typing import Self, Unpack
 
 from treespec.api.chat import Chat
-from treespec.api.stream import Stream, final_reply, write_events
+from treespec.api.stream import Stream, final_reply, iter_events
 from treespec.core.options import OptionArguments, Options, require_drafter_for
 from treespec.core.outputs import Event, Reply
 from treespec.decoding.diffusion.events import with_provisional_text
 from treespec.decoding.diffusion.sequence import DEFAULT_CANVAS, DiffusionRequest
-from treespec.engine.loader import Loaded
+from treespec.engine.loader import LoadedModel
 from treespec.engine.scheduler import Session, Step
 from treespec.sampling.logprobs import Logprobs
 from treespec.sampling.sampler import Sampler
-from treespec.text.detokenizer import Detokenizer, Writer
-from treespec.text.output_parser import THINKING_TAGS, Parts
+from treespec.text.detokenizer import Detokenizer, OutputProcessor
+from treespec.text.output_parser import THINKING_TAGS, ReasoningAndToolParser
 from treespec.text.prompts import Prompt
 from treespec.text.tool_calls import CallFormat, callable_tools
 from treespec.utils.progress import Progress, no_progress
@@ -37,13 +37,13 @@ def load(
     `drafter` names a block drafter that was trained for the model, or a small model with its tokenizer.
     `progress` is called with a stage's name, the work done and the total, during anything that takes a while.
     """
-    return Model(Loaded.open(model, backend, context, threads, progress or no_progress, drafter))
+    return Model(LoadedModel.open(model, backend, context, threads, progress or no_progress, drafter))
 
 
 class Model:
     """Made by `load`. Requests from several threads, and streams that overlap, take turns."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         self.context = loaded.backend.capacity  # tokens of prompt and reply together
         self.backend, self.device = loaded.backend.name, loaded.setup.device  # what `auto` came to, and on what
         self.drafter = loaded.drafter_name  # its id or its folder's name, if there is one
@@ -71,15 +71,17 @@ class Model:
         if checked.logprobs is not None:
             logprobs = Logprobs(checked.logprobs, loaded.grammars.bytes_of)
         may_think = constraint.is_free if constraint else not is_raw
-        parts = Parts(may_think, may_think and is_thinking, [tool["name"] for tool in callable_tools(checked)])
+        parts = ReasoningAndToolParser(
+            may_think, may_think and is_thinking, [tool["name"] for tool in callable_tools(checked)]
+        )
         detokenizer = Detokenizer(loaded.tokenizer, ids if is_raw else ())
         end_ids = {*manifest.text.end_ids, *loaded.encoder.special_ids(checked.stop)}  # those never become text
         max_tokens = checked.max_tokens or (DEFAULT_CANVAS if manifest.diffusion else None)
-        writer = Writer(detokenizer, end_ids, checked.stop, max_tokens, self.context - len(ids))
+        writer = OutputProcessor(detokenizer, end_ids, checked.stop, max_tokens, self.context - len(ids))
         cancelled, entries = threading.Event(), logprobs.entries if logprobs else []
 
         def events_of(steps: Generator[Step, None, None]) -> Generator[Event, None, None]:
-            return write_events(steps, writer, parts, entries, cancelled, len(ids), self.backend)
+            return iter_events(steps, writer, parts, entries, cancelled, len(ids), self.backend)
 
         if special := manifest.diffusion:
             request = DiffusionRequest(loaded.span_caches, special, end_ids, ids, writer.limit, checked)

@@ -9,8 +9,8 @@ from typing import Self
 
 from treespec.core.outputs import Event, Logprob, Reply
 from treespec.engine.scheduler import Step
-from treespec.text.detokenizer import Writer
-from treespec.text.output_parser import Parts
+from treespec.text.detokenizer import OutputProcessor
+from treespec.text.output_parser import ReasoningAndToolParser
 
 
 class Stream:
@@ -68,10 +68,10 @@ def final_reply(stream: Stream) -> Reply:
     return reply
 
 
-def write_events(
+def iter_events(
     steps: Generator[Step, None, None],
-    writer: Writer,
-    parts: Parts,
+    writer: OutputProcessor,
+    parts: ReasoningAndToolParser,
     logprobs: Sequence[Logprob],
     cancelled: threading.Event,
     prompt_tokens: int,

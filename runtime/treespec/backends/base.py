@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from treespec.core.beam_search import Lattice, Search
+from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult
 from treespec.core.tree import Tree
 from treespec.utils.arrays import Bools, Floats, Ints
 
@@ -22,34 +22,34 @@ TOP_LOGITS = 64
 DRAFT_LOGITS = 128  # the same for a block drafter: enough for the largest tree to lie all at one depth
 
 
-class Rows(NamedTuple):
+class Batch(NamedTuple):
     """The input of one pass. Every row sees all committed tokens."""
 
     tokens: Ints  # [rows]
     positions: Ints  # [rows]
-    visible: Bools  # [rows, pending + rows]: the pending and new rows that each row sees
-    first_scored: int = 0  # earlier rows skip the output head
-    temperature: float = 1.0  # for `Scores.log_total`, which a GPU computes within the pass
+    attention_mask: Bools  # [rows, pending + rows]: the pending and new rows that each row sees
+    logits_start: int = 0  # earlier rows skip the output head
+    temperature: float = 1.0  # for `Logits.logsumexp`, which a GPU computes within the pass
 
     @classmethod
-    def run_of(cls, tokens: Sequence[int], start: int, first_scored: int = 0, temperature: float = 1.0) -> "Rows":
+    def causal(cls, tokens: Sequence[int], start: int, logits_start: int = 0, temperature: float = 1.0) -> "Batch":
         """Consecutive tokens from position `start`, each seeing those before it."""
         positions = np.arange(start, start + len(tokens))
-        return cls(np.array(tokens), positions, np.tri(len(tokens), dtype=np.bool_), first_scored, temperature)
+        return cls(np.array(tokens), positions, np.tri(len(tokens), dtype=np.bool_), logits_start, temperature)
 
     def as_lists(self) -> tuple[list[int], list[int], list[int]]:
-        """The tokens, the positions, and each row of `visible` as bits, the first column in the lowest."""
-        bits = [int.from_bytes(row, "little") for row in np.packbits(self.visible, axis=1, bitorder="little")]
+        """The tokens, the positions, and each row of `attention_mask` as bits, the first column in the lowest."""
+        bits = [int.from_bytes(row, "little") for row in np.packbits(self.attention_mask, axis=1, bitorder="little")]
         return self.tokens.tolist(), self.positions.tolist(), bits
 
 
-class TreeRows(NamedTuple):
-    """The `Rows` of a tree. Its arrays are made on request, since a GPU is staged faster from lists."""
+class TreeBatch(NamedTuple):
+    """The `Batch` of a tree. Its arrays are made on request, since a GPU is staged faster from lists."""
 
     tree: Tree
     start: int  # the root's position
     temperature: float
-    first_scored: int = 0
+    logits_start: int = 0
 
     @property
     def tokens(self) -> Ints:
@@ -60,7 +60,7 @@ class TreeRows(NamedTuple):
         return np.array([self.start + depth for depth in self.tree.depths])
 
     @property
-    def visible(self) -> Bools:
+    def attention_mask(self) -> Bools:
         return self.tree.visibility()
 
     def as_lists(self) -> tuple[list[int], list[int], list[int]]:
@@ -68,7 +68,7 @@ class TreeRows(NamedTuple):
         return self.tree.tokens, [start + depth for depth in self.tree.depths], self.tree.ancestors()
 
 
-class Scores(Protocol):
+class Logits(Protocol):
     """The output of one pass, for its scored rows. The methods are valid until the next pass."""
 
     @property
@@ -76,10 +76,10 @@ class Scores(Protocol):
         """[rows, top]: the likeliest tokens, best first."""
 
     @property
-    def logits(self) -> Floats:
+    def values(self) -> Floats:
         """[rows, top]: their logits."""
 
-    def log_total(self, row: int) -> float:
+    def logsumexp(self, row: int) -> float:
         """The log-sum-exp of the whole row divided by the pass's temperature."""
 
     def full(self, row: int) -> Floats:
@@ -87,33 +87,33 @@ class Scores(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class BlockScores:
-    """The `Scores` of a block drafter, with a row for each depth. They are valid until the next pass."""
+class BlockLogits:
+    """The `Logits` of a block drafter, with a row for each depth. They are valid until the next pass."""
 
     ids: Ints
-    logits: Floats
-    log_totals: Floats
+    values: Floats
+    logsumexps: Floats
     full: Callable[[int], Floats]
     hidden: Callable[[], Floats]  # [depths, hidden]: what a correction head reads
-    lattice: Lattice | None  # if the device has carried out the search itself
+    lattice: BeamSearchResult | None  # if the device has carried out the search itself
 
-    def log_total(self, row: int) -> float:
-        return float(self.log_totals[row])
+    def logsumexp(self, row: int) -> float:
+        return float(self.logsumexps[row])
 
 
 class Backend(Protocol):
     name: str
     capacity: int  # committed + pending + new rows never exceed it
     prefill_chunk: int  # the most rows that a prompt should send in one pass
-    reach: int  # the most that any pass may have, with the pending ones
+    max_batch_tokens: int  # the most that any pass may have, with the pending ones
     buckets: Sequence[int]  # if any, a tree is padded to the next of these sizes
     max_tree_depth: int | None  # if deeper nodes would not get the very logits that plain decoding gives them
     committed: list[int]
 
-    def run(self, rows: Rows | TreeRows) -> Scores:
+    def run(self, rows: Batch | TreeBatch) -> Logits:
         """Run one pass. Its rows become pending."""
 
-    def draft(self, root: int, search: Search) -> BlockScores:
+    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
         """Run the bundle's block drafter on the token that follows the committed ones. No rows may be pending."""
 
     def keep(self, path: Sequence[int]) -> None:

@@ -5,7 +5,7 @@ The products are a graph's. NumPy's would start threads of their own, which go o
 
 import numpy as np
 
-from treespec.backends.base import BlockScores
+from treespec.backends.base import BlockLogits
 from treespec.backends.embedding import Embedding
 from treespec.backends.ort import open_cpu_session
 from treespec.bundle.manifest import CORRECTION, DRAFTER, Bundle
@@ -13,7 +13,7 @@ from treespec.core.beam_search import CANDIDATES, CHILDREN, Expansion
 from treespec.utils.arrays import Floats, Ints
 
 
-class Correction:
+class CorrectionHead:
     def __init__(self, bundle: Bundle, threads: int = 1) -> None:
         assert bundle.manifest.block_drafter
         self._drafter = drafter = bundle.manifest.block_drafter
@@ -21,7 +21,7 @@ class Correction:
         self._session = open_cpu_session(bundle.folder / CORRECTION, threads)
         self._state_size: int = self._session.get_outputs()[0].shape[1]
 
-    def expansion(self, scores: BlockScores, exact: bool) -> Expansion:
+    def expansion(self, scores: BlockLogits, exact: bool) -> Expansion:
         """Unless `exact`, a corrected depth considers its CANDIDATES alone, and they share all the probability."""
         hidden, states = scores.hidden(), np.zeros((1, self._state_size), np.float32)
 
@@ -39,7 +39,7 @@ class Correction:
             if is_plain:
                 return marginal_children(scores, depth, lanes)
             logits = (
-                exact_corrections + scores.full(depth) if exact else corrections + scores.logits[depth, :CANDIDATES]
+                exact_corrections + scores.full(depth) if exact else corrections + scores.values[depth, :CANDIDATES]
             )
             logits -= logits.max(axis=1, keepdims=True)
             best = logits.argmax(axis=1)[:, None] if exact else np.argsort(-logits, kind="stable")[:, :CHILDREN]
@@ -49,6 +49,6 @@ class Correction:
         return expand
 
 
-def marginal_children(scores: BlockScores, depth: int, lanes: int) -> tuple[Ints, Floats]:
-    log_probs = scores.logits[depth, :CHILDREN] - scores.log_totals[depth]
+def marginal_children(scores: BlockLogits, depth: int, lanes: int) -> tuple[Ints, Floats]:
+    log_probs = scores.values[depth, :CHILDREN] - scores.logsumexps[depth]
     return np.tile(scores.ids[depth, :CHILDREN], (lanes, 1)), np.tile(log_probs, (lanes, 1))

@@ -9,19 +9,19 @@ from treespec.utils.arrays import Floats, Ints
 
 
 @dataclass(frozen=True, slots=True)
-class DenseScores:
+class HostLogits:
     ids: Ints
-    logits: Floats
+    values: Floats
     all_logits: Floats  # [rows, tokens]
     temperature: float
 
     @classmethod
-    def of_row(cls, logits: Floats, temperature: float) -> "DenseScores":
+    def of_row(cls, logits: Floats, temperature: float) -> "HostLogits":
         ids = top_ids(logits, TOP_LOGITS)
         return cls(ids[None], logits[ids][None], logits[None], temperature)
 
-    def log_total(self, row: int) -> float:
-        best = self.logits[row, 0]
+    def logsumexp(self, row: int) -> float:
+        best = self.values[row, 0]
         total = np.exp((self.all_logits[row] - best) / self.temperature).sum(dtype=np.float64)
         return float(best) / self.temperature + float(np.log(total))
 

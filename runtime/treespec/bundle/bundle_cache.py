@@ -11,7 +11,7 @@ from typing import Any
 
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object, replace_patiently
-from treespec.utils.paths import digest, exclusively, explaining_files, home
+from treespec.utils.paths import digest, file_lock, home, wrap_os_errors
 
 WITH = "--with--"  # joins a model's label to its drafter's
 
@@ -38,7 +38,7 @@ def label_of(model: str | os.PathLike[str]) -> str:
 
 
 def cached_bundles() -> list[Cached]:
-    with explaining_files(home()):
+    with wrap_os_errors(home()):
         folders = sorted(path for path in (home() / "bundles").glob("[!.]*") if path.is_dir())
     return sorted(map(_describe, folders), key=lambda each: (each.model.casefold(), each.drafter or ""))
 
@@ -61,7 +61,7 @@ def find_cached(model: str, drafter: str | None) -> list[Cached]:
 def remove_cached(bundle: Cached) -> int:
     """Also the engines that no other cached bundle needs. Return the bytes freed."""
     bundles, weights = bundle.folder.parent, _weights_in(bundle.folder)
-    with explaining_files(bundle.folder), exclusively(bundle.folder.name, f"exporting {bundle.model}"):
+    with wrap_os_errors(bundle.folder), file_lock(bundle.folder.name, f"exporting {bundle.model}"):
         freed = bundle.size
         # Out of sight first, so that nothing loads half of it. Windows refuses this while the model is in use.
         replace_patiently(bundle.folder, bundles / f"{_REMOVING}{uuid.uuid4().hex[:8]}")

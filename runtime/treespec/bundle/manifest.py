@@ -54,7 +54,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelDims:
     """The sizes that decide what a pass costs."""
 
     layers: int
@@ -139,7 +139,7 @@ class BlockDrafter:
 
     source: str
     family: Literal["dflash", "domino", "dspark"]
-    shape: Shape
+    shape: ModelDims
     taps: list[int]  # the target's layers whose outputs it reads; -1 is the embeddings
     rows: int  # of a block: the newest token, then masks
     first_row: int  # the row that guesses the next token
@@ -172,7 +172,7 @@ class Diffusion:
 class Manifest:
     source: str
     precision: Precision
-    shape: Shape
+    shape: ModelDims
     max_context: int
     default_context: int
     window: int | None  # positions that a sliding layer sees, its own included
@@ -192,7 +192,7 @@ class Manifest:
     requires: list[str] = field(default_factory=list)  # features that a release must know to read the bundle
 
     @property
-    def parts(self) -> dict[str, Shape]:
+    def parts(self) -> dict[str, ModelDims]:
         return {TARGET: self.shape} | ({DRAFTER: self.block_drafter.shape} if self.block_drafter else {})
 
     def decoder(self, part: str) -> DecoderSpec:
@@ -348,7 +348,7 @@ def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
         _check_layers("block_drafter.layers", drafter.layers, drafter.shape, window=None)
 
 
-def _check_layers(key: str, layers: list[LayerSpec], shape: Shape, window: int | None) -> None:
+def _check_layers(key: str, layers: list[LayerSpec], shape: ModelDims, window: int | None) -> None:
     """Check each layer, and that it agrees with the shape and the window, by which caches and masks are made."""
     mixture = shape.experts
     if len(layers) != shape.layers or sum(bool(layer.experts) for layer in layers) != (

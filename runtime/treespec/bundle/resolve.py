@@ -13,7 +13,7 @@ from pathlib import Path
 from treespec.bundle.bundle_cache import WITH, label_of
 from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
 from treespec.errors import NewerFormatError, TreespecError
-from treespec.utils.paths import digest, exclusively, explaining_files, home
+from treespec.utils.paths import digest, file_lock, home, wrap_os_errors
 from treespec.utils.progress import Progress
 from treespec.utils.subprocesses import run_child
 
@@ -44,7 +44,7 @@ def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter:
 
     With `for_gpu`, a cached bundle from before this machine could use a GPU is exported again.
     """
-    with explaining_files(model):
+    with wrap_os_errors(model):
         if is_bundle(model):
             return Bundle.open(Path(model).expanduser())
         sources = [
@@ -88,7 +88,7 @@ def advise_new_export(bundle: Bundle, model: Name, drafter: Name | None) -> None
 def is_bundle(model: Name) -> bool:
     """As opposed to a checkpoint's folder or id."""
     folder = local_folder(model)
-    with explaining_files(model):
+    with wrap_os_errors(model):
         if folder is None or ((folder / "config.json").exists() and not (folder / WEIGHTS).exists()):
             return False
         if (folder / MANIFEST).exists():
@@ -129,7 +129,7 @@ def _cached(sources: list[_Source], name: str, progress: Progress, for_gpu: bool
             return cached
         logger.warning("The cached bundle of %s has no GPU graphs, so it is exported again.", source)
     try:
-        with exclusively(name, f"exporting {source}"):  # whoever comes second finds the first one's bundle
+        with file_lock(name, f"exporting {source}"):  # whoever comes second finds the first one's bundle
             if not suits(_whole_bundle(source, folder)):
                 _run_exporter(folder, progress, *(each.name for each in sources))
             return Bundle.open(folder)

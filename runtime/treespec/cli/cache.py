@@ -16,9 +16,9 @@ from treespec.errors import TreespecError
 def list_bundles(as_json: bool) -> None:
     """List the cached bundles."""
     from treespec.bundle.bundle_cache import cached_bundles
-    from treespec.utils.paths import explaining_files, home
+    from treespec.utils.paths import home, wrap_os_errors
 
-    with explaining_files(home()):
+    with wrap_os_errors(home()):
         entries: list[dict[str, Any]] = [
             {"model": each.model, "drafter": each.drafter, "precision": each.precision, "bytes": each.size}
             | {

@@ -8,7 +8,7 @@ import click
 
 import treespec
 from treespec.cli.terminal import printable, progress_bars
-from treespec.core.options import BACKENDS, CHOICES, MAX_BUDGET, NETWORK_RULES, TREE_RULES, Options, require_drafter_for
+from treespec.core.options import BACKENDS, CHOICES, MAX_BUDGET, NEURAL_RULES, TREE_RULES, Options, require_drafter_for
 from treespec.utils.files import read_json_object
 
 if TYPE_CHECKING:
@@ -148,7 +148,7 @@ def load_model(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Model":
     """Take the loading options out of `arguments`. The rest are checked first, since an export takes minutes."""
     loading = {name: arguments.pop(name) for name in ("model", "drafter", "backend", "context", "threads")}
     rules = [Options.of(arguments).tree, *rules]
-    if set(rules) & set(NETWORK_RULES) and loading["drafter"] is None:
+    if set(rules) & set(NEURAL_RULES) and loading["drafter"] is None:
         from treespec.bundle.resolve import is_bundle
 
         for rule in rules:

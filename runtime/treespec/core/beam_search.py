@@ -14,12 +14,12 @@ from treespec.utils.arrays import Floats, Ints
 
 CANDIDATES = 64  # of a depth's likeliest tokens, among which a correction head chooses
 CHILDREN = 16  # that are listed for each lane
-LANES = 32  # that a GPU computes
+BEAMS = 32  # that a GPU computes
 DEAD = -1e9  # added to the score of a lane or a child that is empty
 
 
 @dataclass(frozen=True, slots=True)
-class Search:
+class BeamSearchConfig:
     lanes: int  # 0 asks for no more than each depth's marginals
     depth: int
     children: int = CHILDREN  # the most that one lane may pass on
@@ -28,12 +28,12 @@ class Search:
     floor: float = 0.0  # less likely paths need not be followed
     steer: Callable[[int, Ints, Floats], Floats] | None = None  # (depth, ids, log_probs) -> those to go by instead
     # For a network that needs several passes: the tree that its guesses so far would give, and a pass's cost in tokens.
-    guide: Callable[[Sequence["Lattice"]], Tree] | None = None
+    guide: Callable[[Sequence["BeamSearchResult"]], Tree] | None = None
     step_cost: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
-class Lattice:
+class BeamSearchResult:
     """Index d describes the tokens at depth d + 1. The root is lane 0 there, and `chosen[d]` gives the next lanes."""
 
     ids: Ints  # int32 [depths, lanes, children], best first
@@ -43,7 +43,7 @@ class Lattice:
     )
     scores: Floats | None = None  # [depths, lanes]: the log-probabilities of the chosen paths, falling
 
-    def lane_after(self, depth: int, lane: int, rank: int) -> int | None:
+    def beam_after(self, depth: int, lane: int, rank: int) -> int | None:
         """The lane that goes on from that child, if the search followed it."""
         if depth + 1 == len(self.ids):
             return None
@@ -58,7 +58,7 @@ class Lattice:
 Expansion = Callable[[int, Ints, Ints], tuple[Ints, Floats]]
 
 
-def grow(root: int, search: Search, expand: Expansion) -> Lattice:
+def grow(root: int, search: BeamSearchConfig, expand: Expansion) -> BeamSearchResult:
     shape = (search.depth, search.lanes, CHILDREN)
     ids, log_probs = np.zeros(shape, np.int32), np.full(shape, DEAD, np.float32)
     chosen, scores = np.full(shape[:2], -1, np.int32), np.full(shape[:2], DEAD, np.float32)
@@ -79,4 +79,4 @@ def grow(root: int, search: Search, expand: Expansion) -> Lattice:
         tokens, paths = ids[depth, parents, ranks], extended[best]
         chosen[depth, : len(best)], scores[depth, : len(best)] = parents * CHILDREN + ranks, paths
         depth += 1
-    return Lattice(ids[:depth], log_probs[:depth], chosen[:depth], scores[:depth])
+    return BeamSearchResult(ids[:depth], log_probs[:depth], chosen[:depth], scores[:depth])

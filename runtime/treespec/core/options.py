@@ -16,8 +16,8 @@ MAX_BLOCK_LENGTH = 128
 # In auto's default order. Their specs are in backends/nvidia/registry.py, which --help must not import.
 GPU_BACKENDS = ("cuda-native", "tensorrt", "tensorrt-rtx", "cuda")
 BACKENDS = ("auto", *GPU_BACKENDS, "cpu")
-NETWORK_RULES = ("ddtree", "dominotree", "dartree")  # that need a drafter
-TREE_RULES = ("auto", "off", "chain", "goose", "bastion", *NETWORK_RULES)
+NEURAL_RULES = ("ddtree", "dominotree", "dartree")  # that need a drafter
+TREE_RULES = ("auto", "off", "chain", "goose", "bastion", *NEURAL_RULES)
 CHOICES = {
     "preset": ("quality", "speed"),
     "refine": ("off", "global", "local"),
@@ -262,7 +262,7 @@ def _spelled(name: str) -> str:
 
 
 def require_drafter_for(rule: str, has_drafter: bool) -> None:
-    if rule in NETWORK_RULES and not has_drafter:
+    if rule in NEURAL_RULES and not has_drafter:
         raise TreespecError(
             f"The tree rule {rule!r} needs a block drafter or a small model, and this model has neither. "
             "Name one with --drafter, or choose auto."

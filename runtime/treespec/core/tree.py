@@ -32,7 +32,7 @@ class Tree:
     depths: list[int]
     probabilities: list[float]
     sources: list[int]
-    network_s: float = 0.0  # of the time that `auto` took to propose it, the part that a drafting network took
+    neural_s: float = 0.0  # of the time that `auto` took to propose it, the part that a drafting network took
 
     @classmethod
     def root(cls, token: int) -> "Tree":

@@ -8,9 +8,9 @@ from treespec._version import __version__
 from treespec.backends.cpu.native import STOCK, choose_kernels
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.check import check, prepare_and_check, tolerance_for
-from treespec.backends.nvidia.startup.gpu_info import Card
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.prepared import obstacle_to
-from treespec.backends.nvidia.startup.support import Survey, version_of
+from treespec.backends.nvidia.startup.support import GpuSupport, version_of
 from treespec.bundle.manifest import Bundle
 from treespec.core.options import GPU_BACKENDS
 from treespec.drafters.ngram.native import load_library
@@ -32,7 +32,7 @@ class Finding:
     failed: bool = False
 
 
-def describe_machine(survey: Survey) -> Iterator[Finding]:
+def describe_machine(survey: GpuSupport) -> Iterator[Finding]:
     yield Finding("treespec", f"{__version__}, Python {platform.python_version()}, {platform.platform()}")
     yield Finding("CPU", f"{cpu_name()}, {default_threads()} threads")
     yield Finding(
@@ -59,7 +59,7 @@ def describe_machine(survey: Survey) -> Iterator[Finding]:
         yield Finding(f"Backend {backend}", f"unusable{reason}" if obstacle else "usable")
 
 
-def describe_profiles(survey: Survey) -> Iterator[Finding]:
+def describe_profiles(survey: GpuSupport) -> Iterator[Finding]:
     device = survey.card.name if survey.card and survey.usable else cpu_name()
     found = [
         Finding("Profile", f"{profile.origin}, for {profile.model} in {profile.setup.precision} ({path.name})")
@@ -68,7 +68,7 @@ def describe_profiles(survey: Survey) -> Iterator[Finding]:
     yield from found or [Finding("Profile", f"none for {device}; the first run measures one")]
 
 
-def describe_model(survey: Survey, models: Sequence[Sized]) -> Iterator[Finding]:
+def describe_model(survey: GpuSupport, models: Sequence[Sized]) -> Iterator[Finding]:
     """What `--backend auto` would try first, and the profile that it would size trees by."""
     (bundle, capacity), card = models[0], survey.card
     manifest = bundle.manifest
@@ -103,7 +103,7 @@ def check_kernels(progress: Progress) -> Iterator[Finding]:
         yield _verdict(f"Kernel {name}", size <= TOLERANCE, f"error {size:.2g}, tolerance {TOLERANCE}")
 
 
-def check_backend(backend: str, bundle: Bundle, capacity: int, card: Card, progress: Progress) -> Finding:
+def check_backend(backend: str, bundle: Bundle, capacity: int, card: GpuInfo, progress: Progress) -> Finding:
     subject = f"Check of {backend}"
     if obstacle := obstacle_to(backend, bundle, capacity, card):
         return Finding(subject, f"not run. {obstacle}")

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from treespec.backends.base import Scores
+from treespec.backends.base import Logits
 from treespec.core.gumbel import Noise
 from treespec.core.tree import Tree
 
 
-class Prices(Protocol):
+class CostModel(Protocol):
     """What rounds cost on this device just now."""
 
     @property
@@ -19,7 +19,7 @@ class Prices(Protocol):
     def token_s(self) -> float:
         """What a token has lately taken."""
 
-    def appraise(self, draft: Tree) -> tuple[int, float]:
+    def best_prefix(self, draft: Tree) -> tuple[int, float]:
         """The size of the best prefix, and the seconds that its tokens are worth beyond what verifying it takes."""
 
 
@@ -29,7 +29,7 @@ class Limits(NamedTuple):
     floor: float = 0.0  # less likely nodes cannot pay for their rows
     branches: bool = True  # false asks for a chain
     noise: Noise | None = None  # unless decoding is greedy
-    prices: Prices | None = None  # unless the size is fixed
+    prices: CostModel | None = None  # unless the size is fixed
 
 
 class Drafter(Protocol):
@@ -40,7 +40,7 @@ class Drafter(Protocol):
     def begin(self, prompt: Sequence[int], cached: int) -> int:
         """Start on a prompt whose first `cached` tokens need no pass. Return how many of them may really be skipped."""
 
-    def observe_prompt(self, start: int, scores: Scores) -> None:
+    def observe_prompt(self, start: int, scores: Logits) -> None:
         """Learn from the prompt's rows from position `start` on."""
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -49,7 +49,7 @@ class Drafter(Protocol):
     def propose(self, limits: Limits) -> Tree:
         """Guess what follows the newest token."""
 
-    def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
+    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
         """Learn from a pass over `tree`, in which each node of `path` chose one of `tokens`. `extend` follows."""
 
 
@@ -61,7 +61,7 @@ class NoDrafter:
     def begin(self, prompt: Sequence[int], cached: int) -> int:
         return cached
 
-    def observe_prompt(self, start: int, scores: Scores) -> None:
+    def observe_prompt(self, start: int, scores: Logits) -> None:
         pass
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -70,5 +70,5 @@ class NoDrafter:
     def propose(self, limits: Limits) -> Tree:
         return Tree.root(self._newest)
 
-    def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
+    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
         pass

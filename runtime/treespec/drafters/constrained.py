@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treespec.backends.base import Scores
+from treespec.backends.base import Logits
 from treespec.core.options import MAX_BUDGET
 from treespec.core.tree import Source, Tree
 from treespec.drafters.base import Drafter, Limits
@@ -19,14 +19,14 @@ class ConstrainedDrafter:
         self._length = len(prompt)
         return self._drafter.begin(prompt, cached)
 
-    def observe_prompt(self, start: int, scores: Scores) -> None:
+    def observe_prompt(self, start: int, scores: Logits) -> None:
         self._drafter.observe_prompt(start, scores)
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._length += len(tokens)
         self._drafter.extend(tokens)
 
-    def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
+    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
         self._drafter.observe(tree, scores, path, tokens)
 
     def propose(self, limits: Limits) -> Tree:
@@ -46,7 +46,7 @@ class ConstrainedDrafter:
         if (tree.tokens, tree.parents) != (draft.tokens, draft.parents):
             # A drafter knows its guesses by their places, which have changed. It keeps only its last proposal.
             self._drafter.propose(Limits(0, 0, noise=limits.noise))
-        return replace(tree.prefix(room + 1), network_s=draft.network_s)
+        return replace(tree.prefix(room + 1), neural_s=draft.neural_s)
 
     def _graft(self, tree: Tree, draft: Tree, anchor: int) -> None:
         """Hang the legal part of what lies below `anchor` on the tree's last node."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treespec.backends.base import Scores
+from treespec.backends.base import Logits
 from treespec.core.tree import Source, Tree, shared_length
 from treespec.drafters.base import Limits
 
@@ -57,7 +57,7 @@ class GooseDrafter:
         self._store_prompt_rows(range(known))
         return known
 
-    def observe_prompt(self, start: int, scores: Scores) -> None:
+    def observe_prompt(self, start: int, scores: Logits) -> None:
         self._rows += _successors(scores)
         self._store_prompt_rows(range(start, start + len(scores.ids)))
 
@@ -82,7 +82,7 @@ class GooseDrafter:
                     self._ngrams[ngram] = _Occurrences(len(text))
             text.append(token)
 
-    def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
+    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
         rows = _successors(scores)
         for token, parent, row in zip(tree.tokens, tree.parents, rows, strict=True):
             self._table[(token,)] = row
@@ -171,7 +171,7 @@ def _hang(tree: Tree, chain: Sequence[int]) -> None:
         tree.add(parent, token, 0.0, Source.MATCH)
 
 
-def _successors(scores: Scores) -> list[Successors]:
-    weights = np.exp(scores.logits[:, :TABLE_WIDTH] - scores.logits[:, :1])
+def _successors(scores: Logits) -> list[Successors]:
+    weights = np.exp(scores.values[:, :TABLE_WIDTH] - scores.values[:, :1])
     shares = (weights / weights.sum(axis=1, keepdims=True)).tolist()
     return [list(zip(*row, strict=True)) for row in zip(scores.ids[:, :TABLE_WIDTH].tolist(), shares, strict=True)]

@@ -10,13 +10,13 @@ from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import choose_kernels, kernels_for
 from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS
-from treespec.backends.nvidia.startup.gpu_info import Card
-from treespec.backends.nvidia.startup.support import Survey, library_of, survey_machine
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo
+from treespec.backends.nvidia.startup.support import GpuSupport, library_of, survey_machine
 from treespec.bundle.manifest import Manifest
 from treespec.core.options import BACKENDS, GPU_BACKENDS
-from treespec.engine.skip_reasons import Obstacle, Sized, about_model, describe_skipped, find_obstacle
+from treespec.engine.skip_reasons import Sized, SkipReason, about_model, describe_skipped, find_obstacle
 from treespec.errors import TreespecError
-from treespec.profiling.profile import Setup
+from treespec.profiling.profile import ProfileKey
 from treespec.profiling.ranking import Ranking, find_ranking
 from treespec.utils.cpu_info import cpu_name
 from treespec.utils.progress import Progress
@@ -28,17 +28,17 @@ logger = logging.getLogger(__name__)
 class Plan:
     """The order in which GPU backends are tried. It is the default one unless the user has timed at least two."""
 
-    obstacles: dict[str, Obstacle | None]  # by backend, in that order: what is known to be in its way
+    obstacles: dict[str, SkipReason | None]  # by backend, in that order: what is known to be in its way
     ranking: Ranking | None
 
     @classmethod
-    def of(cls, survey: Survey, backends: Sequence[str], models: Sequence[Sized], retry: bool = False) -> "Plan":
+    def of(cls, survey: GpuSupport, backends: Sequence[str], models: Sequence[Sized], retry: bool = False) -> "Plan":
         """`models` are the target, and any model that drafts for it. Unless `retry`, earlier failures count."""
         (bundle, capacity), card = models[0], survey.card
         if card is None or survey.machine_problem:
-            return cls({name: Obstacle(survey.machine_problem or survey.obstacles[name]) for name in backends}, None)
+            return cls({name: SkipReason(survey.machine_problem or survey.obstacles[name]) for name in backends}, None)
         obstacles = {
-            name: Obstacle(survey.obstacles[name])
+            name: SkipReason(survey.obstacles[name])
             if name in survey.obstacles
             else find_obstacle(name, models, card, retry)
             for name in backends
@@ -72,7 +72,7 @@ class Selection:
         choose_kernels()  # a mistake in the choice, before a long export
         self._asked = asked
         self._candidates = [backend for backend in GPU_BACKENDS if asked in ("auto", backend)]
-        self.survey = survey_machine() if self._candidates else Survey(None, {}, False)
+        self.survey = survey_machine() if self._candidates else GpuSupport(None, {}, False)
         if asked in self.survey.obstacles:
             raise self._failure(self.survey.obstacles[asked])
         self.wants_gpu = any(backend in self.survey.usable for backend in self._candidates)
@@ -83,9 +83,9 @@ class Selection:
 
             chosen_tolerance()  # a mistake in it is no reason to step down
 
-    def start(self, models: Sequence[Sized], threads: int, progress: Progress) -> tuple[list[Backend], Setup]:
+    def start(self, models: Sequence[Sized], threads: int, progress: Progress) -> tuple[list[Backend], ProfileKey]:
         """Start the target, and any model that drafts for it, on one device."""
-        (bundle, capacity), card, skipped = models[0], self.survey.card, dict[str, Obstacle]()
+        (bundle, capacity), card, skipped = models[0], self.survey.card, dict[str, SkipReason]()
         has_network = len(models) > 1 or bundle.manifest.block_drafter
         plan = Plan.of(self.survey, self._candidates, models, retry=self._asked != "auto")
         for name, obstacle in plan.obstacles.items():
@@ -94,7 +94,7 @@ class Selection:
                 try:
                     backends = _start_on_gpu(name, models, card, progress)
                 except TreespecError as error:
-                    obstacle = Obstacle(str(error), is_failure=True)
+                    obstacle = SkipReason(str(error), is_failure=True)
                 else:
                     drafter = "as does its drafter" if has_network else "and its drafter on the CPU"
                     self._announce(f"the {card.name} with {name}, {drafter}", plan.explain(name), skipped)
@@ -107,7 +107,7 @@ class Selection:
         self._announce("the CPU, as does its drafter", None, self._decisive(skipped))
         return backends, cpu_setup(bundle.manifest, threads)
 
-    def _decisive(self, skipped: dict[str, Obstacle]) -> dict[str, Obstacle]:
+    def _decisive(self, skipped: dict[str, SkipReason]) -> dict[str, SkipReason]:
         """Of the reasons for a run on the CPU, those whose remedies are worth trying."""
         if any(obstacle.is_failure for obstacle in skipped.values()):
             return skipped  # another backend may well work
@@ -119,7 +119,7 @@ class Selection:
     def _failure(self, reason: str) -> TreespecError:
         return TreespecError(f"The {self._asked} backend cannot start. {reason} --backend auto would step down.")
 
-    def _announce(self, where: str, why: str | None, skipped: Mapping[str, Obstacle]) -> None:
+    def _announce(self, where: str, why: str | None, skipped: Mapping[str, SkipReason]) -> None:
         level = logging.WARNING if self.survey.expects_gpu else logging.INFO
         logger.log(
             level, "%s", " ".join(filter(None, [f"The model runs on {where}.", why, *describe_skipped(skipped)]))
@@ -131,7 +131,7 @@ def _predates(manifest: Manifest, backend: str) -> bool:
     return manifest.gpu is not None and backend not in manifest.gpu.caches | manifest.gpu.refusals
 
 
-def _start_on_gpu(name: str, models: Sequence[Sized], card: Card, progress: Progress) -> list[Backend]:
+def _start_on_gpu(name: str, models: Sequence[Sized], card: GpuInfo, progress: Progress) -> list[Backend]:
     from treespec.backends.nvidia.startup.check import checked_target
     from treespec.backends.nvidia.startup.memory import warn_if_nearly_full
 
@@ -148,15 +148,15 @@ def _start_on_gpu(name: str, models: Sequence[Sized], card: Card, progress: Prog
     return backends
 
 
-def cpu_setup(manifest: Manifest, threads: int) -> Setup:
-    return Setup(cpu_name(), threads, CpuBackend.name, kernels_for(manifest), manifest.precision, manifest.shape)
+def cpu_setup(manifest: Manifest, threads: int) -> ProfileKey:
+    return ProfileKey(cpu_name(), threads, CpuBackend.name, kernels_for(manifest), manifest.precision, manifest.shape)
 
 
-def gpu_setup(backend: str, manifest: Manifest, capacity: int, card: Card) -> Setup:
+def gpu_setup(backend: str, manifest: Manifest, capacity: int, card: GpuInfo) -> ProfileKey:
     spec = SPECS[backend]
     operators = ["treespec's kernels"] if spec.uses_own_kernels(manifest) else []
     if spec.builds_engine or not operators:  # then a library's version bears on the speed
         operators.insert(0, library_of(backend))
     if spec.reads_whole_cache:  # then the number of slots does, used or not
         operators.append(f"{slots_for(capacity)} slots")
-    return Setup(card.name, 0, backend, ", ".join(operators), manifest.precision, manifest.shape)
+    return ProfileKey(card.name, 0, backend, ", ".join(operators), manifest.precision, manifest.shape)

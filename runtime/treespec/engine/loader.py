@@ -11,17 +11,17 @@ from treespec.backends.base import Backend
 from treespec.bundle.compatibility import require_same_kind, require_same_tokens
 from treespec.bundle.manifest import TOKENIZER, WARM_TABLE, Bundle
 from treespec.bundle.resolve import Name, advise_new_export, is_bundle, open_bundle
-from treespec.core.beam_search import Search
+from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.options import check_number, choose_context
 from treespec.decoding.diffusion.spans import SpanCache
-from treespec.drafters.neural.block_draft_model import BlockNetwork, Network
+from treespec.drafters.neural.block_draft_model import BlockDraftModel, NeuralDrafter
 from treespec.drafters.neural.draft_model import DraftModel
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.engine.backend_selection import Selection
 from treespec.engine.skip_reasons import Sized
 from treespec.errors import TreespecError
 from treespec.profiling.measure import measure_quick_profile
-from treespec.profiling.profile import Profile, Setup, find_profile, needs_measuring
+from treespec.profiling.profile import Profile, ProfileKey, find_profile, needs_measuring
 from treespec.sampling.grammar import Grammars
 from treespec.text.prompts import PromptEncoder, load_tokenizer
 from treespec.utils.cpu_info import MAX_THREADS, default_threads
@@ -65,16 +65,16 @@ def _drafts_apart(model: Name, drafter: Name | None) -> bool:
 
 
 @dataclass
-class Loaded:
+class LoadedModel:
     bundle: Bundle
     backend: Backend
-    setup: Setup
+    setup: ProfileKey
     tokenizer: Tokenizer
     encoder: PromptEncoder
     warm_table: WarmTable
     progress: Progress
     _profile: Profile | None = None
-    network: Network | None = None
+    network: NeuralDrafter | None = None
     drafter_name: str | None = None
     draft_backend: Backend | None = None  # that a small model drafts on
 
@@ -87,7 +87,7 @@ class Loaded:
         threads: int | None,
         progress: Progress,
         drafter: Name | None = None,
-    ) -> "Loaded":
+    ) -> "LoadedModel":
         threads = choose_threads(threads)
         selection = Selection(backend)
         models = open_models(model, context, progress, selection.wants_gpu, drafter)
@@ -108,14 +108,14 @@ class Loaded:
             if not manifest.diffusion:
                 loaded.network = DraftModel(backends[1], small.manifest.text.token_count, manifest.text.token_count)
         elif manifest.block_drafter:
-            loaded.network = BlockNetwork(backends[0], bundle, threads)
+            loaded.network = BlockDraftModel(backends[0], bundle, threads)
             loaded.drafter_name = manifest.block_drafter.source
         try:
             for each, _ in models:
                 if Bundle.open(each.folder) != each:  # some of the files may be the new export's
                     raise TreespecError(f"The bundle {each.folder} was replaced while it was loading. Load it again.")
             if loaded.network:  # a first guess is slow, and would count against the network
-                loaded.network.guess([0], Search(1, 1))
+                loaded.network.guess([0], BeamSearchConfig(1, 1))
             progress(LOADING, 2, 2)
         except BaseException:
             loaded.close()

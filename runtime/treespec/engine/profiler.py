@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
-from treespec.backends.nvidia.startup.support import Survey
+from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.bundle.resolve import Name
 from treespec.engine.backend_selection import Plan, Selection, gpu_setup
 from treespec.engine.loader import choose_threads, open_models
-from treespec.engine.skip_reasons import Obstacle, Sized, describe_skipped
+from treespec.engine.skip_reasons import Sized, SkipReason, describe_skipped
 from treespec.errors import TreespecError
 from treespec.profiling.measure import measure_on_request
 from treespec.profiling.profile import Profile
@@ -31,12 +31,12 @@ def measure_backends(
     selection = Selection(backend)
     models, survey = open_models(model, context, progress, selection.wants_gpu, drafter), selection.survey
     if backend == "auto" and len(survey.usable) > 1:
-        plan, failures = Plan.of(survey, survey.usable, models, retry=True), dict[str, Obstacle]()
+        plan, failures = Plan.of(survey, survey.usable, models, retry=True), dict[str, SkipReason]()
         for name in plan.candidates:
             try:
                 yield _measure_on_gpu(name, models, survey, quick, progress)
             except TreespecError as error:
-                failures[name] = Obstacle(str(error), is_failure=True)
+                failures[name] = SkipReason(str(error), is_failure=True)
         if len(failures) < len(plan.candidates):
             for line in describe_skipped({name: each for name, each in plan.obstacles.items() if each} | failures):
                 logger.warning("%s", line)
@@ -49,7 +49,9 @@ def measure_backends(
     yield profile
 
 
-def _measure_on_gpu(backend: str, models: Sequence[Sized], survey: Survey, quick: bool, progress: Progress) -> Profile:
+def _measure_on_gpu(
+    backend: str, models: Sequence[Sized], survey: GpuSupport, quick: bool, progress: Progress
+) -> Profile:
     from treespec.backends.nvidia.startup.check import checked_target  # a run on the CPU starts sooner without these
     from treespec.profiling.timing import time_target
 

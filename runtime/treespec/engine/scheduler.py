@@ -10,11 +10,11 @@ from typing import NamedTuple
 from treespec.core.options import Options
 from treespec.core.tree import Tree
 from treespec.decoding.diffusion.sequence import DiffusionRequest
-from treespec.decoding.speculative.budget import SpineBudget
+from treespec.decoding.speculative.budget import JumpForwardBudget
 from treespec.decoding.speculative.sequence import Round, decode
 from treespec.decoding.speculative.strategies import Strategies
 from treespec.drafters.constrained import ConstrainedDrafter
-from treespec.engine.loader import Loaded
+from treespec.engine.loader import LoadedModel
 from treespec.errors import TreespecError
 from treespec.sampling.sampler import Sampler
 from treespec.utils.cpu_info import return_freed_memory
@@ -36,16 +36,16 @@ class Step(NamedTuple):
 
 
 class Session:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         self.lock = threading.RLock()
-        self._loaded: Loaded | None = loaded
+        self._loaded: LoadedModel | None = loaded
         self._active: Generator[Round, None, None] | None = None  # the decode loop whose text the cache holds
         self._reserved = _FREE  # for which thread, and until when
         self.watcher: Callable[[Step], None] | None = None
         self.reset()
 
     @property
-    def loaded(self) -> Loaded:
+    def loaded(self) -> LoadedModel:
         if self._loaded is None:
             raise TreespecError("This model is closed. Load it again.")
         return self._loaded
@@ -130,7 +130,7 @@ class Session:
         if sampler.constraint and strategy.nodes:
             drafter = ConstrainedDrafter(strategy.drafter, sampler.constraint, backend.capacity)
             strategy = replace(
-                strategy, drafter=drafter, budget=SpineBudget(strategy.budget, sampler.constraint.forced)
+                strategy, drafter=drafter, budget=JumpForwardBudget(strategy.budget, sampler.constraint.forced)
             )
         self._active = decode(backend, tuple(text), max_tokens, sampler, strategy)
         return self._active

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from treespec.backends.nvidia.startup.gpu_info import Card
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.support import refusal
 from treespec.bundle.manifest import Bundle
 
@@ -12,13 +12,13 @@ Sized = tuple[Bundle, int]  # with its cache's capacity
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class SkipReason:
     text: str  # sentences that give the cause and the remedy
     is_failure: bool = False  # the backend was tried, as opposed to being ruled out beforehand
     needed_memory: float = 0  # in bytes, if it is video memory that is short
 
 
-def find_obstacle(backend: str, models: Sequence[Sized], card: Card, retry: bool) -> Obstacle | None:
+def find_obstacle(backend: str, models: Sequence[Sized], card: GpuInfo, retry: bool) -> SkipReason | None:
     """What is known to be in the way of a model and any model that drafts for it, without building or running them.
 
     Unless `retry`, that includes an earlier failure.
@@ -31,13 +31,13 @@ def find_obstacle(backend: str, models: Sequence[Sized], card: Card, retry: bool
     needed = 0.0
     for index, (bundle, capacity) in enumerate(models):
         if refused := refusal(backend, bundle.manifest, card.capability):
-            return Obstacle(about_model(models, index, refused))
+            return SkipReason(about_model(models, index, refused))
         rest = replace(card, free_memory=card.free_memory - int(needed))
         needed += memory_of(backend, bundle.manifest, capacity)
         if shortage := obstacle_to(backend, bundle, capacity, rest):
-            return Obstacle(about_model(models, index, shortage), needed_memory=needed)
+            return SkipReason(about_model(models, index, shortage), needed_memory=needed)
         if not retry and (failure := remembered_failure(backend, bundle, capacity, card)):
-            return Obstacle(about_model(models, index, failure), is_failure=True)
+            return SkipReason(about_model(models, index, failure), is_failure=True)
     return None
 
 
@@ -46,7 +46,7 @@ def about_model(models: Sequence[Sized], index: int, text: str) -> str:
     return f"For the drafter {models[index][0].manifest.source}: {text}" if index else text
 
 
-def describe_skipped(obstacles: Mapping[str, Obstacle]) -> list[str]:
+def describe_skipped(obstacles: Mapping[str, SkipReason]) -> list[str]:
     """One line for each cause, which names the backends that it stops."""
     groups: dict[str, list[str]] = {}
     for backend, obstacle in obstacles.items():

@@ -24,7 +24,7 @@ _HOPEFUL_EVERY = 12
 _SPREAD = np.stack([np.interp(np.log2(np.arange(1, MAX_BUDGET + 2)), _OCTAVES, unit) for unit in np.eye(10)], axis=1)
 
 
-class PassCosts:
+class LatencyEstimator:
     def __init__(self, profile: Profile) -> None:
         # Costs are linear in the context between those that the profile lists, and past the last. Reading the profile
         # is slow beside the rest of a round, so each of those lines is read here, once.

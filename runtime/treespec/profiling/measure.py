@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from treespec.backends.base import Backend, Rows
-from treespec.profiling.profile import TELLING_CONTEXT, Profile, Setup
+from treespec.backends.base import Backend, Batch
+from treespec.profiling.profile import MIN_PROFILE_CONTEXT, Profile, ProfileKey
 from treespec.utils.progress import Progress
 
 _ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
@@ -20,7 +20,7 @@ _QUICK_ROWS = (1, 2, 4, 8, 16, 32)
 _QUICK_SECONDS = 2.0
 
 
-def measure_profile(backend: Backend, setup: Setup, model: str, progress: Progress) -> Profile:
+def measure_profile(backend: Backend, setup: ProfileKey, model: str, progress: Progress) -> Profile:
     """The whole table. It empties the backend's cache."""
     rows = _rows_up_to(backend.capacity // 2, backend.buckets or _ROWS)
     contexts = sorted({min(context, backend.capacity - rows[-1]) for context in _CONTEXTS})
@@ -30,19 +30,19 @@ def measure_profile(backend: Backend, setup: Setup, model: str, progress: Progre
     return Profile(setup, "measured", method, model, rows, contexts, table, padded=bool(backend.buckets))
 
 
-def measure_quick_profile(backend: Backend, setup: Setup, model: str, progress: Progress) -> Profile:
+def measure_quick_profile(backend: Backend, setup: ProfileKey, model: str, progress: Progress) -> Profile:
     """A few cells, in a few seconds even for a large model. It empties the backend's cache."""
     deadline = time.perf_counter() + _QUICK_SECONDS
     _time_pass(backend, setup, 2, 0)
     # A sweep up to n rows costs about as much as n + 8 passes of one row.
     affordable = min(_QUICK_SECONDS / _time_pass(backend, setup, 1, 0) - 8, backend.capacity // 2)
     rows = _rows_up_to(max(affordable, min(4, backend.capacity)), backend.buckets or _QUICK_ROWS)
-    contexts = sorted({0, min(TELLING_CONTEXT, backend.capacity - rows[-1])})
+    contexts = sorted({0, min(MIN_PROFILE_CONTEXT, backend.capacity - rows[-1])})
     table = _sweep(backend, setup, rows, contexts, deadline, progress)
     return Profile(setup, "measured", "quick", model, rows, contexts, table, padded=bool(backend.buckets))
 
 
-def measure_on_request(backend: Backend, setup: Setup, model: str, quick: bool, progress: Progress) -> Profile:
+def measure_on_request(backend: Backend, setup: ProfileKey, model: str, quick: bool, progress: Progress) -> Profile:
     """A profile for `treespec profile`, marked as one by which `auto` may compare backends."""
     measure = measure_quick_profile if quick else measure_profile
     return replace(measure(backend, setup, model, progress), requested=True)
@@ -55,7 +55,12 @@ def _rows_up_to(limit: float, counts: Sequence[int]) -> list[int]:
 
 
 def _sweep(
-    backend: Backend, setup: Setup, rows: Sequence[int], contexts: Sequence[int], deadline: float, progress: Progress
+    backend: Backend,
+    setup: ProfileKey,
+    rows: Sequence[int],
+    contexts: Sequence[int],
+    deadline: float,
+    progress: Progress,
 ) -> list[list[float]]:
     """Each sweep visits every cell, so that a spell of load on the machine does not bend the table."""
     samples: dict[tuple[int, int], list[float]] = {(context, count): [] for context in contexts for count in rows}
@@ -80,12 +85,12 @@ def _milliseconds(seconds: list[float]) -> float:
     return max(round(1000 * statistics.median(seconds), 3), 0.001)
 
 
-def _time_pass(backend: Backend, setup: Setup, count: int, context: int) -> float:
+def _time_pass(backend: Backend, setup: ProfileKey, count: int, context: int) -> float:
     backend.rewind(context)
     if len(backend.committed) != context:
         backend.fill(context)
     # Equal tokens would all choose the same experts, and be too quick.
-    rows = Rows.run_of([_TOKEN_STRIDE * row % setup.shape.vocab for row in range(count)], context)
+    rows = Batch.causal([_TOKEN_STRIDE * row % setup.shape.vocab for row in range(count)], context)
     started = time.perf_counter()
     backend.run(rows)
     return time.perf_counter() - started

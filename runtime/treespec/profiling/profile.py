@@ -16,7 +16,7 @@ from typing import Literal
 import numpy as np
 
 from treespec.backends.nvidia.registry import SPECS
-from treespec.bundle.manifest import Shape
+from treespec.bundle.manifest import ModelDims
 from treespec.core.options import MAX_BUDGET
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.profiling.roofline import FORMULA, KERNELS_FORMULA, Roofline
@@ -28,13 +28,13 @@ from treespec.utils.records import parse_record
 FORMAT = "treespec-profile"
 FORMAT_VERSION = 1
 
-TELLING_CONTEXT = 1024  # a table that reaches this far can be extended to any context
+MIN_PROFILE_CONTEXT = 1024  # a table that reaches this far can be extended to any context
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Setup:
+class ProfileKey:
     """All that a profile depends on. Models of one shape share a profile."""
 
     device: str
@@ -42,7 +42,7 @@ class Setup:
     backend: str
     operators: str
     precision: str
-    shape: Shape
+    shape: ModelDims
 
     def file_name(self) -> str:
         device = re.sub("[^a-z0-9]+", "-", self.device.partition(" (cpu")[0].lower()).strip("-")[:40]
@@ -53,7 +53,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Profile:
-    setup: Setup
+    setup: ProfileKey
     origin: Literal["measured", "estimated"]
     method: str
     model: str
@@ -86,7 +86,7 @@ class Profile:
             rows = np.maximum(rows, np.take(self.rows, np.searchsorted(self.rows, rows), mode="clip"))
         return rows
 
-    def estimated_for(self, setup: Setup, capacity: int) -> "Profile":
+    def estimated_for(self, setup: ProfileKey, capacity: int) -> "Profile":
         """The same card's estimate for another model or backend."""
         assert self.roofline
         reads_whole_cache = setup.backend in SPECS and SPECS[setup.backend].reads_whole_cache
@@ -137,7 +137,7 @@ def _along_line(wanted: Ints, known: list[int], values: Floats) -> Floats:
     return extended
 
 
-def find_profile(setup: Setup, capacity: int, user_folder: Path, requested_only: bool = False) -> Profile | None:
+def find_profile(setup: ProfileKey, capacity: int, user_folder: Path, requested_only: bool = False) -> Profile | None:
     """The user's measurement, or else a shipped measurement, or else an estimate.
 
     A table from a cache too small to say anything about one of this capacity does not count. With `requested_only`,
@@ -149,7 +149,7 @@ def find_profile(setup: Setup, capacity: int, user_folder: Path, requested_only:
             continue
         if profile.roofline and profile.origin == "estimated":
             matches.append(profile.estimated_for(setup, capacity))
-        elif profile.setup == setup and profile.contexts[-1] + profile.rows[-1] >= min(capacity, TELLING_CONTEXT):
+        elif profile.setup == setup and profile.contexts[-1] + profile.rows[-1] >= min(capacity, MIN_PROFILE_CONTEXT):
             matches.append(profile)
     return min(matches, key=lambda profile: profile.origin != "measured", default=None)
 

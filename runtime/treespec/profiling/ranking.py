@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from treespec.profiling.profile import TELLING_CONTEXT, Profile, Setup, find_profile
+from treespec.profiling.profile import MIN_PROFILE_CONTEXT, Profile, ProfileKey, find_profile
 from treespec.utils.paths import home
 
 _TYPICAL_ROWS = 32  # of a tree on a GPU
@@ -22,7 +22,7 @@ class Ranking:
         """The pass is a typical one, or else the largest that every table covers, so that no figure is extrapolated."""
         profiles = list(profiles)
         rows = min(_TYPICAL_ROWS, *(profile.rows[-1] for profile in profiles))
-        context = min(TELLING_CONTEXT, *(profile.contexts[-1] for profile in profiles))
+        context = min(MIN_PROFILE_CONTEXT, *(profile.contexts[-1] for profile in profiles))
         times = {profile.setup.backend: 1000 * float(profile.seconds(context)[rows - 1]) for profile in profiles}
         return cls(rows, context, dict(sorted(times.items(), key=lambda entry: entry[1])))
 
@@ -35,7 +35,7 @@ class Ranking:
         return f"a pass of {self.rows} rows after {self.context} tokens takes {times}"
 
 
-def find_ranking(setups: Iterable[Setup], capacity: int) -> Ranking | None:
+def find_ranking(setups: Iterable[ProfileKey], capacity: int) -> Ranking | None:
     """Rank those of the setups that the user has timed, if there are at least two.
 
     The quick profile of a first run does not count. A backend may have got it only because the card was too busy for

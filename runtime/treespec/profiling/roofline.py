@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treespec.bundle.manifest import Shape
+from treespec.bundle.manifest import ModelDims
 
 # For a backend whose products are a library's, in fp16.
 FORMULA = (
@@ -41,7 +41,7 @@ class KernelWork(NamedTuple):
     fp16_operations: float
 
 
-def kernel_work(shape: Shape, precision: str, rows: int, context: int) -> KernelWork:
+def kernel_work(shape: ModelDims, precision: str, rows: int, context: int) -> KernelWork:
     """Work it out for a pass that scores all its rows, after `context` cached tokens."""
     hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     packed, experts = queries + 2 * keys, shape.experts
@@ -81,14 +81,14 @@ class Roofline:
         if not (self.gigabytes_per_second > 0 and self.teraflops > 0):
             raise ValueError("a roofline's figures must be above zero")
 
-    def milliseconds(self, shape: Shape, precision: str, rows: int, slots_read: int) -> float:
+    def milliseconds(self, shape: ModelDims, precision: str, rows: int, slots_read: int) -> float:
         """Estimate a pass by FORMULA."""
         products = self._seconds(shape.matrices_size(precision, rows=rows), 2 * sum(shape.matrix_weights(1)) * rows)
         numbers = 2 * shape.layers * shape.head_dim * slots_read  # keys and values, for one head
         attention = self._seconds(2 * numbers * shape.kv_heads, 2 * numbers * shape.heads * rows)
         return round(1000 * ((products + attention) / _EFFICIENCY + shape.layers * _LAUNCHES_PER_LAYER_S), 3)
 
-    def kernel_milliseconds(self, device: str, shape: Shape, precision: str, rows: int, context: int) -> float:
+    def kernel_milliseconds(self, device: str, shape: ModelDims, precision: str, rows: int, context: int) -> float:
         """Estimate a pass in treespec's kernels by KERNELS_FORMULA, on the device of this name."""
         work = kernel_work(shape, precision, rows, context)
         # Tensor cores take int8 twice as fast as fp16. GeForce alone halves fp16's rate when it sums in fp32.

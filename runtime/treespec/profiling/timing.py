@@ -5,15 +5,15 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.profiling.measure import measure_on_request
-from treespec.profiling.profile import Profile, Setup
+from treespec.profiling.profile import Profile, ProfileKey
 from treespec.utils.progress import Progress
 from treespec.utils.records import parse_record
 from treespec.utils.subprocesses import run_child
 
 
-def time_target(target: Target, setup: Setup, quick: bool, progress: Progress) -> Profile:
+def time_target(target: PreparedBackend, setup: ProfileKey, quick: bool, progress: Progress) -> Profile:
     request = {"target": target.to_request(), "setup": asdict(setup), "quick": quick}
     remedy = "Please report this with `treespec doctor --self-test`."
     measured = run_child("treespec.engine.gpu_worker", ["profile", json.dumps(request)], progress, "Its timing", remedy)
@@ -22,7 +22,7 @@ def time_target(target: Target, setup: Setup, quick: bool, progress: Progress) -
 
 def time_in_child(target: dict[str, Any], setup: object, quick: bool, progress: Progress) -> dict[str, Any]:
     """The child's side."""
-    prepared = Target.from_request(target)
+    prepared = PreparedBackend.from_request(target)
     with closing(prepared.open()) as backend:
         model = prepared.bundle.manifest.source
-        return asdict(measure_on_request(backend, parse_record(Setup, setup), model, quick, progress))
+        return asdict(measure_on_request(backend, parse_record(ProfileKey, setup), model, quick, progress))

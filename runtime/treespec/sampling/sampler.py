@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treespec.backends.base import TOP_LOGITS, Scores
-from treespec.backends.logits import DenseScores, top_ids
+from treespec.backends.base import TOP_LOGITS, Logits
+from treespec.backends.logits import HostLogits, top_ids
 from treespec.core.gumbel import Noise, gumbel
 from treespec.core.options import Options
 from treespec.sampling.grammar import Constraint
@@ -50,7 +50,7 @@ class Sampler:
         is_random = not self._greedy and self._options.top_k != 1
         return Noise(self._seed, self._position, self.temperature) if is_random else None
 
-    def choose(self, scores: Scores, row: int) -> int:
+    def choose(self, scores: Logits, row: int) -> int:
         if constraint := self.constraint:
             token = (
                 constraint.forced[0] if constraint.forced else self._choose_allowed(scores, row, constraint.allowed())
@@ -66,48 +66,48 @@ class Sampler:
             self._written[token] += 1
         return token
 
-    def propose(self, scores: Scores, row: int, barred: int, unless: int) -> tuple[int, float]:
+    def propose(self, scores: Logits, row: int, barred: int, unless: int) -> tuple[int, float]:
         """A diffusion model's candidate, and its probability after the filters. That is not worked out for `unless`."""
         self._position += 1  # every draw has noise of its own
         if (token := self._choose(scores, row)) == barred:
             logits = scores.full(row).copy()
             logits[barred] = np.finfo(np.float32).min * _COLDEST / 2
-            return self.propose(DenseScores.of_row(logits, self.temperature), 0, barred, unless)
+            return self.propose(HostLogits.of_row(logits, self.temperature), 0, barred, unless)
         return token, 1.0 if token == unless else min(max(self._probability(scores, row, token), 1e-300), 1.0)
 
-    def _probability(self, scores: Scores, row: int, token: int) -> float:
-        ids, logits, options = scores.ids[row], scores.logits[row], self._options
+    def _probability(self, scores: Logits, row: int, token: int) -> float:
+        ids, logits, options = scores.ids[row], scores.values[row], self._options
         if self._greedy or not (options.top_k or options.top_p < 1 or options.min_p):
             logit = logits[ids == token][0] if token in ids else scores.full(row)[token]
-            return math.exp(float(logit) / self.temperature - scores.log_total(row))
+            return math.exp(float(logit) / self.temperature - scores.logsumexp(row))
         if 0 < options.top_k <= len(ids):
             log_probabilities = self._log_softmax(logits[: options.top_k])
         else:
-            log_probabilities = logits.astype(np.float64) / self.temperature - scores.log_total(row)
-            if options.top_k or self._survivors(log_probabilities) == len(ids):  # the filters end outside the top
+            log_probabilities = logits.astype(np.float64) / self.temperature - scores.logsumexp(row)
+            if options.top_k or self._num_kept(log_probabilities) == len(ids):  # the filters end outside the top
                 ids = top_ids(logits := scores.full(row), options.top_k or len(logits))
                 log_probabilities = self._log_softmax(logits[ids])
-        kept = np.exp(log_probabilities[: self._survivors(log_probabilities)])
+        kept = np.exp(log_probabilities[: self._num_kept(log_probabilities)])
         return float(kept[ids[: len(kept)] == token].sum() / kept.sum())
 
-    def _choose_with_penalties(self, scores: Scores, row: int) -> int:
+    def _choose_with_penalties(self, scores: Logits, row: int) -> int:
         ids, needed = scores.ids[row], 1 if self._greedy else self._options.top_k
         if self._only_lowers and 0 < needed < len(ids):
-            logits = self._penalised(ids.tolist(), scores.logits[row])
+            logits = self._penalised(ids.tolist(), scores.values[row])
             best = np.lexsort((ids, -logits))[:needed]
-            if logits[best[-1]] > scores.logits[row, -1]:  # then no token outside the top logits can be among them
+            if logits[best[-1]] > scores.values[row, -1]:  # then no token outside the top logits can be among them
                 return self._draw_among(ids[best], logits[best])
-        return self._choose(DenseScores.of_row(self._penalised_row(scores, row), self.temperature), 0)
+        return self._choose(HostLogits.of_row(self._penalised_row(scores, row), self.temperature), 0)
 
-    def _choose_allowed(self, scores: Scores, row: int, allowed: Bools) -> int:
+    def _choose_allowed(self, scores: Logits, row: int, allowed: Bools) -> int:
         if self._greedy and not self._penalises and len(ids := scores.ids[row][allowed[scores.ids[row]]]):
             return int(ids[0])
         logits = np.where(allowed, self._penalised_row(scores, row), -np.inf)
         ids = np.flatnonzero(allowed)
         ids = ids[top_ids(logits[ids], TOP_LOGITS)]
-        return self._choose(DenseScores(ids[None], logits[ids][None], logits[None], self.temperature), 0)
+        return self._choose(HostLogits(ids[None], logits[ids][None], logits[None], self.temperature), 0)
 
-    def _penalised_row(self, scores: Scores, row: int) -> Floats:
+    def _penalised_row(self, scores: Logits, row: int) -> Floats:
         logits = scores.full(row).copy()
         if self._penalises:
             seen = list(self._seen)
@@ -121,16 +121,16 @@ class Sampler:
         logits = np.where(logits > 0, logits / factors, logits * factors)
         return logits - np.sign(counts) * options.presence_penalty - counts * options.frequency_penalty
 
-    def _choose(self, scores: Scores, row: int) -> int:
+    def _choose(self, scores: Logits, row: int) -> int:
         if self._greedy:
             return scores.ids.item(row, 0)
-        ids, logits, top_k = scores.ids[row], scores.logits[row], self._options.top_k
+        ids, logits, top_k = scores.ids[row], scores.values[row], self._options.top_k
         if 0 < top_k <= len(ids) or len(ids) < TOP_LOGITS:
             return self._draw_among(ids[: top_k or None], logits[: top_k or None])
         if top_k and self._options.top_p < 1:  # the nucleus is a share of a total that only the full row gives
             return self._draw_from_full_row(scores.full(row), ids)
-        log_probabilities = logits.astype(np.float64) / self.temperature - scores.log_total(row)
-        kept = self._survivors(log_probabilities)
+        log_probabilities = logits.astype(np.float64) / self.temperature - scores.logsumexp(row)
+        kept = self._num_kept(log_probabilities)
         if kept < len(ids):
             return int(ids[self._winner(ids[:kept], log_probabilities[:kept])])
         # The filters can only lighten the tail, and the margin covers rounding in the total.
@@ -145,7 +145,7 @@ class Sampler:
         if self._options.top_k or self._options.top_p < 1 or self._options.min_p:
             ids = top_ids(logits, self._options.top_k or len(logits))
             dropped = np.ones(len(weights), np.bool_)
-            dropped[ids[: self._survivors(self._log_softmax(logits[ids]))]] = False
+            dropped[ids[: self._num_kept(self._log_softmax(logits[ids]))]] = False
             weights[dropped] = 0
         head_weights, weights[head] = weights[head], 0
         groups = weights.reshape(-1, _TAIL_GROUP)
@@ -165,10 +165,10 @@ class Sampler:
         if len(ids) == 1:
             return int(ids[0])
         log_probabilities = self._log_softmax(logits)
-        kept = self._survivors(log_probabilities)
+        kept = self._num_kept(log_probabilities)
         return int(ids[self._winner(ids[:kept], log_probabilities[:kept])])
 
-    def _survivors(self, log_probabilities: Floats) -> int:
+    def _num_kept(self, log_probabilities: Floats) -> int:
         """How many of these tokens, given best first, pass top-p and min-p."""
         probabilities, kept = np.exp(log_probabilities), len(log_probabilities)
         if self._options.min_p:

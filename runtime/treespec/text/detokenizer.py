@@ -40,7 +40,7 @@ class Detokenizer:
         return text
 
 
-class Writer:
+class OutputProcessor:
     def __init__(
         self,
         detokenizer: Detokenizer,

@@ -8,7 +8,7 @@ from treespec.text.tool_calls import CALL_TAGS, read_calls
 THINKING_TAGS = ("<think>", "</think>")
 
 
-class Parts:
+class ReasoningAndToolParser:
     """However the text is cut into pieces, the parts come out the same."""
 
     def __init__(self, may_think: bool, is_thinking: bool = False, tool_names: Collection[str] = ()) -> None:

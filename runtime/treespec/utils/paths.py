@@ -29,7 +29,7 @@ def digest(value: object) -> str:
 
 
 @contextmanager
-def explaining_files(subject: object) -> Iterator[None]:
+def wrap_os_errors(subject: object) -> Iterator[None]:
     """For work on a model's files and on the cache."""
     try:
         yield
@@ -41,7 +41,7 @@ def explaining_files(subject: object) -> Iterator[None]:
 
 
 @contextmanager
-def exclusively(name: str, activity: str) -> Iterator[None]:
+def file_lock(name: str, activity: str) -> Iterator[None]:
     """Keep other processes from making the same thing at the same time."""
     (home() / "locks").mkdir(parents=True, exist_ok=True)
     lock = FileLock(home() / "locks" / name)

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 from byte_text import EOS, byte_tokenizer
 from scripted import ScriptedDrafter, peak, scripted_model
 from treespec.core.tree import Tree
-from treespec.text.detokenizer import Detokenizer, Writer
+from treespec.text.detokenizer import Detokenizer, OutputProcessor
 
 BYTES = byte_tokenizer()
 
@@ -90,7 +90,7 @@ def pieces_tokenizer(pieces, decoder):
     ("pieces", "text"), [(["okE", "ND"], "ok"), (["!END"], "!"), (["EN"], "EN"), (["E", "EN", "D."], "E")]
 )
 def test_stop_strings_across_tokens(pieces, text):
-    writer = Writer(Detokenizer(pieces_tokenizer(pieces, decoders.Fuse())), [99], ["END"], None, 100)
+    writer = OutputProcessor(Detokenizer(pieces_tokenizer(pieces, decoders.Fuse())), [99], ["END"], None, 100)
     written = ""
     for token in [*range(len(pieces)), 99]:
         written += "" if writer.finish_reason else writer.write([token])[0]

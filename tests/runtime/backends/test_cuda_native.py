@@ -17,17 +17,17 @@ from drafter_checkpoints import make_drafter
 from gpu_models import FAMILIES, path_to, random_tree, scaled_checkpoint, wide_checkpoint
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
-from treespec.backends.base import Rows
-from treespec.backends.correction_head import Correction
+from treespec.backends.base import Batch
+from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.nvidia.executors import kernel_model, weights
 from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.footprint import stored_weights_size
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import backend_error, largest_error
 from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
-from treespec.core.beam_search import Search, grow
+from treespec.core.beam_search import BeamSearchConfig, grow
 from treespec.utils.progress import no_progress
 from treespec_export.pipeline import export
 
@@ -50,11 +50,11 @@ def story(data, tmp_path_factory):
 
 
 def opened(bundle, capacity=256):
-    return closing(Target.prepare(NATIVE, bundle, capacity, find_card(), no_progress).open())
+    return closing(PreparedBackend.prepare(NATIVE, bundle, capacity, find_card(), no_progress).open())
 
 
 def run_tree(backend, tree):
-    return backend.run(Rows(np.array(tree.tokens), len(backend.committed) + np.array(tree.depths), tree.visibility()))
+    return backend.run(Batch(np.array(tree.tokens), len(backend.committed) + np.array(tree.depths), tree.visibility()))
 
 
 def assert_close(found, expected):
@@ -77,7 +77,7 @@ def test_every_family_matches_transformers_at_the_nodes_of_trees(gpu, tmp_path, 
     bundle = quick_export(folder, precision, backends=[NATIVE])
     reference, text = model_with_stored_weights(folder, bundle), random_ids(40)
     with opened(bundle, 64) as backend:
-        scores = backend.run(Rows.run_of(text, 0, first_scored=39))
+        scores = backend.run(Batch.causal(text, 0, logits_start=39))
         assert_close(scores.full(0), reference_logits(reference, text)[-1, :258])
         backend.keep(range(40))
         for size in (13, 1, 5):
@@ -99,7 +99,7 @@ def test_a_mixture_matches_the_cpu_but_for_near_ties_between_experts(gpu, tmp_pa
     )
     expected = bundle_logits(bundle, ids := random_ids(30))
     with opened(bundle, 32) as backend:
-        scores = backend.run(Rows.run_of(ids, 0))
+        scores = backend.run(Batch.causal(ids, 0))
         errors = np.array([np.sqrt(np.mean(np.square(scores.full(row) - expected[row]))) for row in range(30)])
     assert largest_error(errors, outliers=2) < 0.05 * expected.std()
 
@@ -112,20 +112,20 @@ def test_a_node_gets_the_very_logits_of_plain_decoding(gpu, tmp_path, family):
         folder = wide_checkpoint(tmp_path / "model", family, sliding_window=40)
     generator, text, in_trees = np.random.default_rng(1), random_ids(50), []
     with opened(quick_export(folder, "int4", backends=[NATIVE]), 128) as backend:
-        backend.run(Rows.run_of(text, 0))
+        backend.run(Batch.causal(text, 0))
         backend.keep(range(50))
         for size in (40, 3, 17, 9):
             scores = run_tree(backend, tree := random_tree(generator, size))
             path = path_to(tree, int(np.argmax(tree.depths)))
-            in_trees += [(scores.full(node).tobytes(), scores.log_total(node)) for node in path]
+            in_trees += [(scores.full(node).tobytes(), scores.logsumexp(node)) for node in path]
             backend.keep(path)
         text, plain = list(backend.committed), []
         backend.rewind(7)  # so the prompt is cut into other chunks too
-        backend.run(Rows.run_of(text[7:50], 7))
+        backend.run(Batch.causal(text[7:50], 7))
         backend.keep(range(43))
         for position in range(50, len(text)):
-            scores = backend.run(Rows.run_of(text[position : position + 1], position))
-            plain.append((scores.full(0).tobytes(), scores.log_total(0)))
+            scores = backend.run(Batch.causal(text[position : position + 1], position))
+            plain.append((scores.full(0).tobytes(), scores.logsumexp(0)))
             backend.keep([0])
     assert len(plain) > 15 and in_trees == plain
 
@@ -159,11 +159,11 @@ def test_a_diffusion_model_writes_and_refines_as_on_the_cpu(gpu, data, tmp_path)
             on_gpu, on_cpu = (each.generate(prompt, block_length=8, max_tokens=24, **options) for each in (model, cpu))
             assert on_gpu.token_ids == on_cpu.token_ids and len(on_gpu.token_ids) > 3
         # A canvas of more rows than any other model's pass can have.
-        canvas = Rows(np.array(random_ids(270)), np.arange(270), np.ones((270, 270), bool))
+        canvas = Batch(np.array(random_ids(270)), np.arange(270), np.ones((270, 270), bool))
         backends = [each._session.loaded.backend for each in (model, cpu)]
         for backend in backends:
             backend.rewind(0)
-        on_gpu, on_cpu = (backend.run(canvas).logits for backend in backends)
+        on_gpu, on_cpu = (backend.run(canvas).values for backend in backends)
     assert np.median(np.abs(on_gpu - on_cpu).max(axis=1)) < 0.1
 
 
@@ -185,9 +185,11 @@ def test_a_block_drafter_passes_the_check_and_searches_as_the_host_does(gpu, tmp
     depth = bundle.manifest.block_drafter.depth
     with opened(bundle) as backend:
         assert backend_error(backend, bundle) < tolerance_for(NATIVE, bundle) < 1.5
-        for search in [Search(1, depth, 1), Search(7, depth, 3), Search(32, depth)] * (family != "dflash"):
+        for search in [BeamSearchConfig(1, depth, 1), BeamSearchConfig(7, depth, 3), BeamSearchConfig(32, depth)] * (
+            family != "dflash"
+        ):
             scores = backend.draft(3, search)
-            found, expected = scores.lattice, grow(3, search, Correction(bundle).expansion(scores, exact=False))
+            found, expected = scores.lattice, grow(3, search, CorrectionHead(bundle).expansion(scores, exact=False))
             alive = expected.scores > -1e8
             np.testing.assert_allclose(found.scores[:, : search.lanes][alive], expected.scores[alive], atol=0.02)
             assert (found.scores > -1e8).sum() == alive.sum()
@@ -225,7 +227,7 @@ def test_a_dense_layer_is_ten_launches_and_a_round_replays_one_graph(simulate, t
         with opened(quick_export(folder, "int4", backends=[NATIVE]), 4) as backend:
             for backend.replays in (True, False):
                 device.calls.clear()
-                backend.run(Rows.run_of([1, 2], 0))
+                backend.run(Batch.causal([1, 2], 0))
                 backend.rewind(0)
                 launches.append(device.calls.copy())
     assert launches[2] == Counter(["cuCtxSetCurrent", "cuGraphLaunch", "cuStreamSynchronize"])
@@ -251,10 +253,10 @@ def test_weights_go_through_a_small_pinned_buffer_that_changes_no_bit(simulate, 
         monkeypatch.setattr(weights, "_STAGING_BYTES", size)
         device.calls.clear()
         with opened(story, 4) as backend:
-            backend.run(Rows.run_of([1, 2, 3], 0))
+            backend.run(Batch.causal([1, 2, 3], 0))
             backend.keep(range(3))
             results.append(
-                (backend.draft(4, Search(4, 8)).lattice.scores.tobytes(), device.calls["cuStreamSynchronize"])
+                (backend.draft(4, BeamSearchConfig(4, 8)).lattice.scores.tobytes(), device.calls["cuStreamSynchronize"])
             )
     assert results[0][0] == results[1][0]
     assert results[1][1] > results[0][1] + 30  # the buffer has been used over and over
@@ -268,7 +270,7 @@ def test_tiles_are_timed_once_and_change_no_bit(simulate, story, empty_home, mon
     def load():
         timed.clear()
         with opened(story, 32) as backend:
-            return backend.run(Rows.run_of(random_ids(32), 0)).logits.tobytes(), len(timed)
+            return backend.run(Batch.causal(random_ids(32), 0)).values.tobytes(), len(timed)
 
     logits, all_products = load()
     (stored,) = empty_home.glob("kernels/tiles-*.json")
@@ -286,7 +288,7 @@ def test_tiles_are_timed_once_and_change_no_bit(simulate, story, empty_home, mon
 
 def test_any_call_that_fails_is_reported_and_leaks_nothing(simulate, story):
     device = simulate()
-    target = Target.prepare(NATIVE, story, 1, find_card(), no_progress)
+    target = PreparedBackend.prepare(NATIVE, story, 1, find_card(), no_progress)
     target.open().close()  # which times the tiles, so that each later start makes the same calls
     device.calls.clear()
     target.open().close()

@@ -28,7 +28,7 @@ from pathlib import Path
 from unittest import mock
 import onnxruntime
 from simulated import Machine, simulating
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.bundle.manifest import Bundle
 from treespec.backends.nvidia.startup.prepared import Target
 
@@ -40,7 +40,7 @@ with simulating(Machine(sys.argv[2]), kernels_only=True), mock.patch.object(onnx
     captured, launches = count("kernels_captured"), [count("graph_launches")]
     for gpu.replays in (True, False):
         gpu._buffers.download_results = lambda part, rows: None  # nothing was computed
-        thread = threading.Thread(target=lambda: (gpu.rewind(0), gpu.run(Rows.run_of([1] * 20, 0))))
+        thread = threading.Thread(target=lambda: (gpu.rewind(0), gpu.run(Batch.causal([1] * 20, 0))))
         thread.start()
         thread.join()
         launches.append(count("graph_launches"))

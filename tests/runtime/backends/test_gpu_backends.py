@@ -14,10 +14,10 @@ from checkpoints import quick_export, random_ids, reference_logits
 from gpu_models import path_to, random_tree, wide_checkpoint, without_own_kernels
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.support import survey_machine
 from treespec.core.options import GPU_BACKENDS
 from treespec.utils.progress import no_progress
@@ -42,7 +42,7 @@ def story_for(gpu_story_bundle, data, tmp_path_factory):
 
 
 def target_of(name, bundle, capacity=300):
-    return Target.prepare(name, bundle, capacity, find_card(), no_progress)
+    return PreparedBackend.prepare(name, bundle, capacity, find_card(), no_progress)
 
 
 # cuda-native rounds its activations to int8, and meets every family in a test of its own.
@@ -69,11 +69,11 @@ def test_trees_commits_and_rewinds_match_transformers(backend, family, precision
     def assert_right(scores, row, tokens):
         full = scores.full(row)
         np.testing.assert_allclose(full, reference_logits(reference, tokens)[-1, :258], atol=tolerance)
-        assert scores.logits[row].tolist() == full[scores.ids[row]].tolist() == sorted(full, reverse=True)[:64]
-        assert scores.log_total(row) == pytest.approx(logsumexp(full / 0.5), abs=1e-3)
+        assert scores.values[row].tolist() == full[scores.ids[row]].tolist() == sorted(full, reverse=True)[:64]
+        assert scores.logsumexp(row) == pytest.approx(logsumexp(full / 0.5), abs=1e-3)
 
     with closing(target_of(backend, bundle, 256).open()) as gpu:
-        assert_right(gpu.run(Rows.run_of(text, 0, first_scored=129, temperature=0.5)), 1, text)
+        assert_right(gpu.run(Batch.causal(text, 0, logits_start=129, temperature=0.5)), 1, text)
         gpu.keep(range(131))
         for size, rewound in [(17, 0)] if precision == "fp16" else [(5, 0), (33, 0), (1, 2), (128, 0), (17, 0), (2, 0)]:
             text = text[: min(len(text) - rewound, 256 - size)]
@@ -81,8 +81,8 @@ def test_trees_commits_and_rewinds_match_transformers(backend, family, precision
             tree, split = random_tree(generator, size), size // 2 if size == 17 else 0
             tokens, positions, visible = np.array(tree.tokens), len(text) + np.array(tree.depths), tree.visibility()
             if split:  # two passes, the second of which sees pending rows
-                gpu.run(Rows(tokens[:split], positions[:split], visible[:split, :split]))
-            scores = gpu.run(Rows(tokens[split:], positions[split:], visible[split:], 0, 0.5))
+                gpu.run(Batch(tokens[:split], positions[:split], visible[:split, :split]))
+            scores = gpu.run(Batch(tokens[split:], positions[split:], visible[split:], 0, 0.5))
             for node in {split, size - 1, int(generator.integers(split, size))}:
                 assert_right(scores, node - split, text + tokens[path_to(tree, node)].tolist())
             gpu.keep(path_to(tree, size - 1))
@@ -106,7 +106,7 @@ def test_closing_gives_the_memory_back(backend, story_for, gpu_kind):
     target, free = target_of(backend, story_for(backend), 4), []
     for _ in range(20 if gpu_kind == "hardware" else 3):
         with closing(target.open()) as gpu:
-            gpu.run(Rows.run_of([1, 2], 0))
+            gpu.run(Batch.causal([1, 2], 0))
             in_use = find_card().free_memory
         free.append(find_card().free_memory)
     assert in_use < free[-1] > free[1] - 20e6
@@ -138,11 +138,11 @@ def test_a_model_that_is_dropped_without_closing_gives_its_memory_back_too(simul
 
 def test_two_models_share_the_gpu(simulate, gpu_story_bundle):
     device = simulate()
-    target, rows = target_of("tensorrt", gpu_story_bundle, 4), Rows.run_of([1, 2], 0)
+    target, rows = target_of("tensorrt", gpu_story_bundle, 4), Batch.causal([1, 2], 0)
     with closing(target.open()) as survivor:
         with closing(target.open()) as other:
-            expected = other.run(rows).logits
-        assert (survivor.run(rows).logits == expected).all()
+            expected = other.run(rows).values
+        assert (survivor.run(rows).values == expected).all()
     assert device.holds_nothing
 
 
@@ -180,7 +180,7 @@ def test_any_call_that_fails_is_reported_and_leaks_nothing(simulate, gpu_story_b
 
     def use():
         with closing(target.open()) as gpu:
-            gpu.run(Rows.run_of([1], 0)).full(0)
+            gpu.run(Batch.causal([1], 0)).full(0)
 
     device.calls.clear()
     use()

@@ -109,7 +109,7 @@ def test_a_failing_card_gets_one_remedy(simulate, int4_bundle, empty_home, monke
         raise treespec.TreespecError(f"The {backend} backend failed: the card is lost. Run `treespec doctor`.")
 
     simulate()
-    monkeypatch.setattr("treespec.backends.nvidia.startup.check.Target.prepare", prepare)
+    monkeypatch.setattr("treespec.backends.nvidia.startup.check.PreparedBackend.prepare", prepare)
     for _ in range(2):  # as it happens, and as it is remembered
         assert backend_of(int4_bundle.folder) == "cpu"
         assert f"Skipped {', '.join(GPU_BACKENDS)}: " in caplog.messages[-1]

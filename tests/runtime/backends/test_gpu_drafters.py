@@ -11,14 +11,14 @@ from checkpoints import quick_export, random_ids
 from drafter_checkpoints import make_drafter
 from gpu_models import wide_checkpoint
 from treespec import TreespecError
-from treespec.backends.base import Rows
-from treespec.backends.correction_head import Correction
+from treespec.backends.base import Batch
+from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import Target, memory_of
+from treespec.backends.nvidia.startup.prepared import PreparedBackend, memory_of
 from treespec.backends.nvidia.startup.reference import Reference, lattice_error
 from treespec.backends.nvidia.startup.support import survey_machine
-from treespec.core.beam_search import Search, grow
+from treespec.core.beam_search import BeamSearchConfig, grow
 from treespec.drafters.neural.rules import best_first, pruned
 from treespec.utils.progress import no_progress
 
@@ -33,7 +33,7 @@ def require(backend, gpu_kind, request):
 
 
 def opened(backend, bundle):
-    return closing(Target.prepare(backend, bundle, 256, find_card(), no_progress).open())
+    return closing(PreparedBackend.prepare(backend, bundle, 256, find_card(), no_progress).open())
 
 
 @pytest.mark.parametrize(
@@ -68,21 +68,21 @@ def test_one_launch_builds_the_tree_of_the_plain_search(tmp_path, simulate, fami
     bundle, text = quick_export(target, precision, drafter=drafter, backends=["cuda"]), random_ids(9)
     device, depth = simulate(), bundle.manifest.block_drafter.depth
     with opened(backend, bundle) as gpu:
-        gpu.run(Rows.run_of(text, 0))
+        gpu.run(Batch.causal(text, 0))
         gpu.keep(range(9))
         for search, build in [
-            (Search(1, depth, 1), lambda lattice: best_first(3, lattice, 16, 1)),
-            (Search(16, depth, 8), lambda lattice: best_first(3, lattice, 16, 8)),
-            (Search(12, depth), lambda lattice: pruned(3, lattice, 30, -0.2)),
+            (BeamSearchConfig(1, depth, 1), lambda lattice: best_first(3, lattice, 16, 1)),
+            (BeamSearchConfig(16, depth, 8), lambda lattice: best_first(3, lattice, 16, 8)),
+            (BeamSearchConfig(12, depth), lambda lattice: pruned(3, lattice, 30, -0.2)),
         ]:
             device.calls.clear()
             scores = gpu.draft(3, search)
             assert device.calls["cuStreamSynchronize"] == 1
             assert device.calls["cuGraphLaunch"] == (backend != "cuda")  # whose library launches its own
-            tree, plain = build(scores.lattice), build(grow(3, search, Correction(bundle).expansion(scores, False)))
+            tree, plain = build(scores.lattice), build(grow(3, search, CorrectionHead(bundle).expansion(scores, False)))
             assert (tree.tokens, tree.parents) == (plain.tokens, plain.parents)
             np.testing.assert_allclose(tree.probabilities, plain.probabilities, rtol=0.02)
-        assert gpu.draft(3, Search(33, depth)).lattice is None  # which leaves a wider search to the host
+        assert gpu.draft(3, BeamSearchConfig(33, depth)).lattice is None  # which leaves a wider search to the host
 
 
 @pytest.mark.parametrize("fault", [None, "wrong block", "wrong search"])

@@ -16,9 +16,9 @@ from treespec import TreespecError
 from treespec.backends.nvidia.startup import support
 from treespec.backends.nvidia.startup.check import check, tolerance_for
 from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine
-from treespec.backends.nvidia.startup.gpu_info import Card, find_card
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_card
 from treespec.backends.nvidia.startup.memory import video_shortage
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.bundle.manifest import Bundle
 from treespec.profiling.profile import Profile
 from treespec.utils.progress import no_progress
@@ -92,7 +92,7 @@ def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, em
 )
 def test_rounding_is_well_within_the_tolerance_and_a_fault_is_well_outside(simulate, gpu_story_bundle, backend, fault):
     simulate(faults={backend: fault})
-    errors = check(Target.prepare(backend, gpu_story_bundle, 512, find_card(), no_progress), no_progress)
+    errors = check(PreparedBackend.prepare(backend, gpu_story_bundle, 512, find_card(), no_progress), no_progress)
     tolerance = tolerance_for(backend, gpu_story_bundle)
     assert errors.replayed > 3 * tolerance if fault else 0 < errors.replayed < tolerance / 3
     assert (errors.launched < tolerance / 3) == (fault in (None, "empty graph"))
@@ -203,7 +203,7 @@ def test_a_model_that_will_not_fit_is_told_beforehand_which_context_would(simula
     manifest = Bundle.open(tmp_path / "bundle").manifest
     sizes = ("cuda-native", manifest, "fp16")
     assert [bool(video_shortage(*sizes, context, find_card())) for context in (fitting, fitting + 1)] == [False, True]
-    assert "No context fits" in video_shortage(*sizes, 2, Card("small", 86, 10**8, 10**8, "", 13000))
+    assert "No context fits" in video_shortage(*sizes, 2, GpuInfo("small", 86, 10**8, 10**8, "", 13000))
 
 
 def test_the_first_run_on_a_card_replaces_its_estimate(simulate, gpu_story_bundle, empty_home, tmp_path):

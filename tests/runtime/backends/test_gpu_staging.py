@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from treespec import TreespecError
-from treespec.backends.base import Rows, TreeRows
+from treespec.backends.base import Batch, TreeBatch
 from treespec.backends.embedding import Embedding
 from treespec.backends.nvidia.backend import GpuBackend
 from treespec.bundle.manifest import DRAFTER, TARGET
-from treespec.core.beam_search import Search
+from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.tree import Tree
 
 BY_TOKENS = ["tokens", "first_scored", "temperature", "layout", "visible"]
@@ -31,10 +31,10 @@ class NotingExecutor:
 
     def enqueue(self, rows, may_replay):
         def run():
-            *inputs, ids, logits, log_totals = self.bound[rows]
+            *inputs, ids, logits, logsumexps = self.bound[rows]
             self.passes.append({name: array.copy() for name, array in zip(self.names, inputs, strict=False)})
-            ids[:], logits[:], log_totals[:] = 7, 0.5, 2.0
-            log_totals[0, : self.first_finite] = np.nan
+            ids[:], logits[:], logsumexps[:] = 7, 0.5, 2.0
+            logsumexps[0, : self.first_finite] = np.nan
 
         self.driver.submit(self.stream, lambda: run)
 
@@ -66,13 +66,13 @@ def test_an_executor_that_takes_tokens_gets_them_padded_and_no_embeddings(simula
         mock.patch("treespec.backends.nvidia.backend.Embedding", None),
         opened(gpu_story_bundle, {TARGET: executor}) as gpu,
     ):
-        scores = gpu.run(Rows.run_of([5, 6, 9], 0, first_scored=1, temperature=0.5))
+        scores = gpu.run(Batch.causal([5, 6, 9], 0, logits_start=1, temperature=0.5))
         assert gpu.max_tree_depth == 32
     (inputs,) = executor.passes  # none ran as it was loaded
     assert (inputs["tokens"].dtype, inputs["first_scored"].dtype) == (np.int32, np.int32)
     assert [inputs[name].tolist() for name in BY_TOKENS[:3]] == [[5, 6, 9, 9], [1], [0.5]]
     assert (inputs["layout"][:6].tolist(), inputs["visible"][:, 0].tolist()) == ([0, 0, 0, 1, 2, 2], [1, 3, 7, 7])
-    assert (scores.ids.shape, scores.ids[1, 63], scores.logits[1, 63], scores.log_total(1)) == ((2, 64), 7, 0.5, 2)
+    assert (scores.ids.shape, scores.ids[1, 63], scores.values[1, 63], scores.logsumexp(1)) == ((2, 64), 7, 0.5, 2)
 
 
 @pytest.mark.parametrize("size", [1, 9, 33, 64])
@@ -80,9 +80,9 @@ def test_a_tree_is_staged_as_its_arrays_are(simulate, gpu_story_bundle, size):
     executor, tree = NotingExecutor(simulate(kernels_only=True), TARGET, BY_TOKENS), Tree.root(1)
     for node in range(1, size):
         tree.add(node * 2 // 3, node, 0.0)
-    rows = TreeRows(tree, 0, 0.5)
+    rows = TreeBatch(tree, 0, 0.5)
     with opened(gpu_story_bundle, {TARGET: executor}) as gpu:
-        for each in (rows, Rows(rows.tokens, rows.positions, rows.visible, 0, 0.5)):
+        for each in (rows, Batch(rows.tokens, rows.positions, rows.attention_mask, 0, 0.5)):
             gpu.rewind(0)
             gpu.run(each)
     np.testing.assert_equal(*executor.passes)
@@ -94,10 +94,10 @@ def test_only_scored_rows_must_be_finite(simulate, gpu_story_bundle):
     executor = NotingExecutor(simulate(kernels_only=True), TARGET, BY_TOKENS)
     executor.first_finite = 2
     with opened(gpu_story_bundle, {TARGET: executor}) as gpu:
-        assert gpu.run(Rows.run_of([5, 6, 9], 0, first_scored=2)).log_total(0) == 2
+        assert gpu.run(Batch.causal([5, 6, 9], 0, logits_start=2)).logsumexp(0) == 2
         gpu.rewind(0)
         with pytest.raises(TreespecError, match="not finite"):
-            gpu.run(Rows.run_of([5, 6, 9], 0, first_scored=1))
+            gpu.run(Batch.causal([5, 6, 9], 0, logits_start=1))
 
 
 @pytest.mark.parametrize("embedded", [TARGET, DRAFTER])
@@ -111,9 +111,9 @@ def test_each_part_is_sent_what_it_names_with_one_copy_each_way(simulate, drafte
     with opened(bundle, executors) as gpu:
         gpu.replays = False
         driver.calls.clear()
-        gpu.draft(3, Search(0, drafter.depth))
+        gpu.draft(3, BeamSearchConfig(0, drafter.depth))
         sent[DRAFTER] = bytes_uploaded(driver)
-        gpu.run(Rows.run_of([3] * 8, 0))
+        gpu.run(Batch.causal([3] * 8, 0))
         sent[TARGET] = bytes_uploaded(driver)
         assert driver.calls["cuMemcpyHtoDAsync"] == driver.calls["cuMemcpyDtoHAsync"] == 2
     (inputs,), table = executors[embedded].passes, drafter.embedding if embedded == DRAFTER else None

@@ -19,9 +19,9 @@ import simulated.nvrtc
 import simulated.onnxruntime_cuda
 import simulated.tensorrt
 from simulated.driver import Misuse
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.nvidia.startup.gpu_info import find_card, has_driver
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.utils.progress import no_progress
 from treespec_trt import plugin
 from treespec_trt.driver import Device
@@ -55,7 +55,7 @@ def test_each_faked_function_has_the_real_ones_parameters(double, real, prefix):
 def test_each_faked_name_of_tensorrt_is_real(simulate, gpu_story_bundle):
     simulate()
     module = import_module("tensorrt")
-    with closing(Target.prepare("tensorrt", gpu_story_bundle, 1, find_card(), no_progress).open()) as gpu:
+    with closing(PreparedBackend.prepare("tensorrt", gpu_story_bundle, 1, find_card(), no_progress).open()) as gpu:
         (executor,) = gpu._executors.values()
         instances = [executor._engine, *executor._contexts.values(), module.OnnxParser(None, None), module]
         attributes = {type(each): set(vars(each)) for each in instances}
@@ -89,8 +89,8 @@ def test_the_plugins_methods_are_those_of_the_real_base_classes():
 def test_the_real_bindings_accept_the_arguments_of_every_driver_call(simulate, gpu_story_bundle):
     """They convert their arguments first, and only then miss the driver."""
     device = simulate()
-    with closing(Target.prepare("tensorrt", gpu_story_bundle, 1, find_card(), no_progress).open()) as gpu:
-        gpu.run(Rows.run_of([1], 0))
+    with closing(PreparedBackend.prepare("tensorrt", gpu_story_bundle, 1, find_card(), no_progress).open()) as gpu:
+        gpu.run(Batch.causal([1], 0))
         gpu._device.free_memory()
         gpu._device.copy(*[gpu._device.allocate(4)] * 2, 4)
     assert set(device.samples) == {name for name in vars(type(device)) if name.startswith("cu")}

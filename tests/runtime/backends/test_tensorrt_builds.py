@@ -15,7 +15,7 @@ from checkpoints import quick_export
 from gpu_models import wide_checkpoint
 from simulated.evaluation import evaluator_of
 from treespec import TreespecError
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.nvidia.buffers import BUCKETS
 from treespec.backends.nvidia.executors.tensorrt import PORTABLE_PROFILES
 from treespec.backends.nvidia.startup import builder, engines
@@ -27,8 +27,8 @@ from treespec.backends.nvidia.startup.check import (
     tolerance_for,
 )
 from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine, record_of
-from treespec.backends.nvidia.startup.gpu_info import Card, find_card
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_card
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.rewrites import rewrite_for_tensorrt
 from treespec.bundle.manifest import Bundle
 from treespec.utils.progress import no_progress
@@ -111,7 +111,7 @@ def test_sums_in_fp32_keep_a_wide_products_error_near_that_of_its_rounding():
 def test_the_tolerance_allows_for_sums_in_fp16_only_where_they_cannot_be_avoided(gpu_story_bundle):
     usual = tolerance_for("tensorrt-rtx", gpu_story_bundle)
     factors = [
-        tolerance_for(backend, gpu_story_bundle, Card("", capability, 0, 0, "", 13000)) / usual
+        tolerance_for(backend, gpu_story_bundle, GpuInfo("", capability, 0, 0, "", 13000)) / usual
         for backend, capability in [("tensorrt-rtx", 75), ("tensorrt-rtx", 86), ("tensorrt", 75), ("cuda", 75)]
     ]
     assert factors == pytest.approx([4, 1, 1, 1])
@@ -154,7 +154,7 @@ def test_a_portable_engine_of_the_first_release_serves_until_it_fails_its_check(
 
 
 def opened(bundle, capacity=4):
-    return closing(Target.prepare("tensorrt", bundle, capacity, find_card(), no_progress).open())
+    return closing(PreparedBackend.prepare("tensorrt", bundle, capacity, find_card(), no_progress).open())
 
 
 def test_plain_steps_small_trees_large_trees_and_prefill_have_a_profile_each(simulate, gpu_story_bundle):
@@ -173,7 +173,7 @@ def test_a_copied_cache_is_one_clear_failure(simulate, gpu_story_bundle, empty_h
 def test_a_context_may_make_plugins_of_its_own(simulate, gpu_story_bundle):
     simulate(faults={"tensorrt": "late plugins"})
     with opened(gpu_story_bundle) as gpu:
-        assert np.isfinite(gpu.run(Rows.run_of([1, 2], 0)).logits).all()
+        assert np.isfinite(gpu.run(Batch.causal([1, 2], 0)).values).all()
 
 
 @pytest.mark.parametrize(("ending", "is_remembered"), [("abort()", True), ("kill(os.getpid(), 9)", False)])

@@ -15,18 +15,18 @@ from checkpoints import edit_tensors, make_checkpoint, quick_export, random_ids
 from drafter_checkpoints import make_drafter
 from gpu_models import path_to, random_tree, scaled_checkpoint, wide_checkpoint
 from treespec import TreespecError
-from treespec.backends.base import Rows
+from treespec.backends.base import Batch
 from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup import builder
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.engines import EngineKey
 from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import Target, memory_of
+from treespec.backends.nvidia.startup.prepared import PreparedBackend, memory_of
 from treespec.backends.nvidia.startup.reference import backend_error, lattice_error
 from treespec.backends.nvidia.startup.support import survey_machine
 from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle
-from treespec.core.beam_search import Search
+from treespec.core.beam_search import BeamSearchConfig
 from treespec.utils.progress import no_progress
 from treespec_trt import CudaError, plugin
 from treespec_trt.attention import EXACT_DEPTH
@@ -57,7 +57,7 @@ def drafted(tmp_path_factory):
 
 
 def opened(backend, bundle, capacity=32):
-    return closing(Target.prepare(backend, bundle, capacity, find_card(), no_progress).open())
+    return closing(PreparedBackend.prepare(backend, bundle, capacity, find_card(), no_progress).open())
 
 
 def bits_of(backend, bundle):
@@ -65,22 +65,24 @@ def bits_of(backend, bundle):
     generator, results = np.random.default_rng(0), []
     with opened(backend, bundle) as gpu:
         assert gpu.max_tree_depth == EXACT_DEPTH
-        results.append(gpu.run(Rows.run_of(random_ids(9), 0, first_scored=8)).full(0))
+        results.append(gpu.run(Batch.causal(random_ids(9), 0, logits_start=8)).full(0))
         gpu.keep(range(9))
         for size, gpu.replays in [(13, True), (1, True), (3, False)]:
             tree = random_tree(generator, size)
-            scores = gpu.run(Rows(np.array(tree.tokens), len(gpu.committed) + np.array(tree.depths), tree.visibility()))
+            scores = gpu.run(
+                Batch(np.array(tree.tokens), len(gpu.committed) + np.array(tree.depths), tree.visibility())
+            )
             results += [
                 scores.ids.copy(),
-                scores.logits.copy(),
-                scores.log_total(size - 1),
+                scores.values.copy(),
+                scores.logsumexp(size - 1),
                 *map(scores.full, range(size)),
             ]
             gpu.keep(path_to(tree, size - 1))
         if drafter := bundle.manifest.block_drafter:
-            block = gpu.draft(3, Search(7, drafter.depth, 3))
+            block = gpu.draft(3, BeamSearchConfig(7, drafter.depth, 3))
             lattice = block.lattice
-            results += [block.ids, block.logits, block.full(1), lattice.ids, lattice.chosen, lattice.scores]
+            results += [block.ids, block.values, block.full(1), lattice.ids, lattice.chosen, lattice.scores]
         assert all(np.isfinite(result).all() for result in results)
         return [np.asarray(result).tobytes() for result in results]
 
@@ -107,10 +109,10 @@ def test_a_diffusion_model_runs_passes_of_more_rows_than_a_prefill(gpu, data, tm
     bundle = quick_export(shutil.copytree(data / "sorters/small", tmp_path / "model"), "int8", backends=[NATIVE])
     assert EngineKey.of(TENSORRT, bundle, 300, find_card()).profiles == [[1, 32, 640]]
     tokens = np.array(random_ids(300)) % bundle.manifest.text.token_count
-    rows, results = Rows(tokens, np.arange(300), np.ones((300, 300), np.bool_)), []
+    rows, results = Batch(tokens, np.arange(300), np.ones((300, 300), np.bool_)), []
     for backend in (TENSORRT, NATIVE):
         with opened(backend, bundle, 300) as gpu:
-            results.append(gpu.run(rows).logits.tobytes())
+            results.append(gpu.run(rows).values.tobytes())
     assert results[0] == results[1]
 
 
@@ -151,11 +153,11 @@ def test_the_parts_share_their_weights_and_a_replay_calls_no_plugin(simulate, dr
     with opened(TENSORRT, drafted, 4) as gpu:
         assert len({executor._weights["weights.head"].address for executor in gpu._executors.values()}) == 1
         device.calls.clear()
-        gpu.run(Rows.run_of([1, 2], 0))
+        gpu.run(Batch.causal([1, 2], 0))
         assert device.calls == dict.fromkeys(["cuCtxSetCurrent", "cuGraphLaunch", "cuStreamSynchronize"], 1)
         gpu.replays = False
         gpu.rewind(0)
-        gpu.run(Rows.run_of([1, 2], 0))
+        gpu.run(Batch.causal([1, 2], 0))
         assert device.calls["plugin enqueues"] == len(read_program(drafted, TARGET).nodes)
     assert device.holds_nothing
     assert list(empty_home.glob("kernels/tiles-*.json"))
@@ -174,7 +176,7 @@ def test_the_check_measures_the_search(simulate, drafted):
     for fault in (None, "wrong search"):
         simulate(faults={TENSORRT: fault})
         with opened(TENSORRT, drafted, 4) as gpu:
-            gpu.run(Rows.run_of([1, 2], 0))
+            gpu.run(Batch.causal([1, 2], 0))
             gpu.keep(range(2))
             errors.append(lattice_error(gpu, drafted))
     assert errors[1] > 10 * errors[0]
@@ -220,7 +222,7 @@ def test_the_double_notices_a_workspace_that_is_too_small(simulate, drafted, tmp
             graph = drafted.folder / f"{part}tensorrt.onnx"
             builder.build(TENSORRT, str(graph), str(engine), 384, [[1, 32, 256]], [89], True, False, no_progress)
     with pytest.raises(AssertionError, match="wrote past a tensor or its workspace"):
-        Target(TENSORRT, drafted, 4, engines).open()
+        PreparedBackend(TENSORRT, drafted, 4, engines).open()
 
 
 def test_a_plugin_refuses_shapes_that_its_kernels_would_overrun():

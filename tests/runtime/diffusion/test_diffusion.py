@@ -53,7 +53,7 @@ def test_logits_equal_the_authors_and_those_of_transformers(models, oracles, dat
     golden = load_file(data / "sorters/logits.safetensors")
     ids, edges = golden["input_ids"].tolist(), list(range(0, 41, 8))
     with closing(CpuBackend(models[size]._session.loaded.bundle, 40, 1)) as backend:
-        logits = SpanCache(backend).run(ids, edges, first_scored=0).all_logits.copy()
+        logits = SpanCache(backend).run(ids, edges, logits_start=0).all_logits.copy()
     np.testing.assert_allclose(logits, golden[size][:, :TOKENS], atol=1e-4)
     np.testing.assert_allclose(logits, oracle_logits(oracles[size], ids, np.arange(40) // 8), atol=1e-4)
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treespec
-from scripted import ScriptedBackend, decoded, peak, scores_of
+from scripted import ScriptedBackend, decoded, logits_of, peak
 from treespec.decoding.speculative.budget import WholeDraft
 from treespec.drafters.base import Limits
 from treespec.drafters.ngram import features
@@ -33,7 +33,7 @@ def cold_drafter():
 def drafter_after(text):
     drafter = cold_drafter()
     drafter.begin(text[:-1], 0)
-    drafter.observe_prompt(0, scores_of(np.random.default_rng(len(text)).normal(0, 3, (len(text) - 1, 12))))
+    drafter.observe_prompt(0, logits_of(np.random.default_rng(len(text)).normal(0, 3, (len(text) - 1, 12))))
     drafter.extend(text[-1:])
     return drafter
 

@@ -12,12 +12,12 @@ from scipy.special import log_softmax
 import treespec
 from checkpoints import make_checkpoint, quick_export, random_ids, reference_model
 from drafter_checkpoints import ReferenceDrafter, make_drafter
-from treespec.backends.base import Rows
-from treespec.backends.correction_head import Correction
+from treespec.backends.base import Batch
+from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.cpu.backend import CpuBackend
-from treespec.core.beam_search import Search
+from treespec.core.beam_search import BeamSearchConfig
 from treespec.drafters.base import Limits
-from treespec.drafters.neural.block_draft_model import BlockNetwork
+from treespec.drafters.neural.block_draft_model import BlockDraftModel
 from treespec.drafters.neural.rules import RULES, RuleDrafter
 
 METHODS = ["dflash_chain", "dflash_ddtree", "domino_chain", "domino_dominotree", "domino_dartree", "dspark_chain"]
@@ -30,12 +30,12 @@ def expected(data):
 
 def commit(backend, tokens):
     backend.rewind(0)
-    backend.run(Rows.run_of(tokens, 0))
+    backend.run(Batch.causal(tokens, 0))
     backend.keep(range(len(tokens)))
 
 
 def first_tree(backend, bundle, rule, text, nodes=None):
-    drafter = RuleDrafter(BlockNetwork(backend, bundle), RULES[rule])
+    drafter = RuleDrafter(BlockDraftModel(backend, bundle), RULES[rule])
     drafter.begin(text, 0)
     return drafter.propose(Limits(nodes or RULES[rule].nodes, 100))
 
@@ -47,11 +47,11 @@ def test_logits_equal_the_authors(drafted_story, name, stories, expected, data):
         for index, story in enumerate(stories):
             commit(backend, story["prompt_ids"])
             path = [story["greedy_ids"][0], *expected[index][f"{name}_chain"]["first_draft"]]
-            scores = backend.draft(path[0], Search(0, len(path) - 1))
+            scores = backend.draft(path[0], BeamSearchConfig(0, len(path) - 1))
             base = [scores.full(depth) for depth in range(len(path) - 1)]
             np.testing.assert_allclose(base, logits[f"{name}.base_logits.{index}"], atol=1e-4)
             if name != "dflash":
-                expand = Correction(bundle).expansion(scores, exact=True)
+                expand = CorrectionHead(bundle).expansion(scores, exact=True)
                 for depth, row in enumerate(log_softmax(logits[f"{name}.corrected_logits.{index}"], axis=1)):
                     (ids,), (log_probs,) = expand(depth, np.array([0]), np.array(path[depth : depth + 1]))
                     assert ids.tolist() == np.argsort(-row)[: len(ids)].tolist()
@@ -130,10 +130,10 @@ def test_other_layouts_follow_commits_and_rewinds_and_give_the_tree_of_a_search_
         commit(backend, [*text[:17], 1, 2, 3])
         backend.rewind(17)
         visible = np.array([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]], bool)
-        backend.run(Rows(np.array([text[17], 9, text[18], 9]), np.array([17, 18, 18, 19]), visible))
+        backend.run(Batch(np.array([text[17], 9, text[18], 9]), np.array([17, 18, 18, 19]), visible))
         backend.keep([0, 2])
         hidden = reference.hidden(text)
-        scores = backend.draft(text[-1], Search(0, len(hidden)))
+        scores = backend.draft(text[-1], BeamSearchConfig(0, len(hidden)))
         np.testing.assert_allclose(scores.hidden(), hidden, atol=1e-4)
         tree = first_tree(backend, bundle, "dominotree", text, 40)
 

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from scripted import scores_of
+from scripted import logits_of
 from treespec.core.tree import Tree
 from treespec.drafters.base import Limits
 from treespec.drafters.goose import GooseDrafter
@@ -24,7 +24,7 @@ def drafter_for(text, rows=None):
     """All but the last token are the prompt. By default each row has the same ten successors, nearly level."""
     drafter = GooseDrafter()
     drafter.begin(text[:-1], 0)
-    drafter.observe_prompt(0, scores_of(rows or [row()] * (len(text) - 1)))
+    drafter.observe_prompt(0, logits_of(rows or [row()] * (len(text) - 1)))
     drafter.extend(text[-1:])
     return drafter
 
@@ -51,7 +51,7 @@ def test_a_long_match_is_extended_and_capped_by_recent_acceptance(misses, spine)
     drafter = drafter_for([*range(150), 0, 1, 2])
     for _ in range(misses):
         tree = drafter.propose(WHOLE)
-        drafter.observe(tree, scores_of([row()] * len(tree)), [0], [0])
+        drafter.observe(tree, logits_of([row()] * len(tree)), [0], [0])
     tree = drafter.propose(WHOLE)
     assert spine_of(tree) == list(range(3, 3 + spine))
     assert len(tree) == 96
@@ -83,7 +83,7 @@ def test_rejected_rows_are_recycled_and_the_root_writes_no_pair():
     drafter = drafter_for([1, 2, 1, 2], [row([5]), row([6]), row([7])])
     tree = Tree.root(2)
     tree.add(0, 30, 0)
-    drafter.observe(tree, scores_of([row([8]), row([31])]), [0], [30])
+    drafter.observe(tree, logits_of([row([8]), row([31])]), [0], [30])
     assert drafter.propose(WHOLE).tokens == [2, 6]  # the prompt's pair still stands
     drafter.extend([30])
     assert drafter.propose(WHOLE).tokens == [30, 31]
@@ -92,7 +92,7 @@ def test_rejected_rows_are_recycled_and_the_root_writes_no_pair():
 def test_a_plain_step_writes_its_pair():
     drafter = drafter_for([1, 2])
     for written, successor in [(2, 8), (1, 9), (2, 10)]:  # after (1, 2), then after (2, 2), then after (2, 1)
-        drafter.observe(Tree.root(drafter.propose(WHOLE).tokens[0]), scores_of([row([successor])]), [0], [written])
+        drafter.observe(Tree.root(drafter.propose(WHOLE).tokens[0]), logits_of([row([successor])]), [0], [written])
         drafter.extend([written])
     assert drafter.propose(WHOLE).tokens == [2, 8]
 

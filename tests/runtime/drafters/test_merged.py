@@ -8,7 +8,7 @@ import pytest
 
 import treespec
 from scripted import ScriptedBackend, peak, profile_of, scripted_model
-from treespec.core.beam_search import Lattice
+from treespec.core.beam_search import BeamSearchResult
 from treespec.core.options import Options
 from treespec.decoding.speculative.sequence import decode
 from treespec.decoding.speculative.strategies import Strategies
@@ -23,7 +23,7 @@ COSTS = {
 NOVEL = tuple(random.Random(0).choices(range(VOCABULARY), k=2000))
 
 
-class ScriptedNetwork:
+class ScriptedNeuralDrafter:
     """Marginals that all but promise their first token. The truth is first with the chance `accuracy(position)`."""
 
     depth, is_conditional, is_sequential, passes = DEPTH, False, False, 1
@@ -46,7 +46,7 @@ class ScriptedNetwork:
             ids.append([(self.truth[position] + 1 + at) % VOCABULARY for at in range(4)])
             ids[-1].insert(rank, self.truth[position])
         log_probs = np.log(np.tile([0.985, 0.01, 0.003, 0.001], (DEPTH, 1, 1)), dtype=np.float32)
-        return [Lattice(np.array(ids, np.int32)[:, None, :4], log_probs)]
+        return [BeamSearchResult(np.array(ids, np.int32)[:, None, :4], log_probs)]
 
 
 @cache
@@ -57,7 +57,7 @@ def cold_table():
 def simulate(costs, accuracy, budget=None, truth=NOVEL, network_ms=2.5, prompt=1):
     """The speed against plain decoding, each round's tokens, and the positions at which the network ran."""
     backend = ScriptedBackend(lambda text: peak(truth[len(text)]), milliseconds=costs)
-    network = ScriptedNetwork(truth, accuracy, backend.clock, network_ms)
+    network = ScriptedNeuralDrafter(truth, accuracy, backend.clock, network_ms)
     strategy = Strategies(cold_table(), lambda: profile_of(costs), network, backend.clock).choose("auto", budget)
     passes = decode(backend, truth[:prompt], TOKENS, Sampler(Options(), []), strategy, backend.clock)
     next(step for step in passes if step.tokens)
@@ -88,7 +88,7 @@ def test_a_copy_runs_past_the_block_and_the_network_is_back_when_it_ends():
 @pytest.mark.parametrize("stalled", [0, 1, 4])
 def test_one_stall_does_not_rest_a_network_that_pays(stalled):
     backend = ScriptedBackend(lambda text: peak(NOVEL[len(text)]), milliseconds=COSTS["flat"])
-    network = ScriptedNetwork(NOVEL, lambda _: 1, backend.clock, 2)
+    network = ScriptedNeuralDrafter(NOVEL, lambda _: 1, backend.clock, 2)
     strategy = Strategies(cold_table(), lambda: profile_of(COSTS["flat"]), network, backend.clock).choose("auto", None)
     rounds = 0
     for rounds, _ in enumerate(decode(backend, NOVEL[:1], 300, Sampler(Options(), []), strategy, backend.clock)):

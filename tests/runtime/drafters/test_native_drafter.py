@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 import treespec
-from scripted import scores_of
-from treespec.core.beam_search import CHILDREN, Lattice, Search, grow
+from scripted import logits_of
+from treespec.core.beam_search import CHILDREN, BeamSearchConfig, BeamSearchResult, grow
 from treespec.core.gumbel import Noise
 from treespec.core.tree import Tree
 from treespec.decoding.speculative import strategies
@@ -28,11 +28,13 @@ def warm_table(data):
 
 def random_lattices(generator, vocabulary):
     def rows(count, width):
-        scores = scores_of(log_softmax(generator.normal(0, 4, (count, vocabulary + 1)), axis=1)[:, 1:])
-        return scores.ids[:, :width].astype(np.int32), scores.logits[:, :width]
+        scores = logits_of(log_softmax(generator.normal(0, 4, (count, vocabulary + 1)), axis=1)[:, 1:])
+        return scores.ids[:, :width].astype(np.int32), scores.values[:, :width]
 
-    searched = grow(0, Search(3, int(generator.integers(5))), lambda depth, parents, _: rows(len(parents), CHILDREN))
-    marginals = Lattice(*(each[:, None] for each in rows(4, 64)))
+    searched = grow(
+        0, BeamSearchConfig(3, int(generator.integers(5))), lambda depth, parents, _: rows(len(parents), CHILDREN)
+    )
+    marginals = BeamSearchResult(*(each[:, None] for each in rows(4, 64)))
     return [lattice for lattice in (searched, marginals) if generator.random() < 0.6]
 
 
@@ -49,7 +51,7 @@ def test_both_propose_the_same_trees_as_they_learn(warm_table, stories, seed, vo
         return [getattr(drafter, method)(*arguments) for drafter in twins]
 
     def random_scores(rows):
-        return scores_of(generator.normal(0, 2, (rows, vocabulary)))
+        return logits_of(generator.normal(0, 2, (rows, vocabulary)))
 
     for story in generator.choice(stories, 2):  # what the first request teaches lasts into the second
         prompt = [token % vocabulary for token in story["prompt_ids"] + story["greedy_ids"]][
@@ -84,8 +86,8 @@ def test_they_agree_on_large_ids_that_collide_in_tables_and_on_equal_logits(warm
     ids = generator.choice(MAX_TOKENS, 60, replace=False)
 
     def random_scores(rows):
-        scores = scores_of(generator.normal(0, 2, (rows, len(ids))))
-        scores.logits[:, 1::2] = scores.logits[:, ::2]
+        scores = logits_of(generator.normal(0, 2, (rows, len(ids))))
+        scores.values[:, 1::2] = scores.values[:, ::2]
         return replace(scores, ids=ids[scores.ids])
 
     prompt, tokens = generator.choice(ids, 40).tolist(), [int(ids[0])]

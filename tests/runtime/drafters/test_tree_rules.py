@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from scripted import profile_of
-from treespec.core.beam_search import Lattice, Search, grow
+from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult, grow
 from treespec.decoding.speculative.budget import BastionBudget, Outcome
 from treespec.drafters.base import Limits
 from treespec.drafters.neural.rules import best_first, pruned
@@ -21,7 +21,7 @@ VOCABULARY, DEPTH = 4, 4
 
 def worked_example(nodes):
     probabilities = np.array([[0.6, 0.3], [0.7, 0.2], [0.8, 0.1]])
-    return best_first(9, Lattice(np.arange(6).reshape(3, 1, 2), np.log(probabilities)[:, None]), nodes, 128)
+    return best_first(9, BeamSearchResult(np.arange(6).reshape(3, 1, 2), np.log(probabilities)[:, None]), nodes, 128)
 
 
 def test_ddtree_and_bastion_on_an_example_worked_by_hand():
@@ -62,7 +62,7 @@ def paths_of(tree):
 
 @given(seed=st.integers(0, 999), nodes=st.integers(1, 40))
 def test_a_lane_for_each_node_gives_the_likeliest_paths(seed, nodes):
-    tree = best_first(9, lattice_of(seed, Search(nodes, DEPTH)), nodes, 8)
+    tree = best_first(9, lattice_of(seed, BeamSearchConfig(nodes, DEPTH)), nodes, 8)
     every_path = [path for depth in range(DEPTH) for path in product(range(VOCABULARY), repeat=depth + 1)]
     assert paths_of(tree) == sorted(every_path, key=lambda path: -score_of(seed, path))[:nodes]
     assert tree.probabilities[1:] == pytest.approx([math.exp(score_of(seed, path)) for path in paths_of(tree)], 1e-4)
@@ -75,4 +75,6 @@ def test_dartree_keeps_the_best_of_its_lanes_with_the_bonus(seed, nodes, lanes):
         children = [(*path, token) for path in frontier for token in range(VOCABULARY)]
         grown += (frontier := sorted(children, key=lambda path: -score_of(seed, path))[:lanes])
     kept = sorted(grown, key=lambda path: 0.2 * len(path) - score_of(seed, path))[:nodes]
-    assert paths_of(pruned(9, lattice_of(seed, Search(lanes, DEPTH)), nodes, -0.2)) == sorted(kept, key=grown.index)
+    assert paths_of(pruned(9, lattice_of(seed, BeamSearchConfig(lanes, DEPTH)), nodes, -0.2)) == sorted(
+        kept, key=grown.index
+    )

@@ -7,10 +7,10 @@ import pytest
 import treespec
 from checkpoints import edit_json
 from scripted import SETUP, ScriptedBackend, peak
-from treespec.bundle.manifest import Shape
+from treespec.bundle.manifest import ModelDims
 from treespec.profiling import measure
 from treespec.profiling import profile as latency
-from treespec.profiling.profile import Profile, Setup, find_profile
+from treespec.profiling.profile import Profile, ProfileKey, find_profile
 from treespec.profiling.roofline import FORMULA, KERNELS_FORMULA, Roofline
 from treespec.utils.progress import no_progress
 
@@ -144,8 +144,8 @@ def test_an_estimate_follows_the_roofline_for_any_model_on_its_card(tmp_path):
     assert all(each.estimated_for(each.setup, 8192).milliseconds == each.milliseconds for each in estimates)
 
     # Llama 2 7B in fp16 has 6.607e9 weights outside its embedding, and 524,288 bytes of cache for each token.
-    shape = Shape(32, 4096, 11008, 32, 32, 128, 32000)
-    setup = Setup("NVIDIA GeForce RTX 4090", 0, "tensorrt", "any", "fp16", shape)
+    shape = ModelDims(32, 4096, 11008, 32, 32, 128, 32000)
+    setup = ProfileKey("NVIDIA GeForce RTX 4090", 0, "tensorrt", "any", "fp16", shape)
     assert find_profile(setup, 8192, tmp_path).method == FORMULA
     seconds = find_profile(setup, 8192, tmp_path).seconds(4096)
     assert seconds[0] == pytest.approx((2 * 6.607e9 + 4096 * 524_288) / 1008e9 / 0.7 + 32 * 20e-6, rel=1e-3)
@@ -155,8 +155,8 @@ def test_an_estimate_follows_the_roofline_for_any_model_on_its_card(tmp_path):
 
 def test_an_estimate_for_treespecs_kernels_has_their_launches_and_multiplies_in_int8(tmp_path):
     # Llama 2 7B has 6.607e9 weights outside its embedding. In int4 they take 3.823e9 bytes, and a pass 325 launches.
-    shape, launching = Shape(32, 4096, 11008, 32, 32, 128, 32000), 325 * 2.5e-6
-    setup = Setup("NVIDIA GeForce RTX 4090", 0, "cuda-native", "any", "int4", shape)
+    shape, launching = ModelDims(32, 4096, 11008, 32, 32, 128, 32000), 325 * 2.5e-6
+    setup = ProfileKey("NVIDIA GeForce RTX 4090", 0, "cuda-native", "any", "int4", shape)
     profile = find_profile(setup, 8192, tmp_path)
     assert profile.method == KERNELS_FORMULA
     assert profile.seconds(4096)[0] == pytest.approx((3.823e9 + 4096 * 524_288) / 1008e9 / 0.7 + launching, rel=5e-3)

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from scripted import ScriptedBackend, ScriptedDrafter, decoded, scores_of
-from treespec.backends.logits import DenseScores
+from scripted import ScriptedBackend, ScriptedDrafter, decoded, logits_of
+from treespec.backends.logits import HostLogits
 from treespec.core.gumbel import gumbel
 from treespec.core.options import Options
 from treespec.core.tree import Tree
@@ -66,7 +66,7 @@ def test_draws_follow_the_processed_distribution(settings):
     logits = np.random.default_rng(1).normal(0, 1.2, 200).astype(np.float32)
     settings = {"temperature": 1.0} | settings
     prompt = [*np.argsort(logits)[-8:].tolist(), *range(20)]
-    scores = scores_of([logits], settings["temperature"])
+    scores = logits_of([logits], settings["temperature"])
     draws = [Sampler(Options(**settings, seed=seed), prompt).choose(scores, 0) for seed in range(6000)]
     assert_drawn_from(
         np.bincount(draws, minlength=200), reference(logits, Options(**settings), prompt).softmax(0).numpy()
@@ -76,7 +76,7 @@ def test_draws_follow_the_processed_distribution(settings):
 def test_a_wide_tail_is_drawn_exactly_whichever_tied_tokens_the_backend_puts_on_top():
     logits = np.random.default_rng(2).integers(0, 3, 700).astype(np.float32) / 2 + (np.arange(700) > 500)
     ids = np.argsort(logits, kind="stable")[::-1][None, :64]  # ties to the higher id
-    scores = DenseScores(ids, logits[ids], logits[None], 1.0)
+    scores = HostLogits(ids, logits[ids], logits[None], 1.0)
     draws = [Sampler(Options(temperature=1, seed=seed), [0]).choose(scores, 0) for seed in range(15_000)]
     assert_drawn_from(
         np.bincount(draws, minlength=700), np.exp(logits, dtype=float) / np.exp(logits, dtype=float).sum()
@@ -118,7 +118,7 @@ def test_every_shortcut_gives_the_token_of_the_definition(vocabulary, options, s
                 weights = [np.logaddexp.reduce(processed[group]) for group in groups]
                 contenders = groups[np.argmax(weights + gumbel(options.seed, position, np.array([-2, -3, -4])))]
             expected = contenders[noisy[contenders].argmax()]
-        written.append(sampler.choose(scores_of([logits], sampler.temperature), 0))
+        written.append(sampler.choose(logits_of([logits], sampler.temperature), 0))
         assert written[-1] == expected
 
 
@@ -127,9 +127,9 @@ def test_every_shortcut_gives_the_token_of_the_definition(vocabulary, options, s
 )
 def test_a_full_row_is_rarely_fetched(settings, monkeypatch):
     logits = -1.6 * np.log(np.arange(1, 20_001))  # Zipf's law
-    fetches, full = [], DenseScores.full
-    monkeypatch.setattr(DenseScores, "full", lambda scores, row: fetches.append(row) or full(scores, row))
-    sampler, scores = Sampler(Options(temperature=0.8, seed=0, **settings), [5, 6]), scores_of([logits], 0.8)
+    fetches, full = [], HostLogits.full
+    monkeypatch.setattr(HostLogits, "full", lambda scores, row: fetches.append(row) or full(scores, row))
+    sampler, scores = Sampler(Options(temperature=0.8, seed=0, **settings), [5, 6]), logits_of([logits], 0.8)
     for _ in range(500):
         sampler.choose(scores, 0)
     assert len(fetches) <= 15
@@ -186,7 +186,7 @@ def test_a_node_is_penalised_for_its_ancestors_and_not_for_their_siblings():
 def test_a_candidate_comes_with_its_probability_after_the_filters(temperature, top_k, top_p, min_p, seed):
     options = Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
     logits, sampler = np.random.default_rng(seed).normal(0, 2, 300).astype(np.float32), Sampler(options, [0])
-    scores, expected = DenseScores.of_row(logits, sampler.temperature), reference(logits, options).softmax(0)
+    scores, expected = HostLogits.of_row(logits, sampler.temperature), reference(logits, options).softmax(0)
     for _ in range(5):
         token, probability = sampler.propose(scores, 0, barred=-1, unless=-1)
         assert probability == pytest.approx(float(expected[token]), rel=1e-4)

@@ -8,7 +8,7 @@ from scripted import SETUP, ScriptedBackend, ScriptedDrafter, decoded, peak, pro
 from treespec.core.tree import Tree
 from treespec.decoding.speculative.budget import CalibratedBudget, Outcome
 from treespec.drafters.base import Limits
-from treespec.profiling.cost_model import PassCosts
+from treespec.profiling.cost_model import LatencyEstimator
 from treespec.profiling.profile import Profile
 
 COSTS = {
@@ -128,6 +128,6 @@ def test_nodes_that_cost_more_to_draft_than_they_can_win_are_not_asked_for():
 def test_costs_begin_as_the_profile_has_them_at_any_context(contexts):
     table = [[(5 + rows) * (1 + context**0.5 / 50) for rows in (1, 8, 128)] for context in contexts]
     profile = Profile(SETUP, "measured", "scripted", "test", [1, 8, 128], contexts, table)
-    costs = PassCosts(profile)
+    costs = LatencyEstimator(profile)
     for context in (0, 32, 480, 512, 1024, 2048, 32_000, 96):
         assert costs.seconds(context) == pytest.approx(profile.seconds(context))

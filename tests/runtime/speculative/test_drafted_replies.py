@@ -12,7 +12,7 @@ from checkpoints import edit_tensors, make_checkpoint, quick_export, random_ids,
 from commands import run_treespec, succeeded
 from treespec import TreespecError
 from treespec.backends.cpu.backend import CpuBackend
-from treespec.core.beam_search import CHILDREN, Search
+from treespec.core.beam_search import CHILDREN, BeamSearchConfig
 from treespec.core.options import TREE_RULES
 from treespec.core.tree import Tree
 from treespec.drafters.neural.draft_model import DraftModel
@@ -72,7 +72,7 @@ def test_a_small_models_lanes_match_transformers_and_accepted_ones_are_not_compu
         network.begin(text)
         for _ in range(3):
             rows.clear()
-            (lattice,), paths = network.guess(text, Search(3, 4)), [[]]
+            (lattice,), paths = network.guess(text, BeamSearchConfig(3, 4)), [[]]
             for depth in range(4):
                 for lane, path in enumerate(paths):
                     logits = reference_logits(reference, text + path)[-1]
@@ -97,12 +97,14 @@ def test_under_auto_a_small_model_goes_several_deep_in_a_pass_and_its_lanes_matc
     with closing(CpuBackend(quick_export(folder), 64, 1)) as backend:
         network = DraftModel(backend, 258, 258)
         network.begin(text)
-        (lattice,) = network.guess(text, Search(4, 8, guide=lambda lattices: guessed.prefix(6 if lattices else 4)))
+        (lattice,) = network.guess(
+            text, BeamSearchConfig(4, 8, guide=lambda lattices: guessed.prefix(6 if lattices else 4))
+        )
         assert network.passes == 2
         for path in paths:
             lane = 0
             for depth, token in enumerate(path):
-                lane = lattice.lane_after(depth, lane, lattice.ids[depth, lane].tolist().index(token))
+                lane = lattice.beam_after(depth, lane, lattice.ids[depth, lane].tolist().index(token))
             expected = np.argsort(-reference_logits(reference, text + path)[-1])[:CHILDREN]
             assert lattice.ids[len(path), lane].tolist() == expected.tolist()
         network.read([*text, *paths[4], 7], 0)

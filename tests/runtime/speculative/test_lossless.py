@@ -10,7 +10,7 @@ import treespec
 from scripted import ScriptedBackend, ScriptedDrafter, babble, decoded, random_trees
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.bundle.manifest import Bundle
-from treespec.core.options import NETWORK_RULES, TREE_RULES
+from treespec.core.options import NEURAL_RULES, TREE_RULES
 from treespec.core.tree import Tree
 from treespec.utils.cpu_info import default_threads
 
@@ -82,7 +82,7 @@ def test_greedy_ids_are_those_of_transformers(storyteller, stories):
 
 
 @pytest.mark.parametrize("budget", [None, 0, 1, 3, 15, 63, 127])
-@pytest.mark.parametrize("tree", [rule for rule in TREE_RULES if rule not in ("off", *NETWORK_RULES)])
+@pytest.mark.parametrize("tree", [rule for rule in TREE_RULES if rule not in ("off", *NEURAL_RULES)])
 def test_every_rule_and_budget_gives_the_ids_of_plain_decoding(storyteller, stories, tree, budget):
     for story, sampling in zip(stories, SAMPLING, strict=False):
         plain = storyteller.generate(story["prompt"], tree="off", max_tokens=90, **sampling)

@@ -4,7 +4,7 @@ import pytest
 
 import treespec
 from scripted import babble, scripted_model
-from treespec.core.options import NETWORK_RULES, TREE_RULES
+from treespec.core.options import NEURAL_RULES, TREE_RULES
 from treespec.core.tree import Tree
 
 LIMIT = 3
@@ -27,7 +27,7 @@ def model(request, drafted_story, story_bundle):
 @pytest.mark.parametrize("regex", [None, "[^#]*"])
 def test_every_rule_obeys_it(model, stories, regex):
     prompt = stories[0]["prompt"]
-    for rule in set(TREE_RULES) - {"off", *(() if model._session.loaded.network else NETWORK_RULES)}:
+    for rule in set(TREE_RULES) - {"off", *(() if model._session.loaded.network else NEURAL_RULES)}:
         options = {"tree": rule, "budget": 31, "max_tokens": 60, "regex": regex}
         unlimited, expected = deepest_and_ids(model, None, prompt, **options)
         deepest, ids = deepest_and_ids(model, LIMIT, prompt, **options)

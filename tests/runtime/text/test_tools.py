@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from byte_text import byte_tokenizer
 from scripted import babble, reciting_model, scripted_model
 from treespec import TreespecError
-from treespec.text.output_parser import Parts
+from treespec.text.output_parser import ReasoningAndToolParser
 
 WEATHER = {
     "name": "weather",
@@ -56,7 +56,7 @@ def shown(model, prompt, **options):
 )
 @given(cuts=st.lists(st.integers(0, 200), max_size=30))
 def test_the_parts_are_the_same_however_the_text_arrives(text, thinking, answer, calls, cuts):
-    parts = Parts(True, tool_names=["weather"])
+    parts = ReasoningAndToolParser(True, tool_names=["weather"])
     gained = [parts.add(text[start:stop]) for start, stop in pairwise([0, *sorted(cuts), None])]
     gained.append(parts.add("", is_last=True))
     assert list(map("".join, zip(*gained, strict=True))) == [parts.thinking, parts.answer] == [thinking, answer]

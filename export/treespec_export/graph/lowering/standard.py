@@ -125,9 +125,9 @@ class OnnxLowering(ABC):
         graph.output(hidden, f"{DRAFTER}hidden", FLOAT, [1, depths, drafter.shape.hidden])
         logits = self.linear(hidden, drafter.head)
         ids, top_logits = self._rank(logits, depths, drafter.shape.vocab, DRAFT_LOGITS)
-        log_totals = self._total(logits, top_logits, depths, graph.constant([1], np.float32))
+        logsumexps = self._total(logits, top_logits, depths, graph.constant([1], np.float32))
         if self.on_gpu and drafter.correction != "none":
-            add_tree_builder(graph, self.linear, drafter, hidden, ids, graph.op("Sub", top_logits, log_totals))
+            add_tree_builder(graph, self.linear, drafter, hidden, ids, graph.op("Sub", top_logits, logsumexps))
 
     def _rank(self, logits: ir.Value, rows: int | str, width: int, top: int) -> tuple[ir.Value, ir.Value]:
         """Make outputs of the logits, and of each row's best ids and logits. Return those two."""

@@ -7,14 +7,14 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.backends.base import FILLER_TOKEN, BlockScores, Rows, TreeRows
+from treespec.backends.base import FILLER_TOKEN, Batch, BlockLogits, TreeBatch
 from treespec.backends.cpu.native import KERNELS_VARIABLE, STOCK, NativeOperators, kernels_for
 from treespec.backends.cpu.stock import StockOperators
 from treespec.backends.embedding import Embedding
-from treespec.backends.logits import DenseScores
+from treespec.backends.logits import HostLogits
 from treespec.backends.ort import open_cpu_session
 from treespec.bundle.manifest import DRAFTER, NATIVE, TARGET, Bundle, graph_file
-from treespec.core.beam_search import Search
+from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.options import MAX_BLOCK_LENGTH
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Bools, Ints
@@ -49,7 +49,7 @@ class Operators(Protocol):
 class CpuBackend:
     name = "cpu"
     prefill_chunk = 128
-    reach = 2048 + MAX_BLOCK_LENGTH  # not enforced, but the logits of more would take gigabytes
+    max_batch_tokens = 2048 + MAX_BLOCK_LENGTH  # not enforced, but the logits of more would take gigabytes
     buckets: Sequence[int] = ()
     max_tree_depth: int | None = None
 
@@ -74,11 +74,11 @@ class CpuBackend:
         if self._drafter:
             self._embed[DRAFTER] = Embedding(bundle, self._drafter.embedding)
 
-    def run(self, rows: Rows | TreeRows) -> DenseScores:
+    def run(self, rows: Batch | TreeBatch) -> HostLogits:
         positions = np.concatenate([self._pending_positions, rows.positions])
         end = len(self.committed) + len(positions)
         assert end <= self.capacity
-        outputs = self._run(TARGET, rows.tokens, positions, rows.visible, rows.first_scored)
+        outputs = self._run(TARGET, rows.tokens, positions, rows.attention_mask, rows.logits_start)
         if not np.isfinite(outputs["top_logits"]).all():
             self._operators.overwrite(end, 0)  # it would spoil even rows that do not see it
             self.rewind(0)
@@ -86,24 +86,24 @@ class CpuBackend:
                 "The model produced logits that are not finite. Check the checkpoint and export it again."
             )
         self._pending, self._pending_positions = self._pending + rows.tokens.tolist(), positions
-        return DenseScores(outputs["top_ids"], outputs["top_logits"], outputs["logits"], rows.temperature)
+        return HostLogits(outputs["top_ids"], outputs["top_logits"], outputs["logits"], rows.temperature)
 
-    def draft(self, root: int, search: Search) -> BlockScores:
+    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
         """A shallower search gets a shorter block, since here every row costs."""
         assert self._drafter and not self._pending
         size = self._drafter.first_row + search.depth
         tokens = np.array([root] + [self._drafter.mask_token] * (size - 1))
         outputs = self._run(DRAFTER, tokens, len(self.committed) + np.arange(size), np.ones((size, size), np.bool_), 0)
-        ids, logits, log_totals, full, hidden = (
+        ids, logits, logsumexps, full, hidden = (
             outputs[DRAFTER + name] for name in ("top_ids", "top_logits", "log_totals", "logits", "hidden")
         )
-        return BlockScores(ids.astype(np.int32), logits, log_totals[:, 0], full.__getitem__, lambda: hidden, None)
+        return BlockLogits(ids.astype(np.int32), logits, logsumexps[:, 0], full.__getitem__, lambda: hidden, None)
 
     def _run(
-        self, part: str, tokens: Ints, positions: Ints, visible: Bools, first_scored: int
+        self, part: str, tokens: Ints, positions: Ints, visible: Bools, logits_start: int
     ) -> dict[str, NDArray[Any]]:
         inputs = self._operators.attention_inputs(part, len(self.committed), positions, visible)
-        inputs |= {"embeddings": self._embed[part](tokens)[None], "first_scored": np.array([first_scored], np.int64)}
+        inputs |= {"embeddings": self._embed[part](tokens)[None], "first_scored": np.array([logits_start], np.int64)}
         if len(tokens) == self.prefill_chunk:
             self._embed[part].release()
         self.outputs = self._graphs[part].run(inputs)

@@ -10,18 +10,18 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from treespec.backends.base import FILLER_TOKEN, BlockScores, Rows, TreeRows
+from treespec.backends.base import FILLER_TOKEN, Batch, BlockLogits, TreeBatch
 from treespec.backends.embedding import Embedding
 from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape
 from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
-from treespec.core.beam_search import LANES, Lattice, Search
+from treespec.core.beam_search import BEAMS, BeamSearchConfig, BeamSearchResult
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats, Ints
 from treespec.utils.paths import home
 from treespec_trt import CudaError
 from treespec_trt.cache import CacheKernels
 from treespec_trt.driver import Device
-from treespec_trt.layout import REACH, clear_moves, write_layout, write_moves, write_visible_bits
+from treespec_trt.layout import MAX_BATCH_TOKENS, clear_moves, write_layout, write_moves, write_visible_bits
 
 
 class Executor(Protocol):
@@ -46,18 +46,18 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-class DeviceScores(NamedTuple):
+class DeviceLogits(NamedTuple):
     ids: Ints
-    logits: Floats
-    log_totals: list[float]
+    values: Floats
+    logsumexps: list[float]
     full: Callable[[int], Floats]
 
-    def log_total(self, row: int) -> float:
-        return self.log_totals[row]
+    def logsumexp(self, row: int) -> float:
+        return self.logsumexps[row]
 
 
 class GpuBackend:
-    prefill_chunk = REACH
+    prefill_chunk = MAX_BATCH_TOKENS
     buckets: Sequence[int] = TREE_BUCKETS
 
     def __init__(
@@ -72,7 +72,7 @@ class GpuBackend:
         self._pending: list[int] = []
         self._window, self._drafter = manifest.window, manifest.block_drafter
         self._sizes = buckets_for(manifest)
-        self.reach = self._sizes[-1]
+        self.max_batch_tokens = self._sizes[-1]
         sizes = [(TARGET, bucket) for bucket in self._sizes[: bisect_left(self._sizes, capacity) + 1]]
         if self._drafter:
             sizes.append((DRAFTER, self._drafter.rows))
@@ -82,7 +82,7 @@ class GpuBackend:
             self._device = Device(home() / "kernels")
             owned.callback(self._device.close)
             self._kernels = {
-                part: CacheKernels(cache, self._device, self.reach) for part, cache in self._caches.items()
+                part: CacheKernels(cache, self._device, self.max_batch_tokens) for part, cache in self._caches.items()
             }
             self._executors = {
                 part: owned.enter_context(closing(open_executor(part, self._device))) for part in self._caches
@@ -117,32 +117,32 @@ class GpuBackend:
         if executor.can_capture(size):
             self._graphs[part, size] = self._device.capture(partial(self._enqueue, part, size))
 
-    def run(self, rows: Rows | TreeRows) -> DeviceScores:
+    def run(self, rows: Batch | TreeBatch) -> DeviceLogits:
         tokens, positions, visible = rows.as_lists()
         count, pending = len(tokens), len(self._pending)
         bucket = self._sizes[bisect_left(self._sizes, count)]
-        assert pending + bucket <= self.reach and len(self.committed) + pending + count <= self.capacity
+        assert pending + bucket <= self.max_batch_tokens and len(self.committed) + pending + count <= self.capacity
         host = self._host[TARGET, bucket]
-        self._stage(TARGET, bucket, tokens, positions, visible, rows.first_scored, rows.temperature)
+        self._stage(TARGET, bucket, tokens, positions, visible, rows.logits_start, rows.temperature)
         self._launch(TARGET, bucket)
         self._pending += tokens
-        scored = slice(rows.first_scored, count)  # an executor may leave anything in the results of the other rows
-        log_totals = host["log_totals"][scored, 0].tolist()
-        if not math.isfinite(sum(log_totals)):
+        scored = slice(rows.logits_start, count)  # an executor may leave anything in the results of the other rows
+        logsumexps = host["log_totals"][scored, 0].tolist()
+        if not math.isfinite(sum(logsumexps)):
             with self._explained():
                 self._clear_caches()
             raise TreespecError(
                 "The GPU produced logits that are not finite, most likely because fp16 overflowed. "
                 "Export with --precision fp32, or use --backend cpu."
             )
-        return DeviceScores(
+        return DeviceLogits(
             host["top_ids"][scored].copy(),
             host["top_logits"][scored].copy(),
-            log_totals,
-            lambda row: self._fetch("logits", rows.first_scored + row),
+            logsumexps,
+            lambda row: self._fetch("logits", rows.logits_start + row),
         )
 
-    def draft(self, root: int, search: Search) -> BlockScores:
+    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
         """One launch runs the whole block, and then the search, if the drafter has a correction head."""
         assert self._drafter and not self._pending
         size, host = self._drafter.rows, self._host[DRAFTER, self._drafter.rows]
@@ -151,16 +151,18 @@ class GpuBackend:
             host["search"][:] = root, search.lanes, search.children
         self._stage(DRAFTER, size, tokens, [*range(start, start + size)], [2**size - 1])  # every row sees all
         self._launch(DRAFTER, size)
-        ids, logits, log_totals = (host[DRAFTER + name].copy() for name in ("top_ids", "top_logits", "log_totals"))
-        if not np.isfinite(log_totals).all():  # what overflowed would spoil every later block
+        ids, logits, logsumexps = (host[DRAFTER + name].copy() for name in ("top_ids", "top_logits", "log_totals"))
+        if not np.isfinite(logsumexps).all():  # what overflowed would spoil every later block
             with self._explained():
                 self._device.zero(self._buffers.caches[DRAFTER], self._caches[DRAFTER].size)
             self.committed[:1] = [FILLER_TOKEN] * bool(self.committed)  # so that the next prompt fills it again
         lattice = None
-        if "lattice.ids" in host and 0 < search.lanes <= LANES:
-            lattice = Lattice(*(host[f"lattice.{name}"].copy() for name in ("ids", "log_probs", "chosen", "scores")))
+        if "lattice.ids" in host and 0 < search.lanes <= BEAMS:
+            lattice = BeamSearchResult(
+                *(host[f"lattice.{name}"].copy() for name in ("ids", "log_probs", "chosen", "scores"))
+            )
         full, hidden = (partial(self._fetch, DRAFTER + name) for name in ("logits", "hidden"))
-        return BlockScores(ids, logits, log_totals[:, 0], full, hidden, lattice)
+        return BlockLogits(ids, logits, logsumexps[:, 0], full, hidden, lattice)
 
     def _launch(self, part: str, size: int) -> None:
         """Run the pass that is staged, and wait for its results."""
@@ -182,7 +184,7 @@ class GpuBackend:
         tokens: list[int],
         positions: list[int],
         visible: list[int],
-        first_scored: int = 0,
+        logits_start: int = 0,
         temperature: float = 1.0,
     ) -> None:
         """Write the inputs that this part needs into pinned memory, padded to `size` rows."""
@@ -203,7 +205,7 @@ class GpuBackend:
         for name, value in (
             ("first_slot", committed + pending),
             ("used_slots", committed + pending + size),
-            ("first_scored", first_scored),
+            ("first_scored", logits_start),
             ("temperature", temperature),
         ):
             if name in host:

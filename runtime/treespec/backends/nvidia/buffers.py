@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
-from treespec.bundle.manifest import DRAFTER, TARGET, BlockDrafter, FloatType, Manifest, Shape
-from treespec.core.beam_search import CHILDREN, LANES
+from treespec.bundle.manifest import DRAFTER, TARGET, BlockDrafter, FloatType, Manifest, ModelDims
+from treespec.core.beam_search import BEAMS, CHILDREN
 from treespec_trt.cache import CacheShape
 from treespec_trt.driver import Device, aligned, blocks_for
-from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MOVES_WORDS, REACH
+from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MAX_BATCH_TOKENS, MOVES_WORDS
 
 TREE_BUCKETS = (1, 4, 8, 16, 32, 64, 128)
-BUCKETS = (*TREE_BUCKETS, REACH)  # a pass is padded to the next of these, each of which has a CUDA graph
+BUCKETS = (*TREE_BUCKETS, MAX_BATCH_TOKENS)  # a pass is padded to the next of these, each of which has a CUDA graph
 MASKS = {TARGET: ("mask", "window_mask"), DRAFTER: (f"{DRAFTER}mask",)}
 
 SPARE_SLOTS = 128  # for the most padding that a pass can have
@@ -29,7 +29,7 @@ def buckets_for(manifest: Manifest) -> tuple[int, ...]:
     return (*BUCKETS, 384, 512, 640) if manifest.diffusion else BUCKETS
 
 
-def cache_shape(shape: Shape, capacity: int, cache_type: FloatType) -> CacheShape:
+def cache_shape(shape: ModelDims, capacity: int, cache_type: FloatType) -> CacheShape:
     return CacheShape(
         shape.layers, shape.kv_heads, slots_for(capacity), shape.head_dim, 2 if cache_type == "fp16" else 4
     )
@@ -37,7 +37,7 @@ def cache_shape(shape: Shape, capacity: int, cache_type: FloatType) -> CacheShap
 
 def slots_for(capacity: int) -> int:
     """Nearby capacities share an engine, and the smallest has room for the check."""
-    return blocks_for(max(capacity, REACH), SPARE_SLOTS) * SPARE_SLOTS + SPARE_SLOTS
+    return blocks_for(max(capacity, MAX_BATCH_TOKENS), SPARE_SLOTS) * SPARE_SLOTS + SPARE_SLOTS
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Buffers:
         self, device: Device, manifest: Manifest, caches: Mapping[str, CacheShape], names: Mapping[str, Collection[str]]
     ) -> None:
         """`caches` has each part's cache, and `names` its executor's inputs and outputs."""
-        self._device, self._reach = device, buckets_for(manifest)[-1]
+        self._device, self._max_batch_tokens = device, buckets_for(manifest)[-1]
         self._on_device: dict[str, tuple[_Spec, int]] = {}  # with their addresses; no pass copies these
         self._fetched: dict[str, NDArray[np.float32]] = {}  # pinned room for one piece of such an output
         self.groups = {part: shape.heads // shape.kv_heads for part, shape in manifest.parts.items()}
@@ -111,11 +111,11 @@ class Buffers:
         results = {TARGET: self._add_scores(TARGET, _ROWS, manifest.text.token_count, TOP_LOGITS)}
         if manifest.block_drafter:
             results[DRAFTER] = self._add_drafter(manifest.block_drafter)
-        self._results = {part: _Block(device, specs, self._reach) for part, specs in results.items()}
+        self._results = {part: _Block(device, specs, self._max_batch_tokens) for part, specs in results.items()}
         self.caches = {part: self._add_cache(part, cache) for part, cache in caches.items()}
 
     def _add_inputs(self, hidden: int, wanted: Container[str]) -> _Block:
-        further = self._reach - REACH
+        further = self._max_batch_tokens - MAX_BATCH_TOKENS
         specs = {
             # These two last from one pass to the next, so they come before any input with rows.
             "moves": _Spec(np.int32, (MOVES_WORDS + further,)),
@@ -131,7 +131,9 @@ class Buffers:
             # Last, so that the copy can end before it for a part that looks its tokens up on the device.
             "embeddings": _Spec(np.float32, (_ROWS, hidden), is_batched=True),
         }
-        return _Block(self._device, {name: spec for name, spec in specs.items() if name in wanted}, self._reach)
+        return _Block(
+            self._device, {name: spec for name, spec in specs.items() if name in wanted}, self._max_batch_tokens
+        )
 
     def _add_scores(self, part: str, rows: int, tokens: int, top: int) -> dict[str, _Spec]:
         """Allocate the logits, and describe the results that each pass copies to the host."""
@@ -149,10 +151,10 @@ class Buffers:
         self._allocate(f"{DRAFTER}hidden", _Spec(np.float32, (depth, hidden), is_batched=True))
         self._fetched[f"{DRAFTER}hidden"] = self._device.pinned((depth, hidden), np.float32)
         if drafter.correction != "none":
-            results["lattice.ids"] = _Spec(np.int32, (depth, LANES, CHILDREN))
-            results["lattice.log_probs"] = _Spec(np.float32, (depth, LANES, CHILDREN))
-            results["lattice.chosen"] = _Spec(np.int32, (depth, LANES))
-            results["lattice.scores"] = _Spec(np.float32, (depth, LANES))
+            results["lattice.ids"] = _Spec(np.int32, (depth, BEAMS, CHILDREN))
+            results["lattice.log_probs"] = _Spec(np.float32, (depth, BEAMS, CHILDREN))
+            results["lattice.chosen"] = _Spec(np.int32, (depth, BEAMS))
+            results["lattice.scores"] = _Spec(np.float32, (depth, BEAMS))
         return results
 
     def _add_cache(self, part: str, cache: CacheShape) -> int:
@@ -167,7 +169,7 @@ class Buffers:
         return address
 
     def _allocate(self, name: str, spec: _Spec) -> None:
-        self._on_device[name] = spec, self._device.allocate(spec.size(self._reach))
+        self._on_device[name] = spec, self._device.allocate(spec.size(self._max_batch_tokens))
 
     def tensors(self, part: str, rows: int) -> dict[str, Tensor]:
         """What the part's executor may bind for passes of this many rows."""

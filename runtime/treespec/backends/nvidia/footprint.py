@@ -5,13 +5,15 @@ import math
 from treespec.backends.nvidia.buffers import buckets_for, cache_shape
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_card
 from treespec.bundle.manifest import BYTES_PER_NUMBER, FloatType, Manifest
-from treespec_trt.layout import REACH
+from treespec_trt.layout import MAX_BATCH_TOKENS
 
 
 def cache_and_logits_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
     """The logits count twice: as the output, and as scratch."""
     shapes = manifest.parts.values()
-    return sum(cache_shape(shape, capacity, cache_type).size + 2 * REACH * shape.vocab * 4 for shape in shapes)
+    return sum(
+        cache_shape(shape, capacity, cache_type).size + 2 * MAX_BATCH_TOKENS * shape.vocab * 4 for shape in shapes
+    )
 
 
 def kernel_buffers_size(manifest: Manifest, capacity: int) -> float:
@@ -46,5 +48,5 @@ def standard_attention_size(manifest: Manifest, cache_type: FloatType, capacity:
     size = 0
     for shape in manifest.parts.values():
         cache = cache_shape(shape, capacity, cache_type)
-        size += REACH * shape.heads // shape.kv_heads * cache.slots * cache.itemsize + 2 * cache.tensor_size
+        size += MAX_BATCH_TOKENS * shape.heads // shape.kv_heads * cache.slots * cache.itemsize + 2 * cache.tensor_size
     return size

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from treespec.backends.base import Scores
+from treespec.backends.base import Logits
 from treespec.decoding.diffusion.spans import Edges, SpanCache
 from treespec.sampling.sampler import Sampler
 
@@ -42,7 +42,7 @@ class Canvas:
     def _has_masks(self, span: range) -> bool:
         return self._mask in self.tokens[span.start : span.stop]
 
-    def _update(self, scores: Scores, span: range, rule: Rule, fills_all: bool) -> bool:
+    def _update(self, scores: Logits, span: range, rule: Rule, fills_all: bool) -> bool:
         """Fill and edit from the same logits. Return whether anything changed."""
         fills, edits = {}, {}
         for row, at in enumerate(span):

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from treespec.core.outputs import MASK, Event
 from treespec.decoding.diffusion.sequence import DiffusionRequest
-from treespec.text.detokenizer import Writer
+from treespec.text.detokenizer import OutputProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def with_provisional_text(
     tokenizer: Tokenizer,
     mask: int,
     end_ids: Collection[int],
-    writer: Writer,
+    writer: OutputProcessor,
 ) -> Generator[Event, None, None]:
     def text_of(tokens: list[int]) -> str:
         runs = groupby((token for token in tokens if token not in end_ids), key=mask.__eq__)

@@ -48,7 +48,7 @@ class DiffusionRequest:
         if len(self._prompt) >= (capacity := self._first_cache.backend.capacity):
             raise ContextOverflowError(f"The prompt fills the drafter's {capacity} tokens. Use --refine-from self.")
         backend = self._cache.backend
-        if self._options.refine == "global" and self._length > (most := backend.reach - MAX_BLOCK_LENGTH):
+        if self._options.refine == "global" and self._length > (most := backend.max_batch_tokens - MAX_BLOCK_LENGTH):
             raise TreespecError(
                 f"Global refinement takes the whole canvas in one pass, which on the {backend.name} backend holds "
                 f"{most} tokens. Lower --max-tokens, or use --refine local."

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from treespec.backends.base import Backend, Rows, Scores
+from treespec.backends.base import Backend, Batch, Logits
 from treespec.core.tree import shared_length
 
 Edges = list[int]  # 0, and then where each span ends
@@ -28,18 +28,18 @@ class SpanCache:
             if self._edges == edges:
                 return
             reached = edges[: max(bisect_right(edges, start + self.backend.prefill_chunk), len(self._edges) + 1)]
-            self.run(tokens, reached, first_scored=reached[-1] - 1)
+            self.run(tokens, reached, logits_start=reached[-1] - 1)
             self.keep(reached)
             yield reached[-1] - start
 
-    def run(self, tokens: Sequence[int], edges: Edges, first_scored: int, temperature: float = 1.0) -> Scores:
-        """The spans after the committed ones. `first_scored` is a position."""
+    def run(self, tokens: Sequence[int], edges: Edges, logits_start: int, temperature: float = 1.0) -> Logits:
+        """The spans after the committed ones. `logits_start` is a position."""
         start, stop = self._edges[-1], edges[-1]
         positions = np.arange(start, stop)
         spans = np.searchsorted(edges, positions, side="right")
         visible = spans[:, None] >= spans
         return self.backend.run(
-            Rows(np.array(tokens[start:stop]), positions, visible, first_scored - start, temperature)
+            Batch(np.array(tokens[start:stop]), positions, visible, logits_start - start, temperature)
         )
 
     def keep(self, edges: Edges) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from treespec.core.options import MAX_BUDGET
 from treespec.core.tree import Source, Tree
 from treespec.drafters.base import Limits
-from treespec.profiling.cost_model import PassCosts
+from treespec.profiling.cost_model import LatencyEstimator
 from treespec.profiling.profile import Profile
 from treespec.utils.arrays import Floats
 
@@ -62,7 +62,7 @@ class WholeDraft:
 
 
 @dataclass(frozen=True)
-class SpineBudget:
+class JumpForwardBudget:
     """Any budget under a grammar. The `forced` tokens are certain, so it neither cuts them nor rests through them."""
 
     budget: Budget
@@ -82,8 +82,8 @@ class BastionBudget:
     """Takes the drafter at its word. Its corrections to the profile carry over from one request to the next."""
 
     def __init__(self, profile: Profile) -> None:
-        self._costs = PassCosts(profile)
-        self._host_s = 0.0  # what a round costs besides its pass and a draft's `network_s`
+        self._costs = LatencyEstimator(profile)
+        self._host_s = 0.0  # what a round costs besides its pass and a draft's `neural_s`
 
     def limits(self, context: int, limits: Limits) -> Limits | None:
         self._seconds = self._costs.seconds(context)
@@ -92,7 +92,7 @@ class BastionBudget:
     def size(self, draft: Tree) -> int:
         # Every size is tried, since a measured curve has steps at which a greedy rule would stop too early.
         tokens = self._expected_tokens(draft)
-        return int((tokens / (self._seconds[: len(tokens)] + (self._host_s + draft.network_s))).argmax()) + 1
+        return int((tokens / (self._seconds[: len(tokens)] + (self._host_s + draft.neural_s))).argmax()) + 1
 
     def _expected_tokens(self, draft: Tree) -> Floats:
         """For each prefix."""
@@ -103,7 +103,7 @@ class BastionBudget:
         self._record_host_time(outcome)
 
     def _record_host_time(self, outcome: Outcome) -> None:
-        self._host_s += _SMOOTHING * (outcome.draft_s - outcome.draft.network_s + outcome.other_s - self._host_s)
+        self._host_s += _SMOOTHING * (outcome.draft_s - outcome.draft.neural_s + outcome.other_s - self._host_s)
 
 
 class CalibratedBudget(BastionBudget):
@@ -128,7 +128,7 @@ class CalibratedBudget(BastionBudget):
     def token_s(self) -> float:
         return self.plain_s * min(self._cost / self._tokens, 1)
 
-    def appraise(self, draft: Tree) -> tuple[int, float]:
+    def best_prefix(self, draft: Tree) -> tuple[int, float]:
         worth_s = self._expected_tokens(draft) * self.token_s - self._seconds[: len(draft)]
         best = int(worth_s.argmax())
         return best + 1, worth_s.item(best)
@@ -167,7 +167,7 @@ class CalibratedBudget(BastionBudget):
         self._record_host_time(outcome)
         self._check_claims(outcome)
         plain_s, pass_s = self.plain_s, self._seconds.item(outcome.size - 1)
-        draft_s = outcome.draft_s - outcome.draft.network_s  # a network keeps its own account
+        draft_s = outcome.draft_s - outcome.draft.neural_s  # a network keeps its own account
         saved_s = len(outcome.tokens) * plain_s - pass_s - draft_s
         self._saved_s += _SMOOTHING * (saved_s - self._saved_s)
         self._node_s += _SMOOTHING * (draft_s / len(outcome.draft) - self._node_s)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treespec.backends.base import Backend, Rows, Scores, TreeRows
+from treespec.backends.base import Backend, Batch, Logits, TreeBatch
 from treespec.core.tree import Tree, shared_length
 from treespec.decoding.speculative.budget import Budget, Outcome
 from treespec.drafters.base import Drafter, Limits
@@ -56,7 +56,7 @@ def decode(
         draft = drafter.propose(limits) if limits else Tree.root(tokens[-1])
         tree = draft.prefix(budget.size(draft))
         drafted = clock()
-        scores = backend.run(TreeRows(tree, context, sampler.temperature))
+        scores = backend.run(TreeBatch(tree, context, sampler.temperature))
         verified = clock()
         path, tokens = walk(tree, scores, sampler)
         drafter.observe(tree, scores, path, tokens)
@@ -68,7 +68,7 @@ def decode(
         yield Round(tokens, len(tree), tree, path)
 
 
-def walk(tree: Tree, scores: Scores, sampler: Sampler) -> tuple[list[int], list[int]]:
+def walk(tree: Tree, scores: Logits, sampler: Sampler) -> tuple[list[int], list[int]]:
     """Sample at the root, and go on for as long as the tree holds the token. Return the nodes and their tokens."""
     path, tokens = [], []
     node: int | None = 0
@@ -81,15 +81,15 @@ def walk(tree: Tree, scores: Scores, sampler: Sampler) -> tuple[list[int], list[
 
 def prefill(
     backend: Backend, prompt: Sequence[int], drafter: Drafter, temperature: float
-) -> Iterator[tuple[Scores, int]]:
+) -> Iterator[tuple[Logits, int]]:
     """Commit the prompt, keeping the prefix that the cache holds. Yield each chunk's scores and length."""
     # The last token is always computed, since its logits are needed.
     first = drafter.begin(prompt, shared_length(backend.committed, prompt[:-1]))
     backend.rewind(first)
     for start in range(first, len(prompt), backend.prefill_chunk):
         chunk = prompt[start : start + backend.prefill_chunk]
-        first_scored = 0 if drafter.reads_prompt else len(chunk) - 1
-        scores = backend.run(Rows.run_of(chunk, start, first_scored, temperature))
-        drafter.observe_prompt(start + first_scored, scores)
+        logits_start = 0 if drafter.reads_prompt else len(chunk) - 1
+        scores = backend.run(Batch.causal(chunk, start, logits_start, temperature))
+        drafter.observe_prompt(start + logits_start, scores)
         backend.keep(range(len(chunk)))
         yield scores, len(chunk)

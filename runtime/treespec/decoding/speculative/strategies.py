@@ -9,7 +9,7 @@ from treespec.decoding.speculative.budget import BastionBudget, CalibratedBudget
 from treespec.decoding.speculative.sequence import Strategy
 from treespec.drafters.base import Drafter, NoDrafter
 from treespec.drafters.goose import GooseDrafter
-from treespec.drafters.neural.block_draft_model import Network
+from treespec.drafters.neural.block_draft_model import NeuralDrafter
 from treespec.drafters.neural.merged import MergedDrafter
 from treespec.drafters.neural.rules import RULES, RuleDrafter
 from treespec.drafters.ngram.auto import AutoDrafter
@@ -23,7 +23,7 @@ class Strategies:
         self,
         warm_table: WarmTable,
         profile: Callable[[], Profile],
-        network: Network | None,
+        network: NeuralDrafter | None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """`profile` is called only for a rule that needs one, since it may have to measure."""

@@ -7,12 +7,12 @@ from typing import Protocol
 import numpy as np
 
 from treespec.backends.base import Backend
-from treespec.backends.correction_head import Correction, marginal_children
+from treespec.backends.correction_head import CorrectionHead, marginal_children
 from treespec.bundle.manifest import Bundle
-from treespec.core.beam_search import Lattice, Search, grow
+from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult, grow
 
 
-class Network(Protocol):
+class NeuralDrafter(Protocol):
     depth: int  # the most tokens that it guesses in a row
     is_conditional: bool  # whether its guesses depend on the path to them
     is_sequential: bool  # whether each depth takes a pass
@@ -26,11 +26,11 @@ class Network(Protocol):
     def skip(self, text: Sequence[int]) -> None:
         """After a rest, get near the end of the text at a bounded cost."""
 
-    def guess(self, text: Sequence[int], search: Search) -> list[Lattice]:
+    def guess(self, text: Sequence[int], search: BeamSearchConfig) -> list[BeamSearchResult]:
         """What follows `text`: the searched lattice, then any of marginals. None of them if the network failed."""
 
 
-class BlockNetwork:
+class BlockDraftModel:
     """It has nothing to read, since the target's passes fill its cache."""
 
     is_sequential, passes = False, 1
@@ -42,8 +42,8 @@ class BlockNetwork:
         self.is_conditional = bundle.manifest.block_drafter.correction != "none"
 
     @cached_property
-    def _correction(self) -> Correction:
-        return Correction(self._bundle, self._threads)
+    def _correction(self) -> CorrectionHead:
+        return CorrectionHead(self._bundle, self._threads)
 
     def begin(self, prompt: Sequence[int]) -> None:
         pass
@@ -54,11 +54,11 @@ class BlockNetwork:
     def skip(self, text: Sequence[int]) -> None:
         pass
 
-    def guess(self, text: Sequence[int], search: Search) -> list[Lattice]:
+    def guess(self, text: Sequence[int], search: BeamSearchConfig) -> list[BeamSearchResult]:
         scores = self._backend.draft(text[-1], search)
-        if not np.isfinite(scores.log_totals).all():
+        if not np.isfinite(scores.logsumexps).all():
             return []
-        marginals = Lattice(scores.ids[:, None], (scores.logits - scores.log_totals[:, None])[:, None])
+        marginals = BeamSearchResult(scores.ids[:, None], (scores.values - scores.logsumexps[:, None])[:, None])
         if not search.lanes:
             return [marginals]
         if scores.lattice:

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from treespec.backends.base import Backend, Rows, Scores
-from treespec.core.beam_search import CHILDREN, DEAD, LANES, Lattice, Search, grow
+from treespec.backends.base import Backend, Batch, Logits
+from treespec.core.beam_search import BEAMS, CHILDREN, DEAD, BeamSearchConfig, BeamSearchResult, grow
 from treespec.core.tree import Tree, shared_length
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats, Ints
@@ -64,7 +64,7 @@ class DraftModel:
             self._read = max(len(text) - backend.capacity // 2, 0)
         while chunk := text[self._read : min(length, self._read + backend.prefill_chunk)]:
             tokens = [min(token, self._own_tokens - 1) for token in chunk]
-            backend.run(Rows.run_of(tokens, len(backend.committed), len(chunk) - 1))
+            backend.run(Batch.causal(tokens, len(backend.committed), len(chunk) - 1))
             backend.keep(range(len(chunk)))
             self._read += len(chunk)
 
@@ -79,7 +79,7 @@ class DraftModel:
         self._backend.keep(path)
         self._rows = None
 
-    def guess(self, text: Sequence[int], search: Search) -> list[Lattice]:
+    def guess(self, text: Sequence[int], search: BeamSearchConfig) -> list[BeamSearchResult]:
         self.passes = 0
         with self._surviving(text):
             self._keep_accepted(text)
@@ -88,9 +88,9 @@ class DraftModel:
             return [self._follow(rows, search.guide, search.step_cost) if search.guide else self._search(rows, search)]
         return []
 
-    def _search(self, rows: "_OpenRows", search: Search) -> Lattice:
+    def _search(self, rows: "_OpenRows", search: BeamSearchConfig) -> BeamSearchResult:
         """A pass for each depth."""
-        lanes, newest = min(search.lanes or CHILDREN, LANES), [rows.root]  # the rows of the lanes at the last depth
+        lanes, newest = min(search.lanes or CHILDREN, BEAMS), [rows.root]  # the rows of the lanes at the last depth
 
         def expand(depth: int, parents: Ints, tokens: Ints) -> tuple[Ints, Floats]:
             if depth:
@@ -101,7 +101,9 @@ class DraftModel:
         depth = min(search.depth, 1 + rows.room() // lanes)
         return grow(rows.tree.tokens[rows.root], replace(search, lanes=lanes, depth=depth), expand)
 
-    def _follow(self, rows: "_OpenRows", guide: Callable[[Sequence[Lattice]], Tree], step_cost: float) -> Lattice:
+    def _follow(
+        self, rows: "_OpenRows", guide: Callable[[Sequence[BeamSearchResult]], Tree], step_cost: float
+    ) -> BeamSearchResult:
         """Each pass scores the tree that would be verified so far. Where that is right, one pass goes several deep."""
         tree = guide(())
         while True:
@@ -116,14 +118,14 @@ class DraftModel:
         tree, first = rows.tree, rows.computed
         tokens = np.minimum(tree.tokens[first:], self._own_tokens - 1)
         positions = len(self._backend.committed) + np.array(tree.depths[first:])
-        scores = self._backend.run(Rows(tokens, positions, tree.visibility()[first:], max(rows.root - first, 0)))
+        scores = self._backend.run(Batch(tokens, positions, tree.visibility()[first:], max(rows.root - first, 0)))
         self.passes += 1
         rows.record(*(children := self._children(scores)))
         return children
 
-    def _children(self, scores: Scores) -> tuple[Ints, Floats]:
+    def _children(self, scores: Logits) -> tuple[Ints, Floats]:
         """The top logits stand for the whole row, whose total would cost more than the search."""
-        logits = scores.logits - scores.logits[:, :1]
+        logits = scores.values - scores.values[:, :1]
         ids, log_probs = scores.ids[:, :CHILDREN], logits[:, :CHILDREN] - np.log(np.exp(logits).sum(1, keepdims=True))
         if self._own_tokens > self._target_tokens:
             log_probs = np.where(ids < self._target_tokens, log_probs, DEAD)
@@ -171,7 +173,7 @@ class _OpenRows:
         self._children += zip(ids, log_probs, strict=True)
         self.computed = len(self.tree)
 
-    def lattice(self) -> Lattice:
+    def lattice(self) -> BeamSearchResult:
         """A lane for each row. One whose token is not among its parent's children cannot be reached."""
         tree, root = self.tree, self.root
         widths = Counter(tree.depths[root:])
@@ -188,4 +190,4 @@ class _OpenRows:
             ids[depth, lanes[row]], log_probs[depth, lanes[row]] = children
             if depth and tree.tokens[row] in (listed := ids[depth - 1, lanes[tree.parents[row]]].tolist()):
                 chosen[depth - 1, lanes[row]] = lanes[tree.parents[row]] * shape[2] + listed.index(tree.tokens[row])
-        return Lattice(ids, log_probs, chosen)
+        return BeamSearchResult(ids, log_probs, chosen)

@@ -7,18 +7,18 @@ from functools import partial
 
 import numpy as np
 
-from treespec.backends.base import Scores
-from treespec.core.beam_search import Search
+from treespec.backends.base import Logits
+from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.gumbel import Noise
 from treespec.core.tree import Tree
-from treespec.drafters.base import Limits, Prices
-from treespec.drafters.neural.block_draft_model import Network
-from treespec.drafters.neural.throttle import Pace
+from treespec.drafters.base import CostModel, Limits
+from treespec.drafters.neural.block_draft_model import NeuralDrafter
+from treespec.drafters.neural.throttle import DrafterThrottle
 from treespec.drafters.ngram.auto import AutoDrafter
 from treespec.drafters.ngram.native import NativeAutoDrafter
 from treespec.utils.arrays import Floats, Ints
 
-_LANES = 16
+_BEAMS = 16
 _LEAST_GAIN = 0.05  # tokens for which a small model takes one more pass, where time has no price
 _READ_EVERY = 4  # prompts, while a small model rests; without the prompt, a trial would undervalue it
 _COPY_DEPTH, _COPY_PROBABILITY = 3, 0.5  # the text is easy while a chain this deep is this likely without the network
@@ -29,13 +29,16 @@ class MergedDrafter:
     reads_prompt = True
 
     def __init__(
-        self, auto: AutoDrafter | NativeAutoDrafter, network: Network, clock: Callable[[], float] = time.perf_counter
+        self,
+        auto: AutoDrafter | NativeAutoDrafter,
+        network: NeuralDrafter,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self._auto, self._network, self._clock = auto, network, clock
         # A network that adds nothing to a copied passage may be needed the moment that the passage ends.
-        self._paces = {is_easy: Pace(clock) for is_easy in (False, True)}
+        self._paces = {is_easy: DrafterThrottle(clock) for is_easy in (False, True)}
         self._reached = deque([network.depth], maxlen=6)  # the depths that were lately worth verifying
-        self._sizes = deque([_LANES // 2], maxlen=6)  # and the sizes
+        self._sizes = deque([_BEAMS // 2], maxlen=6)  # and the sizes
         self._unread = 0  # prompts in a row
 
     def begin(self, prompt: Sequence[int], cached: int) -> int:
@@ -45,7 +48,7 @@ class MergedDrafter:
         self._is_behind = self._unread > 0
         return self._auto.begin(prompt, cached)
 
-    def observe_prompt(self, start: int, scores: Scores) -> None:
+    def observe_prompt(self, start: int, scores: Logits) -> None:
         self._auto.observe_prompt(start, scores)
         if not self._is_behind:
             self._network.read(self._text, start + len(scores.ids))
@@ -54,7 +57,7 @@ class MergedDrafter:
         self._text += tokens
         self._auto.extend(tokens)
 
-    def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
+    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
         self._auto.observe(tree, scores, path, tokens)
 
     def propose(self, limits: Limits) -> Tree:
@@ -70,7 +73,7 @@ class MergedDrafter:
             return self._auto.propose(limits)
         return self._propose_at_a_price(limits, limits.prices, pace)
 
-    def _propose_at_a_price(self, limits: Limits, prices: Prices, pace: Pace) -> Tree:
+    def _propose_at_a_price(self, limits: Limits, prices: CostModel, pace: DrafterThrottle) -> Tree:
         started = self._clock()
         if self._is_behind:
             self._network.skip(self._text)
@@ -82,19 +85,19 @@ class MergedDrafter:
         rival = self._auto.propose(limits) if pace.is_in_doubt() else None
         compared = self._clock()
         draft = self._auto.propose(limits, lattices)
-        size, worth_s = prices.appraise(draft)
+        size, worth_s = prices.best_prefix(draft)
         self._reached.append(max(draft.depths[:size]))
         self._sizes.append(size)
-        added_s = worth_s - prices.appraise(rival)[1] if rival else None
+        added_s = worth_s - prices.best_prefix(rival)[1] if rival else None
         pace.record(added_s, guessed - caught_up, self._network.passes, caught_up - started, prices.plain_s)
-        draft.network_s = compared - started
+        draft.neural_s = compared - started
         return draft
 
-    def _search(self, limits: Limits, nodes: int, depth: int, step_cost: float) -> Search:
+    def _search(self, limits: Limits, nodes: int, depth: int, step_cost: float) -> BeamSearchConfig:
         """`nodes` is about how many will be verified."""
-        lanes = min(_LANES, limits.nodes) if self._network.is_conditional else 0
+        lanes = min(_BEAMS, limits.nodes) if self._network.is_conditional else 0
         steer, guide = partial(_log_chances, limits.noise), partial(self._auto.propose, limits._replace(nodes=nodes))
-        return Search(lanes, depth, floor=limits.floor, steer=steer, guide=guide, step_cost=step_cost)
+        return BeamSearchConfig(lanes, depth, floor=limits.floor, steer=steer, guide=guide, step_cost=step_cost)
 
 
 def _log_chances(noise: Noise | None, depth: int, ids: Ints, log_probs: Floats) -> Floats:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treespec.backends.base import DRAFT_LOGITS, Scores
-from treespec.core.beam_search import CHILDREN, DEAD, Lattice, Search
+from treespec.backends.base import DRAFT_LOGITS, Logits
+from treespec.core.beam_search import CHILDREN, DEAD, BeamSearchConfig, BeamSearchResult
 from treespec.core.options import MAX_BUDGET
 from treespec.core.tree import Source, Tree
 from treespec.drafters.base import Limits
-from treespec.drafters.neural.block_draft_model import Network
+from treespec.drafters.neural.block_draft_model import NeuralDrafter
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ RULES = {
 class RuleDrafter:
     reads_prompt = False
 
-    def __init__(self, network: Network, rule: Rule) -> None:
+    def __init__(self, network: NeuralDrafter, rule: Rule) -> None:
         self._network, self._rule = network, rule
 
     def begin(self, prompt: Sequence[int], cached: int) -> int:
@@ -43,7 +43,7 @@ class RuleDrafter:
         self._network.begin(prompt)
         return cached
 
-    def observe_prompt(self, start: int, scores: Scores) -> None:
+    def observe_prompt(self, start: int, scores: Logits) -> None:
         self._network.read(self._text, start + len(scores.ids))
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -55,18 +55,18 @@ class RuleDrafter:
         # A block is never shortened, since each of its rows depends on all the others.
         depth = min(network.depth, limits.nodes, limits.depth) if network.is_sequential else network.depth
         lanes = min(rule.lanes, limits.nodes) if searches else 0
-        search = Search(lanes, depth, min(rule.children, CHILDREN), exact=rule.children == 1)
+        search = BeamSearchConfig(lanes, depth, min(rule.children, CHILDREN), exact=rule.children == 1)
         if not (limits.nodes and depth and (lattices := network.guess(self._text, search))):
             return Tree.root(root)
         if rule.depth_bonus is None:
             return best_first(root, lattices[0], limits.nodes, rule.children).within(limits.depth)
         return pruned(root, lattices[0], limits.nodes, rule.depth_bonus).within(limits.depth)
 
-    def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
+    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
         pass
 
 
-def best_first(root: int, lattice: Lattice, nodes: int, children: int) -> Tree:
+def best_first(root: int, lattice: BeamSearchResult, nodes: int, children: int) -> Tree:
     """DDTree and DominoTree: the likeliest paths, in that order."""
     tree, children = Tree.root(root), min(children, lattice.ids.shape[2])
     waiting: list[tuple[float, int, int, int, float]] = []  # minus the score, the parent, the rank, its lane and score
@@ -83,11 +83,11 @@ def best_first(root: int, lattice: Lattice, nodes: int, children: int) -> Tree:
         depth = tree.depths[parent]
         node = tree.add(parent, lattice.ids.item(depth, lane, rank), math.exp(-negated), Source.NETWORK)
         offer(parent, rank + 1, lane, parent_score)
-        offer(node, 0, lattice.lane_after(depth, lane, rank), -negated)
+        offer(node, 0, lattice.beam_after(depth, lane, rank), -negated)
     return tree
 
 
-def pruned(root: int, lattice: Lattice, nodes: int, depth_bonus: float) -> Tree:
+def pruned(root: int, lattice: BeamSearchResult, nodes: int, depth_bonus: float) -> Tree:
     """DARTree: the lanes with the best score plus bonus, by depth. The bonus is negative, so parents come too."""
     assert lattice.chosen is not None and lattice.scores is not None
     (depths, lanes), scores = lattice.scores.shape, lattice.scores.ravel()

@@ -14,7 +14,7 @@ _PROBING_SHARE = 0.01  # of the time
 _AUDIT_EVERY = 8  # rounds, while the account is full
 
 
-class Pace:
+class DrafterThrottle:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._wakes_at = -float("inf")
@@ -30,8 +30,8 @@ class Pace:
         """Whether the next `record` needs to know what the network added, which takes a second tree to find out."""
         return self._unaudited == 0
 
-    def record(self, added_s: float | None, network_s: float, steps: int, catching_up_s: float, plain_s: float) -> None:
-        step_s = network_s / max(steps, 1)
+    def record(self, added_s: float | None, neural_s: float, steps: int, catching_up_s: float, plain_s: float) -> None:
+        step_s = neural_s / max(steps, 1)
         # One stall of the machine must not rest it, not even in its first run.
         self._recent_s.append(step_s)
         self.step_s, catching_up_s = statistics.median_low(self._recent_s), min(catching_up_s, 4 * plain_s)

@@ -10,8 +10,8 @@ import heapq
 import math
 from collections.abc import Sequence
 
-from treespec.backends.base import Scores
-from treespec.core.beam_search import CHILDREN, DEAD, Lattice
+from treespec.backends.base import Logits
+from treespec.core.beam_search import CHILDREN, DEAD, BeamSearchResult
 from treespec.core.gumbel import Noise
 from treespec.core.tree import Source, Tree
 from treespec.drafters.base import Limits
@@ -50,8 +50,8 @@ class AutoDrafter:
             self._prompt_contexts.append(self._matches.context)
         return cached
 
-    def observe_prompt(self, start: int, scores: Scores) -> None:
-        for position, row in enumerate(rows_of(scores.ids, scores.logits), start):
+    def observe_prompt(self, start: int, scores: Logits) -> None:
+        for position, row in enumerate(rows_of(scores.ids, scores.values), start):
             self._live_rows.add(self._prompt_contexts[position], row)
 
     def extend(self, tokens: Sequence[int]) -> None:
@@ -59,7 +59,7 @@ class AutoDrafter:
             self._matches.append(token, written=True)
         self._newest = tokens[-1]
 
-    def propose(self, limits: Limits, lattices: Sequence[Lattice] = ()) -> Tree:
+    def propose(self, limits: Limits, lattices: Sequence[BeamSearchResult] = ()) -> Tree:
         """`lattices` are a network's guesses. Each node heeds the first that has a lane for it."""
         tree, contexts, lanes = Tree.root(self._newest), [self._matches.context], list[int | None]([0])
         self._forecasts = []
@@ -109,7 +109,7 @@ class AutoDrafter:
         evidence += [(token, features.IN_TEXT) for token in dict(evidence) if token in self._matches.tokens]
         return [*evidence, (OTHER, features.NOTHING)]
 
-    def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
+    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
         for node, token in zip(path, tokens, strict=True):
             if node < len(self._forecasts):  # a round of rest has none, and a grammar may have replaced the draft
                 evidence, forecast, blended = self._forecasts[node]
@@ -120,13 +120,13 @@ class AutoDrafter:
         contexts = [self._matches.context]
         for node in range(1, len(tree)):
             contexts.append(extended(contexts[tree.parents[node]], tree.tokens[node]))
-        rows = rows_of(scores.ids, scores.logits)
+        rows = rows_of(scores.ids, scores.values)
         # Rejected rows count too, but the accepted ones go in last, where an average weighs them most.
         for node in [*(node for node in reversed(range(len(tree))) if node not in path), *path]:
             self._live_rows.add(contexts[node], rows[node])
 
 
-def _guesses(lattices: Sequence[Lattice], depth: int, lane: int | None) -> Guesses | None:
+def _guesses(lattices: Sequence[BeamSearchResult], depth: int, lane: int | None) -> Guesses | None:
     for lattice in lattices:
         source, own_lane = (MARGINAL, 0) if lattice.chosen is None else (CONDITIONAL, lane)
         if own_lane is not None and depth < len(lattice.ids):
@@ -137,8 +137,8 @@ def _guesses(lattices: Sequence[Lattice], depth: int, lane: int | None) -> Guess
     return None
 
 
-def _lane_after(lattices: Sequence[Lattice], depth: int, lane: int | None, token: int) -> int | None:
+def _lane_after(lattices: Sequence[BeamSearchResult], depth: int, lane: int | None, token: int) -> int | None:
     if lane is None or not lattices or lattices[0].chosen is None or depth >= len(lattices[0].ids):
         return None
     ids = lattices[0].ids[depth, lane].tolist()
-    return lattices[0].lane_after(depth, lane, ids.index(token)) if token in ids else None
+    return lattices[0].beam_after(depth, lane, ids.index(token)) if token in ids else None

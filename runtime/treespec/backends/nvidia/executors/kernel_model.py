@@ -9,7 +9,7 @@ from treespec.backends.nvidia.executors.weights import upload_weights, weight_si
 from treespec.bundle.manifest import Bundle, graph_file
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object, write_atomically
-from treespec.utils.paths import digest, explaining_files, home
+from treespec.utils.paths import digest, home, wrap_os_errors
 from treespec_trt.compiler import source_digest
 from treespec_trt.driver import Device
 from treespec_trt.product import TILES, Product, tiles_for
@@ -22,7 +22,7 @@ _TILES_FORMAT = {"format": "treespec-tiles", "format_version": 1}
 def read_program(bundle: Bundle, part: str) -> Program:
     path, tensors = bundle.folder / graph_file("cuda-native", part), bundle.manifest.tensors
     try:
-        with explaining_files(path):
+        with wrap_os_errors(path):
             program = Program.from_json(path.read_bytes())
         for name, weight in program.weights.items():  # the kernels would read past a matrix of another size
             if not tensors.keys() >= set(weight.sources) or weight_size(weight, tensors) != program.tensors[name].size(

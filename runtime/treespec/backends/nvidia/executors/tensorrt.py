@@ -20,11 +20,11 @@ from treespec.utils.paths import home
 from treespec_trt import CudaError, plugin
 from treespec_trt.attention import EXACT_DEPTH
 from treespec_trt.driver import Device
-from treespec_trt.layout import REACH
+from treespec_trt.layout import MAX_BATCH_TOKENS
 
 # The least, usual and most rows of an engine's optimisation profiles. TensorRT picks its kernels for the usual number,
 # and the best ones differ between a plain step, a small tree, a large tree and a prefill.
-_PREFILL = (TREE_BUCKETS[-1] + 1, REACH, REACH)
+_PREFILL = (TREE_BUCKETS[-1] + 1, MAX_BATCH_TOKENS, MAX_BATCH_TOKENS)
 PROFILES = ((1, 1, 2), (3, 8, 16), (17, 32, TREE_BUCKETS[-1]), _PREFILL)
 # TensorRT-RTX compiles kernels for each size on the card, so more profiles would only make its engines larger.
 PORTABLE_PROFILES = ((1, 32, TREE_BUCKETS[-1]), _PREFILL)

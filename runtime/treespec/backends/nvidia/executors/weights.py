@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from treespec.bundle.manifest import WEIGHTS, Bundle, StoredTensor
 from treespec.errors import TreespecError
-from treespec.utils.paths import explaining_files
+from treespec.utils.paths import wrap_os_errors
 from treespec_trt.driver import ALIGNMENT, Device, aligned
 from treespec_trt.packing import packed_size, repack
 from treespec_trt.program import Weight
@@ -40,7 +40,7 @@ def upload_weights(bundle: Bundle, weights: Mapping[str, Weight], device: Device
     offsets = list(accumulate((aligned(weight_size(weight, tensors)) for weight in weights.values()), initial=0))
     start = device.allocate(offsets[-1])  # all in one, since the driver rounds each allocation up to 2 MB
     addresses = {name: start + offset for name, offset in zip(weights, offsets, strict=False)}
-    with explaining_files(path), path.open("rb") as file, device.temporary():
+    with wrap_os_errors(path), path.open("rb") as file, device.temporary():
         uploader = _Uploader(file, device, min(_STAGING_BYTES, _PIECES * offsets[-1]))
         for name, weight in weights.items():
             sources = [tensors[source] for source in weight.sources]

@@ -18,8 +18,8 @@ from treespec._version import __version__
 from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.engines import can_take_valid_length
-from treespec.backends.nvidia.startup.gpu_info import Card
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import CAPACITY, backend_error
 from treespec.backends.nvidia.startup.support import version_of
 from treespec.bundle.manifest import REFERENCE, WEIGHTS, Bundle, sampled_hash
@@ -64,12 +64,12 @@ def chosen_tolerance() -> float | None:
     raise TreespecError(f"{TOLERANCE_VARIABLE} must be a number of logits, such as 0.5, or inf. It is {text!r}.")
 
 
-def tolerance_for(backend: str, bundle: Bundle, card: Card | None = None) -> float:
+def tolerance_for(backend: str, bundle: Bundle, card: GpuInfo | None = None) -> float:
     chosen = chosen_tolerance()
     return SPECS[backend].tolerance(bundle.manifest, card.capability if card else None) if chosen is None else chosen
 
 
-def checked_target(backend: str, bundle: Bundle, capacity: int, card: Card, progress: Progress) -> Target:
+def checked_target(backend: str, bundle: Bundle, capacity: int, card: GpuInfo, progress: Progress) -> PreparedBackend:
     """Build and check it, if that is not done. A failure is remembered, unless its cause may pass."""
     record, tolerance = _failure_record(backend, bundle, capacity, card), tolerance_for(backend, bundle, card)
     try:
@@ -90,7 +90,7 @@ def checked_target(backend: str, bundle: Bundle, capacity: int, card: Card, prog
     return target
 
 
-def remembered_failure(backend: str, bundle: Bundle, capacity: int, card: Card) -> str | None:
+def remembered_failure(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> str | None:
     """Why `checked_target` failed before, if nothing has changed since."""
     with suppress(TreespecError):
         failure = read_json_object(_failure_record(backend, bundle, capacity, card), "").get("failure")
@@ -102,10 +102,10 @@ def prepare_and_check(
     backend: str,
     bundle: Bundle,
     capacity: int,
-    card: Card,
+    card: GpuInfo,
     progress: Progress,
-    find_errors: Callable[[Target], Errors],
-) -> tuple[Target, Errors]:
+    find_errors: Callable[[PreparedBackend], Errors],
+) -> tuple[PreparedBackend, Errors]:
     """Provide the engines and find their errors.
 
     If attention with a valid length fails, the engines are built again without it. If that helps, it is remembered
@@ -113,8 +113,8 @@ def prepare_and_check(
     """
     tolerance = tolerance_for(backend, bundle, card)
 
-    def attempt(valid_length: bool) -> tuple[Target, Errors]:
-        target = Target.prepare(backend, bundle, capacity, card, progress, valid_length)
+    def attempt(valid_length: bool) -> tuple[PreparedBackend, Errors]:
+        target = PreparedBackend.prepare(backend, bundle, capacity, card, progress, valid_length)
         return target, find_errors(target)
 
     record = _record(_circumstances(backend, bundle, 0, card), "valid length")
@@ -136,7 +136,7 @@ def prepare_and_check(
     return target, errors
 
 
-def _check_once(target: Target, card: Card, progress: Progress) -> Errors:
+def _check_once(target: PreparedBackend, card: GpuInfo, progress: Progress) -> Errors:
     """The errors of an earlier check that passed, or else of a new one."""
     tolerance = tolerance_for(target.backend, target.bundle, card)
     programs = map(sampled_hash, target.programs.values())
@@ -154,11 +154,11 @@ def _remember(record: Path, **fields: object) -> None:
         write_atomically(record, json.dumps(_FORMAT | fields))
 
 
-def _failure_record(backend: str, bundle: Bundle, capacity: int, card: Card) -> Path:
+def _failure_record(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> Path:
     return _record(_circumstances(backend, bundle, capacity, card), tolerance_for(backend, bundle, card))
 
 
-def _circumstances(backend: str, bundle: Bundle, capacity: int, card: Card) -> list[object]:
+def _circumstances(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> list[object]:
     graphs = [SPECS[backend].program_file(part) for part in bundle.manifest.parts]
     files = [bundle.manifest.files[name].sha256 for name in (*graphs, WEIGHTS, REFERENCE)]
     software = [_FORMAT, __version__, source_digest(), *map(version_of, SPECS[backend].packages)]
@@ -169,7 +169,7 @@ def _record(*identity: object) -> Path:
     return home() / "checks" / f"{digest(identity)}.json"
 
 
-def check(target: Target, progress: Progress) -> Errors:
+def check(target: PreparedBackend, progress: Progress) -> Errors:
     request = {"target": replace(target, capacity=max(target.capacity, CAPACITY)).to_request()}
     remedy = "Please report this with `treespec doctor --self-test`."
     return Errors(
@@ -179,7 +179,7 @@ def check(target: Target, progress: Progress) -> Errors:
 
 def measure_errors(target: dict[str, Any], progress: Progress) -> dict[str, float]:
     """The child's side."""
-    prepared = Target.from_request(target)
+    prepared = PreparedBackend.from_request(target)
     progress(_STAGE, 0, 3)
     with closing(prepared.open()) as gpu:
         progress(_STAGE, 1, 3)

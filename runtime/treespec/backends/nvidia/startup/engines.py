@@ -15,13 +15,13 @@ from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.executors.tensorrt import profiles_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING, Engine
-from treespec.backends.nvidia.startup.gpu_info import Card
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.memory import require_memory_to_build
 from treespec.backends.nvidia.startup.support import library_of
 from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle, Manifest, StoredFile, describe_file, sampled_hash
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object, write_atomically
-from treespec.utils.paths import digest, exclusively, home
+from treespec.utils.paths import digest, file_lock, home
 from treespec.utils.progress import Progress
 from treespec.utils.records import parse_record
 from treespec.utils.subprocesses import run_child
@@ -65,7 +65,7 @@ class EngineKey:
         backend: str,
         bundle: Bundle,
         capacity: int,
-        card: Card | Sequence[int],
+        card: GpuInfo | Sequence[int],
         part: str = TARGET,
         valid_length: bool = True,
     ) -> "EngineKey":
@@ -78,8 +78,8 @@ class EngineKey:
         return cls(
             backend,
             library_of(backend),
-            _describe_machine(card) if isinstance(card, Card) and not portable else "",
-            [card.capability] if isinstance(card, Card) else list(card),
+            _describe_machine(card) if isinstance(card, GpuInfo) and not portable else "",
+            [card.capability] if isinstance(card, GpuInfo) else list(card),
             files[SPECS[backend].program_file(part)].sha256,
             "" if uses_own_kernels else files[WEIGHTS].sha256,
             slots_for(capacity),
@@ -98,7 +98,7 @@ class EngineRecord:
     modified_ns: int  # while the file keeps this time, its sampled hash is enough
 
 
-def _describe_machine(card: Card) -> str:
+def _describe_machine(card: GpuInfo) -> str:
     """Cards of one name may differ in their multiprocessors, which decide how much workspace attention needs."""
     return f"{card.name}, {card.multiprocessors} multiprocessors, {platform.system()}"
 
@@ -137,7 +137,7 @@ def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
     for wanted, engine in product(suitable, (bundled, cached)):
         if not problem_with(engine, wanted):
             return engine
-    with exclusively(name, "building the engine"):
+    with file_lock(name, "building the engine"):
         if problem_with(cached, key):
             if unsuited := next((engine for engine in (cached, bundled) if engine.exists()), None):
                 logger.warning("%s %s, so a new one is built.", unsuited, problem_with(unsuited, key))

@@ -11,7 +11,7 @@ from treespec_trt.driver import Driver
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     name: str
     capability: int  # 86 for 8.6
     memory: int  # bytes
@@ -21,7 +21,7 @@ class Card:
     multiprocessors: int = 0
 
 
-def find_card() -> Card:
+def find_card() -> GpuInfo:
     """Raises CudaError without a driver or a GPU, and ImportError without cuda-bindings."""
     driver = Driver()
     name, memory = driver.text("cuDeviceGetName"), int(driver.call("cuDeviceTotalMem", driver.handle))
@@ -29,7 +29,7 @@ def find_card() -> Card:
         name += f" {2 ** math.ceil(math.log2(memory / 2**30))} GB"
     version, free = _ask_nvml(driver) or ("unknown", memory)
     cuda = int(driver.call("cuDriverGetVersion"))
-    return Card(name, driver.capability, memory, free, version, cuda, driver.multiprocessors)
+    return GpuInfo(name, driver.capability, memory, free, version, cuda, driver.multiprocessors)
 
 
 def _ask_nvml(driver: Driver) -> tuple[str, int] | None:

@@ -7,13 +7,13 @@ import psutil
 
 from treespec.backends.nvidia.buffers import SPARE_SLOTS
 from treespec.backends.nvidia.registry import SPECS
-from treespec.backends.nvidia.startup.gpu_info import Card
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.support import suggest_backend
 from treespec.bundle.manifest import FloatType, Manifest
 from treespec.errors import TreespecError
 from treespec_trt import CudaError
 from treespec_trt.driver import Device
-from treespec_trt.layout import REACH
+from treespec_trt.layout import MAX_BATCH_TOKENS
 
 _OVERHEAD = 600e6  # an allowance for the CUDA context, the libraries' kernels and activations
 _LEAST_HEADROOM = 300e6  # after loading
@@ -21,7 +21,7 @@ _LEAST_HEADROOM = 300e6  # after loading
 logger = logging.getLogger(__name__)
 
 
-def video_shortage(backend: str, manifest: Manifest, cache_type: FloatType, capacity: int, card: Card) -> str | None:
+def video_shortage(backend: str, manifest: Manifest, cache_type: FloatType, capacity: int, card: GpuInfo) -> str | None:
     """If the card's free memory is too little, sentences that say so and name a context that would fit."""
 
     def needed(context: int) -> float:
@@ -29,10 +29,12 @@ def video_shortage(backend: str, manifest: Manifest, cache_type: FloatType, capa
 
     if needed(capacity) <= card.free_memory:
         return None
-    smallest, per_step = needed(REACH), needed(REACH + SPARE_SLOTS) - needed(REACH)
-    fitting = REACH + int((card.free_memory - smallest) // per_step) * SPARE_SLOTS
+    smallest, per_step = needed(MAX_BATCH_TOKENS), needed(MAX_BATCH_TOKENS + SPARE_SLOTS) - needed(MAX_BATCH_TOKENS)
+    fitting = MAX_BATCH_TOKENS + int((card.free_memory - smallest) // per_step) * SPARE_SLOTS
     remedy = (
-        f"--context {fitting} would fit" if fitting >= REACH else "No context fits; use a smaller model or precision"
+        f"--context {fitting} would fit"
+        if fitting >= MAX_BATCH_TOKENS
+        else "No context fits; use a smaller model or precision"
     )
     return (
         f"With a context of {capacity}, the weights and cache need about {needed(capacity) / 1e9:.1f} GB of video "
@@ -40,7 +42,7 @@ def video_shortage(backend: str, manifest: Manifest, cache_type: FloatType, capa
     )
 
 
-def warn_if_nearly_full(card: Card) -> None:
+def warn_if_nearly_full(card: GpuInfo) -> None:
     """Ask the driver once a model is loaded. An estimate can be wrong, and on Windows a shortage makes nothing fail."""
     with suppress(CudaError), closing(Device()) as device:
         if (free := device.free_memory()) < _LEAST_HEADROOM:

@@ -7,16 +7,16 @@ from typing import Any
 from treespec.backends.nvidia.backend import GpuBackend
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.engines import EngineKey, provide_engine
-from treespec.backends.nvidia.startup.gpu_info import Card
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.memory import video_shortage
 from treespec.backends.nvidia.startup.support import refusal
 from treespec.bundle.manifest import Bundle, Manifest
-from treespec.utils.paths import explaining_files
+from treespec.utils.paths import wrap_os_errors
 from treespec.utils.progress import Progress
 
 
 @dataclass(frozen=True)
-class Target:
+class PreparedBackend:
     backend: str
     bundle: Bundle
     capacity: int
@@ -24,8 +24,8 @@ class Target:
 
     @classmethod
     def prepare(
-        cls, backend: str, bundle: Bundle, capacity: int, card: Card, progress: Progress, valid_length: bool = True
-    ) -> "Target":
+        cls, backend: str, bundle: Bundle, capacity: int, card: GpuInfo, progress: Progress, valid_length: bool = True
+    ) -> "PreparedBackend":
         """For a bundle that `obstacle_to` lets pass."""
 
         def program(part: str) -> Path:
@@ -33,7 +33,7 @@ class Target:
                 return bundle.folder / SPECS[backend].program_file(part)
             return provide_engine(EngineKey.of(backend, bundle, capacity, card, part, valid_length), bundle, progress)
 
-        with explaining_files(bundle.folder):
+        with wrap_os_errors(bundle.folder):
             return cls(backend, bundle, capacity, {part: program(part) for part in bundle.manifest.parts})
 
     def to_request(self) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Target:
         }
 
     @classmethod
-    def from_request(cls, request: dict[str, Any]) -> "Target":
+    def from_request(cls, request: dict[str, Any]) -> "PreparedBackend":
         programs = {part: Path(program) for part, program in request["programs"].items()}
         return cls(request["backend"], Bundle.open(Path(request["bundle"])), request["capacity"], programs)
 
@@ -61,7 +61,7 @@ def memory_of(backend: str, manifest: Manifest, capacity: int) -> float:
     return SPECS[backend].video_memory(manifest, manifest.gpu.caches[backend], capacity)
 
 
-def obstacle_to(backend: str, bundle: Bundle, capacity: int, card: Card) -> str | None:
+def obstacle_to(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> str | None:
     """What can be known to be in the way without building or running anything."""
     manifest = bundle.manifest
     if refused := refusal(backend, manifest, card.capability):

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.backends.base import Backend, Rows, Scores
-from treespec.backends.correction_head import Correction
+from treespec.backends.base import Backend, Batch, Logits
+from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.nvidia.buffers import BUCKETS
 from treespec.bundle.manifest import REFERENCE, Bundle, Manifest
-from treespec.core.beam_search import CHILDREN, LANES, Search
+from treespec.core.beam_search import BEAMS, CHILDREN, BeamSearchConfig
 from treespec.core.tree import Tree
 from treespec.utils.arrays import Bools, Floats, Ints
-from treespec_trt.layout import REACH
+from treespec_trt.layout import MAX_BATCH_TOKENS
 
-CAPACITY = REACH  # the least that a check needs; a probe's later passes run only where there is room for them
+CAPACITY = (
+    MAX_BATCH_TOKENS  # the least that a check needs; a probe's later passes run only where there is room for them
+)
 TEMPERATURE = 0.7  # of the target's log-sum-exps
 
 # In a mixture, rounding may tip a near-tie between two experts, which moves that row's logits ten times as far as any
@@ -28,7 +30,7 @@ MEASURED_OUTLIERS, CHECKED_OUTLIERS = 2, 8
 
 _LONGEST_PATH = 6
 # Prefill chunks that take the context past 1,100 tokens, which is beyond the sliding windows of Gemma 3.
-_LONG_CHUNKS = (REACH, REACH, REACH, 190)
+_LONG_CHUNKS = (MAX_BATCH_TOKENS, MAX_BATCH_TOKENS, MAX_BATCH_TOKENS, 190)
 _SCORED_IN_LONG_CHUNK = 2
 _LONG_TREE = 18
 _LONG = "long_"  # begins the stored names of all that concerns the passes beyond CAPACITY
@@ -43,7 +45,7 @@ class Probe:
     parents: Ints  # within the pass
     kept: Bools
     drafts: Ints  # [passes]: the depths that a block drafter is then asked for, after the pass's last token
-    first_scored: Ints  # [passes]: earlier rows skip the output head
+    logits_start: Ints  # [passes]: earlier rows skip the output head
 
     @classmethod
     def over(cls, text: Sequence[int], manifest: Manifest) -> "Probe":
@@ -59,8 +61,8 @@ class Probe:
         parents: list[int] = []
         kept: list[bool] = []
 
-        def add_chunk(size: int, first_scored: int) -> None:
-            passes.append((size, 0, first_scored))
+        def add_chunk(size: int, logits_start: int) -> None:
+            passes.append((size, 0, logits_start))
             tokens.extend(islice(upcoming, size))
             parents.extend(range(-1, size - 1))
             kept.extend([True] * size)
@@ -76,15 +78,15 @@ class Probe:
                 tokens.append(next(upcoming) if kept[-1] else int(generator.choice(text)))
 
         prefill, *trees = (smaller + 2 for smaller in reversed(BUCKETS[:-1]))
-        add_chunk(prefill, first_scored=0)
+        add_chunk(prefill, logits_start=0)
         for size in (*trees, 1):
             add_tree(size, draft=depth if size in (trees[0], 1) else 0)
         for size in _LONG_CHUNKS:
-            add_chunk(size, first_scored=size - _SCORED_IN_LONG_CHUNK)
+            add_chunk(size, logits_start=size - _SCORED_IN_LONG_CHUNK)
         add_tree(_LONG_TREE, draft=depth)
         add_tree(1, draft=0)
-        sizes, drafts, first_scored = np.array(passes).T
-        whole = cls(sizes, np.array(tokens), np.array(parents), np.array(kept), drafts, first_scored)
+        sizes, drafts, logits_start = np.array(passes).T
+        whole = cls(sizes, np.array(tokens), np.array(parents), np.array(kept), drafts, logits_start)
         return whole.within(manifest.max_context)
 
     def within(self, capacity: int) -> "Probe":
@@ -93,7 +95,7 @@ class Probe:
         count = int(np.logical_and.accumulate(committed + self.sizes <= max(capacity, CAPACITY)).sum())
         passes, rows = slice(count), slice(self.sizes[:count].sum())
         by_row = self.tokens[rows], self.parents[rows], self.kept[rows]
-        return Probe(self.sizes[passes], *by_row, self.drafts[passes], self.first_scored[passes])
+        return Probe(self.sizes[passes], *by_row, self.drafts[passes], self.logits_start[passes])
 
     def passes(self) -> list[slice]:
         """List the rows of each pass."""
@@ -106,15 +108,15 @@ class Probe:
             tree.add(int(self.parents[row]), int(self.tokens[row]), 1)
         return tree
 
-    def run(self, backend: Backend) -> Iterator[Scores]:
+    def run(self, backend: Backend) -> Iterator[Logits]:
         backend.rewind(0)
-        for rows, depth, first_scored in zip(self.passes(), self.drafts, self.first_scored.tolist(), strict=True):
+        for rows, depth, logits_start in zip(self.passes(), self.drafts, self.logits_start.tolist(), strict=True):
             tree = self.tree(rows)
             positions = len(backend.committed) + np.array(tree.depths)
-            yield backend.run(Rows(self.tokens[rows], positions, tree.visibility(), first_scored, TEMPERATURE))
+            yield backend.run(Batch(self.tokens[rows], positions, tree.visibility(), logits_start, TEMPERATURE))
             backend.keep(np.flatnonzero(self.kept[rows]).tolist())
             if depth:
-                yield backend.draft(tree.tokens[-1], Search(0, int(depth)))
+                yield backend.draft(tree.tokens[-1], BeamSearchConfig(0, int(depth)))
 
 
 @dataclass(frozen=True)
@@ -124,34 +126,34 @@ class Reference:
     probe: Probe
     ids: Ints  # [rows, top]
     logits: Floats  # [rows, top]
-    log_totals: Floats  # [rows]
+    logsumexps: Floats  # [rows]
 
     def error_of(self, backend: Backend, outliers: int = 0) -> float:
         """Run the passes that fit the backend's capacity. Return the largest error of any row but the `outliers`."""
         errors, first, top = [], 0, self.ids.shape[1]
         for scores in self.probe.within(backend.capacity).run(backend):
-            ids, logits = scores.ids[:, :top], scores.logits[:, :top]
+            ids, logits = scores.ids[:, :top], scores.values[:, :top]
             at_reference_ids, at_own_ids = np.empty_like(logits), np.empty_like(logits)
             for row in range(len(ids)):
                 full = scores.full(row)
                 at_reference_ids[row], at_own_ids[row] = full[self.ids[first + row]], full.take(ids[row], mode="clip")
-            log_totals = np.array([scores.log_total(row) for row in range(len(ids))])
-            from_reference = self.errors_of_rows(first, at_reference_ids, logits, log_totals)
+            logsumexps = np.array([scores.logsumexp(row) for row in range(len(ids))])
+            from_reference = self.errors_of_rows(first, at_reference_ids, logits, logsumexps)
             errors.append(np.maximum(from_reference, _rms(at_own_ids - logits)))
             first += len(ids)
         return largest_error(np.concatenate(errors), outliers)
 
-    def errors_of_rows(self, first: int, at_reference_ids: Floats, best_logits: Floats, log_totals: Floats) -> Floats:
+    def errors_of_rows(self, first: int, at_reference_ids: Floats, best_logits: Floats, logsumexps: Floats) -> Floats:
         """Compare consecutive rows with the reference's from `first` on.
 
         A row's error is in logits: the root-mean-square difference among its likeliest tokens, or the difference in
         its log-sum-exp if that is larger.
         """
-        rows = slice(first, first + len(log_totals))
+        rows = slice(first, first + len(logsumexps))
         differences = (
             at_reference_ids - self.logits[rows],
             best_logits - self.logits[rows],  # by rank, since near-ties may swap
-            (log_totals - self.log_totals[rows])[:, None] * TEMPERATURE,
+            (logsumexps - self.logsumexps[rows])[:, None] * TEMPERATURE,
         )
         errors: Floats = np.max([_rms(each) for each in differences], axis=0)
         return errors
@@ -159,13 +161,15 @@ class Reference:
     def save(self, path: Path) -> None:
         """Write the arrays. The first release runs every pass that it finds, so the long ones get other names."""
         short = self.probe.within(CAPACITY)
-        rows = (short.sizes - short.first_scored + short.drafts).sum()
-        arrays = Reference(short, self.ids[:rows], self.logits[:rows], self.log_totals[:rows])._arrays()
+        rows = (short.sizes - short.logits_start + short.drafts).sum()
+        arrays = Reference(short, self.ids[:rows], self.logits[:rows], self.logsumexps[:rows])._arrays()
         arrays |= {_LONG + name: whole[len(arrays[name]) :] for name, whole in self._arrays().items()}
         np.savez(path, allow_pickle=False, **arrays)
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
-        return asdict(self.probe) | {"ids": self.ids, "logits": self.logits, "log_totals": self.log_totals}
+        probe = asdict(self.probe)
+        probe["first_scored"] = probe.pop("logits_start")  # the name that the file has for it
+        return probe | {"ids": self.ids, "logits": self.logits, "log_totals": self.logsumexps}
 
     @classmethod
     def load(cls, path: Path) -> "Reference":
@@ -203,10 +207,10 @@ def lattice_error(backend: Backend, bundle: Bundle) -> float:
     if drafter is None or drafter.correction == "none":
         return 0.0
     root = backend.committed[-1]
-    scores = backend.draft(root, Search(LANES, drafter.depth))
+    scores = backend.draft(root, BeamSearchConfig(BEAMS, drafter.depth))
     lattice = scores.lattice
     assert lattice and lattice.chosen is not None and lattice.scores is not None
-    expand = Correction(bundle).expansion(scores, exact=False)
+    expand = CorrectionHead(bundle).expansion(scores, exact=False)
     parents: Ints = np.zeros(1, np.int32)
     paths: Floats = np.zeros(1)
     tokens, errors = np.array([root]), []
@@ -219,7 +223,7 @@ def lattice_error(backend: Backend, bundle: Bundle) -> float:
             # By rank, since near-ties may swap.
             differences = (lattice.log_probs[depth, : len(log_probs)] - log_probs, extended[chosen] - paths)
             errors += [
-                np.sqrt(np.mean(np.square(each))) for each in (*differences, -np.sort(-extended)[:LANES] - paths)
+                np.sqrt(np.mean(np.square(each))) for each in (*differences, -np.sort(-extended)[:BEAMS] - paths)
             ]
             parents, tokens = chosen // CHILDREN, lattice.ids[depth].ravel()[chosen]
     except IndexError:  # a lane or a token that does not exist

@@ -10,7 +10,7 @@ from importlib import metadata
 
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING
-from treespec.backends.nvidia.startup.gpu_info import Card, find_card, has_driver
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_card, has_driver
 from treespec.bundle.manifest import Manifest
 from treespec.core.options import GPU_BACKENDS
 from treespec_trt import CudaError
@@ -20,8 +20,8 @@ _USUAL_EXTRA = "gpu"
 
 
 @dataclass(frozen=True)
-class Survey:
-    card: Card | None
+class GpuSupport:
+    card: GpuInfo | None
     obstacles: dict[str, str]  # backend -> sentences that give the cause and the remedy
     expects_gpu: bool  # a driver or a GPU extra is installed, so a run on the CPU needs explaining
     machine_problem: str | None = None  # what stands in the way of every backend, and the remedy
@@ -31,27 +31,27 @@ class Survey:
         return [backend for backend in GPU_BACKENDS if backend not in self.obstacles]
 
 
-def survey_machine() -> Survey:
+def survey_machine() -> GpuSupport:
     missing = {backend: problem for backend in GPU_BACKENDS if (problem := missing_package(backend))}
     try:
         card = find_card()
     except ImportError:
         obstacle = f"cuda-bindings is not installed. {_install(_USUAL_EXTRA)}"
-        return Survey(None, dict.fromkeys(GPU_BACKENDS, obstacle) | missing, has_driver(), obstacle)
+        return GpuSupport(None, dict.fromkeys(GPU_BACKENDS, obstacle) | missing, has_driver(), obstacle)
     except CudaError as error:
         obstacle = f"There is no usable GPU: {error}. It takes an NVIDIA card and a driver from R580 on."
-        return Survey(None, dict.fromkeys(GPU_BACKENDS, obstacle), len(missing) < len(GPU_BACKENDS), obstacle)
+        return GpuSupport(None, dict.fromkeys(GPU_BACKENDS, obstacle), len(missing) < len(GPU_BACKENDS), obstacle)
     if card.capability < TURING:
         obstacle = f"The {card.name} is too old for CUDA 13. It takes a GTX 16 or RTX 20 card, or a later one."
-        return Survey(card, dict.fromkeys(GPU_BACKENDS, obstacle), True, obstacle)
+        return GpuSupport(card, dict.fromkeys(GPU_BACKENDS, obstacle), True, obstacle)
     if card.cuda < _OLDEST_CUDA:
         obstacle = f"The NVIDIA driver ({card.driver}) is too old for CUDA 13. Update it to R580 or later."
-        return Survey(card, dict.fromkeys(GPU_BACKENDS, obstacle), True, obstacle)
+        return GpuSupport(card, dict.fromkeys(GPU_BACKENDS, obstacle), True, obstacle)
     for backend, spec in SPECS.items():
         if not spec.supports_card(card.capability):
             others = [name for name, other in SPECS.items() if not other.builds_engine]
             missing[backend] = f"{backend} does not serve the {card.name}. Use the {' or '.join(others)} backend."
-    return Survey(card, missing, True)
+    return GpuSupport(card, missing, True)
 
 
 def missing_package(backend: str) -> str | None:

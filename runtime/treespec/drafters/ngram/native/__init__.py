@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from treespec.backends.base import Scores
-from treespec.core.beam_search import Lattice
+from treespec.backends.base import Logits
+from treespec.core.beam_search import BeamSearchResult
 from treespec.core.tree import Tree
 from treespec.drafters.base import Limits
 from treespec.drafters.ngram import features
@@ -87,14 +87,14 @@ class NativeAutoDrafter:
         self._library.begin(self._handle, _packed(prompt), len(prompt))
         return cached
 
-    def observe_prompt(self, start: int, scores: Scores) -> None:
+    def observe_prompt(self, start: int, scores: Logits) -> None:
         assert 0 <= start <= self._prompt_length - len(scores.ids)
         self._library.observe_prompt(self._handle, start, *_rows(scores))
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._library.extend(self._handle, _packed(tokens), len(tokens))
 
-    def propose(self, limits: Limits, lattices: Sequence[Lattice] = ()) -> Tree:
+    def propose(self, limits: Limits, lattices: Sequence[BeamSearchResult] = ()) -> Tree:
         noise, depth = limits.noise, min(limits.depth, _MOST_NODES)
         draws = (noise.seed % 2**64, noise.position, noise.scale) if noise else (0, 0, 0)
         packed = _LIMITS.pack(limits.nodes, depth, limits.branches, limits.floor, *draws)
@@ -103,13 +103,13 @@ class NativeAutoDrafter:
         columns: list[Any] = [column[:size].tolist() for column in self._columns]
         return Tree(*columns)
 
-    def observe(self, tree: Tree, scores: Scores, path: Sequence[int], tokens: Sequence[int]) -> None:
+    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
         assert len(tree) == len(scores.ids) <= _MOST_NODES and len(path) == len(tokens)
         nodes, walk = _packed(tree.tokens + tree.parents), _packed([*path, *tokens])
         self._library.observe(self._handle, nodes, walk, len(path), *_rows(scores))
 
 
-def _lattice(lattice: Lattice) -> _Lattice:
+def _lattice(lattice: BeamSearchResult) -> _Lattice:
     ids, log_probs, chosen = lattice.ids, lattice.log_probs, lattice.chosen
     assert ids.dtype == np.int32 and log_probs.dtype == np.float32 and log_probs.shape == ids.shape
     assert chosen is None or (chosen.dtype == np.int32 and chosen.shape == ids.shape[:2])
@@ -120,7 +120,7 @@ def _packed(integers: Sequence[int]) -> bytes:
     return struct.pack(f"{len(integers)}i", *integers)
 
 
-def _rows(scores: Scores) -> tuple[bytes | int, ...]:
-    ids, logits = np.asarray(scores.ids, np.int32), np.asarray(scores.logits, np.float32)
+def _rows(scores: Logits) -> tuple[bytes | int, ...]:
+    ids, logits = np.asarray(scores.ids, np.int32), np.asarray(scores.values, np.float32)
     assert ids.shape == logits.shape
     return ids.tobytes(), logits.tobytes(), *ids.shape
