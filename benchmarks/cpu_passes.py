@@ -25,16 +25,18 @@ def measure(
     model: str, kernels: list[str], row_counts: list[int], contexts: list[int], threads: int, repeats: int
 ) -> None:
     bundle, backends = open_bundle(model, progress_bars()), {}
+    caches = {}
     for name in kernels:
         os.environ[KERNELS_VARIABLE] = name
         backends[name] = CpuBackend(bundle, max(contexts) + max(row_counts), threads)
-        backends[name].fill(max(contexts))
+        caches[name] = backends[name].new_cache()
+        caches[name].fill(max(contexts))
     times: dict[tuple[str, int, int], list[float]] = {}
     for _, context, rows, name in product(range(repeats), contexts, row_counts, kernels):
-        backends[name].rewind(0)
-        backends[name].committed += [0] * context  # its slots are filled already
+        caches[name].truncate(0)
+        caches[name].tokens += [0] * context  # its slots are filled already
         started = time.perf_counter()
-        backends[name].run(Batch.causal([0] * rows, context))
+        backends[name].forward(Batch.causal([0] * rows, context), caches[name])
         times.setdefault((name, context, rows), []).append(1000 * (time.perf_counter() - started))
     write(f"{'milliseconds, by rows':<28}" + "".join(f"{rows:>8}" for rows in row_counts) + "\n")
     for context, name in product(contexts, kernels):

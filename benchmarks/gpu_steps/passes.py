@@ -12,6 +12,7 @@ from random_checkpoints import QWEN3_4B, QWEN3_TOKENS
 from gpu_steps import IS_SIMULATED, Result, at_least, at_most, time_in_turns
 from gpu_steps.models import BACKEND
 from treespec.backends.base import Backend, Batch
+from treespec.backends.kv_cache import KVCache
 from treespec.backends.nvidia.buffers import BUCKETS
 from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.startup.gpu_info import find_card
@@ -49,9 +50,12 @@ def run(work: Path, output: Path) -> Iterator[Result]:
     with closing(PreparedBackend.prepare(BACKEND, bundle, _CAPACITY, card, no_progress).open()) as gpu:
         yield {"first_load_s": round(time.perf_counter() - started, 1)}
         for context in _CONTEXTS:
-            gpu.fill(context)
+            cache = gpu.new_cache()
+            cache.fill(context)
             passes = {str(size): Batch.causal([97 * row % tokens for row in range(size)], context) for size in BUCKETS}
-            seconds = time_in_turns({size: partial(_run_and_drop, gpu, rows) for size, rows in passes.items()}, 31)
+            seconds = time_in_turns(
+                {size: partial(_run_and_drop, gpu, cache, rows) for size, rows in passes.items()}, 31
+            )
             yield {"context": context, "ms_by_rows": {size: round(1000 * each, 3) for size, each in seconds.items()}}
             cache_size = 4 * shape.layers * shape.kv_heads * shape.head_dim * (context + 1)
             share = ((weights_size + cache_size) / bandwidth + launches * _LAUNCH_S) / seconds["1"]
@@ -76,6 +80,6 @@ def _copy_bandwidth(device: Device) -> float:
     return 2 * _COPIES * _COPIED_BYTES / time_in_turns({"copy": copy})["copy"]
 
 
-def _run_and_drop(backend: Backend, rows: Batch) -> None:
-    backend.run(rows)
-    backend.keep([])
+def _run_and_drop(backend: Backend, cache: KVCache, rows: Batch) -> None:
+    backend.forward(rows, cache)
+    cache.commit([])

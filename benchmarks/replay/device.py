@@ -84,7 +84,7 @@ class ReplayingDevice:
         for name, values in zip(_SCORES, (block.ids, block.values, block.logsumexps[:, None]), strict=True):
             host[DRAFTER + name][0] = values
         for name in _LATTICE:
-            host[f"lattice.{name}"][:] = getattr(block.lattice, name)
+            host[f"lattice.{name}"][:] = getattr(block.beams, name)
 
 
 class IdleExecutor:

@@ -15,7 +15,6 @@ DOMAIN = "treespec.cpu"
 SOURCE = Path(__file__).with_name("source") / "operators.cpp"
 PANEL, BLOCK, TILE, MOST_HEAD_DIM = 32, 64, 32, 512  # as in source/jobs.h
 MOST_EXPERTS = 1024  # as in source/experts.h
-OVERFLOW = "keys or values overflow fp16"  # as attention's error has it
 
 
 class Library:

@@ -6,3 +6,7 @@ Importing a module here loads no NVIDIA library. Each is imported when it is fir
 
 class CudaError(Exception):
     """A call to the driver, to NVRTC or to TensorRT failed."""
+
+
+class CudaOutOfMemoryError(CudaError):
+    """The driver could not allocate memory."""

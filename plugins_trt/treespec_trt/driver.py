@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from treespec_trt import CudaError
+from treespec_trt import CudaError, CudaOutOfMemoryError
 from treespec_trt.compiler import cached_cubin
 
 ALIGNMENT = 256  # of an allocation, and what TensorRT asks of every tensor
@@ -38,7 +38,8 @@ class Driver:
     def call(self, name: str, *arguments: object) -> Any:
         status, *results = getattr(self.api, name)(*arguments)
         if status:
-            raise CudaError(f"{name} failed with {status.name}")
+            kind = CudaOutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else CudaError
+            raise kind(f"{name} failed with {status.name}")
         return results[0] if len(results) == 1 else results
 
     def attribute(self, name: str) -> int:

@@ -1,20 +1,42 @@
-"""The failures that a caller can expect. Each message names the cause and the remedy."""
+"""The failures that a caller can expect. Each message names the cause and the remedy.
+
+Code that must tell failures apart does so by their class, never by their message.
+"""
 
 
 class TreespecError(Exception):
-    """A problem with the model, the input or the machine, as opposed to a fault in treespec."""
+    """A problem with the model, the input or the machine, as opposed to a bug in treespec."""
 
 
-class ContextOverflowError(TreespecError):
+class InvalidRequestError(TreespecError):
+    """The prompt or the options cannot be served, so sending the same request again would fail again."""
+
+
+class ContextOverflowError(InvalidRequestError):
     """The prompt leaves no room in the context for a reply."""
 
 
-class OptionError(TreespecError):
-    """The value of one option is at fault."""
+class OptionError(InvalidRequestError):
+    """The value of one option is wrong.
 
-    def __init__(self, message: str, option: str | None = None) -> None:
-        super().__init__(message)
-        self.option = option
+    The message is the option's name followed by `problem`. The command line and the server spell names differently,
+    so each can put its own spelling before `problem`.
+    """
+
+    def __init__(self, option: str, problem: str) -> None:
+        super().__init__(option, problem)
+        self.option, self.problem = option, problem
+
+    def __str__(self) -> str:
+        return f"{self.option.replace('_', '-')} {self.problem}"
+
+
+class BackendError(TreespecError):
+    """A backend crashed, could not build or load its graph, or computed wrong results."""
+
+
+class ResourceError(TreespecError):
+    """Memory or disk space ran short. The same work may succeed later."""
 
 
 class NewerFormatError(TreespecError):

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from safetensors.torch import save
 
 import treespec
+from caches import cache_of
 from checkpoints import make_checkpoint, random_ids, reference_model
 from gpu_models import FAMILIES
 from treespec.backends import base
@@ -82,10 +83,10 @@ def test_the_dflash_package_loads_a_headless_one_and_gives_the_same_logits(data,
         )
     np.testing.assert_allclose(own[0, 1] @ target.head.T, expected, atol=1e-4)
     with closing(CpuBackend(bundle, 100, 1)) as backend:
-        backend.run(base.Batch.causal(context, 0))
-        backend.keep(range(len(context)))
+        backend.forward(base.Batch.causal(context, 0), cache_of(backend))
+        cache_of(backend).commit(range(len(context)))
         np.testing.assert_allclose(
-            [*map(backend.draft(anchor, BeamSearchConfig(0, 7)).full, range(7))], expected, atol=1e-4
+            [*map(backend.draft(anchor, BeamSearchConfig(0, 7), cache_of(backend)).full, range(7))], expected, atol=1e-4
         )
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from scipy.special import expit, softmax
 
 import treespec
+from caches import cache_of
 from checkpoints import (
     assert_matches_transformers,
     bundle_logits,
@@ -189,7 +190,10 @@ def test_trees_over_experts_give_the_ids_of_plain_decoding(tmp_path, precision):
     if precision == "int4":
         ids = random_ids(30)
         with closing(CpuBackend(bundle, 30, 2)) as backend:
-            assert backend.run(Batch.causal(ids, 0)).all_logits.tobytes() == bundle_logits(bundle, ids).tobytes()
+            assert (
+                backend.forward(Batch.causal(ids, 0), cache_of(backend)).all_logits.tobytes()
+                == bundle_logits(bundle, ids).tobytes()
+            )
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx"])

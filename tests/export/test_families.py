@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from caches import cache_of
 from checkpoints import (
     assert_matches_transformers,
     bundle_logits,
@@ -200,18 +201,20 @@ def test_each_node_of_a_tree_gets_the_logits_of_its_own_path(pair, past, choices
     def expected(path, *more):
         return reference_logits(reference, [*text, *(tree.tokens[node] for node in path), *more])[-1]
 
-    backend.rewind(0)
+    cache_of(backend).truncate(0)
     if text:
-        backend.run(Batch.causal(text, 0))
-        backend.keep(range(past))
-    scores = backend.run(Batch(np.array(tree.tokens), past + np.array(tree.depths), tree.visibility()))
+        backend.forward(Batch.causal(text, 0), cache_of(backend))
+        cache_of(backend).commit(range(past))
+    scores = backend.forward(
+        Batch(np.array(tree.tokens), past + np.array(tree.depths), tree.attention_mask()), cache_of(backend)
+    )
     for node, path in enumerate(paths):
         np.testing.assert_allclose(scores.full(node), expected(path), atol=2e-4)
         np.testing.assert_array_equal(scores.ids[node], np.argsort(-scores.full(node), kind="stable")[:64])
 
     path = paths[leaf % len(paths)]
-    backend.keep(path)
-    following = backend.run(Batch.causal([99], past + len(path)))
+    cache_of(backend).commit(path)
+    following = backend.forward(Batch.causal([99], past + len(path)), cache_of(backend))
     np.testing.assert_allclose(following.full(0), expected(path, 99), atol=2e-4)
 
 

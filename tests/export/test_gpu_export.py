@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import treespec
+from caches import cache_of
 from checkpoints import edit_tensors, quick_export, random_ids, reference_logits, reference_model
 from commands import assert_one_error, run_export, run_treespec, succeeded
 from gpu_models import FAMILIES, PRECISIONS, logits_on_cpu, scaled_checkpoint, wide_checkpoint, without_own_kernels
@@ -160,7 +161,7 @@ def test_products_that_would_overflow_fp16_run_in_fp32(tmp_path, simulate, caplo
     assert engine_capabilities(bundle) == [[86, 89, 120]]
     simulate()
     with closing(treespec.load(quick_export(folder, "fp16", backends=["cuda"]).folder, backend="tensorrt")) as model:
-        scores = model._session.loaded.backend.run(Batch.causal(ids, 0))
+        scores = model._session.loaded.backend.forward(Batch.causal(ids, 0), cache_of(model._session.loaded.backend))
         found = [scores.full(row) for row in range(30)]
     np.testing.assert_allclose(found, reference_logits(reference_model(folder), ids), atol=0.08)
 
@@ -188,6 +189,6 @@ def test_an_overflow_that_export_did_not_foresee_is_reported_and_leaves_the_mode
         PreparedBackend("tensorrt-rtx", bundle, 512, {"": bundle.folder / "tensorrt-rtx.engine"}).open()
     ) as backend:
         with pytest.raises(TreespecError, match=r"not finite.*--precision fp32"):
-            backend.run(Batch.causal([1, 2, 3, 4, 5, 255], 0))
-        found = backend.run(Batch.causal([1, 2], 0)).full(1)
+            backend.forward(Batch.causal([1, 2, 3, 4, 5, 255], 0), cache_of(backend))
+        found = backend.forward(Batch.causal([1, 2], 0), cache_of(backend)).full(1)
     np.testing.assert_allclose(found, reference_logits(reference_model(folder), [1, 2])[1], atol=0.08)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
+from caches import cache_of
 from checkpoints import edit_tensors, make_checkpoint, quick_export, reference_logits, reference_model
 from cpu_nodes import LIBRARY
 from drafter_checkpoints import ReferenceDrafter, make_drafter
@@ -17,8 +18,9 @@ from gpu_models import FAMILIES, scaled_checkpoint, wide_checkpoint
 from stored_weights import model_with_stored_weights, stored_tensor
 from treespec import TreespecError
 from treespec.backends.cpu.backend import CpuBackend
+from treespec.backends.cpu.native import STOCK
 from treespec.backends.nvidia.startup.reference import CAPACITY, TEMPERATURE, Reference
-from treespec.bundle.manifest import NATIVE, Bundle
+from treespec.bundle.manifest import Bundle
 from treespec.utils.progress import no_progress
 from treespec_export.graph import weight_reader
 from treespec_export.graph.rounding import round_to_int8
@@ -70,10 +72,10 @@ def assert_matches(reference, model):
         assert_row_is(reference, row, reference_logits(model, texts[row])[-1, :258], TEMPERATURE)
 
 
-def error_on_cpu(reference, bundle, capacity, graphs="cpu"):
+def error_on_cpu(reference, bundle, capacity, kernels=STOCK):
     """Return the error, and the context that the check came to."""
-    with closing(CpuBackend(bundle, capacity, 1, graphs)) as backend:
-        return reference.error_of(backend), len(backend.committed)
+    with closing(CpuBackend(bundle, capacity, 1, kernels)) as backend:
+        return reference.error_of(backend, cache_of(backend)), len(cache_of(backend).tokens)
 
 
 @pytest.mark.parametrize(("family", "precision"), [*zip(FAMILIES, cycle(["int4", "int8", "fp16"]))])
@@ -155,7 +157,7 @@ def test_the_first_release_finds_only_the_passes_that_it_can_run(long_bundle):
 def test_the_imitated_int8_activations_err_about_as_the_cpus_real_ones(data, tmp_path, precision):
     bundle, _ = export(data / "storyteller", tmp_path / "bundle", precision=precision, backends=["cpu"], warm_prompts=0)
     numerics = measure_numerics(bundle, no_progress)
-    real, _ = error_on_cpu(numerics.reference, bundle, 2048, NATIVE)
+    real, _ = error_on_cpu(numerics.reference, bundle, 2048, kernels=None)
     assert real / 2 < numerics.int8_rounding < 2 * real
     assert 0 < numerics.rounding < numerics.int8_rounding / 4
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import treespec
+from caches import cache_of
 from checkpoints import bundle_logits, reference_logits, reference_model
 from commands import run_treespec, succeeded
 from gpu_models import logits_on_cpu
@@ -125,7 +126,10 @@ def test_the_tolerance_parts_rounding_from_faults(request, simulate, backend, ex
     simulate(faults={backend: fault})
     bundle = Bundle.open(shutil.copytree(folder, tmp_path / "bundle", ignore=shutil.ignore_patterns("*.engine*")))
     with closing(PreparedBackend.prepare(backend, bundle, 256, find_card(), no_progress).open()) as gpu:
-        error, tolerance = Reference.load(bundle.folder / "reference.npz").error_of(gpu), tolerance_for(backend, bundle)
+        error, tolerance = (
+            Reference.load(bundle.folder / "reference.npz").error_of(gpu, cache_of(gpu)),
+            tolerance_for(backend, bundle),
+        )
     print(f"\n{backend}, {fault}: error {error:.3g}, tolerance {tolerance:.3g}")
     assert error > 2 * tolerance if fault else error < tolerance / 2
 
@@ -151,8 +155,8 @@ def test_our_gpu_kernels_answer_with_trees_as_plain_decoding_does_and_as_the_cpu
         )
         prompt, backend, on_gpu = model.tokenize(PROMPTS[1]), model._session.loaded.backend, []
         for ids in texts:
-            backend.rewind(0)
-            scores = backend.run(Batch.causal(ids, 0))
+            cache_of(backend).truncate(0)
+            scores = backend.forward(Batch.causal(ids, 0), cache_of(backend))
             on_gpu += [scores.full(row) for row in range(len(ids))]
     assert drafted.token_ids == plain.token_ids and len(drafted.accepted) < 0.8 * len(plain.accepted)
 
@@ -193,7 +197,7 @@ def test_the_imitated_int8_activations_err_about_as_the_cpus_real_ones(checkpoin
     numerics = measure_numerics(bundle, no_progress)
     reference = numerics.reference
     with closing(CpuBackend(bundle, 2048, default_threads(), NATIVE)) as cpu:
-        error = reference.error_of(cpu)
+        error = reference.error_of(cpu, cache_of(cpu))
         rows = (scores.full(row) for scores in reference.probe.run(cpu) for row in range(len(scores.ids)))
         real = np.array([logits[ids] for logits, ids in zip(rows, reference.ids, strict=True)])
     imitated = run_probe(bundle, reference.probe, Int8Rounding(attention_overflows=False), reference.ids).wanted_logits

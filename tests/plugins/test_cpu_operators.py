@@ -11,6 +11,7 @@ from scipy.special import expit, softmax
 
 import treespec
 import treespec_cpu
+from caches import cache_of
 from checkpoints import bundle_logits, edit_json, quick_export, random_ids, reference_logits
 from commands import run_treespec, succeeded
 from cpu_nodes import LIBRARY, random_matrix, rounded_to_int8, run
@@ -103,7 +104,7 @@ def test_attention_matches_numpy_and_a_node_is_the_same_in_any_tree(kernels, see
         numbers = {"amplitude": 1.1, "scale": 0.2, "softcap": softcap}
         return run("TreeAttention", kernels, *inputs, heads=heads, head_dim=head_dim, window=window, **numbers)
 
-    prompt, nodes, visible = np.arange(committed), committed + np.arange(len(tree)), tree.visibility()
+    prompt, nodes, visible = np.arange(committed), committed + np.arange(len(tree)), tree.attention_mask()
     attend(prompt, 0, prompt, np.tri(committed, dtype=bool))
     attend(nodes[:1], committed, nodes[:1], visible[:1, :1])  # the root is pending for the others
     attended = attend(nodes[1:], committed, nodes, visible[1:])[-1]
@@ -185,16 +186,18 @@ def test_a_model_matches_transformers_and_its_logits_do_not_depend_on_the_pass(k
     logits, expected = bundle_logits(bundle, ids), reference_logits(model_with_stored_weights(folder, bundle), ids)
     assert np.abs(logits - expected[:, :258]).mean() < 0.04 * expected.std()  # activations are rounded to int8
     with closing(CpuBackend(bundle, 80, 2)) as backend:
-        backend.run(Batch.causal(ids[:30], 0))
-        backend.keep(range(30))
+        backend.forward(Batch.causal(ids[:30], 0), cache_of(backend))
+        cache_of(backend).commit(range(30))
         for start in range(30, 70, 4):  # each true token comes after a false sibling
             tree = Tree.root(ids[start])
             for depth in (1, 2, 3):
                 parent = len(tree) - 1
                 tree.add(parent, 257, 1), tree.add(parent, ids[start + depth], 1)
-            scores = backend.run(Batch(np.array(tree.tokens), start + np.array(tree.depths), tree.visibility()))
+            scores = backend.forward(
+                Batch(np.array(tree.tokens), start + np.array(tree.depths), tree.attention_mask()), cache_of(backend)
+            )
             assert scores.all_logits[::2].tobytes() == logits[start : start + 4].tobytes()
-            backend.keep([0, 2, 4, 6])
+            cache_of(backend).commit([0, 2, 4, 6])
 
 
 def test_a_block_drafter_shares_the_packed_head_and_agrees_with_the_stock_operators(tmp_path, monkeypatch):
@@ -204,9 +207,11 @@ def test_a_block_drafter_shares_the_packed_head_and_agrees_with_the_stock_operat
     for name in (next(iter(LIBRARY.kernels)), cpu_native.STOCK):
         monkeypatch.setenv(cpu_native.KERNELS_VARIABLE, name)
         with closing(CpuBackend(bundle, 40, 1)) as backend:
-            backend.run(Batch(np.array(random_ids(40)), np.arange(40) // 2, np.eye(40, dtype=bool)))
-            backend.keep(range(1, 40, 2))
-            logits.append(np.array([*map(backend.draft(5, BeamSearchConfig(0, 4)).full, range(4))]))
+            backend.forward(
+                Batch(np.array(random_ids(40)), np.arange(40) // 2, np.eye(40, dtype=bool)), cache_of(backend)
+            )
+            cache_of(backend).commit(range(1, 40, 2))
+            logits.append(np.array([*map(backend.draft(5, BeamSearchConfig(0, 4), cache_of(backend)).full, range(4))]))
     assert 0 < np.abs(logits[0] - logits[1]).mean() < 0.1 * logits[1].std()  # each rounds its activations
 
 

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from byte_text import BOS, EOS, TEMPLATE, byte_tokenizer
+from caches import cache_of
 from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.utils.cpu_info import default_threads
@@ -70,8 +71,8 @@ def bundle_logits(bundle, ids, chunks=(7, 1, 20)):
     with closing(CpuBackend(bundle, len(ids), threads=default_threads())) as backend:
         for size in (*chunks, len(ids)):
             if chunk := ids[len(logits) : len(logits) + size]:
-                scores = backend.run(Batch.causal(chunk, len(logits)))
-                backend.keep(range(len(chunk)))
+                scores = backend.forward(Batch.causal(chunk, len(logits)), cache_of(backend))
+                cache_of(backend).commit(range(len(chunk)))
                 logits += [scores.full(row).copy() for row in range(len(chunk))]
     return np.array(logits)
 

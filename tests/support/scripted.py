@@ -6,8 +6,10 @@ from functools import cache
 import numpy as np
 
 from byte_text import EOS, TEMPLATE, byte_tokenizer
+from caches import cache_of
 from treespec.api.model import Model
 from treespec.backends.base import TOP_LOGITS
+from treespec.backends.kv_cache import KVCache
 from treespec.backends.logits import HostLogits
 from treespec.bundle.manifest import Bundle, Manifest, ModelDims, TextSettings
 from treespec.core.options import Options
@@ -44,6 +46,16 @@ class Clock:
         return self.now
 
 
+class ScriptedCache(KVCache):
+    """Its tokens are all that a script reads, so there is nothing to move."""
+
+    def _compact(self, path):
+        pass
+
+    def _copy_slots(self, source, count):
+        pass
+
+
 class ScriptedBackend:
     """Each row's logits are `script(tokens that the row sees)`, so a wrong mask or commit changes the text."""
 
@@ -51,27 +63,23 @@ class ScriptedBackend:
     prefill_chunk = 16
     buckets = ()
     max_tree_depth = None
+    context = computed = 0  # the committed tokens at the last forward pass, and the tokens of all passes together
 
     def __init__(self, script, capacity=4096, milliseconds=lambda rows: 0):
         self.script, self.capacity, self.milliseconds = script, capacity, milliseconds
-        self.committed, self.pending, self.clock = [], [], Clock()
+        self.clock = Clock()
 
-    def run(self, rows):
-        self.pending += rows.tokens.tolist()
-        assert len(self.committed) + len(self.pending) <= self.capacity
-        texts = [self.committed + np.array(self.pending)[visible].tolist() for visible in rows.attention_mask]
-        assert [len(text) - 1 for text in texts] == rows.positions.tolist()
+    def new_cache(self):
+        return ScriptedCache(self.capacity)
+
+    def forward(self, batch, cache):
+        cache.add_pending(batch.tokens.tolist(), batch.positions.tolist())
+        assert len(cache.tokens) + len(cache.pending_tokens) <= self.capacity
+        texts = [cache.tokens + np.array(cache.pending_tokens)[mask].tolist() for mask in batch.attention_mask]
+        assert [len(text) - 1 for text in texts] == batch.positions.tolist()
+        self.context, self.computed = len(cache.tokens), self.computed + len(texts)
         self.clock.now += self.milliseconds(len(texts)) / 1000
-        return logits_of([self.script(text) for text in texts[rows.logits_start :]], rows.temperature)
-
-    def keep(self, path):
-        self.committed, self.pending = self.committed + [self.pending[row] for row in path], []
-
-    def rewind(self, length):
-        self.committed, self.pending = self.committed[:length], []
-
-    def fill(self, length):
-        self.committed, self.pending = [0] * length, []
+        return logits_of([self.script(text) for text in texts[batch.logits_start :]], batch.temperature)
 
     def close(self):
         pass
@@ -126,7 +134,7 @@ def decoded(backend, prompt, count, drafter=None, budget=None, **options):
     """The first `count` tokens, and the rounds after the prefill."""
     strategy = Strategy(drafter or NoDrafter(), budget or WholeDraft(), 127)
     clock = {"clock": backend.clock} if hasattr(backend, "clock") else {}
-    passes = decode(backend, prompt, count, Sampler(Options.of(options), prompt), strategy, **clock)
+    passes = decode(backend, cache_of(backend), prompt, count, Sampler(Options.of(options), prompt), strategy, **clock)
     rounds = [step for step in passes if step.tokens]
     return [token for step in rounds for token in step.tokens][:count], rounds[1:]
 

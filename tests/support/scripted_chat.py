@@ -25,8 +25,8 @@ def load_model(options):
         options.pop(name, None)
     model = reciting_model(answer, context=16_384)
     backend = model._session.loaded.backend
-    run = backend.run
-    backend.run = lambda rows: time.sleep(0.002) or run(rows)
+    forward = backend.forward
+    backend.forward = lambda batch, cache: time.sleep(0.002) or forward(batch, cache)
     return model
 
 

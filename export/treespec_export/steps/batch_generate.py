@@ -35,10 +35,10 @@ def write_answers(
     """The backend needs room for all the prompts and answers together. A sample is seeded, and among the top logits."""
     random = np.random.default_rng(prompts[0])
     opening = prompts[0][: shared_length(*(prompt[:-1] for prompt in prompts))]  # the template's, computed once
-    backend.rewind(0)
+    cache = backend.new_cache()
     if opening:
-        backend.run(Batch.causal(opening, 0, logits_start=len(opening) - 1))
-        backend.keep(range(len(opening)))
+        backend.forward(Batch.causal(opening, 0, logits_start=len(opening) - 1), cache)
+        cache.commit(range(len(opening)))
     answers = [Answer(prompt, logits_start=len(opening)) for prompt in prompts]
     owners: list[int] = []  # the answer that each pending row belongs to
 
@@ -48,7 +48,7 @@ def write_answers(
         earlier = len(owners)
         owners.extend(indices)
         visible = np.equal.outer(indices, owners) & np.tri(len(rows), len(owners), earlier, np.bool_)
-        scores = backend.run(Batch(tokens, positions, visible))
+        scores = backend.forward(Batch(tokens, positions, visible), cache)
         for (index, position, _), ids, logits in zip(rows, scores.ids.copy(), scores.values.copy(), strict=True):
             answer = answers[index]
             answer.ids.append(ids)

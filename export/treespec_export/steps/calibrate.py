@@ -14,7 +14,7 @@ import psutil
 from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK, kernels_for
-from treespec.bundle.manifest import DRAFTER, NATIVE, WEIGHTS, Bundle, graph_file
+from treespec.bundle.manifest import DRAFTER, WEIGHTS, Bundle
 from treespec.core.layers import Activation
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
@@ -134,7 +134,6 @@ def _measure(
     moments: dict[str, Floats] = {name: np.zeros([manifest.tensors[name].shape[1]] * 2, np.float32) for name in names}
     waiting: list[dict[str, Floats]] = []
     is_native = kernels_for(manifest) != STOCK
-    graphs = f"calibrating-{NATIVE if is_native else 'cpu'}"
 
     def lower(graph: Graph, part: str) -> _TappedLowering:
         lowering = (
@@ -143,24 +142,22 @@ def _measure(
         lowering.tapped = names
         return lowering
 
-    try:
-        for part in manifest.parts:
-            build_part(manifest, part, partial(lower, graph := Graph(manifest.tensors)))
-            (bundle.folder / graph_file(graphs, part)).write_bytes(graph.serialize())
-        with closing(CpuBackend(bundle, max(map(len, texts)), default_threads(), graphs)) as backend:
-            for done, text in enumerate(texts, 1):
-                backend.rewind(0)
-                backend.run(Batch.causal(text, 0, logits_start=len(text) - 1))
-                waiting.append({name: backend.outputs[f"inputs.{name}"].copy() for name in names})
-                if done == len(texts) or sum(len(each[names[0]]) for each in waiting) >= _ROWS_AT_ONCE:
-                    for name, total in moments.items():
-                        inputs = np.concatenate([each[name] for each in waiting])
-                        total += inputs.T @ inputs
-                    waiting.clear()
-                report(done, len(texts))
-    finally:
-        for part in manifest.parts:
-            (bundle.folder / graph_file(graphs, part)).unlink(missing_ok=True)
+    graphs = {}
+    for part in manifest.parts:
+        build_part(manifest, part, partial(lower, graph := Graph(manifest.tensors)))
+        graphs[part] = graph.serialize()
+    with closing(CpuBackend(bundle, max(map(len, texts)), default_threads(), graphs=graphs)) as backend:
+        cache = backend.new_cache()
+        for done, text in enumerate(texts, 1):
+            cache.truncate(0)
+            backend.forward(Batch.causal(text, 0, logits_start=len(text) - 1), cache)
+            waiting.append({name: backend.outputs[f"inputs.{name}"].copy() for name in names})
+            if done == len(texts) or sum(len(each[names[0]]) for each in waiting) >= _ROWS_AT_ONCE:
+                for name, total in moments.items():
+                    inputs = np.concatenate([each[name] for each in waiting])
+                    total += inputs.T @ inputs
+                waiting.clear()
+            report(done, len(texts))
     return moments
 
 

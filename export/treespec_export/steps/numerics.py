@@ -51,7 +51,7 @@ def overflows_native_cache(bundle: Bundle) -> bool:
     ids = sample_ids(bundle)[: min(_SHORT_TEXT, bundle.manifest.max_context)]
     with closing(CpuBackend(bundle, len(ids), default_threads())) as backend:
         try:
-            backend.run(Batch.causal(ids, 0, logits_start=len(ids) - 1))
+            backend.forward(Batch.causal(ids, 0, logits_start=len(ids) - 1), backend.new_cache())
         except CacheOverflowError:
             return True
     return False

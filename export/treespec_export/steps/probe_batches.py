@@ -20,7 +20,7 @@ def flatten_probe(probe: Probe, drafter: BlockDrafter | None) -> tuple[dict[str,
         tree = probe.tree(rows)
         positions[rows] = committed.sum() + np.array(tree.depths)
         visible[rows] = committed
-        visible[rows, rows] = tree.visibility()
+        visible[rows, rows] = tree.attention_mask()
         committed[rows] = probe.kept[rows]
         scored += range(rows.start + probe.logits_start[index], rows.stop)
         parts += [TARGET] * (probe.sizes[index] - probe.logits_start[index]) + [DRAFTER] * probe.drafts[index]

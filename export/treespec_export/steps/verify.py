@@ -55,10 +55,11 @@ def verified_ids(bundle: Bundle) -> list[int]:
 
 def bundle_logits(bundle: Bundle, ids: list[int], progress: Progress) -> Iterator[Floats]:
     with closing(CpuBackend(bundle, len(ids), default_threads())) as backend:
+        cache = backend.new_cache()
         for start in range(0, len(ids), _CHUNK):
             chunk = ids[start : start + _CHUNK]
-            yield from backend.run(Batch.causal(chunk, start)).all_logits
-            backend.keep(range(len(chunk)))
+            yield from backend.forward(Batch.causal(chunk, start), cache).all_logits
+            cache.commit(range(len(chunk)))
             progress("Verifying", start + len(chunk), len(ids))
 
 

@@ -16,12 +16,13 @@ inline void rotate(const Attention& job, int row, int head, float factor, float*
     for (int at = 2 * job.pairs; at < job.head_dim; ++at) rotated[at] = factor * source[at];
 }
 
-// Whether they fit. Those that do not become zero, since an infinity in the cache would spoil even rows that do not see it.
+// Converts to fp16, and returns whether all values fit. One that does not is stored as the largest fp16, by which the
+// runtime recognises the failure. An infinity in the cache would spoil even the tokens that do not attend to it.
 inline bool narrow(const float* values, int count, _Float16* halves) {
     int overflows = 0;
     for (int at = 0; at < count; ++at) {
         overflows += fabsf(values[at]) > 65504;
-        halves[at] = _Float16(fabsf(values[at]) > 65504 ? 0 : values[at]);
+        halves[at] = _Float16(fabsf(values[at]) > 65504 ? 65504 : values[at]);
     }
     return !overflows;
 }

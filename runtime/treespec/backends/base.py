@@ -1,50 +1,45 @@
-"""What the decode loop needs from a device.
-
-A backend owns one model's graph and its preallocated cache. The cache's slots hold the *committed* tokens, each in
-the slot of its position, then the *pending* rows of the passes since the last `keep` or `rewind`. A block
-drafter's cache has the same slots, which the model's passes fill.
-"""
+"""The `Backend` protocol, and the input and output of a forward pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from treespec.backends.kv_cache import KVCache
 from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult
 from treespec.core.tree import Tree
 from treespec.utils.arrays import Bools, Floats, Ints
 
-FILLER_TOKEN = -1  # equal to no real token, so that filler is never taken for a prompt's prefix
-
-# Logits that a pass returns for each row. Sampling treats the rest as one bucket, so seeded text depends on it.
+# How many of the best logits a forward pass returns for each token. Sampling treats all the others as one bucket, so
+# changing this number changes seeded text.
 TOP_LOGITS = 64
 DRAFT_LOGITS = 128  # the same for a block drafter: enough for the largest tree to lie all at one depth
 
 
 class Batch(NamedTuple):
-    """The input of one pass. Every row sees all committed tokens."""
+    """The input of one forward pass. Every token attends to all committed tokens, so the mask leaves those out."""
 
-    tokens: Ints  # [rows]
-    positions: Ints  # [rows]
-    attention_mask: Bools  # [rows, pending + rows]: the pending and new rows that each row sees
-    logits_start: int = 0  # earlier rows skip the output head
+    tokens: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    attention_mask: Bools  # [tokens, pending + tokens]: the pending and new tokens that each token attends to
+    logits_start: int = 0  # tokens before this index skip the output head, and get no logits
     temperature: float = 1.0  # for `Logits.logsumexp`, which a GPU computes within the pass
 
     @classmethod
     def causal(cls, tokens: Sequence[int], start: int, logits_start: int = 0, temperature: float = 1.0) -> "Batch":
-        """Consecutive tokens from position `start`, each seeing those before it."""
+        """Make a batch of consecutive tokens from position `start` on, each attending to those before it."""
         positions = np.arange(start, start + len(tokens))
         return cls(np.array(tokens), positions, np.tri(len(tokens), dtype=np.bool_), logits_start, temperature)
 
     def as_lists(self) -> tuple[list[int], list[int], list[int]]:
-        """The tokens, the positions, and each row of `attention_mask` as bits, the first column in the lowest."""
+        """Return the tokens, the positions, and each row of the mask as an integer with column 0 in its lowest bit."""
         bits = [int.from_bytes(row, "little") for row in np.packbits(self.attention_mask, axis=1, bitorder="little")]
         return self.tokens.tolist(), self.positions.tolist(), bits
 
 
 class TreeBatch(NamedTuple):
-    """The `Batch` of a tree. Its arrays are made on request, since a GPU is staged faster from lists."""
+    """The `Batch` that verifies a tree. It makes its arrays only on request, since the GPU backend needs just lists."""
 
     tree: Tree
     start: int  # the root's position
@@ -61,7 +56,7 @@ class TreeBatch(NamedTuple):
 
     @property
     def attention_mask(self) -> Bools:
-        return self.tree.visibility()
+        return self.tree.attention_mask()
 
     def as_lists(self) -> tuple[list[int], list[int], list[int]]:
         start = self.start
@@ -69,61 +64,64 @@ class TreeBatch(NamedTuple):
 
 
 class Logits(Protocol):
-    """The output of one pass, for its scored rows. The methods are valid until the next pass."""
+    """The output of one forward pass, with a row for each token from `logits_start` on.
+
+    The methods work only until the backend's next forward pass.
+    """
 
     @property
     def ids(self) -> Ints:
-        """[rows, top]: the likeliest tokens, best first."""
+        """[rows, top]: the likeliest next tokens, best first."""
 
     @property
     def values(self) -> Floats:
         """[rows, top]: their logits."""
 
     def logsumexp(self, row: int) -> float:
-        """The log-sum-exp of the whole row divided by the pass's temperature."""
+        """Return the log-sum-exp over the whole vocabulary, of the logits divided by the batch's temperature."""
 
     def full(self, row: int) -> Floats:
-        """[tokens]: the whole row, which on a GPU costs a copy."""
+        """Return the logits of the whole vocabulary. On a GPU this costs a copy to the host."""
 
 
 @dataclass(frozen=True, slots=True)
 class BlockLogits:
-    """The `Logits` of a block drafter, with a row for each depth. They are valid until the next pass."""
+    """The `Logits` of a block drafter, with a row for each depth. They are valid until the next forward pass."""
 
     ids: Ints
     values: Floats
     logsumexps: Floats
     full: Callable[[int], Floats]
-    hidden: Callable[[], Floats]  # [depths, hidden]: what a correction head reads
-    lattice: BeamSearchResult | None  # if the device has carried out the search itself
+    hidden: Callable[[], Floats]  # [depths, hidden]: the hidden states that a correction head reads
+    beams: BeamSearchResult | None  # if the device has run the beam search itself
 
     def logsumexp(self, row: int) -> float:
         return float(self.logsumexps[row])
 
 
 class Backend(Protocol):
+    """Runs one model's forward pass on a device. Only one thread may use it at a time."""
+
     name: str
-    capacity: int  # committed + pending + new rows never exceed it
-    prefill_chunk: int  # the most rows that a prompt should send in one pass
-    max_batch_tokens: int  # the most that any pass may have, with the pending ones
-    buckets: Sequence[int]  # if any, a tree is padded to the next of these sizes
-    max_tree_depth: int | None  # if deeper nodes would not get the very logits that plain decoding gives them
-    committed: list[int]
+    capacity: int  # of each of its caches, in tokens
+    prefill_chunk: int  # the number of prompt tokens to put into one batch
+    max_batch_tokens: int  # the maximum number of uncommitted tokens, including those of the current batch
+    buckets: Sequence[int]  # if there are any, a tree is padded to the next of these sizes
+    max_tree_depth: int | None  # set if deeper nodes would not get exactly the logits of plain decoding
 
-    def run(self, rows: Batch | TreeBatch) -> Logits:
-        """Run one pass. Its rows become pending."""
+    def new_cache(self) -> KVCache:
+        """Make an empty cache. It takes memory only for the slots that get used."""
 
-    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
-        """Run the bundle's block drafter on the token that follows the committed ones. No rows may be pending."""
-
-    def keep(self, path: Sequence[int]) -> None:
-        """Commit these pending rows, given in rising order with consecutive positions, and drop the others."""
-
-    def rewind(self, length: int) -> None:
-        """Drop the pending rows and all but the first `length` committed tokens."""
-
-    def fill(self, length: int) -> None:
-        """Commit `length` slots of filler without computing them, to time passes at that context."""
+    def forward(self, batch: Batch | TreeBatch, cache: KVCache) -> Logits:
+        """Run one forward pass. The batch's tokens become pending in `cache`, which must be one of this backend's."""
 
     def close(self) -> None:
-        """Give the memory back."""
+        """Free the model's memory."""
+
+
+@runtime_checkable
+class BlockDraftingBackend(Backend, Protocol):
+    """A backend that can also run the block drafter that was exported with its model."""
+
+    def draft(self, root: int, search: BeamSearchConfig, cache: KVCache) -> BlockLogits:
+        """Run the block drafter on `root`, the token after the committed ones. No tokens may be pending."""

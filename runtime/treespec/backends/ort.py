@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from treespec.errors import TreespecError
+from treespec.errors import BackendError
 
 
 def import_onnxruntime() -> Any:
@@ -16,22 +16,29 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
-def open_session(graph: Path, options: Any, provider: str, settings: Mapping[str, str], remedy: str) -> Any:
+def open_session(
+    graph: Path, options: Any, provider: str, settings: Mapping[str, str], remedy: str, serialized: bytes | None = None
+) -> Any:
+    """Load a graph on one provider. If `serialized` is given, it is loaded in place of the file at `graph`."""
     onnxruntime = import_onnxruntime()
     options.log_severity_level = 4
+    if serialized:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.parent))
     try:
-        session = onnxruntime.InferenceSession(str(graph), options, [(provider, dict(settings))], enable_fallback=False)
+        providers = [(provider, dict(settings))]
+        session = onnxruntime.InferenceSession(serialized or str(graph), options, providers, enable_fallback=False)
     except Exception as error:  # its error classes share no base of their own
-        raise TreespecError(f"ONNX Runtime {onnxruntime.__version__} cannot load {graph}: {error}. {remedy}") from None
-    if provider not in session.get_providers():  # it drops a provider whose libraries are missing, and uses the CPU
-        raise TreespecError(f"ONNX Runtime {onnxruntime.__version__} cannot start its {provider}. {remedy}")
+        raise BackendError(f"ONNX Runtime {onnxruntime.__version__} cannot load {graph}: {error}. {remedy}") from None
+    if provider not in session.get_providers():  # it silently uses the CPU if the provider's libraries are missing
+        raise BackendError(f"ONNX Runtime {onnxruntime.__version__} cannot start its {provider}. {remedy}")
     return session
 
 
-def open_cpu_session(graph: Path, threads: int, library: Path | None = None) -> Any:
+def open_cpu_session(graph: Path, threads: int, library: Path | None = None, serialized: bytes | None = None) -> Any:
+    """Load a graph on the CPU, with the custom operators in `library` if it is given."""
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
-    # The higher levels are for convolutions, and only slow the start.
+    # The higher levels optimise convolutions, so here they would only slow the start.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.intra_op_num_threads = threads
     options.enable_mem_pattern = False  # it would store a plan for every context length
@@ -40,4 +47,4 @@ def open_cpu_session(graph: Path, threads: int, library: Path | None = None) -> 
     if library:
         options.register_custom_ops_library(str(library))
     remedy = "Check that there is enough memory, or export the model again."
-    return open_session(graph, options, "CPUExecutionProvider", {}, remedy)
+    return open_session(graph, options, "CPUExecutionProvider", {}, remedy, serialized)

@@ -1,7 +1,7 @@
 """What a drafting network expects after each of the paths that it has followed, and the search that follows them.
 
-The search goes depth by depth. It keeps the best few paths, its *lanes*, and asks for all their children at once. That
-is DARTree's expansion, and with a lane for each node of the budget it holds the tree that best-first search would find.
+The search goes depth by depth. It keeps the best few paths, its *beams*, and asks for all their children at once. That
+is DARTree's expansion, and with a beam for each node of the budget it holds the tree that best-first search would find.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,16 +13,16 @@ from treespec.core.tree import Tree
 from treespec.utils.arrays import Floats, Ints
 
 CANDIDATES = 64  # of a depth's likeliest tokens, among which a correction head chooses
-CHILDREN = 16  # that are listed for each lane
+CHILDREN = 16  # that are listed for each beam
 BEAMS = 32  # that a GPU computes
-DEAD = -1e9  # added to the score of a lane or a child that is empty
+DEAD = -1e9  # added to the score of a beam or a child that is empty
 
 
 @dataclass(frozen=True, slots=True)
 class BeamSearchConfig:
-    lanes: int  # 0 asks for no more than each depth's marginals
+    beams: int  # 0 asks for no more than each depth's marginals
     depth: int
-    children: int = CHILDREN  # the most that one lane may pass on
+    children: int = CHILDREN  # the most that one beam may pass on
     exact: bool = False  # whether a correction head should consider every token, where that is affordable
     # The rest are hints, which a search within a graph ignores.
     floor: float = 0.0  # less likely paths need not be followed
@@ -34,32 +34,32 @@ class BeamSearchConfig:
 
 @dataclass(frozen=True, slots=True)
 class BeamSearchResult:
-    """Index d describes the tokens at depth d + 1. The root is lane 0 there, and `chosen[d]` gives the next lanes."""
+    """Index d describes the tokens at depth d + 1. The root is beam 0 there, and `chosen[d]` gives the next beams."""
 
-    ids: Ints  # int32 [depths, lanes, children], best first
-    log_probs: Floats  # float32, of the same shape: given the lane's path
+    ids: Ints  # int32 [depths, beams, children], best first
+    log_probs: Floats  # float32, of the same shape: given the beam's path
     chosen: Ints | None = (
-        None  # int32 [depths, lanes]: lane * children + rank. Without it, one lane stands for all paths
+        None  # int32 [depths, beams]: beam * children + rank. Without it, one beam stands for all paths
     )
-    scores: Floats | None = None  # [depths, lanes]: the log-probabilities of the chosen paths, falling
+    scores: Floats | None = None  # [depths, beams]: the log-probabilities of the chosen paths, falling
 
-    def beam_after(self, depth: int, lane: int, rank: int) -> int | None:
-        """The lane that goes on from that child, if the search followed it."""
+    def beam_after(self, depth: int, beam: int, rank: int) -> int | None:
+        """The beam that goes on from that child, if the search followed it."""
         if depth + 1 == len(self.ids):
             return None
         if self.chosen is None:
             return 0
-        chosen, child = self.chosen[depth].tolist(), lane * self.ids.shape[2] + rank
+        chosen, child = self.chosen[depth].tolist(), beam * self.ids.shape[2] + rank
         return chosen.index(child) if child in chosen else None
 
 
-# Called for each depth in turn, with each lane's parent lane and newest token. It gives their children's ids and
-# log-probabilities, both [lanes, CHILDREN or fewer].
+# Called for each depth in turn, with each beam's parent beam and newest token. It gives their children's ids and
+# log-probabilities, both [beams, CHILDREN or fewer].
 Expansion = Callable[[int, Ints, Ints], tuple[Ints, Floats]]
 
 
 def grow(root: int, search: BeamSearchConfig, expand: Expansion) -> BeamSearchResult:
-    shape = (search.depth, search.lanes, CHILDREN)
+    shape = (search.depth, search.beams, CHILDREN)
     ids, log_probs = np.zeros(shape, np.int32), np.full(shape, DEAD, np.float32)
     chosen, scores = np.full(shape[:2], -1, np.int32), np.full(shape[:2], DEAD, np.float32)
     lowest = np.log(search.floor) if search.floor else DEAD / 2
@@ -67,13 +67,13 @@ def grow(root: int, search: BeamSearchConfig, expand: Expansion) -> BeamSearchRe
     depth = 0
     while depth < search.depth and len(paths):
         children = expand(depth, parents, tokens)
-        lanes, listed = children[0].shape
-        ids[depth, :lanes, :listed], log_probs[depth, :lanes, :listed] = children
-        steps = log_probs[depth, :lanes, : search.children]
+        beams, listed = children[0].shape
+        ids[depth, :beams, :listed], log_probs[depth, :beams, :listed] = children
+        steps = log_probs[depth, :beams, : search.children]
         if search.steer:
-            steps = search.steer(depth, ids[depth, :lanes, : search.children], steps)
+            steps = search.steer(depth, ids[depth, :beams, : search.children], steps)
         extended = (paths[:, None] + steps).ravel()
-        best = np.argsort(-extended, kind="stable")[: search.lanes]
+        best = np.argsort(-extended, kind="stable")[: search.beams]
         best = best[extended[best] > lowest]
         parents, ranks = np.divmod(best, search.children)
         tokens, paths = ids[depth, parents, ranks], extended[best]

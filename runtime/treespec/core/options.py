@@ -148,13 +148,12 @@ class Options:
         """Refuse what a model of that kind would have to ignore."""
         if is_diffusion and (name := self._first_set(*CAUSAL_OPTIONS, *["tool_choice"] * self.must_call)):
             raise OptionError(
-                f"{_spelled(name)} does not apply to a diffusion model, which does not write token by token. Drop it.",
-                name,
+                name, "does not apply to a diffusion model, which does not write token by token. Drop it."
             )
         if not is_diffusion and (name := self._first_set(*DIFFUSION_OPTIONS)):
-            raise OptionError(f"{_spelled(name)} is for diffusion models, and this is none. Drop it.", name)
+            raise OptionError(name, "is for diffusion models, and this is none. Drop it.")
         if self.refine == "off" and (name := self._first_set(*REFINING_OPTIONS)):
-            raise OptionError(f"{_spelled(name)} needs refine to be global or local. Set that too.", name)
+            raise OptionError(name, "needs refine to be global or local. Set that too.")
 
     def _first_set(self, *names: str) -> str | None:
         return next((name for name in names if getattr(self, name) != getattr(Options, name)), None)
@@ -212,7 +211,7 @@ def _checked(name: str, value: Any) -> object:
     if name == "tree" and value not in TREE_RULES:
         raise TreespecError(f"The tree rule {value!r} is unknown. Choose one of {', '.join(TREE_RULES)}.")
     if name in CHOICES and value not in CHOICES[name]:
-        raise OptionError(f"{_spelled(name)} must be one of {', '.join(CHOICES[name])}, not {value!r:.60}.", name)
+        raise OptionError(name, f"must be one of {', '.join(CHOICES[name])}, not {value!r:.60}.")
     kind, wanted = (bool, "True or False") if name in ("raw", "think") else (str, "a string")
     if not isinstance(value, kind):
         raise TreespecError(f"{name} must be {wanted}, not {value!r}.")
@@ -253,12 +252,8 @@ def check_number(name: str, value: Any, kind: type, lowest: float, highest: floa
     if not (right_type and lowest <= value <= highest):
         noun = "a whole number" if kind is int else "a number"
         span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
-        raise OptionError(f"{_spelled(name)} must be {noun} {span}, not {value!r}.", name)
+        raise OptionError(name, f"must be {noun} {span}, not {value!r}.")
     return kind(value)
-
-
-def _spelled(name: str) -> str:
-    return name.replace("_", "-")
 
 
 def require_drafter_for(rule: str, has_drafter: bool) -> None:

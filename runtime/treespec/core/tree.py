@@ -80,7 +80,7 @@ class Tree:
             bits.append(bits[parent] | 1 << node)
         return bits
 
-    def visibility(self) -> Bools:
+    def attention_mask(self) -> Bools:
         """[nodes, nodes]: true where the column is the row's node or one of its ancestors."""
         size = len(self)
         packed = np.frombuffer(b"".join([row.to_bytes(size // 8 + 1, "little") for row in self.ancestors()]), np.uint8)

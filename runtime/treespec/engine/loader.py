@@ -8,6 +8,7 @@ from functools import cached_property
 from tokenizers import Tokenizer
 
 from treespec.backends.base import Backend
+from treespec.backends.kv_cache import KVCache
 from treespec.bundle.compatibility import require_same_kind, require_same_tokens
 from treespec.bundle.manifest import TOKENIZER, WARM_TABLE, Bundle
 from treespec.bundle.resolve import Name, advise_new_export, is_bundle, open_bundle
@@ -108,7 +109,7 @@ class LoadedModel:
             if not manifest.diffusion:
                 loaded.network = DraftModel(backends[1], small.manifest.text.token_count, manifest.text.token_count)
         elif manifest.block_drafter:
-            loaded.network = BlockDraftModel(backends[0], bundle, threads)
+            loaded.network = BlockDraftModel(backends[0], loaded.cache, bundle, threads)
             loaded.drafter_name = manifest.block_drafter.source
         try:
             for each, _ in models:
@@ -132,8 +133,14 @@ class LoadedModel:
         return [SpanCache(backend) for backend in (self.backend, self.draft_backend) if backend]
 
     def forget(self) -> None:
-        for backend in filter(None, (self.backend, self.draft_backend)):
-            backend.rewind(0)
+        self.cache.truncate(0)
+        for each in [self.network, *(self.span_caches if self.bundle.manifest.diffusion else ())]:
+            if isinstance(each, DraftModel | SpanCache):
+                each.cache.truncate(0)
+
+    @cached_property
+    def cache(self) -> KVCache:
+        return self.backend.new_cache()
 
     def close(self) -> None:
         self.network = None

@@ -132,7 +132,7 @@ class Session:
             strategy = replace(
                 strategy, drafter=drafter, budget=JumpForwardBudget(strategy.budget, sampler.constraint.forced)
             )
-        self._active = decode(backend, tuple(text), max_tokens, sampler, strategy)
+        self._active = decode(backend, self.loaded.cache, tuple(text), max_tokens, sampler, strategy)
         return self._active
 
     def _end_loop(self) -> None:
@@ -147,5 +147,5 @@ class Session:
             computed += last.rows
             if last.tokens or cancelled.is_set():
                 break
-        rows, cached = (1, len(self.loaded.backend.committed) - computed) if prefills else (computed, 0)
+        rows, cached = (1, len(self.loaded.cache.tokens) - computed) if prefills else (computed, 0)
         return Step(last.tokens, rows, cached, time.perf_counter() - started, last.tree, last.path)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from treespec.backends.base import Backend, Batch
+from treespec.backends.kv_cache import KVCache
 from treespec.profiling.profile import MIN_PROFILE_CONTEXT, Profile, ProfileKey
 from treespec.utils.progress import Progress
 
@@ -21,24 +22,26 @@ _QUICK_SECONDS = 2.0
 
 
 def measure_profile(backend: Backend, setup: ProfileKey, model: str, progress: Progress) -> Profile:
-    """The whole table. It empties the backend's cache."""
+    """The whole table."""
     rows = _rows_up_to(backend.capacity // 2, backend.buckets or _ROWS)
     contexts = sorted({min(context, backend.capacity - rows[-1]) for context in _CONTEXTS})
-    _time_pass(backend, setup, rows[-1], 0)  # the first pass allocates
-    table = _sweep(backend, setup, rows, contexts, math.inf, progress)
+    cache = backend.new_cache()
+    _time_pass(backend, cache, setup, rows[-1], 0)  # the first pass allocates
+    table = _sweep(backend, cache, setup, rows, contexts, math.inf, progress)
     method = f"median of {_SWEEPS} passes, or of {4 * _SWEEPS} up to {_FEW_ROWS} rows"
     return Profile(setup, "measured", method, model, rows, contexts, table, padded=bool(backend.buckets))
 
 
 def measure_quick_profile(backend: Backend, setup: ProfileKey, model: str, progress: Progress) -> Profile:
-    """A few cells, in a few seconds even for a large model. It empties the backend's cache."""
+    """A few cells, in a few seconds even for a large model."""
     deadline = time.perf_counter() + _QUICK_SECONDS
-    _time_pass(backend, setup, 2, 0)
+    cache = backend.new_cache()
+    _time_pass(backend, cache, setup, 2, 0)
     # A sweep up to n rows costs about as much as n + 8 passes of one row.
-    affordable = min(_QUICK_SECONDS / _time_pass(backend, setup, 1, 0) - 8, backend.capacity // 2)
+    affordable = min(_QUICK_SECONDS / _time_pass(backend, cache, setup, 1, 0) - 8, backend.capacity // 2)
     rows = _rows_up_to(max(affordable, min(4, backend.capacity)), backend.buckets or _QUICK_ROWS)
     contexts = sorted({0, min(MIN_PROFILE_CONTEXT, backend.capacity - rows[-1])})
-    table = _sweep(backend, setup, rows, contexts, deadline, progress)
+    table = _sweep(backend, cache, setup, rows, contexts, deadline, progress)
     return Profile(setup, "measured", "quick", model, rows, contexts, table, padded=bool(backend.buckets))
 
 
@@ -56,6 +59,7 @@ def _rows_up_to(limit: float, counts: Sequence[int]) -> list[int]:
 
 def _sweep(
     backend: Backend,
+    cache: KVCache,
     setup: ProfileKey,
     rows: Sequence[int],
     contexts: Sequence[int],
@@ -72,12 +76,11 @@ def _sweep(
     for _ in range(_SWEEPS):
         for context, count in visits:
             progress("Measuring latency", done, total)
-            samples[context, count].append(_time_pass(backend, setup, count, context))
+            samples[context, count].append(_time_pass(backend, cache, setup, count, context))
             done += count + _FEW_ROWS
         if time.perf_counter() > deadline:
             break
     progress("Measuring latency", total, total)
-    backend.rewind(0)
     return [[_milliseconds(samples[context, count]) for count in rows] for context in contexts]
 
 
@@ -85,12 +88,11 @@ def _milliseconds(seconds: list[float]) -> float:
     return max(round(1000 * statistics.median(seconds), 3), 0.001)
 
 
-def _time_pass(backend: Backend, setup: ProfileKey, count: int, context: int) -> float:
-    backend.rewind(context)
-    if len(backend.committed) != context:
-        backend.fill(context)
+def _time_pass(backend: Backend, cache: KVCache, setup: ProfileKey, count: int, context: int) -> float:
+    if cache.truncate(context) != context:
+        cache.fill(context)
     # Equal tokens would all choose the same experts, and be too quick.
     rows = Batch.causal([_TOKEN_STRIDE * row % setup.shape.vocab for row in range(count)], context)
     started = time.perf_counter()
-    backend.run(rows)
+    backend.forward(rows, cache)
     return time.perf_counter() - started

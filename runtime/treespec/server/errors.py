@@ -41,7 +41,7 @@ def _as_refusal(error: Exception) -> Refusal:
         return error
     if isinstance(error, OptionError) and (name := error.option):
         field = "response_format" if name == "schema" else name
-        return Refusal(400, str(error).replace(name.replace("_", "-"), field, 1), param=field)
+        return Refusal(400, f"{field} {error.problem}", param=field)
     if isinstance(error, TreespecError | ClientDisconnect):
         return Refusal(400, str(error), "context_length_exceeded" if isinstance(error, ContextOverflowError) else None)
     if isinstance(error, HTTPException):

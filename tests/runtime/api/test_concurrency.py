@@ -22,13 +22,13 @@ def test_a_turn_that_is_stopped_anywhere_leaves_the_chat_right(way, passes):
     model = scripted_model(babble(90))
     chat, backend = model.chat(max_tokens=30, budget=3), model._session.loaded.backend
     chat.send("Hi")
-    before, run, count = list(chat.messages), backend.run, 0
+    before, run, count = list(chat.messages), backend.forward, 0
     stream = chat.stream("x" * 40)
     stopper = threading.Thread(target=getattr(stream, way, None))
 
-    def stopping_run(rows):
+    def stopping_run(rows, cache):
         nonlocal count
-        scores, count = run(rows), count + 1
+        scores, count = run(rows, cache), count + 1
         if count > passes and way == "interrupt":
             raise KeyboardInterrupt
         if count > passes:
@@ -36,12 +36,12 @@ def test_a_turn_that_is_stopped_anywhere_leaves_the_chat_right(way, passes):
             stopper.join(0.2)  # close waits for this pass
         return scores
 
-    backend.run = stopping_run
+    backend.forward = stopping_run
     try:
         list(stream)
     except KeyboardInterrupt:
         assert way == "interrupt"
-    backend.run = run
+    backend.forward = run
     assert (count, chat.messages[:2]) == (passes + 1, before)
     assert [message["role"] for message in chat.messages[2:]] in ([], ["user", "assistant"])
     reply = chat.send("Go on")
@@ -98,7 +98,7 @@ def test_the_event_loop_runs_during_a_pass_and_a_cancelled_task_ends_the_reply()
             await task
 
     asyncio.run(cancel_it())
-    assert len(model._session.loaded.backend.committed) <= len(model.tokenize("Hi"))
+    assert len(model._session.loaded.cache.tokens) <= len(model.tokenize("Hi"))
     assert model.generate("Hi", max_tokens=2).text == "aa"
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import treespec
+from caches import cache_of
 from checkpoints import bundle_logits, edit_json, make_checkpoint, quick_export, random_ids, reference_logits
 from drafter_checkpoints import make_drafter
 from gpu_models import FAMILIES, path_to, random_tree, scaled_checkpoint, wide_checkpoint
@@ -54,7 +55,10 @@ def opened(bundle, capacity=256):
 
 
 def run_tree(backend, tree):
-    return backend.run(Batch(np.array(tree.tokens), len(backend.committed) + np.array(tree.depths), tree.visibility()))
+    return backend.forward(
+        Batch(np.array(tree.tokens), len(cache_of(backend).tokens) + np.array(tree.depths), tree.attention_mask()),
+        cache_of(backend),
+    )
 
 
 def assert_close(found, expected):
@@ -77,16 +81,16 @@ def test_every_family_matches_transformers_at_the_nodes_of_trees(gpu, tmp_path, 
     bundle = quick_export(folder, precision, backends=[NATIVE])
     reference, text = model_with_stored_weights(folder, bundle), random_ids(40)
     with opened(bundle, 64) as backend:
-        scores = backend.run(Batch.causal(text, 0, logits_start=39))
+        scores = backend.forward(Batch.causal(text, 0, logits_start=39), cache_of(backend))
         assert_close(scores.full(0), reference_logits(reference, text)[-1, :258])
-        backend.keep(range(40))
+        cache_of(backend).commit(range(40))
         for size in (13, 1, 5):
             scores = run_tree(backend, tree := random_tree(generator, size))
             for node in range(size):
                 path, full = [tree.tokens[each] for each in path_to(tree, node)], scores.full(node)
                 assert_close(full, reference_logits(reference, text + path)[-1, :258])
                 assert scores.ids[node].tolist() == np.argsort(-full, kind="stable")[:64].tolist()
-            backend.keep(path_to(tree, size - 1))
+            cache_of(backend).commit(path_to(tree, size - 1))
             text += path
 
 
@@ -99,7 +103,7 @@ def test_a_mixture_matches_the_cpu_but_for_near_ties_between_experts(gpu, tmp_pa
     )
     expected = bundle_logits(bundle, ids := random_ids(30))
     with opened(bundle, 32) as backend:
-        scores = backend.run(Batch.causal(ids, 0))
+        scores = backend.forward(Batch.causal(ids, 0), cache_of(backend))
         errors = np.array([np.sqrt(np.mean(np.square(scores.full(row) - expected[row]))) for row in range(30)])
     assert largest_error(errors, outliers=2) < 0.05 * expected.std()
 
@@ -112,21 +116,21 @@ def test_a_node_gets_the_very_logits_of_plain_decoding(gpu, tmp_path, family):
         folder = wide_checkpoint(tmp_path / "model", family, sliding_window=40)
     generator, text, in_trees = np.random.default_rng(1), random_ids(50), []
     with opened(quick_export(folder, "int4", backends=[NATIVE]), 128) as backend:
-        backend.run(Batch.causal(text, 0))
-        backend.keep(range(50))
+        backend.forward(Batch.causal(text, 0), cache_of(backend))
+        cache_of(backend).commit(range(50))
         for size in (40, 3, 17, 9):
             scores = run_tree(backend, tree := random_tree(generator, size))
             path = path_to(tree, int(np.argmax(tree.depths)))
             in_trees += [(scores.full(node).tobytes(), scores.logsumexp(node)) for node in path]
-            backend.keep(path)
-        text, plain = list(backend.committed), []
-        backend.rewind(7)  # so the prompt is cut into other chunks too
-        backend.run(Batch.causal(text[7:50], 7))
-        backend.keep(range(43))
+            cache_of(backend).commit(path)
+        text, plain = list(cache_of(backend).tokens), []
+        cache_of(backend).truncate(7)  # so the prompt is cut into other chunks too
+        backend.forward(Batch.causal(text[7:50], 7), cache_of(backend))
+        cache_of(backend).commit(range(43))
         for position in range(50, len(text)):
-            scores = backend.run(Batch.causal(text[position : position + 1], position))
+            scores = backend.forward(Batch.causal(text[position : position + 1], position), cache_of(backend))
             plain.append((scores.full(0).tobytes(), scores.logsumexp(0)))
-            backend.keep([0])
+            cache_of(backend).commit([0])
     assert len(plain) > 15 and in_trees == plain
 
 
@@ -162,8 +166,8 @@ def test_a_diffusion_model_writes_and_refines_as_on_the_cpu(gpu, data, tmp_path)
         canvas = Batch(np.array(random_ids(270)), np.arange(270), np.ones((270, 270), bool))
         backends = [each._session.loaded.backend for each in (model, cpu)]
         for backend in backends:
-            backend.rewind(0)
-        on_gpu, on_cpu = (backend.run(canvas).values for backend in backends)
+            cache_of(backend).truncate(0)
+        on_gpu, on_cpu = (backend.forward(canvas, cache_of(backend)).values for backend in backends)
     assert np.median(np.abs(on_gpu - on_cpu).max(axis=1)) < 0.1
 
 
@@ -188,10 +192,10 @@ def test_a_block_drafter_passes_the_check_and_searches_as_the_host_does(gpu, tmp
         for search in [BeamSearchConfig(1, depth, 1), BeamSearchConfig(7, depth, 3), BeamSearchConfig(32, depth)] * (
             family != "dflash"
         ):
-            scores = backend.draft(3, search)
-            found, expected = scores.lattice, grow(3, search, CorrectionHead(bundle).expansion(scores, exact=False))
+            scores = backend.draft(3, search, cache_of(backend))
+            found, expected = scores.beams, grow(3, search, CorrectionHead(bundle).expansion(scores, exact=False))
             alive = expected.scores > -1e8
-            np.testing.assert_allclose(found.scores[:, : search.lanes][alive], expected.scores[alive], atol=0.02)
+            np.testing.assert_allclose(found.scores[:, : search.beams][alive], expected.scores[alive], atol=0.02)
             assert (found.scores > -1e8).sum() == alive.sum()
             assert found.chosen[:, 0].tolist() == expected.chosen[:, 0].tolist()
             assert found.ids[:, 0, :3].tolist() == expected.ids[:, 0, :3].tolist()
@@ -227,8 +231,8 @@ def test_a_dense_layer_is_ten_launches_and_a_round_replays_one_graph(simulate, t
         with opened(quick_export(folder, "int4", backends=[NATIVE]), 4) as backend:
             for backend.replays in (True, False):
                 device.calls.clear()
-                backend.run(Batch.causal([1, 2], 0))
-                backend.rewind(0)
+                backend.forward(Batch.causal([1, 2], 0), cache_of(backend))
+                cache_of(backend).truncate(0)
                 launches.append(device.calls.copy())
     assert launches[2] == Counter(["cuCtxSetCurrent", "cuGraphLaunch", "cuStreamSynchronize"])
     assert launches[3] - launches[1] == {"cuLaunchKernel": 10}
@@ -253,10 +257,13 @@ def test_weights_go_through_a_small_pinned_buffer_that_changes_no_bit(simulate, 
         monkeypatch.setattr(weights, "_STAGING_BYTES", size)
         device.calls.clear()
         with opened(story, 4) as backend:
-            backend.run(Batch.causal([1, 2, 3], 0))
-            backend.keep(range(3))
+            backend.forward(Batch.causal([1, 2, 3], 0), cache_of(backend))
+            cache_of(backend).commit(range(3))
             results.append(
-                (backend.draft(4, BeamSearchConfig(4, 8)).lattice.scores.tobytes(), device.calls["cuStreamSynchronize"])
+                (
+                    backend.draft(4, BeamSearchConfig(4, 8), cache_of(backend)).beams.scores.tobytes(),
+                    device.calls["cuStreamSynchronize"],
+                )
             )
     assert results[0][0] == results[1][0]
     assert results[1][1] > results[0][1] + 30  # the buffer has been used over and over
@@ -270,7 +277,7 @@ def test_tiles_are_timed_once_and_change_no_bit(simulate, story, empty_home, mon
     def load():
         timed.clear()
         with opened(story, 32) as backend:
-            return backend.run(Batch.causal(random_ids(32), 0)).values.tobytes(), len(timed)
+            return backend.forward(Batch.causal(random_ids(32), 0), cache_of(backend)).values.tobytes(), len(timed)
 
     logits, all_products = load()
     (stored,) = empty_home.glob("kernels/tiles-*.json")

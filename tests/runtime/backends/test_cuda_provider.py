@@ -27,20 +27,22 @@ import ctypes, json, sys, threading
 from pathlib import Path
 from unittest import mock
 import onnxruntime
+from caches import cache_of
 from simulated import Machine, simulating
 from treespec.backends.base import Batch
 from treespec.bundle.manifest import Bundle
-from treespec.backends.nvidia.startup.prepared import Target
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 
 runtime, bundle = ctypes.CDLL("libcudart.so.13"), Bundle.open(Path(sys.argv[1]))
 count = lambda name: ctypes.c_int.in_dll(runtime, name).value
 with simulating(Machine(sys.argv[2]), kernels_only=True), mock.patch.object(onnxruntime, "preload_dlls"):
     graphs = {part: bundle.folder / f"{part}cuda.onnx" for part in bundle.manifest.parts}
-    gpu = Target("cuda", bundle, 256, graphs).open()
+    gpu = PreparedBackend("cuda", bundle, 256, graphs).open()
     captured, launches = count("kernels_captured"), [count("graph_launches")]
     for gpu.replays in (True, False):
         gpu._buffers.download_results = lambda part, rows: None  # nothing was computed
-        thread = threading.Thread(target=lambda: (gpu.rewind(0), gpu.run(Batch.causal([1] * 20, 0))))
+        cache_of(gpu).truncate(0)
+        thread = threading.Thread(target=gpu.forward, args=[Batch.causal([1] * 20, 0), cache_of(gpu)])
         thread.start()
         thread.join()
         launches.append(count("graph_launches"))

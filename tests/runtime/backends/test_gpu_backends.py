@@ -10,6 +10,7 @@ import pytest
 from scipy.special import logsumexp
 
 import treespec
+from caches import cache_of
 from checkpoints import quick_export, random_ids, reference_logits
 from gpu_models import path_to, random_tree, wide_checkpoint, without_own_kernels
 from stored_weights import model_with_stored_weights
@@ -73,22 +74,22 @@ def test_trees_commits_and_rewinds_match_transformers(backend, family, precision
         assert scores.logsumexp(row) == pytest.approx(logsumexp(full / 0.5), abs=1e-3)
 
     with closing(target_of(backend, bundle, 256).open()) as gpu:
-        assert_right(gpu.run(Batch.causal(text, 0, logits_start=129, temperature=0.5)), 1, text)
-        gpu.keep(range(131))
+        assert_right(gpu.forward(Batch.causal(text, 0, logits_start=129, temperature=0.5), cache_of(gpu)), 1, text)
+        cache_of(gpu).commit(range(131))
         for size, rewound in [(17, 0)] if precision == "fp16" else [(5, 0), (33, 0), (1, 2), (128, 0), (17, 0), (2, 0)]:
             text = text[: min(len(text) - rewound, 256 - size)]
-            gpu.rewind(len(text))
+            cache_of(gpu).truncate(len(text))
             tree, split = random_tree(generator, size), size // 2 if size == 17 else 0
-            tokens, positions, visible = np.array(tree.tokens), len(text) + np.array(tree.depths), tree.visibility()
+            tokens, positions, visible = np.array(tree.tokens), len(text) + np.array(tree.depths), tree.attention_mask()
             if split:  # two passes, the second of which sees pending rows
-                gpu.run(Batch(tokens[:split], positions[:split], visible[:split, :split]))
-            scores = gpu.run(Batch(tokens[split:], positions[split:], visible[split:], 0, 0.5))
+                gpu.forward(Batch(tokens[:split], positions[:split], visible[:split, :split]), cache_of(gpu))
+            scores = gpu.forward(Batch(tokens[split:], positions[split:], visible[split:], 0, 0.5), cache_of(gpu))
             for node in {split, size - 1, int(generator.integers(split, size))}:
                 assert_right(scores, node - split, text + tokens[path_to(tree, node)].tolist())
-            gpu.keep(path_to(tree, size - 1))
-            gpu.keep([])
+            cache_of(gpu).commit(path_to(tree, size - 1))
+            cache_of(gpu).commit([])
             text += tokens[path_to(tree, size - 1)].tolist()
-            assert gpu.committed == text
+            assert cache_of(gpu).tokens == text
 
 
 def test_it_writes_what_transformers_writes(backend, story_for, stories, storyteller):
@@ -106,7 +107,7 @@ def test_closing_gives_the_memory_back(backend, story_for, gpu_kind):
     target, free = target_of(backend, story_for(backend), 4), []
     for _ in range(20 if gpu_kind == "hardware" else 3):
         with closing(target.open()) as gpu:
-            gpu.run(Batch.causal([1, 2], 0))
+            gpu.forward(Batch.causal([1, 2], 0), cache_of(gpu))
             in_use = find_card().free_memory
         free.append(find_card().free_memory)
     assert in_use < free[-1] > free[1] - 20e6
@@ -141,8 +142,8 @@ def test_two_models_share_the_gpu(simulate, gpu_story_bundle):
     target, rows = target_of("tensorrt", gpu_story_bundle, 4), Batch.causal([1, 2], 0)
     with closing(target.open()) as survivor:
         with closing(target.open()) as other:
-            expected = other.run(rows).values
-        assert (survivor.run(rows).values == expected).all()
+            expected = other.forward(rows, cache_of(other)).values
+        assert (survivor.forward(rows, cache_of(survivor)).values == expected).all()
     assert device.holds_nothing
 
 
@@ -180,7 +181,7 @@ def test_any_call_that_fails_is_reported_and_leaks_nothing(simulate, gpu_story_b
 
     def use():
         with closing(target.open()) as gpu:
-            gpu.run(Batch.causal([1], 0)).full(0)
+            gpu.forward(Batch.causal([1], 0), cache_of(gpu)).full(0)
 
     device.calls.clear()
     use()

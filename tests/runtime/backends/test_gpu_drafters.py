@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import treespec
+from caches import cache_of
 from checkpoints import quick_export, random_ids
 from drafter_checkpoints import make_drafter
 from gpu_models import wide_checkpoint
@@ -68,21 +69,23 @@ def test_one_launch_builds_the_tree_of_the_plain_search(tmp_path, simulate, fami
     bundle, text = quick_export(target, precision, drafter=drafter, backends=["cuda"]), random_ids(9)
     device, depth = simulate(), bundle.manifest.block_drafter.depth
     with opened(backend, bundle) as gpu:
-        gpu.run(Batch.causal(text, 0))
-        gpu.keep(range(9))
+        gpu.forward(Batch.causal(text, 0), cache_of(gpu))
+        cache_of(gpu).commit(range(9))
         for search, build in [
             (BeamSearchConfig(1, depth, 1), lambda lattice: best_first(3, lattice, 16, 1)),
             (BeamSearchConfig(16, depth, 8), lambda lattice: best_first(3, lattice, 16, 8)),
             (BeamSearchConfig(12, depth), lambda lattice: pruned(3, lattice, 30, -0.2)),
         ]:
             device.calls.clear()
-            scores = gpu.draft(3, search)
+            scores = gpu.draft(3, search, cache_of(gpu))
             assert device.calls["cuStreamSynchronize"] == 1
             assert device.calls["cuGraphLaunch"] == (backend != "cuda")  # whose library launches its own
-            tree, plain = build(scores.lattice), build(grow(3, search, CorrectionHead(bundle).expansion(scores, False)))
+            tree, plain = build(scores.beams), build(grow(3, search, CorrectionHead(bundle).expansion(scores, False)))
             assert (tree.tokens, tree.parents) == (plain.tokens, plain.parents)
             np.testing.assert_allclose(tree.probabilities, plain.probabilities, rtol=0.02)
-        assert gpu.draft(3, BeamSearchConfig(33, depth)).lattice is None  # which leaves a wider search to the host
+        assert (
+            gpu.draft(3, BeamSearchConfig(33, depth), cache_of(gpu)).beams is None
+        )  # which leaves a wider search to the host
 
 
 @pytest.mark.parametrize("fault", [None, "wrong block", "wrong search"])
@@ -90,7 +93,10 @@ def test_the_check_covers_the_drafter_and_its_search(drafted_story, simulate, fa
     bundle = drafted_story("dspark", "cuda")
     simulate(faults={"tensorrt": fault})
     with opened("tensorrt", bundle) as gpu:
-        errors = Reference.load(bundle.folder / "reference.npz").error_of(gpu), lattice_error(gpu, bundle)
+        errors = (
+            Reference.load(bundle.folder / "reference.npz").error_of(gpu, cache_of(gpu)),
+            lattice_error(gpu, cache_of(gpu), bundle),
+        )
     assert [error > tolerance_for("tensorrt", bundle) for error in errors] == [
         fault == "wrong block",
         fault == "wrong search",

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from caches import cache_of
 from treespec import TreespecError
 from treespec.backends.base import Batch, TreeBatch
 from treespec.backends.embedding import Embedding
@@ -66,7 +67,7 @@ def test_an_executor_that_takes_tokens_gets_them_padded_and_no_embeddings(simula
         mock.patch("treespec.backends.nvidia.backend.Embedding", None),
         opened(gpu_story_bundle, {TARGET: executor}) as gpu,
     ):
-        scores = gpu.run(Batch.causal([5, 6, 9], 0, logits_start=1, temperature=0.5))
+        scores = gpu.forward(Batch.causal([5, 6, 9], 0, logits_start=1, temperature=0.5), cache_of(gpu))
         assert gpu.max_tree_depth == 32
     (inputs,) = executor.passes  # none ran as it was loaded
     assert (inputs["tokens"].dtype, inputs["first_scored"].dtype) == (np.int32, np.int32)
@@ -83,21 +84,21 @@ def test_a_tree_is_staged_as_its_arrays_are(simulate, gpu_story_bundle, size):
     rows = TreeBatch(tree, 0, 0.5)
     with opened(gpu_story_bundle, {TARGET: executor}) as gpu:
         for each in (rows, Batch(rows.tokens, rows.positions, rows.attention_mask, 0, 0.5)):
-            gpu.rewind(0)
-            gpu.run(each)
+            cache_of(gpu).truncate(0)
+            gpu.forward(each, cache_of(gpu))
     np.testing.assert_equal(*executor.passes)
     bits = np.unpackbits(executor.passes[0]["visible"].view(np.uint8), axis=1, bitorder="little")
-    assert (bits[:size, :size] == tree.visibility()).all() and not bits[:, size:].any()
+    assert (bits[:size, :size] == tree.attention_mask()).all() and not bits[:, size:].any()
 
 
 def test_only_scored_rows_must_be_finite(simulate, gpu_story_bundle):
     executor = NotingExecutor(simulate(kernels_only=True), TARGET, BY_TOKENS)
     executor.first_finite = 2
     with opened(gpu_story_bundle, {TARGET: executor}) as gpu:
-        assert gpu.run(Batch.causal([5, 6, 9], 0, logits_start=2)).logsumexp(0) == 2
-        gpu.rewind(0)
+        assert gpu.forward(Batch.causal([5, 6, 9], 0, logits_start=2), cache_of(gpu)).logsumexp(0) == 2
+        cache_of(gpu).truncate(0)
         with pytest.raises(TreespecError, match="not finite"):
-            gpu.run(Batch.causal([5, 6, 9], 0, logits_start=1))
+            gpu.forward(Batch.causal([5, 6, 9], 0, logits_start=1), cache_of(gpu))
 
 
 @pytest.mark.parametrize("embedded", [TARGET, DRAFTER])
@@ -111,9 +112,9 @@ def test_each_part_is_sent_what_it_names_with_one_copy_each_way(simulate, drafte
     with opened(bundle, executors) as gpu:
         gpu.replays = False
         driver.calls.clear()
-        gpu.draft(3, BeamSearchConfig(0, drafter.depth))
+        gpu.draft(3, BeamSearchConfig(0, drafter.depth), cache_of(gpu))
         sent[DRAFTER] = bytes_uploaded(driver)
-        gpu.run(Batch.causal([3] * 8, 0))
+        gpu.forward(Batch.causal([3] * 8, 0), cache_of(gpu))
         sent[TARGET] = bytes_uploaded(driver)
         assert driver.calls["cuMemcpyHtoDAsync"] == driver.calls["cuMemcpyDtoHAsync"] == 2
     (inputs,), table = executors[embedded].passes, drafter.embedding if embedded == DRAFTER else None

@@ -18,6 +18,7 @@ import simulated.driver
 import simulated.nvrtc
 import simulated.onnxruntime_cuda
 import simulated.tensorrt
+from caches import cache_of
 from simulated.driver import Misuse
 from treespec.backends.base import Batch
 from treespec.backends.nvidia.startup.gpu_info import find_card, has_driver
@@ -90,7 +91,7 @@ def test_the_real_bindings_accept_the_arguments_of_every_driver_call(simulate, g
     """They convert their arguments first, and only then miss the driver."""
     device = simulate()
     with closing(PreparedBackend.prepare("tensorrt", gpu_story_bundle, 1, find_card(), no_progress).open()) as gpu:
-        gpu.run(Batch.causal([1], 0))
+        gpu.forward(Batch.causal([1], 0), cache_of(gpu))
         gpu._device.free_memory()
         gpu._device.copy(*[gpu._device.allocate(4)] * 2, 4)
     assert set(device.samples) == {name for name in vars(type(device)) if name.startswith("cu")}

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 trt = pytest.importorskip("tensorrt_rtx")
 
 import treespec
+from caches import cache_of
 from checkpoints import quick_export
 from gpu_models import wide_checkpoint
 from simulated.evaluation import evaluator_of
@@ -173,7 +174,7 @@ def test_a_copied_cache_is_one_clear_failure(simulate, gpu_story_bundle, empty_h
 def test_a_context_may_make_plugins_of_its_own(simulate, gpu_story_bundle):
     simulate(faults={"tensorrt": "late plugins"})
     with opened(gpu_story_bundle) as gpu:
-        assert np.isfinite(gpu.run(Batch.causal([1, 2], 0)).values).all()
+        assert np.isfinite(gpu.forward(Batch.causal([1, 2], 0), cache_of(gpu)).values).all()
 
 
 @pytest.mark.parametrize(("ending", "is_remembered"), [("abort()", True), ("kill(os.getpid(), 9)", False)])

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import treespec
+from caches import cache_of
 from checkpoints import edit_tensors, make_checkpoint, quick_export, random_ids
 from drafter_checkpoints import make_drafter
 from gpu_models import path_to, random_tree, scaled_checkpoint, wide_checkpoint
@@ -65,12 +66,13 @@ def bits_of(backend, bundle):
     generator, results = np.random.default_rng(0), []
     with opened(backend, bundle) as gpu:
         assert gpu.max_tree_depth == EXACT_DEPTH
-        results.append(gpu.run(Batch.causal(random_ids(9), 0, logits_start=8)).full(0))
-        gpu.keep(range(9))
+        results.append(gpu.forward(Batch.causal(random_ids(9), 0, logits_start=8), cache_of(gpu)).full(0))
+        cache_of(gpu).commit(range(9))
         for size, gpu.replays in [(13, True), (1, True), (3, False)]:
             tree = random_tree(generator, size)
-            scores = gpu.run(
-                Batch(np.array(tree.tokens), len(gpu.committed) + np.array(tree.depths), tree.visibility())
+            scores = gpu.forward(
+                Batch(np.array(tree.tokens), len(cache_of(gpu).tokens) + np.array(tree.depths), tree.attention_mask()),
+                cache_of(gpu),
             )
             results += [
                 scores.ids.copy(),
@@ -78,10 +80,10 @@ def bits_of(backend, bundle):
                 scores.logsumexp(size - 1),
                 *map(scores.full, range(size)),
             ]
-            gpu.keep(path_to(tree, size - 1))
+            cache_of(gpu).commit(path_to(tree, size - 1))
         if drafter := bundle.manifest.block_drafter:
-            block = gpu.draft(3, BeamSearchConfig(7, drafter.depth, 3))
-            lattice = block.lattice
+            block = gpu.draft(3, BeamSearchConfig(7, drafter.depth, 3), cache_of(gpu))
+            lattice = block.beams
             results += [block.ids, block.values, block.full(1), lattice.ids, lattice.chosen, lattice.scores]
         assert all(np.isfinite(result).all() for result in results)
         return [np.asarray(result).tobytes() for result in results]
@@ -112,7 +114,7 @@ def test_a_diffusion_model_runs_passes_of_more_rows_than_a_prefill(gpu, data, tm
     rows, results = Batch(tokens, np.arange(300), np.ones((300, 300), np.bool_)), []
     for backend in (TENSORRT, NATIVE):
         with opened(backend, bundle, 300) as gpu:
-            results.append(gpu.run(rows).values.tobytes())
+            results.append(gpu.forward(rows, cache_of(gpu)).values.tobytes())
     assert results[0] == results[1]
 
 
@@ -153,11 +155,11 @@ def test_the_parts_share_their_weights_and_a_replay_calls_no_plugin(simulate, dr
     with opened(TENSORRT, drafted, 4) as gpu:
         assert len({executor._weights["weights.head"].address for executor in gpu._executors.values()}) == 1
         device.calls.clear()
-        gpu.run(Batch.causal([1, 2], 0))
+        gpu.forward(Batch.causal([1, 2], 0), cache_of(gpu))
         assert device.calls == dict.fromkeys(["cuCtxSetCurrent", "cuGraphLaunch", "cuStreamSynchronize"], 1)
         gpu.replays = False
-        gpu.rewind(0)
-        gpu.run(Batch.causal([1, 2], 0))
+        cache_of(gpu).truncate(0)
+        gpu.forward(Batch.causal([1, 2], 0), cache_of(gpu))
         assert device.calls["plugin enqueues"] == len(read_program(drafted, TARGET).nodes)
     assert device.holds_nothing
     assert list(empty_home.glob("kernels/tiles-*.json"))
@@ -176,9 +178,9 @@ def test_the_check_measures_the_search(simulate, drafted):
     for fault in (None, "wrong search"):
         simulate(faults={TENSORRT: fault})
         with opened(TENSORRT, drafted, 4) as gpu:
-            gpu.run(Batch.causal([1, 2], 0))
-            gpu.keep(range(2))
-            errors.append(lattice_error(gpu, drafted))
+            gpu.forward(Batch.causal([1, 2], 0), cache_of(gpu))
+            cache_of(gpu).commit(range(2))
+            errors.append(lattice_error(gpu, cache_of(gpu), drafted))
     assert errors[1] > 10 * errors[0]
 
 

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import treespec
+from caches import cache_of
 from checkpoints import make_checkpoint, quick_export, random_ids, reference_model
 from drafter_checkpoints import ReferenceDrafter, make_drafter
 from treespec.backends.base import Batch
@@ -29,13 +30,13 @@ def expected(data):
 
 
 def commit(backend, tokens):
-    backend.rewind(0)
-    backend.run(Batch.causal(tokens, 0))
-    backend.keep(range(len(tokens)))
+    cache_of(backend).truncate(0)
+    backend.forward(Batch.causal(tokens, 0), cache_of(backend))
+    cache_of(backend).commit(range(len(tokens)))
 
 
 def first_tree(backend, bundle, rule, text, nodes=None):
-    drafter = RuleDrafter(BlockDraftModel(backend, bundle), RULES[rule])
+    drafter = RuleDrafter(BlockDraftModel(backend, cache_of(backend), bundle), RULES[rule])
     drafter.begin(text, 0)
     return drafter.propose(Limits(nodes or RULES[rule].nodes, 100))
 
@@ -47,7 +48,7 @@ def test_logits_equal_the_authors(drafted_story, name, stories, expected, data):
         for index, story in enumerate(stories):
             commit(backend, story["prompt_ids"])
             path = [story["greedy_ids"][0], *expected[index][f"{name}_chain"]["first_draft"]]
-            scores = backend.draft(path[0], BeamSearchConfig(0, len(path) - 1))
+            scores = backend.draft(path[0], BeamSearchConfig(0, len(path) - 1), cache_of(backend))
             base = [scores.full(depth) for depth in range(len(path) - 1)]
             np.testing.assert_allclose(base, logits[f"{name}.base_logits.{index}"], atol=1e-4)
             if name != "dflash":
@@ -128,12 +129,14 @@ def test_other_layouts_follow_commits_and_rewinds_and_give_the_tree_of_a_search_
     text = random_ids(20)
     with closing(CpuBackend(bundle, 22, 1)) as backend:
         commit(backend, [*text[:17], 1, 2, 3])
-        backend.rewind(17)
+        cache_of(backend).truncate(17)
         visible = np.array([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]], bool)
-        backend.run(Batch(np.array([text[17], 9, text[18], 9]), np.array([17, 18, 18, 19]), visible))
-        backend.keep([0, 2])
+        backend.forward(
+            Batch(np.array([text[17], 9, text[18], 9]), np.array([17, 18, 18, 19]), visible), cache_of(backend)
+        )
+        cache_of(backend).commit([0, 2])
         hidden = reference.hidden(text)
-        scores = backend.draft(text[-1], BeamSearchConfig(0, len(hidden)))
+        scores = backend.draft(text[-1], BeamSearchConfig(0, len(hidden)), cache_of(backend))
         np.testing.assert_allclose(scores.hidden(), hidden, atol=1e-4)
         tree = first_tree(backend, bundle, "dominotree", text, 40)
 
@@ -147,5 +150,5 @@ def test_other_layouts_follow_commits_and_rewinds_and_give_the_tree_of_a_search_
             best = (base if corrected is None else corrected)[candidates].log_softmax(0).topk(8)
             for log_prob, token in zip(best.values.tolist(), candidates[best.indices].tolist(), strict=True):
                 heapq.heappush(waiting, (cost - log_prob, [*path, token]))
-    assert [np.array(tree.tokens)[row].tolist() for row in tree.visibility()] == [path for path, _ in paths]
+    assert [np.array(tree.tokens)[row].tolist() for row in tree.attention_mask()] == [path for path, _ in paths]
     np.testing.assert_allclose(np.log(tree.probabilities), [score for _, score in paths], atol=1e-3)

@@ -59,7 +59,9 @@ def simulate(costs, accuracy, budget=None, truth=NOVEL, network_ms=2.5, prompt=1
     backend = ScriptedBackend(lambda text: peak(truth[len(text)]), milliseconds=costs)
     network = ScriptedNeuralDrafter(truth, accuracy, backend.clock, network_ms)
     strategy = Strategies(cold_table(), lambda: profile_of(costs), network, backend.clock).choose("auto", budget)
-    passes = decode(backend, truth[:prompt], TOKENS, Sampler(Options(), []), strategy, backend.clock)
+    passes = decode(
+        backend, backend.new_cache(), truth[:prompt], TOKENS, Sampler(Options(), []), strategy, backend.clock
+    )
     next(step for step in passes if step.tokens)
     started, accepted = backend.clock.now, [len(step.tokens) for step in passes]
     return sum(accepted) * costs(1) / 1000 / (backend.clock.now - started), accepted, network.runs
@@ -91,7 +93,9 @@ def test_one_stall_does_not_rest_a_network_that_pays(stalled):
     network = ScriptedNeuralDrafter(NOVEL, lambda _: 1, backend.clock, 2)
     strategy = Strategies(cold_table(), lambda: profile_of(COSTS["flat"]), network, backend.clock).choose("auto", None)
     rounds = 0
-    for rounds, _ in enumerate(decode(backend, NOVEL[:1], 300, Sampler(Options(), []), strategy, backend.clock)):
+    for rounds, _ in enumerate(
+        decode(backend, backend.new_cache(), NOVEL[:1], 300, Sampler(Options(), []), strategy, backend.clock)
+    ):
         network.milliseconds = 5000 if rounds % 9 == stalled else 2
     assert len(network.runs) == rounds
 

@@ -57,7 +57,7 @@ def lattice_of(seed, search):
 
 
 def paths_of(tree):
-    return [tuple(np.array(tree.tokens)[row][1:].tolist()) for row in tree.visibility()[1:]]
+    return [tuple(np.array(tree.tokens)[row][1:].tolist()) for row in tree.attention_mask()[1:]]
 
 
 @given(seed=st.integers(0, 999), nodes=st.integers(1, 40))

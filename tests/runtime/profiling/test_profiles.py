@@ -83,7 +83,7 @@ def test_every_shipped_profile_is_installed_and_found(tmp_path):
 
 def timed_backend(monkeypatch, slowness):
     backend = ScriptedBackend(lambda text: peak(0, 2), capacity=1100)
-    backend.milliseconds = lambda rows: slowness * (8 + 2 * rows + len(backend.committed) / 100)
+    backend.milliseconds = lambda rows: slowness * (8 + 2 * rows + backend.context / 100)
     monkeypatch.setattr(measure.time, "perf_counter", backend.clock)
     return backend
 
@@ -93,7 +93,6 @@ def test_measuring_recovers_the_devices_costs(monkeypatch):
     profile = measure.measure_profile(backend, SETUP, "test", no_progress)
     assert (profile.rows[-1], profile.contexts) == (128, [0, 256, 512, 972])
     assert 1000 * profile.seconds(700)[[0, 9, 127]] == pytest.approx([17, 35, 271])
-    assert backend.committed == []
 
 
 @pytest.mark.parametrize("slowness", [0.1, 1, 5, 20])

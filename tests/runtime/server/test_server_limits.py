@@ -149,7 +149,7 @@ def test_a_dropped_connection_cancels_its_work(stream):
     model = scripted_model(lambda text: peak(64), context=10**6)  # which would take hours to fill
     with serving(model, tree="off") as url:
         with closing(sent(url, body=json.dumps(json.loads(BODY) | {"stream": stream}))):
-            wait_until(lambda: len(model._session.loaded.backend.committed) > 40)
+            wait_until(lambda: len(model._session.loaded.cache.tokens) > 40)
         wait_until(lambda: requests_at(url) == 0)
         reply = answered(url, body=json.dumps(json.loads(BODY) | {"max_tokens": 3}))[1]
         assert reply["choices"][0]["message"]["content"] == "aaa"

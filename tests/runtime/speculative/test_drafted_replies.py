@@ -57,7 +57,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(drafted_story, stories):
 def test_a_small_model_that_fails_costs_only_its_guesses(drafted_story, stories, caplog):
     with treespec.load(drafted_story("itself").folder) as model:
         next(stream := model.stream(stories[0]["prompt"], tree="chain"))
-        model._session.loaded.draft_backend._operators.overwrite(9, np.nan)
+        model._session.loaded.network.cache.overwrite(9, np.nan)
         assert list(stream)[-1].reply.token_ids == stories[0]["greedy_ids"]
         assert caplog.text.count("The drafter failed") == 1
         assert model.generate(stories[0]["prompt"], tree="chain").accepted[0] == 9
@@ -67,8 +67,8 @@ def test_a_small_models_lanes_match_transformers_and_accepted_ones_are_not_compu
     folder, text = make_checkpoint(tmp_path / "model"), random_ids(12)
     reference, rows = reference_model(folder), []
     with closing(CpuBackend(quick_export(folder), 64, 1)) as backend:
-        run, network = backend.run, DraftModel(backend, 258, 258)
-        backend.run = lambda each: rows.append(len(each.tokens)) or run(each)
+        run, network = backend.forward, DraftModel(backend, 258, 258)
+        backend.forward = lambda each, cache: rows.append(len(each.tokens)) or run(each, cache)
         network.begin(text)
         for _ in range(3):
             rows.clear()
@@ -108,7 +108,7 @@ def test_under_auto_a_small_model_goes_several_deep_in_a_pass_and_its_lanes_matc
             expected = np.argsort(-reference_logits(reference, text + path)[-1])[:CHILDREN]
             assert lattice.ids[len(path), lane].tolist() == expected.tolist()
         network.read([*text, *paths[4], 7], 0)
-        assert backend.committed == text + paths[4]  # from the rows that it had
+        assert network.cache.tokens == text + paths[4]  # from the rows that it had
 
 
 @pytest.mark.parametrize("name", DRAFTERS)

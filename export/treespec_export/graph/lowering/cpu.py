@@ -36,7 +36,7 @@ class CpuLowering(OnnxLowering):
 
     @cached_property
     def _first_slot(self) -> ir.Value:
-        rows = self._graph.op("ModelDims", self._graph.input("positions", INT64, ["rows"]))
+        rows = self._graph.op("Shape", self._graph.input("positions", INT64, ["rows"]))
         return self._graph.op("Sub", self._graph.op("Cast", self._slots, to=INT64), rows)
 
     def _rotation_of(self, rope: RopeSpec) -> list[ir.Value]:
@@ -51,7 +51,7 @@ class CpuLowering(OnnxLowering):
         padding = graph.op("Concat", graph.constant([0, 0]), self._first_slot, graph.constant([0]), axis=0)
         tables = [graph.op("Pad", table, padding) for table in rotary_tables(graph, rope, positions)]
         indices = graph.op(
-            "Range", graph.constant(0), graph.op("Squeeze", graph.op("ModelDims", positions)), graph.constant(1)
+            "Range", graph.constant(0), graph.op("Squeeze", graph.op("Shape", positions)), graph.constant(1)
         )
         return [*tables, graph.reshape(indices, 1, -1)]
 

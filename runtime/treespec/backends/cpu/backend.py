@@ -1,5 +1,6 @@
 """The backend for ONNX Runtime's CPU provider, with treespec's operators or with the provider's own."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -7,43 +8,40 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.backends.base import FILLER_TOKEN, Batch, BlockLogits, TreeBatch
+from treespec.backends.base import Batch, BlockLogits, TreeBatch
+from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.native import KERNELS_VARIABLE, STOCK, NativeOperators, kernels_for
 from treespec.backends.cpu.stock import StockOperators
 from treespec.backends.embedding import Embedding
+from treespec.backends.kv_cache import KVCache
 from treespec.backends.logits import HostLogits
 from treespec.backends.ort import open_cpu_session
-from treespec.bundle.manifest import DRAFTER, NATIVE, TARGET, Bundle, graph_file
+from treespec.bundle.manifest import DRAFTER, TARGET, Bundle, graph_file
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.options import MAX_BLOCK_LENGTH
-from treespec.errors import TreespecError
+from treespec.errors import BackendError, TreespecError
 from treespec.utils.arrays import Bools, Ints
-from treespec_cpu import OVERFLOW
 
-_PASS_INPUTS = ("embeddings", "first_scored", "positions", "slots", "mask", "window_mask", "layout", "visible")
+# The graph inputs that change with every forward pass. All others are weights or the KV cache.
+_BATCH_INPUTS = ("embeddings", "first_scored", "positions", "slots", "mask", "window_mask", "layout", "visible")
 
 
-class CacheOverflowError(TreespecError):
-    pass
+class CacheOverflowError(BackendError):
+    """The model's keys or values are too large for the fp16 cache of treespec's CPU operators."""
 
 
 class Operators(Protocol):
-    """What the two sets of operators lay out differently."""
+    """What differs between treespec's operators and ONNX Runtime's own."""
 
-    graphs: str  # the name of their graph files
-    library: Path | None
+    variant: str  # names the bundle's graph files for these operators
+    library: Path | None  # the shared library that ONNX Runtime must load for them
+    constant_inputs: dict[str, NDArray[Any]]  # graph inputs that never change, such as packed weights
 
-    def resident(self, name: str) -> NDArray[Any] | None:
-        """A graph's input that is the same memory in every pass."""
+    def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
+        """Make an empty cache. It has more `slots` than `capacity` if a block drafter needs room for its block."""
 
-    def attention_inputs(self, part: str, committed: int, positions: Ints, visible: Bools) -> dict[str, NDArray[Any]]:
-        """`positions` are those of the pending and the new rows."""
-
-    def move(self, source: int, destination: int) -> None:
-        """Copy a slot, in every cache."""
-
-    def overwrite(self, count: int, value: float) -> None:
-        """Set the first slots, and perhaps some after them."""
+    def attention_inputs(self, part: str, committed: int, positions: Ints, mask: Bools) -> dict[str, NDArray[Any]]:
+        """Convert a batch's mask to graph inputs. `positions` are those of the pending and the new tokens."""
 
 
 class CpuBackend:
@@ -53,129 +51,140 @@ class CpuBackend:
     buckets: Sequence[int] = ()
     max_tree_depth: int | None = None
 
-    def __init__(self, bundle: Bundle, capacity: int, threads: int, graphs: str | None = None) -> None:
-        """`graphs` names a variant, with further `outputs`. Unless it ends in NATIVE, its operators are stock."""
+    def __init__(
+        self,
+        bundle: Bundle,
+        capacity: int,
+        threads: int,
+        kernels: str | None = None,
+        graphs: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Load the bundle. `kernels` overrides the choice of `kernels_for`.
+
+        `graphs` replaces each part's graph with a serialised one, whose further outputs appear in `self.outputs`.
+        """
         manifest = bundle.manifest
         self.capacity = capacity
-        self.committed: list[int] = []
-        self.outputs: dict[str, NDArray[Any]] = {}
+        self.outputs: dict[str, NDArray[Any]] = {}  # of the last forward pass
         self._drafter = manifest.block_drafter
-        self._pending: list[int] = []
-        self._pending_positions: Ints = np.zeros(0, np.int64)
-        slots, kernels = capacity + (self._drafter.rows if self._drafter else 0), kernels_for(manifest)
-        graphs = graphs or ("cpu" if kernels == STOCK else NATIVE)
+        kernels = kernels or kernels_for(manifest)
         self._operators: Operators = (
-            NativeOperators(bundle, slots, kernels, threads, graphs)
-            if graphs.endswith(NATIVE)
-            else StockOperators(manifest, slots, graphs)
+            StockOperators(manifest) if kernels == STOCK else NativeOperators(bundle, kernels, threads)
         )
-        self._graphs = {part: _Graph(bundle, part, self._operators, threads) for part in manifest.parts}
+        cache = self.new_cache()  # so that a context too large for memory is refused now, and the shapes are checked
+        self._sessions = {
+            part: _Session(bundle, part, self._operators, cache, threads, graphs[part] if graphs else None)
+            for part in manifest.parts
+        }
         self._embed = {TARGET: Embedding(bundle)}
         if self._drafter:
             self._embed[DRAFTER] = Embedding(bundle, self._drafter.embedding)
 
-    def run(self, rows: Batch | TreeBatch) -> HostLogits:
-        positions = np.concatenate([self._pending_positions, rows.positions])
-        end = len(self.committed) + len(positions)
+    def new_cache(self) -> CpuKVCache:
+        return self._operators.new_cache(self.capacity, self.capacity + (self._drafter.rows if self._drafter else 0))
+
+    def forward(self, batch: Batch | TreeBatch, cache: KVCache) -> HostLogits:
+        assert isinstance(cache, CpuKVCache)
+        tokens, new_positions = batch.tokens, batch.positions.tolist()
+        positions = np.array(cache.pending_positions + new_positions)
+        end = len(cache.tokens) + len(positions)
         assert end <= self.capacity
-        outputs = self._run(TARGET, rows.tokens, positions, rows.attention_mask, rows.logits_start)
+        outputs = self._run(TARGET, cache, tokens, positions, batch.attention_mask, batch.logits_start)
         if not np.isfinite(outputs["top_logits"]).all():
-            self._operators.overwrite(end, 0)  # it would spoil even rows that do not see it
-            self.rewind(0)
-            raise TreespecError(
+            _erase(cache, end)
+            raise BackendError(
                 "The model produced logits that are not finite. Check the checkpoint and export it again."
             )
-        self._pending, self._pending_positions = self._pending + rows.tokens.tolist(), positions
-        return HostLogits(outputs["top_ids"], outputs["top_logits"], outputs["logits"], rows.temperature)
+        cache.add_pending(tokens.tolist(), new_positions)
+        return HostLogits(outputs["top_ids"], outputs["top_logits"], outputs["logits"], batch.temperature)
 
-    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
-        """A shallower search gets a shorter block, since here every row costs."""
-        assert self._drafter and not self._pending
+    def draft(self, root: int, search: BeamSearchConfig, cache: KVCache) -> BlockLogits:
+        """Run the block drafter. The block is only as long as the search is deep, since on a CPU every token costs."""
+        assert self._drafter and isinstance(cache, CpuKVCache) and not cache.pending_tokens
         size = self._drafter.first_row + search.depth
-        tokens = np.array([root] + [self._drafter.mask_token] * (size - 1))
-        outputs = self._run(DRAFTER, tokens, len(self.committed) + np.arange(size), np.ones((size, size), np.bool_), 0)
-        ids, logits, logsumexps, full, hidden = (
+        tokens, positions = np.array([root] + [self._drafter.mask_token] * (size - 1)), np.arange(size)
+        outputs = self._run(DRAFTER, cache, tokens, len(cache.tokens) + positions, np.ones((size, size), np.bool_), 0)
+        ids, values, logsumexps, full, hidden = (
             outputs[DRAFTER + name] for name in ("top_ids", "top_logits", "log_totals", "logits", "hidden")
         )
-        return BlockLogits(ids.astype(np.int32), logits, logsumexps[:, 0], full.__getitem__, lambda: hidden, None)
+        return BlockLogits(ids.astype(np.int32), values, logsumexps[:, 0], full.__getitem__, lambda: hidden, None)
 
     def _run(
-        self, part: str, tokens: Ints, positions: Ints, visible: Bools, logits_start: int
+        self, part: str, cache: CpuKVCache, tokens: Ints, positions: Ints, mask: Bools, logits_start: int
     ) -> dict[str, NDArray[Any]]:
-        inputs = self._operators.attention_inputs(part, len(self.committed), positions, visible)
+        inputs = self._operators.attention_inputs(part, len(cache.tokens), positions, mask)
         inputs |= {"embeddings": self._embed[part](tokens)[None], "first_scored": np.array([logits_start], np.int64)}
         if len(tokens) == self.prefill_chunk:
             self._embed[part].release()
-        self.outputs = self._graphs[part].run(inputs)
+        try:
+            self.outputs = self._sessions[part].run(inputs, cache)
+        except RuntimeError as error:
+            if cache.has_overflowed(end := len(cache.tokens) + len(positions)):
+                _erase(cache, end)
+                raise CacheOverflowError(
+                    "This model's keys or values overflow fp16, in which treespec's CPU operators cache them. "
+                    f"Set {KERNELS_VARIABLE}={STOCK}, which is slower."
+                ) from None
+            raise BackendError(
+                f"ONNX Runtime failed in a forward pass: {error}. "
+                "If memory is short, choose a smaller model or context."
+            ) from None
         return self.outputs
 
-    def keep(self, path: Sequence[int]) -> None:
-        start = len(self.committed)
-        # Keys were rotated for their position, which is the slot they move to. Sources never lie before their
-        # destinations, so copying in order overwrites nothing that is still needed.
-        for destination, source in enumerate(path):
-            if destination != source:
-                self._operators.move(start + source, start + destination)
-        self.committed += [self._pending[row] for row in path]
-        self._drop_pending()
-
-    def rewind(self, length: int) -> None:
-        del self.committed[length:]
-        self._drop_pending()
-
-    def _drop_pending(self) -> None:
-        self._pending, self._pending_positions = [], self._pending_positions[:0]
-
-    def fill(self, length: int) -> None:
-        self.rewind(0)
-        self._operators.overwrite(length, 0.01)  # untouched pages would all be one page, and too quick to read
-        self.committed += [FILLER_TOKEN] * length
-
     def close(self) -> None:
-        del self._graphs, self._operators, self._embed, self.outputs
+        del self._sessions, self._operators, self._embed, self.outputs
 
 
-class _Graph:
-    """A session with its resident inputs bound."""
+def _erase(cache: CpuKVCache, slots: int) -> None:
+    """Empty a cache after a failed pass. A NaN left in it would spoil even the tokens that do not attend to it."""
+    cache.overwrite(slots, 0)
+    cache.truncate(0)
 
-    def __init__(self, bundle: Bundle, part: str, operators: Operators, threads: int) -> None:
-        self._session = open_cpu_session(bundle.folder / graph_file(operators.graphs, part), threads, operators.library)
+
+class _Session:
+    """An ONNX Runtime session whose weights and KV cache stay bound from one forward pass to the next."""
+
+    def __init__(
+        self, bundle: Bundle, part: str, operators: Operators, cache: CpuKVCache, threads: int, graph: bytes | None
+    ) -> None:
+        path = bundle.folder / graph_file(operators.variant, part)
+        self._session = open_cpu_session(path, threads, operators.library, graph)
         self._inputs = {graph_input.name: graph_input.shape for graph_input in self._session.get_inputs()}
         self._outputs = [output.name for output in self._session.get_outputs() if "present_" not in output.name]
-        self._binding = self._session.io_binding()
+        arrays = operators.constant_inputs | cache.graph_inputs
         for name, sizes in self._inputs.items():
-            if name.removeprefix(part) in _PASS_INPUTS:
-                continue
-            array = operators.resident(name)
-            if array is None or any(
-                want != size for want, size in zip(sizes, array.shape, strict=False) if type(want) is int
-            ):
+            if name.removeprefix(part) not in _BATCH_INPUTS and not (name in arrays and _fits(arrays[name], sizes)):
                 raise TreespecError(
                     f"The manifest of {bundle.folder} is damaged: its shape is not the graph's. Export again."
                 )
-            memory = ("cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-            self._binding.bind_input(name, *memory)
-            if name.startswith("past_"):  # one address for both makes attention write in place
-                self._binding.bind_output(name.replace("past_", "present_"), *memory)
+        self._binding = self._session.io_binding()
+        self._bind(arrays)
+        self._bound_cache = weakref.ref(cache)  # weak, so that a cache that is dropped frees its memory
 
-    def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        """Inputs that the graph lacks are left out. The outputs lose their first axis."""
+    def _bind(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        for name, array in arrays.items():
+            if name in self._inputs:
+                memory = ("cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+                self._binding.bind_input(name, *memory)
+                if name.startswith("past_"):  # one address for input and output makes attention write in place
+                    self._binding.bind_output(name.replace("past_", "present_"), *memory)
+
+    def run(self, inputs: Mapping[str, NDArray[Any]], cache: CpuKVCache) -> dict[str, NDArray[Any]]:
+        """Run the graph, ignoring any inputs that it lacks. Return its outputs without their batch axis."""
+        if cache is not self._bound_cache():
+            self._bind(cache.graph_inputs)
+            self._bound_cache = weakref.ref(cache)
         for name, array in inputs.items():
             if name in self._inputs:
                 self._binding.bind_cpu_input(name, array)
         for name in self._outputs:
             self._binding.bind_output(name)  # anew for each pass, since the shapes change
-        try:
-            self._session.run_with_iobinding(self._binding)
-        except RuntimeError as error:
-            if OVERFLOW in str(error):
-                raise CacheOverflowError(
-                    f"This model's {OVERFLOW}, in which treespec's CPU operators cache them. "
-                    f"Set {KERNELS_VARIABLE}={STOCK}, which is slower."
-                ) from None
-            raise TreespecError(
-                f"ONNX Runtime failed in a pass: {error}. If memory is short, choose a smaller model or context."
-            ) from None
+        self._session.run_with_iobinding(self._binding)
         outputs = self._binding.get_outputs_as_ortvaluevector()
-        first = len(outputs) - len(self._outputs)  # any caches were bound before them
+        first = len(outputs) - len(self._outputs)  # the cache's outputs, if any, were bound before these
         return {name: outputs[index].numpy()[0] for index, name in enumerate(self._outputs, first)}
+
+
+def _fits(array: NDArray[Any], sizes: Sequence[int | str | None]) -> bool:
+    """Tell whether the array has every size that the graph fixes."""
+    return all(wanted == size for wanted, size in zip(sizes, array.shape, strict=False) if type(wanted) is int)

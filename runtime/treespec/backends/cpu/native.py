@@ -1,7 +1,8 @@
-"""The packed weights, cache and masks of treespec's own CPU operators."""
+"""The packed weights, the KV cache and the attention masks that treespec's own CPU operators take."""
 
 import math
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.backends.cpu.pages import cache_zeros, streamed_bytes
-from treespec.bundle.manifest import WEIGHTS, Bundle, Manifest, StoredTensor
+from treespec.backends.cpu.kv_cache import CpuKVCache
+from treespec.backends.cpu.pages import allocate_cache, allocate_weights
+from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle, Manifest, ModelDims, StoredTensor
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Bools, Ints
 from treespec_cpu import PANEL, TILE, Library, cache_shape, load_library, packed_shape
@@ -19,11 +21,11 @@ from treespec_cpu import PANEL, TILE, Library, cache_shape, load_library, packed
 KERNELS_VARIABLE = "TREESPEC_CPU_KERNELS"
 STOCK = "onnxruntime"
 
-_PIECE_BYTES = 1 << 19  # of a matrix, read and packed at a time
+_PIECE_BYTES = 1 << 19  # how much of a matrix is read and packed at a time
 
 
 def choose_kernels() -> tuple[str, str]:
-    """The fastest kernels for this machine, or STOCK and the reason."""
+    """Name the fastest kernels for this machine. The second value is the reason, if the choice is another one."""
     library, asked = load_library(), os.environ.get(KERNELS_VARIABLE, "").strip()
     choices = [*(library.kernels if library else ()), STOCK]
     if asked and asked not in choices:
@@ -38,57 +40,76 @@ def choose_kernels() -> tuple[str, str]:
 
 
 def kernels_for(manifest: Manifest) -> str:
+    """Name the kernels that will run this bundle. They are STOCK if it has no graph for treespec's operators."""
     kernels, _ = choose_kernels()
     return kernels if manifest.native_matrices is not None else STOCK
 
 
 class NativeOperators:
-    def __init__(self, bundle: Bundle, slots: int, kernels: str, threads: int, graphs: str) -> None:
+    variant = NATIVE
+
+    def __init__(self, bundle: Bundle, kernels: str, threads: int) -> None:
         library = load_library()
         assert library
-        self.graphs = graphs
         self.library: Path | None = library.path
-        self._caches = {
-            part: cache_zeros((shape.layers, *cache_shape(shape.kv_heads, shape.head_dim, slots)), np.float16)
-            for part, shape in bundle.manifest.parts.items()
-        }
-        self._resident = {f"packed.{name}": matrix for name, matrix in _pack(library, bundle, threads).items()}
-        self._resident["kernels"] = np.array([library.kernels[kernels]], np.int32)
-        for part, cache in self._caches.items():
-            self._resident |= {f"cache.{part}{layer}": array for layer, array in enumerate(cache)}
+        self._parts = bundle.manifest.parts
+        self.constant_inputs = {f"packed.{name}": matrix for name, matrix in _pack(library, bundle, threads).items()}
+        self.constant_inputs["kernels"] = np.array([library.kernels[kernels]], np.int32)
 
-    def resident(self, name: str) -> NDArray[Any] | None:
-        return self._resident.get(name)
+    def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
+        return _NativeKVCache(self._parts, capacity, slots)
 
-    def attention_inputs(self, part: str, committed: int, positions: Ints, visible: Bools) -> dict[str, NDArray[Any]]:
-        rows, open_slots = visible.shape
-        bits = np.zeros((rows, -(-open_slots // 32) * 4), np.uint8)
-        bits[:, : -(-open_slots // 8)] = np.packbits(visible, axis=1, bitorder="little")
-        layout = np.concatenate([(committed, open_slots - rows), positions]).astype(np.int32)
+    def attention_inputs(self, part: str, committed: int, positions: Ints, mask: Bools) -> dict[str, NDArray[Any]]:
+        count, uncommitted = mask.shape
+        bits = np.zeros((count, -(-uncommitted // 32) * 4), np.uint8)
+        bits[:, : -(-uncommitted // 8)] = np.packbits(mask, axis=1, bitorder="little")
+        layout = np.concatenate([(committed, uncommitted - count), positions]).astype(np.int32)
         return {"layout": layout, "visible": bits.view(np.int32)}
 
-    def move(self, source: int, destination: int) -> None:
-        for cache in self._caches.values():
-            for to, at in zip(_slot(cache, destination), _slot(cache, source), strict=True):
+
+class _NativeKVCache(CpuKVCache):
+    """Each part has one float16 array: [layers, keys and values, kv_heads, tiles, TILE * padded head_dim].
+
+    A tile holds TILE slots. Its keys are stored transposed, so one slot's key is spread over the whole tile.
+    """
+
+    def __init__(self, parts: Mapping[str, ModelDims], capacity: int, slots: int) -> None:
+        super().__init__(capacity)
+        self._arrays = [
+            allocate_cache((dims.layers, *cache_shape(dims.kv_heads, dims.head_dim, slots)), np.float16)
+            for dims in parts.values()
+        ]
+        self.graph_inputs = {
+            f"cache.{part}{layer}": tensor
+            for part, array in zip(parts, self._arrays, strict=True)
+            for layer, tensor in enumerate(array)
+        }
+
+    def first_slots(self, count: int) -> list[NDArray[Any]]:
+        return [array[..., : -(-count // TILE), :] for array in self._arrays]
+
+    def has_overflowed(self, count: int) -> bool:
+        # The attention operator stores a number that does not fit as the largest float16, and then fails the pass.
+        return any((layer == np.finfo(np.float16).max).any() for slots in self.first_slots(count) for layer in slots)
+
+    def _move(self, source: int, destination: int) -> None:
+        for array in self._arrays:
+            for to, at in zip(_slot(array, destination), _slot(array, source), strict=True):
                 to[...] = at
 
-    def overwrite(self, count: int, value: float) -> None:
-        for cache in self._caches.values():
-            cache[..., : -(-count // TILE), :] = value
 
-
-def _slot(cache: NDArray[Any], slot: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Its keys and its values in all layers."""
-    (tile, lane), width = divmod(slot, TILE), cache.shape[-1] // TILE
-    return cache[:, 0, :, tile, lane::TILE], cache[:, 1, :, tile, lane * width : (lane + 1) * width]
+def _slot(array: NDArray[Any], slot: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return views of one slot's keys and of its values, in all layers."""
+    (tile, index), width = divmod(slot, TILE), array.shape[-1] // TILE
+    return array[:, 0, :, tile, index::TILE], array[:, 1, :, tile, index * width : (index + 1) * width]
 
 
 def _pack(library: Library, bundle: Bundle, threads: int) -> dict[str, NDArray[Any]]:
-    """All the matrices in one stretch of memory, in the order of their use. Every graph shares them."""
+    """Pack all matrices into one stretch of memory, in the order of their use. Every graph shares them."""
     tensors = {name: bundle.manifest.tensors[name] for name in bundle.manifest.native_matrices or ()}
     shapes = [packed_shape(stored.shape[0], stored.shape[1], _bits(stored)) for stored in tensors.values()]
     ends = list(accumulate(map(math.prod, shapes), initial=0))
-    pieces = np.split(streamed_bytes(ends[-1])[: ends[-1]], ends[1:-1])
+    pieces = np.split(allocate_weights(ends[-1])[: ends[-1]], ends[1:-1])
     packed = {name: piece.reshape(shape) for name, piece, shape in zip(tensors, pieces, shapes, strict=False)}
     with ThreadPoolExecutor(threads) as pool:
         list(
@@ -98,7 +119,7 @@ def _pack(library: Library, bundle: Bundle, threads: int) -> dict[str, NDArray[A
 
 
 def _pack_matrix(library: Library, path: Path, stored: StoredTensor, packed: NDArray[np.uint8]) -> None:
-    """The file is read and not mapped, so that its pages never count as this process's."""
+    """Pack one matrix. The file is read instead of mapped, so that its pages do not count as this process's memory."""
     assert stored.block and stored.scales_offset is not None
     (outputs, inputs), bits = stored.shape, _bits(stored)
     step = max(_PIECE_BYTES * 8 // (bits * inputs * PANEL), 1) * PANEL

@@ -1,52 +1,63 @@
-"""The cache and masks of ONNX Runtime's own operators."""
+"""The KV cache and the attention masks that ONNX Runtime's own operators take."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.backends.cpu.pages import cache_zeros
-from treespec.bundle.manifest import Manifest
+from treespec.backends.cpu.kv_cache import CpuKVCache
+from treespec.backends.cpu.pages import allocate_cache
+from treespec.bundle.manifest import Manifest, ModelDims
 from treespec.utils.arrays import Bools, Ints
 
-_HIDDEN = np.float32(-1e30)  # finite, so that a fully hidden stretch of keys cannot make a NaN
+_MASKED = np.float32(-1e30)  # finite, so that a stretch of keys that are all masked cannot make a NaN
 
 
 class StockOperators:
+    variant = "cpu"
     library: Path | None = None
 
-    def __init__(self, manifest: Manifest, slots: int, graphs: str) -> None:
-        self.graphs, self._window = graphs, manifest.window
-        self._caches = {
-            part: cache_zeros((shape.layers, 2, 1, shape.kv_heads, slots, shape.head_dim), np.float32)
-            for part, shape in manifest.parts.items()
-        }
+    def __init__(self, manifest: Manifest) -> None:
+        self._parts, self._window = manifest.parts, manifest.window
+        self.constant_inputs: dict[str, NDArray[Any]] = {}
 
-    def resident(self, name: str) -> NDArray[Any] | None:
-        kind, _, place = name.partition(".")
-        part, layer = place.rstrip("0123456789"), place.rpartition(".")[2]
-        if kind not in ("past_keys", "past_values") or int(layer) >= len(self._caches.get(part, ())):
-            return None
-        array: NDArray[Any] = self._caches[part][int(layer), int(kind == "past_values")]
-        return array
+    def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
+        return _StockKVCache(self._parts, capacity, slots)
 
-    def attention_inputs(self, part: str, committed: int, positions: Ints, visible: Bools) -> dict[str, NDArray[Any]]:
-        rows, slots = len(visible), committed + len(positions)
-        mask = np.zeros((1, 1, rows, slots), np.float32)  # attention adds it to its scores
-        mask[0, 0, :, committed:][~visible] = _HIDDEN
-        inputs: dict[str, NDArray[Any]] = {"positions": positions[-rows:].astype(np.int64)}
+    def attention_inputs(self, part: str, committed: int, positions: Ints, mask: Bools) -> dict[str, NDArray[Any]]:
+        count, slots = len(mask), committed + len(positions)
+        bias = np.zeros((1, 1, count, slots), np.float32)  # attention adds it to its scores
+        bias[0, 0, :, committed:][~mask] = _MASKED
+        inputs: dict[str, NDArray[Any]] = {"positions": positions[-count:].astype(np.int64)}
         inputs["slots"] = np.array([slots], np.int32)
         if self._window is None:
-            return {**inputs, f"{part}mask": mask}
-        # By position, not by slot: a node's slot lies further out than its position.
-        too_old = positions[-rows:, None] - np.concatenate([np.arange(committed), positions]) >= self._window
-        return {**inputs, f"{part}mask": mask, f"{part}window_mask": np.where(too_old, _HIDDEN, mask)}
+            return {**inputs, f"{part}mask": bias}
+        # The sliding window is measured in positions. Slots would not do, since a node's slot lies beyond its position.
+        too_old = positions[-count:, None] - np.concatenate([np.arange(committed), positions]) >= self._window
+        return {**inputs, f"{part}mask": bias, f"{part}window_mask": np.where(too_old, _MASKED, bias)}
 
-    def move(self, source: int, destination: int) -> None:
-        for cache in self._caches.values():
-            cache[..., destination, :] = cache[..., source, :]
 
-    def overwrite(self, count: int, value: float) -> None:
-        for cache in self._caches.values():
-            cache[..., :count, :] = value
+class _StockKVCache(CpuKVCache):
+    """Each part has one float32 array: [layers, keys and values, 1, kv_heads, slots, head_dim]."""
+
+    def __init__(self, parts: Mapping[str, ModelDims], capacity: int, slots: int) -> None:
+        super().__init__(capacity)
+        self._arrays = [
+            allocate_cache((dims.layers, 2, 1, dims.kv_heads, slots, dims.head_dim), np.float32)
+            for dims in parts.values()
+        ]
+        self.graph_inputs = {
+            f"{name}.{part}{layer}": tensor
+            for part, array in zip(parts, self._arrays, strict=True)
+            for layer, tensors in enumerate(array)
+            for name, tensor in zip(("past_keys", "past_values"), tensors, strict=True)
+        }
+
+    def first_slots(self, count: int) -> list[NDArray[Any]]:
+        return [array[..., :count, :] for array in self._arrays]
+
+    def _move(self, source: int, destination: int) -> None:
+        for array in self._arrays:
+            array[..., destination, :] = array[..., source, :]

@@ -1,4 +1,4 @@
-"""The backend for NVIDIA GPUs. An `Executor` runs the graph, and all else is common to every way of doing so."""
+"""The backend for NVIDIA GPUs: staging inputs, CUDA graphs and the KV cache. An `Executor` runs the model itself."""
 
 import math
 import weakref
@@ -10,18 +10,20 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from treespec.backends.base import FILLER_TOKEN, Batch, BlockLogits, TreeBatch
+from treespec.backends.base import Batch, BlockLogits, TreeBatch
 from treespec.backends.embedding import Embedding
+from treespec.backends.kv_cache import FILLER_TOKEN, KVCache
 from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape
+from treespec.backends.nvidia.kv_cache import CacheSwapper, GpuKVCache
 from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
 from treespec.core.beam_search import BEAMS, BeamSearchConfig, BeamSearchResult
-from treespec.errors import TreespecError
+from treespec.errors import BackendError, ResourceError, TreespecError
 from treespec.utils.arrays import Floats, Ints
 from treespec.utils.paths import home
-from treespec_trt import CudaError
+from treespec_trt import CudaError, CudaOutOfMemoryError
 from treespec_trt.cache import CacheKernels
 from treespec_trt.driver import Device
-from treespec_trt.layout import MAX_BATCH_TOKENS, clear_moves, write_layout, write_moves, write_visible_bits
+from treespec_trt.layout import MAX_BATCH_TOKENS, clear_moves, write_layout, write_visible_bits
 
 
 class Executor(Protocol):
@@ -29,19 +31,19 @@ class Executor(Protocol):
 
     names: list[str]  # of the graph's inputs and outputs; inputs that are not named are not staged
     needs_warm_up: bool  # whether the first launch of a size allocates or compiles, which a capture forbids
-    max_tree_depth: int | None  # if deeper nodes would not get the very logits that plain decoding gives them
+    max_tree_depth: int | None  # set if deeper nodes would not get exactly the logits of plain decoding
 
     def bind(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
-        """Get ready for passes of this many rows."""
+        """Prepare for batches of `rows` tokens, whose inputs and outputs are at these addresses."""
 
     def enqueue(self, rows: int, may_replay: bool) -> None:
-        """`may_replay` concerns CUDA graphs that it records itself."""
+        """Enqueue one forward pass. An executor that records its own CUDA graphs uses them only if `may_replay`."""
 
     def can_capture(self, rows: int) -> bool:
-        """Whether a CUDA graph may record `enqueue`, which has run once if it needs a warm-up."""
+        """Tell whether a CUDA graph may record `enqueue`. By now it has run once, if it needs a warm-up."""
 
     def save_caches(self) -> None:
-        """Every size is ready."""
+        """Store whatever the warm-ups compiled or tuned, for the next start. It is called once all sizes are bound."""
 
     def close(self) -> None: ...
 
@@ -63,13 +65,11 @@ class GpuBackend:
     def __init__(
         self, name: str, bundle: Bundle, capacity: int, open_executor: Callable[[str, Device], Executor]
     ) -> None:
-        """`open_executor` is called for each part of the bundle."""
+        """Load the bundle, calling `open_executor` for the target and for any block drafter."""
         manifest = bundle.manifest
         assert manifest.gpu
         self.name, self.capacity = name, capacity
-        self.committed: list[int] = []
-        self.replays = True  # if not, each pass is launched anew
-        self._pending: list[int] = []
+        self.replays = True  # whether to replay CUDA graphs. If not, each pass launches its kernels one by one
         self._window, self._drafter = manifest.window, manifest.block_drafter
         self._sizes = buckets_for(manifest)
         self.max_batch_tokens = self._sizes[-1]
@@ -78,7 +78,7 @@ class GpuBackend:
             sizes.append((DRAFTER, self._drafter.rows))
         cache_type = manifest.gpu.caches[name]
         self._caches = {part: cache_shape(shape, capacity, cache_type) for part, shape in manifest.parts.items()}
-        with self._explained(), ExitStack() as owned:
+        with self._wrap_cuda_errors(), ExitStack() as owned:
             self._device = Device(home() / "kernels")
             owned.callback(self._device.close)
             self._kernels = {
@@ -93,6 +93,7 @@ class GpuBackend:
             tables = {TARGET: None} | ({DRAFTER: self._drafter.embedding} if self._drafter else {})
             self._embed = {part: Embedding(bundle, tables[part]) for part in names if "embeddings" in names[part]}
             self._buffers = Buffers(self._device, manifest, self._caches, names)
+            self._swapper = CacheSwapper(self._device, self._buffers.caches, self._caches, self._buffers.moves)
             self._host = {(part, size): self._buffers.host(part, size) for part, size in sizes}
             self._tensors = {(part, size): self._buffers.tensors(part, size) for part, size in sizes}
             self._graphs: dict[tuple[str, int], Callable[[], None]] = {}
@@ -100,96 +101,127 @@ class GpuBackend:
                 self._prepare(part, size)
             for executor in self._executors.values():
                 executor.save_caches()
-            self._clear_caches()
+            self._clear_device_cache()
             owned.callback(self._device.activate)
             self._release = weakref.finalize(self, owned.pop_all().close)  # for a model that is never closed
 
     def _prepare(self, part: str, size: int) -> None:
-        """Bind the executor to passes of this size, and record one as a CUDA graph."""
+        """Bind the executor to batches of this size, and record one as a CUDA graph."""
         tensors, executor = self._tensors[part, size], self._executors[part]
         if unknown := set(executor.names) - set(tensors):
             raise TreespecError(f"The bundle's manifest does not fit its graph's {min(unknown)}. Export it again.")
         executor.bind(size, {name: tensors[name] for name in executor.names})
         if executor.needs_warm_up:
-            self._stage(part, size, [0], [0], [1])
+            self._stage(part, size, 0, 0, [0], [0], [1])
             self._enqueue(part, size)
             self._device.synchronize()
         if executor.can_capture(size):
             self._graphs[part, size] = self._device.capture(partial(self._enqueue, part, size))
 
-    def run(self, rows: Batch | TreeBatch) -> DeviceLogits:
-        tokens, positions, visible = rows.as_lists()
-        count, pending = len(tokens), len(self._pending)
+    def new_cache(self) -> GpuKVCache:
+        return GpuKVCache(self.capacity, self._swap_out)
+
+    def forward(self, batch: Batch | TreeBatch, cache: KVCache) -> DeviceLogits:
+        if cache is not self._swapper.resident():
+            self._swap_in(cache)
+        tokens, positions, mask = batch.as_lists()
+        count, committed, pending = len(tokens), len(cache.tokens), len(cache.pending_tokens)
         bucket = self._sizes[bisect_left(self._sizes, count)]
-        assert pending + bucket <= self.max_batch_tokens and len(self.committed) + pending + count <= self.capacity
+        assert pending + bucket <= self.max_batch_tokens and committed + pending + count <= self.capacity
         host = self._host[TARGET, bucket]
-        self._stage(TARGET, bucket, tokens, positions, visible, rows.logits_start, rows.temperature)
+        self._stage(TARGET, bucket, committed, pending, tokens, positions, mask, batch.logits_start, batch.temperature)
         self._launch(TARGET, bucket)
-        self._pending += tokens
-        scored = slice(rows.logits_start, count)  # an executor may leave anything in the results of the other rows
-        logsumexps = host["log_totals"][scored, 0].tolist()
+        cache.add_pending(tokens, positions)
+        rows = slice(batch.logits_start, count)  # an executor may leave anything in the other rows of its results
+        logsumexps = host["log_totals"][rows, 0].tolist()
         if not math.isfinite(sum(logsumexps)):
-            with self._explained():
-                self._clear_caches()
-            raise TreespecError(
+            with self._wrap_cuda_errors():
+                self._clear_device_cache()
+            raise BackendError(
                 "The GPU produced logits that are not finite, most likely because fp16 overflowed. "
                 "Export with --precision fp32, or use --backend cpu."
             )
         return DeviceLogits(
-            host["top_ids"][scored].copy(),
-            host["top_logits"][scored].copy(),
+            host["top_ids"][rows].copy(),
+            host["top_logits"][rows].copy(),
             logsumexps,
-            lambda row: self._fetch("logits", rows.logits_start + row),
+            lambda row: self._fetch("logits", batch.logits_start + row),
         )
 
-    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
-        """One launch runs the whole block, and then the search, if the drafter has a correction head."""
-        assert self._drafter and not self._pending
+    def draft(self, root: int, search: BeamSearchConfig, cache: KVCache) -> BlockLogits:
+        """Run the block drafter. The same launch runs the beam search, if the drafter has a correction head."""
+        assert self._drafter and not cache.pending_tokens
+        if cache is not self._swapper.resident():
+            self._swap_in(cache)
         size, host = self._drafter.rows, self._host[DRAFTER, self._drafter.rows]
-        tokens, start = [root] + [self._drafter.mask_token] * (size - 1), len(self.committed)
+        tokens, start = [root] + [self._drafter.mask_token] * (size - 1), len(cache.tokens)
         if "search" in host:
-            host["search"][:] = root, search.lanes, search.children
-        self._stage(DRAFTER, size, tokens, [*range(start, start + size)], [2**size - 1])  # every row sees all
+            host["search"][:] = root, search.beams, search.children
+        whole_block = [2**size - 1]  # the mask: every token attends to all the others
+        self._stage(DRAFTER, size, start, 0, tokens, [*range(start, start + size)], whole_block)
         self._launch(DRAFTER, size)
-        ids, logits, logsumexps = (host[DRAFTER + name].copy() for name in ("top_ids", "top_logits", "log_totals"))
-        if not np.isfinite(logsumexps).all():  # what overflowed would spoil every later block
-            with self._explained():
+        ids, values, logsumexps = (host[DRAFTER + name].copy() for name in ("top_ids", "top_logits", "log_totals"))
+        if not np.isfinite(logsumexps).all():
+            # An overflow in the drafter's keys or values would spoil every later block, so they are erased. The filler
+            # token keeps the next prompt from reusing this cache's prefix, so that its prefill writes them again.
+            with self._wrap_cuda_errors():
                 self._device.zero(self._buffers.caches[DRAFTER], self._caches[DRAFTER].size)
-            self.committed[:1] = [FILLER_TOKEN] * bool(self.committed)  # so that the next prompt fills it again
-        lattice = None
-        if "lattice.ids" in host and 0 < search.lanes <= BEAMS:
-            lattice = BeamSearchResult(
-                *(host[f"lattice.{name}"].copy() for name in ("ids", "log_probs", "chosen", "scores"))
-            )
+            cache.tokens[:1] = [FILLER_TOKEN] * bool(cache.tokens)
+        beams = None
+        if "lattice.ids" in host and 0 < search.beams <= BEAMS:
+            arrays = (host[f"lattice.{name}"].copy() for name in ("ids", "log_probs", "chosen", "scores"))
+            beams = BeamSearchResult(*arrays)
         full, hidden = (partial(self._fetch, DRAFTER + name) for name in ("logits", "hidden"))
-        return BlockLogits(ids, logits, logsumexps[:, 0], full, hidden, lattice)
+        return BlockLogits(ids, values, logsumexps[:, 0], full, hidden, beams)
+
+    def _swap_in(self, cache: KVCache) -> None:
+        """Put this cache on the device, in place of the resident one."""
+        assert isinstance(cache, GpuKVCache)
+        self._swap_out()
+        with self._wrap_cuda_errors():
+            self._swapper.swap_in(cache)
+        if "layout" in (host := self._host[TARGET, 1]):  # it keeps the pending positions from one pass to the next
+            write_layout(host["layout"], len(cache.tokens), 0, cache.pending_positions)
+
+    def _swap_out(self) -> None:
+        """Move the resident cache to the host, after the moves that its last `commit` left for the next pass."""
+        with self._wrap_cuda_errors():
+            if self._swapper.resident():
+                self._device.activate()
+                self._begin_pass(TARGET, 1)
+                self._device.synchronize()
+            clear_moves(self._buffers.moves)
+            self._swapper.swap_out()
 
     def _launch(self, part: str, size: int) -> None:
-        """Run the pass that is staged, and wait for its results."""
+        """Run the forward pass that is staged, and wait for its results."""
         replay = self._graphs.get((part, size)) if self.replays else None
         try:
             self._device.activate()
             replay() if replay else self._enqueue(part, size)
             self._device.synchronize()
             clear_moves(self._buffers.moves)
-        except BaseException:  # Ctrl-C too: it is unknown whether the moves were made
-            with self._explained():
-                self._clear_caches()
+        except BaseException:  # Ctrl-C too. It is unknown whether the moves were made, so the cache cannot be trusted
+            with self._wrap_cuda_errors():
+                self._clear_device_cache()
                 raise
 
     def _stage(
         self,
         part: str,
         size: int,
+        committed: int,
+        pending: int,
         tokens: list[int],
         positions: list[int],
-        visible: list[int],
+        mask: list[int],
         logits_start: int = 0,
         temperature: float = 1.0,
     ) -> None:
-        """Write the inputs that this part needs into pinned memory, padded to `size` rows."""
-        host, committed, pending = self._host[part, size], len(self.committed), len(self._pending)
-        # Padding repeats the last row. So it stays finite, which matters: even a hidden slot enters the value product.
+        """Write the inputs that this part needs into pinned memory, padded to `size` tokens."""
+        host = self._host[part, size]
+        # Padding repeats the last token, which keeps its keys and values finite. That matters because attention
+        # multiplies even a masked slot's value, by zero.
         padding = size - len(tokens)
         tokens, positions = tokens + tokens[-1:] * padding, positions + positions[-1:] * padding
         if "tokens" in host:
@@ -201,7 +233,7 @@ class GpuBackend:
         if "layout" in host:
             write_layout(host["layout"], committed, pending, positions)
         if "visible" in host:
-            write_visible_bits(host["visible"], visible)
+            write_visible_bits(host["visible"], mask)
         for name, value in (
             ("first_slot", committed + pending),
             ("used_slots", committed + pending + size),
@@ -211,12 +243,16 @@ class GpuBackend:
             if name in host:
                 host[name][0] = value
 
+    def _begin_pass(self, part: str, size: int) -> None:
+        """Enqueue the upload of the inputs, and the moves of slots that the last `commit` asked for."""
+        self._buffers.upload_inputs(part, size)
+        for each, cache in self._buffers.caches.items():
+            self._kernels[each].compact(cache, self._tensors[part, size]["moves"].address)
+
     def _enqueue(self, part: str, size: int) -> None:
-        """A whole pass. All that varies between passes of one size is read from the inputs, on the device."""
+        """Enqueue a whole forward pass. The device reads all that varies from the inputs, so it can be replayed."""
         buffers, tensors = self._buffers, self._tensors[part, size]
-        buffers.upload_inputs(part, size)
-        for each, cache in buffers.caches.items():
-            self._kernels[each].compact(cache, tensors["moves"].address)
+        self._begin_pass(part, size)
         for mask in buffers.masks[part]:
             window = self._window if self._window and mask == "window_mask" else 0
             output, layout, visible = (tensors[name].address for name in (mask, "layout", "visible"))
@@ -225,45 +261,33 @@ class GpuBackend:
         buffers.download_results(part, size)
 
     def _fetch(self, name: str, index: int = 0) -> Floats:
-        with self._explained():
+        with self._wrap_cuda_errors():
             self._device.activate()
             return self._buffers.fetch(name, index)
 
-    def keep(self, path: Sequence[int]) -> None:
-        pending, self._pending = self._pending, []
-        if pending:  # the next pass begins with these moves, so they cost no launch of their own
-            write_moves(self._buffers.moves, len(self.committed), path)
-        self.committed += [pending[row] for row in path]
-
-    def rewind(self, length: int) -> None:
-        del self.committed[length:]
-        self._pending = []
-
-    def fill(self, length: int) -> None:
-        self.rewind(0)
-        self.committed += [FILLER_TOKEN] * length
-
-    def _clear_caches(self) -> None:
-        self.rewind(0)
+    def _clear_device_cache(self) -> None:
+        """Zero the slots on the device, and empty the cache that they belong to."""
+        if cache := self._swapper.resident():
+            cache.truncate(0)
         self._device.activate()
-        for part, cache in self._buffers.caches.items():
-            self._device.zero(cache, self._caches[part].size)
+        for part, address in self._buffers.caches.items():
+            self._device.zero(address, self._caches[part].size)
         self._device.synchronize()
         clear_moves(self._buffers.moves)
 
     def close(self) -> None:
-        del self._buffers, self._host, self._embed  # the pinned arrays are about to lose their memory
-        with self._explained():
+        self._swapper.detach()
+        del self._buffers, self._host, self._embed, self._swapper  # their pinned arrays are about to be freed
+        with self._wrap_cuda_errors():
             self._release()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _wrap_cuda_errors(self) -> Iterator[None]:
         try:
             yield
+        except CudaOutOfMemoryError as error:
+            remedy = "Close other programs that use the GPU, or choose a smaller context or model."
+            raise ResourceError(f"The {self.name} backend failed: {error}. {remedy}") from None
         except CudaError as error:
-            remedy = (
-                "Close other programs that use the GPU, or choose a smaller context or model."
-                if "memory" in str(error).lower()
-                else "Run `treespec doctor --self-test`, or choose another backend."
-            )
-            raise TreespecError(f"The {self.name} backend failed: {error}. {remedy}") from None
+            remedy = "Run `treespec doctor --self-test`, or choose another backend."
+            raise BackendError(f"The {self.name} backend failed: {error}. {remedy}") from None

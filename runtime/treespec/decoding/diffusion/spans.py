@@ -16,15 +16,15 @@ Edges = list[int]  # 0, and then where each span ends
 
 class SpanCache:
     def __init__(self, backend: Backend) -> None:
-        self.backend = backend
+        self.backend, self.cache = backend, backend.new_cache()
         self._edges: Edges = [0]  # of the committed tokens
 
     def prefill(self, tokens: Sequence[int], edges: Edges) -> Iterator[int]:
         """Commit these spans, keeping those that the cache holds. Yield the rows of each pass."""
         while True:  # from the start each time, since another request may have had a turn
             same_edges = edges[: shared_length(self._edges, edges)]
-            self._edges = edges[: bisect_right(same_edges, shared_length(self.backend.committed, tokens))]
-            self.backend.rewind(start := self._edges[-1])
+            self._edges = edges[: bisect_right(same_edges, shared_length(self.cache.tokens, tokens))]
+            self.cache.truncate(start := self._edges[-1])
             if self._edges == edges:
                 return
             reached = edges[: max(bisect_right(edges, start + self.backend.prefill_chunk), len(self._edges) + 1)]
@@ -38,11 +38,11 @@ class SpanCache:
         positions = np.arange(start, stop)
         spans = np.searchsorted(edges, positions, side="right")
         visible = spans[:, None] >= spans
-        return self.backend.run(
-            Batch(np.array(tokens[start:stop]), positions, visible, logits_start - start, temperature)
+        return self.backend.forward(
+            Batch(np.array(tokens[start:stop]), positions, visible, logits_start - start, temperature), self.cache
         )
 
     def keep(self, edges: Edges) -> None:
         """Commit the spans that were just run."""
-        self.backend.keep(range(edges[-1] - self._edges[-1]))
+        self.cache.commit(range(edges[-1] - self._edges[-1]))
         self._edges = edges

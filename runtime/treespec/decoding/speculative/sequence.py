@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from treespec.backends.base import Backend, Batch, Logits, TreeBatch
+from treespec.backends.kv_cache import KVCache
 from treespec.core.tree import Tree, shared_length
 from treespec.decoding.speculative.budget import Budget, Outcome
 from treespec.drafters.base import Drafter, Limits
@@ -31,6 +32,7 @@ class Round(NamedTuple):
 
 def decode(
     backend: Backend,
+    cache: KVCache,
     prompt: Sequence[int],
     max_tokens: int,
     sampler: Sampler,
@@ -42,13 +44,13 @@ def decode(
     At each yield the cache holds committed tokens only, so the caller may leave at any time.
     """
     drafter, budget = strategy.drafter, strategy.budget
-    for scores, rows in prefill(backend, prompt, drafter, sampler.temperature):
-        tokens = [sampler.choose(scores, len(scores.ids) - 1)] if len(backend.committed) == len(prompt) else []
+    for scores, rows in prefill(backend, cache, prompt, drafter, sampler.temperature):
+        tokens = [sampler.choose(scores, len(scores.ids) - 1)] if len(cache.tokens) == len(prompt) else []
         yield Round(tokens, rows)
     drafter.extend(tokens)
 
     end = len(prompt) + max_tokens
-    while (left := end - (context := len(backend.committed)) - 1) > 0:
+    while (left := end - (context := len(cache.tokens)) - 1) > 0:
         started = clock()
         nodes = min(strategy.nodes, backend.capacity - context - 1)
         depth = min(left - 1, backend.max_tree_depth or left)
@@ -56,12 +58,12 @@ def decode(
         draft = drafter.propose(limits) if limits else Tree.root(tokens[-1])
         tree = draft.prefix(budget.size(draft))
         drafted = clock()
-        scores = backend.run(TreeBatch(tree, context, sampler.temperature))
+        scores = backend.forward(TreeBatch(tree, context, sampler.temperature), cache)
         verified = clock()
         path, tokens = walk(tree, scores, sampler)
         drafter.observe(tree, scores, path, tokens)
         drafter.extend(tokens)
-        backend.keep(path)
+        cache.commit(path)
         budget.record(
             Outcome(draft, len(tree), path, tokens, drafted - started, verified - drafted, clock() - verified)
         )
@@ -80,16 +82,16 @@ def walk(tree: Tree, scores: Logits, sampler: Sampler) -> tuple[list[int], list[
 
 
 def prefill(
-    backend: Backend, prompt: Sequence[int], drafter: Drafter, temperature: float
+    backend: Backend, cache: KVCache, prompt: Sequence[int], drafter: Drafter, temperature: float
 ) -> Iterator[tuple[Logits, int]]:
     """Commit the prompt, keeping the prefix that the cache holds. Yield each chunk's scores and length."""
     # The last token is always computed, since its logits are needed.
-    first = drafter.begin(prompt, shared_length(backend.committed, prompt[:-1]))
-    backend.rewind(first)
+    first = drafter.begin(prompt, shared_length(cache.tokens, prompt[:-1]))
+    cache.truncate(first)
     for start in range(first, len(prompt), backend.prefill_chunk):
         chunk = prompt[start : start + backend.prefill_chunk]
         logits_start = 0 if drafter.reads_prompt else len(chunk) - 1
-        scores = backend.run(Batch.causal(chunk, start, logits_start, temperature))
+        scores = backend.forward(Batch.causal(chunk, start, logits_start, temperature), cache)
         drafter.observe_prompt(start + logits_start, scores)
-        backend.keep(range(len(chunk)))
+        cache.commit(range(len(chunk)))
         yield scores, len(chunk)

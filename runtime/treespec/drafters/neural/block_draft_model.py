@@ -6,8 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from treespec.backends.base import Backend
+from treespec.backends.base import Backend, BlockDraftingBackend
 from treespec.backends.correction_head import CorrectionHead, marginal_children
+from treespec.backends.kv_cache import KVCache
 from treespec.bundle.manifest import Bundle
 from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult, grow
 
@@ -35,7 +36,9 @@ class BlockDraftModel:
 
     is_sequential, passes = False, 1
 
-    def __init__(self, backend: Backend, bundle: Bundle, threads: int = 1) -> None:
+    def __init__(self, backend: Backend, cache: KVCache, bundle: Bundle, threads: int = 1) -> None:
+        assert isinstance(backend, BlockDraftingBackend)
+        self._cache = cache
         assert bundle.manifest.block_drafter
         self._backend, self._bundle, self._threads = backend, bundle, threads
         self.depth = bundle.manifest.block_drafter.depth
@@ -55,14 +58,14 @@ class BlockDraftModel:
         pass
 
     def guess(self, text: Sequence[int], search: BeamSearchConfig) -> list[BeamSearchResult]:
-        scores = self._backend.draft(text[-1], search)
+        scores = self._backend.draft(text[-1], search, self._cache)
         if not np.isfinite(scores.logsumexps).all():
             return []
         marginals = BeamSearchResult(scores.ids[:, None], (scores.values - scores.logsumexps[:, None])[:, None])
-        if not search.lanes:
+        if not search.beams:
             return [marginals]
-        if scores.lattice:
-            return [scores.lattice, marginals]
+        if scores.beams:
+            return [scores.beams, marginals]
         if self.is_conditional:
             return [grow(text[-1], search, self._correction.expansion(scores, search.exact)), marginals]
         return [grow(text[-1], search, lambda depth, _, tokens: marginal_children(scores, depth, len(tokens)))]

@@ -27,14 +27,15 @@ class DraftModel:
 
     def __init__(self, backend: Backend, own_tokens: int, target_tokens: int) -> None:
         self._backend, self._own_tokens, self._target_tokens = backend, own_tokens, target_tokens
+        self.cache = backend.new_cache()
         self._read = 0  # tokens of the text that the cache holds or has left out
         self._rows: _OpenRows | None = None
         self._has_failed = False
         self.passes = 0
 
     def begin(self, prompt: Sequence[int]) -> None:
-        self._read, self._rows = shared_length(self._backend.committed, prompt[:-1]), None
-        self._backend.rewind(self._read)
+        self._read, self._rows = shared_length(self.cache.tokens, prompt[:-1]), None
+        self.cache.truncate(self._read)
 
     def read(self, text: Sequence[int], length: int) -> None:
         with self._surviving(text):
@@ -49,7 +50,7 @@ class DraftModel:
         except TreespecError as error:
             if not self._has_failed:
                 logger.warning("The drafter failed, which only costs speed. %s", error)
-            self._backend.rewind(0)
+            self.cache.truncate(0)
             self._read, self._rows, self._has_failed = len(text) - 1, None, True
 
     def skip(self, text: Sequence[int]) -> None:
@@ -59,13 +60,13 @@ class DraftModel:
 
     def _read_to(self, text: Sequence[int], length: int) -> None:
         backend = self._backend
-        if len(backend.committed) + len(text) - self._read > backend.capacity:  # its context is the shorter
-            backend.rewind(0)
+        if len(self.cache.tokens) + len(text) - self._read > backend.capacity:  # its context is the shorter
+            self.cache.truncate(0)
             self._read = max(len(text) - backend.capacity // 2, 0)
         while chunk := text[self._read : min(length, self._read + backend.prefill_chunk)]:
             tokens = [min(token, self._own_tokens - 1) for token in chunk]
-            backend.run(Batch.causal(tokens, len(backend.committed), len(chunk) - 1))
-            backend.keep(range(len(chunk)))
+            backend.forward(Batch.causal(tokens, len(self.cache.tokens), len(chunk) - 1), self.cache)
+            self.cache.commit(range(len(chunk)))
             self._read += len(chunk)
 
     def _keep_accepted(self, text: Sequence[int]) -> None:
@@ -76,7 +77,7 @@ class DraftModel:
             path.append(row)
             self._read += 1
             row = self._rows.tree.child(row, text[self._read])
-        self._backend.keep(path)
+        self.cache.commit(path)
         self._rows = None
 
     def guess(self, text: Sequence[int], search: BeamSearchConfig) -> list[BeamSearchResult]:
@@ -84,13 +85,13 @@ class DraftModel:
         with self._surviving(text):
             self._keep_accepted(text)
             self._read_to(text, len(text) - _TAIL)
-            self._rows = rows = _OpenRows(text[self._read :], self._backend.capacity - len(self._backend.committed))
+            self._rows = rows = _OpenRows(text[self._read :], self._backend.capacity - len(self.cache.tokens))
             return [self._follow(rows, search.guide, search.step_cost) if search.guide else self._search(rows, search)]
         return []
 
     def _search(self, rows: "_OpenRows", search: BeamSearchConfig) -> BeamSearchResult:
         """A pass for each depth."""
-        lanes, newest = min(search.lanes or CHILDREN, BEAMS), [rows.root]  # the rows of the lanes at the last depth
+        beams, newest = min(search.beams or CHILDREN, BEAMS), [rows.root]  # the rows of the beams at the last depth
 
         def expand(depth: int, parents: Ints, tokens: Ints) -> tuple[Ints, Floats]:
             if depth:
@@ -98,8 +99,8 @@ class DraftModel:
                 newest[:] = [rows.tree.add(newest[parent], token, 0) for parent, token in steps]
             return self._compute(rows)
 
-        depth = min(search.depth, 1 + rows.room() // lanes)
-        return grow(rows.tree.tokens[rows.root], replace(search, lanes=lanes, depth=depth), expand)
+        depth = min(search.depth, 1 + rows.room() // beams)
+        return grow(rows.tree.tokens[rows.root], replace(search, beams=beams, depth=depth), expand)
 
     def _follow(
         self, rows: "_OpenRows", guide: Callable[[Sequence[BeamSearchResult]], Tree], step_cost: float
@@ -117,8 +118,10 @@ class DraftModel:
         """The children of the rows that no pass has seen, from the root on."""
         tree, first = rows.tree, rows.computed
         tokens = np.minimum(tree.tokens[first:], self._own_tokens - 1)
-        positions = len(self._backend.committed) + np.array(tree.depths[first:])
-        scores = self._backend.run(Batch(tokens, positions, tree.visibility()[first:], max(rows.root - first, 0)))
+        positions = len(self.cache.tokens) + np.array(tree.depths[first:])
+        scores = self._backend.forward(
+            Batch(tokens, positions, tree.attention_mask()[first:], max(rows.root - first, 0)), self.cache
+        )
         self.passes += 1
         rows.record(*(children := self._children(scores)))
         return children
@@ -174,7 +177,7 @@ class _OpenRows:
         self.computed = len(self.tree)
 
     def lattice(self) -> BeamSearchResult:
-        """A lane for each row. One whose token is not among its parent's children cannot be reached."""
+        """A beam for each row. One whose token is not among its parent's children cannot be reached."""
         tree, root = self.tree, self.root
         widths = Counter(tree.depths[root:])
         shape = (len(widths), max(widths.values()), len(self._children[0][0]))
@@ -183,11 +186,11 @@ class _OpenRows:
             np.full(shape, DEAD, np.float32),
             np.full(shape[:2], -1, np.int32),
         )
-        lanes: dict[int, int] = {}
+        beams: dict[int, int] = {}
         for row, children in enumerate(self._children, root):
             widths[tree.depths[row]] -= 1
-            depth, lanes[row] = tree.depths[row] - root, widths[tree.depths[row]]
-            ids[depth, lanes[row]], log_probs[depth, lanes[row]] = children
-            if depth and tree.tokens[row] in (listed := ids[depth - 1, lanes[tree.parents[row]]].tolist()):
-                chosen[depth - 1, lanes[row]] = lanes[tree.parents[row]] * shape[2] + listed.index(tree.tokens[row])
+            depth, beams[row] = tree.depths[row] - root, widths[tree.depths[row]]
+            ids[depth, beams[row]], log_probs[depth, beams[row]] = children
+            if depth and tree.tokens[row] in (listed := ids[depth - 1, beams[tree.parents[row]]].tolist()):
+                chosen[depth - 1, beams[row]] = beams[tree.parents[row]] * shape[2] + listed.index(tree.tokens[row])
         return BeamSearchResult(ids, log_probs, chosen)

@@ -95,9 +95,9 @@ class MergedDrafter:
 
     def _search(self, limits: Limits, nodes: int, depth: int, step_cost: float) -> BeamSearchConfig:
         """`nodes` is about how many will be verified."""
-        lanes = min(_BEAMS, limits.nodes) if self._network.is_conditional else 0
+        beams = min(_BEAMS, limits.nodes) if self._network.is_conditional else 0
         steer, guide = partial(_log_chances, limits.noise), partial(self._auto.propose, limits._replace(nodes=nodes))
-        return BeamSearchConfig(lanes, depth, floor=limits.floor, steer=steer, guide=guide, step_cost=step_cost)
+        return BeamSearchConfig(beams, depth, floor=limits.floor, steer=steer, guide=guide, step_cost=step_cost)
 
 
 def _log_chances(noise: Noise | None, depth: int, ids: Ints, log_probs: Floats) -> Floats:

@@ -18,17 +18,17 @@ from treespec.drafters.neural.block_draft_model import NeuralDrafter
 @dataclass(frozen=True)
 class Rule:
     nodes: int  # unless a budget is given
-    lanes: int  # the most; 0 takes each depth's marginals, whatever the path
+    beams: int  # the most; 0 takes each depth's marginals, whatever the path
     children: int  # the most that a node may have
-    depth_bonus: float | None = None  # with one, the lanes are pruned, and without, the tree grows best first
+    depth_bonus: float | None = None  # with one, the beams are pruned, and without, the tree grows best first
 
 
 RULES = {
-    "chain": Rule(MAX_BUDGET, lanes=1, children=1),
-    "ddtree": Rule(16, lanes=0, children=DRAFT_LOGITS),
-    "bastion": Rule(MAX_BUDGET, lanes=0, children=DRAFT_LOGITS),
-    "dominotree": Rule(16, lanes=MAX_BUDGET, children=8),
-    "dartree": Rule(64, lanes=12, children=CHILDREN, depth_bonus=-0.2),
+    "chain": Rule(MAX_BUDGET, beams=1, children=1),
+    "ddtree": Rule(16, beams=0, children=DRAFT_LOGITS),
+    "bastion": Rule(MAX_BUDGET, beams=0, children=DRAFT_LOGITS),
+    "dominotree": Rule(16, beams=MAX_BUDGET, children=8),
+    "dartree": Rule(64, beams=12, children=CHILDREN, depth_bonus=-0.2),
 }
 
 
@@ -54,8 +54,8 @@ class RuleDrafter:
         searches = network.is_conditional or rule.depth_bonus is not None
         # A block is never shortened, since each of its rows depends on all the others.
         depth = min(network.depth, limits.nodes, limits.depth) if network.is_sequential else network.depth
-        lanes = min(rule.lanes, limits.nodes) if searches else 0
-        search = BeamSearchConfig(lanes, depth, min(rule.children, CHILDREN), exact=rule.children == 1)
+        beams = min(rule.beams, limits.nodes) if searches else 0
+        search = BeamSearchConfig(beams, depth, min(rule.children, CHILDREN), exact=rule.children == 1)
         if not (limits.nodes and depth and (lattices := network.guess(self._text, search))):
             return Tree.root(root)
         if rule.depth_bonus is None:
@@ -69,33 +69,33 @@ class RuleDrafter:
 def best_first(root: int, lattice: BeamSearchResult, nodes: int, children: int) -> Tree:
     """DDTree and DominoTree: the likeliest paths, in that order."""
     tree, children = Tree.root(root), min(children, lattice.ids.shape[2])
-    waiting: list[tuple[float, int, int, int, float]] = []  # minus the score, the parent, the rank, its lane and score
+    waiting: list[tuple[float, int, int, int, float]] = []  # minus the score, the parent, the rank, its beam and score
 
-    def offer(parent: int, rank: int, lane: int | None, score: float) -> None:
-        if lane is not None and rank < children:
-            extended = score + lattice.log_probs.item(tree.depths[parent], lane, rank)
+    def offer(parent: int, rank: int, beam: int | None, score: float) -> None:
+        if beam is not None and rank < children:
+            extended = score + lattice.log_probs.item(tree.depths[parent], beam, rank)
             if extended > DEAD / 2:
-                heapq.heappush(waiting, (-extended, parent, rank, lane, score))
+                heapq.heappush(waiting, (-extended, parent, rank, beam, score))
 
     offer(0, 0, 0, 0.0)
     while waiting and len(tree) <= nodes:
-        negated, parent, rank, lane, parent_score = heapq.heappop(waiting)
+        negated, parent, rank, beam, parent_score = heapq.heappop(waiting)
         depth = tree.depths[parent]
-        node = tree.add(parent, lattice.ids.item(depth, lane, rank), math.exp(-negated), Source.NETWORK)
-        offer(parent, rank + 1, lane, parent_score)
-        offer(node, 0, lattice.beam_after(depth, lane, rank), -negated)
+        node = tree.add(parent, lattice.ids.item(depth, beam, rank), math.exp(-negated), Source.NETWORK)
+        offer(parent, rank + 1, beam, parent_score)
+        offer(node, 0, lattice.beam_after(depth, beam, rank), -negated)
     return tree
 
 
 def pruned(root: int, lattice: BeamSearchResult, nodes: int, depth_bonus: float) -> Tree:
-    """DARTree: the lanes with the best score plus bonus, by depth. The bonus is negative, so parents come too."""
+    """DARTree: the beams with the best score plus bonus, by depth. The bonus is negative, so parents come too."""
     assert lattice.chosen is not None and lattice.scores is not None
-    (depths, lanes), scores = lattice.scores.shape, lattice.scores.ravel()
-    kept = np.argsort(-(scores + depth_bonus * np.arange(depths).repeat(lanes)), kind="stable")[:nodes]
+    (depths, beams), scores = lattice.scores.shape, lattice.scores.ravel()
+    kept = np.argsort(-(scores + depth_bonus * np.arange(depths).repeat(beams)), kind="stable")[:nodes]
     tree, node_at = Tree.root(root), {(-1, 0): 0}
     for place in np.sort(kept[scores[kept] > DEAD / 2]).tolist():
-        depth, lane = divmod(place, lanes)
+        depth, beam = divmod(place, beams)
         parent, rank = divmod(lattice.chosen.item(place), CHILDREN)
         token, probability = lattice.ids.item(depth, parent, rank), math.exp(scores[place])
-        node_at[depth, lane] = tree.add(node_at[depth - 1, parent], token, probability, Source.NETWORK)
+        node_at[depth, beam] = tree.add(node_at[depth - 1, parent], token, probability, Source.NETWORK)
     return tree

@@ -60,8 +60,8 @@ class AutoDrafter:
         self._newest = tokens[-1]
 
     def propose(self, limits: Limits, lattices: Sequence[BeamSearchResult] = ()) -> Tree:
-        """`lattices` are a network's guesses. Each node heeds the first that has a lane for it."""
-        tree, contexts, lanes = Tree.root(self._newest), [self._matches.context], list[int | None]([0])
+        """`lattices` are a network's guesses. Each node heeds the first that has a beam for it."""
+        tree, contexts, beams = Tree.root(self._newest), [self._matches.context], list[int | None]([0])
         self._forecasts = []
         waiting: list[list[tuple[int, float]]] = []  # each node's children that are not yet offered, best last
         frontier: list[tuple[float, int, int]] = []  # minus the path's probability, the parent, the token
@@ -73,18 +73,18 @@ class AutoDrafter:
 
         while True:
             node, depth = len(tree) - 1, tree.depths[-1]
-            children = self._children(contexts[node], depth, _guesses(lattices, depth, lanes[node]), limits.noise)
+            children = self._children(contexts[node], depth, _guesses(lattices, depth, beams[node]), limits.noise)
             waiting.append(children if depth < limits.depth else [])
             offer_child_of(node)
             if node == limits.nodes or not frontier or -frontier[0][0] < limits.floor:
                 return tree
             negated_probability, parent, token = heapq.heappop(frontier)
             sources = {features.source_of(kind) for suggested, kind in self._forecasts[parent][0] if suggested == token}
-            guesses = _guesses(lattices, tree.depths[parent], lanes[parent])
+            guesses = _guesses(lattices, tree.depths[parent], beams[parent])
             sources.add(Source.NETWORK if guesses and token in guesses[1] else 0)
             tree.add(parent, token, -negated_probability, sum(sources))
             contexts.append(extended(contexts[parent], token))
-            lanes.append(_lane_after(lattices, tree.depths[parent], lanes[parent], token))
+            beams.append(_beam_after(lattices, tree.depths[parent], beams[parent], token))
             if limits.branches:
                 offer_child_of(parent)
 
@@ -126,19 +126,19 @@ class AutoDrafter:
             self._live_rows.add(contexts[node], rows[node])
 
 
-def _guesses(lattices: Sequence[BeamSearchResult], depth: int, lane: int | None) -> Guesses | None:
+def _guesses(lattices: Sequence[BeamSearchResult], depth: int, beam: int | None) -> Guesses | None:
     for lattice in lattices:
-        source, own_lane = (MARGINAL, 0) if lattice.chosen is None else (CONDITIONAL, lane)
-        if own_lane is not None and depth < len(lattice.ids):
+        source, own_beam = (MARGINAL, 0) if lattice.chosen is None else (CONDITIONAL, beam)
+        if own_beam is not None and depth < len(lattice.ids):
             row = zip(
-                *(each[depth, own_lane, :CHILDREN].tolist() for each in (lattice.ids, lattice.log_probs)), strict=True
+                *(each[depth, own_beam, :CHILDREN].tolist() for each in (lattice.ids, lattice.log_probs)), strict=True
             )
             return source, {token: math.exp(log_prob) for token, log_prob in row if log_prob > DEAD / 2}
     return None
 
 
-def _lane_after(lattices: Sequence[BeamSearchResult], depth: int, lane: int | None, token: int) -> int | None:
-    if lane is None or not lattices or lattices[0].chosen is None or depth >= len(lattices[0].ids):
+def _beam_after(lattices: Sequence[BeamSearchResult], depth: int, beam: int | None, token: int) -> int | None:
+    if beam is None or not lattices or lattices[0].chosen is None or depth >= len(lattices[0].ids):
         return None
-    ids = lattices[0].ids[depth, lane].tolist()
-    return lattices[0].beam_after(depth, lane, ids.index(token)) if token in ids else None
+    ids = lattices[0].ids[depth, beam].tolist()
+    return lattices[0].beam_after(depth, beam, ids.index(token)) if token in ids else None

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.backends.base import Backend, Batch, Logits
+from treespec.backends.base import Backend, Batch, BlockDraftingBackend, Logits
 from treespec.backends.correction_head import CorrectionHead
+from treespec.backends.kv_cache import KVCache
 from treespec.backends.nvidia.buffers import BUCKETS
 from treespec.bundle.manifest import REFERENCE, Bundle, Manifest
 from treespec.core.beam_search import BEAMS, CHILDREN, BeamSearchConfig
@@ -108,15 +109,18 @@ class Probe:
             tree.add(int(self.parents[row]), int(self.tokens[row]), 1)
         return tree
 
-    def run(self, backend: Backend) -> Iterator[Logits]:
-        backend.rewind(0)
+    def run(self, backend: Backend, cache: KVCache) -> Iterator[Logits]:
+        cache.truncate(0)
         for rows, depth, logits_start in zip(self.passes(), self.drafts, self.logits_start.tolist(), strict=True):
             tree = self.tree(rows)
-            positions = len(backend.committed) + np.array(tree.depths)
-            yield backend.run(Batch(self.tokens[rows], positions, tree.visibility(), logits_start, TEMPERATURE))
-            backend.keep(np.flatnonzero(self.kept[rows]).tolist())
+            positions = len(cache.tokens) + np.array(tree.depths)
+            yield backend.forward(
+                Batch(self.tokens[rows], positions, tree.attention_mask(), logits_start, TEMPERATURE), cache
+            )
+            cache.commit(np.flatnonzero(self.kept[rows]).tolist())
             if depth:
-                yield backend.draft(tree.tokens[-1], BeamSearchConfig(0, int(depth)))
+                assert isinstance(backend, BlockDraftingBackend)
+                yield backend.draft(tree.tokens[-1], BeamSearchConfig(0, int(depth)), cache)
 
 
 @dataclass(frozen=True)
@@ -128,10 +132,10 @@ class Reference:
     logits: Floats  # [rows, top]
     logsumexps: Floats  # [rows]
 
-    def error_of(self, backend: Backend, outliers: int = 0) -> float:
+    def error_of(self, backend: Backend, cache: KVCache, outliers: int = 0) -> float:
         """Run the passes that fit the backend's capacity. Return the largest error of any row but the `outliers`."""
         errors, first, top = [], 0, self.ids.shape[1]
-        for scores in self.probe.within(backend.capacity).run(backend):
+        for scores in self.probe.within(backend.capacity).run(backend, cache):
             ids, logits = scores.ids[:, :top], scores.values[:, :top]
             at_reference_ids, at_own_ids = np.empty_like(logits), np.empty_like(logits)
             for row in range(len(ids)):
@@ -198,17 +202,19 @@ def largest_error(errors: Floats, outliers: int) -> float:
 def backend_error(backend: Backend, bundle: Bundle) -> float:
     """Return the error that the check holds against the tolerance: of the logits, or of a drafter's search."""
     outliers = CHECKED_OUTLIERS if bundle.manifest.shape.experts else 0
-    return max(Reference.load(bundle.folder / REFERENCE).error_of(backend, outliers), lattice_error(backend, bundle))
+    reference, cache = Reference.load(bundle.folder / REFERENCE), backend.new_cache()
+    return max(reference.error_of(backend, cache, outliers), lattice_error(backend, cache, bundle))
 
 
-def lattice_error(backend: Backend, bundle: Bundle) -> float:
+def lattice_error(backend: Backend, cache: KVCache, bundle: Bundle) -> float:
     """In log-probabilities: how far a lattice that the device builds is from the host's along the same lanes."""
     drafter = bundle.manifest.block_drafter
     if drafter is None or drafter.correction == "none":
         return 0.0
-    root = backend.committed[-1]
-    scores = backend.draft(root, BeamSearchConfig(BEAMS, drafter.depth))
-    lattice = scores.lattice
+    assert isinstance(backend, BlockDraftingBackend)
+    root = cache.tokens[-1]
+    scores = backend.draft(root, BeamSearchConfig(BEAMS, drafter.depth), cache)
+    lattice = scores.beams
     assert lattice and lattice.chosen is not None and lattice.scores is not None
     expand = CorrectionHead(bundle).expansion(scores, exact=False)
     parents: Ints = np.zeros(1, np.int32)
