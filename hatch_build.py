@@ -10,12 +10,13 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-# Each main source, and what serves if it cannot be compiled.
+# Each main source, and what is used in its place if it cannot be compiled.
 SOURCES = {
-    "runtime/treespec/drafters/ngram/native/auto.cpp": "its slower Python twin",
+    "runtime/treespec/drafters/ngram/native/auto.cpp": "simple prompt lookup, which accepts fewer tokens,",
     "plugins_cpu/treespec_cpu/source/operators.cpp": "ONNX Runtime's slower operators",
 }
-# Contraction would part the drafter from its Python twin, and a row's arithmetic in one tile from that in another.
+# Fused multiply-adds are off, since the compiler could fuse a row's arithmetic in one tile and not in another, and
+# since the drafter must match its Python reference.
 FLAGS = ["-x", "c++", "-std=c++17", "-O2", "-ffp-contract=off", "-mcpu=baseline", "-fno-exceptions", "-fno-rtti"]
 FLAGS += ["-nostdlib++", "-shared", "-fPIC", "-fvisibility=hidden", "-s"]
 
@@ -32,7 +33,7 @@ class NativeBuild(BuildHookInterface[Any]):
                 build_data.update(pure_python=False, tag=f"py3-none-{platform}")
                 build_data["artifacts"].append(f"/{library.relative_to(self.root).as_posix()}")
             else:
-                self.app.display_warning(f"{name} could not be compiled, so {fallback} will serve.")
+                self.app.display_warning(f"{name} could not be compiled, so {fallback} will be used.")
 
 
 def _compile(main: Path, library: Path) -> bool:

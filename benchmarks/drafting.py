@@ -3,9 +3,10 @@
 Neither depends on this machine: the first counts rounds, and the second runs on a clock that only the costs move.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -13,79 +14,86 @@ from unittest import mock
 import click
 import numpy as np
 
-from treespec.backends.base import Backend, Batch, Logits
+from treespec.backends.cache_pool import CachePool
 from treespec.cli.terminal import run_program, write
-from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult
+from treespec.core.beam_search import BeamSearchResult
 from treespec.core.options import MAX_BUDGET, Options
-from treespec.decoding.speculative.sequence import decode
+from treespec.decoding.base import SequenceSpec
+from treespec.decoding.speculative.decoder import SpeculativeDecoder
+from treespec.decoding.speculative.sequence import SpeculativeSequence
 from treespec.decoding.speculative.strategies import Strategies
 from treespec.diagnostics.bench import read_prompts
-from treespec.drafters.neural.block_draft_model import NeuralDrafter
+from treespec.drafters.neural.block_drafter import BlockDraftModel
 from treespec.drafters.neural.rules import RULES
 from treespec.engine.loader import LoadedModel
 from treespec.profiling.profile import Profile
 from treespec.sampling.sampler import Sampler
 from treespec.utils.progress import no_progress
 
-# Milliseconds for a pass of that many rows.
+_MAX_TOKENS = 160
+# Milliseconds for a forward pass over that many tokens.
 COSTS: dict[str, Callable[[int], float]] = {
-    "flat": lambda rows: 10 + 0.02 * rows,
-    "steep": lambda rows: 6 + 4 * rows,
-    "stepped": lambda rows: 10 * -(-rows // 8),
+    "flat": lambda size: 10 + 0.02 * size,
+    "steep": lambda size: 6 + 4 * size,
+    "stepped": lambda size: 10 * -(-size // 8),
 }
 FIXED_BUDGETS = (1, 2, 3, 5, 7, 11, 15, 23, 31, 63, 127)
 
 
 class Simulation:
-    """Real passes, charged by a table."""
+    """Runs real forward passes, on a clock that advances only by their made-up costs."""
 
-    def __init__(self, loaded: LoadedModel, costs: Callable[[int], float], network_ms: float, flaw: str | None) -> None:
-        assert loaded.network
+    def __init__(self, loaded: LoadedModel, costs: Callable[[int], float], drafter_ms: float, flaw: str | None) -> None:
+        """`flaw` can make a block drafter "overconfident", or confidently "wrong"."""
+        assert isinstance(loaded.decoder, SpeculativeDecoder) and loaded.decoder.neural
         self.now = 0.0
-        self._loaded, self._costs, self._network_ms, self._flaw = loaded, costs, network_ms, flaw
-        self._backend: Backend = _with_method(loaded.backend, run=self._run)
-        self._network: NeuralDrafter = _with_method(loaded.network, guess=self._guess)
-        rows = list(range(1, MAX_BUDGET + 2))
-        self._profile = Profile(loaded.setup, "estimated", "made up", "any", rows, [0], [list(map(costs, rows))])
-
-    def _run(self, rows: Batch) -> Logits:
-        self.now += self._costs(len(rows.tokens)) / 1000
-        return self._loaded.backend.run(rows)
-
-    def _guess(self, text: Sequence[int], search: BeamSearchConfig) -> list[BeamSearchResult]:
-        assert self._loaded.network
-        self.now += self._network_ms / 1000
-        lattices = self._loaded.network.guess(text, search)
-        if self._flaw:  # nearly all the probability goes to each best token
-            lattices = [replace(each, log_probs=_sharpened(each.log_probs)) for each in lattices]
-        if self._flaw == "wrong":
-            lattices = [replace(each, ids=(each.ids + 1) % self._loaded.setup.shape.vocab) for each in lattices]
-        return lattices
+        self._loaded, self._costs, self._drafter_ms, self._flaw = loaded, costs, drafter_ms, flaw
+        self._warm_table, self._neural = loaded.decoder.warm_table, loaded.decoder.neural
+        sizes = list(range(1, MAX_BUDGET + 2))
+        table = [list(map(costs, sizes))]
+        self._profile = Profile(loaded.profile_key, "estimated", "made up", "any", sizes, [0], table)
 
     def answer(self, prompts: list[list[int]], rule: str, budget: int | None, **sampling: Any) -> tuple[float, float]:
-        """Tokens a round, and speed against plain decoding. Each prompt starts from the bundle's own state."""
-        tokens, rounds, seconds, end_ids = 0, 0, 0.0, self._loaded.bundle.manifest.text.end_ids
-        for seed, prompt in enumerate(prompts):
-            strategies = Strategies(self._loaded.warm_table, lambda: self._profile, self._network, lambda: self.now)
-            sampler, started = Sampler(Options(seed=seed, **sampling), prompt), None
-            self._loaded.forget()
-            for step in decode(self._backend, prompt, 160, sampler, strategies.choose(rule, budget), lambda: self.now):
+        """Return the tokens a round, and the speed against plain decoding. Nothing is learned across prompts."""
+        started, rounds, waiting_s = self.now, list[int](), 0.0
+        predict = partial(self._predict, BlockDraftModel.predict)
+        with mock.patch.object(BlockDraftModel, "predict", lambda *arguments: predict(*arguments)):
+            for seed, prompt in enumerate(prompts):
+                before, steps = self.now, self._decode(prompt, Options(tree=rule, budget=budget, seed=seed, **sampling))
+                next(steps)
+                waiting_s += self.now - before
+                rounds += steps
+        return sum(rounds) / len(rounds), sum(rounds) * self._costs(1) / 1000 / (self.now - started - waiting_s)
+
+    def _decode(self, prompt: list[int], options: Options) -> Iterator[int]:
+        """Yield the number of tokens from the prefill, and then from each round."""
+        backend, end_ids, written = self._loaded.backend, self._loaded.bundle.manifest.text.end_ids, 0
+        self._neural.reset()
+        strategies = Strategies(self._warm_table, lambda _: self._profile, self._neural, lambda: self.now)
+        spec = SequenceSpec(prompt, _MAX_TOKENS, end_ids, options, Sampler(options, prompt))
+        choose = partial(strategies.choose, options.tree, options.budget)
+        sequence = SpeculativeSequence(spec, backend, CachePool(backend.new_cache), choose, lambda: self.now)
+        sequence.start(no_progress)
+        while written < _MAX_TOKENS:
+            work = sequence.propose()
+            self.now += self._costs(len(work.batch.tokens)) / 1000
+            if step := sequence.accept(backend.forward(work.batch, work.cache)):
                 ends = [index + 1 for index, token in enumerate(step.tokens) if token in end_ids]
-                if started is not None:
-                    tokens, rounds = tokens + min(ends, default=len(step.tokens)), rounds + 1
-                elif step.tokens:
-                    started = self.now
-                if ends:
-                    break
-            seconds += self.now - (started or 0)
-        return tokens / rounds, tokens * self._costs(1) / 1000 / seconds
+                yield min(ends, default=len(step.tokens))
+                written = _MAX_TOKENS if ends else written + len(step.tokens)
+        sequence.release()
+
+    def _predict(self, original: Callable[..., list[BeamSearchResult]], *arguments: Any) -> list[BeamSearchResult]:
+        self.now += self._drafter_ms / 1000
+        results = original(*arguments)
+        if self._flaw:  # nearly all the probability goes to each best token
+            results = [replace(each, log_probs=_sharpen(each.log_probs)) for each in results]
+        if self._flaw == "wrong":
+            results = [replace(each, ids=(each.ids + 1) % self._loaded.profile_key.shape.vocab) for each in results]
+        return results
 
 
-def _with_method(original: Any, **methods: Any) -> Any:
-    return type("Changed", (), {"__getattr__": lambda _, name: methods.get(name) or getattr(original, name)})()
-
-
-def _sharpened(log_probs: Any) -> Any:
+def _sharpen(log_probs: Any) -> Any:
     scaled = 4 * (log_probs - log_probs[..., :1])
     return scaled - np.log(np.exp(scaled).sum(axis=-1, keepdims=True))
 
@@ -108,6 +116,8 @@ def compare_noise(loaded: LoadedModel, prompts: list[list[int]]) -> None:
 
 
 def compare_sizes(loaded: LoadedModel, prompts: list[list[int]]) -> None:
+    if not loaded.bundle.manifest.block_drafter:
+        raise click.UsageError("This comparison needs a block drafter. Name one with --drafter.")
     for flaw in ("overconfident", "wrong"):
         for name, costs in COSTS.items():
             simulation = Simulation(loaded, costs, 0.25 * costs(1), flaw)

@@ -3,10 +3,11 @@
 A real model answers once on the CPU while its passes are recorded. The same requests then run through `GpuBackend`,
 over a device that only hands the recording back: top logits, and on request a full row of 152,000. So staging the
 inputs and taking the results are timed, and the driver's calls are not. With --domino the model has a drafter with
-random weights and the published block, whose lattices are handed back too.
+random weights and the published block, whose beam search results are handed back too.
 
-Each checkout runs in a process of its own, and they take turns. Each must draft the very trees that were recorded.
-Times are the CPU time of the decoding thread, which other programs disturb less than the wall clock.
+Each checkout records and replays in a process of its own, with its own copy of replay/, and they take turns. The
+comparison is refused unless they accept the same tokens in a round. Times are the CPU time of the whole process, which
+other programs disturb less than the wall clock.
 """
 
 import hashlib
@@ -38,17 +39,18 @@ Worker = Callable[[dict[str, Any]], dict[str, float]]
 
 @contextmanager
 def worker_for(checkout: Path, folder: Path, model: str, domino: bool) -> Iterator[Worker]:
-    """Start replay/worker.py with that checkout's packages. Yield what asks it for one timed replay."""
+    """Start replay/worker.py with that checkout's packages. Yield a function that asks it for one timed replay."""
     if not (checkout / "runtime" / "treespec").is_dir():
         raise TreespecError(f"{checkout} is not a checkout of treespec.")
-    paths = [HERE, *(checkout.resolve() / name for name in ("runtime", "export", "plugins_trt", "plugins_cpu"))]
+    paths = [checkout.resolve() / name for name in ("benchmarks", "runtime", "export", "plugins_trt", "plugins_cpu")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     command = [sys.executable, "-m", "replay.worker", json.dumps([str(folder), model, domino])]
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
 
         def ask(request: dict[str, Any]) -> dict[str, float]:
             assert child.stdin and child.stdout
-            print(json.dumps(request), file=child.stdin, flush=True)
+            recording = folder / f"{name_for(checkout.resolve(), request['context'], request['options'])}.pickle"
+            print(json.dumps(request | {"file": str(recording)}), file=child.stdin, flush=True)
             if not (answer := child.stdout.readline()):
                 raise TreespecError(f"The worker for {checkout} failed.")
             return dict(json.loads(answer))
@@ -85,9 +87,8 @@ def measure(
         requests = {}
         for name, sampling in SAMPLINGS.items():
             options = {"budget": nodes, "max_tokens": max_tokens, "seed": 0, **sampling}
-            file = folder / f"{name_for(context, options)}.pickle"
-            requests[name] = {"file": str(file), "context": context, "options": options}
-        # The baseline goes first, so it exports and records: this checkout can read an older one's bundle.
+            requests[name] = {"context": context, "options": options}
+        # The baseline goes first, so it exports the bundle: this checkout can read an older one's bundle.
         contenders: dict[str, tuple[Worker, bool]] = {}
         checkouts = ({"baseline": baseline} if baseline else {}) | {"this checkout": HERE.parent}
         for name, checkout in checkouts.items():
@@ -102,6 +103,8 @@ def measure(
 def compare(title: str, request: dict[str, Any], contenders: dict[str, tuple[Worker, bool]], repeats: int) -> None:
     """Print each contender's time, and the last one's as a multiple of it: the median of the turns' ratios."""
     turns = [[ask(request | {"staging": staging}) for ask, staging in contenders.values()] for _ in range(repeats)]
+    if len({each["tokens"] for each in turns[0]}) > 1:
+        raise TreespecError("The checkouts draft different trees, so their times cannot be compared.")
     write(f"{title}: {turns[0][0]['tokens']:.2f} tokens a round\n")
     for index, name in enumerate(contenders):
         times = [turn[index]["milliseconds"] for turn in turns]

@@ -10,14 +10,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from replay.recording import VOCABULARY, Recording
-from treespec.backends.nvidia.backend import Executor, GpuBackend
+from treespec.backends.nvidia.backend import GpuBackend
 from treespec.backends.nvidia.buffers import Tensor
 from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
 
-_TAKES_TOKENS = "needs_warm_up" in Executor.__annotations__  # an older checkout can only stage embeddings
-_INPUTS = [*(("tokens", "first_scored") if _TAKES_TOKENS else ("embeddings",)), "temperature", "layout", "visible"]
-_SCORES = ("top_ids", "top_logits", "log_totals")
-_LATTICE = ("ids", "log_probs", "chosen", "scores")
+_INPUTS = ("tokens", "first_scored", "temperature", "layout", "visible")
+_RESULTS = ("top_ids", "top_logits", "log_totals")
+_BEAM_RESULTS = ("ids", "log_probs", "chosen", "scores")
 
 
 def _nothing(*_: object) -> None:
@@ -31,7 +30,7 @@ class ReplayingDevice:
     activate = synchronize = zero = upload = close = _nothing
 
     def __init__(self, recording: Recording) -> None:
-        self.seconds = 0.0  # of CPU time in handing results back, which on a real device is not the host's work
+        self.seconds = 0.0  # spent in handing results back, which on a real device is not the host's work
         self.enqueued: tuple[str, Mapping[str, Tensor]]  # the part and the tensors of the last pass
         self._passes, self._blocks = iter(recording.passes), iter(recording.blocks)
         self._free_address = 0
@@ -49,12 +48,12 @@ class ReplayingDevice:
         return _nothing
 
     def download(self, pinned: NDArray[Any], address: int) -> None:
-        started = time.thread_time()
+        started = time.process_time()
         if address in self._full_rows:
             pinned[:] = self._full_rows[address]
         else:
             self._copies.append((pinned, address))
-        self.seconds += time.thread_time() - started
+        self.seconds += time.process_time() - started
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         self._copies = []
@@ -66,24 +65,24 @@ class ReplayingDevice:
                     host[name] = np.ndarray(tensor.shape, tensor.dtype, pinned, offset)
 
         def launch() -> None:
-            started = time.thread_time()
+            started = time.process_time()
             self._hand_back_pass(host, tensors["logits"].address) if part == TARGET else self._hand_back_block(host)
-            self.seconds += time.thread_time() - started
+            self.seconds += time.process_time() - started
 
         return launch
 
     def _hand_back_pass(self, host: Mapping[str, NDArray[Any]], logits: int) -> None:
-        scores = next(self._passes)
-        first = scores.logits_start
-        for name, values in zip(_SCORES, (scores.ids, scores.values, scores.logsumexps[:, None]), strict=True):
+        recorded = next(self._passes)
+        first = recorded.logits_start
+        for name, values in zip(_RESULTS, (recorded.ids, recorded.values, recorded.logsumexps[:, None]), strict=True):
             host[name][0, first : first + len(values)] = values
-        self._full_rows = {logits + (first + row) * full.nbytes: full for row, full in scores.full_rows.items()}
+        self._full_rows = {logits + (first + row) * full.nbytes: full for row, full in recorded.full_rows.items()}
 
     def _hand_back_block(self, host: Mapping[str, NDArray[Any]]) -> None:
         block = next(self._blocks)
-        for name, values in zip(_SCORES, (block.ids, block.values, block.logsumexps[:, None]), strict=True):
+        for name, values in zip(_RESULTS, (block.ids, block.values, block.logsumexps[:, None]), strict=True):
             host[DRAFTER + name][0] = values
-        for name in _LATTICE:
+        for name in _BEAM_RESULTS:
             host[f"lattice.{name}"][:] = getattr(block.beams, name)
 
 
@@ -96,9 +95,9 @@ class IdleExecutor:
 
     def __init__(self, part: str, device: Any) -> None:
         self._part, self._device, self._tensors = part, device, dict[int, Mapping[str, Tensor]]()
-        self.names = [*_INPUTS, *(part + name for name in (*_SCORES, "logits"))]
+        self.names = [*_INPUTS, *(part + name for name in (*_RESULTS, "logits"))]
         if part == DRAFTER:
-            self.names += ["search", *(f"lattice.{name}" for name in _LATTICE)]
+            self.names += ["search", *(f"lattice.{name}" for name in _BEAM_RESULTS)]
 
     def bind(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
         self._tensors[rows] = tensors

@@ -3,25 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
-from treespec.backends.base import Batch, BlockLogits, Logits
+from treespec.backends.base import Batch, BlockDraftingBackend, BlockLogits, Logits, TreeBatch
 from treespec.backends.correction_head import CorrectionHead
-from treespec.core.beam_search import BEAMS, BeamSearchConfig, grow
+from treespec.backends.kv_cache import KVCache
+from treespec.core.beam_search import BEAMS, BeamSearchConfig, beam_search
 from treespec.engine.loader import LoadedModel
 from treespec.utils.arrays import Floats, Ints
-
-if TYPE_CHECKING:  # an older checkout lacks it
-    from treespec.backends.base import TreeBatch
 
 VOCABULARY = 152_000  # to which full rows are widened
 
 
 @dataclass
 class RecordedLogits:
-    """One pass. Of its totals and full rows, it holds those that the sampler asked for."""
+    """One forward pass's logits. It holds only those log-sum-exps and full rows that the sampler asked for."""
 
     tokens: list[int]
     logits_start: int
@@ -49,6 +47,13 @@ class Recording:
     blocks: list[BlockLogits] = field(default_factory=list)  # of a drafter
 
 
+class _TokenCache(KVCache):
+    """Tracks tokens for a backend that computes nothing."""
+
+    def _compact(self, path: Sequence[int]) -> None:
+        pass
+
+
 class ReplayingBackend:
     """Hands a recording back, pass by pass."""
 
@@ -57,28 +62,23 @@ class ReplayingBackend:
     max_tree_depth: int | None = None
 
     def __init__(self, recording: Recording, capacity: int) -> None:
-        self.capacity, self.committed = capacity, list[int]()
+        self.capacity = capacity
         self._passes, self._blocks = iter(recording.passes), iter(recording.blocks)
 
-    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
+    def new_cache(self) -> KVCache:
+        return _TokenCache(self.capacity)
+
+    def draft(self, root: int, search: BeamSearchConfig, cache: KVCache) -> BlockLogits:
         return next(self._blocks)
 
-    def run(self, rows: "Batch | TreeBatch") -> RecordedLogits:
-        self._pending, recorded = rows.tokens.tolist(), next(self._passes)
-        assert recorded.tokens == self._pending, "this checkout drafts other trees than the one that recorded"
+    def forward(self, batch: Batch | TreeBatch, cache: KVCache) -> RecordedLogits:
+        tokens, recorded = batch.tokens.tolist(), next(self._passes)
+        assert recorded.tokens == tokens, "the replay drafts other trees than the recording did"
+        cache.add_pending(tokens, [])
         return recorded
 
-    def keep(self, path: Sequence[int]) -> None:
-        self.committed += [self._pending[row] for row in path]
-
-    def rewind(self, length: int) -> None:
-        del self.committed[length:]
-
-    def fill(self, length: int) -> None:
-        raise AssertionError("the profile is given")
-
     def close(self) -> None:
-        """It owns nothing."""
+        """Do nothing, since it owns nothing."""
 
 
 class RecordingBackend(ReplayingBackend):
@@ -87,36 +87,35 @@ class RecordingBackend(ReplayingBackend):
     def __init__(self, recording: Recording, loaded: LoadedModel) -> None:
         super().__init__(recording, loaded.backend.capacity)
         self._recording, self._real, self._bundle = recording, loaded.backend, loaded.bundle
-        self._real.rewind(0)
 
     @cached_property
-    def _correction(self) -> CorrectionHead:
+    def _correction_head(self) -> CorrectionHead:
         return CorrectionHead(self._bundle)
 
-    def draft(self, root: int, search: BeamSearchConfig) -> BlockLogits:
-        """With the lattice of a GPU's search, which follows every lane to the block's end."""
-        assert self._bundle.manifest.block_drafter
+    def new_cache(self) -> KVCache:
+        return self._real.new_cache()
+
+    def draft(self, root: int, search: BeamSearchConfig, cache: KVCache) -> BlockLogits:
+        """Record a block, with the result of a GPU's beam search, which follows every beam to the block's end."""
+        assert self._bundle.manifest.block_drafter and isinstance(self._real, BlockDraftingBackend)
         search = BeamSearchConfig(BEAMS, self._bundle.manifest.block_drafter.depth)
-        scores = self._real.draft(root, search)
-        lattice = grow(root, search, self._correction.expansion(scores, exact=False))
-        arrays = scores.ids.copy(), scores.values.copy(), scores.logsumexps.copy()
-        self._recording.blocks.append(BlockLogits(*arrays, _not_recorded, _not_recorded, lattice))
+        block = self._real.draft(root, search, cache)
+        beams = beam_search(root, search, self._correction_head.expansion(block, exact=False))
+        arrays = block.ids.copy(), block.values.copy(), block.logsumexps.copy()
+        self._recording.blocks.append(BlockLogits(*arrays, _not_recorded, _not_recorded, beams))
         return self._recording.blocks[-1]
 
-    def run(self, rows: "Batch | TreeBatch") -> RecordedLogits:
-        self._pending, scores = rows.tokens.tolist(), self._real.run(rows)
-        arrays = scores.ids.astype(np.int32), scores.values.copy(), np.zeros(len(scores.ids), np.float32)
-        self._recording.passes.append(RecordedLogits(self._pending, rows.logits_start, *arrays, scores))
+    def forward(self, batch: Batch | TreeBatch, cache: KVCache) -> RecordedLogits:
+        self.finish_pass()
+        logits = self._real.forward(batch, cache)
+        arrays = logits.ids.astype(np.int32), logits.values.copy(), np.zeros(len(logits.ids), np.float32)
+        self._recording.passes.append(RecordedLogits(batch.tokens.tolist(), batch.logits_start, *arrays, logits))
         return self._recording.passes[-1]
 
-    def keep(self, path: Sequence[int]) -> None:
-        super().keep(path)
-        self._real.keep(path)
-        self._recording.passes[-1].source = None
-
-    def rewind(self, length: int) -> None:
-        super().rewind(length)
-        self._real.rewind(length)
+    def finish_pass(self) -> None:
+        """Let go of the last pass's full logits, now that the sampler has asked for all that it needs."""
+        if self._recording.passes:
+            self._recording.passes[-1].source = None
 
 
 def _not_recorded(*_: object) -> NoReturn:

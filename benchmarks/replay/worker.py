@@ -16,16 +16,17 @@ from random_checkpoints import write_domino
 from replay.device import ReplayingDevice, staging_backend
 from replay.recording import Recording, RecordingBackend, ReplayingBackend
 from treespec import Model
-from treespec.backends.base import Backend
+from treespec.backends.base import BlockDraftingBackend
 from treespec.backends.nvidia.buffers import TREE_BUCKETS
 from treespec.bundle.resolve import is_bundle, local_folder
-from treespec.core.tree import Tree
-from treespec.decoding.speculative.budget import CalibratedBudget
+from treespec.decoding.speculative.budget import AdaptiveBudget, Plan
+from treespec.decoding.speculative.decoder import SpeculativeDecoder
 from treespec.diagnostics.bench import BUILT_IN_PROMPTS, read_prompts
-from treespec.drafters.base import Limits
-from treespec.drafters.neural.block_draft_model import BlockDraftModel
-from treespec.drafters.neural.throttle import DrafterThrottle
+from treespec.drafters.base import Draft, Limits
+from treespec.drafters.neural.block_drafter import BlockDraftModel
+from treespec.drafters.neural.throttle import DrafterThrottle, DraftTiming
 from treespec.drafters.ngram.native import load_library
+from treespec.engine.engine import Engine
 from treespec.engine.loader import LoadedModel
 from treespec.profiling.profile import Profile
 from treespec.utils.progress import no_progress
@@ -40,45 +41,50 @@ REQUESTS = (
 )
 
 
-class CostedBudget(CalibratedBudget):
+class CostedBudget(AdaptiveBudget):
     """Does all the work of sizing a tree, and then takes the whole draft, so that every run has the same trees."""
 
-    def limits(self, context: int, limits: Limits) -> Limits:
-        self._rest = 0
-        super().limits(context, limits)
-        return Limits(limits.nodes, limits.depth, 0.0, limits.branches, limits.noise, self)
+    def plan(self, context: int, limits: Limits) -> Plan:
+        self._paused_rounds = 0
+        plan = super().plan(context, limits)
+        return Plan(Limits(limits.nodes, limits.depth, 0.0, limits.branches, limits.noise, plan.costs), *plan[1:])
 
-    def size(self, draft: Tree) -> int:
-        self._since_plain = 0
-        super().size(draft)
-        return len(draft)
+    def size(self, plan: Plan, draft: Draft) -> int:
+        self._rounds_since_plain = 0
+        super().size(plan, draft)
+        return len(draft.tree)
 
 
 class PayingThrottle(DrafterThrottle):
-    """That of a network which always earns its time."""
+    """The throttle of a neural drafter that always saves more time than it takes."""
 
-    def record(self, added_s: float | None, *costs: Any) -> None:
-        super().record(None if added_s is None else 1e6, *costs)
+    def record(self, timing: DraftTiming) -> None:
+        super().record(timing if timing.saved_s is None else DraftTiming(1e6, *timing[1:]))
 
 
 def answer_all(
-    loaded: LoadedModel, backend: Backend, device: ReplayingDevice, prompts: list[str], options: dict[str, Any]
+    loaded: LoadedModel,
+    backend: BlockDraftingBackend,
+    device: ReplayingDevice,
+    prompts: list[str],
+    options: dict[str, Any],
 ) -> tuple[float, list[list[int]]]:
-    """The CPU time after each first token, through the whole API down to text, and the tokens of each round."""
-    network = BlockDraftModel(backend, loaded.bundle) if loaded.network else None
+    """Stream each reply through the whole API. Return the CPU time after the first tokens, and each round's ids."""
+    assert isinstance(loaded.decoder, SpeculativeDecoder)
+    neural = BlockDraftModel(backend, loaded.bundle) if loaded.decoder.neural else None
+    sizes = list(TREE_BUCKETS)
+    flat = Profile(loaded.profile_key, "estimated", "flat", "any", sizes, [0], [[4.0] * len(sizes)], padded=True)
     with mock.patch("treespec.drafters.neural.merged.DrafterThrottle", PayingThrottle):
-        model, seconds, rounds = Model(replace(loaded, backend=backend, network=network)), 0.0, []
-    rows = list(TREE_BUCKETS)
-    flat = Profile(loaded.setup, "estimated", "flat", "any", rows, [0], [[4.0] * len(rows)], padded=True)
-    strategies = model._session._strategies
-    strategy = replace(strategies.choose("auto", options["budget"]), budget=CostedBudget(flat))
-    with mock.patch.object(strategies, "choose", lambda *_: strategy):
+        decoder = SpeculativeDecoder(backend, loaded.decoder.warm_table, lambda _: flat, neural)
+    choose, budget = decoder.strategies.choose, CostedBudget(flat)
+    model, seconds, rounds = Model(Engine(replace(loaded, backend=backend, decoder=decoder))), 0.0, []
+    with mock.patch.object(decoder.strategies, "choose", lambda *given: replace(choose(*given), budget=budget)):
         for prompt in prompts:
             stream = model.stream(prompt, **options)
             next(stream)
-            started = time.thread_time() - device.seconds
+            started = time.process_time() - device.seconds
             events = list(stream)
-            seconds += time.thread_time() - device.seconds - started
+            seconds += time.process_time() - device.seconds - started
             rounds += [event.token_ids for event in events]
     return seconds, rounds
 
@@ -107,9 +113,9 @@ def replay(loaded: LoadedModel, file: str, context: int, options: dict[str, Any]
     """Time one replay of the recording in `file`, which is made first if there is none."""
     if not (path := Path(file)).exists():
         prompts, recording = long_prompts(loaded, context), Recording()
-        _, rounds = answer_all(
-            loaded, RecordingBackend(recording, loaded), ReplayingDevice(recording), prompts, options
-        )
+        recorder = RecordingBackend(recording, loaded)
+        _, rounds = answer_all(loaded, recorder, ReplayingDevice(recording), prompts, options)
+        recorder.finish_pass()
         path.write_bytes(pickle.dumps((prompts, recording, rounds)))
     prompts, recording, expected = pickle.loads(path.read_bytes())
     capacity, device = loaded.backend.capacity, ReplayingDevice(recording)
@@ -122,7 +128,7 @@ def replay(loaded: LoadedModel, file: str, context: int, options: dict[str, Any]
 
 def serve(folder: str, model: str, domino: bool) -> None:
     if not load_library():
-        sys.exit("The drafter of this checkout is not compiled, so its far slower Python twin would be timed.")
+        sys.exit("The drafter of this checkout is not compiled, so its stand-in would be timed.")
     bundle = bundle_in(Path(folder), model, domino)
     with closing(LoadedModel.open(bundle, "cpu", None, 1, no_progress)) as loaded:
         for line in sys.stdin:

@@ -18,6 +18,7 @@ from caches import cache_of
 from checkpoints import edit_tensors, quick_export, random_ids, reference_logits, reference_model
 from commands import assert_one_error, run_export, run_treespec, succeeded
 from gpu_models import FAMILIES, PRECISIONS, logits_on_cpu, scaled_checkpoint, wide_checkpoint, without_own_kernels
+from internals import loaded_of
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends.base import Batch
@@ -161,7 +162,7 @@ def test_products_that_would_overflow_fp16_run_in_fp32(tmp_path, simulate, caplo
     assert engine_capabilities(bundle) == [[86, 89, 120]]
     simulate()
     with closing(treespec.load(quick_export(folder, "fp16", backends=["cuda"]).folder, backend="tensorrt")) as model:
-        scores = model._session.loaded.backend.forward(Batch.causal(ids, 0), cache_of(model._session.loaded.backend))
+        scores = loaded_of(model).backend.forward(Batch.causal(ids, 0), cache_of(loaded_of(model).backend))
         found = [scores.full(row) for row in range(30)]
     np.testing.assert_allclose(found, reference_logits(reference_model(folder), ids), atol=0.08)
 

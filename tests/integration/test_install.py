@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from checkpoints import make_checkpoint
+from treespec.backends.cpu.native import choose_kernels
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -34,7 +37,8 @@ def git_url(source):
 @pytest.mark.parametrize("package", [built_wheel, git_url])
 def test_an_installed_package_exports_and_answers(package, data, stories, tmp_path, empty_home):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "venv", "dist", "tests", "auto-*"))
+    built = ("auto-*", "operators-*")  # so that the install must compile both libraries itself
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "venv", "dist", "tests", *built))
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"]
     check(*install, "--target", site, package(source))
     shutil.rmtree(source)
@@ -46,10 +50,22 @@ def test_an_installed_package_exports_and_answers(package, data, stories, tmp_pa
         path.name for path in (ROOT / "profiles").glob("*.json")
     }
 
-    assert "compiled" in check(site / "bin/treespec", "doctor", **elsewhere)
+    both_load = "import treespec_cpu as cpu, treespec.drafters.ngram.native as drafter\n"
+    both_load += "print(cpu.load_library().path, drafter.load_library()._name)"
+    libraries = check(sys.executable, "-c", both_load, **elsewhere).split()
+    assert [Path(library).is_relative_to(site) for library in libraries] == [True, True]
     assert {path.name for path in (site / "treespec_trt/kernels").iterdir()} >= {"attention.cu", "ptx.cuh"}
     check(site / "bin/treespec-export", data / "storyteller", "-o", "bundle", "--precision", "fp32", **elsewhere)
     reply = json.loads(check(site / "bin/treespec", "run", "bundle", stories[0]["prompt"], "--json", **elsewhere))
     assert reply["token_ids"] == stories[0]["greedy_ids"]
+
+    # The default export is in int4, and must run on treespec's own operators. The profile that it measures names them.
     assert "Ada" in check(site / "bin/treespec", "run", data / "storyteller", stories[0]["prompt"], **elsewhere)
-    assert all((site / "treespec" / name).is_file() for name in ("bench_prompts.jsonl", "py.typed"))
+    keys = [json.loads(path.read_text())["setup"] for path in (empty_home / "profiles").glob("*.json")]
+    assert [key["operators"] for key in keys if key["precision"] == "int4"] == [choose_kernels()[0]]
+
+    # The built-in prompts need a longer context than the storyteller has.
+    roomy = make_checkpoint(tmp_path / "roomy", max_position_embeddings=8192)
+    check(site / "bin/treespec-export", roomy, "-o", "roomy-bundle", "--warm-prompts", 0, **elsewhere)
+    assert "all" in check(site / "bin/treespec", "bench", "roomy-bundle", "--max-tokens", 3, **elsewhere)
+    assert (site / "treespec" / "py.typed").is_file()

@@ -14,6 +14,7 @@ from caches import cache_of
 from checkpoints import bundle_logits, reference_logits, reference_model
 from commands import run_treespec, succeeded
 from gpu_models import logits_on_cpu
+from internals import loaded_of
 from stored_weights import model_with_stored_weights
 from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
@@ -76,9 +77,12 @@ def test_trees_give_the_ids_of_plain_decoding(exact, sampling):
     plain = model.generate(PROMPTS[1], tree="off", max_tokens=40, **sampling)
     for tree, budget in [("auto", None), ("auto", 3), ("auto", 31), ("chain", 4), ("goose", None), ("bastion", 8)]:
         model.reset()
-        assert (
-            model.generate(PROMPTS[1], tree=tree, budget=budget, max_tokens=40, **sampling).token_ids == plain.token_ids
-        )
+        reply = model.generate(PROMPTS[1], tree=tree, budget=budget, max_tokens=40, **sampling)
+        assert reply.token_ids == plain.token_ids
+        assert max(reply.accepted) > 1 or (tree, budget) in [
+            ("auto", None),
+            ("bastion", 8),
+        ]  # which depend on the machine's speed
 
 
 def test_in_int4_every_tree_and_seed_gives_the_very_ids_of_plain_decoding(quantised):
@@ -86,9 +90,9 @@ def test_in_int4_every_tree_and_seed_gives_the_very_ids_of_plain_decoding(quanti
         for sampling in ({}, {"temperature": 1, "seed": 1}, {"temperature": 0.7, "top_p": 0.9, "seed": 2}):
             plain = model.generate(PROMPTS[0], tree="off", max_tokens=48, **sampling).token_ids
             for tree, budget in [("auto", None), ("auto", 3), ("auto", 20), ("chain", 6), ("goose", 12)]:
-                assert (
-                    model.generate(PROMPTS[0], tree=tree, budget=budget, max_tokens=48, **sampling).token_ids == plain
-                )
+                reply = model.generate(PROMPTS[0], tree=tree, budget=budget, max_tokens=48, **sampling)
+                assert reply.token_ids == plain
+                assert max(reply.accepted) > 1 or budget is None
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +157,7 @@ def test_our_gpu_kernels_answer_with_trees_as_plain_decoding_does_and_as_the_cpu
         drafted, plain = (
             model.generate(PROMPTS[1], max_tokens=40, **tree) for tree in ({"budget": 7}, {"tree": "off"})
         )
-        prompt, backend, on_gpu = model.tokenize(PROMPTS[1]), model._session.loaded.backend, []
+        prompt, backend, on_gpu = model.tokenize(PROMPTS[1]), loaded_of(model).backend, []
         for ids in texts:
             cache_of(backend).truncate(0)
             scores = backend.forward(Batch.causal(ids, 0), cache_of(backend))
@@ -218,7 +222,7 @@ def test_one_command_exports_and_answers_and_the_warm_table_pays(exact, empty_ho
 
     def rounds_with(table):
         """In fp32, so that the text is the same with either table and on any processor."""
-        model._session.loaded.warm_table, rounds = table, 0
+        loaded_of(model).decoder.warm_table, rounds = table, 0
         for prompt in PROMPTS[:2]:
             model.reset()
             rounds += len(model.generate(prompt, budget=7, max_tokens=64).accepted)

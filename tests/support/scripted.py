@@ -1,28 +1,33 @@
 """Test doubles: a model whose logits a test dictates, and drafters that are right as often as a test wants."""
 
 import random
+import time
 from functools import cache
 
 import numpy as np
 
 from byte_text import EOS, TEMPLATE, byte_tokenizer
-from caches import cache_of
 from treespec.api.model import Model
 from treespec.backends.base import TOP_LOGITS
+from treespec.backends.cache_pool import CachePool
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.logits import HostLogits
 from treespec.bundle.manifest import Bundle, Manifest, ModelDims, TextSettings
 from treespec.core.options import Options
 from treespec.core.tree import Tree
-from treespec.decoding.speculative.budget import WholeDraft
-from treespec.decoding.speculative.sequence import Strategy, decode
-from treespec.drafters.base import NoDrafter
+from treespec.decoding.base import SequenceSpec
+from treespec.decoding.speculative.budget import FixedBudget
+from treespec.decoding.speculative.decoder import SpeculativeDecoder
+from treespec.decoding.speculative.sequence import SpeculativeSequence
+from treespec.decoding.speculative.strategies import Strategy
+from treespec.drafters.base import Draft, NoDrafter
+from treespec.drafters.ngram.warm_table import WarmTable
+from treespec.engine.engine import Engine
 from treespec.engine.loader import LoadedModel
 from treespec.profiling.profile import Profile, ProfileKey
 from treespec.sampling.sampler import Sampler
 from treespec.text.prompts import PromptEncoder
 from treespec.utils.progress import no_progress
-from treespec_export.steps.warmup import derive_warm_table
 
 SETUP = ProfileKey("test", 1, "scripted", "scripted", "fp32", ModelDims(1, 8, 8, 1, 1, 8, 258))
 
@@ -100,15 +105,15 @@ class ScriptedDrafter(NoDrafter):
     def __init__(self, draft):
         self.draft = draft
 
-    def begin(self, prompt, cached):
+    def begin(self, prompt, num_cached):
         self.text = list(prompt)
-        return cached
+        return num_cached
 
     def extend(self, tokens):
         self.text += tokens
 
     def propose(self, limits):
-        return self.draft(self.text, limits).prefix(limits.nodes + 1)
+        return Draft(self.draft(self.text, limits).prefix(limits.nodes + 1))
 
 
 def random_trees(truth, accuracy, size, vocabulary, seed=0):
@@ -130,13 +135,28 @@ def random_trees(truth, accuracy, size, vocabulary, seed=0):
     return ScriptedDrafter(draft)
 
 
+def steps_of(backend, prompt, count, new_strategy, **options):
+    """Run one sequence without a scheduler, and yield its steps until it has `count` tokens."""
+    options, written = Options.of(options), 0
+    if not hasattr(backend, "tests_pool"):  # so that one sequence reuses the prefix of the one before
+        backend.tests_pool = CachePool(backend.new_cache)
+    spec = SequenceSpec(list(prompt), count, (), options, Sampler(options, prompt))
+    clock = getattr(backend, "clock", time.perf_counter)
+    sequence = SpeculativeSequence(spec, backend, backend.tests_pool, new_strategy, clock)
+    sequence.start(no_progress)
+    while written < count:
+        work = sequence.propose()
+        if step := sequence.accept(backend.forward(work.batch, work.cache)):
+            written += len(step.tokens)
+            yield step
+    sequence.release()
+
+
 def decoded(backend, prompt, count, drafter=None, budget=None, **options):
     """The first `count` tokens, and the rounds after the prefill."""
-    strategy = Strategy(drafter or NoDrafter(), budget or WholeDraft(), 127)
-    clock = {"clock": backend.clock} if hasattr(backend, "clock") else {}
-    passes = decode(backend, cache_of(backend), prompt, count, Sampler(Options.of(options), prompt), strategy, **clock)
-    rounds = [step for step in passes if step.tokens]
-    return [token for step in rounds for token in step.tokens][:count], rounds[1:]
+    strategy = Strategy(drafter or NoDrafter(), budget or FixedBudget(), 127)
+    steps = list(steps_of(backend, prompt, count, lambda *_: strategy, **options))
+    return [token for step in steps for token in step.tokens][:count], steps[1:]
 
 
 def scripted_model(script, drafter=None, context=512, tokenizer=None, template=TEMPLATE, end_ids=(EOS,)):
@@ -145,15 +165,14 @@ def scripted_model(script, drafter=None, context=512, tokenizer=None, template=T
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     text = TextSettings(template, special, list(end_ids), tokenizer.get_vocab_size(), 8)
     bundle = Bundle(None, Manifest("test", "fp32", SETUP.shape, context, context, None, text, {}, "head", {}, {}))
-    table = derive_warm_table(bundle, tokenizer, 0, no_progress)
-    encoder, profile = PromptEncoder(tokenizer, text, context), profile_of(lambda rows: 10 + rows)
+    encoder, profile = PromptEncoder(tokenizer, text, context), profile_of(lambda tokens: 10 + tokens)
     backend = ScriptedBackend(script, context)
-    model = Model(LoadedModel(bundle, backend, SETUP, tokenizer, encoder, table, no_progress, profile))
+    decoder = SpeculativeDecoder(backend, WarmTable.empty(), lambda progress: profile, None)
     if drafter:
-        model._session._strategies.choose = lambda rule, budget: Strategy(
-            NoDrafter() if rule == "off" else drafter, WholeDraft(), 127
+        decoder.strategies.choose = lambda rule, *_: Strategy(
+            NoDrafter() if rule == "off" else drafter, FixedBudget(), 127
         )
-    return model
+    return Model(Engine(LoadedModel(bundle, backend, decoder, SETUP, tokenizer, encoder, no_progress)))
 
 
 def reciting_model(answer, **settings):

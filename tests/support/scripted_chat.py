@@ -3,6 +3,7 @@
 import time
 from importlib import import_module
 
+from internals import engine_of, loaded_of
 from scripted import reciting_model
 from treespec.cli import main
 
@@ -20,16 +21,16 @@ def answer(prompt):
     return REPLIES.get(message, message.upper())
 
 
-def load_model(options):
+def load_engine(options):
     for name in ("model", "drafter", "backend", "context", "threads"):
         options.pop(name, None)
     model = reciting_model(answer, context=16_384)
-    backend = model._session.loaded.backend
+    backend = loaded_of(model).backend
     forward = backend.forward
     backend.forward = lambda batch, cache: time.sleep(0.002) or forward(batch, cache)
-    return model
+    return engine_of(model)
 
 
 if __name__ == "__main__":
-    import_module("treespec.cli.chat").load_model = load_model
+    import_module("treespec.cli.chat").load_engine = load_engine
     main()

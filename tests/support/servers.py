@@ -11,7 +11,8 @@ from contextlib import contextmanager
 import openai
 import uvicorn
 
-from treespec.server import create_app, listen, url_of
+from internals import engine_of
+from treespec.server.app import create_app, listen, url_of
 from treespec.server.guard import Access
 
 
@@ -36,7 +37,9 @@ def serve_command(*arguments):
 
 
 def serving(model, key=None, hosts=(), origins=(), max_queue=32, max_body=100_000, **defaults):
-    return serving_app(create_app(model, defaults, Access.of("127.0.0.1", key, hosts, origins), max_queue, max_body))
+    return serving_app(
+        create_app(engine_of(model), defaults, Access.of("127.0.0.1", key, hosts, origins), max_queue, max_body)
+    )
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""Deriving the warm table: the model answers built-in prompts, and the drafter follows its answers to calibrate."""
+"""Deriving the warm table: the model answers built-in prompts, and the n-gram drafter learns from the answers."""
 
 import logging
 import math
 from contextlib import closing, suppress
+from dataclasses import replace
 from importlib.resources import files
 
 import numpy as np
@@ -12,41 +13,49 @@ from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.logits import HostLogits
 from treespec.bundle.manifest import Bundle, Manifest
 from treespec.core.options import Options
-from treespec.drafters.base import Limits
-from treespec.drafters.ngram import features
-from treespec.drafters.ngram.auto import AutoDrafter
-from treespec.drafters.ngram.calibration import Calibration
-from treespec.drafters.ngram.contexts import extended
-from treespec.drafters.ngram.recycled import RecycledRows, rows_of
+from treespec.drafters.base import Limits, Verification
+from treespec.drafters.ngram.auto import AutoDrafter, NgramTables
+from treespec.drafters.ngram.native import load_library
 from treespec.drafters.ngram.warm_table import WarmTable
-from treespec.errors import TreespecError
+from treespec.errors import InvalidRequestError
 from treespec.text.prompts import PromptEncoder
 from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import Progress
 from treespec_export.steps.batch_generate import Answer, write_answers
+from treespec_export.steps.ngram_averages import NgramAverages
 
 _BATCH = 16
 _ANSWER_TOKENS = 96
 _LONGEST_PROMPT = 256
-_WEIGHTS_TIMES_PROMPTS = 240e9  # bounds the default effort for a large model
-EARLIER = "{earlier}"  # in a prompt, stands for an earlier answer, so that some answers have a text to draw on
+_WEIGHTS_TIMES_PROMPTS = 240e9  # the default number of prompts is this over the model's number of weights
+EARLIER = "{earlier}"  # a placeholder for an earlier answer, so that some prompts hold a text to draw on
 
 logger = logging.getLogger("treespec.export")
 
 
 def derive_warm_table(bundle: Bundle, tokenizer: Tokenizer, count: int | None, progress: Progress) -> WarmTable:
-    """`count` prompts are answered, or by default as many as suit the model's size."""
+    """Derive the table from the answers to `count` prompts, or by default to as many as suit the model's size."""
+    if (library := load_library()) is None:
+        logger.warning(
+            "treespec's C++ is not compiled, so this bundle gets an empty warm table, and its replies will begin more "
+            "slowly. Install treespec again, and then export again."
+        )
+        return WarmTable.empty()
     prompts = built_in_prompts()[: _default_count(bundle.manifest) if count is None else count]
     answers = answer_prompts(bundle, tokenizer, prompts, "Warming the drafter", progress)
     if prompts and not answers:
         logger.warning("The model's template or context admits none of the built-in prompts, so drafting starts cold.")
-    rows = RecycledRows(features.WARM_ROWS, memory=math.inf, capacity=math.inf)
-    calibration = Calibration(features.initial_weights(), [1.0] * features.COUNT)
+    averages = NgramAverages()
+    calibration = NgramTables(library, WarmTable.empty()).calibration()
     for answer in answers:
-        # Its own rows join the table afterwards, so the calibration learns what the table is worth on new text.
-        _follow(answer, AutoDrafter(rows, calibration))
-        _harvest(answer, rows)
-    return WarmTable.of(rows, calibration)
+        # An answer joins the table only after it is replayed, so the weights learn what the table is worth on new text.
+        tables = NgramTables(library, averages.to_table(*calibration))
+        _replay(answer, AutoDrafter(tables))
+        calibration = tables.calibration()
+        first = len(answer.prompt) - 1 - answer.logits_start
+        averages.add_text(answer.prompt, answer.tokens, np.array(answer.ids[first:]), np.array(answer.logits[first:]))
+    table = averages.to_table(*(each.astype(np.float32) for each in calibration))
+    return replace(table, shares=table.shares.astype(np.float16))
 
 
 def built_in_prompts() -> list[str]:
@@ -59,12 +68,14 @@ def _default_count(manifest: Manifest) -> int:
 
 
 def with_earlier(prompt: str, answer: str) -> str:
+    """Fill a prompt's placeholder, if it has one, with this answer."""
     return prompt.replace(EARLIER, f"\n\n{answer}\n\n").strip()
 
 
 def answer_prompts(
     bundle: Bundle, tokenizer: Tokenizer, prompts: list[str], stage: str, progress: Progress, temperature: float = 0
 ) -> list[Answer]:
+    """Have the model answer the prompts on the CPU, in batches. Prompts that it cannot take are left out."""
     manifest, answers = bundle.manifest, list[Answer]()
     if not prompts:
         return answers
@@ -80,7 +91,7 @@ def answer_prompts(
             for index, prompt in enumerate(prompts[start : start + _BATCH]):
                 if earlier or EARLIER not in prompt:
                     text = with_earlier(prompt, earlier[index % len(earlier)] if earlier else "")
-                    with suppress(TreespecError):  # too long for this model, or beyond its tokenizer
+                    with suppress(InvalidRequestError):  # too long for this model, or beyond its tokenizer
                         batch.append(encoder.encode(text, options))
             if batch:
                 answers += write_answers(backend, batch, answer_tokens, manifest.text.end_ids, temperature)
@@ -88,25 +99,17 @@ def answer_prompts(
     return answers
 
 
-def _follow(answer: Answer, drafter: AutoDrafter) -> None:
-    """Replay plain decoding of the answer."""
+def _replay(answer: Answer, drafter: AutoDrafter) -> None:
+    """Take the drafter through the answer as if it were being decoded, one token in each round."""
 
-    def scores(start: int, stop: int) -> HostLogits:
+    def logits_at(start: int, stop: int) -> HostLogits:
         span = slice(start - answer.logits_start, stop - answer.logits_start)
         return HostLogits(np.array(answer.ids[span]), np.array(answer.logits[span]), np.empty(0), 1)
 
     drafter.begin(answer.prompt, answer.logits_start)
-    drafter.observe_prompt(answer.logits_start, scores(answer.logits_start, len(answer.prompt)))
+    drafter.observe_prompt(answer.logits_start, logits_at(answer.logits_start, len(answer.prompt)))
     drafter.extend(answer.tokens[:1])
     for position, token in enumerate(answer.tokens[1:], len(answer.prompt)):
-        drafter.observe(drafter.propose(Limits(nodes=0, depth=0)), scores(position, position + 1), [0], [token])
+        draft = drafter.propose(Limits(nodes=0, depth=0))
+        drafter.observe(draft, Verification(draft.tree, logits_at(position, position + 1), [0], [token]))
         drafter.extend([token])
-
-
-def _harvest(answer: Answer, table: RecycledRows) -> None:
-    rows = rows_of(np.array(answer.ids), np.array(answer.logits))
-    context = 0
-    for position, token in enumerate(answer.prompt + answer.tokens[:-1]):
-        context = extended(context, token)
-        if position >= len(answer.prompt) - 1:
-            table.add(context, rows[position - answer.logits_start])

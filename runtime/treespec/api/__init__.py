@@ -1,0 +1,1 @@
+"""The classes of the public Python API, which `treespec` exports."""

@@ -1,33 +1,52 @@
-"""A reply as it is written."""
+"""The Python API's side of a running request: waiting for its events, and cancelling it."""
 
+import sys
 import threading
-import time
-from collections.abc import Callable, Generator, Sequence
+import weakref
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Self
 
-from treespec.core.outputs import Event, Logprob, Reply
-from treespec.engine.scheduler import Step
-from treespec.text.detokenizer import OutputProcessor
-from treespec.text.output_parser import ReasoningAndToolParser
+from treespec.core.outputs import Event, Reply
+from treespec.engine.engine import Engine
+from treespec.engine.request import Request
+from treespec.engine.scheduler import Job, Observer
+
+# On Windows, Ctrl-C does not interrupt a wait, so the waiting thread has to wake up now and then to notice it.
+_WAKE_S = 0.1 if sys.platform == "win32" else None
 
 
 class Stream:
-    """Events, one for each round, for `for` or `async for`. It may be left at any point, and the model stays usable."""
+    """A reply as it is written: an event for each round, for `for` or `async for`. `Model.stream` makes it.
 
-    def __init__(self, events: Generator[Event, None, None], cancel: Callable[[], None]) -> None:
-        self._events = events
-        self._cancel = cancel
+    The model computes only while the stream is being read. It may be left at any point, and the model stays usable.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        request: Request,
+        on_event: Callable[[Event], None] | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        """`on_event` is called on the reader's thread, before the reader gets the event."""
+        self._client: _Client | None = _Client(engine, request, observer, on_demand=True)
+        self._on_event = on_event
         self._reading = threading.RLock()
         self._worker: ThreadPoolExecutor | None = None
+        # A stream that is dropped frees the model at once.
+        self._cancel = weakref.finalize(self, self._client.cancel)
+        self._cancel.atexit = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
-        with self._reading:
-            return next(self._events)
+        if (event := self._read(threading.get_ident())) is None:
+            raise StopIteration
+        return event
 
     def __aiter__(self) -> Self:
         return self
@@ -35,14 +54,15 @@ class Stream:
     async def __anext__(self) -> Event:
         import asyncio
 
-        # A thread of its own, since the model tells callers apart by their threads. It ends with the stream.
-        self._worker = self._worker or ThreadPoolExecutor(1, "treespec")
-        step = asyncio.wrap_future(self._worker.submit(next, self, None))
+        # The stream waits on a thread of its own, so that many waiting streams cannot exhaust asyncio's shared pool.
+        self._worker = self._worker or ThreadPoolExecutor(1, "treespec-stream")
+        reading = asyncio.wrap_future(self._worker.submit(self._read, id(asyncio.current_task())))
         try:
-            event = await asyncio.shield(step)
+            event = await asyncio.shield(reading)
         except asyncio.CancelledError:
             self.cancel()
-            await asyncio.gather(step, return_exceptions=True)  # so that nothing changes behind the caller's back
+            # Wait for the read to end, so that a chat's history does not change after the caller has moved on.
+            await asyncio.gather(reading, return_exceptions=True)
             self.close()
             raise
         if event is None:
@@ -52,67 +72,88 @@ class Stream:
         return event
 
     def cancel(self) -> None:
-        """From any thread: end the reply after the current pass. Its last event says "cancelled"."""
+        """End the reply after the present forward pass. Its last event says "cancelled". Any thread may call this."""
         self._cancel()
 
     def close(self) -> None:
-        """From any thread: give no further events."""
+        """End the reply, and give no further events. Any thread may call this."""
         self._cancel()
         with self._reading:
-            self._events.close()
+            self._client = None
+
+    def _read(self, reader: Hashable) -> Event | None:
+        """Wait for the next event. Return None if the stream has ended."""
+        with self._reading:
+            if self._client is None:
+                return None
+            try:
+                event = self._client.next_event(reader)
+                if self._on_event:
+                    self._on_event(event)
+            except BaseException:
+                self.close()
+                raise
+            if event.reply:
+                self.close()
+            return event
 
 
-def final_reply(stream: Stream) -> Reply:
-    """Run a stream to its end."""
-    (reply,) = (event.reply for event in stream if event.reply)
+def run_to_end(engine: Engine, request: Request) -> Reply:
+    """Run a request and return its reply. This thread sleeps meanwhile, and is not woken for each event."""
+    client = _Client(engine, request, None, on_demand=False)
+    try:
+        reply = client.next_event(threading.get_ident()).reply
+    finally:
+        client.cancel()
+    assert reply
     return reply
 
 
-def iter_events(
-    steps: Generator[Step, None, None],
-    writer: OutputProcessor,
-    parts: ReasoningAndToolParser,
-    logprobs: Sequence[Logprob],
-    cancelled: threading.Event,
-    prompt_tokens: int,
-    backend: str,
-) -> Generator[Event, None, None]:
-    """`logprobs` grows with the steps."""
+class _Client:
+    """Submits one job, and receives what the scheduler sends back: each event on demand, or else only the last."""
 
-    def newest_logprobs() -> list[Logprob]:
-        return list(logprobs[len(writer.token_ids) - len(token_ids) : len(writer.token_ids)])
+    def __init__(self, engine: Engine, request: Request, observer: Observer | None, on_demand: bool) -> None:
+        self._engine = engine
+        # A callable is a report of progress, which is made on the reader's thread. None wakes the reader to cancel.
+        inbox: SimpleQueue[Event | BaseException | Callable[[], None] | None] = SimpleQueue()
+        progress = engine.progress
 
-    accepted, tree_sizes, decode_s = [], [], 0.0
-    with closing(steps):
-        prefill = next(steps)
-        text, token_ids = writer.write(prefill.tokens)
-        while writer.finish_reason is None:
-            yield Event(text, token_ids, None, *parts.add(text), newest_logprobs())
-            if cancelled.is_set():
-                text, token_ids = writer.cancel(), []
+        def deliver_last(outcome: Event | BaseException) -> None:
+            if not isinstance(outcome, Event) or outcome.reply:
+                inbox.put(outcome)
+
+        # The job must not refer to the engine, or the scheduler's thread would keep a dropped model alive.
+        deliver = inbox.put if on_demand else deliver_last
+        self._job = Job(request, deliver, lambda *report: inbox.put(partial(progress, *report)), observer, on_demand)
+        self._inbox = inbox
+
+    def cancel(self) -> None:
+        self._engine.scheduler.cancel(self._job)
+        self._inbox.put(None)
+
+    def next_event(self, reader: Hashable) -> Event:
+        """Ask the scheduler for the next event and wait for it. `reader` is as for `Scheduler.submit`."""
+        job = self._job
+        if not job.is_cancelled:
+            self._engine.scheduler.submit(job, reader)
+        while not job.is_cancelled:
+            try:
+                item = self._inbox.get(True, _WAKE_S)
+            except Empty:
                 continue
-            step = next(steps)
-            started = time.perf_counter()
-            text, token_ids = writer.write(step.tokens)
-            if token_ids:
-                accepted.append(len(token_ids))
-                tree_sizes.append(step.rows)
-            decode_s += step.seconds + time.perf_counter() - started
-    thinking, answer = parts.add(text, is_last=True)
-    reply = Reply(
-        text=writer.text,
-        token_ids=writer.token_ids,
-        finish_reason=writer.finish_reason,
-        prompt_tokens=prompt_tokens,
-        cached_tokens=prefill.cached,
-        accepted=accepted,
-        tree_sizes=tree_sizes,
-        prefill_s=prefill.seconds,
-        decode_s=decode_s,
-        backend=backend,
-        thinking=parts.thinking,
-        answer=parts.answer,
-        tool_calls=parts.calls,
-        logprobs=list(logprobs[: len(writer.token_ids)]),
-    )
-    yield Event(text, token_ids, reply, thinking, answer, newest_logprobs())
+            if event := self._unpack(item):
+                return event
+        with job.running:  # the last forward pass may still deliver an event, which comes first
+            while not self._inbox.empty():
+                if event := self._unpack(self._inbox.get()):
+                    return event
+            return job.request.output.cancel()
+
+    @staticmethod
+    def _unpack(item: Event | BaseException | Callable[[], None] | None) -> Event | None:
+        if isinstance(item, BaseException):
+            raise item
+        if callable(item):
+            item()
+            return None
+        return item

@@ -1,6 +1,7 @@
-"""A block drafter's correction head on the host: the children of each lane, given the path to it.
+"""A block drafter's correction head on the CPU. It adjusts each depth's logits for the draft tokens before it.
 
-The products are a graph's. NumPy's would start threads of their own, which go on spinning during the model's pass.
+Its matrix products run in ONNX Runtime. NumPy would start threads of its own, which go on spinning during the target
+model's forward pass.
 """
 
 import numpy as np
@@ -21,34 +22,37 @@ class CorrectionHead:
         self._session = open_cpu_session(bundle.folder / CORRECTION, threads)
         self._state_size: int = self._session.get_outputs()[0].shape[1]
 
-    def expansion(self, scores: BlockLogits, exact: bool) -> Expansion:
-        """Unless `exact`, a corrected depth considers its CANDIDATES alone, and they share all the probability."""
-        hidden, states = scores.hidden(), np.zeros((1, self._state_size), np.float32)
+    def expansion(self, block: BlockLogits, exact: bool) -> Expansion:
+        """Return the function that gives a beam search each beam's children.
+
+        With `exact`, the head corrects the whole vocabulary, and gives only the best child. Without, it corrects only
+        the depth's top CANDIDATES, and they share all the probability.
+        """
+        hidden, states = block.hidden(), np.zeros((1, self._state_size), np.float32)
 
         def expand(depth: int, parents: Ints, tokens: Ints) -> tuple[Ints, Floats]:
             nonlocal states
-            ids, lanes, is_plain = scores.ids[depth, :CANDIDATES], len(tokens), depth < self._drafter.plain_depths
+            ids, beams, is_plain = block.ids[depth, :CANDIDATES], len(tokens), depth < self._drafter.plain_depths
             inputs = {
                 "tokens": self._embed(tokens),
                 "states": states[parents],
-                "hidden": hidden[depth : depth + 1].repeat(lanes, axis=0),
+                "hidden": hidden[depth : depth + 1].repeat(beams, axis=0),
                 "candidates": self._readout(ids),
-                "first_exact": np.array([0 if exact and not is_plain else lanes], np.int64),
+                "first_exact": np.array([0 if exact and not is_plain else beams], np.int64),
             }
             states, corrections, exact_corrections = self._session.run(None, inputs)
             if is_plain:
-                return marginal_children(scores, depth, lanes)
-            logits = (
-                exact_corrections + scores.full(depth) if exact else corrections + scores.values[depth, :CANDIDATES]
-            )
+                return marginal_children(block, depth, beams)
+            logits = exact_corrections + block.full(depth) if exact else corrections + block.values[depth, :CANDIDATES]
             logits -= logits.max(axis=1, keepdims=True)
             best = logits.argmax(axis=1)[:, None] if exact else np.argsort(-logits, kind="stable")[:, :CHILDREN]
-            log_probs = logits[np.arange(lanes)[:, None], best] - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+            log_probs = logits[np.arange(beams)[:, None], best] - np.log(np.exp(logits).sum(axis=1, keepdims=True))
             return best if exact else ids[best], log_probs
 
         return expand
 
 
-def marginal_children(scores: BlockLogits, depth: int, lanes: int) -> tuple[Ints, Floats]:
-    log_probs = scores.values[depth, :CHILDREN] - scores.logsumexps[depth]
-    return np.tile(scores.ids[depth, :CHILDREN], (lanes, 1)), np.tile(log_probs, (lanes, 1))
+def marginal_children(block: BlockLogits, depth: int, beams: int) -> tuple[Ints, Floats]:
+    """Return a depth's likeliest tokens and their log-probabilities, the same for every beam."""
+    log_probs = block.values[depth, :CHILDREN] - block.logsumexps[depth]
+    return np.tile(block.ids[depth, :CHILDREN], (beams, 1)), np.tile(log_probs, (beams, 1))

@@ -12,7 +12,7 @@ from treespec.utils.arrays import Floats, Ints
 
 class Embedding:
     def __init__(self, bundle: Bundle, name: str | None = None) -> None:
-        """`name` chooses another matrix than the target's embedding."""
+        """Map the target's embedding, or the matrix that `name` gives."""
         stored = bundle.manifest.tensors[name or bundle.manifest.embedding]
         path, (vocab, hidden) = bundle.folder / WEIGHTS, stored.shape
         dtype = {"fp32": np.float32, "fp16": np.float16, "int8": np.int8}[stored.encoding]
@@ -27,6 +27,6 @@ class Embedding:
         return vectors
 
     def release(self) -> None:
-        """Unmap the pages that lookups have touched, each of which brings in its neighbours too."""
+        """Unmap the pages that lookups have touched. Each lookup maps the neighbouring pages too, so they add up."""
         if sys.platform != "win32":
             cast(mmap.mmap, self._mapped.base).madvise(mmap.MADV_DONTNEED)

@@ -1,4 +1,4 @@
-"""Scores whose full rows are in host memory."""
+"""`Logits` whose full rows are in host memory."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from treespec.utils.arrays import Floats, Ints
 class HostLogits:
     ids: Ints
     values: Floats
-    all_logits: Floats  # [rows, tokens]
+    all_logits: Floats  # [rows, vocabulary]
     temperature: float
 
     @classmethod
@@ -30,7 +30,7 @@ class HostLogits:
 
 
 def top_ids(logits: Floats, count: int) -> Ints:
-    """The `count` best ids, best first, ties to the lower id."""
+    """Return the `count` best ids, best first. Of equal logits, the lower id comes first."""
     count = min(count, len(logits))
     contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     return contenders[np.argsort(-logits[contenders], kind="stable")[:count]]

@@ -1,12 +1,13 @@
 """`treespec chat`."""
 
 import sys
+from contextlib import closing
 from typing import Any
 
 import click
 
 from treespec.cli.multiline import joined
-from treespec.cli.options import decoding_options, load_model, loading_options
+from treespec.cli.options import decoding_options, load_engine, loading_options
 from treespec.cli.terminal import say
 from treespec.errors import TreespecError
 from treespec.utils.files import read_lines
@@ -21,12 +22,12 @@ def chat(history: bool, **options: Any) -> int:
     from treespec.cli.conversation import COMMANDS, Conversation
 
     interactive, failed = sys.stdin.isatty(), False
-    with load_model(options) as model:
-        conversation = Conversation(model, options, interactive)
+    with closing(load_engine(options)) as engine:
+        conversation = Conversation(engine, options, interactive)
         if interactive:
             from treespec.cli.editor import typed_lines
 
-            say(f"Chatting with {model.name} on {model.device}. /help lists the commands, and Ctrl-D leaves.")
+            say(f"Chatting with {engine.name} on {engine.device}. /help lists the commands, and Ctrl-D leaves.")
             lines = typed_lines(COMMANDS, history)
         else:
             lines = joined(read_lines(sys.stdin.buffer, "Standard input"))

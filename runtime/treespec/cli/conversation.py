@@ -13,7 +13,8 @@ from treespec import Model, Reply
 from treespec.cli.multiline import FENCE, is_unfinished, unfenced
 from treespec.cli.output import draw, follow, statistics_line
 from treespec.cli.terminal import is_styled, say
-from treespec.core.options import CAUSAL_OPTIONS, DIFFUSION_OPTIONS
+from treespec.core.options import CAUSAL_OPTIONS, DIFFUSION_OPTIONS, SPECS
+from treespec.engine.engine import Engine
 from treespec.errors import TreespecError
 from treespec.utils.files import read_text, trimmed
 
@@ -35,23 +36,25 @@ COMMANDS = {
 
 _KEYS = 'Ctrl-C stops a reply. For several lines, paste them, press Alt-Enter, or put them between """.'
 _COMMAND = re.compile(r"\s*(/[A-Za-z]+)(?:\s+(.*?))?\s*", re.DOTALL)
-_MOST_WORDS = 32  # of a path without quotes
-_SETTABLE = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"]
-_SETTABLE += ["seed", "max_tokens", "stop", "regex", "tree", "budget", *DIFFUSION_OPTIONS]
+_MOST_WORDS = 32  # the most that a path without quotes may have
+# Every option that has a flag, except those that have a command of their own or need a file.
+_SETTABLE = [name for name, spec in SPECS.items() if spec.help and name not in ("system", "think", "schema")]
 
 
 class Conversation:
-    def __init__(self, model: Model, options: dict[str, Any], interactive: bool) -> None:
+    """The state of `treespec chat`. Each command is carried out by the method of the same name."""
+
+    def __init__(self, engine: Engine, options: dict[str, Any], interactive: bool) -> None:
         self.has_ended = False
-        self._model, self._interactive = model, interactive
-        self._chat = model.chat(system=options["system"])
+        self._engine, self._model, self._interactive = engine, Model(engine), interactive
+        self._chat = self._model.chat(system=options["system"])
         self._options: dict[str, Any] = options | {"system": None}
-        model.stream("?", **self._options).close()  # which refuses what no turn could use
+        engine.check_options(self._options)
         self._attached: list[str] = []
         self._replies: list[Reply] = []
 
     def take(self, line: str) -> None:
-        """After a TreespecError, the conversation is as it was."""
+        """Run a command, or send a message. If that raises a TreespecError, the conversation is unchanged."""
         if command := _COMMAND.fullmatch(line.rstrip()):
             name, argument = command[1].lower().replace("/quit", "/exit"), command[2] or ""
             if name not in COMMANDS:
@@ -67,7 +70,7 @@ class Conversation:
             self._send(text)
 
     def _send(self, text: str) -> None:
-        attached, self._attached = self._attached, []  # one that is too long must not block every later message
+        attached, self._attached = self._attached, []  # so that a file that is too long fails only this message
         try:
             self._answer("\n\n".join([text, *attached]))
         except TreespecError as error:
@@ -123,7 +126,7 @@ class Conversation:
             say(messages[0]["content"] if held else "There is no system text.")
             return
         changed = [] if text in ('""', "''") else [{"role": "system", "content": unfenced(text)}]
-        self._model.tokenize([*changed, {"role": "user", "content": "?"}])  # some templates take none
+        self._model.tokenize([*changed, {"role": "user", "content": "?"}])  # some templates refuse system text
         messages[:held] = changed
         say(f"The system text is {'set' if changed else 'removed'}.")
 
@@ -134,7 +137,7 @@ class Conversation:
             raise TreespecError(f"There is no option {word!r}. The options are {', '.join(_SETTABLE)}.")
         if value:
             options: dict[str, Any] = self._options | {name: _parsed(name, value[0])}
-            self._model.stream("?", **options).close()  # which refuses a bad value
+            self._engine.check_options(options)
             self._options = options
         refused = CAUSAL_OPTIONS if self._model.is_diffusion else DIFFUSION_OPTIONS
         for each in [name] if name else (each for each in _SETTABLE if each not in refused):

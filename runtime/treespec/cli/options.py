@@ -1,4 +1,4 @@
-"""Options that several commands share. Their names are those of the Python API, which checks their ranges."""
+"""The flags that several commands share, and loading a model from them."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,19 +8,20 @@ import click
 
 import treespec
 from treespec.cli.terminal import printable, progress_bars
-from treespec.core.options import BACKENDS, CHOICES, MAX_BUDGET, NEURAL_RULES, TREE_RULES, Options, require_drafter_for
+from treespec.core.options import BACKENDS, DIFFUSION_OPTIONS, NEURAL_RULES, SPECS, Options, require_drafter_for
 from treespec.utils.files import read_json_object
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
     from treespec import Model
+    from treespec.engine.engine import Engine
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def complete_model(context: click.Context, parameter: click.Parameter, typed: str) -> "list[CompletionItem]":
-    """The cached ids, or else folders."""
+    """Complete MODEL in a shell: with the ids of cached models, or else with folders."""
     from click.shell_completion import CompletionItem
 
     from treespec.bundle.bundle_cache import cached_bundles
@@ -49,108 +50,67 @@ _LOADING = [
     click.option("--threads", type=int, help="CPU threads.  [default: one for each core]"),
 ]
 
-_DECODING = [
-    click.option(
-        "--tree",
-        metavar=f"[{'|'.join(TREE_RULES)}]",
-        shell_complete=lambda context, parameter, typed: [rule for rule in TREE_RULES if rule.startswith(typed)],
-        help="How tokens are guessed ahead. It changes the speed, and the text only at near-ties.  [default: auto]",
-    ),
-    click.option(
-        "--budget",
-        type=int,
-        help=f"Guessed tokens a round, 0 to {MAX_BUDGET}: the tree's size, or for chain, bastion and goose a cap.  "
-        "[default: the rule's own, or from the latency profile]",
-    ),
-    click.option(
-        "--max-tokens",
-        type=int,
-        help="The longest reply, which is a diffusion model's canvas.  "
-        "[default: until the context is full, or 512 for those]",
-    ),
-    click.option("--stop", multiple=True, help="End the reply before this text. May be repeated."),
-    click.option("--system", help="System text for the chat template."),
-    click.option(
-        "--think/--no-think",
-        default=None,
-        help="Passed to the chat template.  [default: the template's, and off with a block drafter]",
-    ),
-    click.option("--temperature", type=float, help="0 is greedy. The sampling defaults are the checkpoint's."),
-    click.option("--top-k", type=int, help="Sample among this many tokens. 0 is off."),
-    click.option("--top-p", type=float, help="Sample among the tokens that make up this probability. 1 is off."),
-    click.option("--min-p", type=float, help="Drop tokens under this share of the likeliest. 0 is off."),
-    click.option("--repetition-penalty", type=float, help="Above 1, discourages tokens of the prompt and the reply."),
-    click.option("--presence-penalty", type=float, help="-2 to 2, for each token already in the reply."),
-    click.option("--frequency-penalty", type=float, help="-2 to 2, for each time that a token is in the reply."),
-    click.option("--seed", type=int, help="Makes sampling repeatable, whatever the tree."),
-    click.option(
-        "--schema",
-        metavar="FILE.json",
-        type=click.Path(path_type=Path),
-        callback=_read_schema,
-        help="Reply in JSON that fits this schema.",
-    ),
-    click.option("--regex", help="Reply with text that matches this, from start to end."),
-]
 
-_DIFFUSION = [
-    click.option(
-        "--preset",
-        type=click.Choice(CHOICES["preset"]),
-        help="For a diffusion model: how readily it fills and edits.  [default: quality, and speed for a draft]",
-    ),
-    click.option("--block-length", type=int, help="Tokens that a diffusion model writes together.  [default: 32]"),
-    click.option("--threshold", type=float, help="The probability that fills a mask.  [default: the preset's]"),
-    click.option(
-        "--editing-threshold",
-        type=float,
-        help="The probability that replaces a token. 0 is always, and 1 never.  [default: the preset's]",
-    ),
-    click.option("--editing-passes", type=int, help="The most for a block with no masks left.  [default: 16]"),
-    click.option("--refine-threshold", type=float, help="The editing threshold of refinement.  [default: 0.5]"),
-    click.option("--refine-passes", type=int, help="The most for the draft, or for each window.  [default: 4]"),
-]
-
-_REFINING = [
-    click.option(
-        "--refine",
-        type=click.Choice(CHOICES["refine"]),
-        help="A diffusion model corrects a draft, all at once or in windows of 64 tokens. Unlike a tree, "
-        "this changes the text.  [default: off]",
-    ),
-    click.option(
-        "--refine-from",
-        type=click.Choice(CHOICES["refine_from"]),
-        help="Who writes the draft.  [default: the drafter if there is one, and else self]",
-    ),
-]
+def _make_flag(name: str) -> Any:
+    """Derive a flag from the option's spec. `Options.of` checks the range, so that the messages are the API's."""
+    spec, flag = SPECS[name], f"--{name.replace('_', '-')}"
+    if spec.type is bool:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=spec.help)
+    if spec.type is tuple:
+        return click.option(flag, multiple=True, help=spec.help)
+    if spec.type is dict:
+        path = click.Path(path_type=Path)
+        return click.option(flag, metavar="FILE.json", type=path, callback=_read_schema, help=spec.help)
+    if spec.choices:
+        return click.option(
+            flag,
+            metavar=f"[{'|'.join(spec.choices)}]",
+            shell_complete=lambda context, parameter, typed: [each for each in spec.choices if each.startswith(typed)],
+            help=spec.help,
+        )
+    return click.option(flag, type=spec.type, help=spec.help)
 
 
 def loading_options(command: Command) -> Command:
-    return _decorated(command, _LOADING)
+    """Add MODEL, and the flags that say how to load it."""
+    return _decorate(command, _LOADING)
 
 
 def decoding_options(command: Command) -> Command:
-    return _decorated(command, [*_DECODING, *_REFINING, *_DIFFUSION])
+    """Add a flag for each option of a request."""
+    return _decorate(command, [_make_flag(name) for name, spec in SPECS.items() if spec.help])
 
 
 def diffusion_options(command: Command) -> Command:
-    return _decorated(command, _DIFFUSION)
+    """Add the diffusion flags for `treespec bench`, which itself chooses whether and from what to refine."""
+    return _decorate(command, [_make_flag(name) for name in DIFFUSION_OPTIONS if name not in ("refine", "refine_from")])
 
 
-def _decorated(command: Command, decorators: list[Any]) -> Command:
+def _decorate(command: Command, decorators: list[Any]) -> Command:
     for decorator in reversed(decorators):
         command = decorator(command)
     return command
 
 
-def load_model(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Model":
-    """Take the loading options out of `arguments`. The rest are checked first, since an export takes minutes."""
+def load_engine(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Engine":
+    """Load the model that a command's arguments name, and remove the loading options from `arguments`.
+
+    The other options, and any further tree `rules`, are checked first, since an export can take minutes.
+    """
     loading = {name: arguments.pop(name) for name in ("model", "drafter", "backend", "context", "threads")}
     rules = [Options.of(arguments).tree, *rules]
     if set(rules) & set(NEURAL_RULES) and loading["drafter"] is None:
         from treespec.bundle.resolve import is_bundle
 
         for rule in rules:
-            require_drafter_for(rule, is_bundle(loading["model"]))  # which may have one
-    return treespec.load(**loading, progress=progress_bars())
+            require_drafter_for(rule, is_bundle(loading["model"]))  # a bundle may have a drafter of its own
+    from treespec.engine.engine import Engine
+    from treespec.engine.loader import LoadedModel
+
+    return Engine(LoadedModel.open(**loading, progress=progress_bars()))
+
+
+def load_model(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Model":
+    """Load like `load_engine`, for a command that needs only the public API."""
+    engine = load_engine(arguments, rules)
+    return treespec.Model(engine)

@@ -2,12 +2,13 @@
 
 import json
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
-from treespec.cli.options import decoding_options, load_model, loading_options
+from treespec.cli.options import decoding_options, load_engine, loading_options
 from treespec.cli.output import draw, follow, statistics_line
 from treespec.cli.terminal import INTERRUPTED, is_styled, say, write
 from treespec.errors import TreespecError
@@ -34,38 +35,40 @@ _FOR_DIFFUSION = {"accepted": "passes", "tree_sizes": "draft_passes"}
 @decoding_options
 def run(prompt: str | None, file: Path | None, as_json: bool, page: Path | None, **options: Any) -> int:
     """Answer one prompt. Without PROMPT or --file, it is read from standard input."""
-    text = _prompt_text(prompt, file, options["raw"])
-    with load_model(options) as model:
+    text = _read_prompt(prompt, file, options["raw"])
+    with closing(load_engine(options)) as engine:
+        from treespec.api.stream import Stream
         from treespec.diagnostics.trace import Trace
 
-        trace = Trace(model) if page else None
-        stream = model.stream(text, **options)
-        show = draw if model.is_diffusion and is_styled() else follow
+        trace = Trace(engine) if page else None
+        request = engine.prepare(text, engine.resolve_options(options))
+        stream = Stream(engine, request, observer=trace.record if trace else None)
+        show = draw if engine.is_diffusion and is_styled() else follow
         reply = follow(stream, lambda event: None) if as_json else show(stream)
     if as_json:
-        names = [_FOR_DIFFUSION.get(name, name) for name in _JSON_FIELDS] if model.is_diffusion else _JSON_FIELDS
+        names = [_FOR_DIFFUSION.get(name, name) for name in _JSON_FIELDS] if engine.is_diffusion else _JSON_FIELDS
         names = [*names, "draft"] if reply.draft is not None else names
         write(json.dumps({name: getattr(reply, name) for name in names}) + "\n")
     elif sys.stderr.isatty():
-        say(statistics_line(reply, model.context), dim=True)
+        say(statistics_line(reply, engine.context), dim=True)
     if page and trace:
-        write_atomically(page, trace.page(reply, statistics_line(reply, model.context)))
+        write_atomically(page, trace.page(reply, statistics_line(reply, engine.context)))
     return INTERRUPTED if reply.finish_reason == "cancelled" else 0
 
 
-def _prompt_text(prompt: str | None, file: Path | None, raw: bool) -> str:
+def _read_prompt(prompt: str | None, file: Path | None, raw: bool) -> str:
     if file is None and prompt is not None:
         text, name, prompt = prompt, "The prompt", None
     else:
         name = "Standard input" if file is None or str(file) == "-" else str(file)
-        text = read_text(file) if file and str(file) != "-" else _standard_input()
+        text = read_text(file) if file and str(file) != "-" else _read_standard_input()
         text = text if raw else trimmed(text)  # a raw prompt's last line end is part of what the model continues
     if not text:
         raise TreespecError(f"{name} is empty. Give a prompt as an argument, with --file, or on standard input.")
     return f"{prompt}\n\n{text}" if prompt else text
 
 
-def _standard_input() -> str:
+def _read_standard_input() -> str:
     if sys.stdin.isatty():
         say(f"Type the prompt, then press {'Ctrl-Z and Enter' if sys.platform == 'win32' else 'Ctrl-D'}.")
     return read_stream(sys.stdin.buffer, "Standard input")

@@ -1,11 +1,12 @@
 """`treespec serve`."""
 
+from contextlib import closing
 from importlib.util import find_spec
 from typing import Any
 
 import click
 
-from treespec.cli.options import decoding_options, load_model, loading_options
+from treespec.cli.options import decoding_options, load_engine, loading_options
 from treespec.cli.terminal import say
 from treespec.errors import TreespecError
 
@@ -21,7 +22,12 @@ from treespec.errors import TreespecError
 )
 @click.option("--max-queue", type=click.IntRange(0), default=32, show_default=True, help="Requests that may wait.")
 @click.option(
-    "--max-body", metavar="BYTES", type=click.IntRange(1), default=4 << 20, show_default=True, help="Of a request."
+    "--max-body",
+    metavar="BYTES",
+    type=click.IntRange(1),
+    default=4 << 20,
+    show_default=True,
+    help="The largest request body.",
 )
 @decoding_options
 def serve(
@@ -37,14 +43,15 @@ def serve(
     """Answer OpenAI's chat and completions API. The decoding options are the defaults of each request."""
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise TreespecError('The server needs FastAPI and uvicorn. Run pip install ".[serve]" in treespec\'s folder.')
-    from treespec.server import create_app, listen, run_app, url_of
+    from treespec.api.model import Model
+    from treespec.server.app import create_app, listen, run_app, url_of
     from treespec.server.guard import Access
 
     access = Access.of(host, api_key, hosts, origins)
-    with listen(host, port) as listener, load_model(options) as model:
-        app = create_app(model, options, access, max_queue, max_body)
-        model.stream("Hello", **options).close()  # which refuses defaults that no request could use
-        # On a new device the first reply measures latency, which no client should wait for.
-        model.generate("Hello", raw=True, max_tokens=1, tree=options["tree"], budget=options["budget"])
-        say(f"Serving {model.name} at {url_of(listener)}/v1 on {model.device}. Ctrl-C stops it.")
+    with listen(host, port) as listener, closing(load_engine(options)) as engine:
+        app = create_app(engine, options, access, max_queue, max_body)
+        engine.check_options(options)
+        # On a new device the first reply measures the latency profile. No client should have to wait for that.
+        Model(engine).generate("Hello", raw=True, max_tokens=1, tree=options["tree"], budget=options["budget"])
+        say(f"Serving {engine.name} at {url_of(listener)}/v1 on {engine.device}. Ctrl-C stops it.")
         run_app(app, listener)

@@ -1,0 +1,1 @@
+"""The plain data types and small algorithms that the other packages share."""

@@ -1,50 +1,48 @@
-"""What a drafting network expects after each of the paths that it has followed, and the search that follows them.
+"""Beam search over a neural drafter's predictions.
 
-The search goes depth by depth. It keeps the best few paths, its *beams*, and asks for all their children at once. That
-is DARTree's expansion, and with a beam for each node of the budget it holds the tree that best-first search would find.
+The search goes depth by depth. It keeps the best few paths, its beams, and asks for all their children at once. That
+is DARTree's expansion. With a beam for each node of the budget, it also covers the tree that best-first search finds.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from treespec.core.tree import Tree
 from treespec.utils.arrays import Floats, Ints
 
-CANDIDATES = 64  # of a depth's likeliest tokens, among which a correction head chooses
-CHILDREN = 16  # that are listed for each beam
-BEAMS = 32  # that a GPU computes
+CANDIDATES = 64  # how many of a depth's likeliest tokens a correction head chooses among
+CHILDREN = 16  # how many next tokens are listed for each beam
+BEAMS = 32  # how many beams a search on a GPU always computes
 DEAD = -1e9  # added to the score of a beam or a child that is empty
 
 
 @dataclass(frozen=True, slots=True)
 class BeamSearchConfig:
-    beams: int  # 0 asks for no more than each depth's marginals
+    beams: int  # 0 asks for no search, but only for each depth's marginal distribution
     depth: int
-    children: int = CHILDREN  # the most that one beam may pass on
+    children: int = CHILDREN  # how many children of one beam may become beams
     exact: bool = False  # whether a correction head should consider every token, where that is affordable
-    # The rest are hints, which a search within a graph ignores.
-    floor: float = 0.0  # less likely paths need not be followed
-    steer: Callable[[int, Ints, Floats], Floats] | None = None  # (depth, ids, log_probs) -> those to go by instead
-    # For a network that needs several passes: the tree that its guesses so far would give, and a pass's cost in tokens.
-    guide: Callable[[Sequence["BeamSearchResult"]], Tree] | None = None
-    step_cost: float = 0.0
+    # These two are hints, which a search on a GPU ignores.
+    min_probability: float = 0.0  # less likely paths need not be followed
+    rescore: Callable[[int, Ints, Floats], Floats] | None = None  # (depth, ids, log_probs) -> the scores to rank by
 
 
 @dataclass(frozen=True, slots=True)
 class BeamSearchResult:
-    """Index d describes the tokens at depth d + 1. The root is beam 0 there, and `chosen[d]` gives the next beams."""
+    """The children of every beam. Index d of each array describes the tokens at depth d + 1 of the tree.
+
+    At index 0 the only beam is the root, and `chosen[d]` says which children became the beams of index d + 1. If
+    `chosen` is None, the result holds marginals: one distribution for each depth, whatever the path.
+    """
 
     ids: Ints  # int32 [depths, beams, children], best first
-    log_probs: Floats  # float32, of the same shape: given the beam's path
-    chosen: Ints | None = (
-        None  # int32 [depths, beams]: beam * children + rank. Without it, one beam stands for all paths
-    )
-    scores: Floats | None = None  # [depths, beams]: the log-probabilities of the chosen paths, falling
+    log_probs: Floats  # float32, of the same shape: each child's log-probability, given its beam's path
+    chosen: Ints | None = None  # int32 [depths, beams]: beam * children + rank
+    scores: Floats | None = None  # [depths, beams]: the log-probabilities of the chosen paths, descending
 
     def beam_after(self, depth: int, beam: int, rank: int) -> int | None:
-        """The beam that goes on from that child, if the search followed it."""
+        """Return the beam that continues from that child, if the search followed it."""
         if depth + 1 == len(self.ids):
             return None
         if self.chosen is None:
@@ -53,29 +51,30 @@ class BeamSearchResult:
         return chosen.index(child) if child in chosen else None
 
 
-# Called for each depth in turn, with each beam's parent beam and newest token. It gives their children's ids and
-# log-probabilities, both [beams, CHILDREN or fewer].
+# Called for each depth in turn, with each beam's parent beam and newest token. It returns the ids and the
+# log-probabilities of their children, both [beams, CHILDREN or fewer].
 Expansion = Callable[[int, Ints, Ints], tuple[Ints, Floats]]
 
 
-def grow(root: int, search: BeamSearchConfig, expand: Expansion) -> BeamSearchResult:
-    shape = (search.depth, search.beams, CHILDREN)
+def beam_search(root: int, config: BeamSearchConfig, expand: Expansion) -> BeamSearchResult:
+    """Search from the token `root`, until the depth is reached or no path is likely enough."""
+    shape = (config.depth, config.beams, CHILDREN)
     ids, log_probs = np.zeros(shape, np.int32), np.full(shape, DEAD, np.float32)
     chosen, scores = np.full(shape[:2], -1, np.int32), np.full(shape[:2], DEAD, np.float32)
-    lowest = np.log(search.floor) if search.floor else DEAD / 2
+    lowest = np.log(config.min_probability) if config.min_probability else DEAD / 2
     parents, tokens, paths = np.zeros(1, np.int64), np.array([root]), np.zeros(1, np.float32)
     depth = 0
-    while depth < search.depth and len(paths):
+    while depth < config.depth and len(paths):
         children = expand(depth, parents, tokens)
         beams, listed = children[0].shape
         ids[depth, :beams, :listed], log_probs[depth, :beams, :listed] = children
-        steps = log_probs[depth, :beams, : search.children]
-        if search.steer:
-            steps = search.steer(depth, ids[depth, :beams, : search.children], steps)
+        steps = log_probs[depth, :beams, : config.children]
+        if config.rescore:
+            steps = config.rescore(depth, ids[depth, :beams, : config.children], steps)
         extended = (paths[:, None] + steps).ravel()
-        best = np.argsort(-extended, kind="stable")[: search.beams]
+        best = np.argsort(-extended, kind="stable")[: config.beams]
         best = best[extended[best] > lowest]
-        parents, ranks = np.divmod(best, search.children)
+        parents, ranks = np.divmod(best, config.children)
         tokens, paths = ids[depth, parents, ranks], extended[best]
         chosen[depth, : len(best)], scores[depth, : len(best)] = parents * CHILDREN + ranks, paths
         depth += 1

@@ -1,7 +1,7 @@
 """Gumbel noise as a stateless function of (seed, position, token).
 
-The token with the largest logit plus noise is an exact draw from the softmax. Since nothing here depends on the pass
-or the node, every tree writes the same text for one seed.
+The token with the largest logit plus noise is an exact draw from the softmax. The noise does not depend on the
+forward pass or on the tree's node, so for one seed every tree gives the same text.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _SPLITMIX_FOR_ARRAYS = [(np.array(shift, np.uint64), np.array(factor, np.uint64)
 
 @dataclass(frozen=True, slots=True)
 class Noise:
-    """What the sampler will add to the logits from `position` on. A drafter that knows it guesses the draw itself."""
+    """What the sampler will add to the logits from `position` on. A drafter uses it to predict the draw."""
 
     seed: int
     position: int
@@ -26,14 +26,16 @@ class Noise:
 
     @property
     def scale(self) -> float:
-        """In logits. Above a temperature of two, the noise all but decides alone, and its size no longer matters."""
+        """The noise's size in logits. It is capped at 2, beyond which the noise decides nearly alone anyway."""
         return min(self.temperature, 2.0)
 
     def at(self, depth: int, tokens: Ints) -> Floats:
+        """Return the scaled noise of these tokens, `depth` positions ahead."""
         return self.scale * gumbel(self.seed, self.position + depth, tokens)
 
 
 def gumbel(seed: int, position: int, tokens: Ints) -> Floats:
+    """Return standard Gumbel noise for each token, by hashing the three arguments with SplitMix64."""
     bits = tokens.astype(np.uint64) * _GOLDEN_GAMMA
     bits += _scramble((_scramble(seed & _MASK) + (position + 1) * _GOLDEN_GAMMA) & _MASK)
     for shift, factor in _SPLITMIX_FOR_ARRAYS:  # converting a Python integer would cost more than the arithmetic

@@ -13,7 +13,7 @@ class Logprob:
     """A token, and the natural logarithm of the probability that the model gave it."""
 
     token_id: int
-    utf8: bytes  # which may be part of a character
+    utf8: bytes  # the token's bytes, which may be only part of a character
     logprob: float
     top: tuple["Logprob", ...] = ()  # the likeliest tokens at its place, best first
 
@@ -41,7 +41,7 @@ class Reply:
     prompt_tokens: int
     cached_tokens: int  # prompt tokens that an earlier request had left in the cache
     accepted: list[int]  # tokens that each round emitted; the first token comes from the prefill
-    tree_sizes: list[int]  # rows that each round verified, the root included
+    tree_sizes: list[int]  # nodes that each round verified, the root included
     prefill_s: float
     decode_s: float
     backend: str
@@ -50,14 +50,14 @@ class Reply:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)  # for each of `token_ids`, if they were asked for
     # A diffusion model has these in place of `accepted` and `tree_sizes`.
-    passes: int | None = None  # of the last stage
-    draft_passes: int | None = None
+    passes: int | None = None  # the forward passes that wrote the reply, or that refined its draft
+    draft_passes: int | None = None  # those that wrote the draft
     draft: str | None = None  # the text before it was refined
 
 
 @dataclass(frozen=True)
 class Event:
-    """What one round adds to a reply. A text is empty while a character, a stop string or a tag is undecided."""
+    """What one round adds to a reply. Its text may be empty, while a character, stop string or tag is unfinished."""
 
     text: str
     token_ids: list[int]
@@ -65,5 +65,5 @@ class Event:
     thinking: str = ""
     answer: str = ""
     logprobs: list[Logprob] = field(default_factory=list)
-    provisional: str = ""  # a diffusion model's guess at what follows the text so far. The next event's replaces it
-    draft: str | None = None  # while a whole draft is being refined
+    provisional: str = ""  # a diffusion model's text that is not final yet. The next event's replaces it
+    draft: str | None = None  # a diffusion model's whole draft, while that is being refined

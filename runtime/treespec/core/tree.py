@@ -1,4 +1,4 @@
-"""A tree of guessed tokens. Plain decoding is the root alone, and a chain is a tree without branches."""
+"""A tree of draft tokens. Plain decoding is the root alone, and a chain is a tree without branches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,20 +11,21 @@ from treespec.utils.arrays import Bools
 
 
 class Source(IntFlag):
-    """What suggested a node."""
+    """The sources that can suggest a draft token."""
 
     MATCH = 1
     RECYCLED = 2
     WARM = 4
-    NETWORK = 8
+    NEURAL = 8
     GRAMMAR = 16
 
 
 @dataclass(slots=True)
 class Tree:
-    """Nodes in an order that makes every prefix a tree. Node 0 is the newest token, which no pass has seen yet.
+    """A tree as parallel lists. Parents come before their children, so every prefix of the lists is a tree too.
 
-    Siblings hold different tokens. A probability is the chance that the whole path to the node is accepted.
+    Node 0, the root, is the newest token of the text, which is not in the KV cache yet. Siblings hold different tokens.
+    A node's probability is the chance that the whole path to it is accepted.
     """
 
     tokens: list[int]
@@ -32,7 +33,6 @@ class Tree:
     depths: list[int]
     probabilities: list[float]
     sources: list[int]
-    neural_s: float = 0.0  # of the time that `auto` took to propose it, the part that a drafting network took
 
     @classmethod
     def root(cls, token: int) -> "Tree":
@@ -55,7 +55,7 @@ class Tree:
         return Tree(*shape, self.probabilities[:size], self.sources[:size])
 
     def within(self, depth: int) -> "Tree":
-        """The tree without the nodes that lie deeper. The others keep their order."""
+        """Return the tree without the nodes that lie deeper. The others keep their order."""
         if max(self.depths) <= depth:
             return self
         tree, places = Tree.root(self.tokens[0]), {0: 0}
@@ -66,6 +66,7 @@ class Tree:
         return tree
 
     def child(self, parent: int, token: int) -> int | None:
+        """Return the child of `parent` that holds this token, if there is one."""
         node = parent
         for _ in range(self.tokens[parent + 1 :].count(token)):  # the list's own search is faster than a loop
             node = self.tokens.index(token, node + 1)
@@ -73,20 +74,27 @@ class Tree:
                 return node
         return None
 
+    def find(self, tokens: Sequence[int]) -> int | None:
+        """Return the node that these tokens lead to from the root, if the tree holds them all."""
+        node: int | None = 0
+        for token in tokens:
+            node = None if node is None else self.child(node, token)
+        return node
+
     def ancestors(self) -> list[int]:
-        """For each node, a bit for itself and one for each of its ancestors, with node 0 in the lowest."""
+        """Return an integer for each node, in which its own bit and those of its ancestors are set."""
         bits = [1]
         for node, parent in enumerate(self.parents[1:], 1):
             bits.append(bits[parent] | 1 << node)
         return bits
 
     def attention_mask(self) -> Bools:
-        """[nodes, nodes]: true where the column is the row's node or one of its ancestors."""
+        """Return the [nodes, nodes] mask in which each node attends to itself and to its ancestors."""
         size = len(self)
         packed = np.frombuffer(b"".join([row.to_bytes(size // 8 + 1, "little") for row in self.ancestors()]), np.uint8)
         return np.unpackbits(packed.reshape(size, -1), axis=1, count=size, bitorder="little").view(np.bool_)
 
 
 def shared_length(*paths: Sequence[int]) -> int:
-    """How many tokens all of these begin with."""
+    """Return the length of the longest common prefix."""
     return sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*paths, strict=False)))

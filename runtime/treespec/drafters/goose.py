@@ -1,19 +1,20 @@
 """Goose as published (arXiv 2604.02047), following its authors' implementation where that differs from the paper.
 
-A spine is copied from an earlier place in the text, and branches come from logits that earlier passes produced. All
-state starts afresh with each request.
+The tree has a *spine*, a chain that is copied from an earlier place in the text. Its branches come from the logits of
+earlier forward passes. Nothing that it learns carries over to the next request.
 """
 
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from treespec.backends.base import Logits
 from treespec.core.tree import Source, Tree, shared_length
-from treespec.drafters.base import Limits
+from treespec.drafters.base import Draft, Limits, Verification
 
 ORDERS = (5, 4, 3)
 LOOKUP_LENGTH = 20
@@ -32,34 +33,47 @@ Successors = list[tuple[int, float]]  # tokens and their scores, best first
 
 @dataclass(slots=True)
 class _Occurrences:
-    earliest: int  # where the first one's continuation starts
+    earliest: int  # the position after the n-gram's first occurrence
     repeated: bool = False
-    unanimous: bool = True
+    unanimous: bool = True  # whether the same token followed every occurrence
+
+
+@dataclass
+class GooseHistory:
+    """The last sequence's text, with the top logits at each position.
+
+    Goose needs the logits of the whole prompt. These stand in for those of a prefix that the KV cache already holds.
+    """
+
+    text: list[int] = field(default_factory=list)
+    rows: list[Successors] = field(default_factory=list)
+
+
+class _DraftState(NamedTuple):
+    spine_length: int  # the spine is the nodes from 1 to this
+    is_bare_chain: bool  # the root had no recycled logits, so the draft is a copied chain and nothing else
 
 
 class GooseDrafter:
-    reads_prompt = True
+    needs_prompt_logits = True
 
-    def __init__(self) -> None:
-        self._text: list[int] = []
-        self._rows: list[Successors] = []  # one for each position, to stand in for the rows of a reused prefix
+    def __init__(self, history: GooseHistory) -> None:
+        self._history = history
 
-    def begin(self, prompt: Sequence[int], cached: int) -> int:
-        known = min(shared_length(self._text, prompt), cached, len(self._rows))
-        del self._rows[known:]
-        self._text = []
+    def begin(self, prompt: Sequence[int], num_cached: int) -> int:
+        history = self._history
+        known = min(shared_length(history.text, prompt), num_cached, len(history.rows))
+        self._text, self._rows = history.text, history.rows = list[int](), history.rows[:known]
         self._ngrams: dict[tuple[int, ...], _Occurrences] = {}
-        self._table: dict[tuple[int, ...], Successors] = {}  # both tiers, keyed by one token or by two
+        self._table: dict[tuple[int, ...], Successors] = {}  # the paper's two tiers, keyed by one token or by two
         self._spine_acceptance = 0.5
-        self._spine_length = 0
-        self._bare_chain = False
         self.extend(prompt)
         self._store_prompt_rows(range(known))
         return known
 
-    def observe_prompt(self, start: int, scores: Logits) -> None:
-        self._rows += _successors(scores)
-        self._store_prompt_rows(range(start, start + len(scores.ids)))
+    def observe_prompt(self, start: int, logits: Logits) -> None:
+        self._rows += _top_successors(logits)
+        self._store_prompt_rows(range(start, start + len(logits.ids)))
 
     def _store_prompt_rows(self, positions: range) -> None:
         for position in positions:
@@ -82,39 +96,40 @@ class GooseDrafter:
                     self._ngrams[ngram] = _Occurrences(len(text))
             text.append(token)
 
-    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
-        rows = _successors(scores)
+    def observe(self, draft: Draft, verification: Verification) -> None:
+        tree, logits, path, _ = verification
+        state, rows = draft.state or _DraftState(0, False), _top_successors(logits)
         for token, parent, row in zip(tree.tokens, tree.parents, rows, strict=True):
             self._table[(token,)] = row
             if parent >= 0:
                 self._table[tree.tokens[parent], token] = row
-            elif self._bare_chain or len(tree) == 1:  # the root of a tree pass writes no pair
+            elif state.is_bare_chain or len(tree) == 1:  # the authors store no pair for the root of a branching tree
                 self._table[self._text[-2], token] = row
         self._rows += [rows[node] for node in path]
-        if self._spine_length:  # the spine is nodes 1 to its length
-            accepted = sum(node <= self._spine_length for node in path[1:]) / self._spine_length
+        if spine_length := min(state.spine_length, len(draft.tree) - 1):
+            accepted = sum(node <= spine_length for node in path[1:]) / spine_length
             self._spine_acceptance += ACCEPTANCE_WEIGHT * (accepted - self._spine_acceptance)
-        self._spine_length = 0
 
-    def propose(self, limits: Limits) -> Tree:
-        """Goose estimates no probabilities, so its nodes carry zeros and its trees are verified whole."""
+    def propose(self, limits: Limits) -> Draft:
+        """Propose a spine with branches. Goose estimates no probabilities, so its trees are verified whole."""
         tree = Tree.root(self._text[-1])
         chain, confidence = self._look_up(self._text)
-        self._bare_chain = not self._successors_of(tree, 0)
-        if self._bare_chain:
-            _hang(tree, chain[: min(limits.nodes, limits.depth)])
-            return tree
-        chain = self._extended(chain, confidence)
+        if not self._successors_of(tree, 0):
+            _add_chain(tree, chain[: min(limits.nodes, limits.depth)])
+            return Draft(tree, _DraftState(0, is_bare_chain=True))
+        chain = self._lengthen(chain, confidence)
         size = min(BASE_NODES + int(CONFIDENT_NODES * confidence), limits.nodes + 1)
         base_ratio = 0.15 if self._spine_acceptance < 0.2 else 0.3 if self._spine_acceptance < 0.4 else 0.5
         spine = chain[: min(int(size * (base_ratio + confidence * (1 - base_ratio))), limits.nodes)]
-        _hang(tree, spine)
-        self._spine_length = min(len(spine), limits.depth)
+        _add_chain(tree, spine)
         self._deepen(tree, self._branch_from_spine(tree, chain, size), size)
-        return tree.within(limits.depth)
+        return Draft(tree.within(limits.depth), _DraftState(min(len(spine), limits.depth), is_bare_chain=False))
+
+    def close(self) -> None:
+        pass
 
     def _look_up(self, text: Sequence[int]) -> tuple[list[int], float]:
-        """The tokens that first followed the longest known n-gram at the end of `text`, and the confidence in them."""
+        """Return the tokens that first followed the longest known n-gram that ends `text`, and the confidence."""
         for order in ORDERS:
             if seen := self._ngrams.get(tuple(text[-order:])):
                 chain = self._text[seen.earliest : seen.earliest + LOOKUP_LENGTH]
@@ -125,7 +140,8 @@ class GooseDrafter:
                 return chain, 0.075 * len(chain)
         return [], 0.0
 
-    def _extended(self, chain: list[int], confidence: float) -> list[int]:
+    def _lengthen(self, chain: list[int], confidence: float) -> list[int]:
+        """Append further look-ups to a chain that the drafter is confident in."""
         while confidence > 0.6 and len(chain) < int(LONGEST_CHAIN * confidence):
             piece, piece_confidence = self._look_up(self._text[-ORDERS[0] :] + chain)
             chain = chain + piece
@@ -148,6 +164,7 @@ class GooseDrafter:
         return branches
 
     def _deepen(self, tree: Tree, queue: deque[tuple[int, float]], size: int) -> None:
+        """Extend the branches breadth first, until the tree has `size` nodes."""
         while queue and (left := size - len(tree)) > 0:
             node, score = queue.popleft()
             if (depth := tree.depths[node]) < BRANCH_DEPTH:
@@ -166,12 +183,12 @@ class GooseDrafter:
         return self._table.get(pair) or self._table.get((token,), [])
 
 
-def _hang(tree: Tree, chain: Sequence[int]) -> None:
+def _add_chain(tree: Tree, chain: Sequence[int]) -> None:
     for parent, token in enumerate(chain):
         tree.add(parent, token, 0.0, Source.MATCH)
 
 
-def _successors(scores: Logits) -> list[Successors]:
-    weights = np.exp(scores.values[:, :TABLE_WIDTH] - scores.values[:, :1])
+def _top_successors(logits: Logits) -> list[Successors]:
+    weights = np.exp(logits.values[:, :TABLE_WIDTH] - logits.values[:, :1])
     shares = (weights / weights.sum(axis=1, keepdims=True)).tolist()
-    return [list(zip(*row, strict=True)) for row in zip(scores.ids[:, :TABLE_WIDTH].tolist(), shares, strict=True)]
+    return [list(zip(*row, strict=True)) for row in zip(logits.ids[:, :TABLE_WIDTH].tolist(), shares, strict=True)]

@@ -1,151 +1,253 @@
-"""A model's one cache and its drafters, shared by requests that take turns."""
+"""The scheduler: it owns a model, and its thread serves one queue of commands from all clients.
 
+Requests run first come, first served, and one keeps the model until it ends. But a request that is read on demand
+computes only when its reader asks. If that reader stays away, or reads another stream instead, the next request runs.
+The first is then paused and keeps its KV cache, so that it can go on without another prefill.
+"""
+
+import atexit
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
 
-from treespec.core.options import Options
-from treespec.core.tree import Tree
-from treespec.decoding.diffusion.sequence import DiffusionRequest
-from treespec.decoding.speculative.budget import JumpForwardBudget
-from treespec.decoding.speculative.sequence import Round, decode
-from treespec.decoding.speculative.strategies import Strategies
-from treespec.drafters.constrained import ConstrainedDrafter
-from treespec.engine.loader import LoadedModel
+from treespec.core.outputs import Event
+from treespec.decoding.base import ForwardPass, Step
+from treespec.engine.request import Request
 from treespec.errors import TreespecError
-from treespec.sampling.sampler import Sampler
-from treespec.utils.cpu_info import return_freed_memory
+from treespec.utils.progress import Progress
 
-_PATIENCE_S = 0.5  # for which a stream keeps the cache between events. A switch would cost both requests a prefill
-_POLL_S = 0.005
-_FREE = (0, 0.0)
+# How long others wait for a stream's reader to ask for the next event. Switching requests is not free: a GPU must swap
+# KV caches, and every started request holds one.
+PATIENCE_S = 0.5
+MAX_STARTED = 4  # the most requests that hold a KV cache. One more preempts the one that ran longest ago
 
-
-class Step(NamedTuple):
-    """A whole prefill, or one round."""
-
-    tokens: list[int]  # none if it was cancelled before it gave any
-    rows: int  # that the round verified
-    cached: int  # tokens that the prefill did not have to compute
-    seconds: float
-    tree: Tree | None = None  # of a round
-    path: Sequence[int] = ()
+Observer = Callable[[Step, float], None]  # called with each step and its seconds
 
 
-class Session:
-    def __init__(self, loaded: LoadedModel) -> None:
-        self.lock = threading.RLock()
-        self._loaded: LoadedModel | None = loaded
-        self._active: Generator[Round, None, None] | None = None  # the decode loop whose text the cache holds
-        self._reserved = _FREE  # for which thread, and until when
-        self.watcher: Callable[[Step], None] | None = None
-        self.reset()
+class ModelClosedError(TreespecError):
+    def __init__(self, message: str = "This model is closed. Load it again.") -> None:
+        super().__init__(message)
 
-    @property
-    def loaded(self) -> LoadedModel:
-        if self._loaded is None:
-            raise TreespecError("This model is closed. Load it again.")
-        return self._loaded
 
-    def reset(self) -> None:
-        with self.lock:
-            self.loaded.forget()
-            self._strategies = Strategies(self.loaded.warm_table, self.loaded.profile, self.loaded.network)
-            self._end_loop()
+@dataclass(eq=False)
+class Job:
+    """A request in the scheduler, with the callbacks of the client that waits for it."""
 
-    def close(self) -> None:
-        with self.lock:
-            if self._loaded:
-                self._end_loop()
-                self._loaded.close()
-                self._loaded = None
-                del self._strategies
-                return_freed_memory()
+    request: Request
+    deliver: Callable[[Event | BaseException], None]  # it must neither block nor raise. An exception ends the job
+    progress: Progress  # for the latency profile, which the first request on a new device has to measure
+    observer: Observer | None = None
+    on_demand: bool = False  # whether it runs only until its next event, and then waits to be submitted again
+    is_cancelled: bool = False
+    # Held during each forward pass for this job. Whoever holds it after a cancellation has the request to itself.
+    running: threading.Lock = field(default_factory=threading.Lock)
+    # The rest belongs to the scheduler.
+    reader: Hashable | None = None  # the thread or task that is waiting for it, or last was
+    is_wanted: bool = False  # whether its client is waiting for an event
+    step_s: float = 0.0  # spent on the present step so far
 
-    @contextmanager
-    def turn(self, cancelled: threading.Event) -> Iterator[bool]:
-        """Hold the lock, once no other thread is in the middle of a reply. It gives False if cancelled before that."""
-        while not cancelled.is_set():
-            if self.lock.acquire(timeout=_POLL_S):
-                try:
-                    thread, until = self._reserved
-                    if thread == threading.get_ident() or time.monotonic() > until:
-                        yield True
-                        return
-                finally:
-                    self.lock.release()
-                cancelled.wait(_POLL_S)
-        yield False
 
-    def steps(
-        self, prompt: list[int], max_tokens: int, options: Options, sampler: Sampler, cancelled: threading.Event
-    ) -> Generator[Step, None, None]:
-        """Decode a step at a time. If another request has used the cache in between, prefill again and go on."""
-        text = list(prompt)
-        loop: Iterator[Round] | None = None
+class Scheduler:
+    """Any thread may call its public methods, which put commands into the queue."""
 
-        def take_step() -> Step:
-            nonlocal loop
-            if prefills := loop is None or loop is not self._active:
-                loop = self._start(text, len(prompt) + max_tokens - len(text), options, sampler)
-            assert loop is not None
-            step = self._step(loop, prefills, cancelled)
-            text.extend(step.tokens)
-            return step
+    def __init__(self) -> None:
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._sending = threading.RLock()  # guards the next two
+        self._is_closed = False
+        self._thread = threading.Thread()  # `_send` starts the real one
+        self._is_idle = False  # whether that thread is waiting for a command
+        # The model and all the attributes below belong to the thread that holds this lock, which is `_owner`.
+        self._model_lock = threading.Lock()
+        self._owner: int | None = None
+        self._jobs: list[Job] = []  # all that have not ended, in the order of their arrival
+        self._started: list[Job] = []  # those that hold KV caches, the one that ran last at the end
+        self._delivered_at = 0.0  # when the last event was delivered
+        self._is_serving, self._is_exiting = True, False
 
-        return self._in_turns(take_step, cancelled)
+    def submit(self, job: Job, reader: Hashable | None = None) -> None:
+        """Ask for a job's events, or for its next one if it runs on demand. `reader` identifies who waits for it."""
+        if not (job.on_demand and self._advance_on_this_thread(job, reader)):
+            self._send(partial(self._want, job, reader))
 
-    def diffusion_steps(self, request: DiffusionRequest, cancelled: threading.Event) -> Generator[Step, None, None]:
-        """The prefill, and then each pass with whatever it needs cached."""
-        passes = request.run()
+    def cancel(self, job: Job) -> None:
+        """End a job after its present forward pass. It takes no lock, so signal handlers and finalizers may call it."""
+        if not job.is_cancelled:
+            job.is_cancelled = True
+            self._commands.put(partial(self._end, job))
 
-        def take_step() -> Step:
-            started, _ = time.perf_counter(), self.loaded  # which a closed model refuses
-            tokens = next(each for each in passes if each is not None or cancelled.is_set())
-            return Step(tokens or [], 0, request.cached, time.perf_counter() - started)
+    def preempt_all(self, then: Callable[[], None]) -> None:
+        """Between two forward passes, take all KV caches back and call `then`. Wait until that is done."""
+        self._call(partial(self._preempt_all, then))
 
-        return self._in_turns(take_step, cancelled)
+    def close(self, then: Callable[[], None]) -> None:
+        """Between two forward passes, fail all jobs and call `then`. Wait until that is done, and stop the thread."""
+        with suppress(ModelClosedError):
+            self._call(partial(self._shut_down, then), closes=True)
 
-    def _in_turns(self, take_step: Callable[[], Step], cancelled: threading.Event) -> Generator[Step, None, None]:
-        reservation = _FREE
+    def abandon(self) -> None:
+        """Let the thread end, once no client is left. Like `cancel`, a finalizer may call it."""
+        self._commands.put(partial(self._shut_down, lambda: None))
+
+    def _stop_at_exit(self) -> None:
+        """Stop serving daemon threads, which are never answered again. Later exit handlers can still use the model."""
+        self._is_exiting = True
+        with suppress(ModelClosedError):
+            self.preempt_all(lambda: self._jobs.clear())
+
+    def _call(self, function: Callable[[], None], closes: bool = False) -> None:
+        """Have the scheduler's thread call a function, and wait for it."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                function()
+                done.set_result(None)
+            except BaseException as error:
+                done.set_exception(error)
+
+        self._send(run, closes)
+        if self._owner != threading.get_ident():  # a signal handler or a callback cannot wait for its own thread
+            done.result()
+
+    def _send(self, command: Callable[[], None], closes: bool = False) -> None:
+        with self._sending:
+            if self._is_closed:
+                raise ModelClosedError
+            self._is_closed = closes
+            if not self._thread.is_alive():  # at first, and again in the child of a fork
+                self._thread = threading.Thread(target=self._serve, name="treespec-scheduler", daemon=True)
+                self._thread.start()
+            self._commands.put(command)
+
+    def _advance_on_this_thread(self, job: Job, reader: Hashable | None) -> bool:
+        """Run the next pass of the job that ran last, if the scheduler is idle. Return whether it gave an event.
+
+        This is only a shortcut for a stream's reader. Waking the scheduler's thread and being woken by it would add
+        two thread switches to every round, which a GPU would spend idle.
+        """
+        if not (self._is_idle and self._commands.empty() and self._model_lock.acquire(blocking=False)):
+            return False
         try:
-            while True:
-                with self.turn(cancelled) as has_turn:
-                    step = take_step() if has_turn else Step([], 0, 0, 0.0)
-                    if has_turn:
-                        reservation = self._reserved = (threading.get_ident(), time.monotonic() + _PATIENCE_S)
-                if self.watcher:
-                    self.watcher(step)
-                yield step
+            self._owner, job.reader = threading.get_ident(), reader
+            return bool(self._started) and self._started[-1] is job and self._advance(job)
         finally:
-            if self._reserved is reservation:
-                self._reserved = _FREE
+            self._owner = None
+            self._model_lock.release()
 
-    def _start(self, text: list[int], max_tokens: int, options: Options, sampler: Sampler) -> Iterator[Round]:
-        self._end_loop()
-        backend, strategy = self.loaded.backend, self._strategies.choose(options.tree, options.budget)
-        if sampler.constraint and strategy.nodes:
-            drafter = ConstrainedDrafter(strategy.drafter, sampler.constraint, backend.capacity)
-            strategy = replace(
-                strategy, drafter=drafter, budget=JumpForwardBudget(strategy.budget, sampler.constraint.forced)
-            )
-        self._active = decode(backend, self.loaded.cache, tuple(text), max_tokens, sampler, strategy)
-        return self._active
+    def _serve(self) -> None:
+        """Carry out commands and advance jobs until the model is closed. This is the body of the scheduler's thread."""
+        # Python must not exit during a forward pass, since that would free the memory that the pass is using.
+        atexit.register(self._stop_at_exit)
+        timeout = None
+        while self._is_serving:
+            command = self._wait_for_command(timeout)
+            with self._model_lock:
+                self._owner = threading.get_ident()
+                command()
+                job, timeout = self._choose_job()
+                while job and self._commands.empty():
+                    self._advance(job)
+                    job, timeout = self._choose_job()
+                self._owner = None
+        with self._sending:
+            self._is_closed = True
+        while not self._commands.empty():  # so that nobody is left waiting for an answer
+            self._commands.get()()
+        atexit.unregister(self._stop_at_exit)
 
-    def _end_loop(self) -> None:
-        """Or a stream that someone keeps would keep its drafter's tables."""
-        if self._active:
-            self._active.close()
-        self._active = None
+    def _wait_for_command(self, timeout: float | None) -> Callable[[], None]:
+        self._is_idle = True
+        try:
+            return self._commands.get(timeout=timeout)
+        except Empty:
+            return lambda: None
+        finally:
+            self._is_idle = False
 
-    def _step(self, loop: Iterator[Round], prefills: bool, cancelled: threading.Event) -> Step:
-        started, computed = time.perf_counter(), 0
-        for last in loop:  # the lock is held for a whole prefill, or two of them could undo each other forever
-            computed += last.rows
-            if last.tokens or cancelled.is_set():
-                break
-        rows, cached = (1, len(self.loaded.cache.tokens) - computed) if prefills else (computed, 0)
-        return Step(last.tokens, rows, cached, time.perf_counter() - started, last.tree, last.path)
+    # All that follows runs with `_model_lock` held.
+
+    def _choose_job(self) -> tuple[Job | None, float | None]:
+        """Return the job to advance. If there is none, return how long to wait for a command before choosing again."""
+        last = self._started[-1] if self._started else None
+        if last and last.is_wanted:
+            return last, None
+        if not (waiting := [job for job in self._jobs if job.is_wanted]):
+            return None, None
+        # A reader that is waiting for another job cannot ask for the last one's next event, so nobody waits for it.
+        if last and all(job.reader != last.reader for job in waiting):
+            patience_s = self._delivered_at + PATIENCE_S - time.monotonic()
+            if patience_s > 0:
+                return None, patience_s
+        return waiting[0], None
+
+    def _advance(self, job: Job) -> bool:
+        """Run one forward pass for a job. Return whether that gave its client an event or an error."""
+        with job.running:
+            try:
+                outcome: Event | BaseException | None = None if job.is_cancelled else self._run_pass(job)
+            except BaseException as error:
+                outcome = error
+            if outcome is not None:
+                job.is_wanted, self._delivered_at = not job.on_demand, time.monotonic()
+            if job.is_cancelled or isinstance(outcome, BaseException) or (outcome and outcome.reply):
+                self._end(job)
+            if outcome is not None:
+                job.deliver(outcome)
+            return outcome is not None
+
+    def _run_pass(self, job: Job) -> Event | None:
+        sequence, output = job.request.sequence, job.request.output
+        if not self._started or self._started[-1] is not job:
+            self._switch_to(job)
+        started_at = time.perf_counter()
+        work = sequence.propose()
+        step = sequence.accept(work.backend.forward(work.batch, work.cache)) if isinstance(work, ForwardPass) else work
+        output.add_time(seconds := time.perf_counter() - started_at)
+        job.step_s += seconds
+        if step is None:
+            return None
+        if job.observer:
+            job.observer(step, job.step_s)
+        job.step_s = 0.0
+        return output.process(step)
+
+    def _switch_to(self, job: Job) -> None:
+        if job in self._started:
+            self._started.remove(job)
+        else:
+            if len(self._started) == MAX_STARTED:
+                self._started.pop(0).request.sequence.release()
+            job.request.sequence.start(job.progress)
+        self._started.append(job)
+
+    def _want(self, job: Job, reader: Hashable | None) -> None:
+        if self._is_exiting and reader != threading.main_thread().ident:
+            return
+        job.reader, job.is_wanted = reader, True
+        if job not in self._jobs:
+            self._jobs.append(job)
+
+    def _end(self, job: Job) -> None:
+        if job in self._started:
+            if job is self._started[-1]:
+                self._delivered_at = 0.0  # any job that is left was paused already, so nobody need wait for its reader
+            self._started.remove(job)
+            job.request.sequence.release()
+        if job in self._jobs:
+            self._jobs.remove(job)
+
+    def _preempt_all(self, then: Callable[[], None]) -> None:
+        while self._started:
+            self._started.pop(0).request.sequence.release()
+        then()
+
+    def _shut_down(self, then: Callable[[], None]) -> None:
+        for job in self._jobs:
+            job.deliver(ModelClosedError())
+        self._jobs, self._is_serving = [], False
+        self._preempt_all(then)

@@ -1,4 +1,4 @@
-"""What a pass costs right now: the profile's figure, corrected by the passes that were actually timed."""
+"""What a forward pass costs right now: the profile's figure, corrected by the passes that have been timed since."""
 
 import math
 from bisect import bisect
@@ -9,64 +9,70 @@ from treespec.core.options import MAX_BUDGET
 from treespec.profiling.profile import Profile
 from treespec.utils.arrays import Floats
 
-_CONTEXT_STEP = 32  # tokens of context after which the profiled costs are worked out again
+_CONTEXT_STEP = 32  # the context is rounded down to a multiple of this, so that one look-up serves several rounds
 
-# The correction is a Kalman filter over log(measured / profile) at these row counts. A change in the machine's load
-# moves all of them together and quickly. An error in the curve's shape moves neighbours together, and slowly.
-_OCTAVES = np.log2([1, 2, 3, 4, 6, 8, 16, 32, 64, 128])
-_SHAPE_DOUBT = 0.1**2 * (np.minimum.outer(_OCTAVES, _OCTAVES) + np.outer(_OCTAVES, _OCTAVES))
-_DRIFT = 0.03**2 + _SHAPE_DOUBT / 500
-_JITTER = 0.1**2
-_AS_PROFILED = 0.1
-_HOPE = 3  # standard deviations
-_HOPEFUL_EVERY = 12
-# [rows - 1, knots]: interpolation between the knots.
-_SPREAD = np.stack([np.interp(np.log2(np.arange(1, MAX_BUDGET + 2)), _OCTAVES, unit) for unit in np.eye(10)], axis=1)
+# The correction is a Kalman filter. Its state is log(measured / profiled) at each of these batch sizes, the knots. A
+# change in the machine's load moves all knots together, and quickly. An error in the shape of the profile's curve moves
+# neighbouring knots together, and slowly.
+_KNOTS = np.log2([1, 2, 3, 4, 6, 8, 16, 32, 64, 128])
+_SHAPE_COVARIANCE = 0.1**2 * (np.minimum.outer(_KNOTS, _KNOTS) + np.outer(_KNOTS, _KNOTS))
+_PROCESS_NOISE = 0.03**2 + _SHAPE_COVARIANCE / 500
+_MEASUREMENT_NOISE = 0.1**2
+# [batch size - 1, knots]: the weights that interpolate between the knots.
+_INTERPOLATION = np.stack(
+    [np.interp(np.log2(np.arange(1, MAX_BUDGET + 2)), _KNOTS, unit) for unit in np.eye(len(_KNOTS))], axis=1
+)
+
+_AGREEMENT = 0.1  # a smaller correction than this counts as agreeing with the profile
+# A size that is never tried is never corrected. So once in this many passes, every estimate is lowered by this many
+# standard deviations, which favours the sizes whose cost is least certain.
+_EXPLORE_EVERY, _OPTIMISM = 12, 3
 
 
 class LatencyEstimator:
     def __init__(self, profile: Profile) -> None:
-        # Costs are linear in the context between those that the profile lists, and past the last. Reading the profile
-        # is slow beside the rest of a round, so each of those lines is read here, once.
+        # Between the contexts that the profile lists, and past the last, costs are linear in the context. Reading the
+        # profile is slow compared with the rest of a round, so each of those lines is worked out here, once.
         self._starts = sorted({0, *profile.contexts})
         contexts = [*self._starts, 2 * self._starts[-1] + 1]
-        self._at_starts = np.array([profile.seconds(context) for context in contexts])  # [contexts, rows - 1]
+        self._at_starts = np.array([profile.seconds(context) for context in contexts])  # [contexts, batch size - 1]
         self._slopes = np.diff(self._at_starts, axis=0) / np.diff(contexts)[:, None]
-        self._context = -1
+        self._last_looked_up = -1, self._at_starts[0]  # a context, and the profile's seconds there
         self._passes = 0
-        self._spread = _SPREAD[profile.computed_rows() - 1]  # passes padded to one size share a correction
-        self._log_correction = np.zeros(len(_OCTAVES))
-        self._by_rows = np.zeros(MAX_BUDGET + 1)  # the same, spread over all row counts
-        self._covariance = 0.3**2 + _SHAPE_DOUBT
+        self._weights = _INTERPOLATION[profile.computed_rows() - 1]  # sizes that are padded alike share a correction
+        self._correction = np.zeros(len(_KNOTS))  # the filter's state
+        self._correction_by_size = np.zeros(MAX_BUDGET + 1)  # the same, interpolated
+        self._covariance = 0.3**2 + _SHAPE_COVARIANCE
 
     def seconds(self, context: int) -> Floats:
-        """[MAX_BUDGET + 1]: for passes of 1, 2, ... rows.
-
-        Now and then each is as low as its uncertainty allows, because a size that is never tried is never corrected.
-        """
-        context -= context % _CONTEXT_STEP
-        if context != self._context:
-            self._context, line = context, bisect(self._starts, context) - 1
-            self._profiled = self._at_starts[line] + self._slopes[line] * (context - self._starts[line])
-        by_rows = self._by_rows
-        if self._passes % _HOPEFUL_EVERY == _HOPEFUL_EVERY - 1:
-            by_rows = self._spread.dot(self._log_correction - _HOPE * np.sqrt(self._covariance.diagonal()))
-        corrected: Floats = self._profiled * np.exp(by_rows)
+        """Estimate the seconds of a forward pass over 1, 2, ..., MAX_BUDGET + 1 tokens, after `context` cached ones."""
+        correction = self._correction_by_size
+        if self._passes % _EXPLORE_EVERY == _EXPLORE_EVERY - 1:
+            correction = self._weights.dot(self._correction - _OPTIMISM * np.sqrt(self._covariance.diagonal()))
+        corrected: Floats = self._profiled_seconds(context) * np.exp(correction)
         return corrected
 
-    def is_as_profiled(self, rows: int) -> bool:
-        return abs(self._by_rows.item(rows - 1)) < _AS_PROFILED
+    def agrees_with_profile(self, size: int) -> bool:
+        return abs(self._correction_by_size.item(size - 1)) < _AGREEMENT
 
-    def record(self, rows: int, seconds: float) -> None:
-        """Learn from a pass at the context last asked about."""
+    def record(self, context: int, size: int, seconds: float) -> None:
+        """Update the correction with the time of one forward pass over `size` tokens."""
         self._passes += 1
-        spread = self._spread[rows - 1]
-        shared = self._covariance.dot(spread)  # for arrays this small, `dot` is faster than `@`
-        variance = float(shared.dot(spread)) + _JITTER
-        surprise = math.log(max(seconds, 1e-9) / self._profiled.item(rows - 1)) - self._by_rows.item(rows - 1)
-        limit = 3 * math.sqrt(variance)  # one stall of the machine must not rewrite the table
-        self._log_correction += shared * (min(max(surprise, -limit), limit) / variance)
-        self._by_rows = self._spread.dot(self._log_correction)
-        self._covariance += _DRIFT - shared[:, None].dot(shared[None]) / variance
-        if abs(surprise) > limit:  # but if it was no stall, the next passes must be able to
-            self._covariance += _SHAPE_DOUBT
+        weights, profiled = self._weights[size - 1], self._profiled_seconds(context).item(size - 1)
+        cross_covariance = self._covariance.dot(weights)  # for arrays this small, `dot` is faster than `@`
+        variance = float(cross_covariance.dot(weights)) + _MEASUREMENT_NOISE
+        residual = math.log(max(seconds, 1e-9) / profiled) - self._correction_by_size.item(size - 1)
+        limit = 3 * math.sqrt(variance)  # the residual is clipped, so that one stall cannot rewrite the estimates
+        self._correction += cross_covariance * (min(max(residual, -limit), limit) / variance)
+        self._correction_by_size = self._weights.dot(self._correction)
+        self._covariance += _PROCESS_NOISE - cross_covariance[:, None].dot(cross_covariance[None]) / variance
+        if abs(residual) > limit:  # in case that was no stall, let the next passes move the estimates further
+            self._covariance += _SHAPE_COVARIANCE
+
+    def _profiled_seconds(self, context: int) -> Floats:
+        context -= context % _CONTEXT_STEP
+        if context != self._last_looked_up[0]:
+            line = bisect(self._starts, context) - 1
+            self._last_looked_up = context, self._at_starts[line] + self._slopes[line] * (context - self._starts[line])
+        seconds: Floats = self._last_looked_up[1]
+        return seconds

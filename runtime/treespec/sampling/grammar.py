@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from treespec.bundle.manifest import TextSettings
 from treespec.core.options import Options
-from treespec.errors import TreespecError
+from treespec.errors import InvalidRequestError
 from treespec.text.output_parser import THINKING_TAGS
 from treespec.text.tool_calls import CALL_TAGS, CallFormat, callable_tools
 from treespec.utils.arrays import Bools
@@ -22,25 +22,25 @@ from treespec.utils.arrays import Bools
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# One spelling, so that the text between values is forced, and a model cannot lose itself in white space.
+# JSON gets one fixed layout. The text between values is then forced, and a model cannot write endless white space.
 _LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 
 
 class Constraint:
-    """Follows one reply. Its state depends on the chosen tokens alone, and so is the same under every tree."""
+    """The state of one reply in its grammar. It depends only on the chosen tokens, so it is the same under any tree."""
 
     def __init__(
         self, matcher: "LLMatcher", text: TextSettings, opening: Sequence[int], starts_after: int | None
     ) -> None:
-        """The reply begins with `opening`, and is then free until the token `starts_after`."""
+        """The reply is forced to begin with `opening`. The grammar applies only after the token `starts_after`."""
         self._matcher, self._end_ids, self._width = matcher, text.end_ids, text.token_count
         self._starts_after = starts_after
         self._has_ended = False
-        self.forced = deque(opening)  # the matcher is already past these
-        self._look_ahead()
+        self.forced = deque(opening)  # the tokens that must come next. The matcher has consumed them already
+        self._queue_forced_tokens()
 
     def allowed(self) -> Bools:
-        """[tokens]: what may follow the forced tokens."""
+        """Return the mask, over the vocabulary, of the tokens that may follow the forced ones."""
         if self.is_free:
             mask = np.ones(self._width, np.bool_)
             mask[[token for token in self._end_ids if token < self._width]] = False
@@ -48,32 +48,36 @@ class Constraint:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         mask = np.unpackbits(bits, count=self._width, bitorder="little").view(np.bool_)
         if self._matcher.is_error() or not mask.any():
-            raise TreespecError(f"The reply cannot go on in its format ({_error_of(self._matcher)}). Simplify it.")
+            raise InvalidRequestError(
+                f"The reply cannot go on in its format ({_describe_error(self._matcher)}). Simplify it."
+            )
         return mask
 
     def admits(self, tokens: list[int]) -> bool:
-        """Whether these may follow the forced tokens, with more to come."""
+        """Tell whether these tokens may follow the forced ones without ending the reply."""
         if self.is_free:
             return True
         return tokens[-1] not in self._end_ids and self._matcher.validate_tokens(tokens) == len(tokens)
 
     def accept(self, token: int) -> None:
+        """Advance past a token that the sampler has chosen."""
         if self.forced:
             self.forced.popleft()
         elif token in self._end_ids:
             self._has_ended = True
         elif not self.is_free:
             self._matcher.consume_token(token)
-            self._look_ahead()
+            self._queue_forced_tokens()
         elif token == self._starts_after:
             self._starts_after = None
-            self._look_ahead()
+            self._queue_forced_tokens()
 
     @property
     def is_free(self) -> bool:
+        """Whether the grammar does not apply just now, because the model is thinking or has ended its reply."""
         return self._has_ended or self._starts_after is not None
 
-    def _look_ahead(self) -> None:
+    def _queue_forced_tokens(self) -> None:
         if not self.is_free and (tokens := self._matcher.compute_ff_tokens()):
             self._matcher.consume_tokens(tokens)
             self.forced += tokens
@@ -87,19 +91,26 @@ class Grammars:
         self._end_ids = [token for token in text.end_ids if token < text.token_count] or [0]
 
     def bytes_of(self, token: int) -> bytes:
+        """Return a token's UTF-8 bytes, without the byte by which llguidance marks a special token."""
         return self._vocabulary.decode_bytes([token]).removeprefix(b"\xff" * self._vocabulary.is_special_token(token))
 
-    def constraint(self, options: Options, calls: CallFormat, is_thinking: bool) -> Constraint:
-        """`is_thinking` if the prompt has opened a thinking block."""
+    def new_constraint(self, options: Options, calls: CallFormat, is_thinking: bool) -> Constraint:
+        """Compile the grammar that the options ask for. `is_thinking` says that the prompt opens a thinking block."""
         from llguidance import LLMatcher, LLParserLimits
 
         if not self._text.end_ids:
-            raise TreespecError("This model has no end token, so it cannot end a structured reply. Use another model.")
-        grammar = self._lark(options, calls) if options.regex is None else LLMatcher.grammar_from_regex(options.regex)
+            raise InvalidRequestError(
+                "This model has no end token, so it cannot end a structured reply. Use another model."
+            )
+        grammar = (
+            self._write_lark(options, calls) if options.regex is None else LLMatcher.grammar_from_regex(options.regex)
+        )
         matcher = LLMatcher(self._literal_vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
             subject = "regex" if options.regex is not None else "schema"
-            raise TreespecError(f"The {subject} cannot be enforced: {_error_of(matcher)}. Correct or simplify it.")
+            raise InvalidRequestError(
+                f"The {subject} cannot be enforced: {_describe_error(matcher)}. Correct or simplify it."
+            )
         start, end = map(self._tokenizer.token_to_id, THINKING_TAGS)
         thinks = start is not None and end is not None and (is_thinking or options.think)
         opening = [start] if thinks and start is not None and not is_thinking else []
@@ -113,7 +124,7 @@ class Grammars:
         try:
             return LLTokenizer(self._tokenizer.to_str(), n_vocab=size, eos_token=self._end_ids)
         except ValueError as error:
-            raise TreespecError(
+            raise InvalidRequestError(
                 f"llguidance cannot read this model's tokenizer ({error}). Do without formats and log-probabilities."
             ) from None
 
@@ -121,9 +132,10 @@ class Grammars:
     def _literal_vocabulary(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        return LLTokenizer(TokenizerWrapper(_Literal(self._vocabulary)), eos_token=self._end_ids)
+        return LLTokenizer(TokenizerWrapper(_LiteralTokenizer(self._vocabulary)), eos_token=self._end_ids)
 
-    def _lark(self, options: Options, calls: CallFormat) -> str:
+    def _write_lark(self, options: Options, calls: CallFormat) -> str:
+        """Write the Lark grammar of a reply that is a tool call, or JSON that fits the schema."""
         tools: Collection[Mapping[str, Any]] = callable_tools(options)
         rules = {
             f"call{index}": json.dumps(f'{{"name": "{tool["name"]}", "{calls.arguments_key}": ')
@@ -132,19 +144,20 @@ class Grammars:
         }
         choices = [f"({' | '.join(rules)})"] if tools else []
         if tools and calls.is_tagged:
-            start, end = map(self._literal, CALL_TAGS)
+            start, end = map(self._quote, CALL_TAGS)
             choices = [f'{start} "\\n" {choices[0]} "\\n" {end}']
         if options.schema is not None and not options.must_call:
             choices.append(_json_rule(options.schema))
         return "\n".join(f"{name}: {rule}" for name, rule in {"start": " | ".join(choices), **rules}.items())
 
-    def _literal(self, text: str) -> str:
+    def _quote(self, text: str) -> str:
+        """Write a text in Lark: by its id if it is a special token, and else as a string."""
         token = self._tokenizer.token_to_id(text)
         return f"<[{token}]>" if token is not None and self._vocabulary.is_special_token(token) else json.dumps(text)
 
 
-class _Literal:
-    """A tokenizer for forced text, in which the spelling of a special token stays text."""
+class _LiteralTokenizer:
+    """The tokenizer that llguidance uses for forced text. It never turns a special token's spelling into that token."""
 
     bos_token_id = None
 
@@ -163,7 +176,7 @@ class _Literal:
 
 
 def _arguments_schema(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """A function takes no arguments but those that it lists, unless it says so."""
+    """Return the schema of a call's arguments. It admits only the listed ones, unless the tool says otherwise."""
     is_closed = "properties" in parameters or not parameters
     return {"type": "object", **({"additionalProperties": False} if is_closed else {}), **parameters}
 
@@ -172,7 +185,7 @@ def _json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, **_LAYOUT})}"
 
 
-def _error_of(matcher: "LLMatcher") -> str:
-    """Without the listing of the grammar, which the user never wrote."""
+def _describe_error(matcher: "LLMatcher") -> str:
+    """Return llguidance's error without its listing of the Lark grammar, which the user never wrote."""
     lines = [line.strip() for line in matcher.get_error().splitlines() if "|" not in line[:8]]
     return " ".join(lines).split("): ", 1)[-1].partition(" Enable 'coerce")[0][:300].rstrip(". ^") or "no token fits"

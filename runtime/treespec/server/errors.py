@@ -1,4 +1,4 @@
-"""Every failure, in the shape that OpenAI's clients expect."""
+"""Turning any failure into an HTTP status, and a body in the shape that OpenAI's clients expect."""
 
 import logging
 
@@ -6,15 +6,23 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from treespec.errors import ContextOverflowError, OptionError, TreespecError
+from treespec.errors import ContextOverflowError, InvalidRequestError, OptionError, ResourceError, TreespecError
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
-_TYPES[503] = _TYPES[500]
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 logger = logging.getLogger(__name__)
 
 
-class Refusal(TreespecError):
+class ApiError(TreespecError):
+    """A failure with its HTTP status, and with the `code` and `param` of OpenAI's error object."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param
@@ -23,29 +31,38 @@ class Refusal(TreespecError):
 HANDLED = (TreespecError, HTTPException, ClientDisconnect, Exception)
 
 
-def error_body(error: Exception) -> tuple[int, dict[str, object]]:
-    """With its status."""
-    refusal = _as_refusal(error)
-    kind = _TYPES.get(refusal.status, "invalid_request_error")
-    message = str(refusal).encode(errors="replace").decode()
-    return refusal.status, {"error": {"message": message, "type": kind, "param": refusal.param, "code": refusal.code}}
+def error_body(error: BaseException) -> tuple[int, dict[str, object]]:
+    """Return the status and the JSON body that report this failure."""
+    failure = _classify(error)
+    kind = _TYPES.get(failure.status, "invalid_request_error")
+    message = str(failure).encode(errors="replace").decode()
+    return failure.status, {"error": {"message": message, "type": kind, "param": failure.param, "code": failure.code}}
 
 
-def error_response(error: Exception) -> JSONResponse:
+def error_response(error: BaseException) -> JSONResponse:
     status, body = error_body(error)
-    return JSONResponse(body, status, {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status))
+    return JSONResponse(body, status, _HEADERS.get(status))
 
 
-def _as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, OptionError) and (name := error.option):
-        field = "response_format" if name == "schema" else name
-        return Refusal(400, f"{field} {error.problem}", param=field)
-    if isinstance(error, TreespecError | ClientDisconnect):
-        return Refusal(400, str(error), "context_length_exceeded" if isinstance(error, ContextOverflowError) else None)
-    if isinstance(error, HTTPException):
-        routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
-        return Refusal(error.status_code, f"{error.detail}. The routes are {routes}.")
+def _classify(error: BaseException) -> ApiError:
+    """Choose the status. Only a fault of the request gets a 4xx, since clients retry a 5xx and give up on a 4xx."""
+    match error:
+        case ApiError():
+            return error
+        case OptionError():
+            field = "response_format" if error.option == "schema" else error.option
+            return ApiError(400, f"{field} {error.problem}", param=field)
+        case ContextOverflowError():
+            return ApiError(400, str(error), "context_length_exceeded")
+        case InvalidRequestError() | ClientDisconnect():
+            return ApiError(400, str(error))
+        case HTTPException():
+            routes = "POST /v1/chat/completions, POST /v1/completions, GET /v1/models and GET /health"
+            return ApiError(error.status_code, f"{error.detail}. The routes are {routes}.")
+        case TreespecError():
+            logger.error("A request failed. %s", error)
+            return ApiError(503 if isinstance(error, ResourceError) else 500, str(error))
     logger.error("A request failed: %r", error)
-    return Refusal(500, "The server failed. Its log has the cause.")
+    if isinstance(error, MemoryError):
+        return ApiError(503, "The server is out of memory. Try again later.")
+    return ApiError(500, "The server failed. Its log has the cause.")

@@ -1,21 +1,20 @@
-"""OpenAI's requests, as prompts and options. Ranges are checked where the Python API's are."""
+"""Parsing OpenAI's requests into prompts and options. `Options.of` checks the options, as for the Python API."""
 
-import io
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from starlette.requests import Request
 
-from treespec.core.options import DIFFUSION_OPTIONS
-from treespec.server.errors import Refusal
+from treespec.core.options import DIFFUSION_OPTIONS, SAMPLING_OPTIONS
+from treespec.server.errors import ApiError
 from treespec.text.prompts import Prompt
-from treespec.utils.files import read_stream
 
-_SAMPLING = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_MOST_MESSAGES = 10_000
-# Fields that would change the reply, and the values that leave it as it is. Other unknown fields are ignored.
+_MAX_MESSAGES = 10_000
+# Fields that are not implemented, each with the values that are accepted because they change nothing. Ignoring any
+# other value would give a wrong reply. Unknown fields that are not listed here are ignored.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "best_of": (1,),
@@ -67,19 +66,13 @@ class Message(_Strict):
 
 
 class CommonRequest(_Strict):
+    """The fields of both routes. The sampling and diffusion options arrive as extra fields, under their own names."""
+
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
     stop: list[Stop] | None = Field(None, max_length=16)
-    seed: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     response_format: ResponseFormat | None = None
     regex: str | None = None
 
@@ -88,14 +81,15 @@ class CommonRequest(_Strict):
     def _as_list(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
 
-    def _options(self, defaults: Mapping[str, Any], **further: object) -> dict[str, Any]:
+    def _merge_options(self, defaults: Mapping[str, Any], **further: object) -> dict[str, Any]:
+        """Merge the request's options, and a route's `further` ones, over the server's defaults."""
         for name, neutral in _UNSUPPORTED.items():
             if (self.model_extra or {}).get(name) not in (None, *neutral):
-                raise Refusal(
+                raise ApiError(
                     400, f"This server does not implement {name}. Leave it out.", "unsupported_parameter", name
                 )
-        own = self.model_dump(include={*_SAMPLING, "max_tokens", "stop", "seed", "regex"})
-        own |= {name: (self.model_extra or {}).get(name) for name in DIFFUSION_OPTIONS}
+        own = self.model_dump(include={"max_tokens", "stop", "regex"})
+        own |= {name: (self.model_extra or {}).get(name) for name in (*SAMPLING_OPTIONS, *DIFFUSION_OPTIONS)}
         own |= {name: value for name, value in further.items() if value is not None}
         options = {**defaults, **({"schema": None, "regex": None} if self.response_format or self.regex else {})}
         options |= {name: value for name, value in own.items() if value is not None}
@@ -105,12 +99,12 @@ class CommonRequest(_Strict):
             case ResponseFormat(type="json_schema", json_schema=JsonSchema(body=body)):
                 options["schema"] = body
             case ResponseFormat(type="json_schema"):
-                raise Refusal(400, "response_format lacks json_schema.schema. Add it.", param="response_format")
+                raise ApiError(400, "response_format lacks json_schema.schema. Add it.", param="response_format")
         return options
 
 
 class ChatRequest(CommonRequest):
-    messages: list[Message] = Field(min_length=1, max_length=_MOST_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=_MAX_MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
@@ -121,12 +115,12 @@ class ChatRequest(CommonRequest):
 
     def prompt_and_options(self, defaults: Mapping[str, Any]) -> tuple[Prompt, dict[str, Any]]:
         if self.top_logprobs and not self.logprobs:
-            raise Refusal(400, "top_logprobs needs logprobs to be true. Set it.", param="top_logprobs")
+            raise ApiError(400, "top_logprobs needs logprobs to be true. Set it.", param="top_logprobs")
         messages, choice = [message.as_dict() for message in self.messages], self.tool_choice
         match choice:
             case {"function": {"name": str(name)}}:
                 choice = name
-        options = self._options(
+        options = self._merge_options(
             {**defaults, "system": None} if messages[0]["role"] == "system" else defaults,
             max_tokens=self.max_completion_tokens,
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
@@ -148,25 +142,29 @@ class CompletionRequest(CommonRequest):
 
     def prompt_and_options(self, defaults: Mapping[str, Any]) -> tuple[Prompt, dict[str, Any]]:
         defaults = {**defaults, "system": None, "max_tokens": defaults.get("max_tokens") or _COMPLETION_TOKENS}
-        return self.prompt, self._options(defaults, raw=True, logprobs=self.logprobs)
+        return self.prompt, self._merge_options(defaults, raw=True, logprobs=self.logprobs)
 
 
 Parsed = TypeVar("Parsed", bound=CommonRequest)
 
 
 async def read_request(kind: type[Parsed], request: Request, max_body: int) -> Parsed:
-    too_large = Refusal(413, f"The body is over {max_body:,} bytes. Shorten it, or raise --max-body.", "body_too_large")
+    """Read and validate a request's body, refusing it as soon as it is over `max_body` bytes."""
+    too_large = ApiError(
+        413, f"The body is over {max_body:,} bytes. Shorten it, or raise --max-body.", "body_too_large"
+    )
     if int(request.headers.get("content-length", 0)) > max_body:
         raise too_large
-    body = io.BytesIO()
+    body = bytearray()
     async for chunk in request.stream():
-        if body.tell() + len(chunk) > max_body:
+        if len(body) + len(chunk) > max_body:
             raise too_large
-        body.write(chunk)
-    body.seek(0)
+        body += chunk
     try:
-        return kind.model_validate_json(read_stream(body, "The body"))
+        return kind.model_validate(json.loads(body))
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         field = ".".join(map(str, first["loc"])) or None
-        raise Refusal(400, f"{field or 'The body'}: {first['msg']}. Correct the request.", param=field) from None
+        raise ApiError(400, f"{field or 'The body'}: {first['msg']}. Correct the request.", param=field) from None
+    except (RecursionError, ValueError) as error:
+        raise ApiError(400, f"The body is not valid JSON ({error}). Correct the request.") from None

@@ -1,4 +1,4 @@
-"""Events and replies, in OpenAI's shapes."""
+"""Formatting events and replies as OpenAI's API does."""
 
 import json
 import secrets
@@ -6,30 +6,31 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from treespec import Event, Logprob, Model, Reply
+from treespec.core.outputs import Event, Logprob, Reply
+from treespec.engine.engine import Engine
 from treespec.server.requests import ChatRequest, CommonRequest, CompletionRequest
 
 Json = dict[str, Any]
 
 
 class Responder:
-    """For one request."""
+    """Formats one request's reply, either whole or as the chunks of a stream. Each route has a subclass."""
 
     id_prefix: str
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, model: Model, request: CommonRequest) -> None:
+    def __init__(self, engine: Engine, request: CommonRequest) -> None:
         self.streams = bool(request.stream)
         self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": model.name,
+            "model": engine.name,
         }
-        self._end_ids = model._session.loaded.bundle.manifest.text.end_ids
-        self._held: list[Logprob] = []
-        self._bytes_ahead = 0  # of the text, beyond the log-probabilities that have been sent
+        self._end_ids = engine.end_ids
+        self._held: list[Logprob] = []  # log-probabilities whose text has not been sent yet
+        self._bytes_ahead = 0  # the bytes of text that have been sent without their log-probabilities
 
     def whole(self, reply: Reply) -> Json:
         choice = self._whole_choice(reply) | {"index": 0, "finish_reason": _finish_reason(reply)}
@@ -48,8 +49,11 @@ class Responder:
     def _chunk_choices(self, event: Event) -> Iterator[Json]:
         raise NotImplementedError
 
-    def _written(self, text: str, entries: Sequence[Logprob], reply: Reply | None) -> list[Logprob]:
-        """Each waits for its text, so that those of an end token or a stop string are never sent."""
+    def _release_logprobs(self, text: str, entries: Sequence[Logprob], reply: Reply | None) -> list[Logprob]:
+        """Return the log-probabilities to send with this text.
+
+        Each is held until its token's text is sent, so those of an end token or a stop string are never sent.
+        """
         self._held += [entry for entry in entries if entry.token_id not in self._end_ids]
         self._bytes_ahead += len(text.encode())
         is_whole = reply and (reply.finish_reason != "stop" or reply.token_ids[-1] in self._end_ids)
@@ -63,10 +67,10 @@ class Responder:
 class ChatResponder(Responder):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: Model, request: ChatRequest) -> None:
-        super().__init__(model, request)
+    def __init__(self, engine: Engine, request: ChatRequest) -> None:
+        super().__init__(engine, request)
         self._gives_logprobs, self._has_begun = bool(request.logprobs), False
-        self._most_calls = 1 if request.parallel_tool_calls is False else None
+        self._max_calls = 1 if request.parallel_tool_calls is False else None
 
     def _whole_choice(self, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": reply.answer, "refusal": None}
@@ -74,7 +78,10 @@ class ChatResponder(Responder):
             message["reasoning_content"] = reply.thinking
         if reply.tool_calls:
             message |= {"content": reply.answer or None, "tool_calls": self._calls(reply)}
-        return {"message": message, "logprobs": self._logprobs(self._written(reply.text, reply.logprobs, reply))}
+        return {
+            "message": message,
+            "logprobs": self._logprobs(self._release_logprobs(reply.text, reply.logprobs, reply)),
+        }
 
     def _chunk_choices(self, event: Event) -> Iterator[Json]:
         if not self._has_begun:
@@ -83,7 +90,7 @@ class ChatResponder(Responder):
         delta = {
             name: text for name, text in (("reasoning_content", event.thinking), ("content", event.answer)) if text
         }
-        if (entries := self._written(event.text, event.logprobs, event.reply)) or delta:
+        if (entries := self._release_logprobs(event.text, event.logprobs, event.reply)) or delta:
             yield {"delta": delta, "logprobs": self._logprobs(entries)}
         if event.reply:
             for index, call in enumerate(self._calls(event.reply)):
@@ -93,7 +100,7 @@ class ChatResponder(Responder):
     def _calls(self, reply: Reply) -> list[Json]:
         return [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _json(call.arguments)}}
-            for call in reply.tool_calls[: self._most_calls]
+            for call in reply.tool_calls[: self._max_calls]
         ]
 
     def _logprobs(self, entries: Sequence[Logprob]) -> Json | None:
@@ -107,15 +114,18 @@ class ChatResponder(Responder):
 class CompletionResponder(Responder):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: Model, request: CompletionRequest) -> None:
-        super().__init__(model, request)
+    def __init__(self, engine: Engine, request: CompletionRequest) -> None:
+        super().__init__(engine, request)
         self._gives_logprobs, self._offset = request.logprobs is not None, len(request.prompt)
 
     def _whole_choice(self, reply: Reply) -> Json:
-        return {"text": reply.text, "logprobs": self._logprobs(self._written(reply.text, reply.logprobs, reply))}
+        return {
+            "text": reply.text,
+            "logprobs": self._logprobs(self._release_logprobs(reply.text, reply.logprobs, reply)),
+        }
 
     def _chunk_choices(self, event: Event) -> Iterator[Json]:
-        if (entries := self._written(event.text, event.logprobs, event.reply)) or event.text or event.reply:
+        if (entries := self._release_logprobs(event.text, event.logprobs, event.reply)) or event.text or event.reply:
             reason = _finish_reason(event.reply) if event.reply else None
             yield {"text": event.text, "logprobs": self._logprobs(entries), "finish_reason": reason}
 
@@ -125,7 +135,7 @@ class CompletionResponder(Responder):
         offsets = []
         for entry in entries:
             offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in entry.utf8)  # the characters that begin in it
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in entry.utf8)  # counts the first bytes of characters
         return {
             "tokens": [entry.text for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],

@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers renders them. A template is the checkpoint's text, so it runs sandboxed."""
+"""Chat templates, rendered as transformers renders them. They come from checkpoints, so they run sandboxed."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,12 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from treespec.errors import TreespecError
-from treespec.text.tool_calls import CALL_TAGS, CallFormat, with_calls_as_text, with_tools_described
+from treespec.errors import InvalidRequestError, TreespecError
+from treespec.text.tool_calls import CALL_TAGS, CallFormat, describe_tools, write_calls_as_text
 
 Message = Mapping[str, Any]
 
-_PROBE = "treespec_probe"
+_MARKER = "treespec_probe"
 _QUESTION = {"role": "user", "content": "?"}
 
 
@@ -44,7 +44,8 @@ class ChatTemplate:
 
     @cached_property
     def call_format(self) -> CallFormat:
-        if CALL_TAGS[0] in self._source or not self._shows_tools:
+        """The syntax in which this model writes tool calls, judged by its template."""
+        if CALL_TAGS[0] in self._source or not self._renders_tools:
             return CallFormat()
         return CallFormat(False, "parameters" if '"parameters": ' in self._source else "arguments")
 
@@ -55,39 +56,43 @@ class ChatTemplate:
         tools: Sequence[Message] = (),
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt that asks for the assistant's next turn. What the template lacks for tools goes into the text."""
+        """Return the prompt that asks for the assistant's next turn.
+
+        If the template cannot show tools, calls or results, they are written into the messages' text.
+        """
         turns = list(map(dict, messages))
-        if any(turn["role"] == "tool" or turn.get("tool_calls") for turn in turns) and not self._shows_calls:
-            turns = with_calls_as_text(turns)
-        if tools and not self._shows_tools:
-            takes_system = self._shows({"role": "system", "content": _PROBE}, _QUESTION)
-            turns, tools = with_tools_described(turns, tools, "system" if takes_system else "user"), ()
+        if any(turn["role"] == "tool" or turn.get("tool_calls") for turn in turns) and not self._renders_calls:
+            turns = write_calls_as_text(turns)
+        if tools and not self._renders_tools:
+            takes_system = self._renders_marker({"role": "system", "content": _MARKER}, _QUESTION)
+            turns, tools = describe_tools(turns, tools, "system" if takes_system else "user"), ()
         chosen = ({} if think is None else {"enable_thinking": think}) | ({"tools": list(tools)} if tools else {})
         return self._render(turns, {**(variables or {}), **chosen})
 
     @cached_property
-    def _shows_tools(self) -> bool:
+    def _renders_tools(self) -> bool:
         parameters = {"type": "object", "properties": {}}
-        tool = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": parameters}}
-        return self._shows(_QUESTION, tools=[tool])
+        tool = {"type": "function", "function": {"name": _MARKER, "description": "", "parameters": parameters}}
+        return self._renders_marker(_QUESTION, tools=[tool])
 
     @cached_property
-    def _shows_calls(self) -> bool:
-        call = {"id": "123456789", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+    def _renders_calls(self) -> bool:
+        call = {"id": "123456789", "type": "function", "function": {"name": _MARKER, "arguments": {}}}
         result = {"role": "tool", "content": "1", "tool_call_id": call["id"]}
-        return self._shows(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result)
+        return self._renders_marker(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result)
 
-    def _shows(self, *messages: Message, **variables: object) -> bool:
+    def _renders_marker(self, *messages: Message, **variables: object) -> bool:
+        """Tell whether the marker, placed somewhere in these arguments, appears in the rendered prompt."""
         try:
-            return _PROBE in self._render(messages, variables)
-        except TreespecError:
+            return _MARKER in self._render(messages, variables)
+        except InvalidRequestError:
             return False
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         try:
             return self._template.render({**variables, "messages": list(messages), "add_generation_prompt": True})
         except Exception as error:  # a template is a program, and can fail in any way
-            raise TreespecError(
+            raise InvalidRequestError(
                 f"The model's chat template refused these messages: {error}. Change them, or send a raw prompt."
             ) from None
 

@@ -9,16 +9,20 @@ THINKING_TAGS = ("<think>", "</think>")
 
 
 class ReasoningAndToolParser:
-    """However the text is cut into pieces, the parts come out the same."""
+    """Splits a reply into its thinking, its answer and its tool calls.
+
+    The result is the same however the text is cut into pieces, since text that may begin a tag is held back.
+    """
 
     def __init__(self, may_think: bool, is_thinking: bool = False, tool_names: Collection[str] = ()) -> None:
+        """`is_thinking` says that the prompt has opened a thinking block. Only calls of `tool_names` are read."""
         self.thinking, self.answer, self.calls = "", "", list[ToolCall]()
         self._state = "thinking" if is_thinking else "opening" if may_think else "answer"
         self._names = tool_names
-        self._held = ""  # text whose part is undecided
+        self._held = ""  # text that could still belong to more than one part
 
     def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
-        """Return what the thinking and the answer have gained."""
+        """Take the next piece of text. Return what it adds to the thinking and to the answer."""
         thought, answered, (start, end) = len(self.thinking), len(self.answer), THINKING_TAGS
         self._held += text
         if self._state == "opening":
@@ -35,11 +39,12 @@ class ReasoningAndToolParser:
             self._held = self._held.lstrip("\n")
             self._state = "answer" if self._held else self._state
         if self._state == "answer":
-            self._answer(is_last)
+            self._extend_answer(is_last)
         return self.thinking[thought:], self.answer[answered:]
 
-    def _answer(self, is_last: bool) -> None:
-        if self._names and (self.answer or not self._held.lstrip().startswith(("{", "["))):  # a call may have no tags
+    def _extend_answer(self, is_last: bool) -> None:
+        # With tools, an answer that begins like JSON is held to the end, since it may be a call without tags.
+        if self._names and (self.answer or not self._held.lstrip().startswith(("{", "["))):
             self.answer += self._take_before(CALL_TAGS[0], is_last)
         if self._names and is_last:
             self._held, self.calls = read_calls(self._held, self._names)
@@ -47,7 +52,7 @@ class ReasoningAndToolParser:
             self.answer, self._held = self.answer + self._held, ""
 
     def _take_before(self, tag: str, is_last: bool) -> str:
-        """All that certainly comes before the tag and the white space that leads to it."""
+        """Remove and return the held text that certainly comes before the tag, less any white space before the tag."""
         held = self._held
         if (stop := held.find(tag)) < 0:
             starts = range(max(len(held) - len(tag), 0), 0 if is_last else len(held))

@@ -9,7 +9,7 @@ from typing import Any
 
 from treespec.core.options import Options
 from treespec.core.outputs import ToolCall
-from treespec.errors import TreespecError
+from treespec.errors import InvalidRequestError
 
 CALL_TAGS = ("<tool_call>", "</tool_call>")
 
@@ -26,22 +26,22 @@ To call one, reply with:
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A call is a JSON object with a name and arguments."""
+    """How a model writes a call, which is always a JSON object with a name and arguments."""
 
-    is_tagged: bool = True  # between CALL_TAGS
+    is_tagged: bool = True  # whether the object stands between CALL_TAGS
     arguments_key: str = "arguments"
 
 
 def callable_tools(options: Options) -> list[Mapping[str, Any]]:
-    """The functions among which the reply may choose."""
+    """Return the functions among which the reply may choose."""
     functions = [tool["function"] for tool in options.tools]
     if options.tool_choice in ("auto", "required"):
         return functions
     return [each for each in functions if options.must_call and each["name"] == options.tool_choice]
 
 
-def checked_calls(calls: Any, number: int) -> list[dict[str, Any]]:
-    """Those of a message, with their arguments as a dict, which is how templates take them."""
+def check_tool_calls(calls: Any, number: int) -> list[dict[str, Any]]:
+    """Check the tool calls of message `number`. Return them with their arguments as dicts, as templates take them."""
     checked = []
     try:
         for call in calls:
@@ -51,17 +51,17 @@ def checked_calls(calls: Any, number: int) -> list[dict[str, Any]]:
                 raise TypeError
             checked.append({**call, "type": "function", "function": {"name": name, "arguments": arguments}})
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        raise TreespecError(
+        raise InvalidRequestError(
             f"The tool_calls of message {number} must be a list like "
             '[{"id": ..., "function": {"name": ..., "arguments": a JSON object}}].'
         ) from None
     return checked
 
 
-def with_tools_described(
+def describe_tools(
     messages: list[dict[str, Any]], tools: Sequence[Mapping[str, Any]], role: str
 ) -> list[dict[str, Any]]:
-    """The description goes first, in a message of that role."""
+    """Add a description of the tools to the first message, or as a new one if the first has another `role`."""
     text = _INSTRUCTIONS.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
     if messages[0]["role"] != role:
         return [{"role": role, "content": text}, *messages]
@@ -69,8 +69,8 @@ def with_tools_described(
     return [{**messages[0], "content": "\n\n".join(parts)}, *messages[1:]]
 
 
-def with_calls_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Results become the user's turn."""
+def write_calls_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Rewrite tool calls as an assistant's text, and their results as a user's, for a template that knows neither."""
     spelled: list[dict[str, Any]] = []
     for previous, message in zip([None, *messages], messages, strict=False):
         if message["role"] == "tool":
@@ -87,21 +87,24 @@ def with_calls_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def read_calls(text: str, names: Collection[str]) -> tuple[str, list[ToolCall]]:
     """Split text into the calls and the rest. If any call is malformed or unknown, all of it stays text."""
-    for split in (_bare_objects, _tagged_objects):
+    for split in (_split_bare, _split_tagged):
         with suppress(AttributeError, KeyError, RecursionError, TypeError, ValueError):
             rest, objects = split(text)
-            calls = [_call_of(each) for each in objects]
+            calls = [_parse_call(each) for each in objects]
             if calls and all(call.name in names for call in calls):
                 return rest, calls
     return text, []
 
 
-def _bare_objects(text: str) -> tuple[str, list[Any]]:
+def _split_bare(text: str) -> tuple[str, list[Any]]:
     return "", found if isinstance(found := json.loads(text), list) else [found]
 
 
-def _tagged_objects(text: str) -> tuple[str, list[Any]]:
-    """An object is read to its own end, since its strings may hold the tags."""
+def _split_tagged(text: str) -> tuple[str, list[Any]]:
+    """Return the text outside the tags, and the objects within them.
+
+    An object ends where its JSON does. Searching for the closing tag would not do, since a string may contain it.
+    """
     rest, objects = "", []
     while CALL_TAGS[0] in text:
         before, _, text = text.partition(CALL_TAGS[0])
@@ -111,7 +114,8 @@ def _tagged_objects(text: str) -> tuple[str, list[Any]]:
     return (rest + text).rstrip(), objects
 
 
-def _call_of(written: Any) -> ToolCall:
-    json.dumps(written, allow_nan=False, ensure_ascii=False).encode()  # Python reads more than JSON and UTF-8 can hold
+def _parse_call(written: Any) -> ToolCall:
+    # Python's parser accepts NaN and lone surrogates, which no client could be sent. This raises for them.
+    json.dumps(written, allow_nan=False, ensure_ascii=False).encode()
     arguments = {**written.get("arguments", written.get("parameters"))}
     return ToolCall(secrets.token_hex(5)[:9], written["name"], arguments)  # Mistral's templates want 9 characters

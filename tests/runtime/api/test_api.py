@@ -7,15 +7,16 @@ from itertools import zip_longest
 import pytest
 
 import treespec
-from scripted import babble, peak, scripted_model
+from scripted import babble, peak, reciting_model, scripted_model
 from treespec import TreespecError
 from treespec.core.options import OptionArguments, Options
+from treespec.text.prompts import PromptEncoder
 
 
 def test_generate_and_stream_agree(storyteller, stories):
     story = stories[0]
     reply = storyteller.generate([{"role": "user", "content": story["prompt"]}])
-    assert story["greedy_text"].startswith(reply.text)
+    assert (reply.token_ids, reply.text) == (story["greedy_ids"], story["greedy_text"].removesuffix("<|im_end|>"))
     assert (reply.finish_reason, reply.prompt_tokens, reply.backend) == ("stop", len(story["prompt_ids"]), "cpu")
     assert "".join(event.text for event in storyteller.stream(story["prompt"])) == reply.text
 
@@ -132,6 +133,33 @@ def test_bad_prompts_are_refused_at_the_call(storyteller, prompt):
 def test_bad_settings_are_refused_at_loading(story_bundle, settings, words):
     with pytest.raises(TreespecError, match=words):
         treespec.load(story_bundle, **settings)
+
+
+@pytest.mark.parametrize(
+    ("layers", "think"),
+    [
+        ([{"chat_template_kwargs": {"enable_thinking": False}}, {"think": True}], True),
+        ([{"think": True}, {"chat_template_kwargs": {"enable_thinking": False}}], False),
+        ([{"think": True, "chat_template_kwargs": {"enable_thinking": False}}], False),
+        ([{"chat_template_kwargs": {"enable_thinking": False}}, {"think": None}], False),
+        ([{"chat_template_kwargs": {"enable_thinking": False}}, {"chat_template_kwargs": {"other": 1}}], None),
+    ],
+)
+def test_the_latest_choice_of_thinking_wins_however_it_is_spelled(layers, think):
+    assert Options.of(*layers).think is think
+
+
+def test_a_turns_think_wins_over_the_chats_template_variable():
+    model = reciting_model(lambda prompt: prompt[:5], template="{{ enable_thinking }} [assistant]")
+    chat = model.chat(chat_template_kwargs={"enable_thinking": False})
+    assert [chat.send("Hi", **options).text for options in ({"think": True}, {})] == ["True ", "False"]
+
+
+def test_a_chat_turn_is_tokenized_once(monkeypatch):
+    chat, encode, prompts = scripted_model(babble()).chat(max_tokens=2), PromptEncoder.encode, []
+    monkeypatch.setattr(PromptEncoder, "encode", lambda *given: prompts.append(given[1]) or encode(*given))
+    chat.send("Hi")
+    assert len(prompts) == 1
 
 
 def test_the_typed_keywords_are_the_options():

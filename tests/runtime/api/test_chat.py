@@ -7,6 +7,7 @@ import pytest
 import treespec
 from byte_text import EOS, byte_tokenizer
 from checkpoints import quick_export
+from internals import last_cache_of
 from scripted import babble, peak, scripted_model
 from treespec import ContextOverflowError
 
@@ -34,7 +35,7 @@ def test_a_stop_inside_an_accepted_run_leaves_no_trace_in_the_next_turn(storytel
     first = chat.send(stories[0]["prompt"], stop=" the")
     assert first.text == "Ada and"
     assert len(first.token_ids) == 4 == 1 + sum(first.accepted)
-    assert len(storyteller._session.loaded.cache.tokens) > first.prompt_tokens + 4  # the run went past the stop
+    assert len(last_cache_of(storyteller).tokens) > first.prompt_tokens + 4  # the run went past the stop
     second = chat.send(stories[1]["prompt"], max_tokens=40)
     storyteller.reset()
     fresh = storyteller.generate(chat.messages[:-1], max_tokens=40, tree="off", temperature=0.3, seed=5)

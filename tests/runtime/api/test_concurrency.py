@@ -13,6 +13,7 @@ import pytest
 import treespec
 from checkpoints import make_checkpoint, quick_export
 from commands import run_export, run_treespec, succeeded
+from internals import last_cache_of, loaded_of
 from scripted import babble, peak, scripted_model
 
 
@@ -20,7 +21,7 @@ from scripted import babble, peak, scripted_model
 @pytest.mark.parametrize("way", ["interrupt", "cancel", "close"])
 def test_a_turn_that_is_stopped_anywhere_leaves_the_chat_right(way, passes):
     model = scripted_model(babble(90))
-    chat, backend = model.chat(max_tokens=30, budget=3), model._session.loaded.backend
+    chat, backend = model.chat(max_tokens=30, budget=3), loaded_of(model).backend
     chat.send("Hi")
     before, run, count = list(chat.messages), backend.forward, 0
     stream = chat.stream("x" * 40)
@@ -98,7 +99,7 @@ def test_the_event_loop_runs_during_a_pass_and_a_cancelled_task_ends_the_reply()
             await task
 
     asyncio.run(cancel_it())
-    assert len(model._session.loaded.cache.tokens) <= len(model.tokenize("Hi"))
+    assert len(last_cache_of(model).tokens) <= len(model.tokenize("Hi"))
     assert model.generate("Hi", max_tokens=2).text == "aa"
 
 

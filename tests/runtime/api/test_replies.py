@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, decoders, models
 from byte_text import EOS, byte_tokenizer
 from scripted import ScriptedDrafter, peak, scripted_model
 from treespec.core.tree import Tree
-from treespec.text.detokenizer import Detokenizer, OutputProcessor
+from treespec.text.detokenizer import Detokenizer
+from treespec.text.stop_checker import StopChecker
 
 BYTES = byte_tokenizer()
 
@@ -90,11 +91,11 @@ def pieces_tokenizer(pieces, decoder):
     ("pieces", "text"), [(["okE", "ND"], "ok"), (["!END"], "!"), (["EN"], "EN"), (["E", "EN", "D."], "E")]
 )
 def test_stop_strings_across_tokens(pieces, text):
-    writer = OutputProcessor(Detokenizer(pieces_tokenizer(pieces, decoders.Fuse())), [99], ["END"], None, 100)
+    checker = StopChecker(Detokenizer(pieces_tokenizer(pieces, decoders.Fuse())), [99], ["END"], None, 100)
     written = ""
     for token in [*range(len(pieces)), 99]:
-        written += "" if writer.finish_reason else writer.write([token])[0]
-    assert (written, writer.finish_reason) == (text, "stop")
+        written += "" if checker.finish_reason else checker.add([token])[0]
+    assert (written, checker.finish_reason) == (text, "stop")
 
 
 @given(text=st.text("ab日", max_size=20), stops=st.lists(st.text("ab日", min_size=1, max_size=4), max_size=3))

@@ -16,6 +16,7 @@ from caches import cache_of
 from checkpoints import bundle_logits, edit_json, make_checkpoint, quick_export, random_ids, reference_logits
 from drafter_checkpoints import make_drafter
 from gpu_models import FAMILIES, path_to, random_tree, scaled_checkpoint, wide_checkpoint
+from internals import loaded_of
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends.base import Batch
@@ -28,7 +29,7 @@ from treespec.backends.nvidia.startup.gpu_info import find_card
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import backend_error, largest_error
 from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
-from treespec.core.beam_search import BeamSearchConfig, grow
+from treespec.core.beam_search import BeamSearchConfig, beam_search
 from treespec.utils.progress import no_progress
 from treespec_export.pipeline import export
 
@@ -164,7 +165,7 @@ def test_a_diffusion_model_writes_and_refines_as_on_the_cpu(gpu, data, tmp_path)
             assert on_gpu.token_ids == on_cpu.token_ids and len(on_gpu.token_ids) > 3
         # A canvas of more rows than any other model's pass can have.
         canvas = Batch(np.array(random_ids(270)), np.arange(270), np.ones((270, 270), bool))
-        backends = [each._session.loaded.backend for each in (model, cpu)]
+        backends = [loaded_of(each).backend for each in (model, cpu)]
         for backend in backends:
             cache_of(backend).truncate(0)
         on_gpu, on_cpu = (backend.forward(canvas, cache_of(backend)).values for backend in backends)
@@ -193,7 +194,10 @@ def test_a_block_drafter_passes_the_check_and_searches_as_the_host_does(gpu, tmp
             family != "dflash"
         ):
             scores = backend.draft(3, search, cache_of(backend))
-            found, expected = scores.beams, grow(3, search, CorrectionHead(bundle).expansion(scores, exact=False))
+            found, expected = (
+                scores.beams,
+                beam_search(3, search, CorrectionHead(bundle).expansion(scores, exact=False)),
+            )
             alive = expected.scores > -1e8
             np.testing.assert_allclose(found.scores[:, : search.beams][alive], expected.scores[alive], atol=0.02)
             assert (found.scores > -1e8).sum() == alive.sum()

@@ -11,6 +11,7 @@ from caches import cache_of
 from checkpoints import quick_export, random_ids
 from drafter_checkpoints import make_drafter
 from gpu_models import wide_checkpoint
+from internals import loaded_of
 from treespec import TreespecError
 from treespec.backends.base import Batch
 from treespec.backends.correction_head import CorrectionHead
@@ -19,8 +20,8 @@ from treespec.backends.nvidia.startup.gpu_info import find_card
 from treespec.backends.nvidia.startup.prepared import PreparedBackend, memory_of
 from treespec.backends.nvidia.startup.reference import Reference, lattice_error
 from treespec.backends.nvidia.startup.support import survey_machine
-from treespec.core.beam_search import BeamSearchConfig, grow
-from treespec.drafters.neural.rules import best_first, pruned
+from treespec.core.beam_search import BeamSearchConfig, beam_search
+from treespec.drafters.neural.rules import grow_best_first, prune_beams
 from treespec.utils.progress import no_progress
 
 pytest.importorskip("tensorrt_rtx")
@@ -72,15 +73,18 @@ def test_one_launch_builds_the_tree_of_the_plain_search(tmp_path, simulate, fami
         gpu.forward(Batch.causal(text, 0), cache_of(gpu))
         cache_of(gpu).commit(range(9))
         for search, build in [
-            (BeamSearchConfig(1, depth, 1), lambda lattice: best_first(3, lattice, 16, 1)),
-            (BeamSearchConfig(16, depth, 8), lambda lattice: best_first(3, lattice, 16, 8)),
-            (BeamSearchConfig(12, depth), lambda lattice: pruned(3, lattice, 30, -0.2)),
+            (BeamSearchConfig(1, depth, 1), lambda lattice: grow_best_first(3, lattice, 16, 1)),
+            (BeamSearchConfig(16, depth, 8), lambda lattice: grow_best_first(3, lattice, 16, 8)),
+            (BeamSearchConfig(12, depth), lambda lattice: prune_beams(3, lattice, 30, -0.2)),
         ]:
             device.calls.clear()
             scores = gpu.draft(3, search, cache_of(gpu))
             assert device.calls["cuStreamSynchronize"] == 1
             assert device.calls["cuGraphLaunch"] == (backend != "cuda")  # whose library launches its own
-            tree, plain = build(scores.beams), build(grow(3, search, CorrectionHead(bundle).expansion(scores, False)))
+            tree, plain = (
+                build(scores.beams),
+                build(beam_search(3, search, CorrectionHead(bundle).expansion(scores, False))),
+            )
             assert (tree.tokens, tree.parents) == (plain.tokens, plain.parents)
             np.testing.assert_allclose(tree.probabilities, plain.probabilities, rtol=0.02)
         assert (
@@ -106,7 +110,7 @@ def test_the_check_covers_the_drafter_and_its_search(drafted_story, simulate, fa
 def test_a_drafter_that_overflows_costs_no_more_than_its_guesses(drafted_story, simulate, stories):
     bundle, device = drafted_story("domino", "cuda"), simulate()
     with treespec.load(bundle.folder, backend="cuda") as model:
-        gpu, stream = model._session.loaded.backend, model.stream(stories[0]["prompt"], tree="dartree", budget=7)
+        gpu, stream = loaded_of(model).backend, model.stream(stories[0]["prompt"], tree="dartree", budget=7)
         next(stream)
         device.view(gpu._buffers.caches["drafter."], gpu._caches["drafter."].size).fill(0xFF)
         reply = list(stream)[-1].reply

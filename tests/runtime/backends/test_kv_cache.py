@@ -94,6 +94,8 @@ def test_the_pool_lends_the_longest_prefix_and_never_one_cache_twice():
     assert second is not first and second.tokens == [1, 2]
     pool.release(holding(second, [7, 8, 9]))
     assert pool.acquire([7, 8]) is second and second.tokens == [7, 8, 9]
+    pool.release(second)
+    pool.release(first)  # a stream that was left long ago must not displace the newest conversation
+    assert pool.caches == [second]
     pool.clear()
-    pool.release(first)
     assert pool.acquire([1, 2, 3]).tokens == []

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 import treespec
 from checkpoints import edit_json, quick_export
+from internals import loaded_of
 from treespec import TreespecError
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.nvidia.startup.support import survey_machine
@@ -52,8 +53,9 @@ def oracle_logits(oracle, ids, spans):
 def test_logits_equal_the_authors_and_those_of_transformers(models, oracles, data, size):
     golden = load_file(data / "sorters/logits.safetensors")
     ids, edges = golden["input_ids"].tolist(), list(range(0, 41, 8))
-    with closing(CpuBackend(models[size]._session.loaded.bundle, 40, 1)) as backend:
-        logits = SpanCache(backend).run(ids, edges, logits_start=0).all_logits.copy()
+    with closing(CpuBackend(loaded_of(models[size]).bundle, 40, 1)) as backend:
+        _, batch, cache = SpanCache(backend).forward_pass(ids, edges, logits_from=0)
+        logits = backend.forward(batch, cache).all_logits.copy()
     np.testing.assert_allclose(logits, golden[size][:, :TOKENS], atol=1e-4)
     np.testing.assert_allclose(logits, oracle_logits(oracles[size], ids, np.arange(40) // 8), atol=1e-4)
 

@@ -18,7 +18,7 @@ from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.drafters.base import Limits
-from treespec.drafters.neural.block_draft_model import BlockDraftModel
+from treespec.drafters.neural.block_drafter import BlockDraftModel
 from treespec.drafters.neural.rules import RULES, RuleDrafter
 
 METHODS = ["dflash_chain", "dflash_ddtree", "domino_chain", "domino_dominotree", "domino_dartree", "dspark_chain"]
@@ -36,9 +36,9 @@ def commit(backend, tokens):
 
 
 def first_tree(backend, bundle, rule, text, nodes=None):
-    drafter = RuleDrafter(BlockDraftModel(backend, cache_of(backend), bundle), RULES[rule])
+    drafter = RuleDrafter(BlockDraftModel(backend, bundle).new_drafter(cache_of(backend)), RULES[rule])
     drafter.begin(text, 0)
-    return drafter.propose(Limits(nodes or RULES[rule].nodes, 100))
+    return drafter.propose(Limits(nodes or RULES[rule].nodes, 100)).tree
 
 
 @pytest.mark.parametrize("name", ["dflash", "domino", "dspark"])

@@ -1,17 +1,16 @@
-"""`auto` with a network, under a fake clock."""
+"""`auto` with a neural drafter, under a fake clock."""
 
 import random
-from functools import cache
+from functools import partial
 
 import numpy as np
 import pytest
 
 import treespec
-from scripted import ScriptedBackend, peak, profile_of, scripted_model
+from scripted import ScriptedBackend, peak, profile_of, steps_of
 from treespec.core.beam_search import BeamSearchResult
-from treespec.core.options import Options
-from treespec.decoding.speculative.sequence import decode
 from treespec.decoding.speculative.strategies import Strategies
+from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.sampling.sampler import Sampler
 
 VOCABULARY, DEPTH, TOKENS = 258, 8, 500
@@ -26,7 +25,7 @@ NOVEL = tuple(random.Random(0).choices(range(VOCABULARY), k=2000))
 class ScriptedNeuralDrafter:
     """Marginals that all but promise their first token. The truth is first with the chance `accuracy(position)`."""
 
-    depth, is_conditional, is_sequential, passes = DEPTH, False, False, 1
+    depth, is_conditional, passes = DEPTH, False, 1
 
     def __init__(self, truth, accuracy, clock, milliseconds):
         self.truth, self.accuracy, self.clock, self.milliseconds, self.runs = truth, accuracy, clock, milliseconds, []
@@ -34,9 +33,12 @@ class ScriptedNeuralDrafter:
     def begin(self, *_):
         pass
 
-    read = skip = begin
+    prefill = catch_up = close = begin
 
-    def guess(self, text, search):
+    def new_drafter(self, cache):
+        return self
+
+    def predict(self, text, search):
         self.clock.now += self.milliseconds / 1000
         self.runs.append(len(text))
         ids = []
@@ -49,22 +51,19 @@ class ScriptedNeuralDrafter:
         return [BeamSearchResult(np.array(ids, np.int32)[:, None, :4], log_probs)]
 
 
-@cache
-def cold_table():
-    return scripted_model(None)._session.loaded.warm_table
+def steps_with(neural, backend, prompt, count, budget=None):
+    strategies = Strategies(WarmTable.empty(), lambda _: profile_of(backend.milliseconds), neural, backend.clock)
+    return steps_of(backend, prompt, count, partial(strategies.choose, "auto", budget))
 
 
-def simulate(costs, accuracy, budget=None, truth=NOVEL, network_ms=2.5, prompt=1):
-    """The speed against plain decoding, each round's tokens, and the positions at which the network ran."""
+def simulate(costs, accuracy, budget=None, truth=NOVEL, neural_ms=2.5, prompt=1):
+    """The speed against plain decoding, each round's tokens, and the positions at which the drafter ran."""
     backend = ScriptedBackend(lambda text: peak(truth[len(text)]), milliseconds=costs)
-    network = ScriptedNeuralDrafter(truth, accuracy, backend.clock, network_ms)
-    strategy = Strategies(cold_table(), lambda: profile_of(costs), network, backend.clock).choose("auto", budget)
-    passes = decode(
-        backend, backend.new_cache(), truth[:prompt], TOKENS, Sampler(Options(), []), strategy, backend.clock
-    )
-    next(step for step in passes if step.tokens)
+    neural = ScriptedNeuralDrafter(truth, accuracy, backend.clock, neural_ms)
+    passes = steps_with(neural, backend, truth[:prompt], TOKENS, budget)
+    next(passes)
     started, accepted = backend.clock.now, [len(step.tokens) for step in passes]
-    return sum(accepted) * costs(1) / 1000 / (backend.clock.now - started), accepted, network.runs
+    return sum(accepted) * costs(1) / 1000 / (backend.clock.now - started), accepted, neural.runs
 
 
 @pytest.mark.parametrize("accuracy", [0.05, 0.7])
@@ -74,13 +73,13 @@ def test_it_keeps_up_with_the_best_fixed_budget_and_with_plain_decoding(name, ac
     assert simulate(COSTS[name], lambda _: accuracy)[0] >= 0.97 * best
 
 
-def test_a_network_rests_while_it_does_not_pay_and_is_probed_until_it_does():
+def test_a_neural_drafter_is_paused_while_it_does_not_pay_and_is_probed_until_it_does():
     _, accepted, runs = simulate(COSTS["flat"], lambda position: position > 250)
     assert 5 < sum(position < 250 for position in runs) < 25
     assert min(accepted[-8:-1]) > DEPTH
 
 
-def test_a_copy_runs_past_the_block_and_the_network_is_back_when_it_ends():
+def test_a_copy_runs_past_the_block_and_the_neural_drafter_is_back_when_it_ends():
     truth = NOVEL[:400] + NOVEL[:400] + NOVEL[1000:]
     _, accepted, runs = simulate(COSTS["flat"], lambda _: 1, truth=truth, prompt=401)
     assert max(accepted) > 3 * DEPTH
@@ -88,16 +87,13 @@ def test_a_copy_runs_past_the_block_and_the_network_is_back_when_it_ends():
 
 
 @pytest.mark.parametrize("stalled", [0, 1, 4])
-def test_one_stall_does_not_rest_a_network_that_pays(stalled):
+def test_one_stall_does_not_pause_a_neural_drafter_that_pays(stalled):
     backend = ScriptedBackend(lambda text: peak(NOVEL[len(text)]), milliseconds=COSTS["flat"])
-    network = ScriptedNeuralDrafter(NOVEL, lambda _: 1, backend.clock, 2)
-    strategy = Strategies(cold_table(), lambda: profile_of(COSTS["flat"]), network, backend.clock).choose("auto", None)
+    neural = ScriptedNeuralDrafter(NOVEL, lambda _: 1, backend.clock, 2)
     rounds = 0
-    for rounds, _ in enumerate(
-        decode(backend, backend.new_cache(), NOVEL[:1], 300, Sampler(Options(), []), strategy, backend.clock)
-    ):
-        network.milliseconds = 5000 if rounds % 9 == stalled else 2
-    assert len(network.runs) == rounds
+    for rounds, _ in enumerate(steps_with(neural, backend, NOVEL[:1], 300)):
+        neural.milliseconds = 5000 if rounds % 9 == stalled else 2
+    assert len(neural.runs) == rounds
 
 
 @pytest.mark.parametrize("name", ["dflash", "domino", "dspark"])
@@ -112,7 +108,7 @@ def test_it_accepts_more_than_any_single_rule(drafted_story, stories, name, budg
         assert rounds("auto") <= min(map(rounds, ("chain", "ddtree", "dominotree", "dartree")))
 
 
-def test_a_network_that_knows_the_model_also_knows_its_draws(drafted_story, stories, monkeypatch):
+def test_a_neural_drafter_that_knows_the_model_also_knows_its_draws(drafted_story, stories, monkeypatch):
     with treespec.load(drafted_story("itself").folder) as model:
 
         def rounds():

@@ -188,6 +188,6 @@ def test_a_candidate_comes_with_its_probability_after_the_filters(temperature, t
     logits, sampler = np.random.default_rng(seed).normal(0, 2, 300).astype(np.float32), Sampler(options, [0])
     scores, expected = HostLogits.of_row(logits, sampler.temperature), reference(logits, options).softmax(0)
     for _ in range(5):
-        token, probability = sampler.propose(scores, 0, barred=-1, unless=-1)
+        token, probability = sampler.draw_candidate(scores, 0, barred=-1, current=-1)
         assert probability == pytest.approx(float(expected[token]), rel=1e-4)
-        assert sampler.propose(scores, 0, barred=logits.argmax(), unless=-1)[0] != logits.argmax()
+        assert sampler.draw_candidate(scores, 0, barred=logits.argmax(), current=-1)[0] != logits.argmax()

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 import treespec
 from byte_text import EOS, byte_tokenizer
 from commands import assert_one_error, run_treespec, succeeded
+from internals import generate_observed
 from scripted import ScriptedDrafter, babble, peak, random_trees, scripted_model
 from treespec import TreespecError
 from treespec.core.tree import Source, Tree
-from treespec.decoding.speculative.budget import CalibratedBudget
+from treespec.decoding.speculative.budget import AdaptiveBudget
 
 TOKENIZER = byte_tokenizer()
 
@@ -40,12 +41,6 @@ SCHEMAS = st.recursive(
     ),
     max_leaves=4,
 )
-
-
-def watched(model):
-    steps = []
-    model._session.watcher = steps.append
-    return steps
 
 
 @given(SCHEMAS, st.integers(0, 99), st.sampled_from([0, 1]))
@@ -79,8 +74,7 @@ def test_an_illegal_draft_is_pruned_and_drafting_stays_on():
         tree.add(0, prose, 0.4)
         return tree
 
-    steps = watched(model := scripted_model(script, ScriptedDrafter(draft)))
-    reply = model.generate("Hi", schema=PERSON)
+    reply, steps = generate_observed(scripted_model(script, ScriptedDrafter(draft)), "Hi", schema=PERSON)
     assert json.loads(reply.text) == {"name": "Ada Lovelace", "age": 36}
     length, guessed = start + 1, 0
     for step in steps[1:]:
@@ -93,13 +87,9 @@ def test_an_illegal_draft_is_pruned_and_drafting_stays_on():
 
 @pytest.mark.parametrize("budget", [1, None])
 def test_forced_text_takes_one_round_whatever_the_budget(storyteller, budget, monkeypatch):
-    limits = CalibratedBudget.limits
-    monkeypatch.setattr(CalibratedBudget, "limits", lambda *given: limits(*given) and None)  # the drafter always rests
-    steps = watched(storyteller)
-    try:
-        reply = storyteller.generate("Hi", regex="The quick brown fox is (old|young)", budget=budget)
-    finally:
-        storyteller._session.watcher = None
+    plan = AdaptiveBudget.plan
+    monkeypatch.setattr(AdaptiveBudget, "plan", lambda *given: plan(*given)._replace(limits=None))  # always paused
+    reply, steps = generate_observed(storyteller, "Hi", regex="The quick brown fox is (old|young)", budget=budget)
     spine = steps[1].tree.sources.count(Source.GRAMMAR)
     assert reply.accepted[0] > spine > 5
     assert (

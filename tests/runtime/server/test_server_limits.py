@@ -13,9 +13,11 @@ import uvicorn
 
 from byte_text import EOS
 from commands import assert_one_error, run_treespec
+from internals import engine_of, loaded_of
 from scripted import peak, reciting_model, scripted_model
 from servers import client_of, serving, serving_app, wait_until
-from treespec.server import create_app, listen, run_app, url_of
+from treespec.errors import BackendError, ResourceError, TreespecError
+from treespec.server.app import create_app, listen, run_app, url_of
 from treespec.server.guard import Access
 
 BODY = json.dumps({"messages": [{"role": "user", "content": "Hi"}]})
@@ -128,13 +130,13 @@ def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place():
 
 @pytest.mark.parametrize("asked", [{}, {"stream": True}, {"messages": [{"role": "user", "content": "Hi" * 9999}]}])
 def test_a_place_is_free_before_its_client_has_the_end_of_the_answer(asked):
-    app = create_app(reciting_model(lambda prompt: "ok"), {}, Access.of("127.0.0.1", None, [], []), 0, 99999)
+    app = create_app(engine_of(reciting_model(lambda prompt: "ok")), {}, Access.of("127.0.0.1", None, [], []), 0, 99999)
     at_the_end = []
 
     async def watched(scope, receive, send):
         async def watch(message):
             if message["type"] == "http.response.body" and (b"[DONE]" in message["body"] or "more_body" not in message):
-                at_the_end.append(app.state.queue.length)
+                at_the_end.append(app.state.open_requests.count)
             await send(message)
 
         await app(scope, receive, watch)
@@ -149,7 +151,7 @@ def test_a_dropped_connection_cancels_its_work(stream):
     model = scripted_model(lambda text: peak(64), context=10**6)  # which would take hours to fill
     with serving(model, tree="off") as url:
         with closing(sent(url, body=json.dumps(json.loads(BODY) | {"stream": stream}))):
-            wait_until(lambda: len(model._session.loaded.cache.tokens) > 40)
+            wait_until(lambda: loaded_of(model).backend.context > 40)
         wait_until(lambda: requests_at(url) == 0)
         reply = answered(url, body=json.dumps(json.loads(BODY) | {"max_tokens": 3}))[1]
         assert reply["choices"][0]["message"]["content"] == "aaa"
@@ -166,13 +168,33 @@ def test_a_failure_in_the_middle_of_a_stream_is_an_error_and_the_server_goes_on(
         assert client.completions.create(model="", prompt="Hi", max_tokens=2).choices[0].text == "aa"
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (BackendError("Not finite."), 500),
+        (TreespecError("Damaged."), 500),
+        (ResourceError("Full."), 503),
+        (MemoryError(), 503),
+    ],
+)
+def test_the_servers_own_failures_are_not_blamed_on_the_request(error, status, stream):
+    def script(text):
+        raise error
+
+    with serving(scripted_model(script)) as url:
+        code, body, _ = answered(url, body=json.dumps(json.loads(BODY) | {"stream": stream}))
+    assert (code, body["error"]["type"]) == (status, "server_error")
+    assert str(error) in body["error"]["message"]
+
+
 def test_a_server_that_stops_says_so_to_those_who_wait(monkeypatch):
     servers, started = [], uvicorn.Server.run
     monkeypatch.setattr(
         uvicorn.Server, "run", lambda server, sockets: servers.append(server) or started(server, sockets)
     )
     model = scripted_model(lambda text: peak(64), context=10**6)
-    app = create_app(model, {"tree": "off"}, Access.of("127.0.0.1", None, [], []), 9, 999)
+    app = create_app(engine_of(model), {"tree": "off"}, Access.of("127.0.0.1", None, [], []), 9, 999)
     with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor() as pool:
         pool.submit(run_app, app, listener)
         answer = pool.submit(answered, url := url_of(listener))

@@ -6,17 +6,17 @@ import pytest
 
 from scripted import SETUP, ScriptedBackend, ScriptedDrafter, decoded, peak, profile_of
 from treespec.core.tree import Tree
-from treespec.decoding.speculative.budget import CalibratedBudget, Outcome
-from treespec.drafters.base import Limits
+from treespec.decoding.speculative.budget import AdaptiveBudget, Timings
+from treespec.drafters.base import Draft, Limits, Verification
 from treespec.profiling.cost_model import LatencyEstimator
 from treespec.profiling.profile import Profile
 
 COSTS = {
-    "flat": lambda rows: 10 + 0.01 * rows,
-    "gentle": lambda rows: 9 + rows,
-    "steep": lambda rows: 5 + 5 * rows,
-    "stepped": lambda rows: 10 * -(-rows // 4),
-    "no sharing": lambda rows: 10 * rows,
+    "flat": lambda size: 10 + 0.01 * size,
+    "gentle": lambda size: 9 + size,
+    "steep": lambda size: 5 + 5 * size,
+    "stepped": lambda size: 10 * -(-size // 4),
+    "no sharing": lambda size: 10 * size,
 }
 
 
@@ -35,7 +35,7 @@ def simulate(costs, accuracy, claim=None, profile=None, tokens=600, draft_ms=0, 
         return tree
 
     table = profile if isinstance(profile, Profile) else profile_of(profile or costs)
-    budget = CalibratedBudget(table) if fixed is None else None
+    budget = AdaptiveBudget(table) if fixed is None else None
     _, rounds = decoded(backend, [0], tokens, ScriptedDrafter(draft), budget)
     speedup = sum(len(step.tokens) for step in rounds) * costs(1) / (1000 * backend.clock.now - costs(1))
     return speedup, rounds, times
@@ -51,17 +51,16 @@ def worked_example():
 @pytest.mark.parametrize(
     ("costs", "size"),
     [
-        (lambda rows: 30 + 3 * rows, 6),  # the seventh node adds 0.168 / 2.866 to the tokens and 3 / 48 to the time
+        (lambda size: 30 + 3 * size, 6),  # the seventh node adds 0.168 / 2.866 to the tokens and 3 / 48 to the time
         (COSTS["flat"], 7),
         (COSTS["no sharing"], 1),
         (COSTS["stepped"], 4),
-        (lambda rows: 10 if rows == 1 else 20, 7),  # past a cliff at which a greedy rule would stop
+        (lambda size: 10 if size == 1 else 20, 7),  # past a cliff at which a greedy rule would stop
     ],
 )
 def test_the_prefix_with_the_most_tokens_per_second_is_chosen(costs, size):
-    budget = CalibratedBudget(profile_of(costs))
-    budget.limits(0, Limits(127, 127))
-    assert budget.size(worked_example()) == size
+    budget = AdaptiveBudget(profile_of(costs))
+    assert budget.size(budget.plan(0, Limits(127, 127)), Draft(worked_example())) == size
 
 
 @pytest.mark.parametrize("accuracy", [0.3, 0.8])
@@ -80,7 +79,7 @@ def test_a_wrong_profile_is_corrected(real, believed):
 def test_a_profile_that_is_wrong_by_a_constant_factor_changes_nothing():
     informed = simulate(COSTS["gentle"], lambda _: 0.6)[0]
     for factor in (0.3, 3):
-        speedup = simulate(COSTS["gentle"], lambda _: 0.6, profile=lambda rows, f=factor: f * COSTS["gentle"](rows))[0]
+        speedup = simulate(COSTS["gentle"], lambda _: 0.6, profile=lambda size, f=factor: f * COSTS["gentle"](size))[0]
         assert speedup == pytest.approx(informed, rel=0.02)
 
 
@@ -89,11 +88,12 @@ def test_a_confident_drafter_that_is_wrong_costs_little_and_returns_when_it_is_r
     assert simulate(COSTS["gentle"], lambda _: 0, claim=0.95, tokens=300, draft_ms=draft_ms)[0] > 0.93
 
     _, rounds, _ = simulate(COSTS["gentle"], lambda position: position > 300, 0.95, tokens=800, draft_ms=draft_ms)
-    assert sum(step.rows for step in rounds[100:290]) <= 1.1 * 190
+    # Beyond the roots, it verifies only the few nodes with which it explores other sizes and probes the drafter.
+    assert sum(step.tree_size - 1 for step in rounds[100:290]) <= 16
     assert min(len(step.tokens) for step in rounds[-10:]) >= 8
 
 
-def test_a_costly_drafter_rests_when_no_tree_can_pay():
+def test_a_costly_drafter_is_paused_when_no_tree_can_pay():
     speedup, _, drafted_at = simulate(COSTS["no sharing"], lambda _: 0.8, draft_ms=3)
     assert speedup > 0.97
     assert len(drafted_at) < 100
@@ -101,32 +101,32 @@ def test_a_costly_drafter_rests_when_no_tree_can_pay():
 
 @pytest.mark.parametrize("accuracy", [0.5, 0.8, 0.95])
 def test_trees_fill_the_bucket_that_they_pay_for(accuracy):
-    def costs(rows):
-        return {1: 10, 4: 10.5, 8: 11.5, 16: 14, 128: 60}[min(size for size in (1, 4, 8, 16, 128) if size >= rows)]
+    def costs(size):
+        return {1: 10, 4: 10.5, 8: 11.5, 16: 14, 128: 60}[min(each for each in (1, 4, 8, 16, 128) if each >= size)]
 
     buckets = [1, 4, 8, 16, 128]
     profile = Profile(SETUP, "measured", "scripted", "test", buckets, [0], [list(map(costs, buckets))], padded=True)
     speedup, rounds, _ = simulate(costs, lambda _: accuracy, profile=profile)
-    assert {step.rows for step in rounds} <= {1, 4, 8, 16}
+    assert {step.tree_size for step in rounds} <= {1, 4, 8, 16}
     assert speedup >= 0.95 * max(simulate(costs, lambda _: accuracy, fixed=size)[0] for size in (3, 7, 15))
 
 
 def test_nodes_that_cost_more_to_draft_than_they_can_win_are_not_asked_for():
-    def floor_after(draft_s):
-        budget, tree = CalibratedBudget(profile_of(lambda rows: 4)), worked_example()
+    def min_probability_after(draft_s):
+        budget, tree = AdaptiveBudget(profile_of(lambda size: 4)), worked_example()
         for _ in range(60):
-            budget.limits(0, Limits(127, 127))
-            budget.record(Outcome(tree, 7, [0, 1], [0, 9], draft_s, 0.004, 0))
-        return budget.limits(0, Limits(127, 127)).floor
+            verification = Verification(tree, None, [0, 1], [0, 9])
+            budget.record(budget.plan(0, Limits(127, 127)), Draft(tree), verification, Timings(draft_s, 0.004, 0))
+        return budget.plan(0, Limits(127, 127)).limits.min_probability
 
     # A node takes 0.1 ms of a round of 4.7 ms that gives two tokens.
-    assert floor_after(0.0007) == pytest.approx(2 * 0.1 / 4.7 - 0.003, rel=0.05)
-    assert floor_after(0) == 0.005
+    assert min_probability_after(0.0007) == pytest.approx(2 * 0.1 / 4.7 - 0.003, rel=0.05)
+    assert min_probability_after(0) == 0.005
 
 
 @pytest.mark.parametrize("contexts", [[0], [64, 512], [0, 500, 2048]])
 def test_costs_begin_as_the_profile_has_them_at_any_context(contexts):
-    table = [[(5 + rows) * (1 + context**0.5 / 50) for rows in (1, 8, 128)] for context in contexts]
+    table = [[(5 + size) * (1 + context**0.5 / 50) for size in (1, 8, 128)] for context in contexts]
     profile = Profile(SETUP, "measured", "scripted", "test", [1, 8, 128], contexts, table)
     costs = LatencyEstimator(profile)
     for context in (0, 32, 480, 512, 1024, 2048, 32_000, 96):

@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 import treespec
 from checkpoints import edit_tensors, make_checkpoint, quick_export, random_ids, reference_logits, reference_model
 from commands import run_treespec, succeeded
+from internals import loaded_of
 from treespec import TreespecError
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.core.beam_search import CHILDREN, BeamSearchConfig
@@ -54,61 +55,59 @@ def test_a_model_that_drafts_for_itself_is_always_right(drafted_story, stories):
             assert set(model.generate(story["prompt"], tree="chain").accepted[:-1]) == {9}
 
 
-def test_a_small_model_that_fails_costs_only_its_guesses(drafted_story, stories, caplog):
+def test_a_draft_model_that_fails_costs_only_its_drafts(drafted_story, stories, caplog):
     with treespec.load(drafted_story("itself").folder) as model:
         next(stream := model.stream(stories[0]["prompt"], tree="chain"))
-        model._session.loaded.network.cache.overwrite(9, np.nan)
+        loaded_of(model).decoder.neural.caches.caches[-1].overwrite(9, np.nan)
         assert list(stream)[-1].reply.token_ids == stories[0]["greedy_ids"]
         assert caplog.text.count("The drafter failed") == 1
         assert model.generate(stories[0]["prompt"], tree="chain").accepted[0] == 9
 
 
-def test_a_small_models_lanes_match_transformers_and_accepted_ones_are_not_computed_again(tmp_path):
+def test_a_draft_models_beams_match_transformers_and_accepted_ones_are_not_computed_again(tmp_path):
     folder, text = make_checkpoint(tmp_path / "model"), random_ids(12)
     reference, rows = reference_model(folder), []
     with closing(CpuBackend(quick_export(folder), 64, 1)) as backend:
-        run, network = backend.forward, DraftModel(backend, 258, 258)
+        run, drafter = backend.forward, DraftModel(backend, 258, 258).new_drafter(None)
         backend.forward = lambda each, cache: rows.append(len(each.tokens)) or run(each, cache)
-        network.begin(text)
+        drafter.begin(text)
         for _ in range(3):
             rows.clear()
-            (lattice,), paths = network.guess(text, BeamSearchConfig(3, 4)), [[]]
+            (result,), paths = drafter.predict(text, BeamSearchConfig(3, 4)), [[]]
             for depth in range(4):
-                for lane, path in enumerate(paths):
+                for beam, path in enumerate(paths):
                     logits = reference_logits(reference, text + path)[-1]
                     best = np.argsort(-logits)[:64]
-                    assert lattice.ids[depth, lane].tolist() == best[:CHILDREN].tolist()
-                    np.testing.assert_allclose(
-                        lattice.log_probs[depth, lane], log_softmax(logits[best])[:16], atol=1e-4
-                    )
-                paths = [[*paths[at // CHILDREN], lattice.ids[depth].item(at)] for at in lattice.chosen[depth]]
+                    assert result.ids[depth, beam].tolist() == best[:CHILDREN].tolist()
+                    np.testing.assert_allclose(result.log_probs[depth, beam], log_softmax(logits[best])[:16], atol=1e-4)
+                paths = [[*paths[at // CHILDREN], result.ids[depth].item(at)] for at in result.chosen[depth]]
             text += [*paths[2][:3], 5]
     assert rows == [1, 3, 3, 3]
 
 
-def test_under_auto_a_small_model_goes_several_deep_in_a_pass_and_its_lanes_match_transformers(tmp_path):
+def test_under_auto_a_draft_model_goes_several_deep_in_a_pass_and_its_beams_match_transformers(tmp_path):
     folder, text = make_checkpoint(tmp_path / "model"), random_ids(12)
-    reference, guessed = reference_model(folder), Tree.root(text[-1])
+    reference, tree = reference_model(folder), Tree.root(text[-1])
     paths = [[]]
     for parent, rank in [(0, 0), (1, 2), (0, 5), (2, 1), (3, 0)]:
         token = int(np.argsort(-reference_logits(reference, text + paths[parent])[-1])[rank])
-        guessed.add(parent, token, guessed.probabilities[parent] / 2)
+        tree.add(parent, token, tree.probabilities[parent] / 2)
         paths.append([*paths[parent], token])
     with closing(CpuBackend(quick_export(folder), 64, 1)) as backend:
-        network = DraftModel(backend, 258, 258)
-        network.begin(text)
-        (lattice,) = network.guess(
-            text, BeamSearchConfig(4, 8, guide=lambda lattices: guessed.prefix(6 if lattices else 4))
-        )
-        assert network.passes == 2
+        drafter = DraftModel(backend, 258, 258).new_drafter(None)
+        drafter.begin(text)
+        drafter.evaluate(text, tree.prefix(4))
+        assert drafter.expected_gain(tree.prefix(4)) == 0 < drafter.expected_gain(tree)
+        (result,) = drafter.evaluate(text, tree)
+        assert drafter.passes == 2
         for path in paths:
-            lane = 0
+            beam = 0
             for depth, token in enumerate(path):
-                lane = lattice.beam_after(depth, lane, lattice.ids[depth, lane].tolist().index(token))
+                beam = result.beam_after(depth, beam, result.ids[depth, beam].tolist().index(token))
             expected = np.argsort(-reference_logits(reference, text + path)[-1])[:CHILDREN]
-            assert lattice.ids[len(path), lane].tolist() == expected.tolist()
-        network.read([*text, *paths[4], 7], 0)
-        assert network.cache.tokens == text + paths[4]  # from the rows that it had
+            assert result.ids[len(path), beam].tolist() == expected.tolist()
+        drafter.prefill([*text, *paths[4], 7], 0)
+        assert drafter.cache.tokens == text + paths[4]  # from the rows that it had
 
 
 @pytest.mark.parametrize("name", DRAFTERS)

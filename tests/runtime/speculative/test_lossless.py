@@ -72,7 +72,7 @@ def test_trees_of_extreme_shapes(backend, stories, shape, nodes, first_round):
 
     tokens, rounds = decoded(backend, prompt, 140, ScriptedDrafter(draft))
     assert prompt + tokens == truth[: len(prompt) + 140]
-    assert (len(rounds[0].tokens), rounds[0].rows) == (first_round, nodes + 1)
+    assert (len(rounds[0].tokens), rounds[0].tree_size) == (first_round, nodes + 1)
 
 
 def test_greedy_ids_are_those_of_transformers(storyteller, stories):
@@ -84,6 +84,7 @@ def test_greedy_ids_are_those_of_transformers(storyteller, stories):
 @pytest.mark.parametrize("budget", [None, 0, 1, 3, 15, 63, 127])
 @pytest.mark.parametrize("tree", [rule for rule in TREE_RULES if rule not in ("off", *NEURAL_RULES)])
 def test_every_rule_and_budget_gives_the_ids_of_plain_decoding(storyteller, stories, tree, budget):
+    accepted_drafts = 0
     for story, sampling in zip(stories, SAMPLING, strict=False):
         plain = storyteller.generate(story["prompt"], tree="off", max_tokens=90, **sampling)
         reply = storyteller.generate(story["prompt"], tree=tree, budget=budget, max_tokens=90, **sampling)
@@ -92,6 +93,8 @@ def test_every_rule_and_budget_gives_the_ids_of_plain_decoding(storyteller, stor
         assert all(1 <= kept <= rows for kept, rows in zip(reply.accepted, reply.tree_sizes, strict=True))
         assert max(reply.tree_sizes) <= (128 if budget is None else budget + 1)
         assert set(plain.tree_sizes) == {1}
+        accepted_drafts += sum(reply.accepted) - len(reply.accepted)
+    assert (accepted_drafts >= 5) == (budget != 0)  # a drafter that proposes nothing would be lossless too
 
 
 def test_penalties_act_under_trees_as_without_them(storyteller, stories):

@@ -3,6 +3,7 @@
 import pytest
 
 import treespec
+from internals import generate_observed, loaded_of
 from scripted import babble, scripted_model
 from treespec.core.options import NEURAL_RULES, TREE_RULES
 from treespec.core.tree import Tree
@@ -12,10 +13,9 @@ LIMIT = 3
 
 def deepest_and_ids(model, limit, prompt, **options):
     model.reset()
-    steps, model._session.loaded.backend.max_tree_depth = [], limit
-    model._session.watcher = steps.append
-    ids = model.generate(prompt, **options).token_ids
-    return max(max(step.tree.depths) for step in steps if step.tree), ids
+    loaded_of(model).backend.max_tree_depth = limit
+    reply, steps = generate_observed(model, prompt, **options)
+    return max(max(step.tree.depths) for step in steps if step.tree), reply.token_ids
 
 
 @pytest.fixture(scope="module", params=[None, "domino", "itself"])
@@ -27,7 +27,7 @@ def model(request, drafted_story, story_bundle):
 @pytest.mark.parametrize("regex", [None, "[^#]*"])
 def test_every_rule_obeys_it(model, stories, regex):
     prompt = stories[0]["prompt"]
-    for rule in set(TREE_RULES) - {"off", *(() if model._session.loaded.network else NEURAL_RULES)}:
+    for rule in set(TREE_RULES) - {"off", *(() if model.drafter else NEURAL_RULES)}:
         options = {"tree": rule, "budget": 31, "max_tokens": 60, "regex": regex}
         unlimited, expected = deepest_and_ids(model, None, prompt, **options)
         deepest, ids = deepest_and_ids(model, LIMIT, prompt, **options)

@@ -1,48 +1,58 @@
-"""A backend's cache, for a text that is cut into spans. A row sees its whole span, and all the spans before it.
+"""A KV cache for a text that is cut into spans. A token attends to its whole span, and to all the spans before it.
 
-So a cached token depends on where the spans end, and on the later tokens of its own. Both must match for it to be used.
+So a token's keys and values depend on where the spans end, and on the later tokens of its own span. A cached span can
+be reused only if both are the same.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
-from treespec.backends.base import Backend, Batch, Logits
+from treespec.backends.base import Backend, Batch
 from treespec.core.tree import shared_length
+from treespec.decoding.base import ForwardPass
 
-Edges = list[int]  # 0, and then where each span ends
+Edges = list[int]  # 0, followed by the position at which each span ends
 
 
 class SpanCache:
     def __init__(self, backend: Backend) -> None:
-        self.backend, self.cache = backend, backend.new_cache()
-        self._edges: Edges = [0]  # of the committed tokens
+        self._backend, self._cache = backend, backend.new_cache()
+        self._edges: Edges = [0]  # of the committed spans
 
-    def prefill(self, tokens: Sequence[int], edges: Edges) -> Iterator[int]:
-        """Commit these spans, keeping those that the cache holds. Yield the rows of each pass."""
-        while True:  # from the start each time, since another request may have had a turn
-            same_edges = edges[: shared_length(self._edges, edges)]
-            self._edges = edges[: bisect_right(same_edges, shared_length(self.cache.tokens, tokens))]
-            self.cache.truncate(start := self._edges[-1])
-            if self._edges == edges:
-                return
-            reached = edges[: max(bisect_right(edges, start + self.backend.prefill_chunk), len(self._edges) + 1)]
-            self.run(tokens, reached, logits_start=reached[-1] - 1)
-            self.keep(reached)
-            yield reached[-1] - start
+    @property
+    def tokens(self) -> list[int]:
+        return self._cache.tokens
 
-    def run(self, tokens: Sequence[int], edges: Edges, logits_start: int, temperature: float = 1.0) -> Logits:
-        """The spans after the committed ones. `logits_start` is a position."""
+    def copy_prefix(self, source: Self, length: int) -> None:
+        self._edges = source._edges[: bisect_right(source._edges, length)]
+        self._cache.copy_prefix(source._cache, self._edges[-1])
+
+    def keep_matching(self, tokens: Sequence[int], edges: Edges) -> int:
+        """Drop all spans from the first that differs from these. Return the number of tokens that remain."""
+        same_edges = edges[: shared_length(self._edges, edges)]
+        self._edges = edges[: bisect_right(same_edges, shared_length(self.tokens, tokens))]
+        return self._cache.truncate(self._edges[-1])
+
+    def next_chunk(self, edges: Edges) -> Edges:
+        """Return `edges` as far as one prefill chunk reaches after the committed spans. That is at least one span."""
+        return edges[: max(bisect_right(edges, self._edges[-1] + self._backend.prefill_chunk), len(self._edges) + 1)]
+
+    def forward_pass(
+        self, tokens: Sequence[int], edges: Edges, logits_from: int, temperature: float = 1
+    ) -> ForwardPass:
+        """Make the pass over the spans after the committed ones, with logits from the position `logits_from` on."""
         start, stop = self._edges[-1], edges[-1]
         positions = np.arange(start, stop)
         spans = np.searchsorted(edges, positions, side="right")
-        visible = spans[:, None] >= spans
-        return self.backend.forward(
-            Batch(np.array(tokens[start:stop]), positions, visible, logits_start - start, temperature), self.cache
+        batch = Batch(
+            np.array(tokens[start:stop]), positions, spans[:, None] >= spans, logits_from - start, temperature
         )
+        return ForwardPass(self._backend, batch, self._cache)
 
-    def keep(self, edges: Edges) -> None:
-        """Commit the spans that were just run."""
-        self.cache.commit(range(edges[-1] - self._edges[-1]))
+    def commit(self, edges: Edges) -> None:
+        """Commit the spans of the last forward pass."""
+        self._cache.commit(range(edges[-1] - self._edges[-1]))
         self._edges = edges

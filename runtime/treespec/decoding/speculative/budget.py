@@ -1,6 +1,9 @@
-"""How much of a draft to verify. Bastion's rule: the prefix with the most expected tokens per second."""
+"""Budgets decide how much of a draft to verify.
 
-from collections.abc import Sequence, Sized
+Those that use the device's profile follow Bastion's rule: verify the prefix with the most expected tokens per second.
+"""
+
+from collections.abc import Sized
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Protocol
@@ -9,189 +12,207 @@ import numpy as np
 
 from treespec.core.options import MAX_BUDGET
 from treespec.core.tree import Source, Tree
-from treespec.drafters.base import Limits
+from treespec.drafters.base import Draft, Limits, Verification
 from treespec.profiling.cost_model import LatencyEstimator
 from treespec.profiling.profile import Profile
 from treespec.utils.arrays import Floats
 
-_SMOOTHING = 0.1
-_TRUST_MEMORY = 0.95
-_TRUST_MARGIN = 1.25  # chance alone takes a calibrated drafter this far below its claims
-_RECYCLED = 0.003  # the tokens that a verified row is worth to later drafts
-_RECYCLED_BY_SIZE = _RECYCLED * np.arange(MAX_BUDGET + 1)  # the root is verified in any case
-_LOWEST_FLOOR = 0.005
-_PROBING_SHARE = 0.02  # of the time, the most that a drafter may waste while it does not pay
-_LONGEST_REST = 64
-_PLAIN_EVERY = 128  # rounds that belie the profile; only a plain pass tells whether it is wrong for all sizes alike
-_EXTRA_ROWS = np.arange(1.0, MAX_BUDGET + 1)
+_SMOOTHING = 0.1  # the weight of the newest round in each moving average
+_TRUST_DECAY = 0.95  # each round multiplies the earlier rounds' promised and accepted steps by this
+_TRUST_MARGIN = 1.25  # even a well calibrated drafter falls short of its promises by this factor, by chance alone
+_RECYCLING_GAIN = 0.003  # a verified node's logits are recycled, which is worth this many tokens to later drafts
+_RECYCLING_GAINS = _RECYCLING_GAIN * np.arange(MAX_BUDGET + 1)  # by tree size, leaving out the root
+_LOWEST_MIN_PROBABILITY = 0.005
+_MAX_LOSS = 0.02  # the share of all time that a drafter may waste while it does not pay
+_LONGEST_PAUSE = 64  # in rounds
+# After this many rounds that disagree with the profile, decode one token without a draft to measure the baseline again.
+_PLAIN_EVERY = 128
+_DRAFT_TOKENS = np.arange(1.0, MAX_BUDGET + 1)
 
 
-class Outcome(NamedTuple):
-    """How a round went."""
+class RoundCosts(NamedTuple):
+    """The `CostModel` of one round."""
 
-    draft: Tree
-    size: int  # the prefix of the draft that was verified
-    path: Sequence[int]
-    tokens: Sequence[int]
+    forward_s: Floats  # the seconds of a forward pass over 1, 2, ... tokens
+    token_s: float
+    trust: float = 1.0  # below 1, the factor by which the drafter has been overstating each step's probability
+    counts_recycling: bool = False  # whether verified nodes are also valued for their recycled logits
+
+    @property
+    def plain_s(self) -> float:
+        return self.forward_s.item(0)
+
+    def expected_tokens(self, tree: Tree) -> Floats:
+        """Return the expected output of each prefix of the tree, in tokens."""
+        chances = tree.probabilities
+        if (trust := self.trust) < 1:
+            chances = [chance * trust**depth for chance, depth in zip(chances, tree.depths, strict=True)]
+        tokens = np.fromiter(accumulate(chances), np.float64)
+        return tokens + _RECYCLING_GAINS[: len(chances)] if self.counts_recycling else tokens
+
+    def best_prefix(self, tree: Tree) -> tuple[int, float]:
+        worth_s = self.expected_tokens(tree) * self.token_s - self.forward_s[: len(tree)]
+        best = int(worth_s.argmax())
+        return best + 1, worth_s.item(best)
+
+
+class Plan(NamedTuple):
+    """A budget's decision before a round, which the sequence hands back to its other two methods."""
+
+    limits: Limits | None  # what to ask of the drafter. None skips drafting
+    context: int = 0  # the tokens in the KV cache
+    costs: RoundCosts | None = None  # None if the budget has no profile
+
+
+class Timings(NamedTuple):
+    """The seconds that each part of a round took."""
+
     draft_s: float
-    pass_s: float
-    other_s: float
+    forward_s: float
+    accept_s: float
 
 
 class Budget(Protocol):
-    def limits(self, context: int, limits: Limits) -> Limits | None:
-        """What to ask of the drafter this round, or None to let it rest."""
+    def plan(self, context: int, limits: Limits) -> Plan:
+        """Decide what to ask of the drafter, within these limits."""
 
-    def size(self, draft: Tree) -> int:
-        """How many of the draft's nodes to verify, the root included."""
+    def size(self, plan: Plan, draft: Draft) -> int:
+        """Return how many of the draft's nodes to verify, the root included."""
 
-    def record(self, outcome: Outcome) -> None: ...
+    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
+        """Learn from a round. This is the only method that changes a budget."""
 
 
-class WholeDraft:
+class FixedBudget:
     """Verifies all that the drafter proposes."""
 
-    def limits(self, context: int, limits: Limits) -> Limits:
-        return limits
+    def plan(self, context: int, limits: Limits) -> Plan:
+        return Plan(limits)
 
-    def size(self, draft: Tree) -> int:
-        return len(draft)
+    def size(self, plan: Plan, draft: Draft) -> int:
+        return len(draft.tree)
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
         pass
 
 
 @dataclass(frozen=True)
 class JumpForwardBudget:
-    """Any budget under a grammar. The `forced` tokens are certain, so it neither cuts them nor rests through them."""
+    """Wraps a budget so that the tokens which a grammar forces are always verified, even while drafting is paused."""
 
     budget: Budget
-    forced: Sized
+    forced: Sized  # the constraint's own queue of forced tokens
 
-    def limits(self, context: int, limits: Limits) -> Limits | None:
-        return self.budget.limits(context, limits) or (limits._replace(nodes=0) if self.forced else None)
+    def plan(self, context: int, limits: Limits) -> Plan:
+        plan = self.budget.plan(context, limits)
+        return plan._replace(limits=limits._replace(nodes=0)) if self.forced and plan.limits is None else plan
 
-    def size(self, draft: Tree) -> int:
-        return max(self.budget.size(draft), 1 + draft.sources.count(Source.GRAMMAR))
+    def size(self, plan: Plan, draft: Draft) -> int:
+        return max(self.budget.size(plan, draft), 1 + draft.tree.sources.count(Source.GRAMMAR))
 
-    def record(self, outcome: Outcome) -> None:
-        self.budget.record(outcome)
+    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
+        self.budget.record(plan, draft, verification, timings)
 
 
 class BastionBudget:
-    """Takes the drafter at its word. Its corrections to the profile carry over from one request to the next."""
+    """Bastion's rule as published, which takes the drafter's probabilities at face value."""
 
     def __init__(self, profile: Profile) -> None:
-        self._costs = LatencyEstimator(profile)
-        self._host_s = 0.0  # what a round costs besides its pass and a draft's `neural_s`
+        self._latency = LatencyEstimator(profile)
+        self._host_s = 0.0  # what a round costs besides its forward pass and its draft's `neural_s`
 
-    def limits(self, context: int, limits: Limits) -> Limits | None:
-        self._seconds = self._costs.seconds(context)
-        return limits
+    def plan(self, context: int, limits: Limits) -> Plan:
+        forward_s = self._latency.seconds(context)
+        return Plan(limits, context, RoundCosts(forward_s, forward_s.item(0)))
 
-    def size(self, draft: Tree) -> int:
+    def size(self, plan: Plan, draft: Draft) -> int:
         # Every size is tried, since a measured curve has steps at which a greedy rule would stop too early.
-        tokens = self._expected_tokens(draft)
-        return int((tokens / (self._seconds[: len(tokens)] + (self._host_s + draft.neural_s))).argmax()) + 1
+        assert plan.costs
+        tokens = plan.costs.expected_tokens(draft.tree)
+        return int((tokens / (plan.costs.forward_s[: len(tokens)] + (self._host_s + draft.neural_s))).argmax()) + 1
 
-    def _expected_tokens(self, draft: Tree) -> Floats:
-        """For each prefix."""
-        return np.fromiter(accumulate(draft.probabilities), np.float64)
+    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
+        self._latency.record(plan.context, len(verification.tree), timings.forward_s)
+        self._record_host_time(draft, timings)
 
-    def record(self, outcome: Outcome) -> None:
-        self._costs.record(outcome.size, outcome.pass_s)
-        self._record_host_time(outcome)
-
-    def _record_host_time(self, outcome: Outcome) -> None:
-        self._host_s += _SMOOTHING * (outcome.draft_s - outcome.draft.neural_s + outcome.other_s - self._host_s)
+    def _record_host_time(self, draft: Draft, timings: Timings) -> None:
+        self._host_s += _SMOOTHING * (timings.draft_s - draft.neural_s + timings.accept_s - self._host_s)
 
 
-class CalibratedBudget(BastionBudget):
-    """For `auto`. It also checks the drafter's claims, bounds its effort, and rests it while it does not pay."""
+class AdaptiveBudget(BastionBudget):
+    """The budget of `auto`, which adds three things to Bastion's rule.
+
+    It discounts a drafter that overstates its probabilities, keeps it from drafting nodes that cannot pay, and pauses
+    it while drafting loses time.
+    """
 
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile)
-        self._since_plain = _PLAIN_EVERY - 16
-        self._node_s = 0.0  # what drafting one node costs
-        self._tokens = 1.0  # that a drafted round gives
-        self._cost = 1.0  # of that round, in plain passes
-        self._saved_s = 0.0  # what it saves over plain decoding
-        self._rest = 0  # rounds until the drafter runs again
-        self._drafting = True
-        self._claimed = self._delivered = 4.0  # steps down a draft: those that it promised, and those that came true
+        self._rounds_since_plain = _PLAIN_EVERY - 16  # so that a wrong profile gets its first check early
+        self._paused_rounds = 0  # still to go
+        # Moving averages over the rounds that had a draft.
+        self._node_s = 0.0  # the time to draft one node
+        self._round_tokens = 1.0
+        self._round_cost = 1.0  # in plain decode steps
+        self._saved_s = 0.0  # compared with plain decoding
+        # Decaying sums of the draft tokens that the drafter expected to be accepted, and of those that were.
+        self._promised = self._accepted = 4.0
 
     @property
-    def plain_s(self) -> float:
-        return self._seconds.item(0)
-
-    @property
-    def token_s(self) -> float:
-        return self.plain_s * min(self._cost / self._tokens, 1)
-
-    def best_prefix(self, draft: Tree) -> tuple[int, float]:
-        worth_s = self._expected_tokens(draft) * self.token_s - self._seconds[: len(draft)]
-        best = int(worth_s.argmax())
-        return best + 1, worth_s.item(best)
-
-    def limits(self, context: int, limits: Limits) -> Limits | None:
-        super().limits(context, limits)
-        self._drafting = self._rest == 0
-        if not self._drafting:
-            self._rest -= 1
-            return None
-        # A node pays only if its probability is above the share of a plain round that the cheapest extra row costs,
-        # plus the tokens that are lost in drafting it. On a GPU, where rows are nearly free, the second decides.
-        plain_s = self.plain_s
-        per_row_s = (self._seconds[1:] - plain_s) / _EXTRA_ROWS
-        cheapest_row_s = per_row_s.item(per_row_s.argmin())
-        floor = (cheapest_row_s + self._node_s * self._tokens) / (plain_s + self._host_s) - _RECYCLED
-        return Limits(limits.nodes, limits.depth, max(floor, _LOWEST_FLOOR), limits.branches, limits.noise, self)
-
-    def size(self, draft: Tree) -> int:
-        return 1 if len(draft) == 1 or self._since_plain >= _PLAIN_EVERY else super().size(draft)
-
-    def _expected_tokens(self, draft: Tree) -> Floats:
-        chances = draft.probabilities
-        if (trust := self._trust()) < 1:
-            chances = [chance * trust**depth for chance, depth in zip(chances, draft.depths, strict=True)]
-        return np.fromiter(accumulate(chances), np.float64) + _RECYCLED_BY_SIZE[: len(chances)]
-
-    def record(self, outcome: Outcome) -> None:
-        self._costs.record(outcome.size, outcome.pass_s)
-        if outcome.size == 1:
-            self._since_plain = 0
-        elif not self._costs.is_as_profiled(outcome.size):
-            self._since_plain += 1
-        if not self._drafting:
-            return
-        self._record_host_time(outcome)
-        self._check_claims(outcome)
-        plain_s, pass_s = self.plain_s, self._seconds.item(outcome.size - 1)
-        draft_s = outcome.draft_s - outcome.draft.neural_s  # a network keeps its own account
-        saved_s = len(outcome.tokens) * plain_s - pass_s - draft_s
-        self._saved_s += _SMOOTHING * (saved_s - self._saved_s)
-        self._node_s += _SMOOTHING * (draft_s / len(outcome.draft) - self._node_s)
-        self._tokens += _SMOOTHING * (len(outcome.tokens) - self._tokens)
-        self._cost += _SMOOTHING * ((pass_s + outcome.draft_s) / plain_s - self._cost)
-        recovering = self._trust() < 1 and self._foresaw(outcome)
-        if self._saved_s < 0 and saved_s < 0 and not recovering:
-            self._rest = min(int(draft_s / (_PROBING_SHARE * plain_s)), _LONGEST_REST)
-
     def _trust(self) -> float:
-        """Under 1, the factor by which the drafter overstates each step."""
-        return _TRUST_MARGIN * (self._delivered + 0.5) / (self._claimed + 0.5)
+        return _TRUST_MARGIN * (self._accepted + 0.5) / (self._promised + 0.5)
 
-    def _check_claims(self, outcome: Outcome) -> None:
-        """Nodes that were cut off count too, so a drafter earns trust back while decoding is plain."""
-        draft, visited, claimed = outcome.draft, set(outcome.path), 0.0
-        for parent, probability in zip(draft.parents, draft.probabilities, strict=True):
+    def plan(self, context: int, limits: Limits) -> Plan:
+        forward_s = self._latency.seconds(context)
+        plain_s = forward_s.item(0)
+        costs = RoundCosts(forward_s, plain_s * min(self._round_cost / self._round_tokens, 1), self._trust, True)
+        if self._paused_rounds:
+            return Plan(None, context, costs)
+        # A node pays only if its probability exceeds its cost as a share of a plain round. That cost is the cheapest
+        # extra token of a forward pass, plus the time to draft it. On a GPU the first is tiny, and the second decides.
+        per_token_s = (forward_s[1:] - plain_s) / _DRAFT_TOKENS
+        node_s = per_token_s.item(per_token_s.argmin()) + self._node_s * self._round_tokens
+        min_probability = max(node_s / (plain_s + self._host_s) - _RECYCLING_GAIN, _LOWEST_MIN_PROBABILITY)
+        nodes, depth, _, branches, noise, _ = limits
+        return Plan(Limits(nodes, depth, min_probability, branches, noise, costs), context, costs)
+
+    def size(self, plan: Plan, draft: Draft) -> int:
+        return 1 if len(draft.tree) == 1 or self._rounds_since_plain >= _PLAIN_EVERY else super().size(plan, draft)
+
+    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
+        size, tokens = len(verification.tree), len(verification.tokens)
+        self._latency.record(plan.context, size, timings.forward_s)
+        if size == 1:
+            self._rounds_since_plain = 0
+        elif not self._latency.agrees_with_profile(size):
+            self._rounds_since_plain += 1
+        if self._paused_rounds:
+            self._paused_rounds -= 1
+            return
+        assert plan.costs
+        self._record_host_time(draft, timings)
+        had_next_token = self._record_acceptance(draft.tree, verification)
+        plain_s, forward_s = plan.costs.plain_s, plan.costs.forward_s.item(size - 1)
+        draft_s = timings.draft_s - draft.neural_s  # the neural drafter's time is its own throttle's business
+        saved_s = tokens * plain_s - forward_s - draft_s
+        self._saved_s += _SMOOTHING * (saved_s - self._saved_s)
+        self._node_s += _SMOOTHING * (draft_s / len(draft.tree) - self._node_s)
+        self._round_tokens += _SMOOTHING * (tokens - self._round_tokens)
+        self._round_cost += _SMOOTHING * ((forward_s + timings.draft_s) / plain_s - self._round_cost)
+        is_regaining_trust = had_next_token and self._trust < 1
+        if self._saved_s < 0 and saved_s < 0 and not is_regaining_trust:
+            self._paused_rounds = max(min(int(draft_s / (_MAX_LOSS * plain_s)), _LONGEST_PAUSE), 0)
+
+    def _record_acceptance(self, tree: Tree, verification: Verification) -> bool:
+        """Compare the drafter's probabilities with what happened. Return whether a cut-off node held the last token.
+
+        Nodes that were cut off count too, so a drafter can regain trust while none of its nodes are being verified.
+        """
+        path, visited, promised = verification.path, set(verification.path), 0.0
+        for parent, probability in zip(tree.parents, tree.probabilities, strict=True):
             if parent in visited and probability:
-                claimed += probability / draft.probabilities[parent]
-        delivered = len(outcome.path) - 1 + self._foresaw(outcome)
-        self._claimed = _TRUST_MEMORY * self._claimed + claimed
-        self._delivered = _TRUST_MEMORY * self._delivered + delivered
-
-    @staticmethod
-    def _foresaw(outcome: Outcome) -> bool:
-        """Whether the round's last token was among the nodes that were cut off."""
-        return outcome.draft.child(outcome.path[-1], outcome.tokens[-1]) is not None
+                promised += probability / tree.probabilities[parent]
+        had_next_token = tree.child(path[-1], verification.tokens[-1]) is not None
+        self._promised = _TRUST_DECAY * self._promised + promised
+        self._accepted = _TRUST_DECAY * self._accepted + len(path) - 1 + had_next_token
+        return had_next_token

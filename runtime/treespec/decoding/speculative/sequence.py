@@ -1,97 +1,134 @@
-"""The decode loop: draft, cut, verify, walk, commit. Every way of decoding goes through it."""
+"""One reply under speculative decoding: a prefill, and then rounds of draft, cut, verify, accept and commit.
+
+Plain decoding is the same round with a tree that is its root alone.
+"""
 
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import NamedTuple
 
 from treespec.backends.base import Backend, Batch, Logits, TreeBatch
+from treespec.backends.cache_pool import CachePool
 from treespec.backends.kv_cache import KVCache
 from treespec.core.tree import Tree, shared_length
-from treespec.decoding.speculative.budget import Budget, Outcome
-from treespec.drafters.base import Drafter, Limits
+from treespec.decoding.base import ForwardPass, SequenceSpec, SequenceStatus, Step
+from treespec.decoding.speculative.budget import Plan, Timings
+from treespec.decoding.speculative.strategies import Strategy
+from treespec.drafters.base import Draft, Limits, Verification
 from treespec.sampling.sampler import Sampler
+from treespec.utils.progress import Progress
 
 
-@dataclass(frozen=True)
-class Strategy:
-    drafter: Drafter
-    budget: Budget
-    nodes: int  # the most that a tree may hold besides its root
-    branches: bool = True
+class _Round(NamedTuple):
+    """What `propose` leaves for `accept`."""
+
+    plan: Plan
+    draft: Draft
+    tree: Tree  # the prefix of the draft that is verified
+    started_at: float
+    drafted_at: float
 
 
-class Round(NamedTuple):
-    """One pass: a chunk of the prompt, which gives a token only if it is the last, or a tree."""
+class SpeculativeSequence:
+    def __init__(
+        self,
+        spec: SequenceSpec,
+        backend: Backend,
+        caches: CachePool[KVCache],
+        new_strategy: Callable[[KVCache, Progress], Strategy],
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.status = SequenceStatus()
+        self._backend, self._caches, self._new_strategy, self._clock = backend, caches, new_strategy, clock
+        self._sampler = spec.sampler
+        self._text = list(spec.prompt)  # and the reply so far. After the prefill, the cache lacks only its last token
+        self._prompt_length, self._max_length = len(spec.prompt), len(spec.prompt) + spec.max_tokens
 
-    tokens: list[int]
-    rows: int
-    tree: Tree | None = None
-    path: Sequence[int] = ()  # the nodes that chose the tokens
+    def start(self, progress: Progress) -> None:
+        text = self._text
+        self._cache = cache = self._caches.acquire(text)
+        try:
+            self._strategy = self._new_strategy(cache, progress)
+            # The last token is always computed, since its logits are needed.
+            reusable = cache.truncate(shared_length(cache.tokens, text[:-1]))
+            num_cached = cache.truncate(self._strategy.drafter.begin(text, reusable))
+        except BaseException:
+            self._caches.release(cache)
+            raise
+        if len(text) == self._prompt_length:
+            self.status.cached_tokens = num_cached
+        self._is_prefilling = True
 
+    def propose(self) -> ForwardPass:
+        if self._is_prefilling:
+            return self._propose_chunk()
+        started_at, strategy, context = self._clock(), self._strategy, len(self._cache.tokens)
+        plan = strategy.budget.plan(context, self._limits(context))
+        draft = strategy.drafter.propose(plan.limits) if plan.limits else Draft(Tree.root(self._text[-1]))
+        tree = draft.tree.prefix(strategy.budget.size(plan, draft))
+        self._round = _Round(plan, draft, tree, started_at, self._clock())
+        return ForwardPass(self._backend, TreeBatch(tree, context, self._sampler.temperature), self._cache)
 
-def decode(
-    backend: Backend,
-    cache: KVCache,
-    prompt: Sequence[int],
-    max_tokens: int,
-    sampler: Sampler,
-    strategy: Strategy,
-    clock: Callable[[], float] = time.perf_counter,
-) -> Generator[Round, None, None]:
-    """Yield each pass, until they have given at least `max_tokens`.
+    def accept(self, logits: Logits) -> Step | None:
+        if self._is_prefilling:
+            return self._accept_chunk(logits)
+        verified_at, strategy = self._clock(), self._strategy
+        plan, draft, tree, started_at, drafted_at = self._round
+        del self._round
+        path, tokens = accept_tokens(tree, logits, self._sampler)
+        verification = Verification(tree, logits, path, tokens)
+        strategy.drafter.observe(draft, verification)
+        strategy.drafter.extend(tokens)
+        self._cache.commit(path)
+        self._text += tokens
+        timings = Timings(drafted_at - started_at, verified_at - drafted_at, self._clock() - verified_at)
+        strategy.budget.record(plan, draft, verification, timings)
+        return Step(tokens, len(tree), tree, path)
 
-    At each yield the cache holds committed tokens only, so the caller may leave at any time.
-    """
-    drafter, budget = strategy.drafter, strategy.budget
-    for scores, rows in prefill(backend, cache, prompt, drafter, sampler.temperature):
-        tokens = [sampler.choose(scores, len(scores.ids) - 1)] if len(cache.tokens) == len(prompt) else []
-        yield Round(tokens, rows)
-    drafter.extend(tokens)
+    def release(self) -> None:
+        self._caches.release(self._cache)
+        self._strategy.drafter.close()
+        # A stream that its reader keeps must not keep the cache and the drafter's tables in memory.
+        del self._cache, self._strategy
 
-    end = len(prompt) + max_tokens
-    while (left := end - (context := len(cache.tokens)) - 1) > 0:
-        started = clock()
-        nodes = min(strategy.nodes, backend.capacity - context - 1)
-        depth = min(left - 1, backend.max_tree_depth or left)
-        limits = budget.limits(context, Limits(nodes, depth, branches=strategy.branches, noise=sampler.noise()))
-        draft = drafter.propose(limits) if limits else Tree.root(tokens[-1])
-        tree = draft.prefix(budget.size(draft))
-        drafted = clock()
-        scores = backend.forward(TreeBatch(tree, context, sampler.temperature), cache)
-        verified = clock()
-        path, tokens = walk(tree, scores, sampler)
-        drafter.observe(tree, scores, path, tokens)
+    def _limits(self, context: int) -> Limits:
+        """Return the limits that the cache's room, the reply's length and the backend set on a tree."""
+        nodes = min(self._strategy.nodes, self._cache.capacity - context - 1)
+        tokens_left = self._max_length - len(self._text)
+        depth = min(tokens_left - 1, self._backend.max_tree_depth or tokens_left)
+        return Limits(nodes, depth, 0.0, self._strategy.branches, self._sampler.noise())
+
+    def _propose_chunk(self) -> ForwardPass:
+        start = len(self._cache.tokens)
+        chunk = self._text[start : start + self._backend.prefill_chunk]
+        logits_start = 0 if self._strategy.drafter.needs_prompt_logits else len(chunk) - 1
+        batch = Batch.causal(chunk, start, logits_start, self._sampler.temperature)
+        return ForwardPass(self._backend, batch, self._cache)
+
+    def _accept_chunk(self, logits: Logits) -> Step | None:
+        """Commit a chunk of the prefill. The last chunk's logits give the next token."""
+        cache, drafter, rows = self._cache, self._strategy.drafter, len(logits.ids)
+        cache.commit(range(len(cache.pending_tokens)))
+        drafter.observe_prompt(len(cache.tokens) - rows, logits)
+        if len(cache.tokens) < len(self._text):
+            return None
+        tokens = [self._sampler.choose(logits, rows - 1)]
         drafter.extend(tokens)
-        cache.commit(path)
-        budget.record(
-            Outcome(draft, len(tree), path, tokens, drafted - started, verified - drafted, clock() - verified)
-        )
-        yield Round(tokens, len(tree), tree, path)
+        self._text += tokens
+        self._is_prefilling = False
+        return Step(tokens, tree_size=1)
 
 
-def walk(tree: Tree, scores: Logits, sampler: Sampler) -> tuple[list[int], list[int]]:
-    """Sample at the root, and go on for as long as the tree holds the token. Return the nodes and their tokens."""
+def accept_tokens(tree: Tree, logits: Logits, sampler: Sampler) -> tuple[list[int], list[int]]:
+    """Sample at the root, and go down the tree for as long as it holds the sampled token.
+
+    Return the nodes that were visited, and the token that was sampled at each. Every token comes from the target
+    model's own logits, which is why a draft cannot change the text.
+    """
     path, tokens = [], []
     node: int | None = 0
     while node is not None:
         path.append(node)
-        tokens.append(sampler.choose(scores, node))
+        tokens.append(sampler.choose(logits, node))
         node = tree.child(node, tokens[-1])
     return path, tokens
-
-
-def prefill(
-    backend: Backend, cache: KVCache, prompt: Sequence[int], drafter: Drafter, temperature: float
-) -> Iterator[tuple[Logits, int]]:
-    """Commit the prompt, keeping the prefix that the cache holds. Yield each chunk's scores and length."""
-    # The last token is always computed, since its logits are needed.
-    first = drafter.begin(prompt, shared_length(cache.tokens, prompt[:-1]))
-    cache.truncate(first)
-    for start in range(first, len(prompt), backend.prefill_chunk):
-        chunk = prompt[start : start + backend.prefill_chunk]
-        logits_start = 0 if drafter.reads_prompt else len(chunk) - 1
-        scores = backend.forward(Batch.causal(chunk, start, logits_start, temperature), cache)
-        drafter.observe_prompt(start + logits_start, scores)
-        cache.commit(range(len(chunk)))
-        yield scores, len(chunk)

@@ -1,54 +1,77 @@
-"""What each `--tree` rule means: a drafter and a budget. They live as long as the model and keep what they learn."""
+"""What each `--tree` rule means: a drafter, and a budget that cuts its trees."""
 
 import time
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import dataclass
 
+from treespec.backends.kv_cache import KVCache
 from treespec.core.options import MAX_BUDGET
-from treespec.decoding.speculative.budget import BastionBudget, CalibratedBudget, WholeDraft
-from treespec.decoding.speculative.sequence import Strategy
+from treespec.decoding.speculative.budget import AdaptiveBudget, BastionBudget, Budget, FixedBudget
 from treespec.drafters.base import Drafter, NoDrafter
-from treespec.drafters.goose import GooseDrafter
-from treespec.drafters.neural.block_draft_model import NeuralDrafter
-from treespec.drafters.neural.merged import MergedDrafter
+from treespec.drafters.goose import GooseDrafter, GooseHistory
+from treespec.drafters.neural.base import NeuralDraftModel
+from treespec.drafters.neural.merged import MergedDrafter, MergeHistory
 from treespec.drafters.neural.rules import RULES, RuleDrafter
-from treespec.drafters.ngram.auto import AutoDrafter
-from treespec.drafters.ngram.native import NativeAutoDrafter, load_library
+from treespec.drafters.ngram.auto import AutoDrafter, NgramTables
+from treespec.drafters.ngram.native import load_library
+from treespec.drafters.ngram.prompt_lookup import PromptLookupDrafter
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.profiling.profile import Profile
+from treespec.utils.progress import Progress
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """How one sequence drafts."""
+
+    drafter: Drafter
+    budget: Budget
+    nodes: int  # the most that a tree may hold besides its root
+    branches: bool = True  # False asks for chains
 
 
 class Strategies:
+    """Makes each sequence's `Strategy`, and holds what the drafters and budgets learn from one request to the next."""
+
     def __init__(
         self,
         warm_table: WarmTable,
-        profile: Callable[[], Profile],
-        network: NeuralDrafter | None,
+        get_profile: Callable[[Progress], Profile],
+        neural: NeuralDraftModel | None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`profile` is called only for a rule that needs one, since it may have to measure."""
-        library = load_library()
-        auto = NativeAutoDrafter(library, warm_table) if library else AutoDrafter(warm_table, warm_table.calibration())
-        self._auto: Drafter = MergedDrafter(auto, network, clock) if network else auto
-        self._goose = GooseDrafter()
-        self._profile, self._network = profile, network
+        """`get_profile` may have to measure the device, so it is called only once a rule needs the profile."""
+        self._get_profile, self._neural = get_profile, neural
+        self._ngram_tables = NgramTables(library, warm_table) if (library := load_library()) else None
+        self._merge_history = MergeHistory(neural.depth if neural else 0, clock)
+        self._goose_history = GooseHistory()
+        self._budgets: dict[Callable[[Profile], Budget], Budget] = {}
 
-    @cached_property
-    def _calibrated(self) -> CalibratedBudget:
-        return CalibratedBudget(self._profile())
-
-    @cached_property
-    def _bastion(self) -> BastionBudget:
-        return BastionBudget(self._profile())
-
-    def choose(self, rule: str, budget: int | None) -> Strategy:
+    def choose(self, rule: str, budget: int | None, cache: KVCache, progress: Progress) -> Strategy:
+        """Make the strategy for a request's `tree` and `budget` options. `cache` is its target model's."""
         nodes = MAX_BUDGET if budget is None else budget
         if rule == "off" or nodes == 0:
-            return Strategy(NoDrafter(), WholeDraft(), 0)
+            return Strategy(NoDrafter(), FixedBudget(), 0)
         if rule == "goose":
-            return Strategy(self._goose, WholeDraft(), nodes)
-        if self._network and rule in RULES:
-            sizes = self._bastion if rule == "bastion" else WholeDraft()
-            return Strategy(RuleDrafter(self._network, RULES[rule]), sizes, budget or RULES[rule].nodes)
+            return Strategy(GooseDrafter(self._goose_history), FixedBudget(), nodes)
+        if self._neural and rule in RULES:
+            sizes = self._shared_budget(BastionBudget, progress) if rule == "bastion" else FixedBudget()
+            return Strategy(
+                RuleDrafter(self._neural.new_drafter(cache), RULES[rule]), sizes, budget or RULES[rule].nodes
+            )
+        # This is `auto`. Without a neural drafter, its drafter also serves `chain` and `bastion`.
         is_fixed = budget is not None and rule != "bastion"
-        return Strategy(self._auto, WholeDraft() if is_fixed else self._calibrated, nodes, branches=rule != "chain")
+        sizes = FixedBudget() if is_fixed else self._shared_budget(AdaptiveBudget, progress)
+        return Strategy(self._new_auto_drafter(cache), sizes, nodes, branches=rule != "chain")
+
+    def _new_auto_drafter(self, cache: KVCache) -> Drafter:
+        neural = self._neural.new_drafter(cache) if self._neural else None
+        if self._ngram_tables is None:  # the C++ could not be compiled
+            return RuleDrafter(neural, RULES["bastion"]) if neural else PromptLookupDrafter()
+        ngram = AutoDrafter(self._ngram_tables)
+        return MergedDrafter(ngram, neural, self._merge_history) if neural else ngram
+
+    def _shared_budget(self, kind: Callable[[Profile], Budget], progress: Progress) -> Budget:
+        if kind not in self._budgets:
+            self._budgets[kind] = kind(self._get_profile(progress))
+        return self._budgets[kind]

@@ -1,4 +1,4 @@
-"""The papers' own trees over a network's guesses. Nothing that is learned or measured alters them."""
+"""The papers' own ways of building a tree from a neural drafter's predictions. They neither learn nor measure."""
 
 import heapq
 import math
@@ -11,16 +11,16 @@ from treespec.backends.base import DRAFT_LOGITS, Logits
 from treespec.core.beam_search import CHILDREN, DEAD, BeamSearchConfig, BeamSearchResult
 from treespec.core.options import MAX_BUDGET
 from treespec.core.tree import Source, Tree
-from treespec.drafters.base import Limits
-from treespec.drafters.neural.block_draft_model import NeuralDrafter
+from treespec.drafters.base import Draft, Limits, Verification
+from treespec.drafters.neural.base import AutoregressiveDrafter, NeuralDrafter
 
 
 @dataclass(frozen=True)
 class Rule:
-    nodes: int  # unless a budget is given
-    beams: int  # the most; 0 takes each depth's marginals, whatever the path
+    nodes: int  # the tree's size, unless the request gives a budget
+    beams: int  # the most to search with. 0 takes each depth's marginals, whatever the path
     children: int  # the most that a node may have
-    depth_bonus: float | None = None  # with one, the beams are pruned, and without, the tree grows best first
+    depth_bonus: float | None = None  # if set, the tree is the pruned beams. If not, it grows best first
 
 
 RULES = {
@@ -33,69 +33,76 @@ RULES = {
 
 
 class RuleDrafter:
-    reads_prompt = False
+    needs_prompt_logits = False
 
-    def __init__(self, network: NeuralDrafter, rule: Rule) -> None:
-        self._network, self._rule = network, rule
+    def __init__(self, neural: NeuralDrafter, rule: Rule) -> None:
+        self._neural, self._rule = neural, rule
+        self._is_autoregressive = isinstance(neural, AutoregressiveDrafter)
 
-    def begin(self, prompt: Sequence[int], cached: int) -> int:
+    def begin(self, prompt: Sequence[int], num_cached: int) -> int:
         self._text = list(prompt)
-        self._network.begin(prompt)
-        return cached
+        self._neural.begin(prompt)
+        return num_cached
 
-    def observe_prompt(self, start: int, scores: Logits) -> None:
-        self._network.read(self._text, start + len(scores.ids))
+    def observe_prompt(self, start: int, logits: Logits) -> None:
+        self._neural.prefill(self._text, start + len(logits.ids))
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._text += tokens
 
-    def propose(self, limits: Limits) -> Tree:
-        network, rule, root = self._network, self._rule, self._text[-1]
-        searches = network.is_conditional or rule.depth_bonus is not None
-        # A block is never shortened, since each of its rows depends on all the others.
-        depth = min(network.depth, limits.nodes, limits.depth) if network.is_sequential else network.depth
-        beams = min(rule.beams, limits.nodes) if searches else 0
+    def propose(self, limits: Limits) -> Draft:
+        neural, rule, root = self._neural, self._rule, self._text[-1]
+        # A block is never shortened, since each of its tokens depends on all the others.
+        depth = min(neural.depth, limits.nodes, limits.depth) if self._is_autoregressive else neural.depth
+        beams = min(rule.beams, limits.nodes) if neural.is_conditional or rule.depth_bonus is not None else 0
         search = BeamSearchConfig(beams, depth, min(rule.children, CHILDREN), exact=rule.children == 1)
-        if not (limits.nodes and depth and (lattices := network.guess(self._text, search))):
-            return Tree.root(root)
+        if not (limits.nodes and depth and (results := neural.predict(self._text, search))):
+            return Draft(Tree.root(root))
         if rule.depth_bonus is None:
-            return best_first(root, lattices[0], limits.nodes, rule.children).within(limits.depth)
-        return pruned(root, lattices[0], limits.nodes, rule.depth_bonus).within(limits.depth)
+            return Draft(grow_best_first(root, results[0], limits.nodes, rule.children).within(limits.depth))
+        return Draft(prune_beams(root, results[0], limits.nodes, rule.depth_bonus).within(limits.depth))
 
-    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
+    def observe(self, draft: Draft, verification: Verification) -> None:
         pass
 
+    def close(self) -> None:
+        self._neural.close()
 
-def best_first(root: int, lattice: BeamSearchResult, nodes: int, children: int) -> Tree:
-    """DDTree and DominoTree: the likeliest paths, in that order."""
-    tree, children = Tree.root(root), min(children, lattice.ids.shape[2])
-    waiting: list[tuple[float, int, int, int, float]] = []  # minus the score, the parent, the rank, its beam and score
+
+def grow_best_first(root: int, result: BeamSearchResult, nodes: int, children: int) -> Tree:
+    """Build the tree of DDTree and DominoTree: the likeliest paths, in that order."""
+    tree, children = Tree.root(root), min(children, result.ids.shape[2])
+    # Each entry is a child's negated score, its parent, its rank among its siblings, and the parent's beam and score.
+    heap: list[tuple[float, int, int, int, float]] = []
 
     def offer(parent: int, rank: int, beam: int | None, score: float) -> None:
         if beam is not None and rank < children:
-            extended = score + lattice.log_probs.item(tree.depths[parent], beam, rank)
+            extended = score + result.log_probs.item(tree.depths[parent], beam, rank)
             if extended > DEAD / 2:
-                heapq.heappush(waiting, (-extended, parent, rank, beam, score))
+                heapq.heappush(heap, (-extended, parent, rank, beam, score))
 
     offer(0, 0, 0, 0.0)
-    while waiting and len(tree) <= nodes:
-        negated, parent, rank, beam, parent_score = heapq.heappop(waiting)
+    while heap and len(tree) <= nodes:
+        negated, parent, rank, beam, parent_score = heapq.heappop(heap)
         depth = tree.depths[parent]
-        node = tree.add(parent, lattice.ids.item(depth, beam, rank), math.exp(-negated), Source.NETWORK)
+        node = tree.add(parent, result.ids.item(depth, beam, rank), math.exp(-negated), Source.NEURAL)
         offer(parent, rank + 1, beam, parent_score)
-        offer(node, 0, lattice.beam_after(depth, beam, rank), -negated)
+        offer(node, 0, result.beam_after(depth, beam, rank), -negated)
     return tree
 
 
-def pruned(root: int, lattice: BeamSearchResult, nodes: int, depth_bonus: float) -> Tree:
-    """DARTree: the beams with the best score plus bonus, by depth. The bonus is negative, so parents come too."""
-    assert lattice.chosen is not None and lattice.scores is not None
-    (depths, beams), scores = lattice.scores.shape, lattice.scores.ravel()
+def prune_beams(root: int, result: BeamSearchResult, nodes: int, depth_bonus: float) -> Tree:
+    """Build DARTree's tree: the beams with the best score plus a bonus for each step of depth.
+
+    The bonus is negative, so a parent always outranks its children, and the kept beams form a tree.
+    """
+    assert result.chosen is not None and result.scores is not None
+    (depths, beams), scores = result.scores.shape, result.scores.ravel()
     kept = np.argsort(-(scores + depth_bonus * np.arange(depths).repeat(beams)), kind="stable")[:nodes]
     tree, node_at = Tree.root(root), {(-1, 0): 0}
-    for place in np.sort(kept[scores[kept] > DEAD / 2]).tolist():
-        depth, beam = divmod(place, beams)
-        parent, rank = divmod(lattice.chosen.item(place), CHILDREN)
-        token, probability = lattice.ids.item(depth, parent, rank), math.exp(scores[place])
-        node_at[depth, beam] = tree.add(node_at[depth - 1, parent], token, probability, Source.NETWORK)
+    for index in np.sort(kept[scores[kept] > DEAD / 2]).tolist():
+        depth, beam = divmod(index, beams)
+        parent, rank = divmod(result.chosen.item(index), CHILDREN)
+        token, probability = result.ids.item(depth, parent, rank), math.exp(scores[index])
+        node_at[depth, beam] = tree.add(node_at[depth - 1, parent], token, probability, Source.NEURAL)
     return tree

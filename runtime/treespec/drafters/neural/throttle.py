@@ -1,52 +1,68 @@
-"""Whether a drafting network earns its time.
+"""Pausing a neural drafter while it costs more time than it saves.
 
-It has an account, in seconds. Each run pays in what its guesses add to the tree, less what they took. When the account
-is overdrawn, the network rests for so long that its loss is a small share of the time, and then gets a new allowance.
+The throttle keeps a balance, in seconds. Each draft adds the time that the neural drafter's tokens are expected to
+save, and subtracts the time that they took. When the balance is negative, the drafter is paused for 100 times the time
+lost, and then gets a small new allowance.
 """
 
 import statistics
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
-_ALLOWANCE = 0.6  # in plain rounds
-_MOST_CREDIT = 8.0  # the same; so much ends a network's run of luck soon enough, and no run of bad luck rests it
-_PROBING_SHARE = 0.01  # of the time
-_AUDIT_EVERY = 8  # rounds, while the account is full
+_ALLOWANCE = 0.6  # the starting balance, in plain decode steps
+# The cap on the balance, in plain decode steps. It lets a good drafter survive a few misses, and pauses a bad one soon.
+_MAX_BALANCE = 8.0
+_MAX_LOSS = 0.01  # the share of all time that a drafter which never pays may waste
+_MEASURE_EVERY = 8  # while the balance is at its cap, the saving is measured only once in this many drafts
+
+
+class DraftTiming(NamedTuple):
+    """What one run of the neural drafter cost and saved, in seconds."""
+
+    saved_s: float | None  # compared with the n-gram drafter alone. None if that was not measured
+    forward_s: float
+    passes: int
+    catch_up_s: float  # spent on text that was written during a pause
+    plain_s: float  # the cost of a plain decode step, for scale
 
 
 class DrafterThrottle:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._wakes_at = -float("inf")
-        self._credit_s: float | None = None  # none after a rest
-        self._unaudited = 0  # rounds still to go
+        self._paused_until = -float("inf")
+        self._balance_s: float | None = None  # None before the first draft, and after a pause
+        self._invested_s = 0.0  # the allowance and the catching up since the last pause
+        self._unmeasured = 0  # drafts to go until the saving is measured again
         self._recent_s: deque[float] = deque(maxlen=5)
-        self.step_s = 0.0  # what one of the network's passes takes
+        self.pass_s = 0.0  # the typical time of one of the drafter's forward passes
 
-    def rests(self) -> bool:
-        return self._clock() < self._wakes_at
+    @property
+    def is_paused(self) -> bool:
+        return self._clock() < self._paused_until
 
-    def is_in_doubt(self) -> bool:
-        """Whether the next `record` needs to know what the network added, which takes a second tree to find out."""
-        return self._unaudited == 0
+    @property
+    def needs_saving(self) -> bool:
+        """Whether the next timing must include `saved_s`, which takes a second tree to measure."""
+        return self._unmeasured <= 0
 
-    def record(self, added_s: float | None, neural_s: float, steps: int, catching_up_s: float, plain_s: float) -> None:
-        step_s = neural_s / max(steps, 1)
-        # One stall of the machine must not rest it, not even in its first run.
-        self._recent_s.append(step_s)
-        self.step_s, catching_up_s = statistics.median_low(self._recent_s), min(catching_up_s, 4 * plain_s)
-        step_s = self.step_s if len(self._recent_s) > 1 else 0.0
-        if added_s is None:
-            self._unaudited -= 1
+    def record(self, timing: DraftTiming) -> None:
+        # One stall of the machine must not pause the drafter. So a pass counts at its recent median, the very first
+        # one counts as free, and the cost of catching up is capped.
+        self._recent_s.append(timing.forward_s / max(timing.passes, 1))
+        self.pass_s, catch_up_s = statistics.median_low(self._recent_s), min(timing.catch_up_s, 4 * timing.plain_s)
+        forward_s = timing.passes * self.pass_s if len(self._recent_s) > 1 else 0.0
+        if timing.saved_s is None:
+            self._unmeasured -= 1
             return
-        if self._credit_s is None:
-            self._credit_s = _ALLOWANCE * plain_s
-            self._staked_s = self._credit_s + catching_up_s
+        if self._balance_s is None:
+            self._balance_s = _ALLOWANCE * timing.plain_s
+            self._invested_s = self._balance_s + catch_up_s
         else:
-            self._credit_s -= catching_up_s
-        self._credit_s += added_s - steps * step_s
-        if self._credit_s < 0:
-            self._wakes_at = self._clock() + (self._staked_s - self._credit_s) / _PROBING_SHARE
-            self._credit_s = None
-        elif self._credit_s > _MOST_CREDIT * plain_s:
-            self._credit_s, self._unaudited = _MOST_CREDIT * plain_s, _AUDIT_EVERY - 1
+            self._balance_s -= catch_up_s
+        self._balance_s += timing.saved_s - forward_s
+        if self._balance_s < 0:
+            self._paused_until = self._clock() + (self._invested_s - self._balance_s) / _MAX_LOSS
+            self._balance_s = None
+        elif self._balance_s > _MAX_BALANCE * timing.plain_s:
+            self._balance_s, self._unmeasured = _MAX_BALANCE * timing.plain_s, _MEASURE_EVERY - 1

@@ -1,144 +1,151 @@
-"""`--tree auto`: context matches, recycled rows and any network's guesses in one best-first tree.
+"""The n-gram drafter of `--tree auto`. This module only converts data: native/auto.cpp has the algorithm.
 
-Expected tokens per round are the sum of the nodes' calibrated path probabilities. Taking the likeliest node each time
-maximises that sum at every size, and long spines come about wherever a match deserves them.
-
-native/ holds a compiled twin, which serves wherever it could be built. A change here needs the same change there.
+It is in C++ because in Python a tree of 32 nodes takes as long to draft as a GPU takes to verify it.
 """
 
-import heapq
-import math
+import ctypes
+import struct
+import weakref
 from collections.abc import Sequence
+from ctypes import c_char_p, c_double, c_int
+from typing import Any
+
+import numpy as np
 
 from treespec.backends.base import Logits
-from treespec.core.beam_search import CHILDREN, DEAD, BeamSearchResult
-from treespec.core.gumbel import Noise
-from treespec.core.tree import Source, Tree
-from treespec.drafters.base import Limits
-from treespec.drafters.ngram import features
-from treespec.drafters.ngram.blend import CONDITIONAL, MARGINAL, Blend, Blended, Guesses
-from treespec.drafters.ngram.calibration import OTHER, Calibration, Evidence, Forecast, likeliest_first
-from treespec.drafters.ngram.contexts import extended
-from treespec.drafters.ngram.matches import Matches
-from treespec.drafters.ngram.recycled import RecycledRows, rows_of
-from treespec.drafters.ngram.warm_table import WarmTable
+from treespec.core.beam_search import BeamSearchResult
+from treespec.core.tree import Tree
+from treespec.drafters.base import Draft, Limits, Verification
+from treespec.drafters.ngram.warm_table import WIDTH, WarmTable
+from treespec.utils.arrays import Floats
 
-_LIVE_MEMORY = 3
-LIVE_KEYS = 60_000
-_ORDERS_CONSULTED = 2  # of each table; shorter keys add cost and nothing else
+MAX_RECYCLED_NGRAMS = 60_000  # beyond this many, the older half of the recycled logits is forgotten
+
+_MAX_NODES = 128
+# The library's `Limits`: nodes, depth, branches and min_probability, and then the noise's seed, position and scale.
+_LIMITS = struct.Struct("iiidQid")
+
+
+class _Tree(ctypes.Structure):
+    _fields_ = (("integers", c_int * _MAX_NODES * 4), ("probabilities", c_double * _MAX_NODES))
+
+
+class _BeamSearchResult(ctypes.Structure):
+    _fields_ = (*((name, c_char_p) for name in ("ids", "log_probs", "chosen")), ("shape", c_int * 3))
+
+
+class NgramTables:
+    """All that the drafter learns: recycled logits, and the weights of its probability model.
+
+    A model's sequences share one, so learning carries over from one request to the next. It is never written to disk.
+    """
+
+    def __init__(self, library: ctypes.CDLL, warm_table: WarmTable, max_ngrams: int = MAX_RECYCLED_NGRAMS) -> None:
+        # Each reshape checks a size that the library relies on.
+        count, calibration = len(warm_table.keys), None
+        if warm_table.weights.size:
+            both = np.array([warm_table.weights, warm_table.experience], np.float64)
+            calibration = both.reshape(2, library.treespec_feature_count()).tobytes()
+        arrays = (
+            warm_table.keys.astype(np.int64).reshape(count),
+            warm_table.counts.astype(np.int32).reshape(count),
+            warm_table.tokens.astype(np.int32).reshape(count, WIDTH),
+            warm_table.shares.astype(np.float32).reshape(count, WIDTH),
+        )
+        self.library = library
+        self.handle = library.treespec_create_tables(max_ngrams, calibration, count, *(a.tobytes() for a in arrays))
+        weakref.finalize(self, library.treespec_destroy_tables, self.handle).atexit = False
+        self.spare_buffers: list[_DraftBuffer] = []
+
+    def calibration(self) -> tuple[Floats, Floats]:
+        """Return the probability model's present weights, and their AdaGrad accumulators."""
+        both = np.empty((2, self.library.treespec_feature_count()))
+        self.library.treespec_read_calibration(self.handle, both.ctypes.data)
+        return both[0], both[1]
+
+
+class _DraftBuffer:
+    """Memory for the library's `Draft`, which is a `_Tree` followed by the prediction that was made at each node."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        memory = np.empty(library.treespec_draft_size(), np.uint8)
+        tree, self.address = _Tree.from_buffer(memory.data), memory.ctypes.data
+        # In the order of Tree's fields. A memoryview turns into a list faster than a ctypes array does.
+        tokens, parents, depths, sources = (memoryview(each).cast("B").cast("i") for each in tree.integers)
+        self.columns = tokens, parents, depths, memoryview(tree.probabilities).cast("B").cast("d"), sources
+
+
+class _DraftState:
+    """Holds a buffer for as long as its draft lives. Buffers are reused, since a new one costs page faults."""
+
+    __slots__ = ("_spare", "buffer")
+
+    def __init__(self, tables: NgramTables) -> None:
+        self._spare = tables.spare_buffers
+        self.buffer = self._spare.pop() if self._spare else _DraftBuffer(tables.library)
+
+    def __del__(self) -> None:
+        self._spare.append(self.buffer)
 
 
 class AutoDrafter:
-    """Its recycled rows and its calibration carry over from one request to the next, in memory only."""
+    needs_prompt_logits = True
 
-    reads_prompt = True
+    def __init__(self, tables: NgramTables) -> None:
+        self._tables, self._library = tables, tables.library
 
-    def __init__(
-        self, warm_rows: WarmTable | RecycledRows, calibration: Calibration, live_keys: int = LIVE_KEYS
-    ) -> None:
-        self._warm_rows = warm_rows
-        self._live_rows = RecycledRows(features.LIVE_ROWS, _LIVE_MEMORY, live_keys)
-        self._calibration, self._blend = calibration, Blend()
-        self._forecasts: list[tuple[Evidence, Forecast, Blended | None]] = []  # for each node of the tree last proposed
+    def begin(self, prompt: Sequence[int], num_cached: int) -> int:
+        self._prompt_length = len(prompt)
+        self._text = self._library.treespec_create_text(_pack(prompt), len(prompt))
+        weakref.finalize(self, self._library.treespec_destroy_text, self._text).atexit = False
+        return num_cached
 
-    def begin(self, prompt: Sequence[int], cached: int) -> int:
-        self._matches = Matches()
-        self._prompt_contexts = []
-        self._forecasts = []
-        for token in prompt:
-            self._matches.append(token, written=False)
-            self._prompt_contexts.append(self._matches.context)
-        return cached
-
-    def observe_prompt(self, start: int, scores: Logits) -> None:
-        for position, row in enumerate(rows_of(scores.ids, scores.values), start):
-            self._live_rows.add(self._prompt_contexts[position], row)
+    def observe_prompt(self, start: int, logits: Logits) -> None:
+        assert 0 <= start <= self._prompt_length - len(logits.ids)
+        self._library.treespec_observe_prompt(self._tables.handle, self._text, start, *_pack_logits(logits))
 
     def extend(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            self._matches.append(token, written=True)
-        self._newest = tokens[-1]
+        self._library.treespec_extend_text(self._text, _pack(tokens), len(tokens))
 
-    def propose(self, limits: Limits, lattices: Sequence[BeamSearchResult] = ()) -> Tree:
-        """`lattices` are a network's guesses. Each node heeds the first that has a beam for it."""
-        tree, contexts, beams = Tree.root(self._newest), [self._matches.context], list[int | None]([0])
-        self._forecasts = []
-        waiting: list[list[tuple[int, float]]] = []  # each node's children that are not yet offered, best last
-        frontier: list[tuple[float, int, int]] = []  # minus the path's probability, the parent, the token
+    def propose(self, limits: Limits, neural: Sequence[BeamSearchResult] = ()) -> Draft:
+        """Propose a tree. Each node also weighs the first of a neural drafter's results that has a beam for it."""
+        noise, depth = limits.noise, min(limits.depth, _MAX_NODES)
+        noise_fields = (noise.seed % 2**64, noise.position, noise.scale) if noise else (0, 0, 0)
+        packed = _LIMITS.pack(limits.nodes, depth, limits.branches, limits.min_probability, *noise_fields)
+        results = (_BeamSearchResult * len(neural))(*map(_pack_result, neural)) if neural else None
+        state = _DraftState(self._tables)
+        size = self._library.treespec_propose(
+            self._tables.handle, self._text, packed, results, len(neural), state.buffer.address
+        )
+        columns: list[Any] = [column[:size].tolist() for column in state.buffer.columns]
+        return Draft(Tree(*columns), state)
 
-        def offer_child_of(node: int) -> None:
-            if waiting[node]:
-                token, probability = waiting[node].pop()
-                heapq.heappush(frontier, (-probability * tree.probabilities[node], node, token))
+    def observe(self, draft: Draft, verification: Verification) -> None:
+        tree, logits, path, tokens = verification
+        assert len(tree) == len(logits.ids) <= _MAX_NODES and len(path) == len(tokens)
+        predictions = (draft.state.buffer.address, len(draft.tree.tokens)) if draft.state else (None, 0)
+        nodes, steps = _pack(tree.tokens + tree.parents), _pack([*path, *tokens])
+        self._library.treespec_observe(
+            self._tables.handle, self._text, *predictions, nodes, steps, len(path), *_pack_logits(logits)
+        )
 
-        while True:
-            node, depth = len(tree) - 1, tree.depths[-1]
-            children = self._children(contexts[node], depth, _guesses(lattices, depth, beams[node]), limits.noise)
-            waiting.append(children if depth < limits.depth else [])
-            offer_child_of(node)
-            if node == limits.nodes or not frontier or -frontier[0][0] < limits.floor:
-                return tree
-            negated_probability, parent, token = heapq.heappop(frontier)
-            sources = {features.source_of(kind) for suggested, kind in self._forecasts[parent][0] if suggested == token}
-            guesses = _guesses(lattices, tree.depths[parent], beams[parent])
-            sources.add(Source.NETWORK if guesses and token in guesses[1] else 0)
-            tree.add(parent, token, -negated_probability, sum(sources))
-            contexts.append(extended(contexts[parent], token))
-            beams.append(_beam_after(lattices, tree.depths[parent], beams[parent], token))
-            if limits.branches:
-                offer_child_of(parent)
-
-    def _children(
-        self, context: int, depth: int, guesses: Guesses | None, noise: Noise | None
-    ) -> list[tuple[int, float]]:
-        evidence = self._evidence(context)
-        forecast = self._calibration.forecast(evidence)
-        blended = self._blend.forecast(forecast, guesses, depth, noise) if guesses or noise else None
-        self._forecasts.append((evidence, forecast, blended))
-        return likeliest_first(blended.forecast if blended else forecast)[::-1]
-
-    def _evidence(self, context: int) -> Evidence:
-        evidence = self._matches.evidence(context)
-        for table in (self._live_rows, self._warm_rows):
-            consulted = 0
-            for order_index in range(len(features.ROW_ORDERS)):
-                if found := table.evidence(context, order_index):
-                    evidence += found
-                    if (consulted := consulted + 1) == _ORDERS_CONSULTED:
-                        break
-        evidence += [(token, features.IN_TEXT) for token in dict(evidence) if token in self._matches.tokens]
-        return [*evidence, (OTHER, features.NOTHING)]
-
-    def observe(self, tree: Tree, scores: Logits, path: Sequence[int], tokens: Sequence[int]) -> None:
-        for node, token in zip(path, tokens, strict=True):
-            if node < len(self._forecasts):  # a round of rest has none, and a grammar may have replaced the draft
-                evidence, forecast, blended = self._forecasts[node]
-                self._calibration.learn(evidence, forecast, token)
-                if blended:
-                    self._blend.learn(blended, token)
-        self._forecasts = []
-        contexts = [self._matches.context]
-        for node in range(1, len(tree)):
-            contexts.append(extended(contexts[tree.parents[node]], tree.tokens[node]))
-        rows = rows_of(scores.ids, scores.values)
-        # Rejected rows count too, but the accepted ones go in last, where an average weighs them most.
-        for node in [*(node for node in reversed(range(len(tree))) if node not in path), *path]:
-            self._live_rows.add(contexts[node], rows[node])
+    def close(self) -> None:
+        pass
 
 
-def _guesses(lattices: Sequence[BeamSearchResult], depth: int, beam: int | None) -> Guesses | None:
-    for lattice in lattices:
-        source, own_beam = (MARGINAL, 0) if lattice.chosen is None else (CONDITIONAL, beam)
-        if own_beam is not None and depth < len(lattice.ids):
-            row = zip(
-                *(each[depth, own_beam, :CHILDREN].tolist() for each in (lattice.ids, lattice.log_probs)), strict=True
-            )
-            return source, {token: math.exp(log_prob) for token, log_prob in row if log_prob > DEAD / 2}
-    return None
+def _pack_result(result: BeamSearchResult) -> _BeamSearchResult:
+    ids, log_probs, chosen = result.ids, result.log_probs, result.chosen
+    assert ids.dtype == np.int32 and log_probs.dtype == np.float32 and log_probs.shape == ids.shape
+    assert chosen is None or (chosen.dtype == np.int32 and chosen.shape == ids.shape[:2])
+    packed_chosen = None if chosen is None else chosen.tobytes()
+    return _BeamSearchResult(ids.tobytes(), log_probs.tobytes(), packed_chosen, ids.shape)
 
 
-def _beam_after(lattices: Sequence[BeamSearchResult], depth: int, beam: int | None, token: int) -> int | None:
-    if beam is None or not lattices or lattices[0].chosen is None or depth >= len(lattices[0].ids):
-        return None
-    ids = lattices[0].ids[depth, beam].tolist()
-    return lattices[0].beam_after(depth, beam, ids.index(token)) if token in ids else None
+def _pack(integers: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(integers)}i", *integers)
+
+
+def _pack_logits(logits: Logits) -> tuple[bytes | int, ...]:
+    ids, values = np.asarray(logits.ids, np.int32), np.asarray(logits.values, np.float32)
+    assert ids.shape == values.shape
+    return ids.tobytes(), values.tobytes(), *ids.shape

@@ -1,60 +1,51 @@
-"""The table that export derives from a model's own answers, so that `--tree auto` does not start from nothing."""
+"""The warm table: what export learns from a model's own answers, so that the n-gram drafter does not start cold."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treespec.drafters.ngram import features
-from treespec.drafters.ngram.calibration import Calibration, Evidence
-from treespec.drafters.ngram.recycled import ROW_MASKS, WIDTH, RecycledRows, evidence_of
+from treespec.utils.arrays import Floats, Ints
+
+WIDTH = 10  # the number of next tokens that are kept for each n-gram
+_LONGEST_NGRAM, _TOKEN_BITS = 3, 21
 
 
+@dataclass(frozen=True)
 class WarmTable:
-    """Averaged rows that never change, and the calibration that went with them."""
+    """The model's average next-token distribution after each n-gram. The fields' names are the file's keys."""
 
-    def __init__(self, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self.arrays = dict(arrays)
-
-    @cached_property
-    def _index(self) -> dict[int, int]:
-        return {key: index for index, key in enumerate(self.arrays["keys"].tolist())}
+    keys: Ints  # [n-grams]: see `ngram_keys`
+    counts: Ints  # [n-grams]: how many distributions were averaged
+    tokens: Ints  # [n-grams, WIDTH]: the likeliest next tokens, padded with -1
+    shares: Floats  # [n-grams, WIDTH]: their average probabilities
+    # The state of the drafter's probability model, which native/features.h describes. If these two are empty, the
+    # drafter starts from its built-in values.
+    weights: Floats  # [features]
+    experience: Floats  # [features]: AdaGrad's accumulators
 
     @classmethod
-    def of(cls, rows: RecycledRows, calibration: Calibration) -> "WarmTable":
-        entries = list(rows.entries())
-        tokens, shares = np.full((len(entries), WIDTH), -1, np.int32), np.zeros((len(entries), WIDTH), np.float16)
-        for index, (_, _, best) in enumerate(entries):
-            tokens[index, : len(best)], shares[index, : len(best)] = zip(*best, strict=True)
-        return cls(
-            {
-                "keys": np.array([key for key, _, _ in entries], np.int64),
-                "counts": np.array([count for _, count, _ in entries], np.int32),
-                "tokens": tokens,
-                "shares": shares,
-                "weights": np.array(calibration.weights, np.float32),
-                "experience": np.array(calibration.experience, np.float32),
-            }
-        )
+    def empty(cls) -> "WarmTable":
+        by_ngram = np.zeros(0, np.int64), np.zeros(0, np.int32)
+        by_token = np.zeros((0, WIDTH), np.int32), np.zeros((0, WIDTH), np.float16)
+        return cls(*by_ngram, *by_token, np.zeros(0, np.float32), np.zeros(0, np.float32))
 
     @classmethod
     def load(cls, path: Path) -> "WarmTable":
         with np.load(path, allow_pickle=False) as arrays:
-            return cls(arrays)
+            return cls(*(arrays[field.name] for field in fields(cls)))
 
     def save(self, path: Path) -> None:
-        np.savez(path, allow_pickle=False, **self.arrays)
+        np.savez(path, allow_pickle=False, **vars(self))
 
-    def calibration(self) -> Calibration:
-        """A copy of its own for each caller, to go on learning."""
-        return Calibration(self.arrays["weights"].tolist(), self.arrays["experience"].tolist())
 
-    def evidence(self, context: int, order_index: int) -> Evidence | None:
-        if (index := self._index.get(context & ROW_MASKS[order_index])) is None:
-            return None
-        row = zip(self.arrays["tokens"][index].tolist(), self.arrays["shares"][index].tolist(), strict=True)
-        first_kind = features.of_rows(features.WARM_ROWS, order_index, int(self.arrays["counts"][index]))
-        return evidence_of((entry for entry in row if entry[0] >= 0), first_kind)
+def ngram_keys(text: Sequence[int]) -> list[int]:
+    """Return the keys of the last three, two, one and zero tokens of a text.
+
+    A key packs each token plus one into 21 bits, with the newest token lowest, so n-grams of different lengths differ.
+    """
+    packed = 0
+    for token in text[-_LONGEST_NGRAM:]:
+        packed = packed << _TOKEN_BITS | token + 1
+    return [packed & ((1 << _TOKEN_BITS * length) - 1) for length in range(_LONGEST_NGRAM, -1, -1)]

@@ -1,4 +1,9 @@
-// `--tree auto` at a GPU's pace. It is the twin of auto.py and calibration.py, and tests hold it to the same trees.
+// The n-gram drafter of `--tree auto`: matches in the text, recycled logits and any neural drafter's predictions, all in
+// one tree.
+//
+// The expected number of tokens in a round is the sum of the nodes' path probabilities. The tree grows best first, which
+// maximises that sum at every size, so any prefix of it is the best tree of its size. features.h explains where the
+// probabilities come from. tests/support/reference_auto has the same algorithm in Python, and must give the same trees.
 
 #include "blend.h"
 
@@ -8,9 +13,13 @@
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 #endif
 
-constexpr int MOST_NODES = 128;
+constexpr int MAX_NODES = 128;
 
-// The index of the first of the largest values, or -1 if none is 0 or more.
+// AdaGrad's settings. Capping the accumulator keeps the step from shrinking to nothing, so that the weights can follow
+// a change of text.
+constexpr double STEP = 0.3, MAX_ACCUMULATOR = 30, MAX_WEIGHT = 20, NEGLIGIBLE_ERROR = 0.002;
+
+// Returns the index of the first of the largest values, or -1 if all are negative.
 inline int first_largest(const double* values, int size) {
     int first = -1;
     double largest = -1;
@@ -21,23 +30,25 @@ inline int first_largest(const double* values, int size) {
     return first;
 }
 
-// What one node's evidence says of the next token.
-struct Forecast {
+// The distribution of the token after one node, and the evidence from which it was estimated.
+struct Prediction {
     int size;
-    Share candidates[Evidence::MOST_CANDIDATES];  // with their probabilities, in the order of the evidence, OTHER among them
-    // The probabilities of the blend's candidates, or else of those. OTHER and the children that the tree has are -1.
-    double waiting[Evidence::MOST_CANDIDATES];
-    int next;  // the index of the likeliest of them, or -1
+    Candidate candidates[Evidence::MAX_CANDIDATES];  // the n-gram distribution, in the order of the evidence
+    // The probability of each of `children`. It is -1 for OTHER, and for those that are in the tree already.
+    double waiting[Evidence::MAX_CANDIDATES];
+    int next;  // the index of the likeliest waiting child, or -1
     Evidence evidence;
-    Guesses guesses;  // valid during `propose`
+    NeuralPrediction neural;  // it points into the caller's arrays, so it is valid only while the tree grows
     Blended blended;
 
-    const Share* children() const { return blended.size ? blended.candidates : candidates; }
+    const Candidate* children() const { return blended.size ? blended.candidates : candidates; }
     int child_count() const { return blended.size ? blended.size : size; }
 
     // Most nodes get one child or none, so choosing them one at a time is cheaper than sorting them.
     void list_children() {
-        for (int index = 0; index < child_count(); ++index) waiting[index] = children()[index].token == OTHER ? -1 : children()[index].share;
+        for (int index = 0; index < child_count(); ++index) {
+            waiting[index] = children()[index].token == OTHER ? -1 : children()[index].probability;
+        }
         next = first_largest(waiting, child_count());
     }
 
@@ -46,196 +57,225 @@ struct Forecast {
         next = first_largest(waiting, child_count());
     }
 
-    // As the flags of Source in tree.py.
+    // Returns the sources that suggested a token, as the flags of `Source` in core/tree.py.
     int sources_of(int token) const {
         int sources = 0;
         for (int index = 0; index < evidence.size; ++index) {
-            const auto [suggested, kind] = evidence.items[index];
-            const int source = (kind >= kinds::MATCHES) + (kind >= kinds::LIVE_ROWS) + 2 * (kind >= kinds::WARM_ROWS);
+            const auto [suggested, feature] = evidence.items[index];
+            const int source = (feature >= features::MATCHES) + (feature >= features::RECYCLED) + 2 * (feature >= features::WARM);
             sources |= -(suggested == token) & source;
         }
-        for (int rank = 0; rank < guesses.size; ++rank) sources |= 8 * (guesses.ids[rank] == token && guesses.log_probs[rank] > DEAD / 2);
+        for (int rank = 0; rank < neural.size; ++rank) sources |= 8 * (neural.ids[rank] == token && neural.log_probs[rank] > DEAD / 2);
         return sources;
     }
 };
 
-struct Drafter {
-    LiveRows live_rows;
-    RowTable<WarmRow> warm_rows;
+// What the drafter knows of one sequence.
+struct Text {
     Matches matches;
-    List<Context> prompt_contexts;
-    double weights[kinds::COUNT], experience[kinds::COUNT];
+    List<Context> prompt_contexts;  // the context that ends at each token of the prompt
+};
+
+// What the drafter has learned, which all of a model's sequences share.
+struct Tables {
+    RecycledLogits recycled;
+    NgramTable<WarmAverage> warm;
+    double weights[features::COUNT], accumulators[features::COUNT];
     Blend blend;
-    Forecast forecasts[MOST_NODES];  // for each node of the tree last proposed
-    int forecast_count = 0;
 
-    Drafter(int live_keys, const double* blend_weights) : live_rows(live_keys), blend(blend_weights) {}
+    explicit Tables(int max_ngrams) : recycled(max_ngrams) {}
 
-    void prefetch(const Context& context) const { matches.prefetch(context), live_rows.prefetch(context), warm_rows.prefetch(context); }
-
-    void predict(Forecast& forecast, const Context& context, const Guesses& guesses, int depth, const Noise& noise) {
-        Evidence& evidence = forecast.evidence;
-        forecast.guesses = guesses;
-        evidence.size = forecast.blended.size = 0;
+    void predict(
+        Prediction& prediction, Matches& matches, const Context& context, const NeuralPrediction& neural, int depth, const Noise& noise
+    ) {
+        Evidence& evidence = prediction.evidence;
+        prediction.neural = neural;
+        evidence.size = prediction.blended.size = 0;
         matches.add_evidence(evidence, context);
-        live_rows.add_evidence(evidence, context);
-        warm_rows.add_evidence(evidence, context);
-        evidence.add(OTHER, kinds::NOTHING);
-        weigh(forecast);
-        if (guesses.source != NO_NETWORK || noise.scale > 0) {
-            Share falling[Evidence::MOST_CANDIDATES];
-            memcpy(falling, forecast.candidates, forecast.size * sizeof(Share));
-            sort_falling(falling, forecast.size);
-            blend.predict(forecast.blended, falling, forecast.size, guesses, depth, noise);
+        recycled.add_evidence(evidence, context);
+        warm.add_evidence(evidence, context);
+        evidence.add(OTHER, features::OTHER_BIAS);
+        weigh(prediction, matches);
+        if (neural.source != NO_DRAFTER || noise.scale > 0) {
+            Candidate sorted[Evidence::MAX_CANDIDATES];
+            memcpy(sorted, prediction.candidates, prediction.size * sizeof(Candidate));
+            sort_descending(sorted, prediction.size);
+            blend.predict(prediction.blended, sorted, prediction.size, neural, depth, noise);
         }
-        forecast.list_children();
+        prediction.list_children();
     }
 
-    // Finds the evidence's candidates, adds the evidence that a candidate is in the text, and takes the softmax.
-    void weigh(Forecast& forecast) {
-        Evidence& evidence = forecast.evidence;
-        Share* candidates = forecast.candidates;
+    // Lists the evidence's candidates, gives those that occur in the text the feature IN_TEXT, and takes the softmax.
+    void weigh(Prediction& prediction, const Matches& matches) {
+        Evidence& evidence = prediction.evidence;
+        Candidate* candidates = prediction.candidates;
         Numbering numbering;
-        double scores[Evidence::MOST_CANDIDATES] = {}, total = 0;
+        double scores[Evidence::MAX_CANDIDATES] = {}, total = 0;
         int items = evidence.size;
         for (int index = 0; index < items; ++index) {
-            const auto [token, kind] = evidence.items[index];
+            const auto [token, feature] = evidence.items[index];
             const int number = numbering.number_of(token);
-            candidates[number].token = token, scores[number] += weights[kind];
+            candidates[number].token = token, scores[number] += weights[feature];
         }
-        const int size = forecast.size = numbering.size;
+        const int size = prediction.size = numbering.size;
         for (int index = 0; index < size; ++index) {
+            // To avoid a branch, the item is always written. It is kept only if `items` then grows.
             const int is_in_text = matches.holds(candidates[index].token);
-            const double added[] = {0, weights[kinds::IN_TEXT]};
-            evidence.items[items] = {candidates[index].token, kinds::IN_TEXT};  // which counts only if `items` grows
+            const double added[] = {0, weights[features::IN_TEXT]};
+            evidence.items[items] = {candidates[index].token, features::IN_TEXT};
             items += is_in_text, scores[index] += added[is_in_text];
         }
         evidence.size = items;
-        for (int index = 0; index < size; ++index) total += candidates[index].share = exp(scores[index]);
-        for (int index = 0; index < size; ++index) candidates[index].share *= 1 / total;
+        for (int index = 0; index < size; ++index) total += candidates[index].probability = exp(scores[index]);
+        for (int index = 0; index < size; ++index) candidates[index].probability *= 1 / total;
     }
 
-    void learn(const Forecast& forecast, int written) {
-        if (forecast.blended.size) blend.learn(forecast.blended, written);
+    // Takes one AdaGrad step towards the token that the model wrote.
+    void learn(const Prediction& prediction, int written) {
+        if (prediction.blended.size) blend.learn(prediction.blended, written);
         Numbering numbering;
-        for (int index = 0; index < forecast.size; ++index) numbering.number_of(forecast.candidates[index].token);
+        for (int index = 0; index < prediction.size; ++index) numbering.number_of(prediction.candidates[index].token);
         const int outcome = numbering.find(written) < 0 ? OTHER : written;
-        for (int index = 0; index < forecast.evidence.size; ++index) {
-            const auto [token, kind] = forecast.evidence.items[index];
-            const double error = (token == outcome) - forecast.candidates[numbering.find(token)].share;
-            if (fabs(error) <= 0.002) continue;
-            experience[kind] = fmin(experience[kind] + error * error, 30);
-            const double weight = weights[kind] + 0.3 * error / sqrt(experience[kind]);
-            if (fabs(weight) < 20) weights[kind] = weight;
+        for (int index = 0; index < prediction.evidence.size; ++index) {
+            const auto [token, feature] = prediction.evidence.items[index];
+            const double error = (token == outcome) - prediction.candidates[numbering.find(token)].probability;
+            if (fabs(error) <= NEGLIGIBLE_ERROR) continue;
+            accumulators[feature] = fmin(accumulators[feature] + error * error, MAX_ACCUMULATOR);
+            const double weight = weights[feature] + STEP * error / sqrt(accumulators[feature]);
+            if (fabs(weight) < MAX_WEIGHT) weights[feature] = weight;
         }
     }
 };
-
-// `calibration` is [2, kinds::COUNT]. The warm table's `tokens` and `shares` are [key_count, WIDTH].
-EXPORTED Drafter* create(
-    int live_keys, const double* calibration, const double* blend_weights, int key_count, const uint64_t* keys,
-    const int* counts, const int* tokens, const float* shares
-) {
-    Drafter* drafter = new (allocated(malloc(sizeof(Drafter)))) Drafter(live_keys, blend_weights);
-    memcpy(drafter->weights, calibration, sizeof drafter->weights);
-    memcpy(drafter->experience, calibration + kinds::COUNT, sizeof drafter->experience);
-    for (int key = 0; key < key_count; ++key) {
-        WarmRow& row = drafter->warm_rows[keys[key]] = {};
-        const int first_kind = kinds::of_rows(kinds::WARM_ROWS, 0, counts[key]);
-        for (int index = key * WIDTH; index < (key + 1) * WIDTH; ++index) {
-            if (tokens[index] >= 0) row.items[row.size++] = {tokens[index], first_kind + kinds::of_share(shares[index])};
-        }
-    }
-    return drafter;
-}
-
-EXPORTED void destroy(Drafter* drafter) {
-    drafter->~Drafter();
-    free(drafter);
-}
-
-EXPORTED void begin(Drafter* drafter, const int* prompt, int count) {
-    drafter->matches.clear();
-    drafter->prompt_contexts.clear();
-    drafter->forecast_count = 0;
-    for (int position = 0; position < count; ++position) {
-        drafter->matches.append(prompt[position], false);
-        drafter->prompt_contexts.append() = drafter->matches.context;
-    }
-}
-
-// `ids` and `logits` are [rows, width], here and in `observe`.
-EXPORTED void observe_prompt(Drafter* drafter, int start, const int* ids, const float* logits, int rows, int width) {
-    for (int row = 0; row < rows; ++row) {
-        drafter->live_rows.add(drafter->prompt_contexts[start + row], ids + row * width, logits + row * width, width);
-    }
-}
-
-EXPORTED void extend(Drafter* drafter, const int* tokens, int count) {
-    for (int index = 0; index < count; ++index) drafter->matches.append(tokens[index], true);
-}
 
 struct Limits {
     int nodes, depth, branches;
-    double floor;
+    double min_probability;
     Noise noise;
 };
 
-struct Tree {
-    int tokens[MOST_NODES], parents[MOST_NODES], depths[MOST_NODES], sources[MOST_NODES];
-    double probabilities[MOST_NODES];
+// A tree, and the prediction that was made at each of its nodes. The caller owns its memory.
+struct Draft {
+    int tokens[MAX_NODES], parents[MAX_NODES], depths[MAX_NODES], sources[MAX_NODES];
+    double probabilities[MAX_NODES];
+    Prediction predictions[MAX_NODES];
 };
 
-// Fills the tree, and returns its size.
-EXPORTED int propose(Drafter* drafter, const Limits* limits, const Lattice* lattices, int lattice_count, Tree* tree) {
-    int *tokens = tree->tokens, *parents = tree->parents, *depths = tree->depths, *sources = tree->sources;
-    double* probabilities = tree->probabilities;
-    int lanes[MOST_NODES];
-    Context contexts[MOST_NODES];
-    double offers[MOST_NODES];  // the probability of the path to each node's next child, or -1
+EXPORTED int treespec_feature_count() { return features::COUNT; }
+EXPORTED int treespec_draft_size() { return sizeof(Draft); }
+
+// `calibration` is [2, features::COUNT], the weights and their accumulators, or null for the initial ones. The other
+// arrays are those of `WarmTable` in warm_table.py.
+EXPORTED Tables* treespec_create_tables(
+    int max_ngrams, const double* calibration, int key_count, const uint64_t* keys, const int* counts, const int* tokens,
+    const float* probabilities
+) {
+    Tables* tables = new (allocated(malloc(sizeof(Tables)))) Tables(max_ngrams);
+    for (int feature = 0; feature < features::COUNT; ++feature) {
+        tables->weights[feature] = calibration ? calibration[feature] : features::initial_weight(feature);
+        tables->accumulators[feature] = calibration ? calibration[features::COUNT + feature] : 1;
+    }
+    for (int key = 0; key < key_count; ++key) {
+        WarmAverage& average = tables->warm[keys[key]] = {};
+        const int first_feature = features::of_average(features::WARM, 0, counts[key]);
+        for (int index = key * WIDTH; index < (key + 1) * WIDTH; ++index) {
+            if (tokens[index] >= 0) average.items[average.size++] = {tokens[index], first_feature + features::bucket_of(probabilities[index])};
+        }
+    }
+    return tables;
+}
+
+EXPORTED void treespec_read_calibration(const Tables* tables, double* calibration) {
+    memcpy(calibration, tables->weights, sizeof tables->weights);
+    memcpy(calibration + features::COUNT, tables->accumulators, sizeof tables->accumulators);
+}
+
+EXPORTED void treespec_destroy_tables(Tables* tables) {
+    tables->~Tables();
+    free(tables);
+}
+
+EXPORTED Text* treespec_create_text(const int* prompt, int count) {
+    Text* text = new (allocated(malloc(sizeof(Text)))) Text;
+    for (int position = 0; position < count; ++position) {
+        text->matches.append(prompt[position], false);
+        text->prompt_contexts.append() = text->matches.context;
+    }
+    return text;
+}
+
+EXPORTED void treespec_extend_text(Text* text, const int* tokens, int count) {
+    for (int index = 0; index < count; ++index) text->matches.append(tokens[index], true);
+}
+
+EXPORTED void treespec_destroy_text(Text* text) {
+    text->~Text();
+    free(text);
+}
+
+// Recycles the logits of the prompt's tokens from position `start` on. `ids` and `logits` are [rows, width].
+EXPORTED void treespec_observe_prompt(Tables* tables, Text* text, int start, const int* ids, const float* logits, int rows, int width) {
+    for (int row = 0; row < rows; ++row) {
+        tables->recycled.add(text->prompt_contexts[start + row], ids + row * width, logits + row * width, width);
+    }
+}
+
+// Grows a tree in `draft`, and returns its size. It changes neither the tables nor the text.
+EXPORTED int treespec_propose(
+    Tables* tables, Text* text, const Limits* limits, const BeamSearchResult* results, int result_count, Draft* draft
+) {
+    int *tokens = draft->tokens, *parents = draft->parents, *depths = draft->depths, *sources = draft->sources;
+    double* probabilities = draft->probabilities;
+    int beams[MAX_NODES];  // the beam of the first result that follows each node's path, or -1
+    Context contexts[MAX_NODES];
+    double offers[MAX_NODES];  // the path probability of each node's best waiting child, or -1
     const auto offer_child_of = [&](int node) {
-        const Forecast& forecast = drafter->forecasts[node];
-        offers[node] = depths[node] < limits->depth && forecast.next >= 0 ? forecast.waiting[forecast.next] * probabilities[node] : -1;
+        const Prediction& prediction = draft->predictions[node];
+        offers[node] = depths[node] < limits->depth && prediction.next >= 0 ? prediction.waiting[prediction.next] * probabilities[node] : -1;
     };
-    lanes[0] = 0, contexts[0] = drafter->matches.context;
+    beams[0] = 0, contexts[0] = text->matches.context;
     tokens[0] = contexts[0].tokens[0] - 1, parents[0] = -1, depths[0] = 0, probabilities[0] = 1, sources[0] = 0;
     for (int size = 1;; ++size) {
-        Guesses guesses;
-        for (int index = 0; index < lattice_count; ++index) {
-            if (lattices[index].guesses_for(guesses, depths[size - 1], lanes[size - 1])) break;
+        const int newest = size - 1;
+        NeuralPrediction neural;
+        for (int index = 0; index < result_count; ++index) {
+            if (results[index].prediction_for(neural, depths[newest], beams[newest])) break;
         }
-        drafter->predict(drafter->forecasts[size - 1], contexts[size - 1], guesses, depths[size - 1], limits->noise);
-        offer_child_of(size - 1);
+        tables->predict(draft->predictions[newest], text->matches, contexts[newest], neural, depths[newest], limits->noise);
+        offer_child_of(newest);
+
         const int parent = first_largest(offers, size);
-        if (size > limits->nodes || size == MOST_NODES || parent < 0 || offers[parent] < limits->floor) return drafter->forecast_count = size;
-        Forecast& forecast = drafter->forecasts[parent];
-        tokens[size] = forecast.children()[forecast.next].token;
-        drafter->prefetch(contexts[size] = contexts[parent].extended(tokens[size]));
-        forecast.take_child();
-        lanes[size] = lattice_count ? lattices[0].lane_after(depths[parent], lanes[parent], tokens[size]) : -1;
+        if (size > limits->nodes || size == MAX_NODES || parent < 0 || offers[parent] < limits->min_probability) return size;
+        Prediction& prediction = draft->predictions[parent];
+        tokens[size] = prediction.children()[prediction.next].token;
+        const Context& context = contexts[size] = contexts[parent].extended(tokens[size]);
+        text->matches.prefetch(context), tables->recycled.prefetch(context), tables->warm.prefetch(context);
+        prediction.take_child();
+        beams[size] = result_count ? results[0].beam_after(depths[parent], beams[parent], tokens[size]) : -1;
         parents[size] = parent, depths[size] = depths[parent] + 1, probabilities[size] = offers[parent];
-        sources[size] = forecast.sources_of(tokens[size]);
+        sources[size] = prediction.sources_of(tokens[size]);
         if (limits->branches) offer_child_of(parent);
         else offers[parent] = -1;
     }
 }
 
-// `tree` is [2, rows]: tokens and parents. `walk` is [2, steps]: the path's nodes and the token that each chose.
-EXPORTED void observe(
-    Drafter* drafter, const int* tree, const int* walk, int steps, const int* ids, const float* logits, int rows, int width
+// Learns from a round. The first `predicted` nodes of the verified tree are those of `draft`. `tree` is [2, rows], the
+// tokens and their parents. `accepted` is [2, steps], the path's nodes and the token that was sampled at each.
+EXPORTED void treespec_observe(
+    Tables* tables, Text* text, const Draft* draft, int predicted, const int* tree, const int* accepted, int steps,
+    const int* ids, const float* logits, int rows, int width
 ) {
-    bool on_path[MOST_NODES] = {};
+    bool on_path[MAX_NODES] = {};
     for (int step = 0; step < steps; ++step) {
-        on_path[walk[step]] = true;
-        if (walk[step] < drafter->forecast_count) drafter->learn(drafter->forecasts[walk[step]], walk[steps + step]);
+        on_path[accepted[step]] = true;
+        if (accepted[step] < predicted) tables->learn(draft->predictions[accepted[step]], accepted[steps + step]);
     }
-    drafter->forecast_count = 0;
-    Context contexts[MOST_NODES];
-    contexts[0] = drafter->matches.context;
+    Context contexts[MAX_NODES];
+    contexts[0] = text->matches.context;
     for (int node = 1; node < rows; ++node) contexts[node] = contexts[tree[rows + node]].extended(tree[node]);
-    const auto add = [&](int node) { drafter->live_rows.add(contexts[node], ids + node * width, logits + node * width, width); };
+    // The logits of rejected nodes are recycled too. The accepted ones go in last, where an average weighs them most.
+    const auto recycle = [&](int node) { tables->recycled.add(contexts[node], ids + node * width, logits + node * width, width); };
     for (int node = rows - 1; node >= 0; --node) {
-        if (!on_path[node]) add(node);
+        if (!on_path[node]) recycle(node);
     }
-    for (int step = 0; step < steps; ++step) add(walk[step]);
+    for (int step = 0; step < steps; ++step) recycle(accepted[step]);
 }

@@ -1,4 +1,5 @@
-// The containers that the drafter needs, for plain data only. Building the C++ library would add minutes to an install.
+// The containers that the drafter needs, for plain data only. They stand in for the C++ standard library, which the
+// install would have to compile first, at a cost of minutes.
 #pragma once
 #include <stdint.h>
 #include <stdlib.h>
@@ -20,7 +21,6 @@ public:
 
     int size() const { return size_; }
     Item& operator[](int index) { return items_[index]; }
-    void clear() { size_ = 0; }
 
     Item& append() {
         if (size_ == room_) items_ = static_cast<Item*>(allocated(realloc(items_, (room_ = 2 * room_ + 64) * sizeof(Item))));
@@ -34,7 +34,7 @@ private:
     int size_ = 0, room_ = 0;
 };
 
-// Like a Python dict, it keeps its entries in the order of their insertion. Adding a key may move the values.
+// A hash map that keeps its entries in the order of their insertion. Adding a key may move the values.
 template <typename Value>
 class Map {
 public:
@@ -78,7 +78,7 @@ private:
     };
 
     struct Slot {
-        uint32_t hash;  // which spares a look-up the entries of other keys
+        uint32_t hash;  // so that a look-up need not read the entries of other keys
         int entry;  // counted from 1, or 0 in an empty slot
     };
 
@@ -110,8 +110,8 @@ private:
     Slot* slots_ = empty_slots(slot_count_);
 };
 
-// Numbers up to 62 tokens from 0, in the order in which they first come. Whether a token is new is a coin toss for the
-// branch predictor, so only a collision of two tokens takes a branch here.
+// Gives up to 62 distinct tokens the numbers 0, 1, ... in the order in which they first appear. A branch on whether a
+// token is new would be mispredicted half the time, so the code branches only on a hash collision.
 class Numbering {
 public:
     int size = 0;
@@ -135,5 +135,5 @@ private:
     }
 
     uint8_t slots_[1024] = {};  // a token's number plus one, or 0
-    int tokens_[64];  // by that
+    int tokens_[64];  // indexed by a slot's value
 };

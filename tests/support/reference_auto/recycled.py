@@ -7,9 +7,9 @@ from operator import itemgetter
 
 import numpy as np
 
-from treespec.drafters.ngram import features
-from treespec.drafters.ngram.calibration import Evidence
-from treespec.drafters.ngram.contexts import suffix_mask
+from reference_auto import features
+from reference_auto.calibration import Evidence
+from reference_auto.contexts import suffix_mask
 from treespec.utils.arrays import Floats, Ints
 
 WIDTH = 10  # tokens kept of each row, and of each average
@@ -24,8 +24,8 @@ def rows_of(ids: Ints, logits: Floats) -> list[Row]:
     return list(zip(ids[:, :WIDTH].tolist(), shares.tolist(), strict=True))
 
 
-def evidence_of(row: Iterable[tuple[int, float]], first_kind: int) -> Evidence:
-    return [(token, first_kind + bisect(features.SHARE_EDGES, share)) for token, share in row]
+def evidence_of(row: Iterable[tuple[int, float]], first_feature: int) -> Evidence:
+    return [(token, first_feature + bisect(features.SHARE_EDGES, share)) for token, share in row]
 
 
 class _Average:
@@ -45,12 +45,12 @@ class _Average:
         return list(islice(self.shares.items(), WIDTH))
 
 
-class RecycledRows:
+class RecycledLogits:
     """Running averages of rows, keyed by the last three, two, one and no tokens."""
 
-    def __init__(self, first_kind: int, memory: float, capacity: float) -> None:
+    def __init__(self, first_feature: int, memory: float, capacity: float) -> None:
         """An average follows about `memory` rows. Past `capacity` keys, the older half is forgotten."""
-        self._first_kind = first_kind
+        self._first_feature = first_feature
         self._memory = memory
         self._capacity = capacity
         self._averages: dict[int, _Average] = {}
@@ -65,7 +65,7 @@ class RecycledRows:
     def evidence(self, context: int, order_index: int) -> Evidence | None:
         if not (average := self._averages.get(context & ROW_MASKS[order_index])):
             return None
-        return evidence_of(average.best(), features.of_rows(self._first_kind, order_index, average.count))
+        return evidence_of(average.best(), features.of_average(self._first_feature, order_index, average.count))
 
     def entries(self) -> Iterator[tuple[int, int, list[tuple[int, float]]]]:
         """Each key, its number of rows, and its best tokens with their shares."""

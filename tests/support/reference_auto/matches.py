@@ -1,8 +1,8 @@
 """Guesses from the text itself: what followed its last tokens when they occurred before."""
 
-from treespec.drafters.ngram import features
-from treespec.drafters.ngram.calibration import OTHER, Evidence
-from treespec.drafters.ngram.contexts import extended, mask_of, suffix_mask
+from reference_auto import features
+from reference_auto.calibration import OTHER, Evidence
+from reference_auto.contexts import extended, mask_of, suffix_mask
 
 _SUFFIXES = [suffix_mask(length) for length in features.MATCH_LENGTHS]
 _GAPPED = [mask_of(*range(1, length + 1)) for length in features.GAPPED_LENGTHS]
@@ -33,7 +33,7 @@ class Matches:
         evidence: Evidence = []
         longest = self._add_longest(evidence, context, range(len(_SUFFIXES)))
         self._add_longest(evidence, context, range(len(_SUFFIXES), len(_PATTERNS)))
-        evidence.append((OTHER, features.NOTHING_BY_MATCH + longest))
+        evidence.append((OTHER, features.OTHER_BY_MATCH + longest))
         return evidence
 
     def _add_longest(self, evidence: Evidence, context: int, patterns: range) -> int:

@@ -1,7 +1,7 @@
-"""Joining a node's calibrated forecast with a network's guesses and with the sampler's noise.
+"""Joining a node's calibrated prediction with a neural drafter's guesses and with the sampler's noise.
 
-It is a second log-linear model, with few weights, so that a few rounds teach it how far a network can be believed.
-Its result is mixed with the forecast itself, by how each has lately done, which silences a useless network at once.
+It is a second log-linear model, with few weights, so that a few rounds teach it how far to trust a drafter.
+Its result is mixed with the prediction itself, by how each has lately done, which silences a useless network at once.
 """
 
 import math
@@ -10,14 +10,14 @@ from operator import mul
 
 import numpy as np
 
+from reference_auto.calibration import OTHER, Prediction, likeliest_first
 from treespec.core.gumbel import Noise
-from treespec.drafters.ngram.calibration import OTHER, Forecast, likeliest_first
 
-NO_NETWORK, CONDITIONAL, MARGINAL = range(3)  # what a node has from a network
+NO_DRAFTER, CONDITIONAL, MARGINAL = range(3)  # what a node has from a neural drafter
 
-# For each of those, greedy and then sampled, the weights that a candidate's features start with; docs/decoding.md says
-# how they were fitted. The features are the network's log-probability, the same times the depth, and its probability;
-# the forecast's log-probability and probability; the noise; and whether the candidate is OTHER.
+# For each of those, greedy and then sampled, the weights that a candidate's features start with; in C++ too.
+# The features are the neural drafter's log-probability, the same times the depth, and its probability;
+# the prediction's log-probability and probability; the noise; and whether the candidate is OTHER.
 INITIAL_WEIGHTS = (
     (0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0),
     (0.0, 0.0, 0.0, 1.0, 0.0, 0.4, 0.0),
@@ -30,42 +30,42 @@ INITIAL_WEIGHTS = (
 _FORECAST_CANDIDATES = 10
 _STEP = 0.2
 _FIRST_BELIEF, _MOST_BELIEF, _BELIEF_STEP = 2.0, 3.0, 0.5
-_FIRST_EXPERIENCE, _MOST_EXPERIENCE = 10.0, 100.0
+_FIRST_ACCUMULATOR, _MAX_ACCUMULATOR = 10.0, 100.0
 _LARGEST_WEIGHT = 10.0
 _LEAST_LOG = -10.0  # a probability below this counts as no less likely, so that one source cannot veto the others
 _UNLISTED = 0.05  # the share that one token has of all that a source does not list
 
-Guesses = tuple[int, Forecast]  # CONDITIONAL or MARGINAL, and the probabilities of the tokens that it lists
+Guesses = tuple[int, Prediction]  # CONDITIONAL or MARGINAL, and the probabilities of the tokens that it lists
 
 
 @dataclass(frozen=True, slots=True)
 class Blended:
     group: int  # of weights
     features: dict[int, tuple[float, ...]]  # for each candidate
-    own: Forecast  # by the weights
-    alone: Forecast  # without the network or the noise
-    forecast: Forecast  # the mixture of those two
+    own: Prediction  # by the weights
+    alone: Prediction  # without the neural drafter or the noise
+    prediction: Prediction  # the mixture of those two
 
 
 class Blend:
     def __init__(self) -> None:
         self.weights = [list(group) for group in INITIAL_WEIGHTS]
         self._belief = [_FIRST_BELIEF] * len(INITIAL_WEIGHTS)  # the log-odds of `own` in the mixture
-        self._experience = [[_FIRST_EXPERIENCE] * len(group) for group in INITIAL_WEIGHTS]
+        self._accumulators = [[_FIRST_ACCUMULATOR] * len(group) for group in INITIAL_WEIGHTS]
 
-    def forecast(self, forecast: Forecast, guesses: Guesses | None, depth: int, noise: Noise | None) -> Blended:
-        source, guessed = guesses or (NO_NETWORK, {})
-        candidates = list(dict(likeliest_first(forecast)[:_FORECAST_CANDIDATES]) | guessed)
+    def predict(self, prediction: Prediction, guesses: Guesses | None, depth: int, noise: Noise | None) -> Blended:
+        source, guessed = guesses or (NO_DRAFTER, {})
+        candidates = list(dict(likeliest_first(prediction)[:_FORECAST_CANDIDATES]) | guessed)
         noises = dict(zip(candidates, noise.at(depth, np.array(candidates)).tolist(), strict=True)) if noise else {}
         unguessed = max(1 - sum(guessed.values()), 0.0)
-        unforeseen = max(1 - sum(forecast.get(token, 0.0) for token in candidates), 0.0)
+        unforeseen = max(1 - sum(prediction.get(token, 0.0) for token in candidates), 0.0)
         deepness = min(depth, 8) / 8
 
         def features(token: int) -> tuple[float, ...]:
             if token == OTHER:
                 theirs, ours = unguessed, unforeseen
             else:
-                theirs, ours = guessed.get(token, unguessed * _UNLISTED), forecast.get(token, unforeseen * _UNLISTED)
+                theirs, ours = guessed.get(token, unguessed * _UNLISTED), prediction.get(token, unforeseen * _UNLISTED)
             network = (_log(theirs), _log(theirs) * deepness, theirs) if guesses else (0.0,) * 3
             return (*network, _log(ours), ours, noises.get(token, 0.0), token == OTHER)
 
@@ -74,7 +74,7 @@ class Blend:
         odds = [math.exp(score - max(scores)) for score in scores]
         scale = 1 / sum(odds)
         own = {token: each * scale for token, each in zip(table, odds, strict=True)}
-        alone = {token: forecast.get(token, 0.0) for token in candidates} | {OTHER: unforeseen}
+        alone = {token: prediction.get(token, 0.0) for token in candidates} | {OTHER: unforeseen}
         share = self._share(group)
         return Blended(
             group, table, own, alone, {token: share * own[token] + (1 - share) * alone[token] for token in own}
@@ -84,7 +84,7 @@ class Blend:
         return 1 / (1 + math.exp(-self._belief[group]))
 
     def learn(self, blended: Blended, written: int) -> None:
-        weights, experience = self.weights[blended.group], self._experience[blended.group]
+        weights, accumulators = self.weights[blended.group], self._accumulators[blended.group]
         outcome = written if written in blended.own else OTHER
         lead = _log(blended.own[outcome]) - _log(blended.alone[outcome] or blended.alone[OTHER] * _UNLISTED)
         self._belief[blended.group] = min(
@@ -95,8 +95,8 @@ class Blend:
         )  # so that a silenced network is as it was when it becomes useful again
         for index, value in enumerate(blended.features[outcome]):
             error = value - sum(blended.own[token] * row[index] for token, row in blended.features.items())
-            experience[index] = min(experience[index] + error * error, _MOST_EXPERIENCE)
-            if abs(weight := weights[index] + step * error / math.sqrt(experience[index])) < _LARGEST_WEIGHT:
+            accumulators[index] = min(accumulators[index] + error * error, _MAX_ACCUMULATOR)
+            if abs(weight := weights[index] + step * error / math.sqrt(accumulators[index])) < _LARGEST_WEIGHT:
                 weights[index] = weight
 
 

@@ -1,4 +1,4 @@
-"""The kinds of evidence that `--tree auto` weighs, numbered for `Calibration`.
+"""The features that `--tree auto` weighs, numbered for `Calibration`.
 
 A bundle's warm table stores a weight under each number, so the numbering is part of its format.
 """
@@ -20,12 +20,12 @@ _PER_COUNT = len(SHARE_EDGES) + 1
 _PER_ORDER = (len(_COUNT_EDGES) + 1) * _PER_COUNT
 
 IN_TEXT = 0  # the token occurs somewhere in the text
-NOTHING = 1  # evidence for OTHER, always present
-NOTHING_BY_MATCH = 2  # the same, plus the index of the longest match, or their number if there is none
-_MATCHES = NOTHING_BY_MATCH + len(MATCH_LENGTHS) + 1
-LIVE_ROWS = _MATCHES + (len(MATCH_LENGTHS) + len(GAPPED_LENGTHS)) * _PER_MATCH
-WARM_ROWS = LIVE_ROWS + len(ROW_ORDERS) * _PER_ORDER
-COUNT = WARM_ROWS + len(ROW_ORDERS) * _PER_ORDER
+OTHER_BIAS = 1  # evidence for OTHER, always present
+OTHER_BY_MATCH = 2  # the same, plus the index of the longest match, or their number if there is none
+_MATCHES = OTHER_BY_MATCH + len(MATCH_LENGTHS) + 1
+RECYCLED = _MATCHES + (len(MATCH_LENGTHS) + len(GAPPED_LENGTHS)) * _PER_MATCH
+WARM = RECYCLED + len(ROW_ORDERS) * _PER_ORDER
+COUNT = WARM + len(ROW_ORDERS) * _PER_ORDER
 
 
 def of_match(pattern: int, rank: int, repeated: bool, written: bool) -> int:
@@ -33,23 +33,23 @@ def of_match(pattern: int, rank: int, repeated: bool, written: bool) -> int:
     return _MATCHES + pattern * _PER_MATCH + rank * 4 + repeated * 2 + written
 
 
-def of_rows(table: int, order_index: int, rows: int) -> int:
-    """The kind of the smallest share in an average of that many rows. Larger shares follow, by SHARE_EDGES."""
+def of_average(table: int, order_index: int, rows: int) -> int:
+    """The feature of the smallest share in an average of that many rows. Larger shares follow, by SHARE_EDGES."""
     return table + order_index * _PER_ORDER + bisect(_COUNT_EDGES, rows) * _PER_COUNT
 
 
-def source_of(kind: int) -> int:
-    if kind < _MATCHES:
+def source_of(feature: int) -> int:
+    if feature < _MATCHES:
         return 0
-    return Source.MATCH if kind < LIVE_ROWS else Source.RECYCLED if kind < WARM_ROWS else Source.WARM
+    return Source.MATCH if feature < RECYCLED else Source.RECYCLED if feature < WARM else Source.WARM
 
 
 def initial_weights() -> list[float]:
     """Longer matches and larger shares count for more. It is a starting point that calibration soon leaves."""
     weights = [0.0] * COUNT
-    weights[NOTHING] = 2.0
+    weights[OTHER_BIAS] = 2.0
     for pattern, length in enumerate(MATCH_LENGTHS):
         first = of_match(pattern, 0, False, False)
         weights[first : first + _PER_MATCH] = [length**0.5 - 0.5] * _PER_MATCH
-    weights[LIVE_ROWS:] = [-0.5 + 0.2 * (kind % _PER_COUNT) for kind in range(COUNT - LIVE_ROWS)]
+    weights[RECYCLED:] = [-0.5 + 0.2 * (feature % _PER_COUNT) for feature in range(COUNT - RECYCLED)]
     return weights

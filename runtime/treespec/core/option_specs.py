@@ -1,0 +1,93 @@
+"""`OptionSpec`: what is declared about one option, and the checks of a value against it."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from treespec.errors import OptionError
+
+_MAX_JSON_LENGTH = 1 << 20  # in characters: of a schema, a regex, all tools together, or a template's variables
+_TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+_TYPE_NAMES = {bool: "True or False", str: "a string", dict: "a dict", list: "a list"}
+
+# What an option is about. The server takes the sampling and diffusion groups as fields of a request, and "refining"
+# is the part of diffusion that needs the `refine` option.
+Group = Literal["general", "sampling", "diffusion", "refining"]
+
+
+@dataclass(frozen=True)
+class OptionSpec:
+    type: type
+    help: str = ""  # for the command line. An option without it has no flag
+    range: tuple[float, float] = (-math.inf, math.inf)  # of a number
+    choices: tuple[str, ...] = ()  # of a string, if it is one of a few
+    group: Group = "general"
+    is_causal: bool = False  # whether it needs a reply that is written from left to right
+    convert: Callable[[str, Any], object] | None = None  # checks and normalises a value that is no plain scalar
+
+    def check(self, name: str, value: Any) -> object:
+        """Return the value in its normal form, or raise an error that says what the option takes."""
+        if self.convert:
+            return self.convert(name, value)
+        if self.type in (int, float):
+            return check_number(name, value, self.type, *self.range)
+        if self.choices and value not in self.choices:
+            raise OptionError(name, f"{value!r:.60} is unknown. It must be one of {', '.join(self.choices)}.")
+        if self.type is dict:
+            return copy_json(name, value, dict)
+        if not isinstance(value, self.type):
+            raise OptionError(name, f"must be {_TYPE_NAMES[self.type]}, not {value!r:.60}.")
+        return value
+
+
+def check_number(name: str, value: Any, kind: type, lowest: float, highest: float = math.inf) -> Any:
+    """Return `value` as a `kind`, which is int or float, or raise an error that states the range."""
+    right_type = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    if not (right_type and lowest <= value <= highest):
+        noun = "a whole number" if kind is int else "a number"
+        span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
+        raise OptionError(name, f"must be {noun} {span}, not {value!r:.60}.")
+    return kind(value)
+
+
+def copy_json(name: str, value: object, kind: type = str) -> Any:
+    """Copy a value by way of JSON, so that the caller's later changes to it cannot affect the request."""
+    try:
+        text = json.dumps(dict(value) if isinstance(value, Mapping) else value, allow_nan=False, ensure_ascii=False)
+        copy = json.loads(text.encode())
+    except (RecursionError, TypeError, ValueError) as error:
+        raise OptionError(name, f"must be {_TYPE_NAMES[kind]} that JSON can hold ({error}).") from None
+    if not isinstance(copy, kind):
+        raise OptionError(name, f"must be {_TYPE_NAMES[kind]}, not {value!r:.60}.")
+    if len(text) > _MAX_JSON_LENGTH:
+        raise OptionError(name, f"is longer than the limit of {_MAX_JSON_LENGTH:,} characters. Shorten it.")
+    return copy
+
+
+def convert_stops(name: str, value: Any) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, Sequence) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise OptionError(name, f"must be one or more strings, none of them empty, not {value!r:.60}.")
+    return tuple(stops)
+
+
+def convert_tools(name: str, value: Any) -> tuple[Mapping[str, Any], ...]:
+    """Return the tools in OpenAI's form, which chat templates expect. A bare function is wrapped in that form."""
+    tools = []
+    for tool in copy_json(name, value, list):
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        called = function.get("name") if isinstance(function, dict) else None
+        if not (function and isinstance(called, str) and _TOOL_NAME.fullmatch(called)):
+            rule = "needs a name of letters, digits, dots, dashes and underscores"
+            raise OptionError(name, f"holds {tool!r:.80}, but a tool {rule}.")
+        parameters = {} if function.get("parameters") is None else function["parameters"]
+        if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
+            raise OptionError(
+                name, f"holds {called}, whose parameters must be the JSON schema of an object, as a dict."
+            )
+        tools.append({"type": "function", "function": function})
+    return tuple(tools)

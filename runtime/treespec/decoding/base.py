@@ -1,0 +1,89 @@
+"""The `Decoder` protocol, which speculative decoding and diffusion both implement.
+
+A sequence never runs the target model itself. It proposes a forward pass, the scheduler runs it, and the sequence then
+accepts the logits.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from treespec.backends.base import Backend, Batch, Logits, TreeBatch
+from treespec.backends.kv_cache import KVCache
+from treespec.core.options import Options
+from treespec.core.tree import Tree
+from treespec.sampling.sampler import Sampler
+from treespec.utils.progress import Progress
+
+
+@dataclass(frozen=True)
+class SequenceSpec:
+    """What a decoder is asked to write."""
+
+    prompt: list[int]
+    max_tokens: int  # the reply may end sooner. Prompt and reply fit the context together
+    end_ids: Collection[int]
+    options: Options
+    sampler: Sampler
+
+
+class ForwardPass(NamedTuple):
+    """A forward pass that a sequence wants to have run."""
+
+    backend: Backend
+    batch: Batch | TreeBatch
+    cache: KVCache
+
+
+class Step(NamedTuple):
+    """What the whole prefill, or one round after it, adds to a reply. Each step becomes one event."""
+
+    tokens: list[int]  # they are final, but may run past the reply's end
+    tree_size: int = 0  # the nodes that were verified, the root included. 0 for a diffusion model
+    tree: Tree | None = None  # the verified tree, after a round of speculative decoding
+    path: Sequence[int] = ()  # the nodes of that tree at which the tokens were sampled
+
+
+@dataclass
+class SequenceStatus:
+    """What a sequence reports besides its tokens. The fields are those of `Reply` and `Event` with the same names."""
+
+    cached_tokens: int = 0
+    # Only a diffusion model sets these.
+    provisional: str | None = None
+    draft: str | None = None
+    passes: int | None = None
+    draft_passes: int | None = None
+
+
+class DecodingSequence(Protocol):
+    """The state of one reply. Only the scheduler calls its methods."""
+
+    status: SequenceStatus
+
+    def start(self, progress: Progress) -> None:
+        """Acquire KV caches. After a `release`, this resumes the reply, which then begins with another prefill."""
+
+    def propose(self) -> ForwardPass | Step:
+        """Return the next forward pass, or the next step if that needs none. The caller decides when the reply ends."""
+
+    def accept(self, logits: Logits) -> Step | None:
+        """Take the logits of the proposed pass. Return None if the pass only filled a cache."""
+
+    def release(self) -> None:
+        """Give the caches back, so that a later request can reuse their prefix."""
+
+
+class Decoder(Protocol):
+    """Makes one model's sequences, and holds what they share: the KV caches, and all that drafting has learned."""
+
+    default_max_tokens: int | None  # None lets a reply go on until the context is full
+
+    def new_sequence(self, spec: SequenceSpec) -> DecodingSequence:
+        """Make a sequence, or refuse a request that cannot be served. It runs no model, so any thread may call it."""
+
+    def reset(self) -> None:
+        """Forget all cached text and all learning. No sequence may be holding a cache."""
+
+    def close(self) -> None:
+        """Free the caches and whatever was learned."""

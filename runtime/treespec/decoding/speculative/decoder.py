@@ -1,0 +1,57 @@
+"""The `Decoder` for models that write from left to right."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from treespec.backends.base import Backend
+from treespec.backends.cache_pool import CachePool
+from treespec.backends.kv_cache import KVCache
+from treespec.decoding.base import SequenceSpec
+from treespec.decoding.speculative.budget import JumpForwardBudget
+from treespec.decoding.speculative.sequence import SpeculativeSequence
+from treespec.decoding.speculative.strategies import Strategies, Strategy
+from treespec.drafters.constrained import ConstrainedDrafter
+from treespec.drafters.neural.base import NeuralDraftModel
+from treespec.drafters.ngram.warm_table import WarmTable
+from treespec.profiling.profile import Profile
+from treespec.utils.progress import Progress
+
+
+class SpeculativeDecoder:
+    default_max_tokens: int | None = None
+
+    def __init__(
+        self,
+        backend: Backend,
+        warm_table: WarmTable,
+        get_profile: Callable[[Progress], Profile],
+        neural: NeuralDraftModel | None,
+    ) -> None:
+        self.caches = CachePool(backend.new_cache)
+        self.warm_table, self.neural = warm_table, neural
+        self._backend, self._get_profile = backend, get_profile
+        self.reset()
+
+    def new_sequence(self, spec: SequenceSpec) -> SpeculativeSequence:
+        return SpeculativeSequence(spec, self._backend, self.caches, partial(self._new_strategy, spec))
+
+    def _new_strategy(self, spec: SequenceSpec, cache: KVCache, progress: Progress) -> Strategy:
+        strategy = self.strategies.choose(spec.options.tree, spec.options.budget, cache, progress)
+        if (constraint := spec.sampler.constraint) and strategy.nodes:
+            drafter = ConstrainedDrafter(strategy.drafter, constraint, cache.capacity)
+            return replace(strategy, drafter=drafter, budget=JumpForwardBudget(strategy.budget, constraint.forced))
+        return strategy
+
+    def reset(self) -> None:
+        self._clear_caches()
+        self.strategies = Strategies(self.warm_table, self._get_profile, self.neural)
+
+    def close(self) -> None:
+        self._clear_caches()
+        del self.strategies, self.warm_table, self.neural, self._get_profile
+
+    def _clear_caches(self) -> None:
+        self.caches.clear()
+        if self.neural:
+            self.neural.reset()

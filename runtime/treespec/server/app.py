@@ -1,0 +1,89 @@
+"""The server's routes, and running it. It holds one model, and no request can change that."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
+
+from treespec.engine.engine import Engine
+from treespec.errors import TreespecError
+from treespec.server.errors import HANDLED, ApiError, error_response
+from treespec.server.generation import GenerationResponse, OpenRequests
+from treespec.server.guard import Access, HeaderGuard, KeyGuard
+from treespec.server.requests import ChatRequest, CompletionRequest, read_request
+from treespec.server.responses import ChatResponder, CompletionResponder
+
+
+def create_app(engine: Engine, defaults: Mapping[str, Any], access: Access, max_queue: int, max_body: int) -> FastAPI:
+    """Make the app. `defaults` are options as for `Model.stream`, which each request may override."""
+    app, open_requests = FastAPI(openapi_url=None), OpenRequests(max_queue)
+    app.state.open_requests = open_requests
+    entry = {"id": engine.name, "object": "model", "created": int(time.time()), "owned_by": "treespec"}
+    entry["context_length"] = engine.context
+
+    @app.get("/health")
+    async def health() -> dict[str, object]:
+        return {"status": "ok", "requests": open_requests.count}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, object]:
+        return {"object": "list", "data": [entry]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> object:
+        if name != engine.name:
+            raise ApiError(404, f"This server has the model {engine.name!r} alone.", "model_not_found")
+        return entry
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> GenerationResponse:
+        asked = await read_request(ChatRequest, request, max_body)
+        prompt, options = asked.prompt_and_options(defaults)
+        return GenerationResponse(engine, open_requests, prompt, options, ChatResponder(engine, asked))
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> GenerationResponse:
+        asked = await read_request(CompletionRequest, request, max_body)
+        prompt, options = asked.prompt_and_options(defaults)
+        return GenerationResponse(engine, open_requests, prompt, options, CompletionResponder(engine, asked))
+
+    for kind in HANDLED:
+        app.add_exception_handler(kind, lambda request, error: error_response(error))
+    app.add_middleware(KeyGuard, access=access)
+    # Middleware that is added later runs earlier. A browser's preflight has no key, so CORS must precede KeyGuard.
+    app.add_middleware(CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(HeaderGuard, access=access)
+    return app
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Open the listening socket. The command does this first, so that a port in use is refused before a long load."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, TypeError) as error:
+        cause = os.strerror(code) if (code := getattr(error, "errno", None) or 0) > 0 else error
+        raise TreespecError(
+            f"Cannot listen on {host}, port {port}: {cause}. Choose another --host or --port."
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def run_app(app: FastAPI, listener: socket.socket) -> None:
+    """Serve until Ctrl-C or SIGTERM. Requests that are still open then get a 503."""
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            app.state.open_requests.fail_all(ApiError(503, "The server is stopping. Try again later.", "stopping"))
+            await super().shutdown(sockets)
+
+    config = uvicorn.Config(app, log_level="error", proxy_headers=False, ws="none", timeout_graceful_shutdown=2)
+    Server(config).run([listener])
