@@ -1,4 +1,7 @@
-"""Operators for ONNX Runtime's CPU provider, shaped for trees. `pip install` compiles them from source/."""
+"""Custom operators for ONNX Runtime's CPU provider, which make a forward pass over a small tree cheap.
+
+`pip install` compiles them from source/. docs/internals/cpu.md describes them.
+"""
 
 import ctypes
 from functools import cache
@@ -13,39 +16,47 @@ from treespec_cpu.library import library_path
 
 DOMAIN = "treespec.cpu"
 SOURCE = Path(__file__).with_name("source") / "operators.cpp"
-PANEL, BLOCK, TILE, MOST_HEAD_DIM = 32, 64, 32, 512  # as in source/jobs.h
-MOST_EXPERTS = 1024  # as in source/experts.h
+PANEL, BLOCK, TILE, MOST_HEAD_DIM = 32, 64, 32, 512  # these must match source/jobs.h
+MOST_EXPERTS = 1024  # must match source/experts.h
 
 
 class Library:
+    """The compiled operators, loaded through ctypes. ONNX Runtime loads the same file from `path`."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._functions = path, ctypes.CDLL(str(path))
         self._functions.kernels_name.restype = ctypes.c_char_p
         self._functions.pack.restype = None
         self._functions.pack.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int] * 3, ctypes.c_void_p]
         names = takewhile(lambda name: name is not None, map(self._functions.kernels_name, count()))
-        # Those that this processor can run, the fastest first, with the value of the operators' first input.
+        # The ISA variants that this CPU can run, fastest first. Each name maps to the value that selects the variant in
+        # an operator's `kernels` input.
         self.kernels: dict[str, int] = {name.decode(): index for index, name in enumerate(names) if name}
 
     def pack(
         self, integers: NDArray[np.uint8], scales: NDArray[np.float16], bits: int, packed: NDArray[np.uint8]
     ) -> None:
-        """`integers` are [outputs, inputs * bits / 8] as a bundle stores them, and `scales` [outputs, any]."""
+        """Rearrange a bundle's matrix into `packed`, in the layout that the kernels read.
+
+        `integers` is [outputs, inputs * bits / 8], as the bundle stores it. `scales` is [outputs, scales per output].
+        """
         outputs, inputs = len(integers), integers.shape[1] * 8 // bits
-        span, rest = divmod(inputs, scales.shape[1])
+        inputs_per_scale, rest = divmod(inputs, scales.shape[1])
         arrays: list[tuple[NDArray[Any], type]] = [(integers, np.uint8), (scales, np.float16), (packed, np.uint8)]
-        if bits not in (4, 8) or rest or span % BLOCK or len(scales) != outputs:
+        if bits not in (4, 8) or rest or inputs_per_scale % BLOCK or len(scales) != outputs:
             raise ValueError(f"scales {scales.shape} do not fit an int{bits} matrix of {outputs} by {inputs}")
         if packed.shape != packed_shape(outputs, inputs, bits):
-            raise ValueError(f"the packed matrix cannot be {packed.shape}")
+            raise ValueError(f"the packed matrix must be {packed_shape(outputs, inputs, bits)}, not {packed.shape}")
         if not all(array.flags.c_contiguous and array.dtype == dtype for array, dtype in arrays):
-            raise ValueError("the arrays must be contiguous, and of the stored types")
-        self._functions.pack(bits, integers.ctypes.data, scales.ctypes.data, outputs, inputs, span, packed.ctypes.data)
+            raise ValueError("the arrays must be contiguous, with integers and packed in uint8 and scales in float16")
+        self._functions.pack(
+            bits, integers.ctypes.data, scales.ctypes.data, outputs, inputs, inputs_per_scale, packed.ctypes.data
+        )
 
 
 @cache
 def load_library() -> Library | None:
-    """None if the install could not build it, or it cannot be loaded."""
+    """Load the operators, or return None if the install could not build them or they cannot be loaded."""
     try:
         return Library(library_path(SOURCE))
     except OSError:
@@ -53,9 +64,10 @@ def load_library() -> Library | None:
 
 
 def packed_shape(outputs: int, inputs: int, bits: int) -> tuple[int, int, int]:
+    """Return the shape of a packed matrix: [panels of outputs, blocks of inputs, bytes]."""
     return -(-outputs // PANEL), inputs // BLOCK, PANEL * (BLOCK * bits // 8 + 2)
 
 
 def cache_shape(kv_heads: int, head_dim: int, slots: int) -> tuple[int, int, int, int]:
-    """Of one layer, in fp16."""
+    """Return the shape of one layer's fp16 KV cache: [keys or values, kv_heads, tiles of slots, numbers]."""
     return 2, kv_heads, -(-slots // TILE), -(-head_dim // TILE) * TILE * TILE

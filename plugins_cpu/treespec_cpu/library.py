@@ -1,4 +1,4 @@
-"""Where a compiled library lies. The build hook reads this file too, so it imports nothing of treespec."""
+"""The file names of compiled libraries. The build hook runs this file too, so it imports nothing of treespec."""
 
 import hashlib
 import sys
@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def library_path(main: Path) -> Path:
-    """Beside its main source. Its name follows the source, so that an edited checkout never runs an old build."""
+    """Return the path of the library that is compiled from the source file `main`, in the same folder.
+
+    The name includes a hash of the sources, so an edited checkout never runs an old build.
+    """
     source = b"".join(path.read_bytes() for path in sorted(main.parent.iterdir()) if path.suffix in (".cpp", ".h"))
     suffix = "dll" if sys.platform == "win32" else "so"
     return main.with_name(f"{main.stem}-{hashlib.sha256(source).hexdigest()[:12]}.{suffix}")

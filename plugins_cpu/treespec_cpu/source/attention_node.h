@@ -1,37 +1,38 @@
-// The TreeAttention node. It checks every shape and length.
+// The TreeAttention operator: it validates its inputs, and divides the work of attention.h among the threads.
 #pragma once
 #include "node.h"
 
 namespace {
 
-// Inputs: kernels, packed, cache, layout, visible, frequencies.
+// Validates the inputs and fills in `job`. The input that the ONNX graph calls `visible` is the attention mask.
 ort::Status* describe_attention(const Node& node, const Tensor (&inputs)[6], Attention& job) {
-    const auto& [_, packed, cache, layout, visible, frequencies] = inputs;
+    const auto& [_, packed, cache, layout, mask, frequencies] = inputs;
     job = {int(packed.sizes[1]), int(node.heads), int(cache.sizes[1]), int(node.head_dim), int(cache.sizes[2])};
-    REQUIRE(cache.rank == 4 && cache.sizes[0] == 2 && cache.sizes[3] == TILE * job.width(), "the cache does not fit head_dim");
-    REQUIRE(job.kv_heads > 0 && job.heads % job.kv_heads == 0, "the cache's heads must divide the queries'");
+    REQUIRE(cache.rank == 4 && cache.sizes[0] == 2 && cache.sizes[3] == TILE * job.width(), "the KV cache does not fit head_dim");
+    REQUIRE(job.kv_heads > 0 && job.heads % job.kv_heads == 0, "the number of KV heads must divide the number of query heads");
     const int64_t width = (node.heads + 2 * cache.sizes[1]) * node.head_dim;
     REQUIRE(packed.rank == 3 && packed.sizes[0] == 1 && packed.sizes[2] == width, "packed must be [1, rows, (heads + 2 kv_heads) head_dim]");
-    REQUIRE(frequencies.rank == 1 && 2 * frequencies.sizes[0] <= job.head_dim, "there are too many frequencies");
-    REQUIRE(layout.rank == 1 && layout.sizes[0] >= 2, "the layout must begin with two lengths");
+    REQUIRE(frequencies.rank == 1 && 2 * frequencies.sizes[0] <= job.head_dim, "there are too many frequencies: the limit is head_dim / 2");
+    REQUIRE(layout.rank == 1 && layout.sizes[0] >= 2, "the layout must begin with two lengths: committed and pending");
     const int32_t* lengths = static_cast<const int32_t*>(layout.data);
-    const int64_t open_slots = int64_t{lengths[1]} + job.rows, slots = least(job.tiles * TILE, MOST_SLOTS);
-    REQUIRE(lengths[0] >= 0 && lengths[1] >= 0 && lengths[0] + open_slots <= slots, "the rows do not fit the cache");
-    REQUIRE(layout.sizes[0] >= 2 + open_slots, "the layout lacks positions");
-    REQUIRE(visible.rank == 2 && visible.sizes[0] == job.rows && 32 * visible.sizes[1] >= open_slots, "visible lacks bits");
-    REQUIRE(int64_t{job.rows} * job.heads <= LARGEST_SIZE, "there are too many queries");
+    const int64_t uncommitted = int64_t{lengths[1]} + job.rows, slots = min_of(job.tiles * TILE, MAX_SLOTS);
+    REQUIRE(lengths[0] >= 0 && lengths[1] >= 0 && lengths[0] + uncommitted <= slots, "the tokens do not fit the cache");
+    REQUIRE(layout.sizes[0] >= 2 + uncommitted, "the layout lacks positions: it needs one for each uncommitted token");
+    REQUIRE(mask.rank == 2 && mask.sizes[0] == job.rows && 32 * mask.sizes[1] >= uncommitted, "visible lacks bits: each token needs one for each uncommitted token");
+    REQUIRE(int64_t{job.rows} * job.heads <= MAX_AXIS_SIZE, "there are too many queries");
     job.committed = lengths[0], job.pending = lengths[1], job.positions = lengths + 2;
-    for (int open = 0; open < open_slots; ++open) REQUIRE(0 <= job.positions[open] && job.positions[open] <= LARGEST_SIZE, "a position is out of range");
+    for (int index = 0; index < uncommitted; ++index) REQUIRE(0 <= job.positions[index] && job.positions[index] <= MAX_AXIS_SIZE, "a position is out of range");
     job.window = int(node.window), job.scale = node.scale, job.softcap = node.softcap, job.pairs = int(frequencies.sizes[0]);
-    job.visible = static_cast<const uint32_t*>(visible.data), job.mask_words = int(visible.sizes[1]);
+    job.mask = static_cast<const uint32_t*>(mask.data), job.mask_words = int(mask.sizes[1]);
     job.packed = static_cast<const float*>(packed.data), job.cache = static_cast<_Float16*>(cache.data);
     return nullptr;
 }
 
-// The queries of a task. A model with few key heads shares each out, or threads would stand idle over a long cache.
+// Returns how many queries one task takes. A task normally has all queries of a KV head, up to TASK_QUERIES. If there
+// are few KV heads and the cache is long, the queries are divided further, so that no thread is idle.
 int task_size(const Attention& job, int queries) {
-    const int wanted = job.end() < LONG_CACHE ? 1 : least(blocks_for(FEW_TASKS, job.kv_heads), queries / FEW_ROWS);
-    return most(blocks_for(queries, most(most(wanted, 1), blocks_for(queries, TASK_QUERIES))), 1);
+    const int wanted = job.end() < LONG_CACHE ? 1 : min_of(blocks_for(MIN_TASKS, job.kv_heads), queries / MAX_SERIAL_ROWS);
+    return max_of(blocks_for(queries, max_of(max_of(wanted, 1), blocks_for(queries, TASK_QUERIES))), 1);
 }
 
 ort::Status* attend(void* state, ort::Context* context) {
@@ -44,7 +45,7 @@ ort::Status* attend(void* state, ort::Context* context) {
     TRY(make_output(node, context, job.rows, job.heads * job.head_dim, job.attended));
     const Scratch<float> rotation(size_t(job.rows) * 2 * job.pairs);
     REQUIRE(job.rotation = rotation.items, "out of memory");
-    TRY(for_each(node, context, job.rows, job.rows > FEW_ROWS, [&](int row) {
+    TRY(for_each(node, context, job.rows, job.rows > MAX_SERIAL_ROWS, [&](int row) {
         for (int pair = 0; pair < job.pairs; ++pair) {
             const float angle = float(job.positions[job.pending + row]) * static_cast<const float*>(inputs[5].data)[pair];
             rotation.items[size_t(2 * row) * job.pairs + pair] = node.amplitude * cosf(angle);
@@ -52,7 +53,8 @@ ort::Status* attend(void* state, ort::Context* context) {
         }
     }));
 
-    // A task that has all its head's queries also writes its cache, while that is near.
+    // A task that has all the queries of its KV head also writes that head's keys and values, so that they are still in
+    // the CPU's cache when it reads them. Otherwise they must be written before any task starts.
     const int queries = job.rows * job.group(), size = task_size(job, queries), parts = blocks_for(queries, size);
     bool overflows = false, out_of_memory = false;
     const auto store_head = [&](int head) {
@@ -60,7 +62,7 @@ ort::Status* attend(void* state, ort::Context* context) {
     };
     if (parts != 1) TRY(for_each(node, context, job.kv_heads, true, store_head));
     TRY(for_each(node, context, job.kv_heads * parts, parts > 0, [&](int task) {
-        const int head = task / parts, first = task % parts * size, count = least(size, queries - first);
+        const int head = task / parts, first = task % parts * size, count = min_of(size, queries - first);
         const Scratch<float> scratch(job.scratch_size(count));
         if (!scratch.items) return __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
         if (parts == 1) store_head(head);
@@ -80,8 +82,8 @@ ort::Status* read_attention(Node& node, const ort::Info* info) {
     TRY(api.attribute(info, "scale", &node.scale));
     api.release(api.attribute(info, "softcap", &node.softcap));  // optional
     REQUIRE(node.softcap >= 0, "softcap cannot be negative");
-    REQUIRE(0 <= node.heads && node.heads <= 4096 && 0 < node.head_dim && node.head_dim <= MOST_HEAD_DIM, "heads or head_dim is out of range");
-    REQUIRE(0 <= node.window && node.window <= LARGEST_SIZE, "the window is out of range");
+    REQUIRE(0 <= node.heads && node.heads <= 4096 && 0 < node.head_dim && node.head_dim <= MAX_HEAD_DIM, "heads or head_dim is out of range");
+    REQUIRE(0 <= node.window && node.window <= MAX_AXIS_SIZE, "the window is out of range");
     return nullptr;
 }
 

@@ -1,6 +1,6 @@
-// Included at the end of each processor family's namespace.
+// Compiles the kernels for one ISA variant. isa_variants.h includes this file at the end of each variant's namespace.
 #include "vectors.h"
-#include "product.h"
+#include "matmul.h"
 #include "attention.h"
 
 constexpr Kernels KERNELS = {NAME, is_supported, quantize_row, multiply_panel, dot_floats, store_head, attend};

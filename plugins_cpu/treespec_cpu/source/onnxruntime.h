@@ -1,5 +1,5 @@
-// The part of ONNX Runtime's C interface that the operators use. Its wheels have no header, but the interface is a table
-// of functions that only ever grows, so their places in it are enough.
+// The part of ONNX Runtime's C API that the operators use. ONNX Runtime's wheels have no header. But the API is a table
+// of function pointers that is only ever appended to, so it is enough to know each function's index in the table.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -9,7 +9,7 @@ namespace ort {
 constexpr uint32_t VERSION = 17;
 enum Type { FLOAT = 1, UINT8 = 2, INT32 = 6, FLOAT16 = 10 };
 
-struct Status;  // null is success
+struct Status;  // a null pointer means success
 struct Options;
 struct Domain;
 struct Info;
@@ -19,8 +19,8 @@ struct Description;
 
 struct Api {
     template <typename Result = Status*, typename... Arguments>
-    Result call(int place, Arguments... arguments) const {
-        return reinterpret_cast<Result (*const*)(Arguments...)>(this)[place](arguments...);
+    Result call(int index, Arguments... arguments) const {
+        return reinterpret_cast<Result (*const*)(Arguments...)>(this)[index](arguments...);
     }
 
     Status* invalid(const char* message) const { return call(0, 2, message); }
@@ -48,6 +48,7 @@ struct ApiBase {
     const Api* (*api)(uint32_t version);
 };
 
+// The layout of OrtCustomOp.
 struct Operator {
     uint32_t version;
     void* old_create;
@@ -59,9 +60,9 @@ struct Operator {
     size_t (*output_count)(const Operator*);
     void* old_compute;
     void (*destroy)(void* node);
-    int (*input_characteristic)(const Operator*, size_t index);  // 0 is required, and 1 optional
+    int (*input_characteristic)(const Operator*, size_t index);  // 0 means required, and 1 optional
     int (*output_characteristic)(const Operator*, size_t index);
-    int (*input_memory)(const Operator*, size_t index);  // 0 is the provider's own
+    int (*input_memory)(const Operator*, size_t index);  // 0 means the provider's default memory
     void* for_variadic_operators[4];
     Status* (*create)(const Operator*, const Api*, const Info*, void** node);
     Status* (*compute)(void* node, Context*);

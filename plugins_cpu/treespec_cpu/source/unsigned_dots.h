@@ -1,5 +1,5 @@
-// The rest of a family whose `dot_bytes` takes unsigned weights and signed activations, as they are stored.
+// Completes an ISA variant whose `dot_bytes` multiplies unsigned weights by signed activations, as both are stored.
 inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) { return dot_bytes(sums, weights, activations); }
-inline Ints start_nibbles(const Quantized& row) { return -8 * row.sum; }
-inline Ints start_bytes(const Quantized& row) { return -128 * row.sum; }
+inline Ints start_nibbles(const QuantizedBlock& row) { return -8 * row.sum; }
+inline Ints start_bytes(const QuantizedBlock& row) { return -128 * row.sum; }
 inline Ints finish_nibbles(Ints sums) { return sums; }

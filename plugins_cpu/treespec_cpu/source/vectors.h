@@ -1,4 +1,4 @@
-// Included once for each processor family, after its LANES, `multiply_add` and `dot` functions.
+// SIMD helpers. This file is compiled once for each ISA variant, after the variant defines LANES and `multiply_add`.
 
 template <typename Value>
 inline Value load(const void* from) {
@@ -21,15 +21,16 @@ inline float largest(Floats values) {
     return best;
 }
 
-inline Floats bounded(Floats values, float limit) { return -larger(-larger(values, -limit), -limit); }
+inline Floats clamp(Floats values, float limit) { return -larger(-larger(values, -limit), -limit); }
 
-// Adding it leaves a small number rounded, as an integer, in the lowest bits.
-constexpr float ROUNDER = 0x1.8p23f;
-inline Ints integer_in(Floats sum) { return __builtin_bit_cast(Ints, sum) - __builtin_bit_cast(int32_t, ROUNDER); }
+// Adding this to a float below 2^22 in magnitude rounds it to an integer, and leaves that in the sum's lowest bits.
+constexpr float ROUNDING_MAGIC = 0x1.8p23f;
+inline Ints extract_integer(Floats sum) { return __builtin_bit_cast(Ints, sum) - __builtin_bit_cast(int32_t, ROUNDING_MAGIC); }
 
-// To a few parts in ten million, for arguments within 80 of zero.
+// Returns e^x to a few parts in ten million, for |x| <= 80. It splits x into n ln 2 + rest, and returns 2^n times a
+// Taylor series for e^rest.
 inline Floats exponential(Floats x) {
-    const Floats sum = multiply_add(x, 1.44269504f, ROUNDER), twos = sum - ROUNDER;
+    const Floats sum = multiply_add(x, 1.44269504f, ROUNDING_MAGIC), twos = sum - ROUNDING_MAGIC;
     const Floats rest = multiply_add(twos, -1.42860677e-6f, multiply_add(twos, -0.693145752f, x));
     Floats series = 1.0f / 720;
     for (float factor : Series{1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}.factors) series = multiply_add(series, rest, factor);

@@ -1,10 +1,12 @@
-// Runs each family of kernels that this processor has against sums in double precision, and prints the worst errors.
-// A row whose bits change with its company counts as infinitely wrong.
-// Every array has exactly its size, for a sanitizer to watch. It needs no Python, so it also runs under an emulator.
+// Compares each ISA variant that this CPU can run with a reference in double precision, and prints the worst errors. If
+// a token's result depends on the other tokens of its batch, even in one bit, the error is infinite.
+//
+// Every array has exactly the size that it needs, so that a sanitizer notices an overrun. The program needs no Python,
+// so it also runs under an emulator.
 
 #include <stdio.h>
 
-#include "families.h"
+#include "isa_variants.h"
 #include "packing.h"
 
 uint32_t state = 1;
@@ -19,21 +21,22 @@ struct Array {
     operator Item*() const { return items; }
 };
 
-double product_error(const Kernels& kernels, int bits, int rows, int inputs, int outputs, bool gated) {
+double matmul_error(const Kernels& kernels, int bits, int rows, int inputs, int outputs, bool gated) {
     Array<uint8_t> integers(outputs * inputs * bits / 8), packed(blocks_for(outputs, PANEL) * inputs / BLOCK * block_bytes(bits));
     Array<_Float16> scales(outputs * inputs / BLOCK);
     Array<float> activations(rows * inputs), results(rows * outputs);
-    Array<Quantized> quantized(rows * inputs / BLOCK);
-    // Whole numbers, with 127 in each block, are quantised exactly. The first row and output have the extreme sums.
+    Array<QuantizedBlock> quantized(rows * inputs / BLOCK);
+    // Whole numbers with a 127 in each block are quantized exactly. The first row and the first output hold extreme
+    // values, to give the largest possible sums.
     for (int at = 0; at < rows * inputs; ++at) activations[at] = at < inputs || at % BLOCK == 5 ? 127 : int(draw() % 255) - 127;
     for (int at = 0; at < outputs * inputs * bits / 8; ++at) integers[at] = at < inputs * bits / 8 ? (bits == 4 ? 0x88 : 0x80) : draw();
     for (int at = 0; at < outputs * inputs / BLOCK; ++at) scales[at] = _Float16((2 + uniform()) / (bits == 4 ? 8000 : 128000));
     (bits == 4 ? pack_panels<4> : pack_panels<8>)(integers, reinterpret_cast<uint16_t*>(scales.items), outputs, inputs, BLOCK, packed);
-    const Product job = {rows, inputs, outputs, bits, activations, packed, gated ? packed.items : nullptr, quantized, results, outputs};
+    const QuantizedMatMul job = {rows, inputs, outputs, bits, activations, packed, gated ? packed.items : nullptr, quantized, results, outputs};
     for (int row = 0; row < rows; ++row) kernels.quantize_row(job, row);
     for (int panel = 0; panel < job.panels(); ++panel) kernels.multiply_panel(job, panel);
     Array<float> alone(outputs);
-    const Product last = {1, inputs, outputs, bits, activations + (rows - 1) * inputs, packed, job.gate, quantized, alone, outputs};
+    const QuantizedMatMul last = {1, inputs, outputs, bits, activations + (rows - 1) * inputs, packed, job.gate, quantized, alone, outputs};
     kernels.quantize_row(last, 0);
     for (int panel = 0; panel < last.panels(); ++panel) kernels.multiply_panel(last, panel);
     if (memcmp(alone, results + (rows - 1) * outputs, sizeof(float) * outputs)) return HUGE_VAL;
@@ -52,50 +55,50 @@ double product_error(const Kernels& kernels, int bits, int rows, int inputs, int
     return worst;
 }
 
-// A prompt, and then a tree in which each node's parent is at half its index. Rotation is tested through Python.
+// Returns the worst error over a prompt and then a binary tree. The rotary embedding is left to the Python tests.
 double attention_error(const Kernels& kernels, int group, int head_dim, int committed, int nodes, int window) {
-    const int slots = committed + nodes, width = (group + 2) * head_dim, words = blocks_for(most(committed, nodes), 32);
+    const int slots = committed + nodes, width = (group + 2) * head_dim, words = blocks_for(max_of(committed, nodes), 32);
     Attention job = {0, group, 1, head_dim, blocks_for(slots, TILE)};
     Array<_Float16> cache(2 * job.tiles * TILE * job.width());
     Array<float> packed(slots * width), attended(slots * group * head_dim);
     Array<int32_t> positions(slots);
-    Array<uint32_t> visible(slots * words);
+    Array<uint32_t> mask(slots * words);
     for (int at = 0; at < slots * width; ++at) packed[at] = _Float16(2 * uniform());
     for (int slot = 0; slot < slots; ++slot) {
-        const int node = slot - committed, open = node < 0 ? slot : node, parent = node < 0 ? slot - 1 : committed + (node - 1) / 2;
+        const int node = slot - committed, index = node < 0 ? slot : node, parent = node < 0 ? slot - 1 : committed + (node - 1) / 2;
         positions[slot] = node > 0 ? positions[parent] + 1 : slot;
-        if (open > 0) memcpy(visible + slot * words, visible + parent * words, 4 * words);
-        visible[slot * words + open / 32] |= 1u << open % 32;
+        if (index > 0) memcpy(mask + slot * words, mask + parent * words, 4 * words);
+        mask[slot * words + index / 32] |= 1u << index % 32;
     }
     job.window = window, job.scale = 0.3f, job.mask_words = words, job.cache = cache, job.rotation = packed;
     for (int pass = 0; pass < 2; ++pass) {
         const int first = job.committed = pass * committed;
-        job.rows = pass ? nodes : committed, job.positions = positions + first, job.visible = visible + first * words;
+        job.rows = pass ? nodes : committed, job.positions = positions + first, job.mask = mask + first * words;
         job.packed = packed + first * width, job.attended = attended + first * group * head_dim;
         kernels.store_head(job, 0);
         for (int query = 0; query < job.rows * group; query += TASK_QUERIES) {
-            const int count = least(TASK_QUERIES, job.rows * group - query);
+            const int count = min_of(TASK_QUERIES, job.rows * group - query);
             kernels.attend(job, 0, query, count, Array<float>(job.scratch_size(count)));
         }
     }
-    // The last node again, as plain decoding would reach it: its ancestors one by one, each in the slot of its position.
+    // Compute the last node again as plain decoding would: its ancestors one by one, each in the slot of its position.
     Array<float> alone(group * head_dim);
     const uint32_t itself = 1;
     for (int node = 0; node < nodes; ++node) {
-        if (!(visible[(slots - 1) * words + node / 32] >> node % 32 & 1)) continue;
+        if (!(mask[(slots - 1) * words + node / 32] >> node % 32 & 1)) continue;
         job.rows = 1, job.committed = positions[committed + node], job.positions = positions + committed + node;
-        job.visible = &itself, job.packed = packed + (committed + node) * width, job.attended = alone;
+        job.mask = &itself, job.packed = packed + (committed + node) * width, job.attended = alone;
         kernels.store_head(job, 0);
         kernels.attend(job, 0, 0, group, Array<float>(job.scratch_size(group)));
     }
     if (memcmp(alone, attended + (slots - 1) * group * head_dim, sizeof(float) * group * head_dim)) return HUGE_VAL;
     double worst = 0;
     for (int query = 0; query < slots * group; ++query) {
-        const int row = query / group, first_open = row < committed ? 0 : committed;
-        double total = 0, sums[MOST_HEAD_DIM] = {};
+        const int row = query / group, first_uncommitted = row < committed ? 0 : committed;
+        double total = 0, sums[MAX_HEAD_DIM] = {};
         for (int slot = 0; slot <= row; ++slot) {
-            const int open = slot - first_open;
-            if ((open >= 0 && !(visible[row * words + open / 32] >> open % 32 & 1)) || (window && positions[row] - positions[slot] >= window)) continue;
+            const int index = slot - first_uncommitted;
+            if ((index >= 0 && !(mask[row * words + index / 32] >> index % 32 & 1)) || (window && positions[row] - positions[slot] >= window)) continue;
             double score = 0;
             for (int at = 0; at < head_dim; ++at) score += 0.3 * packed[row * width + query % group * head_dim + at] * packed[slot * width + group * head_dim + at];
             total += exp(score);
@@ -110,13 +113,13 @@ double attention_error(const Kernels& kernels, int group, int head_dim, int comm
 }
 
 int main() {
-    for (const Kernels* kernels : FAMILIES) {
+    for (const Kernels* kernels : ISA_VARIANTS) {
         if (!kernels->is_supported()) continue;
-        double product = 0, attention = 0;
+        double matmul = 0, attention = 0;
         for (int rows = 1; rows < 70; rows += rows < 18 ? 1 : 13) {
-            for (int kind = 0; kind < 4; ++kind) product = fmax(product, product_error(*kernels, 4 << kind % 2, rows, 64 + rows % 3 * 64, 1 + rows * 7, kind / 2));
+            for (int kind = 0; kind < 4; ++kind) matmul = fmax(matmul, matmul_error(*kernels, 4 << kind % 2, rows, 64 + rows % 3 * 64, 1 + rows * 7, kind / 2));
             attention = fmax(attention, attention_error(*kernels, 1 + rows % 4, 8 + rows % 5 * 24, 1 + rows * 17 % 90, rows, rows % 3 ? 0 : 1 + rows));
         }
-        printf("%s %g %g\n", kernels->name, product, attention);
+        printf("%s %g %g\n", kernels->name, matmul, attention);
     }
 }

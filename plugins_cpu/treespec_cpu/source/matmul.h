@@ -1,9 +1,11 @@
-// The product of int8 activations with a packed matrix. Included once for each processor family.
+// The matmul of int8 activations with a packed int4 or int8 matrix. This file is compiled once for each ISA variant. A
+// row is a token.
 //
-// A block's sum is an exact integer, and blocks are added up in order. So a row's result depends on that row alone.
+// The dot product over one block of 64 inputs is an exact integer. It is scaled and added to a float total, block after
+// block. That order is the same for every batch, so a row's result does not depend on the other rows.
 
-constexpr int CHUNK_ROWS = 30;  // whose totals stay in the first-level cache
-constexpr int AHEAD = 16384, LIFTED_AHEAD = 1024;  // bytes of weights
+constexpr int CHUNK_ROWS = 30;  // rows that are multiplied together; their totals fit in L1
+constexpr int L2_AHEAD = 16384, L1_AHEAD = 1024;  // how many bytes ahead the weights are prefetched into each cache
 using Totals = float[CHUNK_ROWS * PANEL];
 
 float dot_floats(const float* left, const float* right, int count) {
@@ -20,22 +22,26 @@ float dot_floats(const float* left, const float* right, int count) {
 
 inline float inverse_rms(const float* values, int count, float epsilon) { return 1 / sqrtf(dot_floats(values, values, count) / count + epsilon); }
 
-void quantize_row(const Product& job, int row) {
+// Applies the RMS norm to one row, if the job has one, and quantizes the row to int8 with a scale for each block.
+void quantize_row(const QuantizedMatMul& job, int row) {
     const float* activations = job.activations + size_t(row) * job.inputs;
-    const float norm_factor = job.norm ? inverse_rms(activations, job.inputs, job.epsilon) : 1;  // it goes into the scales
+    // The norm's factor is the same for the whole row, so it is folded into the scales.
+    const float norm_factor = job.norm ? inverse_rms(activations, job.inputs, job.epsilon) : 1;
     for (int block = 0; block < job.inputs / BLOCK; ++block) {
         float values[BLOCK];
         UNROLLED for (int at = 0; at < BLOCK; at += LANES) {
             const Floats some = load<Floats>(activations + block * BLOCK + at);
             store(values + at, job.norm ? some * load<Floats>(job.norm + block * BLOCK + at) : some);
         }
-        Quantized& quantized = job.quantized[size_t(block) * job.rows + row];
-        Ints magnitudes = 0, sums = 0;  // as integers they order alike, and a NaN is the largest, so it spreads
+        QuantizedBlock& quantized = job.quantized[size_t(block) * job.rows + row];
+        // Non-negative floats compare like their bits, and a NaN's bits are the largest. So taking the maximum in
+        // integers lets a NaN reach the scale, and from there the results.
+        Ints magnitudes = 0, sums = 0;
         for (int at = 0; at < BLOCK; at += LANES) magnitudes = __builtin_elementwise_max(magnitudes, load<Ints>(values + at) & 0x7FFFFFFF);
         const float peak = __builtin_bit_cast(float, __builtin_reduce_max(magnitudes));
         const float factor = peak > 1e-30f ? 127 / peak : 0;
         for (int at = 0; at < BLOCK; at += LANES) {
-            const auto bytes = __builtin_convertvector(integer_in(load<Floats>(values + at) * factor + ROUNDER), Vector<int8_t, LANES>);
+            const auto bytes = __builtin_convertvector(extract_integer(load<Floats>(values + at) * factor + ROUNDING_MAGIC), Vector<int8_t, LANES>);
             store(quantized.words + at / 4, bytes);
             sums += __builtin_convertvector(bytes, Ints);
         }
@@ -46,30 +52,31 @@ void quantize_row(const Product& job, int row) {
     }
 }
 
-// Adds one block's share to the totals [ROWS, PANEL] of WIDE vectors of outputs. Each weight is unpacked once.
+// Adds one block's contribution to `totals` [ROWS, PANEL], for TILE_VECTORS vectors of outputs from `first` on. Each
+// weight is unpacked once for all the rows.
 template <int BITS, int ROWS>
-__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const Quantized* rows, float* totals, Prefetcher& stream) {
+__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const QuantizedBlock* rows, float* totals, Prefetcher& prefetcher) {
     const int start = word_offset(BITS, 0, first) - word_offset(BITS, 0, 0);
-    Ints sums[ROWS][WIDE];
+    Ints sums[ROWS][TILE_VECTORS];
     UNROLLED for (int row = 0; row < ROWS; ++row) {
         UNROLLED for (Ints& sum : sums[row]) sum = BITS == 4 ? start_nibbles(rows[row]) : start_bytes(rows[row]);
     }
     _Pragma("unroll 4") for (int word = 0; word < BLOCK / 4; ++word) {
-        Ints weights[WIDE];
-        UNROLLED for (int column = 0; column < WIDE; ++column) {
+        Ints weights[TILE_VECTORS];
+        UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
             const int offset = word_offset(BITS, word * BITS / 8, column * LANES) + start;
-            if (column * LANES % 16 == 0 && word * BITS % 8 == 0) stream.advance_and_lift(AHEAD - LIFTED_AHEAD);
+            if (column * LANES % 16 == 0 && word * BITS % 8 == 0) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
             weights[column] = load<Ints>(block + offset);
             if (BITS == 4) weights[column] = weights[column] >> word % 2 * 4 & 0x0F0F0F0F;
         }
         UNROLLED for (int row = 0; row < ROWS; ++row) {
-            UNROLLED for (int column = 0; column < WIDE; ++column) {
+            UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
                 Ints& sum = sums[row][column];
                 sum = (BITS == 4 ? dot_nibbles : dot_bytes)(sum, weights[column], rows[row].words[word]);
             }
         }
     }
-    UNROLLED for (int column = 0; column < WIDE; ++column) {
+    UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
         const Floats scales = load_halves(block + 2 * (first + column * LANES));
         UNROLLED for (int row = 0; row < ROWS; ++row) {
             float* total = totals + row * PANEL + first + column * LANES;
@@ -79,33 +86,35 @@ __attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, i
     }
 }
 
-template <int BITS, int ROWS = TALL>
-__attribute__((always_inline)) inline void multiply_block(const uint8_t* block, const Quantized* rows, int count, float* totals, Prefetcher& stream) {
+// Multiplies `count` rows by one block. The template recurses until ROWS equals `count`, so that the loops unroll.
+template <int BITS, int ROWS = TILE_ROWS>
+__attribute__((always_inline)) inline void multiply_block(const uint8_t* block, const QuantizedBlock* rows, int count, float* totals, Prefetcher& prefetcher) {
     if constexpr (ROWS > 1) {
-        if (count < ROWS) return multiply_block<BITS, ROWS - 1>(block, rows, count, totals, stream);
+        if (count < ROWS) return multiply_block<BITS, ROWS - 1>(block, rows, count, totals, prefetcher);
     }
-    stream.advance_and_lift(AHEAD - LIFTED_AHEAD);  // for the line of scales
-    _Pragma("nounroll") for (int first = 0; first < PANEL; first += WIDE * LANES) multiply_tile<BITS, ROWS>(block, first, rows, totals, stream);
+    prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);  // for the cache line that holds the block's scales
+    _Pragma("nounroll") for (int first = 0; first < PANEL; first += TILE_VECTORS * LANES) multiply_tile<BITS, ROWS>(block, first, rows, totals, prefetcher);
 }
 
-// Block by block for all the rows, so that the weights stream in at an even pace while the arithmetic goes on.
+// Multiplies up to CHUNK_ROWS rows by one panel. The outer loop is over the blocks, so the weights are read from memory
+// once, at an even pace, while the arithmetic for all the rows goes on.
 template <int BITS>
-void multiply_rows(const Product& job, const uint8_t* matrix, int panel, int first_row, int rows, float* totals) {
-    const int blocks = job.inputs / BLOCK, sweeps = blocks_for(rows, TALL), height = blocks_for(rows, sweeps);
+void multiply_rows(const QuantizedMatMul& job, const uint8_t* matrix, int panel, int first_row, int rows, float* totals) {
+    const int blocks = job.inputs / BLOCK, sweeps = blocks_for(rows, TILE_ROWS), height = blocks_for(rows, sweeps);
     const uint8_t* block = matrix + size_t(panel) * blocks * block_bytes(BITS);
-    const Prefetcher start(block, AHEAD, sweeps);
+    const Prefetcher start(block, L2_AHEAD, sweeps);
     memset(totals, 0, sizeof(float) * rows * PANEL);
     for (int index = 0; index < blocks; ++index, block += block_bytes(BITS)) {
-        const Quantized* quantized = job.quantized + size_t(index) * job.rows + first_row;
-        Prefetcher stream = start;
-        stream.next += size_t(index) * block_bytes(BITS);
+        const QuantizedBlock* quantized = job.quantized + size_t(index) * job.rows + first_row;
+        Prefetcher prefetcher = start;
+        prefetcher.next += size_t(index) * block_bytes(BITS);
         for (int row = 0; row < rows; row += height) {
-            multiply_block<BITS>(block, quantized + row, least(height, rows - row), totals + row * PANEL, stream);
+            multiply_block<BITS>(block, quantized + row, min_of(height, rows - row), totals + row * PANEL, prefetcher);
         }
     }
 }
 
-inline void write_results(const Product& job, const float* totals, size_t place, int count) {
+inline void write_results(const QuantizedMatMul& job, const float* totals, size_t place, int count) {
     int at = 0;
     for (; at + LANES <= count; at += LANES) {
         store(job.results + place + at, load<Floats>(totals + at) + (job.addend ? load<Floats>(job.addend + place + at) : 0.0f));
@@ -113,19 +122,22 @@ inline void write_results(const Product& job, const float* totals, size_t place,
     for (; at < count; ++at) job.results[place + at] = totals[at] + (job.addend ? job.addend[place + at] : 0);
 }
 
-void multiply_panel(const Product& job, int panel) {
+// Computes PANEL outputs of every row, with the gate and the addend. The rows must have been quantized.
+void multiply_panel(const QuantizedMatMul& job, int panel) {
     const auto multiply = job.bits == 4 ? multiply_rows<4> : multiply_rows<8>;
     alignas(64) Totals totals, gates;
     for (int first = 0; first < job.rows; first += CHUNK_ROWS) {
-        const int rows = least(CHUNK_ROWS, job.rows - first), output = panel * PANEL;
+        const int rows = min_of(CHUNK_ROWS, job.rows - first), output = panel * PANEL;
         multiply(job, job.matrix, panel, first, rows, totals);
         if (job.gate) multiply(job, job.gate, panel, first, rows, gates);
         for (int at = 0; job.gate && at < rows * PANEL; at += LANES) {
+            // SiLU is x * sigmoid(x). GELU's tanh approximation is x * sigmoid(a cubic in x), so the two share the
+            // sigmoid.
             const Floats gate = load<Floats>(gates + at), argument = job.gelu ? gate * (1.59576912f + 0.0713548163f * gate * gate) : gate;
-            store(totals + at, load<Floats>(totals + at) * (gate / (1.0f + exponential(-bounded(argument, 80)))));  // a tanh is a scaled sigmoid
+            store(totals + at, load<Floats>(totals + at) * (gate / (1.0f + exponential(-clamp(argument, 80)))));
         }
         for (int row = 0; row < rows; ++row) {
-            write_results(job, totals + row * PANEL, size_t(first + row) * job.stride + output, least(PANEL, job.outputs - output));
+            write_results(job, totals + row * PANEL, size_t(first + row) * job.stride + output, min_of(PANEL, job.outputs - output));
         }
     }
 }
