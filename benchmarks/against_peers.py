@@ -1,6 +1,7 @@
-"""treespec beside llama.cpp and onnxruntime-genai: one checkpoint, the same prompt ids, taking turns. For Linux.
+"""Compares treespec with llama.cpp and onnxruntime-genai, the peers, on Linux.
 
-The peers get an environment of their own in the work folder, and convert the model there with their own tools.
+All engines get the same checkpoint and the same prompt ids, and take turns. The peers are installed in an environment
+of their own in the work folder, and convert the model there with their own tools.
 """
 
 import json
@@ -38,17 +39,17 @@ from treespec_export.checkpoint.hub import download_checkpoint
 from treespec_export.steps.verify import agreement_of, bundle_logits, reference_logits, require_reference, verified_ids
 
 PEERS = {"llama": llama, "genai": genai}
-SCREENED_PROMPTS = 8  # of the built-in ones, on which each peer's fastest setting is chosen
+SCREENED_PROMPTS = 8  # how many of the built-in prompts are used to find each peer's fastest setting
 
 
-def _checkpoint_of(model: str, progress: Progress) -> tuple[Path, str]:
-    """Its folder, and a name for its conversions that no other checkpoint has."""
+def _find_checkpoint(model: str, progress: Progress) -> tuple[Path, str]:
+    """Return the checkpoint's folder, and a unique name for the files that the peers convert it to."""
     folder = (local_folder(model) or download_checkpoint(model, progress)).resolve()
     return folder, f"{Path(model).name}-{digest(str(folder))}"
 
 
-def _bandwidth(memory: Floats) -> float:
-    """Each thread reads the two halves of its row at once, which NumPy does faster than it reads one."""
+def _measure_bandwidth(memory: Floats) -> float:
+    """Return the bytes a second that all threads read together. NumPy reads fastest in a dot product of two arrays."""
 
     def rate(halves: Floats) -> float:
         barrier.wait()
@@ -62,14 +63,16 @@ def _bandwidth(memory: Floats) -> float:
 
 
 class Contest:
+    """Runs the contenders on one model. A contender is `PEER:SETTING`, or treespec's `RULE` or `RULE+DRAFTER`."""
+
     def __init__(self, model: str, bundle: Bundle, settings: Settings, progress: Progress) -> None:
         self.bundle, self.settings, self.progress = bundle, settings, progress
-        self.checkpoint, self._name = _checkpoint_of(model, progress)
+        self.checkpoint, self._name = _find_checkpoint(model, progress)
         self._tokenizer = load_tokenizer(bundle.folder / TOKENIZER)
         self._encoder = PromptEncoder(self._tokenizer, bundle.manifest.text, settings.context)
         self.bandwidths: list[float] = []
 
-    def ids_of(self, prompt: str) -> list[int]:
+    def encode(self, prompt: str) -> list[int]:
         return self._encoder.encode(prompt, Options())
 
     def peer_model(self, contender: str) -> Path:
@@ -77,7 +80,7 @@ class Contest:
         return cast(Path, PEERS[peer].model_for(setting, self.checkpoint, self._name, self.settings.work))
 
     def start(self, contender: str, stack: ExitStack) -> Engine:
-        """A peer's setting, or one of treespec's rules, with `+DRAFTER` if it is to have one."""
+        """Start a contender's process, which `stack` will end."""
         peer, _, setting = contender.partition(":")
         if peer in PEERS:
             end_ids = self.bundle.manifest.text.end_ids
@@ -93,24 +96,24 @@ class Contest:
         memory = np.ones((self.settings.threads, 2, 1 << 26), np.float32)
 
         def answer(engine: Engine, prompt: str) -> Answer:
-            time.sleep(0.1)  # the last one's threads spin for a while
-            self.bandwidths.append(_bandwidth(memory))
-            return engine.answer(prompt, self.ids_of(prompt))
+            time.sleep(0.1)  # the previous engine's threads spin for a while
+            self.bandwidths.append(_measure_bandwidth(memory))
+            return engine.answer(prompt, self.encode(prompt))
 
-        for engine in engines.values():  # loading and first passes stay out of the figures
+        for engine in engines.values():  # warm up, to keep loading out of the timings
             answer(engine, "Say hello.")
         contenders = {name: partial(answer, engine) for name, engine in engines.items()}
         return take_turns(contenders, prompts, self.progress)
 
     def peak_bytes(self, engine: Engine) -> int:
-        """With the context all but full, since some engines take their cache's memory only as they use it."""
-        room = self.settings.context - self.settings.max_tokens - len(self.ids_of("Go on.")) - 8
+        """Return the peak memory with the context almost full, since some engines allocate the KV cache lazily."""
+        room = self.settings.context - self.settings.max_tokens - len(self.encode("Go on.")) - 8
         prompt = self._tokenizer.decode(list(islice(cycle(verified_ids(self.bundle)), room)))
-        engine.answer(prompt, self.ids_of(prompt))
+        engine.answer(prompt, self.encode(prompt))
         return engine.peak_bytes()
 
     def screen(self, peer: str) -> list[str]:
-        """Its first plain setting, which is its default, and its fastest."""
+        """Time all of a peer's settings. Return its default, which is the first, and the fastest."""
         names = [f"{peer}:{setting}" for setting in PEERS[peer].SETTINGS]
         prompts = (prompts := read_prompts(BUILT_IN_PROMPTS))[:: len(prompts) // SCREENED_PROMPTS]
         with ExitStack() as stack:
@@ -119,7 +122,7 @@ class Contest:
         return list(dict.fromkeys([names[0], max(names, key=lambda name: figures[name].speedup)]))
 
     def divergences(self, contenders: Sequence[str]) -> dict[str, float]:
-        """On the text of `treespec-export --verify`."""
+        """Return each contender's KL divergence from transformers, on the text of `treespec-export --verify`."""
         ids, output = verified_ids(self.bundle), self.settings.work / "logits.npy"
         reference = reference_logits(self.checkpoint, ids)
         by_model = {self.bundle.folder: agreement_of(reference, bundle_logits(self.bundle, ids, self.progress))}
@@ -145,7 +148,7 @@ def _label(contender: str, rules: Sequence[str]) -> str:
 @click.command()
 @click.argument("model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 @click.option("--work", type=click.Path(path_type=Path), required=True, help="For the peers' environment and models.")
-@click.option("--bundle", type=click.Path(path_type=Path), help="treespec's.  [default: the model's cached one]")
+@click.option("--bundle", type=click.Path(path_type=Path), help="For treespec.  [default: the model's cached one]")
 @click.option("--prompts", type=click.Path(path_type=Path), default=BUILT_IN_PROMPTS)
 @click.option(
     "--peer",
@@ -175,7 +178,7 @@ def compare(
     for rule in rules:
         Options.of({"tree": rule.partition("+")[0]})
     entries, bars, work = read_prompts(prompts), progress_bars(), work.absolute()
-    draft_checkpoint, draft_name = _checkpoint_of(peer_drafter, bars)
+    draft_checkpoint, draft_name = _find_checkpoint(peer_drafter, bars)
     settings = Settings(work, draft_checkpoint, draft_name, **sizes)
     contest = Contest(model, open_bundle(bundle or model, bars), settings, bars)
     names = [*rules, *(name for peer in peers for name in (contest.screen(peer) if peer in PEERS else [peer]))]
@@ -193,7 +196,7 @@ def compare(
     (work / "chart.svg").write_text(bar_chart(f"{Path(model).name}: tokens a second", labels, "treespec"))
 
     divergences = contest.divergences(names)
-    prompt_tokens = sum(len(contest.ids_of(entry.text)) for entry in entries)
+    prompt_tokens = sum(len(contest.encode(entry.text)) for entry in entries)
     write("| | Decode, tokens/s | Prefill, tokens/s | First token, median s | Peak memory, MB | Weights, MB | KL |\n")
     for name, runs in answers.items():
         prefills, size = [run.prefill_s for run in runs], engines[name].weights.stat().st_size

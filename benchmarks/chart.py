@@ -1,4 +1,4 @@
-"""Charts in SVG."""
+"""Draws the benchmarks' charts as SVG."""
 
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -7,7 +7,7 @@ _LABELS, _BARS, _LINE = 230, 380, 26
 
 
 def bar_chart(title: str, values: Mapping[str, float], highlighted: str) -> str:
-    """Labels that begin with `highlighted` get the strong colour."""
+    """Return a bar chart. The bars whose labels begin with `highlighted` get the strong colour."""
     width, height = _LABELS + _BARS + 60, _LINE * (len(values) + 2)
     parts = []
     for line, (label, value) in enumerate(values.items(), 1):
@@ -19,8 +19,8 @@ def bar_chart(title: str, values: Mapping[str, float], highlighted: str) -> str:
     return _page(title, width, height, parts)
 
 
-def line_chart(title: str, points: Sequence[tuple[float, float]], across: str) -> str:
-    """It rises from a value of 1, and each point has both its numbers."""
+def line_chart(title: str, points: Sequence[tuple[float, float]], x_label: str) -> str:
+    """Return a line chart whose y axis starts at 1, with every point labelled with its x and y."""
     (left, right, top, bottom), (widest, highest) = (40, 620, 56, 240), map(max, zip(*points, strict=True))
     places = [
         (round(left + (right - left) * x / widest), round(bottom - (bottom - top) * (y - 1) / (highest - 1 or 1)))
@@ -28,7 +28,7 @@ def line_chart(title: str, points: Sequence[tuple[float, float]], across: str) -
     ]
     parts = [f'<path d="M{left} {top}V{bottom}H{right}" fill="none" stroke="#afb8c1"/>']
     parts.append(f'<polyline points="{" ".join(f"{x},{y}" for x, y in places)}" fill="none" stroke="#0969da"/>')
-    labels = [(left - 12, bottom + 4, "1"), ((left + right) // 2, bottom + 40, escape(across))]
+    labels = [(left - 12, bottom + 4, "1"), ((left + right) // 2, bottom + 40, escape(x_label))]
     for (x, y), (amount, value) in zip(places, points, strict=True):
         parts.append(f'<circle cx="{x}" cy="{y}" r="3" fill="#0969da"/>')
         labels += [(x, y - 9, f"{value:.2f}"), (x, bottom + 18, f"{amount:,.0f}")]

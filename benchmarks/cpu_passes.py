@@ -1,4 +1,4 @@
-"""What a pass costs with each set of CPU operators, in turns: by rows, and by the length of the cache."""
+"""Times a forward pass with each set of CPU operators, by the tokens in the batch and the tokens in the KV cache."""
 
 import os
 import statistics
@@ -34,11 +34,11 @@ def measure(
     times: dict[tuple[str, int, int], list[float]] = {}
     for _, context, rows, name in product(range(repeats), contexts, row_counts, kernels):
         caches[name].truncate(0)
-        caches[name].tokens += [0] * context  # its slots are filled already
+        caches[name].tokens += [0] * context  # the slots were filled above
         started = time.perf_counter()
         backends[name].forward(Batch.causal([0] * rows, context), caches[name])
         times.setdefault((name, context, rows), []).append(1000 * (time.perf_counter() - started))
-    write(f"{'milliseconds, by rows':<28}" + "".join(f"{rows:>8}" for rows in row_counts) + "\n")
+    write(f"{'milliseconds, by tokens':<28}" + "".join(f"{rows:>8}" for rows in row_counts) + "\n")
     for context, name in product(contexts, kernels):
         medians = (statistics.median(times[name, context, rows]) for rows in row_counts)
         write(f"{f'{name}, {context} cached':<28}" + "".join(f"{median:>8.1f}" for median in medians) + "\n")

@@ -1,4 +1,4 @@
-"""What a distilled drafter gains over no drafter, and a plot of how its acceptance grew."""
+"""Measures what a distilled drafter gains over no neural drafter, and plots how its acceptance grew in training."""
 
 import json
 from functools import partial

@@ -1,4 +1,4 @@
-"""Whether long use changes a model's replies, memory or speed. It exits with 1 if a reply is wrong."""
+"""Checks whether long use changes a model's replies, memory or speed. The exit status is 1 if a reply is wrong."""
 
 import json
 import random
@@ -28,17 +28,17 @@ def megabytes(process: psutil.Process) -> float:
     return float(process.memory_info().rss / 1e6)
 
 
-def request_of(seed: int) -> tuple[str, dict[str, Any]]:
-    """Its kind, and the arguments of `generate`."""
-    chance = random.Random(seed)
-    kind, prompt = chance.choice(KINDS), f"Compare {chance.choice(TOPICS)} and {chance.choice(TOPICS)}."
-    options = {"seed": seed, "temperature": chance.choice([0, 0.7, 1.2]), "max_tokens": chance.randint(1, 32)}
+def make_request(seed: int) -> tuple[str, dict[str, Any]]:
+    """Return a random request: its kind, and the arguments for `generate`."""
+    generator = random.Random(seed)
+    kind, prompt = generator.choice(KINDS), f"Compare {generator.choice(TOPICS)} and {generator.choice(TOPICS)}."
+    options = {"seed": seed, "temperature": generator.choice([0, 0.7, 1.2]), "max_tokens": generator.randint(1, 32)}
     return kind, {"prompt": prompt, **options, **({"schema": SCHEMA} if kind == "schema" else {})}
 
 
 def send(address: str, seed: int) -> str | int | None:
-    """The reply's text, or the status of a refusal."""
-    kind, body = request_of(seed)
+    """Send a request. Return the reply's text, the HTTP status of a refusal, or None if the client hung up."""
+    kind, body = make_request(seed)
     body |= {"messages": [{"role": "user", "content": body.pop("prompt")}], "logprobs": kind == "logprobs"}
     body["stream"] = kind == "streamed" or (kind == "dropped" and seed % 2 == 0)
     if kind == "schema":
@@ -59,8 +59,8 @@ def send(address: str, seed: int) -> str | int | None:
         return "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
 
 
-def crowd(model: str, requests: int, clients: int = 20) -> int:
-    """Return the number of wrong answers."""
+def measure_server(model: str, requests: int, clients: int = 20) -> int:
+    """Send the server requests from many clients at once, and return how many answers differ from plain decoding."""
     command = [sys.executable, "-m", "treespec", "serve", model, "--backend", "cpu", "--port", "0"]
     answers, levels, batch = list[str | int | None](), [], requests // 5
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, ThreadPoolExecutor(clients) as pool:
@@ -74,16 +74,17 @@ def crowd(model: str, requests: int, clients: int = 20) -> int:
     wrong = 0
     with treespec.load(model, backend="cpu") as alone:
         for seed, answer in enumerate(answers):
-            kind, arguments = request_of(seed)
+            kind, arguments = make_request(seed)
             alone.reset()
             refusals = {"malformed": 400, "dropped": None}
             wrong += answer != (refusals[kind] if kind in refusals else alone.generate(**arguments, tree="off").answer)
-    print(f"Server, {clients} clients: {dict(Counter(request_of(seed)[0] for seed in range(len(answers))))}")
+    print(f"Server, {clients} clients: {dict(Counter(make_request(seed)[0] for seed in range(len(answers))))}")
     print(f"  {wrong} answers differ from plain decoding alone. MB after each fifth: {levels}")
     return wrong
 
 
-def reload(model: str, cycles: int = 20) -> None:
+def measure_reloads(model: str, cycles: int = 20) -> None:
+    """Print the memory in use after each cycle of loading, generating and closing."""
     levels = []
     for _ in range(cycles):
         with treespec.load(model, backend="cpu") as loaded:
@@ -93,21 +94,21 @@ def reload(model: str, cycles: int = 20) -> None:
     print(f"Load, generate, close: {in_use:.0f} MB in use. MB after each cycle: {levels}")
 
 
-def converse(model: str, turns: int) -> None:
-    """Beside each late turn, a new chat with the same history shows what the context alone costs."""
+def measure_chat(model: str, turns: int) -> None:
+    """Time the turns of a long chat. The last 20 are also timed in a new chat with the same history, to compare."""
     with treespec.load(model, backend="cpu") as loaded, treespec.load(model, backend="cpu") as fresh:
         chat, seconds, ratios = loaded.chat(max_tokens=16), [], []
         for turn in range(turns):
             text = f"Name fact {turn} about {TOPICS[turn % len(TOPICS)]}."
             if turn == turns - 20:
-                (twin := fresh.chat(max_tokens=16)).messages[:] = chat.messages[:-2]
-                twin.send(chat.messages[-2]["content"])
+                (new_chat := fresh.chat(max_tokens=16)).messages[:] = chat.messages[:-2]
+                new_chat.send(chat.messages[-2]["content"])
             started = time.perf_counter()
             reply = chat.send(text)
             seconds.append(time.perf_counter() - started)
             if turn >= turns - 20:
                 started = time.perf_counter()
-                twin.send(text)
+                new_chat.send(text)
                 ratios.append(seconds[-1] / (time.perf_counter() - started))
     medians = [round(1000 * statistics.median(seconds[at : at + turns // 5])) for at in range(0, turns, turns // 5)]
     print(f"Chat of {turns} turns: median ms a turn in each fifth: {medians}")
@@ -115,7 +116,7 @@ def converse(model: str, turns: int) -> None:
     print(f"  The last 20 turns take {statistics.median(ratios):.2f} times as long as in a new chat with that history.")
 
 
-def start_up() -> None:
+def measure_start_up() -> None:
     seconds = []
     for _ in range(15):
         started = time.perf_counter()
@@ -129,10 +130,10 @@ def start_up() -> None:
 @click.option("--requests", type=click.IntRange(5), default=500, show_default=True)
 @click.option("--turns", type=click.IntRange(25), default=200, show_default=True)
 def main(model: str, requests: int, turns: int) -> None:
-    start_up()
-    reload(model)
-    converse(model, turns)
-    sys.exit(bool(crowd(model, requests)))
+    measure_start_up()
+    measure_reloads(model)
+    measure_chat(model, turns)
+    sys.exit(bool(measure_server(model, requests)))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Everything that is worth running in ten minutes on an NVIDIA card. docs/gpu.md says what each step asks.
+"""Runs the checks and benchmarks that fit in ten minutes on an NVIDIA GPU. docs/gpu.md describes each step.
 
-It runs from a clone, with no install, network or TensorRT. Each step has a process of its own, since a fault on the
-card spoils the whole process, and writes DIR/N-NAME.json as it goes. The exit status is 1 if there is no card, if a
-step fails, or if a speed is missed. Under tests/on-simulated-gpu the sizes are tiny and no speed is judged.
+It runs from a clone, and needs no install, network or TensorRT. Each step runs in its own process, since a GPU fault
+breaks the whole process, and writes DIR/N-NAME.json as it goes. The exit status is 1 if there is no GPU, if a step
+fails, or if a speed target is missed. Under tests/on-simulated-gpu the sizes are tiny and no speed is judged.
 """
 
 import argparse
@@ -23,7 +23,7 @@ sys.path[1:1] = SOURCES
 
 # Each step is a module of gpu_steps, with the seconds after which it is stopped.
 STEPS = {"kernels": 130, "bits": 70, "models": 110, "products": 70, "attention": 50, "passes": 100, "reply": 50}
-_SIMULATED_PATIENCE = 10  # times as many seconds
+_SIMULATED_TIME_FACTOR = 10  # the simulated GPU gets this many times as long
 _LOG_LINES = 60
 
 
@@ -37,21 +37,21 @@ def main() -> int:
     if arguments.work:
         record_step(arguments.step[0], output, arguments.work)
         return 0
-    card = describe_card()
-    print(f"{card['name']}, compute capability {card['capability'] / 10}", flush=True)
-    if card["simulated"]:
+    gpu = describe_gpu()
+    print(f"{gpu['name']}, compute capability {gpu['capability'] / 10}", flush=True)
+    if gpu["simulated"]:
         print("The kernels run on the CPU, so no time or speed below means anything.", flush=True)
     try:
         output.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as work:
-            verdicts = [run_step(step, output, Path(work), card) for step in arguments.step or STEPS]
+            verdicts = [run_step(step, output, Path(work), gpu) for step in arguments.step or STEPS]
     except OSError as error:
         sys.exit(f"Cannot use {error.filename}: {error.strerror}. Choose another folder with -o, or make room.")
     return int(any(verdict != "passed" for verdict in verdicts))
 
 
-def describe_card() -> dict[str, Any]:
-    """Exit if there is none."""
+def describe_gpu() -> dict[str, Any]:
+    """Return the GPU's name and sizes, or exit with a message if there is no usable GPU."""
     from gpu_steps import IS_SIMULATED
 
     from treespec_trt import CudaError
@@ -62,22 +62,22 @@ def describe_card() -> dict[str, Any]:
     except ImportError:
         sys.exit('No GPU can be used, since cuda-bindings is not installed. Run pip install ".[gpu]".')
     except CudaError as error:
-        sys.exit(f"There is no usable GPU: {error}. This needs an NVIDIA card, and a driver from R580 on.")
+        sys.exit(f"There is no usable GPU: {error}. This needs an NVIDIA GPU, and a driver from R580 on.")
     sizes = {"capability": driver.capability, "multiprocessors": driver.multiprocessors}
     return {"name": driver.text("cuDeviceGetName"), **sizes, "simulated": IS_SIMULATED}
 
 
-def run_step(step: str, output: Path, work: Path, card: dict[str, Any]) -> str:
-    """Run it in a process of its own, add the verdict to its file, and return that."""
+def run_step(step: str, output: Path, work: Path, gpu: dict[str, Any]) -> str:
+    """Run a step in its own process, add the verdict to the step's file, and return the verdict."""
     path, log = _file_of(step, output), work / f"{step}.log"
-    _write(path, {"step": step, "card": card, "verdict": "running", "results": []})
+    _write(path, {"step": step, "card": gpu, "verdict": "running", "results": []})
     search_path = os.pathsep.join(filter(None, [*SOURCES, os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path, "TREESPEC_HOME": str(work / "home")}
     command = [sys.executable, __file__, "-o", str(output), "--step", step, "--work", str(work)]
     started, failure = time.perf_counter(), None
     with log.open("wb") as errors, subprocess.Popen(command, env=environment, stderr=errors) as process:
         try:
-            if status := process.wait(STEPS[step] * (_SIMULATED_PATIENCE if card["simulated"] else 1)):
+            if status := process.wait(STEPS[step] * (_SIMULATED_TIME_FACTOR if gpu["simulated"] else 1)):
                 failure = f"it ended with status {status}"
         except subprocess.TimeoutExpired:
             failure = "it ran out of time"
@@ -97,7 +97,7 @@ def run_step(step: str, output: Path, work: Path, card: dict[str, Any]) -> str:
 
 
 def record_step(step: str, output: Path, work: Path) -> None:
-    """The step's own process: add each result to the file as it comes."""
+    """Run a step in this process, adding each result to the step's file as it comes."""
     record = json.loads((path := _file_of(step, output)).read_bytes())
     for result in import_module(f"gpu_steps.{step}").run(work, output):
         record["results"].append(result)
@@ -115,7 +115,7 @@ def _write(path: Path, record: dict[str, Any]) -> None:
 
 
 def _kill_with_children(process: "subprocess.Popen[bytes]") -> None:
-    """A test run or a sanitizer that outlived its step would disturb the next one's timing."""
+    """Kill a step that is still running, with its children, which would otherwise disturb the next step's timings."""
     if process.poll() is None:
         import psutil
 

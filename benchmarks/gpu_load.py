@@ -1,8 +1,8 @@
-"""The RAM that loading a bundle for cuda-native takes, and the video memory that it then holds.
+"""Measures the RAM that loading a bundle for cuda-native takes, and the video memory that the model then holds.
 
-The check on first use is left out: it loads the bundle the same way, in a process of its own that has ended by then.
-Under tests/on-simulated-gpu, video memory is this process's RAM too. So there the resident size is read at every call
-to the driver, and what the simulated card holds is taken off.
+The check on first use is skipped. It loads the bundle in the same way, but in a child process that has ended by then.
+Under tests/on-simulated-gpu, video memory is part of this process's RAM. So the resident size is read at every call to
+the driver, and the simulated GPU's allocations are subtracted.
 """
 
 from pathlib import Path
@@ -29,8 +29,8 @@ def measure(bundle: Path, context: int) -> None:
 
     def sampled_call(driver: Driver, name: str, *arguments: object) -> Any:
         nonlocal peak
-        on_card = sum(len(each.data) for each in getattr(driver.api, "device_memory", {}).values())
-        peak = max(peak, process.memory_info().rss - on_card)
+        on_gpu = sum(len(each.data) for each in getattr(driver.api, "device_memory", {}).values())
+        peak = max(peak, process.memory_info().rss - on_gpu)
         return call(driver, name, *arguments)
 
     free = find_card().free_memory

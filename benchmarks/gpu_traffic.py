@@ -1,8 +1,8 @@
-"""Bytes, launches and tensor-core instructions of cuda-native's passes at Qwen3-4B's shape, counted under emulation.
+"""Counts the bytes, launches and tensor core instructions of cuda-native's forward passes, at Qwen3-4B's shape.
 
-It needs Linux and g++, and no GPU. The weights are zeros, and each product has the tile that it takes before tuning.
-Bytes are whole sectors of 32. Those that reach video memory are the distinct sectors of each launch, and those that
-reach L2 are the distinct sectors of each thread block. No cache is modelled beyond that.
+It runs on the simulated GPU, so it needs Linux and g++ but no GPU. The weights are zeros, and each matmul has its
+default tile. Bytes are counted in whole sectors of 32. The traffic to video memory is the distinct sectors of each
+launch, and the traffic to L2 is the distinct sectors of each thread block. No cache is modelled beyond that.
 """
 
 import math
@@ -33,13 +33,13 @@ simulated, counted_pass = import_module("simulated"), import_module("simulated.c
 
 Totals = Any  # of simulated.traffic
 
-_LARGEST_TREE = 128  # a pass of more rows is a chunk of a prompt
+_LARGEST_TREE = 128  # a larger batch is a chunk of a prompt
 _SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1}
 
 
 class CountedModel:
-    """A model's program on a simulated GPU that counts."""
+    """A model's program on a simulated GPU that counts its accesses."""
 
     def __init__(self, checkpoint: Path, driver: Any, device: Device) -> None:
         self.manifest, self.program = counted_pass.planned_model(checkpoint, "int4")
@@ -47,12 +47,12 @@ class CountedModel:
         self._known: dict[object, Totals] = {}
 
     def count(self, node: Node, rows: int, context: int) -> Totals:
-        """Run the node, and return what it did."""
+        """Run the node, and return its Totals."""
         is_prompt = rows > _LARGEST_TREE
         return counted_pass.count_node(self._driver, self.device, self.program, node, rows, context, is_prompt)
 
     def count_once(self, node: Node, rows: int, context: int) -> Totals:
-        """The same, but a node like one that has been counted, as in a later layer, is not run again."""
+        """Return the node's Totals, reusing those of an identical node, such as one in an earlier layer."""
         setting = (context, self.device.multiprocessors) if isinstance(node.operation, Attention) else ()
         if (key := (node.operation, *node.inputs, *node.outputs, rows, setting)) not in self._known:
             self._known[key] = self.count(node, rows, context)
@@ -95,9 +95,9 @@ _multiprocessors = click.option("--multiprocessors", multiple=True, default=[28,
 @_multiprocessors
 @_small
 def one_row(contexts: tuple[int, ...], multiprocessors: tuple[int, ...], small: bool) -> None:
-    """Bytes read in a pass of one row, against the weights plus the used cache.
+    """Count the bytes read in a forward pass of one token, against the weights plus the used KV cache.
 
-    Every node of every layer is run. Only attention depends on the context and the card, so only it is run again.
+    Every node of every layer is run. Only attention depends on the context and the GPU, so only attention is run again.
     """
     with counted_model(small) as model:
         shape, nodes = model.manifest.shape, model.program.nodes
@@ -126,10 +126,10 @@ def one_row(contexts: tuple[int, ...], multiprocessors: tuple[int, ...], small: 
 def attention(
     row_counts: tuple[int, ...], contexts: tuple[int, ...], multiprocessors: tuple[int, ...], small: bool
 ) -> None:
-    """What it adds to a pass that attention gives a row the same bits in any tree, against causal=False.
+    """Count what exact attention, which gives a token the same bits in any tree, costs over causal=False.
 
     Each distinct node is run once, and counted for every layer that has it. Bytes are those read plus those written.
-    Both sides split the cache alike, so this leaves out what a choice of splits by the number of rows would save.
+    Both sides split the cache in the same way, so this leaves out what choosing the splits by batch size would save.
     """
     write("rows  context  multiprocessors    video memory, MB              L2, MB    tensor instructions\n")
     with counted_model(small) as model:

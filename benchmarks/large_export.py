@@ -1,4 +1,4 @@
-"""Time, memory and size of exporting Qwen3-4B's shapes with a Domino drafter, in int4, for one backend."""
+"""Measures the time, memory and size of an int4 export at Qwen3-4B's shape, with a Domino drafter, for one backend."""
 
 import subprocess
 import sys
@@ -18,7 +18,7 @@ from treespec.cli.terminal import run_program, write
 @click.option("--backend", default="cuda-native", show_default=True, help="The backend to export for.")
 @click.option("--warm-prompts", type=int, help="As for treespec-export, and with the same default.")
 def measure(work: Path, backend: str, warm_prompts: int | None) -> None:
-    """WORK needs room for 13 GB, or for 17 GB with engines."""
+    """Export a random model in WORK, which needs room for 13 GB, or for 17 GB with engines."""
     if not (work / "domino" / "config.json").exists():
         write_qwen3(work / "target", QWEN3_4B, QWEN3_TOKENS)
         write_domino(work / "domino", QWEN3_4B)
@@ -27,7 +27,7 @@ def measure(work: Path, backend: str, warm_prompts: int | None) -> None:
 
 
 def measure_export(work: Path, *options: str) -> None:
-    """From `target` to `bundle`, within `work`."""
+    """Export `work`/target to `work`/bundle, and print the time, the peak memory and the files' sizes."""
     command = [sys.executable, "-m", "treespec_export", "target", "-o", "bundle", *options]
     started, peak = time.perf_counter(), 0
     with subprocess.Popen(command, cwd=work) as export:

@@ -1,4 +1,4 @@
-"""An int4 bundle of random weights in a real model's shape, for cuda-native alone. It takes seconds, and no export."""
+"""Writes an int4 bundle for cuda-native with random weights in a real model's shape, in seconds and without export."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from random_checkpoints import qwen3_shapes, with_tokenizer
+from random_checkpoints import qwen3_shapes, write_tokenizer
 
 from treespec.bundle.manifest import BYTES_PER_NUMBER, TARGET, WEIGHTS, Bundle, GpuGraphs, StoredTensor, graph_file
 from treespec.utils.progress import no_progress
@@ -18,11 +18,11 @@ from treespec_export.weights.mapping import PlannedTensor
 from treespec_export.weights.writer import encoding_of
 from treespec_trt.packing import BLOCK
 
-_NOISE_BYTES = 1 << 24  # that are written over and over
+_NOISE_BYTES = 1 << 24  # one buffer of this size is written repeatedly
 
 
 def write_random_bundle(folder: Path, config: Mapping[str, Any], tokens: int) -> Bundle:
-    """It has no reference logits and no manifest file, so it can only be handed to a backend as it is returned."""
+    """Write the bundle. It has no manifest file or reference logits, so only the returned object can be used."""
     source = read_source(write_empty_checkpoint(folder, config, tokens), None, "int4", None, no_progress)
     noise = np.random.default_rng(0).bytes(_NOISE_BYTES)
     with (folder / WEIGHTS).open("wb") as file:
@@ -33,7 +33,7 @@ def write_random_bundle(folder: Path, config: Mapping[str, Any], tokens: int) ->
 
 
 def write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
-    """Only its header is read, to plan the tensors, so its data is left as a hole in the file."""
+    """Write a checkpoint with a real header, which is all that planning reads, and a sparse hole for its data."""
     header, end = {}, 0
     for name, shape in (item for shard in qwen3_shapes(config) for item in shard.items()):
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
@@ -43,11 +43,11 @@ def write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int)
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)
     (folder / "config.json").write_text(json.dumps(config))
-    return with_tokenizer(folder, tokens)
+    return write_tokenizer(folder, tokens)
 
 
 def _write_random(file: BinaryIO, tensor: PlannedTensor, noise: bytes) -> StoredTensor:
-    """Norms get ones, and matrices get scales that keep the activations near one."""
+    """Write one tensor: ones for a norm, or random integers with scales that keep the activations near one."""
     encoding, offset, count = encoding_of(tensor, "int4"), file.tell(), math.prod(tensor.shape)
     if encoding == "fp32":
         file.write(np.ones(count, np.float32).tobytes())

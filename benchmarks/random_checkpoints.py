@@ -1,4 +1,4 @@
-"""Checkpoints with random weights and the shapes of real ones, for measuring what does not depend on the weights."""
+"""Writes checkpoints with random weights in real models' shapes, for measurements that do not depend on the weights."""
 
 import json
 from collections.abc import Mapping
@@ -48,7 +48,7 @@ Shapes = dict[str, list[int]]
 
 def write_qwen3(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
     _write(folder, config, qwen3_shapes(config))
-    return with_tokenizer(folder, tokens)
+    return write_tokenizer(folder, tokens)
 
 
 def qwen3_shapes(config: Mapping[str, Any]) -> list[Shapes]:
@@ -77,10 +77,11 @@ def write_llada2(folder: Path, config: Mapping[str, Any]) -> Path:
         own = sparse if layer >= config["first_k_dense_replace"] else mlp("mlp", config["intermediate_size"])
         shards.append({f"model.layers.{layer}.{name}": shape for name, shape in (common | own).items()})
     _write(folder, config, shards)
-    return with_tokenizer(folder, config["vocab_size"])
+    return write_tokenizer(folder, config["vocab_size"])
 
 
-def with_tokenizer(folder: Path, tokens: int) -> Path:
+def write_tokenizer(folder: Path, tokens: int) -> Path:
+    """Write a byte-level tokenizer with this many tokens, and return the folder."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     pieces = alphabet + [f"t{index}" for index in range(len(alphabet), tokens)]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
@@ -90,7 +91,7 @@ def with_tokenizer(folder: Path, tokens: int) -> Path:
 
 
 def write_domino(folder: Path, target: Mapping[str, Any], layers: int = 5, state: int = 1024, rank: int = 256) -> Path:
-    """By default with the sizes of the published ones."""
+    """Write a Domino drafter for `target`. The default sizes are those of the published drafters."""
     hidden, depth = target["hidden_size"], target["num_hidden_layers"]
     settings = {"projector_type": "domino", "gru_hidden_dim": state, "emb_dim": rank, "pure_draft_prefix_len": 1}
     settings |= {"shift_label": True, "mask_token_id": min(QWEN3_TOKENS, target["vocab_size"] - 1)}

@@ -1,6 +1,6 @@
 """A chat window with a Stop button: `python examples/chat_window.py [MODEL] [--say TEXT]`.
 
-Without MODEL it opens the bundle in the folder `model` beside it, which is where a frozen app has it.
+Without MODEL, it opens the bundle in the folder `model` next to this file, which is where a frozen app keeps it.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import treespec
 
 
 class ChatWindow(QWidget):
-    # The model works in a thread of its own, and reaches the widgets through these alone.
+    # The model runs in a worker thread, which may update the widgets only through these signals.
     wrote = Signal(str)
     reported = Signal(str)
     finished = Signal()
@@ -52,7 +52,8 @@ class ChatWindow(QWidget):
         try:
             self._model = load(progress=self._report_progress)
             self._chat = self._model.chat()
-            self._model.generate("Hello", max_tokens=1)  # a device's first reply measures its latency
+            # The first reply on a device also measures its latency profile.
+            self._model.generate("Hello", max_tokens=1)
         except treespec.TreespecError as error:
             self.reported.emit(str(error))
             return
@@ -61,14 +62,14 @@ class ChatWindow(QWidget):
 
     def _report_progress(self, stage: str, done: int, total: int) -> None:
         if self._is_closing:
-            raise InterruptedError  # which ends the loading
+            raise InterruptedError  # an exception from this callback cancels the load
         self.reported.emit(f"{stage}: {done / max(total, 1):.0%}")
 
     def _send(self) -> None:
         if not (text := self.entry.text().strip()):
             return
         try:
-            self._stream = self._chat.stream(text)  # nothing is computed until it is read
+            self._stream = self._chat.stream(text)  # nothing is computed until the stream is read
         except treespec.TreespecError as error:
             self.status.setText(str(error))
             return
@@ -118,7 +119,7 @@ def main() -> int:
     treespec.freeze_support()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=Path(__file__).with_name("model"))
-    parser.add_argument("--say", metavar="TEXT", help="print the reply and leave, to check a build without a screen")
+    parser.add_argument("--say", metavar="TEXT", help="print the reply and exit, to check a build without a screen")
     arguments = parser.parse_args()
     if arguments.say:
         with treespec.load(arguments.model) as model:

@@ -1,6 +1,6 @@
 """The steps of gpu_acceptance.py. Each module's `run(work, output)` yields its results one by one.
 
-A result that can be right or wrong has `passed`, and one that is held against a speed has `reached`.
+A result that can be right or wrong has the key `passed`, and one with a speed target has the key `reached`.
 """
 
 import os
@@ -17,7 +17,7 @@ Result = dict[str, Any]
 
 
 def at_least(figure: float, target: float) -> Result:
-    """Hold a speed against its target. The simulated GPU's times mean nothing, so they are not judged."""
+    """Compare a figure with its target. The simulated GPU's timings mean nothing, so they are not judged."""
     return {"at_least": target} | ({} if IS_SIMULATED else {"reached": bool(figure >= target)})
 
 
@@ -26,7 +26,7 @@ def at_most(figure: float, target: float) -> Result:
 
 
 def time_in_turns(contenders: Mapping[str, Callable[[], object]], turns: int = 15) -> dict[str, float]:
-    """Return each one's median seconds. A contender waits for its own work, and its first turn is not counted."""
+    """Return each contender's median seconds, after one warm-up call. Each must wait for its own GPU work."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(2 if IS_SIMULATED else turns + 1):
         for name, contender in contenders.items():

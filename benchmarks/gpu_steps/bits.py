@@ -1,4 +1,4 @@
-"""The product at real models' shapes against NumPy, to the bit, with every tile and for 1 to 256 rows."""
+"""Checks the matmul against NumPy, to the bit, at real models' shapes, with every tile and for 1 to 256 rows."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -9,8 +9,8 @@ import numpy as np
 from gpu_steps import IS_SIMULATED, Result
 from treespec.utils.paths import home
 from treespec_trt.driver import Device
+from treespec_trt.matmul_check import Quantized, expected_matmul, fitting_tiles, run_matmul
 from treespec_trt.product import Product
-from treespec_trt.product_check import Quantized, expected_product, fitting_tiles, run_product
 
 # The outputs, inputs and bits of each matrix.
 QWEN3_4B = {"qk": (5120, 2560, 4), "v": (1024, 2560, 8), "attention_out": (2560, 4096, 4)}
@@ -21,7 +21,7 @@ TINY = {"qk": (128, 256, 4), "head": (75, 128, 8)}
 MODELS = {"tiny": TINY} if IS_SIMULATED else {"Qwen3-4B": QWEN3_4B, "Qwen3-8B": QWEN3_8B}
 
 _ROWS = (1, 9, 33) if IS_SIMULATED else (1, 2, 4, 7, 8, 9, 16, 17, 32, 33, 64, 128, 255, 256)
-_HEAD_ROWS = (1, 33)  # whose results are large to copy
+_HEAD_ROWS = (1, 33)  # fewer cases, since the head's results are large to copy
 _SAMPLED_OUTPUTS = 256
 
 
@@ -35,16 +35,20 @@ def run(work: Path, output: Path) -> Iterator[Result]:
 
 
 def _wrong_cases(device: Device, outputs: int, inputs: int, bits: int, row_counts: tuple[int, ...]) -> list[str]:
-    """Every case takes the first rows of the same activations, so all its outputs must equal the widest case's too."""
+    """Return the cases whose results are wrong.
+
+    NumPy checks a sample of the outputs. Every case takes the first rows of the same activations, so all its outputs
+    must also equal those of the case with the most rows.
+    """
     generator = np.random.default_rng(0)
     matrix = Quantized.random_matrix(generator, outputs, inputs, bits)
     activations = Quantized.random_activations(generator, max(row_counts), inputs)
     sampled = np.append(generator.integers(outputs, size=_SAMPLED_OUTPUTS), [0, outputs - 1])
-    expected, packed = expected_product(activations, matrix[sampled]), matrix.pack_on(device)
+    expected, packed = expected_matmul(activations, matrix[sampled]), matrix.pack_on(device)
     widest, wrong = None, []
     for rows in reversed(row_counts):
         for tile in fitting_tiles(rows):
-            found = run_product(device, Product(inputs, (outputs,), (bits,)), tile, activations[:rows], first=packed)
+            found = run_matmul(device, Product(inputs, (outputs,), (bits,)), tile, activations[:rows], first=packed)
             widest = found if widest is None else widest
             if not (np.array_equal(found[:, sampled], expected[:rows]) and np.array_equal(found, widest[:rows])):
                 wrong.append(f"{rows} rows with tile {tile}")

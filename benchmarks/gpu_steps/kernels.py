@@ -1,4 +1,4 @@
-"""The kernels' tests on the card, as they are and with Turing's instructions, which later cards run too."""
+"""Runs the kernels' tests on the GPU twice: with its own instructions, and with Turing's, which it also has."""
 
 import os
 import re
@@ -15,10 +15,8 @@ _FEW = ["-k", "largest_sums or compaction"]
 
 def run(work: Path, output: Path) -> Iterator[Result]:
     runs = {}
-    for name, force_turing in {
-        "own": "",
-        "turing": "1",
-    }.items():  # side by side, since compiling takes most of the time
+    # Both run at once, since compiling takes most of the time.
+    for name, force_turing in {"own": "", "turing": "1"}.items():
         options = ["-q", "-m", "gpu and not large", "-p", "no:cacheprovider", f"--basetemp={work / f'tests-{name}'}"]
         with (work / f"tests-{name}.log").open("wb") as log:
             runs[name] = subprocess.Popen(
@@ -30,7 +28,7 @@ def run(work: Path, output: Path) -> Iterator[Result]:
             )
     for name, tests in runs.items():
         status, report = tests.wait(), (work / f"tests-{name}.log").read_text("utf-8", "replace")
-        passed = status == 0 and bool(re.search(r"\d+ passed", report))  # and not merely all skipped
+        passed = status == 0 and bool(re.search(r"\d+ passed", report))  # a run that skips every test does not count
         if not passed:
             print(report, file=sys.stderr)
         failures = re.findall(r"^(?:FAILED|ERROR) .*", report, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""A tiny dense model and a tiny mixture through the backend, and again under compute-sanitizer if that works."""
+"""Checks a tiny dense model and a tiny mixture of experts on the GPU, and again under compute-sanitizer if it works."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ BACKEND = "cuda-native"
 _DATA = ROOT / "tests" / "data"
 _MODELS = {"dense": (_DATA / "storyteller", _DATA / "drafters/domino"), "mixture": (_DATA / "sorters/large", None)}
 _SANITIZER_FOUND_ERRORS = 86
-_USE_THE_CARD = "from treespec_trt.driver import Device; device = Device(); device.allocate(4); device.close()"
+_USE_THE_GPU = "from treespec_trt.driver import Device; device = Device(); device.allocate(4); device.close()"
 
 
 def run(work: Path, output: Path) -> Iterator[Result]:
@@ -33,11 +33,13 @@ def run(work: Path, output: Path) -> Iterator[Result]:
     if not sanitizer:
         yield {"sanitizer": "it is not installed"}
         return
-    if status := _sanitized(sanitizer, "memcheck", "-c", _USE_THE_CARD).wait():
+    if status := _start_sanitizer(sanitizer, "memcheck", "-c", _USE_THE_GPU).wait():
         yield {"sanitizer": "it does not work here", "status": status}
         return
     runs = {
-        (tool, name): _sanitized(sanitizer, tool, "-m", __name__, str(bundle.folder), str(work / f"{tool}-{name}.json"))
+        (tool, name): _start_sanitizer(
+            sanitizer, tool, "-m", __name__, str(bundle.folder), str(work / f"{tool}-{name}.json")
+        )
         for tool in ("memcheck", "racecheck")
         for name, bundle in bundles.items()
     }
@@ -48,13 +50,13 @@ def run(work: Path, output: Path) -> Iterator[Result]:
 
 
 def export_tiny(name: str, work: Path) -> Bundle:
-    """Without a warm table, which would need the CPU backend."""
+    """Export one of the tiny models. It gets no warm table, since making one needs the CPU backend."""
     model, drafter = _MODELS[name]
     return export(model, work / name, drafter=drafter, backends=[BACKEND], warm_prompts=0)[0]
 
 
 def check_bundle(bundle: Bundle) -> Result:
-    """Make the check on first use, in this process."""
+    """Run the backend's check against the bundle's reference logits, in this process."""
     errors = {}
     with closing(PreparedBackend.prepare(BACKEND, bundle, CAPACITY, find_card(), no_progress).open()) as gpu:
         for way in ("replayed", "launched"):
@@ -64,7 +66,7 @@ def check_bundle(bundle: Bundle) -> Result:
     return {**errors, "tolerance": round(tolerance, 4), "passed": max(errors.values()) <= tolerance}
 
 
-def _sanitized(sanitizer: str, tool: str, *arguments: str) -> "subprocess.Popen[bytes]":
+def _start_sanitizer(sanitizer: str, tool: str, *arguments: str) -> "subprocess.Popen[bytes]":
     options = ["--tool", tool, "--error-exitcode", str(_SANITIZER_FOUND_ERRORS), "--launch-timeout", "0"]
     # cuda-bindings asks the driver for functions that it may lack. Our own calls are all checked where they are made.
     options += ["--report-api-errors", "no"]

@@ -1,4 +1,4 @@
-"""Whole passes of random weights in Qwen3-4B's shape, through the backend with its staging, and a profile."""
+"""Times whole forward passes through the backend, with random weights in Qwen3-4B's shape, and writes a profile."""
 
 import time
 from collections.abc import Iterator
@@ -31,40 +31,39 @@ _CONTEXTS, _CAPACITY = ((0, 64), 320) if IS_SIMULATED else ((0, 4096), 8192 + 12
 _COPIED_BYTES = 1 << (12 if IS_SIMULATED else 29)
 _COPIES = 8
 _LAUNCH_S = 2.5e-6
-_MOST_AGAINST_ONE_ROW = {32: 1.3, 64: 2.0}
+_MAX_COST_OVER_ONE_TOKEN = {32: 1.3, 64: 2.0}
 
 
 def run(work: Path, output: Path) -> Iterator[Result]:
     config, tokens = (QWEN3_4B | _TINY, 500) if IS_SIMULATED else (QWEN3_4B, QWEN3_TOKENS)
-    bundle, card = write_random_bundle(work / "random", config, tokens), find_card()
+    bundle, gpu_info = write_random_bundle(work / "random", config, tokens), find_card()
     program, shape = read_program(bundle, TARGET), bundle.manifest.shape
     with closing(Device(home() / "kernels")) as device:
         bandwidth = _copy_bandwidth(device)
-        launches = 1 + sum(
-            len([*node.operation.launches(Call(device, {}, 1))]) for node in program.nodes
-        )  # and compact
+        # The extra launch is `compact`.
+        launches = 1 + sum(len([*node.operation.launches(Call(device, {}, 1))]) for node in program.nodes)
     weights_size = sum(program.tensors[name].size(0) for name in program.weights)
     yield {"copy_gb_per_s": round(bandwidth / 1e9), "weights_mb": round(weights_size / 1e6), "launches": launches}
 
     started = time.perf_counter()
-    with closing(PreparedBackend.prepare(BACKEND, bundle, _CAPACITY, card, no_progress).open()) as gpu:
+    with closing(PreparedBackend.prepare(BACKEND, bundle, _CAPACITY, gpu_info, no_progress).open()) as gpu:
         yield {"first_load_s": round(time.perf_counter() - started, 1)}
         for context in _CONTEXTS:
             cache = gpu.new_cache()
             cache.fill(context)
             passes = {str(size): Batch.causal([97 * row % tokens for row in range(size)], context) for size in BUCKETS}
             seconds = time_in_turns(
-                {size: partial(_run_and_drop, gpu, cache, rows) for size, rows in passes.items()}, 31
+                {size: partial(_forward_and_discard, gpu, cache, batch) for size, batch in passes.items()}, 31
             )
             yield {"context": context, "ms_by_rows": {size: round(1000 * each, 3) for size, each in seconds.items()}}
             cache_size = 4 * shape.layers * shape.kv_heads * shape.head_dim * (context + 1)
             share = ((weights_size + cache_size) / bandwidth + launches * _LAUNCH_S) / seconds["1"]
             yield {"context": context, "one_row_share_of_limit": round(share, 3), **at_least(share, 0.8)}
-            for size, most in _MOST_AGAINST_ONE_ROW.items():
+            for size, limit in _MAX_COST_OVER_ONE_TOKEN.items():
                 ratio = seconds[str(size)] / seconds["1"]
-                yield {"context": context, "rows": size, "against_one_row": round(ratio, 2), **at_most(ratio, most)}
-        setup = gpu_setup(BACKEND, bundle.manifest, _CAPACITY, card)
-        profile = measure_profile(gpu, setup, "random weights in the shape of Qwen/Qwen3-4B", no_progress)
+                yield {"context": context, "rows": size, "against_one_row": round(ratio, 2), **at_most(ratio, limit)}
+        profile_key = gpu_setup(BACKEND, bundle.manifest, _CAPACITY, gpu_info)
+        profile = measure_profile(gpu, profile_key, "random weights in the shape of Qwen/Qwen3-4B", no_progress)
     yield {"profile": profile.save(output).name}
 
 
@@ -80,6 +79,6 @@ def _copy_bandwidth(device: Device) -> float:
     return 2 * _COPIES * _COPIED_BYTES / time_in_turns({"copy": copy})["copy"]
 
 
-def _run_and_drop(backend: Backend, cache: KVCache, rows: Batch) -> None:
-    backend.forward(rows, cache)
+def _forward_and_discard(backend: Backend, cache: KVCache, batch: Batch) -> None:
+    backend.forward(batch, cache)
     cache.commit([])

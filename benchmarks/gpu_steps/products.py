@@ -1,6 +1,7 @@
-"""Our int4 product beside PyTorch's int4 one and its fp16 `linear`, over copies of each matrix that exceed L2.
+"""Times our int4 matmul against PyTorch's int4 matmul and its fp16 `linear`.
 
-Each takes its activations in the type that it wants, so neither our quantising nor PyTorch's narrowing is timed.
+Each matrix is copied until the copies exceed L2. Each side gets its activations in the type that it wants, so no
+conversion is timed.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,13 +19,14 @@ from gpu_steps.replays import REPLAYS, TORCH_DEVICE, copies_beyond_l2, replay_ou
 from treespec.utils.paths import home
 from treespec_trt.arrays import to_device
 from treespec_trt.driver import Device
+from treespec_trt.matmul_check import Quantized
 from treespec_trt.operation import Call
 from treespec_trt.packing import BLOCK, packed_size
 from treespec_trt.product import Product
-from treespec_trt.product_check import Quantized
 from treespec_trt.tuning import time_tiles
 
-_TARGETS = {1: 1.0, 4: 1.0, 8: 1.0, 16: None, 32: 1.5, 64: 1.5, 256: None}  # by rows: our speed over the int4 peer's
+# The target for our speed over that of PyTorch's int4 matmul, for each number of rows.
+_TARGETS = {1: 1.0, 4: 1.0, 8: 1.0, 16: None, 32: 1.5, 64: 1.5, 256: None}
 _AMPERE = 80  # the oldest compute capability that the int4 peer runs on
 _INNER_TILES = 8  # the peer's widest packing, which gpt-fast uses
 
@@ -54,8 +56,8 @@ def _figures(seconds: Seconds) -> Result:
 
 
 def _compare(device: Device, outputs: int, inputs: int) -> Iterator[tuple[int, str, Seconds]]:
-    """Yield the rows, our tile, and each contender's seconds for one product."""
-    generator, product = np.random.default_rng(0), Product(inputs, (outputs,), (4,))
+    """Yield each number of rows, with our fastest tile and each contender's seconds for one matmul."""
+    generator, matmul = np.random.default_rng(0), Product(inputs, (outputs,), (4,))
     count = copies_beyond_l2(device, size := packed_size(outputs, inputs, 4))
     ours = [Quantized.random_matrix(generator, outputs, inputs, 4).pack_on(device)]
     for _ in range(count - 1):
@@ -67,13 +69,13 @@ def _compare(device: Device, outputs: int, inputs: int) -> Iterator[tuple[int, s
         for _ in range(count)
     ]
     for rows in _TARGETS:
-        tiles = time_tiles(device, product, [{"first": address} for address in ours], rows)
-        tile = device.tiles[product.tuning_key(rows)] = min(tiles, key=tiles.__getitem__)
+        tiles = time_tiles(device, matmul, [{"first": address} for address in ours], rows)
+        tile = device.tiles[matmul.tuning_key(rows)] = min(tiles, key=tiles.__getitem__)
         tensors = {
             "quantized": to_device(device, Quantized.random_activations(generator, rows, inputs).as_activations())
         }
         tensors["results"] = device.allocate(4 * rows * outputs)
-        launches = [each for first in ours for each in product.launches(Call(device, tensors | {"first": first}, rows))]
+        launches = [each for first in ours for each in matmul.launches(Call(device, tensors | {"first": first}, rows))]
         floats = torch.randn(rows, inputs, device=TORCH_DEVICE)
         contenders = {
             "ours": replay_ours(device, launches),
@@ -84,7 +86,7 @@ def _compare(device: Device, outputs: int, inputs: int) -> Iterator[tuple[int, s
 
 
 def random_int4_peer(outputs: int, inputs: int, on: str) -> Callable[[Any], Any]:
-    """Return PyTorch's product of bf16 activations with a random int4 matrix. Its CPU version packs another way."""
+    """Return a function that multiplies bf16 activations by a random int4 matrix in PyTorch."""
     scales_and_zeros = torch.rand(inputs // BLOCK, outputs, 2, device=on).bfloat16()
     if IS_SIMULATED and on == "cpu":
         packed = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (outputs, inputs), dtype=torch.int32), 1)
@@ -94,6 +96,6 @@ def random_int4_peer(outputs: int, inputs: int, on: str) -> Callable[[Any], Any]
     return lambda activations: torch._weight_int4pack_mm(activations, packed, BLOCK, scales_and_zeros)
 
 
-def _apply_all(products: list[Any], activations: Any) -> None:
-    for product in products:
-        product(activations)
+def _apply_all(matmuls: list[Any], activations: Any) -> None:
+    for matmul in matmuls:
+        matmul(activations)

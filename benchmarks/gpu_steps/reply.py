@@ -1,4 +1,4 @@
-"""Whole speculative replies of the tests' trained model with its Domino drafter, against plain decoding on the card."""
+"""Compares speculative replies with plain decoding on the GPU, using the tests' trained model and Domino drafter."""
 
 import json
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from gpu_steps.models import BACKEND, export_tiny
 
 _OPTIONS: list[dict[str, Any]] = [{}, {"temperature": 1.2, "seed": 1}]
 _RULES = ("dominotree",) if IS_SIMULATED else ("auto", "chain", "dominotree", "dartree")
-_PROMPTS, _MOST_TOKENS = (1, 16) if IS_SIMULATED else (4, 128)
+_PROMPTS, _MAX_TOKENS = (1, 16) if IS_SIMULATED else (4, 128)
 
 
 def run(work: Path, output: Path) -> Iterator[Result]:
@@ -19,14 +19,14 @@ def run(work: Path, output: Path) -> Iterator[Result]:
     prompts = [json.loads(line)["prompt"] for line in stories]
     with treespec.load(export_tiny("dense", work).folder, backend=BACKEND, context=256) as model:
         for options in _OPTIONS:
-            plain = [model.generate(prompt, tree="off", max_tokens=_MOST_TOKENS, **options) for prompt in prompts]
+            plain = [model.generate(prompt, tree="off", max_tokens=_MAX_TOKENS, **options) for prompt in prompts]
             yield {**options, "tree": "off", "text": plain[0].text, "tokens_per_s": _speed(plain)}
             for rule in _RULES:
-                replies = [model.generate(prompt, tree=rule, max_tokens=_MOST_TOKENS, **options) for prompt in prompts]
+                replies = [model.generate(prompt, tree=rule, max_tokens=_MAX_TOKENS, **options) for prompt in prompts]
                 rounds = [count for reply in replies for count in reply.accepted]
                 is_same = [reply.token_ids for reply in replies] == [reply.token_ids for reply in plain]
                 figures = {"tokens_a_round": round(sum(rounds) / len(rounds), 2), "tokens_per_s": _speed(replies)}
-                # `auto` may rightly find that so small a model is faster without guesses.
+                # `auto` may rightly find that so small a model is faster without draft tokens.
                 speculated = rule == "auto" or sum(rounds) > 1.5 * len(rounds)
                 yield {**options, "tree": rule, **figures, "same_ids": is_same, "passed": is_same and speculated}
 

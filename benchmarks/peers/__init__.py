@@ -1,4 +1,4 @@
-"""The engines of against_peers.py. Each setting is a process of its own, so that its memory can be told apart."""
+"""The engines of against_peers.py. Each setting runs in its own process, so that its memory can be measured."""
 
 import json
 import re
@@ -36,7 +36,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Engine:
-    answer: Callable[[str, list[int]], Answer]  # from a prompt and its ids
+    answer: Callable[[str, list[int]], Answer]  # takes a prompt and its token ids
     pid: int
     weights: Path
 
@@ -46,7 +46,7 @@ class Engine:
 
 
 def peers_python(work: Path) -> Path:
-    """Of the peers' environment. Their ONNX Runtime wheel clashes with treespec's."""
+    """Return the Python of the peers' environment, creating it if necessary. Their ONNX Runtime clashes with ours."""
     python, done = work / "env" / "bin" / "python", work / "env" / "packages.json"
     if not done.exists() or json.loads(done.read_text()) != _PACKAGES:
         venv.create(work / "env", with_pip=True)
@@ -61,7 +61,7 @@ def run(*command: object, **settings: Any) -> None:
 
 @contextmanager
 def worker(command: Sequence[object], weights: Path) -> Iterator[Engine]:
-    """A script that takes a JSON line with a prompt and its ids, and gives one with an `Answer`."""
+    """Start a worker script, which reads JSON lines of a prompt and its ids, and writes a JSON `Answer` for each."""
     with subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def answer(prompt: str, ids: list[int]) -> Answer:

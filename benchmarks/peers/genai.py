@@ -1,4 +1,4 @@
-"""onnxruntime-genai, on a model from its own builder. A setting is an int4 block size and a way of speculating."""
+"""Runs onnxruntime-genai on a model from its own builder. A setting is an int4 block size and a kind of speculation."""
 
 import json
 from contextlib import AbstractContextManager

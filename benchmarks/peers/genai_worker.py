@@ -1,4 +1,4 @@
-"""onnxruntime-genai behind a pipe, in the peers' environment. Its argument is JSON, for `serve`."""
+"""Answers prompts on a pipe with onnxruntime-genai. The argument is a JSON object of `serve`'s keywords."""
 
 import json
 import sys
@@ -18,13 +18,13 @@ def serve(folder: str, speculation: dict[str, int], threads: int, max_tokens: in
             parameters.set_speculative_options(**speculation)
         generator, started = genai.Generator(model, parameters), time.perf_counter()
         generator.append_tokens(prompt)
-        prefilled = time.perf_counter()  # which has paid for the first token
+        prefilled = time.perf_counter()  # the prefill includes the first token's forward pass
         while not generator.is_done():
             generator.generate_next_token()
         times = {"prefill_s": prefilled - started, "decode_s": time.perf_counter() - prefilled}
         ids = generator.get_sequence(0).tolist()[len(prompt) :]
         if len(ids) < max_tokens and not set(ids[-1:]) & set(end_ids):
-            ids.append(end_ids[0])  # it leaves out the end token, which it did compute
+            ids.append(end_ids[0])  # the sequence omits the end token, although it was computed
         passes = sum(map(generator.get_speculative_stats().get, ["target_forward_passes", "standard_fallback_steps"]))
         print(json.dumps({"token_ids": ids, "rounds": passes or len(ids) - 1, **times}), flush=True)
 

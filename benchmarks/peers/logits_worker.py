@@ -1,4 +1,4 @@
-"""A peer's logits, in the peers' environment. Its arguments are the peer, its model, JSON ids and an .npy file."""
+"""Writes a peer's logits. The arguments are the peer, its model, the token ids as JSON, and an .npy file."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""treespec behind a pipe. Its argument is JSON: the keywords of `load`, and those of `generate`."""
+"""Answers prompts on a pipe with treespec. The argument is a JSON pair: the keywords of `load` and of `generate`."""
 
 import json
 import sys

@@ -1,6 +1,7 @@
-"""The TreeAttention plugin for TensorRT, its CUDA kernels, and the driver calls that launch them.
+"""The CUDA kernels of treespec, the code that launches them, and the TensorRT plugins that wrap them.
 
-Importing a module here loads no NVIDIA library. Each is imported when it is first used.
+docs/internals/kernels.md and docs/internals/plugin.md describe the design. Importing a module of this package loads no
+NVIDIA library: each library is imported when it is first used.
 """
 
 

@@ -1,4 +1,4 @@
-"""Running one operation on NumPy arrays, for checks and benchmarks. A pass never goes this slow way."""
+"""Runs one GPU operation on NumPy arrays. This is slow, and is only for checks and benchmarks."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ Array = NDArray[Any]
 
 
 def to_device(device: Device, array: Array) -> int:
+    """Start copying an array into newly allocated GPU memory, and return its address."""
     pinned, address = device.pinned(array.shape, array.dtype), device.allocate(array.nbytes)
     pinned[...] = array
     device.upload(address, pinned)
@@ -20,6 +21,7 @@ def to_device(device: Device, array: Array) -> int:
 
 
 def from_device(device: Device, address: int, like: Array) -> Array:
+    """Wait for the stream, and return the array at `address`, which has the shape and type of `like`."""
     pinned = device.pinned(like.shape, like.dtype)
     device.download(pinned, address)
     device.synchronize()
@@ -29,9 +31,10 @@ def from_device(device: Device, address: int, like: Array) -> Array:
 def run_operation(
     device: Device, operation: Operation, rows: int, tensors: Mapping[str, Array | int], slots: int = 0
 ) -> dict[str, Array]:
-    """Run it on arrays, or on what lies at an address, and return all its outputs.
+    """Run an operation and return all its outputs. Each of `tensors` is an array or a GPU address.
 
-    The workspace, and each output that `tensors` does not give, starts as NaN, or as -1 in integers.
+    The workspace, and each output that `tensors` does not give, starts as NaN (or -1 in integers), so that anything
+    left unwritten shows.
     """
     likes = {name: np.empty(out.dimensions(rows, slots), out.dtype) for name, out in operation.outputs().items()}
     poisoned = {name: np.full(like.nbytes, 255, np.uint8) for name, like in likes.items()}

@@ -1,4 +1,4 @@
-"""Launching kernels/attention.cu. Nothing here knows TensorRT, so any CUDA GPU can test it."""
+"""The attention operation, which launches kernels/attention.cu. It does not need TensorRT. A row is a token."""
 
 import json
 from collections.abc import Iterator
@@ -12,35 +12,37 @@ from treespec_trt.operation import SLOTS, Call, Tensor, workspace_size
 from treespec_trt.packing import BLOCK, quantized_rows
 
 HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)
-EXACT_DEPTH = 32  # of the deepest tree whose nodes get the very bits of plain decoding
+EXACT_DEPTH = 32  # up to this depth, a tree's tokens get exactly the bits that plain decoding gives
 
 _THREADS = 128
 _TILE_QUERIES = _THREADS // 2  # 16 for each warp
-_MOST_RESIDENT = 2  # thread blocks for each multiprocessor
-_MOST_SPLITS = 16  # each costs every query a partial result
-_RESERVED_SHARED = 1024  # bytes that the driver, from sm_80 on, and the kernel's small arrays add to a thread block's
+_MAX_RESIDENT = 2  # thread blocks on one multiprocessor
+_MAX_SPLITS = 16  # each split costs a partial result for every query
+# The bytes that a thread block needs besides its tiles: for small arrays and, from sm_80 on, for the driver.
+_RESERVED_SHARED = 1024
 
 
 @dataclass(frozen=True)
 class AttentionSettings:
-    """All that is fixed when the kernels are compiled. With no `heads`, they only write the cache."""
+    """The settings that are compiled into the kernels. With `heads` of 0, they only write the KV cache."""
 
     heads: int
     kv_heads: int
     head_dim: int
-    frequencies: tuple[float, ...] = ()  # rotary turns the first 2 * len(frequencies) numbers of a head
-    amplitude: float = 1.0  # multiplies cosine and sine
-    scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
-    softcap: float = 0.0  # scaled scores become softcap * tanh(score / softcap); 0 is none
-    window: int = 0  # positions that a row sees, its own included; 0 is all
+    # The rotary embedding rotates the first 2 * len(frequencies) elements of a head.
+    frequencies: tuple[float, ...] = ()
+    amplitude: float = 1.0  # multiplies the cosines and sines; transformers calls it attention_factor
+    scale: float | None = None  # multiplies the scores; by default 1 / sqrt(head_dim)
+    softcap: float = 0.0  # scaled scores become softcap * tanh(score / softcap); 0 turns this off
+    window: int = 0  # the sliding window in positions, including the token's own; 0 turns it off
 
     def __post_init__(self) -> None:
         if self.head_dim not in HEAD_DIMS:
             raise ValueError(f"the head size is {self.head_dim}, not one of {', '.join(map(str, HEAD_DIMS))}")
         if self.kv_heads < 1 or self.heads < 0 or self.heads % self.kv_heads:
-            raise ValueError(f"{self.kv_heads} key heads cannot serve {self.heads} query heads")
+            raise ValueError(f"{self.heads} query heads cannot be divided among {self.kv_heads} KV heads")
         if 2 * len(self.frequencies) > self.head_dim:
-            raise ValueError("rotary cannot turn more numbers than a head has")
+            raise ValueError(f"a head of size {self.head_dim} has too many rotary frequencies")
         if self.softcap < 0 or self.window < 0:
             raise ValueError("softcap and window cannot be negative")
 
@@ -54,11 +56,11 @@ class AttentionSettings:
 
     @property
     def tile_keys(self) -> int:
-        """A tile of keys and one of values must fit the 48 KB of shared memory that every GPU grants."""
+        """The number of keys in a tile, such that a key tile and a value tile fit 48 KB of shared memory."""
         return 64 if self.head_dim <= 128 else 32
 
     def defines(self) -> dict[str, object]:
-        """Settings may come from a file. They reach the source as numbers only."""
+        """Return the kernels' macros. All are formatted as numbers, so that a bundle cannot inject code."""
         scale = self.head_dim**-0.5 if self.scale is None else self.scale
         integers = {"HEADS": self.heads, "KV_HEADS": self.kv_heads, "HEAD_DIM": self.head_dim, "WINDOW": self.window}
         integers |= {"ROTARY_PAIRS": len(self.frequencies), "TILE_KEYS": self.tile_keys, "THREADS": _THREADS}
@@ -71,23 +73,27 @@ class AttentionSettings:
 
 @dataclass(frozen=True)
 class Attention(AttentionSettings):
-    """Rotate the `packed` queries, keys and values, write them to `present_keys` and `present_values`, and attend.
+    """Rotate the queries and keys in `packed`, write the keys and values to the KV cache, and attend.
 
-    Queries and keys are first normed, if `query_weights` and `key_weights` are given. `layout` and `visible` say where
-    the rows lie and what they see. The present caches must have the addresses of `past_keys` and `past_values`.
+    Queries and keys first get an RMS norm, if `query_weights` and `key_weights` are given. `layout` and `visible`,
+    which is the attention mask, are the structures of kernels/layout.cuh. The cache is updated in place, so
+    `present_keys` and `present_values` must have the addresses of `past_keys` and `past_values`.
     """
 
-    causal: bool = False  # whether the rows are a tree. Only then does a row's result depend on its own path alone
-    is_fp16: bool = False  # `packed` and `attended`. Otherwise the first is fp32, and the second as `bits` says
+    # `causal` says that tokens attend only to their ancestors. Only then are their bits the same in every batch.
+    causal: bool = False
+    # With `is_fp16`, `packed` and `attended` are fp16. Otherwise `packed` is fp32, and `attended` follows `bits`.
+    is_fp16: bool = False
     norm_epsilon: float = 0.0
-    reach: int = MAX_BATCH_TOKENS  # the most open slots
+    reach: int = MAX_BATCH_TOKENS  # the stored name for max_batch_tokens: the most uncommitted tokens
 
     def defines(self) -> dict[str, object]:
-        return super().defines() | {"NEAR": EXACT_DEPTH * bool(self.causal), "REACH": int(self.reach)}
+        limits = {"RECENT": EXACT_DEPTH * bool(self.causal), "MAX_BATCH_TOKENS": int(self.reach)}
+        return super().defines() | limits
 
     @property
     def bits(self) -> int:
-        """The bits of a number in `attended`. It is quantised for a product wherever its width allows."""
+        """The bits of each number in `attended`, which is quantized for the next matmul if its width allows."""
         return 16 if self.is_fp16 else 32 if self.heads * self.head_dim % BLOCK else 8
 
     def outputs(self) -> dict[str, Tensor]:
@@ -96,13 +102,13 @@ class Attention(AttentionSettings):
         return {"present_keys": cache, "present_values": cache} | ({"attended": attended} if self.heads else {})
 
     def splits(self, device: Device) -> int:
-        """Return how many thread blocks share out the cache of one KV head: just enough to fill the GPU with one row.
+        """Return how many thread blocks divide one KV head's cache: just enough to fill the GPU for one token.
 
-        The number of rows must have no say, since the splits decide the order of a row's sums.
+        This must not depend on the size of the batch, because the splits decide the order of a token's sums.
         """
         tiles = 2 * self.tile_keys * (2 * self.head_dim + 16)
-        resident = min(device.shared_memory // (tiles + _RESERVED_SHARED), _MOST_RESIDENT)
-        return min(max(resident * device.multiprocessors // self.kv_heads, 1), _MOST_SPLITS)
+        resident = min(device.shared_memory // (tiles + _RESERVED_SHARED), _MAX_RESIDENT)
+        return min(max(resident * device.multiprocessors // self.kv_heads, 1), _MAX_SPLITS)
 
     def launches(self, call: Call) -> Iterator[Launch]:
         kernel = partial(call.device.kernel, "attention.cu", self.defines(), threads=_THREADS)
@@ -118,7 +124,7 @@ class Attention(AttentionSettings):
             return
         group, splits = self.heads // self.kv_heads, self.splits(call.device)
         blocks, parts = splits * blocks_for(rows * group, _TILE_QUERIES), splits
-        if self.causal:  # the nearest keys are one more part, and a tile holds those of several rows
+        if self.causal:  # the recent keys are one more part, and a tile holds those of several tokens
             blocks += blocks_for(rows * blocks_for(group, 16), self.tile_keys // EXACT_DEPTH)
             parts += 1
         partials = [call.scratch(8 * all_queries * parts), call.scratch(2 * all_queries * parts * self.head_dim)]
@@ -129,9 +135,11 @@ class Attention(AttentionSettings):
 
 
 class Addresses(NamedTuple):
+    """The GPU addresses of a `TreeAttention` call's tensors."""
+
     packed: int  # fp16 [rows, heads + 2 * kv_heads, head_dim]: queries, keys and values
     layout: int
-    visible: int
+    visible: int  # the attention mask
     present_keys: int  # fp16 [kv_heads, slots, head_dim]
     present_values: int
     attended: int  # fp16 [rows, heads, head_dim]
@@ -139,18 +147,18 @@ class Addresses(NamedTuple):
 
 
 class TreeAttention:
-    """`Attention` in fp16 and under any mask, as the TreeAttention plugin has it."""
+    """`Attention` as the TreeAttention plugin runs it: in fp16, and with any attention mask."""
 
     def __init__(self, settings: AttentionSettings, device: Device) -> None:
         self.settings, self._device = settings, device
         self._operation = replace(Attention(**vars(settings)), is_fp16=True)
-        self.workspace_size(1)  # which loads the kernels
+        self.workspace_size(1)  # compiles and loads the kernels now, since that cannot be done during a graph capture
 
-    def workspace_size(self, most_rows: int) -> int:
-        return workspace_size(self._operation, self._device, most_rows)
+    def workspace_size(self, max_rows: int) -> int:
+        return workspace_size(self._operation, self._device, max_rows)
 
     def enqueue(self, at: Addresses, rows: int, slots: int, stream: int) -> None:
-        """It only launches, and the same way at every length, so a CUDA graph can record it."""
+        """Launch the kernels. The launches do not depend on the cache's length, so a CUDA graph can record them."""
         if not 1 <= rows <= min(MAX_BATCH_TOKENS, slots):
-            raise ValueError(f"a pass takes 1 to {min(MAX_BATCH_TOKENS, slots)} rows, not {rows}")
+            raise ValueError(f"a batch must have 1 to {min(MAX_BATCH_TOKENS, slots)} tokens, not {rows}")
         enqueue_all(self._operation.launches(Call(self._device, at._asdict(), rows, slots, at.workspace)), stream)

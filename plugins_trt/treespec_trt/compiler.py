@@ -1,4 +1,4 @@
-"""Compiling the kernels with NVRTC, which needs neither a toolkit nor a driver, and caching what it makes."""
+"""Compiles the kernels with NVRTC, which needs neither a CUDA toolkit nor a driver, and caches the results."""
 
 import ctypes
 import hashlib
@@ -19,6 +19,7 @@ _DIGEST_BYTES = 32
 
 
 def source_digest() -> str:
+    """Return a hash of all the kernels' sources, as a key for anything that is derived from them."""
     digest = hashlib.sha256()
     for path in sorted(_KERNELS.iterdir()):
         digest.update(path.read_bytes())
@@ -26,10 +27,13 @@ def source_digest() -> str:
 
 
 def cached_cubin(name: str, defines: Mapping[str, object], capability: int, folder: Path | None) -> bytes:
-    """A cache that is damaged or cannot be written costs only time."""
+    """Return a compiled kernel file from the cache in `folder`, compiling and storing it first if necessary.
+
+    A cache that is damaged or cannot be written is no error: the file is just compiled again.
+    """
     if folder is None:
         return compile_cubin(name, defines, capability)[0]
-    key = json.dumps([source_digest(), name, defines, capability, _checked(_nvrtc().nvrtcVersion)])
+    key = json.dumps([source_digest(), name, defines, capability, _call(_nvrtc().nvrtcVersion)])
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.cubin"
     with suppress(OSError):
         stored = path.read_bytes()
@@ -48,19 +52,21 @@ def cached_cubin(name: str, defines: Mapping[str, object], capability: int, fold
 
 
 def compile_cubin(name: str, defines: Mapping[str, object], capability: int) -> tuple[bytes, str]:
-    """Compile for one compute capability, such as 86. Return the code, and a log of each kernel's registers and spills.
+    """Compile a kernel file for a compute capability, such as 86. Return the code and the compiler's log.
 
-    A card that is newer than NVRTC gets PTX for the newest capability below its own, which its driver then compiles.
+    The log lists each kernel's registers and spills. A GPU that is newer than NVRTC gets PTX for the newest capability
+    that NVRTC knows, which its driver then compiles.
     """
     nvrtc = _nvrtc()
-    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs)
+    (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
     nearest = max((each for each in known if each <= capability), default=capability)
     architecture, kind = (f"sm_{capability}", "CUBIN") if nearest == capability else (f"compute_{nearest}", "PTX")
-    preamble = "".join(f"#define {key} {value}\n" for key, value in {"REACH": MAX_BATCH_TOKENS, **defines}.items())
+    macros = {"MAX_BATCH_TOKENS": MAX_BATCH_TOKENS, **defines}
+    preamble = "".join(f"#define {key} {value}\n" for key, value in macros.items())
     source = preamble.encode() + b"#line 1\n" + (_KERNELS / name).read_bytes()
     paths = sorted(_KERNELS.glob("*.cuh"))
     headers, names = [path.read_bytes() for path in paths], [path.name.encode() for path in paths]
-    (program,) = _checked(nvrtc.nvrtcCreateProgram, source, name.encode(), len(headers), headers, names)
+    (program,) = _call(nvrtc.nvrtcCreateProgram, source, name.encode(), len(headers), headers, names)
     try:
         options = [
             f"--gpu-architecture={architecture}".encode(),
@@ -74,7 +80,7 @@ def compile_cubin(name: str, defines: Mapping[str, object], capability: int) -> 
             raise CudaError(f"NVRTC cannot compile {name} for {architecture} ({status.name}): {log.strip()}")
         return _read(program, getattr(nvrtc, f"nvrtcGet{kind}Size"), getattr(nvrtc, f"nvrtcGet{kind}")), log
     finally:
-        _checked(nvrtc.nvrtcDestroyProgram, program)
+        _call(nvrtc.nvrtcDestroyProgram, program)
 
 
 def _nvrtc() -> Any:
@@ -84,20 +90,21 @@ def _nvrtc() -> Any:
 
 @cache
 def _load_builtins() -> None:
-    """If another library, such as ONNX Runtime, has loaded pip's NVRTC first, it cannot find its own second half."""
-    with suppress(ImportError, OSError, RuntimeError):  # then the compilation says what is missing
+    """Load nvrtc-builtins, which pip's NVRTC cannot find if a library such as ONNX Runtime loaded NVRTC first."""
+    with suppress(ImportError, OSError, RuntimeError):  # the compilation will report what is missing
         path = import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path
         for builtins in Path(path).parent.glob("*nvrtc-builtins[.6]*") if path else ():
             ctypes.CDLL(str(builtins))
 
 
 def _read(program: object, size_of: Any, read: Any) -> bytes:
-    buffer = bytearray(*_checked(size_of, program))
-    _checked(read, program, buffer)
+    buffer = bytearray(*_call(size_of, program))
+    _call(read, program, buffer)
     return bytes(buffer)
 
 
-def _checked(function: Any, *arguments: object) -> list[Any]:
+def _call(function: Any, *arguments: object) -> list[Any]:
+    """Call an NVRTC function and return its results, or raise a CudaError."""
     try:
         status, *results = function(*arguments)
     except RuntimeError as error:  # the library is missing

@@ -1,4 +1,4 @@
-"""The CUDA driver, with every return code checked and every resource owned."""
+"""A thin layer over the CUDA driver API, which checks every return code and owns every resource."""
 
 import ctypes
 import math
@@ -15,20 +15,20 @@ from numpy.typing import DTypeLike, NDArray
 from treespec_trt import CudaError, CudaOutOfMemoryError
 from treespec_trt.compiler import cached_cubin
 
-ALIGNMENT = 256  # of an allocation, and what TensorRT asks of every tensor
+ALIGNMENT = 256  # of allocations, and what TensorRT requires of every tensor
 
 Grid = tuple[int, int, int]
-Launch = Callable[[int], None]  # a kernel with its grid and arguments, to be put on a stream
+Launch = Callable[[int], None]  # a kernel with its grid and arguments; call it with a stream to launch it
 
 
 class Driver:
-    """The first GPU that CUDA_VISIBLE_DEVICES leaves. Asking about it takes none of its memory."""
+    """The first GPU in CUDA_VISIBLE_DEVICES. This class only queries it, which takes no GPU memory."""
 
     def __init__(self) -> None:
         self.api: Any = import_module("cuda.bindings.driver")
         try:
             self.call("cuInit", 0)
-        except RuntimeError:  # there is no library to return a code
+        except RuntimeError:  # cuda-bindings could not load the driver's library
             raise CudaError("no NVIDIA driver is installed") from None
         self.handle = self.call("cuDeviceGet", 0)
         self.capability = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR") + self.attribute("COMPUTE_CAPABILITY_MINOR")
@@ -36,6 +36,7 @@ class Driver:
         self.shared_memory = self.attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
 
     def call(self, name: str, *arguments: object) -> Any:
+        """Call a driver function and return its results, or raise a CudaError."""
         status, *results = getattr(self.api, name)(*arguments)
         if status:
             kind = CudaOutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else CudaError
@@ -47,16 +48,17 @@ class Driver:
         return int(self.call("cuDeviceGetAttribute", attribute, self.handle))
 
     def text(self, name: str) -> str:
+        """Call a driver function that returns a string about the GPU, such as cuDeviceGetName."""
         return bytes(self.call(name, 256, self.handle)).partition(b"\0")[0].decode(errors="replace")
 
 
 class Device(Driver):
-    """The GPU's primary context, which TensorRT and ONNX Runtime use too, and one stream. `close` frees everything."""
+    """A GPU's primary context, which TensorRT and ONNX Runtime share, with one stream. `close` frees everything."""
 
     def __init__(self, kernel_cache: Path | None = None, force_turing: bool = False) -> None:
-        """`force_turing` compiles the kernels with Turing's instructions, to test those on a later card."""
+        """Open the GPU. `force_turing` compiles the kernels with Turing's instructions, to test them on later GPUs."""
         super().__init__()
-        self.tiles: dict[str, str] = {}  # the fastest tile of each product that has been timed
+        self.tiles: dict[str, str] = {}  # the fastest tile for each matmul that has been timed, by its tuning key
         self._kernel_cache = kernel_cache
         self._defines = {"FORCE_TURING": 1} if force_turing else {}
         self._modules: dict[str, Any] = {}
@@ -73,12 +75,13 @@ class Device(Driver):
             raise
 
     def _own(self, release: str, resource: Any) -> Any:
+        """Register a resource to be freed by the driver function `release` when the current scope ends."""
         self._scope.callback(self.call, release, resource)
         return resource
 
     @contextmanager
     def temporary(self) -> Iterator[None]:
-        """Free the memory and graphs that are made within the block at its end, once the stream is done with them."""
+        """When the block ends, wait for the stream, and free the memory and graphs that were created in the block."""
         outer = self._scope
         with ExitStack() as self._scope:
             try:
@@ -88,7 +91,7 @@ class Device(Driver):
                 self.synchronize()
 
     def activate(self) -> None:
-        """A context is current for one thread, so each entry from outside begins with this."""
+        """Make the context current in this thread. Every entry point must call this, as threads may differ."""
         self.call("cuCtxSetCurrent", self._context)
 
     def free_memory(self) -> int:
@@ -96,13 +99,13 @@ class Device(Driver):
         return int(self.call("cuMemGetInfo")[0])
 
     def allocate(self, size: int) -> int:
-        """The address of that many bytes, which the stream fills with zeros."""
+        """Allocate GPU memory, start filling it with zeros, and return its address."""
         address = int(self._own("cuMemFree", self.call("cuMemAlloc", max(size, 1))))
         self.zero(address, size)
         return address
 
     def pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
-        """Zeros in host memory that the GPU copies from and to on its own. The array is invalid after `close`."""
+        """Return an array of zeros in pinned host memory, for asynchronous copies. It is invalid after `close`."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         address = int(self._own("cuMemFreeHost", self.call("cuMemAllocHost", size)))
         array = np.frombuffer(memoryview((ctypes.c_byte * size).from_address(address)), dtype).reshape(shape)
@@ -125,7 +128,7 @@ class Device(Driver):
         self.call("cuStreamSynchronize", self.stream)
 
     def kernel(self, file: str, defines: Mapping[str, object], name: str, threads: int) -> "Kernel":
-        """Compile and load it on first use, which may not be during a capture."""
+        """Return a kernel, compiling and loading it on first use. The first use must not be during a capture."""
         if (key := repr((file, defines))) not in self._modules:
             cubin = cached_cubin(file, {**defines, **self._defines}, self.capability, self._kernel_cache)
             self._modules[key] = self.call("cuModuleLoadData", cubin)
@@ -136,12 +139,12 @@ class Device(Driver):
         return self._kernels[key, name, threads]
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """Record what `enqueue` puts on the stream, without running it. Return what replays it in one launch."""
+        """Record the work that `enqueue` puts on the stream as a CUDA graph, and return a function that replays it."""
         self.call("cuStreamBeginCapture", self.stream, self.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             enqueue()
         except BaseException:
-            with suppress(CudaError):  # the stream is of no use until its capture has ended
+            with suppress(CudaError):  # the stream is unusable until its capture has ended
                 self.call("cuGraphDestroy", self.call("cuStreamEndCapture", self.stream))
             raise
         graph = self.call("cuStreamEndCapture", self.stream)
@@ -152,14 +155,14 @@ class Device(Driver):
         return lambda: self.call("cuGraphLaunch", executable, self.stream)
 
     def close(self) -> None:
-        """After a fault on the device every call fails. Each is still made, and the error is raised at the end."""
+        """Free all resources. After a GPU fault every call fails; each is still made, and the error is raised last."""
         with self._owned:
             self.activate()
             self.synchronize()
 
 
 class Kernel:
-    """A kernel that takes addresses, and then 32-bit numbers: a float for each Python float, and else an int."""
+    """A loaded kernel. Its parameters are addresses and then 32-bit numbers, each a float or an int as in Python."""
 
     def __init__(self, device: Device, function: object, threads: int) -> None:
         self._device, self._function, self._threads = device, function, threads
@@ -170,7 +173,7 @@ class Kernel:
         self._device.call("cuLaunchKernel", self._function, *grid, self._threads, 1, 1, 0, stream, arguments, 0)
 
     def launch(self, grid: Grid, addresses: Sequence[int], numbers: Sequence[float]) -> Launch:
-        """Return the launch, without making it."""
+        """Bind the grid and the arguments, and return a `Launch`. Nothing runs until that is called with a stream."""
         return partial(self, grid, addresses, numbers)
 
 
@@ -180,6 +183,7 @@ def enqueue_all(launches: Iterable[Launch], stream: int) -> None:
 
 
 def blocks_for(work: int, per_block: int) -> int:
+    """Return `work / per_block`, rounded up."""
     return -(-work // per_block)
 
 

@@ -1,4 +1,4 @@
-"""Launching kernels/norm.cu."""
+"""The operations that launch kernels/norm.cu: the RMS norm and quantization. A row is a token."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,15 +17,15 @@ def _kernel(call: Call) -> Kernel:
 
 @dataclass(frozen=True)
 class Normalize:
-    """Add `update` to `input`, take the RMS norm with `weights`, and round it to int8 for a product.
+    """Add `update` to `input`, apply the RMS norm with `weights`, and quantize the result for a matmul.
 
-    With `update_weights`, the update is normed before it is added. Only `input` is required, and any output may be
-    left out.
+    With `update_weights`, the update gets an RMS norm before it is added. Only `input` is required, and any output may
+    be left out.
     """
 
     width: int
     epsilon: float = 0.0
-    first_row: int = 0  # of `input`, where it has no update
+    first_row: int = 0  # rows of `input` to skip; only for use without an `update`
 
     def outputs(self) -> dict[str, Tensor]:
         floats = Tensor.rows_of(self.width)
@@ -39,9 +39,9 @@ class Normalize:
 
 @dataclass(frozen=True)
 class Quantize:
-    """Round `input.0`, `input.1`, ... to int8, side by side."""
+    """Quantize `input.0`, `input.1`, ... to int8, concatenated along each row."""
 
-    width: int  # of each
+    width: int  # of each input
     count: int = 1
 
     def outputs(self) -> dict[str, Tensor]:

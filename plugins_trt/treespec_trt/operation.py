@@ -1,7 +1,10 @@
-"""What every operation of a pass has in common.
+"""The interface that all GPU operations share.
 
 An operation is a frozen dataclass of its settings. Given the addresses of its tensors, it lists its kernel launches.
-The cuda-native backend and the TensorRT plugin both put exactly those on their stream.
+The cuda-native backend and the TensorRT plugins both run exactly these launches.
+
+Bundles store the names of the operations' classes, of their fields and of their inputs and outputs, so none of those
+can be renamed. A row of an activation tensor is a token.
 """
 
 import math
@@ -13,7 +16,7 @@ import numpy as np
 
 from treespec_trt.driver import Device, Launch, aligned
 
-ROWS, SLOTS = "rows", "slots"  # the dimensions that vary: a pass's rows, and a cache's slots
+ROWS, SLOTS = "rows", "slots"  # the dimensions that vary: the batch's tokens, and the KV cache's slots
 
 
 @dataclass(frozen=True)
@@ -25,51 +28,55 @@ class Tensor:
 
     @classmethod
     def rows_of(cls, width: int, dtype: str = "float32") -> "Tensor":
+        """Return the type of a tensor with `width` numbers for each token."""
         return cls(dtype, (1, ROWS, width))
 
     def with_rows(self, rows: int | None) -> "Tensor":
-        """Fix its rows, if a number is given."""
+        """Return this type with its ROWS dimension fixed at `rows`, or unchanged if that is None."""
         return Tensor(self.dtype, tuple(rows if size == ROWS and rows else size for size in self.shape))
 
     def dimensions(self, rows: int, slots: int = 0) -> tuple[int, ...]:
+        """Return the shape, with these sizes for the dimensions that vary."""
         return tuple({ROWS: rows, SLOTS: slots}[size] if isinstance(size, str) else size for size in self.shape)
 
     def size(self, rows: int, slots: int = 0) -> int:
-        """Return its bytes."""
+        """Return the size in bytes."""
         return math.prod(self.dimensions(rows, slots)) * np.dtype(self.dtype).itemsize
 
 
 @dataclass
 class Call:
-    """One use of an operation: where its tensors are, and how large."""
+    """One call of an operation: the addresses of its tensors, and the sizes of the dimensions that vary."""
 
     device: Device
     addresses: Mapping[str, int]  # by the operation's own names for its inputs and outputs
     rows: int
     slots: int = 0
-    workspace: int = 0  # where the scratch memory that is still free begins
+    workspace: int = 0  # the address of the scratch memory that is still free
 
     def at(self, *names: str) -> list[int]:
-        """Return these tensors' addresses. One that the call leaves out gets a null pointer."""
+        """Return the addresses of these tensors. A tensor that the call leaves out gets a null pointer."""
         return [self.addresses.get(name, 0) for name in names]
 
     def scratch(self, size: int) -> int:
-        """Take that many bytes of the workspace, which may hold anything, and return their address."""
+        """Reserve `size` uninitialized bytes of the workspace, and return their address."""
         address, self.workspace = self.workspace, self.workspace + aligned(size)
         return address
 
 
 class Operation(Protocol):
+    """One step of a forward pass, made of one or more kernel launches."""
+
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def outputs(self) -> dict[str, Tensor]:
-        """Describe all that it can write."""
+        """Return the type of each output that the operation can write."""
 
     def launches(self, call: Call) -> Iterator[Launch]:
-        """List its launches. They depend on no tensor's contents, so a CUDA graph can record them."""
+        """Yield the kernel launches. They never depend on a tensor's contents, so a CUDA graph can record them."""
 
 
 def workspace_size(operation: Operation, device: Device, rows: int) -> int:
-    """Return the scratch bytes that serve up to this many rows. It also loads the kernels for that many."""
+    """Return the bytes of scratch memory needed for up to `rows` tokens. This also loads the kernels for `rows`."""
     list(operation.launches(call := Call(device, {}, rows)))
     return call.workspace

@@ -1,4 +1,4 @@
-"""The packed weights and quantised activations of kernels/quantized.cuh: their sizes, and the kernels of packing.cu."""
+"""The sizes of the layouts in kernels/quantized.cuh, and the launches of kernels/packing.cu."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from treespec_trt.operation import Call, Tensor
 BLOCK = 64  # inputs that share a scale
 PANEL = 16  # outputs that are packed together
 
-_WIDEST_TILE = 64  # outputs. A matrix is padded with zeros to a multiple, so that no tile reads past its end
+# A matrix is padded with zeros to a multiple of this many outputs, so that no tile reads past its end.
+_WIDEST_TILE = 64
 _THREADS = 128
 
 
@@ -22,14 +23,20 @@ def packed_size(outputs: int, inputs: int, bits: int) -> int:
 
 
 def quantized_rows(width: int) -> Tensor:
-    """Describe int8 activations with their scales. Only the size is by rows: the contents lie block by block."""
+    """Return the type of int8 activations with their scales.
+
+    The shape gives only the right size. In memory, the data is ordered by block and then by token.
+    """
     return Tensor.rows_of(width // 4 + width // BLOCK, "int32")
 
 
 def repack(
     device: Device, integers: int, scales: int, packed: int, shape: tuple[int, int], bits: int, outputs: range
 ) -> Launch:
-    """Pack rows of the bundle's layout, of this `shape`, as these `outputs` of a matrix that began as zeros."""
+    """Return the launch that packs rows of a bundle's matrix into the given `outputs` of a packed matrix.
+
+    `integers` and `scales` hold the rows, and `shape` is their number and width. `packed` must start as zeros.
+    """
     count, blocks = shape[0], shape[1] // BLOCK
     return device.kernel("packing.cu", {}, "repack", _THREADS).launch(
         (blocks_for(count * blocks, _THREADS), 1, 1),
@@ -40,11 +47,11 @@ def repack(
 
 @dataclass(frozen=True)
 class Embed:
-    """Look `tokens` up in a `table`, and scale them."""
+    """Look up the embeddings of `tokens` in `table`, and multiply them by `scale`."""
 
     vocab: int
     width: int
-    bits: int  # 8 for a packed table, and 32 for a plain one
+    bits: int  # 8 for a packed table, and 32 for an fp32 one
     scale: float = 1.0
 
     def outputs(self) -> dict[str, Tensor]:

@@ -1,9 +1,10 @@
-"""treespec's TensorRT plugins: one for each operation, and TreeAttention. docs/plugin.md describes their nodes.
+"""The TensorRT plugins: one for each operation, and TreeAttention. docs/internals/plugin.md describes their nodes.
 
-All are one class, which puts the launches of a `PluginNode` on TensorRT's stream.
+One class implements them all, by putting the launches of a `PluginNode` on TensorRT's stream.
 
-Attention declares no alias between its cache inputs and outputs, since that costs a copy in every layer. The runtime
-binds both to one address, and the kernels use the outputs'. A pass fails if the plugin gets two addresses after all.
+The attention plugins declare no alias between their cache inputs and outputs, since that would cost a copy in every
+layer. Instead the runtime binds both to one address, and the kernels use the outputs. If TensorRT passes two different
+addresses after all, the forward pass fails.
 """
 
 import threading
@@ -29,7 +30,7 @@ from treespec_trt.program import OPERATIONS
 
 
 class _Kind(NamedTuple):
-    """A plugin's name, its one field, and what reads that field's text."""
+    """A kind of plugin: its name, the name of its one attribute, and the function that parses that attribute."""
 
     name: str
     field: str
@@ -42,18 +43,19 @@ _KINDS = [
 ]
 _TYPE_NAMES = {"float32": "FLOAT", "float16": "HALF", "int32": "INT32"}
 
-_creating = threading.Lock()
+_creators_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class _Owner:
-    """The builder or executor that plugins are made for."""
+    """The builder or executor for which plugins are being created, with the list that collects their errors."""
 
     device: Device
     faults: list[str]
 
     @contextmanager
     def recording_faults(self) -> Iterator[None]:
+        """Add the message of any exception in the block to `faults`, and raise it again."""
         try:
             yield
         except Exception as error:
@@ -63,12 +65,12 @@ class _Owner:
 
 @contextmanager
 def provided(trt: Any, device: Device, faults: list[str] | None = None) -> Iterator[None]:
-    """Within the block, TensorRT can parse and load graphs with the plugins, whose kernels then belong to `device`.
+    """Let TensorRT parse and load graphs with the plugins within the block. Their kernels are loaded on `device`.
 
-    A plugin that fails adds the reason to `faults`, which the caller must read even after a success. TensorRT turns an
-    exception into a bare failure, and one in `get_workspace_size` into a workspace of no bytes.
+    A plugin that fails appends the reason to `faults`, which the caller must check even if TensorRT reports success.
+    TensorRT drops an exception's message, and treats an exception in `get_workspace_size` as a size of zero.
     """
-    with _creating:
+    with _creators_lock:
         creators, owner = _registered_creators(trt), _Owner(device, [] if faults is None else faults)
         for creator in creators:
             creator.owner = owner
@@ -79,21 +81,22 @@ def provided(trt: Any, device: Device, faults: list[str] | None = None) -> Itera
                 creator.owner = None
 
 
-@cache  # TensorRT's registry lasts as long as the process, and does not keep its creators alive
+@cache  # TensorRT's registry lasts as long as the process, but does not keep the creators alive
 def _registered_creators(trt: Any) -> list[Any]:
+    """Register a creator for each kind of plugin, and return the creators."""
     plugin_class = _plugin_class(trt)
 
     class Creator(trt.IPluginCreatorV3One):
         def __init__(self, kind: _Kind) -> None:
             trt.IPluginCreatorV3One.__init__(self)
             self.name, self.plugin_namespace, self.plugin_version = kind.name, NAMESPACE, VERSION
-            self.field_names = self._fields = _fields_of(trt, kind, b"{}")
+            self.field_names = self._fields = _make_fields(trt, kind, b"{}")
             self.owner: _Owner | None = None
             self._kind = kind
 
         def create_plugin(self, name: str, fields: Any, phase: object) -> Any:
             if self.owner is None:
-                raise CudaError(f"the {self._kind.name} plugin was asked for outside treespec_trt.plugin.provided")
+                raise CudaError(f"the {self._kind.name} plugin can be created only within treespec_trt.plugin.provided")
             with self.owner.recording_faults():
                 (text,) = (field.data.tobytes().rstrip(b"\0") for field in fields if field.name == self._kind.field)
                 return plugin_class(self._kind, text, self.owner, phase == trt.TensorRTPhase.RUNTIME)
@@ -105,14 +108,15 @@ def _registered_creators(trt: Any) -> list[Any]:
     return creators
 
 
-def _fields_of(trt: Any, kind: _Kind, text: bytes) -> Any:
+def _make_fields(trt: Any, kind: _Kind, text: bytes) -> Any:
     return trt.PluginFieldCollection([trt.PluginField(kind.field, text, trt.PluginFieldType.CHAR)])
 
 
 def _plugin_class(trt: Any) -> Any:
+    """Define the plugin class, whose base classes come from whichever TensorRT module is in use."""
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
-    class Plugin(_Methods, *bases):  # type: ignore[misc]
+    class Plugin(_PluginMethods, *bases):  # type: ignore[misc]
         def __init__(self, kind: _Kind, text: bytes, owner: _Owner, is_serving: bool) -> None:
             for base in bases:
                 base.__init__(self)
@@ -120,9 +124,9 @@ def _plugin_class(trt: Any) -> Any:
             self._owner, self._is_serving = owner, is_serving
             self.plugin_name, self.plugin_namespace, self.plugin_version = kind.name, NAMESPACE, VERSION
             self.num_outputs = len(self._node.outputs)
-            self.timing_cache_id = text.decode()  # so that layers alike are timed once
-            # TensorRT reads the fields after they are returned, through a pointer to these bytes.
-            self._text, self._fields = text, _fields_of(trt, kind, text)
+            self.timing_cache_id = text.decode()  # so that TensorRT times identical layers only once
+            # TensorRT reads the fields later, through a pointer to `text`, so both must stay alive.
+            self._text, self._fields = text, _make_fields(trt, kind, text)
 
         def clone(self) -> Any:
             return Plugin(self._kind, self._text, self._owner, self._is_serving)
@@ -133,13 +137,13 @@ def _plugin_class(trt: Any) -> Any:
     return Plugin
 
 
-class _Methods:
-    """The methods of a plugin that can be written before it is known which TensorRT is in use."""
+class _PluginMethods:
+    """The plugin's methods that do not need TensorRT's base classes, and so can be defined at import."""
 
     _trt: Any
     _node: PluginNode
     _owner: _Owner
-    _is_serving: bool  # False in a build
+    _is_serving: bool  # False while an engine is being built
     _fields: Any
 
     def get_capability_interface(self, kind: object) -> object:
@@ -176,7 +180,7 @@ class _Methods:
         return self._prepare([tuple(tensor.max) for tensor in inputs])
 
     def on_shape_change(self, inputs: Sequence[Any], outputs: object) -> None:
-        """Load the kernels for these shapes, so that `enqueue` only launches. A context's first pass calls this."""
+        """Load the kernels for these shapes, so that `enqueue` only launches. TensorRT calls this before it."""
         if self._is_serving:
             self._prepare([tuple(tensor.dims) for tensor in inputs])
 
@@ -187,7 +191,7 @@ class _Methods:
             return workspace_size(self._node.operation, self._owner.device, rows)
 
     def set_tactic(self, tactic: int) -> None:
-        """There is only one."""
+        """Do nothing, since each plugin has only one tactic."""
 
     def enqueue(
         self,
@@ -198,8 +202,8 @@ class _Methods:
         workspace: int,
         stream: int,
     ) -> None:
-        # The builder may time a plugin on arbitrary bytes, and with more rows than the cache has slots. With one tactic
-        # and one format it has nothing to choose, so nothing is launched for it.
+        # The builder may time a plugin on arbitrary bytes, and with more tokens than the cache has slots. There is only
+        # one tactic and one format to choose from, so nothing needs to be launched during a build.
         if self._is_serving:
             shapes = [tuple(tensor.dims) for tensor in input_shapes]
             with self._owner.recording_faults():

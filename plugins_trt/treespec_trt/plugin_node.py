@@ -1,4 +1,4 @@
-"""What a TensorRT plugin knows of its node, and how an ONNX node says it. Nothing here needs TensorRT."""
+"""The description of a plugin's node, and its form as an ONNX attribute. This module does not need TensorRT."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,31 +13,36 @@ from treespec_trt.operation import ROWS, SLOTS, Call, Operation, Tensor
 from treespec_trt.program import Node
 
 NAMESPACE, VERSION = "treespec", "1"  # of every plugin. The namespace is also the nodes' ONNX domain
-NODE_FIELD = "node"  # the attribute of an operation's plugin: a `PluginNode` as JSON
-TREE_ATTENTION, SETTINGS_FIELD = "TreeAttention", "settings"  # its attribute is an `AttentionSettings` as JSON
+NODE_FIELD = "node"  # the attribute of an operation's plugin, which holds a `PluginNode` as JSON
+# The attribute of the TreeAttention plugin holds an `AttentionSettings` as JSON.
+TREE_ATTENTION, SETTINGS_FIELD = "TreeAttention", "settings"
 
 Size = TypeVar("Size")  # a number, or TensorRT's expression for one
 
 
 def plugin_name(kind: type[Operation]) -> str:
-    """Name an operation's plugin. TensorRT's parser ignores the domain, and would take `Attention` for ONNX's own."""
+    """Return the name of an operation's plugin.
+
+    It needs the prefix because TensorRT's parser ignores the domain, and would take `Attention` for ONNX's operator.
+    """
     return f"Treespec{kind.__name__}"
 
 
 @dataclass(frozen=True)
 class PluginNode:
-    """An operation with the tensors that one use of it has, in the order of the ONNX node's inputs and outputs.
+    """An operation with the types of its tensors, in the order of the ONNX node's inputs and outputs.
 
-    They go by the operation's names for them and not by the program's, so layers that are alike have equal nodes.
+    The tensors are keyed by the operation's names for them, not the program's, so identical layers have equal nodes.
     """
 
     operation: Operation
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
-    rows: int | None = None  # if they are not the pass's
+    rows: int | None = None  # a fixed number of rows, or None for the batch's tokens
 
     @classmethod
     def of(cls, node: Node, tensors: Mapping[str, Tensor]) -> "PluginNode":
+        """Describe a program's node, given the types of the program's tensors."""
         inputs, outputs = ({port: tensors[name] for port, name in each.items()} for each in (node.inputs, node.outputs))
         return cls(node.operation, inputs, outputs, node.rows)
 
@@ -48,12 +53,16 @@ class PluginNode:
     @classmethod
     def from_json(cls, text: bytes) -> "PluginNode":
         record = json.loads(text)
-        node, inputs, outputs = Node.from_record(record), _tensors(record["inputs"]), _tensors(record["outputs"])
+        node, inputs, outputs = (
+            Node.from_record(record),
+            _read_tensors(record["inputs"]),
+            _read_tensors(record["outputs"]),
+        )
         return cls(node.operation, inputs, outputs, node.rows)
 
     @classmethod
     def from_attention_settings(cls, text: bytes) -> "PluginNode":
-        """Describe a TreeAttention node, which is `Attention` in fp16 and under any mask."""
+        """Describe a TreeAttention node, which is `Attention` in fp16 and with any attention mask."""
         attention = Attention(**vars(AttentionSettings.from_json(text)), is_fp16=True)
         outputs = attention.outputs()
         inputs = {
@@ -66,7 +75,7 @@ class PluginNode:
         return cls(attention, inputs, outputs)
 
     def varying_sizes(self, input_shapes: Sequence[Sequence[Size]]) -> dict[str, Size]:
-        """Read ROWS and SLOTS, each from the first input that has it."""
+        """Return the sizes of ROWS and SLOTS, each taken from the first input that has that dimension."""
         sizes: dict[str, Size] = {}
         for tensor, shape in zip(self.inputs.values(), input_shapes, strict=True):
             for axis, size in enumerate(tensor.shape):
@@ -75,7 +84,7 @@ class PluginNode:
         return sizes
 
     def rows_and_slots(self, input_shapes: Sequence[tuple[int, ...]]) -> tuple[int, int]:
-        """Return those of a call with these shapes. Shapes that the kernels would overrun are a CudaError."""
+        """Return the rows and slots of a call with these shapes, or raise a CudaError if the shapes do not fit."""
         if [len(shape) for shape in input_shapes] == [len(tensor.shape) for tensor in self.inputs.values()]:
             sizes = self.varying_sizes(input_shapes)
             rows, slots = self.rows or sizes[ROWS], sizes.get(SLOTS, 0)
@@ -97,5 +106,5 @@ class PluginNode:
         return self.operation.launches(Call(device, at, rows, slots, workspace))
 
 
-def _tensors(records: Mapping[str, Any]) -> dict[str, Tensor]:
+def _read_tensors(records: Mapping[str, Any]) -> dict[str, Tensor]:
     return {port: Tensor(record["dtype"], tuple(record["shape"])) for port, record in records.items()}

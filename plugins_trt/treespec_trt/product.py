@@ -1,4 +1,7 @@
-"""Launching kernels/product.cu, and for unquantised matrices kernels/float_product.cu."""
+"""The matmul operation, which launches kernels/matmul.cu, or kernels/float_matmul.cu for an fp32 matrix.
+
+Bundles store this operation under the name `Product`. A row of the activations is a token.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,21 +11,22 @@ from treespec_trt.driver import Launch, blocks_for
 from treespec_trt.operation import Call, Tensor
 from treespec_trt.packing import BLOCK, PANEL
 
-GROUP_ROWS = 8  # that one instruction of the tensor cores takes
+GROUP_ROWS = 8  # the rows that one tensor core instruction takes
 
 _THREADS = 256
-_FLOAT_THREADS = 64  # few, so that a router's hundred outputs spread over the whole GPU
-MOST_FLOAT_OUTPUTS = 65_535 * _FLOAT_THREADS // 16  # that a grid has room for, with two for each warp
+_FLOAT_THREADS = 64  # few, so that a router's hundred or so outputs spread over the whole GPU
+# The fp32 kernel computes two outputs in each warp, and a grid's second dimension is limited to 65,535.
+MOST_FLOAT_OUTPUTS = 65_535 * _FLOAT_THREADS // 16
 _GATES = {"": 0, "silu": 1, "gelu": 2}
 
 
 class Tile(NamedTuple):
-    """What one thread block computes. It changes the speed, and no bit of the result."""
+    """The share of a matmul that one thread block computes. It affects the speed, but no bit of the result."""
 
     outputs: int
     rows: int
-    ahead: int  # blocks of int4 weights that a warp has in flight
-    resident: int  # thread blocks that fit a multiprocessor's registers together
+    ahead: int  # blocks of int4 weights that a warp is loading at a time
+    resident: int  # thread blocks that fit in a multiprocessor's registers together
 
     def defines(self) -> dict[str, object]:
         sizes = {"PANELS": self.outputs // PANEL, "GROUPS": self.rows // GROUP_ROWS}
@@ -36,7 +40,7 @@ TILES = {
 
 
 def tiles_for(rows: int) -> list[str]:
-    """Return the tiles that are worth timing for this many rows. The first serves until they have been timed."""
+    """Return the tiles that are worth timing for this many rows. The first is the default until they are timed."""
     if rows < 16:
         return ["16x8", "32x8"]
     return ["32x16", "32x8"] if rows < 32 else ["32x32", "64x32", "32x16"]
@@ -44,21 +48,22 @@ def tiles_for(rows: int) -> list[str]:
 
 @dataclass(frozen=True)
 class Product:
-    """Multiply `quantized` activations by the packed matrix `first`, and by `second` beside it if there is one.
+    """A matmul of `quantized` activations with the packed matrix `first`, and with `second` if there is one.
 
-    It adds `bias` if that is given. With `first_scored`, the results of earlier rows may be left unwritten.
-    A plain fp32 matrix, with `bits` of 32, takes the floats of `input` instead, and has no second one.
+    The two matrices' results are concatenated, and `bias` is added if it is given. `first_scored` is the first row
+    whose result is needed, and earlier rows may be left unwritten. With `bits` of (32,), `first` is a plain fp32
+    matrix, the activations are the floats of `input`, and there is no `second`.
     """
 
     inputs: int
-    widths: tuple[int, ...]  # the outputs of each matrix
-    bits: tuple[int, ...]  # of each matrix
-    gate: str = ""  # "silu" or "gelu" if the matrix's rows are a gate's and an up projection's, in turns
-    cap: float = 0.0  # results become cap * tanh(result / cap); 0 is none
+    widths: tuple[int, ...]  # the number of outputs of each matrix
+    bits: tuple[int, ...]  # the bits of each matrix's weights
+    gate: str = ""  # "silu" or "gelu" if the matrix interleaves the rows of a gate and an up projection
+    cap: float = 0.0  # results become cap * tanh(result / cap); 0 turns this off
 
     @property
     def width(self) -> int:
-        """The results in a row."""
+        """The number of results in a row."""
         return sum(self.widths) // (2 if self.gate else 1)
 
     def outputs(self) -> dict[str, Tensor]:
@@ -69,7 +74,7 @@ class Product:
         return self.bits != (32,)
 
     def tuning_key(self, rows: int) -> str:
-        """Name all that decides which tile is fastest."""
+        """Return a key made of everything that decides which tile is fastest."""
         matrices = "+".join(f"{width}xint{bits}" for width, bits in zip(self.widths, self.bits, strict=True))
         return f"{rows} x {self.inputs} -> {matrices}"
 
@@ -78,10 +83,14 @@ class Product:
         yield self.launch(call, tile)
 
     def launch(self, call: Call, tile: Tile, expert_groups: int = 0, reads_choices: bool = False) -> Launch:
-        """With `expert_groups`, the call has that many of them, and `first` stacks the experts' matrices."""
+        """Return the launch with a given tile.
+
+        For a mixture of experts, `expert_groups` is the number of groups in the call's tensor of that name, and `first`
+        stacks the experts' matrices. kernels/matmul.cu explains `reads_choices`.
+        """
         options = [_GATES[self.gate], int(reads_choices), float(self.cap)]
-        if not self.is_quantized:  # it has one tile of its own
-            return call.device.kernel("float_product.cu", {}, "float_product", _FLOAT_THREADS).launch(
+        if not self.is_quantized:  # the fp32 kernel has a fixed tile
+            return call.device.kernel("float_matmul.cu", {}, "float_matmul", _FLOAT_THREADS).launch(
                 (
                     expert_groups or blocks_for(call.rows, GROUP_ROWS),
                     blocks_for(self.widths[0], _FLOAT_THREADS // 16),
@@ -91,10 +100,10 @@ class Product:
                 [call.rows, self.inputs, self.widths[0], *options],
             )
         if tile.rows > GROUP_ROWS and (expert_groups or call.rows < tile.rows):
-            raise ValueError(f"a tile of {tile.rows} rows cannot serve {call.rows} rows, or experts")
+            raise ValueError(f"a tile of {tile.rows} rows needs at least that many, and cannot be used for experts")
         columns = sum(blocks_for(width, tile.outputs) for width in self.widths)
         first, second, *_ = *zip(self.widths, self.bits, strict=True), (0, 0)
-        return call.device.kernel("product.cu", tile.defines(), "product", _THREADS).launch(
+        return call.device.kernel("matmul.cu", tile.defines(), "matmul", _THREADS).launch(
             (expert_groups or blocks_for(call.rows, tile.rows), columns, 1),
             call.at("quantized", "first", "second", "bias", "expert_groups", "first_scored", "results"),
             [call.rows, self.inputs // BLOCK, *first, *second, *options],

@@ -1,4 +1,4 @@
-"""A forward pass as a list of operations. docs/kernels.md gives the format in which a bundle stores it."""
+"""A forward pass as a list of operations. docs/internals/kernels.md gives the format in which a bundle stores it."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -20,7 +20,7 @@ OPERATIONS = {kind.__name__: kind for kind in _KINDS}
 
 @dataclass(frozen=True)
 class Weight:
-    """How a tensor on the card is made from the bundle's: these one after another, or with their rows in turns."""
+    """How a weight on the GPU is made from the bundle's tensors: by concatenating or interleaving their rows."""
 
     sources: tuple[str, ...]
     interleaved: bool = False
@@ -33,7 +33,7 @@ class Node:
     operation: Operation
     inputs: dict[str, str]
     outputs: dict[str, str]
-    rows: int | None = None  # if they are not the pass's
+    rows: int | None = None  # a fixed number of rows, or None for the batch's tokens
 
     def to_record(self) -> dict[str, Any]:
         return {**asdict(self), "operation": type(self.operation).__name__, "settings": asdict(self.operation)}
@@ -46,7 +46,7 @@ class Node:
 
 @dataclass
 class Program:
-    """Nodes in the order of their launch. A tensor that is no input, output or weight lies in scratch memory."""
+    """The nodes of a forward pass, in launch order. Tensors other than inputs, outputs and weights are scratch."""
 
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Program:
         return dict(outputs)
 
     def expose(self, tensor: str, name: str) -> None:
-        """Make a node's result an output of the program, under another name."""
+        """Make a node's result an output of the program, and rename it to `name`."""
         for ports in (ports for node in self.nodes for ports in (node.inputs, node.outputs)):
             ports.update({port: name for port, at in ports.items() if at == tensor})
         self.tensors[name] = self.tensors.pop(tensor)
@@ -82,7 +82,7 @@ class Program:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Program":
-        """Raises a ValueError if it is not a program that this release can run."""
+        """Parse a stored program. Raise a ValueError if it is not one that this release can run."""
         try:
             record = json.loads(text)
             if {key: record[key] for key in _FORMAT} != _FORMAT:
@@ -96,4 +96,5 @@ class Program:
 
 
 def _with_tuples(record: dict[str, Any]) -> dict[str, Any]:
+    """Turn the lists in a JSON record into tuples, so that the dataclass made from it is hashable."""
     return {key: tuple(value) if isinstance(value, list) else value for key, value in record.items()}

@@ -1,4 +1,4 @@
-"""Launching kernels/search.cu: a block drafter's beam search, with its correction head, for all depths."""
+"""The beam search operation for block drafters, which launches kernels/search.cu for every depth."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,36 +6,41 @@ from dataclasses import dataclass
 from treespec_trt.driver import Kernel, Launch, blocks_for
 from treespec_trt.operation import Call, Tensor
 
-BEAMS, CHILDREN, CANDIDATES = 32, 16, 64
+BEAMS, CHILDREN, CANDIDATES = 32, 16, 64  # beams, children listed for each beam, and tokens considered at each depth
 
 _THREADS = 256
-_STEP = 32  # an fp16 matrix is padded with zeros to multiples of this in both directions
+_STEP = 32  # an fp16 matrix is padded with zeros to a multiple of this in both dimensions
 DEFINES = {"THREADS": _THREADS, "BEAMS": BEAMS, "CHILDREN": CHILDREN, "CANDIDATES": CANDIDATES, "DEAD": "-1e9f"}
 
 
 def padded(size: int) -> int:
+    """Round a dimension of an fp16 matrix up to the size that the kernels need."""
     return blocks_for(size, _STEP) * _STEP
 
 
 @dataclass(frozen=True)
 class BeamSearch:
-    """Grow BEAMS paths depth by depth, and list each one's best CHILDREN under the correction head.
+    """Grow BEAMS paths depth by depth, and list each path's best CHILDREN according to the correction head.
 
-    The inputs are the `request` (the root's token, the beams to keep, and the children that a beam may pass on), each
-    depth's `hidden` state, `top_ids`, `top_logits` and `log_totals`, and the head's `table` and `readout`. A GRU head
-    also has the padded fp16 matrices `gru_input`, `gru_state` and `mix`. Beams that are not asked for score -1e9.
+    The inputs are:
+    - `request`: the root's token, how many beams to keep, and how many children of each beam may compete;
+    - for each depth, the drafter's `hidden` state, and the `top_ids`, `top_logits` and `log_totals` of `TopLogits`;
+    - the correction head's embedding `table` and its `readout` matrix;
+    - for a GRU head, the padded fp16 matrices `gru_input`, `gru_state` and `mix`.
+
+    Beams beyond the requested number get a score of -1e9.
     """
 
     depth: int
-    plain_depths: int  # that the head leaves as they are
-    top: int  # logits that each depth lists
+    plain_depths: int  # the number of first depths whose logits the head does not correct
+    top: int  # the number of top logits given for each depth
     hidden: int
     vocab: int
     table_width: int
-    table_bits: int  # 8 for a packed table, and 32 for a plain one
+    table_bits: int  # 8 for a packed table, and 32 for an fp32 one
     rank: int  # the width of `readout`
     readout_bits: int
-    state: int = 0  # the GRU's size; 0 for a Markov head
+    state: int = 0  # the size of the GRU's state, or 0 for a Markov head
 
     def outputs(self) -> dict[str, Tensor]:
         children, beams = (self.depth, BEAMS, CHILDREN), (self.depth, BEAMS)
@@ -57,7 +62,7 @@ class BeamSearch:
 
 
 class _Launches:
-    """The steps of one search, over its scratch memory. That has a row for each beam."""
+    """Builds the launches of one search. Its scratch buffers have a row for each beam."""
 
     def __init__(self, search: BeamSearch, call: Call) -> None:
         self._search, self._call = search, call
@@ -71,7 +76,7 @@ class _Launches:
         )
 
     def choose_beams(self, depth: int) -> Launch:
-        """Choose among that depth's children. At -1, begin from the root."""
+        """Choose the next beams among the children at this depth. A depth of -1 starts the search from the root."""
         search, (request, table) = self._search, self._call.at("request", "table")
         children = self._at_depth(depth, BEAMS * CHILDREN, "ids", "log_probs")
         scores = [*self._at_depth(depth - 1, BEAMS, "scores"), *self._at_depth(depth, BEAMS, "chosen", "scores")]
@@ -84,7 +89,7 @@ class _Launches:
         )
 
     def step_gru(self, depth: int) -> Iterator[Launch]:
-        """Step every beam's state by its newest token, and mix it with the depth's hidden state."""
+        """Advance every beam's GRU by its newest token, and mix the new state with this depth's hidden state."""
         search, gates = self._search, [self._token_gates, self._state_gates]
         yield self._multiply(self._embedded, self._embedded_width, "gru_input", self._token_gates, self._gates_width)
         yield self._multiply(self._parents, self._parents_width, "gru_state", self._state_gates, self._gates_width)
@@ -109,10 +114,10 @@ class _Launches:
 
     def _multiply(self, inputs: int, width: int, matrix: str, results: int, outputs: int) -> Launch:
         addresses = [inputs, *self._call.at(matrix), results]
-        return self._kernel("half_product").launch((outputs // 16, 1, 1), addresses, [width])
+        return self._kernel("half_matmul").launch((outputs // 16, 1, 1), addresses, [width])
 
     def _at_depth(self, depth: int, words: int, *names: str) -> list[int]:
-        """Return where that depth begins in tensors with `words` for each depth. Before the first, it is null."""
+        """Return the addresses of one depth's data in tensors with `words` for each depth, or null before depth 0."""
         return [address + 4 * words * depth if depth >= 0 else 0 for address in self._call.at(*names)]
 
     def _kernel(self, name: str) -> Kernel:

@@ -1,4 +1,4 @@
-"""The kernels against NumPy, on whatever device there is. It needs only cuda-bindings and NVRTC."""
+"""Checks the kernels against NumPy on the GPU that is present. It needs only cuda-bindings and NVRTC."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ from treespec_trt.arrays import Array, from_device, to_device
 from treespec_trt.attention import Addresses, AttentionSettings, TreeAttention
 from treespec_trt.cache import CacheKernels, CacheShape
 from treespec_trt.driver import Device
-from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MOVES_WORDS, write_layout, write_moves, write_visible
-from treespec_trt.product_check import product_error
+from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MOVES_WORDS, write_layout, write_mask, write_moves
+from treespec_trt.matmul_check import matmul_error
 
-TOLERANCE = 0.01  # for inputs of unit variance, where fp16 rounding makes about 0.002 and one wrong key about 0.1
+TOLERANCE = 0.01  # with inputs of unit variance, fp16 rounding gives about 0.002, and one wrong key about 0.1
 
 
 @dataclass(frozen=True)
-class Pass:
-    """The shape of a pass. The seed chooses its tree and its numbers."""
+class BatchCase:
+    """A test case: the sizes of a batch and of the KV cache before it. The seed chooses the tree and the numbers."""
 
     committed: int
     rows: int
@@ -30,36 +30,36 @@ class Pass:
     def end(self) -> int:
         return self.committed + self.pending + self.rows
 
-    def structure(self) -> tuple[Array, Array]:
-        """The positions of the open slots, and which of them each new row sees."""
+    def positions_and_mask(self) -> tuple[Array, Array]:
+        """Return the positions of the uncommitted tokens, and the attention mask, [rows, uncommitted tokens]."""
         count, generator = self.pending + self.rows, np.random.default_rng(self.seed)
-        visible = np.eye(count, dtype=np.bool_)
+        mask = np.eye(count, dtype=np.bool_)
         for node in range(1, count):
             chains = self.kind != "tree" or generator.random() < 0.5
-            visible[node] |= visible[node - 1 if chains else generator.integers(node)]
-        return self.committed + visible.sum(axis=1) - 1, visible[self.pending :] | (self.kind == "block")
+            mask[node] |= mask[node - 1 if chains else generator.integers(node)]
+        return self.committed + mask.sum(axis=1) - 1, mask[self.pending :] | (self.kind == "block")
 
-    def seen(self, window: int) -> Array:
-        """[rows, end]"""
-        positions, visible = self.structure()
+    def full_mask(self, window: int) -> Array:
+        """Return the attention mask over all used slots, [rows, end], within a sliding window unless that is 0."""
+        positions, mask = self.positions_and_mask()
         distances = positions[self.pending :, None] - np.concatenate([np.arange(self.committed), positions])
-        seen: Array = np.pad(visible, ((0, 0), (self.committed, 0)), constant_values=True)
-        return seen & (distances < window) if window else seen
+        mask = np.pad(mask, ((0, 0), (self.committed, 0)), constant_values=True)
+        return np.asarray(mask & (distances < window) if window else mask)
 
 
-def expected_attention(settings: AttentionSettings, shape: Pass, packed: Array, past: Array) -> tuple[Array, Array]:
-    """`packed` is [rows, all heads, head_dim] and `past` is [2, kv_heads, earlier slots, head_dim].
+def expected_attention(settings: AttentionSettings, case: BatchCase, packed: Array, past: Array) -> tuple[Array, Array]:
+    """Return the KV cache with the new tokens added, and attention's output, [rows, heads, head_dim].
 
-    Returns the cache with the new rows, and the output, [rows, heads, head_dim].
+    `packed` is [rows, all heads, head_dim], and `past` is [2, kv_heads, earlier slots, head_dim].
     """
     pairs, heads = len(settings.frequencies), settings.heads
-    positions = shape.structure()[0][shape.pending :].astype(np.float32)
+    positions = case.positions_and_mask()[0][case.pending :].astype(np.float32)
     turns = settings.amplitude * np.exp(1j * (positions[:, None, None] * np.array(settings.frequencies, np.float32)))
     numbers = packed.astype(np.float64)
     rotating = numbers[:, : heads + settings.kv_heads]
     rotated = (rotating[..., :pairs] + 1j * rotating[..., pairs : 2 * pairs]) * turns
     rotating[..., : 2 * pairs] = np.concatenate([rotated.real, rotated.imag], axis=2)
-    new = numbers[:, heads:].reshape(shape.rows, 2, settings.kv_heads, -1).transpose(1, 2, 0, 3)
+    new = numbers[:, heads:].reshape(case.rows, 2, settings.kv_heads, -1).transpose(1, 2, 0, 3)
     cache = np.concatenate([past, new], axis=2)
 
     keys, values = cache.repeat(heads // settings.kv_heads, axis=1)
@@ -67,50 +67,54 @@ def expected_attention(settings: AttentionSettings, shape: Pass, packed: Array, 
     scores = numbers[:, :heads].transpose(1, 0, 2) @ keys.transpose(0, 2, 1) * scale
     if settings.softcap:
         scores = settings.softcap * np.tanh(scores / settings.softcap)
-    scores = np.where(shape.seen(settings.window), scores, -np.inf)
+    scores = np.where(case.full_mask(settings.window), scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
     return cache, (weights / weights.sum(axis=2, keepdims=True) @ values).transpose(1, 0, 2)
 
 
-def structure_to_device(device: Device, shape: Pass) -> tuple[int, int]:
-    """The addresses of its layout and its mask bits."""
-    positions, visible = shape.structure()
-    layout, words = np.zeros(LAYOUT_WORDS, np.int32), np.zeros((shape.rows, MASK_WORDS), np.int32)
-    write_layout(layout, shape.committed, 0, positions)
-    write_layout(layout, shape.committed, shape.pending, positions[shape.pending :])
-    write_visible(words, visible)
+def upload_layout_and_mask(device: Device, case: BatchCase) -> tuple[int, int]:
+    """Copy a case's layout and mask bits to the GPU, and return their addresses."""
+    positions, mask = case.positions_and_mask()
+    layout, words = np.zeros(LAYOUT_WORDS, np.int32), np.zeros((case.rows, MASK_WORDS), np.int32)
+    write_layout(layout, case.committed, 0, positions)
+    write_layout(layout, case.committed, case.pending, positions[case.pending :])
+    write_mask(words, mask)
     return to_device(device, layout), to_device(device, words)
 
 
-def attention_error(device: Device, settings: AttentionSettings, shape: Pass, replayed: bool = False) -> float:
-    """The largest error in the output or the cache. Scratch and unused slots start as NaN; the slots must stay so."""
-    attention, generator = TreeAttention(settings, device), np.random.default_rng(shape.seed)
-    slots, earlier = shape.end + shape.seed % 70, shape.end - shape.rows
-    packed = generator.normal(size=(shape.rows, settings.heads + 2 * settings.kv_heads, settings.head_dim))
+def attention_error(device: Device, settings: AttentionSettings, case: BatchCase, replayed: bool = False) -> float:
+    """Return the largest error in attention's output or in the KV cache.
+
+    The scratch memory and the unused slots start as NaN, so reading them shows. Writing an unused slot gives infinity.
+    """
+    attention, generator = TreeAttention(settings, device), np.random.default_rng(case.seed)
+    slots, earlier = case.end + case.seed % 70, case.end - case.rows
+    packed = generator.normal(size=(case.rows, settings.heads + 2 * settings.kv_heads, settings.head_dim))
     packed = packed.astype(np.float16)
     cache = np.full((2, settings.kv_heads, slots, settings.head_dim), np.nan, np.float16)
     cache[:, :, :earlier] = generator.normal(size=cache[:, :, :earlier].shape)
-    attended = np.full((shape.rows, max(settings.heads, 1), settings.head_dim), np.nan, np.float16)
-    workspace = np.full(attention.workspace_size(shape.rows) + 1, 255, np.uint8)
+    attended = np.full((case.rows, max(settings.heads, 1), settings.head_dim), np.nan, np.float16)
+    workspace = np.full(attention.workspace_size(case.rows) + 1, 255, np.uint8)
     tensors = [to_device(device, array) for array in (*cache, attended, workspace)]
-    at = Addresses(to_device(device, packed), *structure_to_device(device, shape), *tensors)
+    at = Addresses(to_device(device, packed), *upload_layout_and_mask(device, case), *tensors)
 
     def enqueue() -> None:
-        attention.enqueue(at, shape.rows, slots, device.stream)
+        attention.enqueue(at, case.rows, slots, device.stream)
 
     launch: Callable[[], None] = device.capture(enqueue) if replayed else enqueue
     launch()
     found = np.stack([from_device(device, address, cache[0]) for address in (at.present_keys, at.present_values)])
-    expected_cache, expected = expected_attention(settings, shape, packed, cache[:, :, :earlier])
+    expected_cache, expected = expected_attention(settings, case, packed, cache[:, :, :earlier])
     errors = [
-        found[:, :, : shape.end] - expected_cache,
+        found[:, :, : case.end] - expected_cache,
         from_device(device, at.attended, attended)[:, : settings.heads] - expected,
     ]
     worst = np.max([np.abs(error).max(initial=0) for error in errors])
-    return float(worst) if np.isfinite(worst) and np.isnan(found[:, :, shape.end :]).all() else np.inf
+    return float(worst) if np.isfinite(worst) and np.isnan(found[:, :, case.end :]).all() else np.inf
 
 
 def compaction_error(device: Device, shape: CacheShape, committed: int, path: list[int]) -> float:
+    """Return the largest error in the KV cache after `path` is committed."""
     size = (2 * shape.layers * shape.kv_heads, shape.slots, shape.head_dim)
     cache, moves = (
         np.random.default_rng(0).normal(size=size).astype(f"f{shape.itemsize}"),
@@ -123,13 +127,16 @@ def compaction_error(device: Device, shape: CacheShape, committed: int, path: li
     return float(np.abs(from_device(device, address, cache) - cache).max())
 
 
-def mask_error(device: Device, cache: CacheShape, shape: Pass, group: int, window: int) -> float:
-    """1 if a slot is wrongly seen or hidden, and else 0."""
-    mask = np.full((group, shape.rows, cache.slots), np.nan, f"f{cache.itemsize}")
+def mask_error(device: Device, cache: CacheShape, case: BatchCase, group: int, window: int) -> float:
+    """Return 1 if the expanded attention mask is wrong for any slot, and otherwise 0."""
+    mask = np.full((group, case.rows, cache.slots), np.nan, f"f{cache.itemsize}")
     address = to_device(device, mask)
-    CacheKernels(cache, device).expand_mask(address, *structure_to_device(device, shape), shape.rows, group, window)
-    found, seen = from_device(device, address, mask), np.pad(shape.seen(window), ((0, 0), (0, cache.slots - shape.end)))
-    return float(not np.where(seen, found == 0, np.isfinite(found) & (found < -6e4)).all())
+    CacheKernels(cache, device).expand_mask(address, *upload_layout_and_mask(device, case), case.rows, group, window)
+    found, full_mask = (
+        from_device(device, address, mask),
+        np.pad(case.full_mask(window), ((0, 0), (0, cache.slots - case.end))),
+    )
+    return float(not np.where(full_mask, found == 0, np.isfinite(found) & (found < -6e4)).all())
 
 
 def _rotary(pairs: int) -> tuple[float, ...]:
@@ -144,25 +151,25 @@ VARIANTS = {
     "head 256, soft cap, window": AttentionSettings(2, 1, 256, _rotary(128), softcap=2.0, window=300),
     "cache write alone": AttentionSettings(0, 2, 64, _rotary(32)),
 }
-PASSES = (
-    Pass(0, 1),
-    Pass(700, 1, seed=1),
-    Pass(63, 4, seed=2),
-    Pass(130, 33, pending=5, seed=3),
-    Pass(0, 128, seed=4),
-    Pass(1, 256, kind="prefill", seed=5),
-    Pass(45, 16, kind="block", seed=6),
+BATCH_CASES = (
+    BatchCase(0, 1),
+    BatchCase(700, 1, seed=1),
+    BatchCase(63, 4, seed=2),
+    BatchCase(130, 33, pending=5, seed=3),
+    BatchCase(0, 128, seed=4),
+    BatchCase(1, 256, kind="prefill", seed=5),
+    BatchCase(45, 16, kind="block", seed=6),
 )
 
 
 def check_kernels(device: Device) -> dict[str, float]:
-    """The largest error of each kind of kernel. Every other attention pass is replayed from a CUDA graph."""
+    """Return the largest error of each kind of kernel. Half the attention cases are replayed from a CUDA graph."""
     errors = {
-        f"attention, {name}": max(attention_error(device, settings, shape, bool(shape.seed % 2)) for shape in PASSES)
+        f"attention, {name}": max(attention_error(device, settings, case, bool(case.seed % 2)) for case in BATCH_CASES)
         for name, settings in VARIANTS.items()
     }
     caches = [CacheShape(3, 2, 200, 40, itemsize) for itemsize in (2, 4)]
     errors["compaction"] = max(compaction_error(device, cache, 7, [0, 1, 3, 4, 9, 40]) for cache in caches)
-    errors["mask"] = max(mask_error(device, cache, PASSES[3], 3, window) for cache in caches for window in (0, 9))
-    errors["product"] = product_error(device)
+    errors["mask"] = max(mask_error(device, cache, BATCH_CASES[3], 3, window) for cache in caches for window in (0, 9))
+    errors["product"] = matmul_error(device)
     return errors

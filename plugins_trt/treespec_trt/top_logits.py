@@ -1,4 +1,4 @@
-"""Launching kernels/top_logits.cu."""
+"""The operation that finds each token's largest logits, which launches kernels/top_logits.cu."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,25 +9,27 @@ from treespec_trt.operation import Call, Tensor
 
 _THREADS = 256
 _PART = 4096  # logits that one thread block searches
-_MOST_PARTS, _MOST_TOP = 80, 128  # whose candidates fit the merge's shared memory
-DEFINES = {"THREADS": _THREADS, "PART": _PART, "MOST_PARTS": _MOST_PARTS, "MOST_TOP": _MOST_TOP}
+_MAX_PARTS, _MAX_TOP = 80, 128  # up to these limits, the merge's candidates fit in shared memory
+DEFINES = {"THREADS": _THREADS, "PART": _PART, "MAX_PARTS": _MAX_PARTS, "MAX_TOP": _MAX_TOP}
 
-MOST_TOKENS = _MOST_PARTS * _PART
+MOST_TOKENS = _MAX_PARTS * _PART  # the largest vocabulary
 
 
 @dataclass(frozen=True)
 class TopLogits:
-    """Find each row's largest `logits`, best first and with ties to the lower id, and its log-sum-exp.
+    """Find each token's `top` largest `logits`, best first and with ties to the lower id, and their logsumexp.
 
-    The sum is at `temperature`, if that is given. With `first_scored`, the results of earlier rows are left unwritten.
+    The output `log_totals` is the logsumexp of all the token's logits, divided by `temperature` if that is given.
+    `first_scored` is the first token whose logits are needed, and the results of earlier tokens are left unwritten.
     """
 
     width: int
     top: int
 
     def __post_init__(self) -> None:
-        if not 1 <= self.top <= min(_MOST_TOP, self.width) or self.width > MOST_TOKENS:
-            raise ValueError(f"the top {self.top} of {self.width} logits cannot be found")
+        if not 1 <= self.top <= min(_MAX_TOP, self.width) or self.width > MOST_TOKENS:
+            limits = f"the limits are {_MAX_TOP} and {MOST_TOKENS}"
+            raise ValueError(f"the top {self.top} of {self.width} logits cannot be found: {limits}")
 
     def outputs(self) -> dict[str, Tensor]:
         tops = {"top_ids": Tensor.rows_of(self.top, "int32"), "top_logits": Tensor.rows_of(self.top)}

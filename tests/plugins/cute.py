@@ -1,4 +1,4 @@
-"""CuTe, NVIDIA's own description of the warp-wide instructions, as an oracle. Its headers come from pip packages."""
+"""CuTe, NVIDIA's own description of the warp-wide instructions, as a reference. Pip packages supply its headers."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pytest
 
-# CuTe's name for the instruction behind each wrapper of ptx.cuh that has a layout.
+# CuTe's name for the instruction behind each wrapper in ptx.cuh whose operands are spread over a warp.
 INSTRUCTIONS = {
     "mma_m16n8k16_f16": "SM80_16x8x16_F32F16F16F32_TN",
     "mma_m16n8k8_f16": "SM75_16x8x8_F32F16F16F32_TN",

@@ -7,7 +7,7 @@
 
 using namespace cute;
 
-// A table of [lanes, values].
+// Prints a table of [lanes, values].
 template <typename ThreadValueLayout>
 void print_table(const char* name, ThreadValueLayout layout) {
     std::printf(", \"%s\": [", name);
@@ -19,7 +19,7 @@ void print_table(const char* name, ThreadValueLayout layout) {
     std::printf("]");
 }
 
-// The tables give places in a [m, k], b [n, k] and c [m, n], with the first axis running fastest.
+// The tables give indices into a [m, k], b [n, k] and c [m, n], in column-major order.
 template <typename Instruction>
 void print_mma(const char* name) {
     using Traits = MMA_Traits<Instruction>;
@@ -31,7 +31,7 @@ void print_mma(const char* name) {
     std::printf("}\n");
 }
 
-// The tables number the bits that each lane points at, and those that it receives.
+// The tables give the indices of the bits that each lane points at, and of those that it receives.
 template <typename Instruction>
 void print_copy(const char* name) {
     std::printf("{\"name\": \"%s\"", name);

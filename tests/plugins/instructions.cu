@@ -1,8 +1,8 @@
-// A kernel for each wrapper of ptx.cuh, in which one warp calls it on registers that the test chooses.
+// A kernel for each wrapper in ptx.cuh. One warp calls the wrapper on registers that the test chooses.
 
 #include "common.cuh"
 
-// One lane's operands, before and after. A wrapper that takes fewer words uses the first ones.
+// One lane's operands, which are updated in place. A wrapper that takes fewer words uses the first ones.
 template <typename Sum>
 struct alignas(16) Registers {
     unsigned a[4], b[4];
@@ -17,7 +17,7 @@ struct alignas(16) Registers {
 
 __device__ inline uint4& chunk_of(unsigned (&words)[4]) { return reinterpret_cast<uint4&>(words); }
 
-// Put these words in shared memory, in another order than that of the lanes, and return where they are.
+// Puts these words in shared memory, shuffled among the lanes, and returns their address.
 __device__ inline const uint4* shared_row(unsigned (&words)[4]) {
     __shared__ uint4 rows[32];
     uint4* row = rows + threadIdx.x * 5 % 32;

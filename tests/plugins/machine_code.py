@@ -1,4 +1,4 @@
-"""Reading what the real compiler made of a kernel: ptxas's log, and the machine code as cuobjdump prints it."""
+"""Parses the real compiler's output for a kernel: ptxas's log, and the machine code as cuobjdump prints it."""
 
 import os
 import re
@@ -13,14 +13,14 @@ import pytest
 
 
 class Resources(NamedTuple):
-    registers: int  # of a thread
-    shared: int  # bytes of a thread block
-    spilled: int  # bytes that a thread stores
+    registers: int  # for each thread
+    shared: int  # bytes for each thread block
+    spilled: int  # bytes of registers that a thread spills to memory
 
 
 class Instruction(NamedTuple):
     opcode: str  # with its qualifiers, as in LDG.E.128
-    successors: list[int]  # the addresses that may come next, leaving out the insides of calls
+    successors: list[int]  # the addresses that may run next, without following calls
 
 
 def resources_in(log):

@@ -1,4 +1,4 @@
-"""Whole passes of small models, counted on the simulated GPU, against the formulas behind the estimated profiles."""
+"""Counts whole forward passes of small models on the simulated GPU, to check the estimated profiles' formulas."""
 
 from contextlib import closing
 from importlib import import_module
@@ -29,8 +29,8 @@ def checkpoints(monkeypatch):
 
 @pytest.fixture
 def count(simulate):
-    """Call it for the Totals of a pass's attention, and those of the rest."""
-    driver = simulate(kernels_only=True, counts=True, multiprocessors=4)  # which gives one KV head eight splits
+    """Return a function that counts a forward pass. It returns the Totals of attention, and those of the rest."""
+    driver = simulate(kernels_only=True, counts=True, multiprocessors=4)  # so the one KV head gets eight splits
 
     def count_pass(program, rows, context):
         totals = {True: Totals(), False: Totals()}
@@ -58,10 +58,11 @@ def test_the_estimates_bytes_launches_and_operations_are_the_counted_ones(checkp
         assert work.attention_bytes == pytest.approx(size_of(attention), rel=0.03), (rows, context)
 
 
-def test_the_same_holds_for_one_row_of_a_mixture(checkpoints, count, tmp_path):
+def test_the_estimates_also_hold_for_one_token_of_a_mixture_of_experts(checkpoints, count, tmp_path):
     folder = checkpoints.write_llada2(tmp_path, checkpoints.LLADA2_MINI | SIZES | MIXTURE)
     manifest, program = planned_model(folder, "int4")
     (attention, rest), work = count(program, 1, 0), kernel_work(manifest.shape, "int4", 1, 0)
-    assert work.launches == attention.launches + rest.launches + 1  # the host looks up a table that is not the head
+    # The embeddings are not tied to the head, so the host looks them up and `Embed` is not launched.
+    assert work.launches == attention.launches + rest.launches + 1
     assert work.int8_operations == rest.int8_instructions * 2 * 16 * 8 * 32
     assert work.product_bytes == pytest.approx(size_of(rest), rel=0.02)

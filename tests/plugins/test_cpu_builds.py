@@ -1,4 +1,4 @@
-"""The C++ parts, built in other ways than `pip install` does here."""
+"""Builds the C++ parts in other ways than `pip install` does here: for other systems, and with sanitizers."""
 
 import os
 import platform
@@ -21,7 +21,7 @@ SLOW_TO_LINK = ["x86_64-windows-gnu", "aarch64-windows-gnu", "aarch64-macos"]  #
 large = partial(pytest.param, marks=pytest.mark.large)
 
 
-def cross_built(target, source, flags, output):
+def cross_build(target, source, flags, output):
     subprocess.run([*ZIG, "-target", target, *flags, "-Wall", "-Werror", ROOT / source, "-o", output], check=True)
     return output.read_bytes()
 
@@ -31,20 +31,20 @@ def entry_point(source):
 
 
 @pytest.mark.parametrize("source", BUILD["SOURCES"])
-def test_they_compile_for_windows_without_warnings(source, tmp_path):
+def test_the_sources_compile_for_windows_without_warnings(source, tmp_path):
     flags = ["-c", *(flag for flag in BUILD["FLAGS"] if flag not in ("-nostdlib++", "-shared", "-s"))]
-    built = cross_built("x86_64-windows-gnu", source, flags, tmp_path / "built.obj")
-    assert b"-export:" + entry_point(source) in built  # the directive that puts it in a DLL's table
+    built = cross_build("x86_64-windows-gnu", source, flags, tmp_path / "built.obj")
+    assert b"-export:" + entry_point(source) in built  # the linker directive that exports it from a DLL
 
 
 @pytest.mark.parametrize("source", BUILD["SOURCES"])
 @pytest.mark.parametrize("target", ["aarch64-linux-gnu", *map(large, SLOW_TO_LINK)])
-def test_they_compile_and_link_for_other_systems_without_warnings(target, source, tmp_path):
-    assert entry_point(source) in cross_built(target, source, BUILD["FLAGS"], tmp_path / "built.dll")
+def test_the_sources_compile_and_link_for_other_systems_without_warnings(target, source, tmp_path):
+    assert entry_point(source) in cross_build(target, source, BUILD["FLAGS"], tmp_path / "built.dll")
 
 
-def compared(tmp_path, compiler, *flags, runner=()):
-    """The families that ran."""
+def compare_with_reference(tmp_path, compiler, *flags, runner=()):
+    """Build and run compare.cpp, check its errors, and return the names of the ISA variants that ran."""
     flags = [*(flag for flag in BUILD["FLAGS"] if flag not in ("-shared", "-mcpu=baseline", "-s")), *flags]
     source, program = ROOT / "tests" / "support" / "native" / "compare.cpp", tmp_path / "compare"
     subprocess.run([*compiler, *flags, f"-I{SOURCE.parent}", source, "-o", program, "-lm"], check=True)
@@ -55,16 +55,19 @@ def compared(tmp_path, compiler, *flags, runner=()):
 
 @pytest.mark.large
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
-@pytest.mark.parametrize(("processor", "families"), [("max", ["neon", "plain"]), ("cortex-a72", ["plain"])])
-def test_neon_under_emulation(tmp_path, processor, families):
+@pytest.mark.parametrize(("processor", "variants"), [("max", ["neon", "plain"]), ("cortex-a72", ["plain"])])
+def test_neon_under_emulation(tmp_path, processor, variants):
     runner = ["qemu-aarch64", "-cpu", processor]
-    assert compared(tmp_path, ZIG, "-target", "aarch64-linux-musl", "-mcpu=baseline", runner=runner) == families
+    assert (
+        compare_with_reference(tmp_path, ZIG, "-target", "aarch64-linux-musl", "-mcpu=baseline", runner=runner)
+        == variants
+    )
 
 
 @pytest.mark.large
 @pytest.mark.skipif(not shutil.which("clang"), reason="needs clang 17 or later, with its sanitizers")
 def test_the_kernels_under_sanitizers(tmp_path):
-    assert "plain" in compared(tmp_path, ["clang"], *SANITIZERS)
+    assert "plain" in compare_with_reference(tmp_path, ["clang"], *SANITIZERS)
 
 
 @pytest.mark.large
@@ -72,7 +75,8 @@ def test_the_kernels_under_sanitizers(tmp_path):
 def test_the_operators_pass_their_tests_under_sanitizers(tmp_path):
     library, flags = tmp_path / "sanitized.so", [flag for flag in BUILD["FLAGS"] if flag != "-mcpu=baseline"]
     subprocess.run(["clang", *flags, *SANITIZERS, "-shared-libasan", SOURCE, "-o", library], check=True)
-    names = [f"libclang_rt.asan-{platform.machine()}.so", "libstdc++.so"]  # ONNX Runtime throws, which ASan must see
+    # ASan needs libstdc++ to intercept ONNX Runtime's exceptions.
+    names = [f"libclang_rt.asan-{platform.machine()}.so", "libstdc++.so"]
     preloaded = [subprocess.check_output(["clang", f"-print-file-name={name}"], text=True).strip() for name in names]
     program = f"import pytest, treespec_cpu as cpu; cpu.library_path = lambda _: {str(library)!r}; exit(pytest.main())"
     files = [ROOT / "tests" / name for name in ("test_cpu_operators.py", "test_experts.py")]

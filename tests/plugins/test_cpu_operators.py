@@ -1,4 +1,4 @@
-"""treespec's CPU operators, with each family of kernels that this processor can run."""
+"""The CPU operators, with each ISA variant that this CPU can run."""
 
 import json
 from contextlib import closing
@@ -42,7 +42,7 @@ def kernels(request, monkeypatch):
     outputs=st.sampled_from([1, 33, 96, 200]),
     bits=st.sampled_from([4, 8]),
 )
-def test_products_match_numpy_and_a_row_is_the_same_in_any_company(kernels, rows, inputs, outputs, bits):
+def test_matmuls_match_numpy_and_a_row_gets_the_same_bits_in_any_batch(kernels, rows, inputs, outputs, bits):
     generator = np.random.default_rng(rows)
     (up, up_weights), (gate, gate_weights) = (random_matrix(generator, outputs, inputs, bits) for _ in range(2))
     activations = (generator.standard_t(3, (1, rows, inputs)) * generator.choice([0, 1, 30], (rows, 1))).astype("f")
@@ -76,8 +76,8 @@ def test_an_activation_that_is_not_finite_spreads_to_its_row_alone(kernels):
     assert np.isfinite(results).sum(axis=1).tolist() == [0, 0, 8]
 
 
-def attention_inputs(packed, cache, committed, positions, visible, frequencies):
-    masks = cpu_native.NativeOperators.attention_inputs(None, "", committed, np.array(positions), visible)
+def attention_inputs(packed, cache, committed, positions, mask, frequencies):
+    masks = cpu_native.NativeOperators.attention_inputs(None, "", committed, np.array(positions), mask)
     return packed[None], cache, masks["layout"], masks["visible"], frequencies
 
 
@@ -89,7 +89,9 @@ def attention_inputs(packed, cache, committed, positions, visible, frequencies):
     window=st.sampled_from([0, 5, 40]),
     softcap=st.sampled_from([0.0, 0.1, 50.0]),
 )
-def test_attention_matches_numpy_and_a_node_is_the_same_in_any_tree(kernels, seed, heads, head_dim, window, softcap):
+def test_attention_matches_numpy_and_a_token_gets_the_same_bits_in_any_tree(
+    kernels, seed, heads, head_dim, window, softcap
+):
     generator, (heads, kv_heads) = np.random.default_rng(seed), heads
     committed, tree = int(generator.integers(1, 200)), Tree.root(0)
     for node in range(1, int(generator.integers(2, 50))):
@@ -99,27 +101,27 @@ def test_attention_matches_numpy_and_a_node_is_the_same_in_any_tree(kernels, see
     frequencies = (100.0 ** -np.linspace(0, 1, head_dim // int(generator.choice([2, 4])))).astype(np.float32)
     cache = generator.normal(0, 99, treespec_cpu.cache_shape(kv_heads, head_dim, len(positions))).astype(np.float16)
 
-    def attend(rows, committed, open_rows, visible):
-        inputs = attention_inputs(packed[rows], cache, committed, positions[open_rows], visible, frequencies)
+    def attend(rows, committed, uncommitted, mask):
+        inputs = attention_inputs(packed[rows], cache, committed, positions[uncommitted], mask, frequencies)
         numbers = {"amplitude": 1.1, "scale": 0.2, "softcap": softcap}
         return run("TreeAttention", kernels, *inputs, heads=heads, head_dim=head_dim, window=window, **numbers)
 
-    prompt, nodes, visible = np.arange(committed), committed + np.arange(len(tree)), tree.attention_mask()
+    prompt, nodes, mask = np.arange(committed), committed + np.arange(len(tree)), tree.attention_mask()
     attend(prompt, 0, prompt, np.tri(committed, dtype=bool))
-    attend(nodes[:1], committed, nodes[:1], visible[:1, :1])  # the root is pending for the others
-    attended = attend(nodes[1:], committed, nodes, visible[1:])[-1]
+    attend(nodes[:1], committed, nodes[:1], mask[:1, :1])  # the root is pending for the others
+    attended = attend(nodes[1:], committed, nodes, mask[1:])[-1]
 
-    seen = np.concatenate([prompt, path := nodes[visible[-1]]])[-window:]
-    vectors, pairs = packed[seen].reshape(len(seen), -1, head_dim).astype(float), len(frequencies)
-    turned = vectors[:, :-kv_heads, :pairs] + 1j * vectors[:, :-kv_heads, pairs : 2 * pairs]
-    turned *= 1.1 * np.exp(1j * positions[seen, None, None] * frequencies)
-    vectors[:, :-kv_heads, : 2 * pairs] = np.concatenate([turned.real, turned.imag], axis=2)
+    in_window = np.concatenate([prompt, path := nodes[mask[-1]]])[-window:]
+    vectors, pairs = packed[in_window].reshape(len(in_window), -1, head_dim).astype(float), len(frequencies)
+    rotated = vectors[:, :-kv_heads, :pairs] + 1j * vectors[:, :-kv_heads, pairs : 2 * pairs]
+    rotated *= 1.1 * np.exp(1j * positions[in_window, None, None] * frequencies)
+    vectors[:, :-kv_heads, : 2 * pairs] = np.concatenate([rotated.real, rotated.imag], axis=2)
     keys, values = np.split(vectors[:, heads:].astype(np.float16).astype(float).repeat(heads // kv_heads, axis=1), 2, 1)
     scores = 0.2 * np.einsum("hd,shd->hs", vectors[-1, :heads], keys)
     weights = softmax(softcap * np.tanh(scores / softcap) if softcap else scores, axis=1)
     np.testing.assert_allclose(attended, np.einsum("hs,shd->hd", weights, values).ravel(), atol=5e-3)
 
-    for row in path:  # as plain decoding would
+    for row in path:  # one token at a time, as plain decoding would
         alone = attend([row], positions[row], [row], np.ones((1, 1), bool))[0]
     assert alone.tobytes() == attended.tobytes()
 
@@ -130,8 +132,8 @@ def valid_inputs(operator):
         matrix, further = np.zeros((2, 1, 1088), np.uint8), np.zeros((1, 1, 2112), np.uint8)
         inputs = [np.ones((1, 2, 64), "f"), matrix, np.ones(64, "f"), matrix, further, np.ones((1, 2, 45), "f")]
         return [kernels, *inputs], {"columns": 40, "further_columns": 5}
-    cache, visible = np.zeros(treespec_cpu.cache_shape(2, 16, 32), np.float16), np.ones((2, 2), bool)
-    inputs = attention_inputs(np.ones((2, 96), "f"), cache, 30, [30, 31], visible, np.ones(8, "f"))
+    cache, mask = np.zeros(treespec_cpu.cache_shape(2, 16, 32), np.float16), np.ones((2, 2), bool)
+    inputs = attention_inputs(np.ones((2, 96), "f"), cache, 30, [30, 31], mask, np.ones(8, "f"))
     return [kernels, *inputs], {"heads": 2, "head_dim": 16, "window": 0, "amplitude": 1.0, "scale": 1.0}
 
 
@@ -180,7 +182,7 @@ def test_wrong_shapes_and_lengths_are_errors(operator, place, change, words):
 
 
 @pytest.mark.parametrize(("family", "precision"), list(zip(FAMILIES, ["int4", "int8"] * 4, strict=True)))
-def test_a_model_matches_transformers_and_its_logits_do_not_depend_on_the_pass(kernels, tmp_path, family, precision):
+def test_a_model_matches_transformers_and_its_logits_do_not_depend_on_the_batch(kernels, tmp_path, family, precision):
     folder, ids = wide_checkpoint(tmp_path / "model", family), random_ids(70)
     bundle = quick_export(folder, precision)
     logits, expected = bundle_logits(bundle, ids), reference_logits(model_with_stored_weights(folder, bundle), ids)
@@ -188,15 +190,15 @@ def test_a_model_matches_transformers_and_its_logits_do_not_depend_on_the_pass(k
     with closing(CpuBackend(bundle, 80, 2)) as backend:
         backend.forward(Batch.causal(ids[:30], 0), cache_of(backend))
         cache_of(backend).commit(range(30))
-        for start in range(30, 70, 4):  # each true token comes after a false sibling
+        for start in range(30, 70, 4):  # each real token comes after a wrong sibling
             tree = Tree.root(ids[start])
             for depth in (1, 2, 3):
                 parent = len(tree) - 1
                 tree.add(parent, 257, 1), tree.add(parent, ids[start + depth], 1)
-            scores = backend.forward(
+            in_tree = backend.forward(
                 Batch(np.array(tree.tokens), start + np.array(tree.depths), tree.attention_mask()), cache_of(backend)
             )
-            assert scores.all_logits[::2].tobytes() == logits[start : start + 4].tobytes()
+            assert in_tree.all_logits[::2].tobytes() == logits[start : start + 4].tobytes()
             cache_of(backend).commit([0, 2, 4, 6])
 
 
@@ -212,10 +214,11 @@ def test_a_block_drafter_shares_the_packed_head_and_agrees_with_the_stock_operat
             )
             cache_of(backend).commit(range(1, 40, 2))
             logits.append(np.array([*map(backend.draft(5, BeamSearchConfig(0, 4), cache_of(backend)).full, range(4))]))
-    assert 0 < np.abs(logits[0] - logits[1]).mean() < 0.1 * logits[1].std()  # each rounds its activations
+    # The two sets of operators quantize their activations differently.
+    assert 0 < np.abs(logits[0] - logits[1]).mean() < 0.1 * logits[1].std()
 
 
-def test_values_beyond_fp16_are_never_cached_as_something_else(tmp_path, caplog):
+def test_values_that_overflow_the_fp16_cache_are_an_error_and_export_avoids_them(tmp_path, caplog):
     folder, ids = scaled_checkpoint(tmp_path / "model", self_attn__v_proj=3e4, self_attn__o_proj=1e-4), random_ids(30)
     with pytest.raises(TreespecError, match=r"overflow fp16.*TREESPEC_CPU_KERNELS=onnxruntime"):
         bundle_logits(quick_export(folder, "int8"), ids)
@@ -225,8 +228,8 @@ def test_values_beyond_fp16_are_never_cached_as_something_else(tmp_path, caplog)
     assert np.abs(bundle_logits(bundle, ids) - expected).mean() < 0.1 * expected.std()
 
 
-def test_stock_operators_serve_without_the_library_and_doctor_says_so(tmp_path, data, stories, monkeypatch):
-    folder = story_in_int8(data, tmp_path)
+def test_stock_operators_are_used_without_the_library_and_doctor_says_so(tmp_path, data, stories, monkeypatch):
+    folder = export_storyteller_in_int8(data, tmp_path)
     assert f"treespec's, with {next(iter(LIBRARY.kernels))} kernels" in succeeded(run_treespec("doctor"))
     monkeypatch.setattr(cpu_native, "load_library", lambda: None)
     with treespec.load(folder) as model:
@@ -238,7 +241,7 @@ def test_stock_operators_serve_without_the_library_and_doctor_says_so(tmp_path, 
         treespec.load(folder)
 
 
-def story_in_int8(data, tmp_path):
+def export_storyteller_in_int8(data, tmp_path):
     return export(data / "storyteller", tmp_path / "bundle", precision="int8", backends=["cpu"], warm_prompts=0)[
         0
     ].folder
@@ -248,7 +251,7 @@ def story_in_int8(data, tmp_path):
     "change", [{"offset": 10**9}, {"offset": -1}, {"block": 48}, {"shape": [256, 128]}, {"block": None}]
 )
 def test_a_matrix_that_the_manifest_misdescribes_is_refused(tmp_path, data, change):
-    path = story_in_int8(data, tmp_path) / "manifest.json"
+    path = export_storyteller_in_int8(data, tmp_path) / "manifest.json"
     tensors = json.loads(path.read_text())["tensors"]
     edit_json(path, tensors=tensors | {"layers.1.qkv": tensors["layers.1.qkv"] | change})
     with pytest.raises(TreespecError, match="again"):

@@ -1,4 +1,4 @@
-"""The CUDA kernels' own source against NumPy: under the host shim, and on a GPU if there is one."""
+"""The attention and KV cache kernels against NumPy, on the simulated GPU and on a real one if there is one."""
 
 import re
 import shutil
@@ -18,10 +18,10 @@ from treespec_trt.cache import CacheShape
 from treespec_trt.driver import Device
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
 from treespec_trt.selfcheck import (
-    PASSES,
+    BATCH_CASES,
     TOLERANCE,
     VARIANTS,
-    Pass,
+    BatchCase,
     attention_error,
     compaction_error,
     expected_attention,
@@ -31,34 +31,35 @@ from treespec_trt.selfcheck import (
 GROUPED = VARIANTS["head 64, groups of 3"]
 
 
-def random_pass(seed):
+def random_case(seed):
     generator = np.random.default_rng(seed)
     rows = int(generator.choice([generator.integers(1, 7), generator.integers(1, 41), generator.integers(1, 129)]))
     committed = int(generator.choice([generator.integers(0, 5), generator.integers(60, 70), generator.integers(600)]))
     pending = int(generator.integers(0, 129)) * (seed % 3 == 0)
-    return Pass(committed, rows, pending, ["tree", "tree", "prefill", "block"][seed % 4], seed)
+    return BatchCase(committed, rows, pending, ["tree", "tree", "prefill", "block"][seed % 4], seed)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_attention_matches_numpy(device, variant):
     first_seed = 100 * list(VARIANTS).index(variant)
-    for index, shape in enumerate([*PASSES, *map(random_pass, range(first_seed, first_seed + 12))]):
-        assert attention_error(device, VARIANTS[variant], shape, replayed=index % 2) < TOLERANCE, shape
+    for index, case in enumerate([*BATCH_CASES, *map(random_case, range(first_seed, first_seed + 12))]):
+        assert attention_error(device, VARIANTS[variant], case, replayed=index % 2) < TOLERANCE, case
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 20, 170])
 def test_any_number_of_splits_gives_the_same_result(device, multiprocessors):
     device.multiprocessors = multiprocessors
-    for shape in (Pass(3, 2), Pass(1500, 5, seed=1), Pass(900, 20, seed=2)):
-        assert attention_error(device, GROUPED, shape) < TOLERANCE, shape
+    for case in (BatchCase(3, 2), BatchCase(1500, 5, seed=1), BatchCase(900, 20, seed=2)):
+        assert attention_error(device, GROUPED, case) < TOLERANCE, case
 
 
 def test_arbitrary_lengths_stay_inside_the_cache(device):
     """TensorRT's builder may run the plugin on whatever its buffers hold."""
     attention, generator, rows, slots = TreeAttention(GROUPED, device), np.random.default_rng(0), 8, 70
-    fenced = np.ones((4, GROUPED.kv_heads, slots, GROUPED.head_dim), np.float16)  # a fence, keys, values, a fence
+    # The keys and the values lie between two guard regions.
+    fenced = np.ones((4, GROUPED.kv_heads, slots, GROUPED.head_dim), np.float16)
     for lengths in [(-5, -5), (2**31 - 1, 2**31 - 1), (60, 60), (0, 300), (-(2**31), 7)]:
-        layout, visible = (
+        layout, mask_bits = (
             generator.integers(-(2**31), 2**31, size, np.int32) for size in (LAYOUT_WORDS, rows * MASK_WORDS)
         )
         layout[:2] = lengths
@@ -68,7 +69,7 @@ def test_arbitrary_lengths_stay_inside_the_cache(device):
         at = Addresses(
             packed,
             to_device(device, layout),
-            to_device(device, visible),
+            to_device(device, mask_bits),
             start + size,
             start + 2 * size,
             attended,
@@ -88,33 +89,33 @@ def test_compaction_moves_the_path_in_every_layer(device):
         assert compaction_error(device, shape, int(generator.integers(72)), path) == 0
 
 
-def test_the_spelled_out_mask_shows_what_the_bits_show(device):
+def test_the_expanded_mask_matches_the_mask_bits(device):
     for seed in range(12):
-        shape = random_pass(seed)
-        cache = CacheShape(1, 1, (shape.end + seed + 1) // 2 * 2, 8, 2 + 2 * (seed % 2))
-        assert mask_error(device, cache, shape, group=1 + seed % 3, window=[0, 5, 80][seed // 4]) == 0, shape
+        case = random_case(seed)
+        cache = CacheShape(1, 1, (case.end + seed + 1) // 2 * 2, 8, 2 + 2 * (seed % 2))
+        assert mask_error(device, cache, case, group=1 + seed % 3, window=[0, 5, 80][seed // 4]) == 0, case
 
 
 def test_the_numpy_reference_agrees_with_torch():
     torch = pytest.importorskip("torch")
-    settings, shape = (
+    settings, case = (
         replace(VARIANTS["head 96, partial rotary, window"], scale=0.2, window=4),
-        Pass(6, 5, kind="prefill"),
+        BatchCase(6, 5, kind="prefill"),
     )
     generator = np.random.default_rng(0)
     packed, past = generator.normal(size=(5, 4, 96)), generator.normal(size=(2, 1, 6, 96))
     heads = torch.tensor(packed).transpose(0, 1)
     angles = torch.outer(torch.arange(6.0, 11.0), torch.tensor(settings.frequencies)).repeat(1, 2)
-    turning = heads[:3, :, :48]
-    heads[:3, :, :48] = turning * angles.cos() + torch.cat([-turning[..., 24:], turning[..., :24]], -1) * angles.sin()
+    rotating = heads[:3, :, :48]
+    heads[:3, :, :48] = (
+        rotating * angles.cos() + torch.cat([-rotating[..., 24:], rotating[..., :24]], -1) * angles.sin()
+    )
     keys, values = torch.cat([torch.tensor(past), heads[2:, None]], dim=2)
     mask = torch.ones(5, 11, dtype=torch.bool).tril(6).triu(3)
     expected = torch.nn.functional.scaled_dot_product_attention(
         heads[:2], keys, values, mask, scale=0.2, enable_gqa=True
     )
-    np.testing.assert_allclose(
-        expected_attention(settings, shape, packed, past)[1], expected.transpose(0, 1), atol=1e-5
-    )
+    np.testing.assert_allclose(expected_attention(settings, case, packed, past)[1], expected.transpose(0, 1), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,7 @@ def test_the_numpy_reference_agrees_with_torch():
         ("attention.cu", "__syncthreads();\n        start_loading(value_tile", "start_loading(value_tile"),
         ("attention.cu", "finish_copies();\n        __syncthreads();\n        if", "__syncthreads();\n        if"),
         ("attention.cu", "first + key < end ? first + key : -1", "first + key"),
-        ("layout.cuh", "words[open / 32]", "words[0]"),
+        ("layout.cuh", "words[index / 32]", "words[0]"),
     ],
     ids=["no barrier", "no wait", "reads unused slots", "one mask word"],
 )
@@ -135,7 +136,7 @@ def test_the_shim_catches_a_planted_fault(simulate, tmp_path, monkeypatch, file,
     monkeypatch.setattr(compiler, "_KERNELS", kernels)
     simulate(kernels_only=True)
     with pytest.raises(AssertionError, match=r"wrong numbers|copy in flight"):
-        error = attention_error(Device(), VARIANTS["head 32, no rotary, own scale"], Pass(70, 50, seed=30))
+        error = attention_error(Device(), VARIANTS["head 32, no rotary, own scale"], BatchCase(70, 50, seed=30))
         assert error < 10 * TOLERANCE, "wrong numbers"
 
 
@@ -157,12 +158,12 @@ def test_nvrtc_works_after_onnx_runtime_has_loaded_it():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 
 
-def test_a_card_that_is_newer_than_nvrtc_gets_ptx_for_its_driver_to_compile():
+def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx_for_its_driver_to_compile():
     code, _ = compiler.compile_cubin("cache.cu", {}, 130)
     assert re.search(rb"\.target sm_12\d\s", code) and b".entry compact" in code and code.endswith(b"\0")
 
 
-def test_turing_has_room_for_one_thread_block_of_head_size_128_and_later_cards_for_two(simulate):
+def test_turing_has_room_for_one_thread_block_of_head_size_128_and_later_gpus_for_two(simulate):
     splits = []
     for capability in (75, 86):
         simulate(kernels_only=True, capability=capability, multiprocessors=30)
@@ -176,7 +177,7 @@ def test_a_capability_that_nvrtc_lacks_is_named():
 
 
 @pytest.mark.parametrize("change", [{"head_dim": 24}, {"kv_heads": 4}, {"frequencies": (1.0,) * 40}, {"window": -1}])
-def test_settings_that_the_kernels_cannot_serve_are_refused(change):
+def test_settings_that_the_kernels_do_not_support_are_refused(change):
     with pytest.raises(ValueError, match=r"head|rotary|window"):
         replace(GROUPED, **change)
 

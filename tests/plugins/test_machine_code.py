@@ -1,6 +1,6 @@
-"""What the real compiler makes of the kernels for each generation of cards. It needs no GPU.
+"""Checks the machine code that the real compiler makes of the kernels for each generation of GPUs. It needs no GPU.
 
-Each kernel and each capability has a quick case. The remaining pairs of them run with -m large.
+Each kernel and each compute capability has a case that runs by default. The other combinations run with -m large.
 """
 
 import re
@@ -25,7 +25,7 @@ REGISTERS = 65_536
 OTHER_SOURCES = {
     "cache.cu": {},
     "experts.cu": experts.DEFINES,
-    "float_product.cu": {},
+    "float_matmul.cu": {},
     "norm.cu": norm.DEFINES,
     "packing.cu": {},
     "search.cu": search.DEFINES,
@@ -51,7 +51,7 @@ def on_every_capability(cases, is_quick):
 
 
 def compile_cleanly(source, defines, capability):
-    """Return each kernel's Resources."""
+    """Compile a file, check that it has no warnings or spills, and return each kernel's Resources."""
     cubin, log = compiler.compile_cubin(source, defines, capability)
     resources = resources_in(log)
     assert cubin.startswith(b"\x7fELF") and "warning" not in log, log
@@ -61,13 +61,13 @@ def compile_cleanly(source, defines, capability):
 
 def blocks_that_fit(kernel, threads, capability):
     """Return how many thread blocks a multiprocessor has registers for, and how many it has shared memory for."""
-    registers = blocks_for(kernel.registers, 8) * 8 * threads  # a thread gets them in eights
-    shared = kernel.shared + 1024 * (capability >= 80)  # the driver's own share
+    registers = blocks_for(kernel.registers, 8) * 8 * threads  # a thread gets registers in multiples of eight
+    shared = kernel.shared + 1024 * (capability >= 80)  # the driver reserves 1 KB for each thread block
     return REGISTERS // registers, 1024 * SHARED_KB[capability] // shared
 
 
 def test_no_source_is_left_out():
-    assert {path.name for path in compiler._KERNELS.glob("*.cu")} == {"attention.cu", "product.cu", *OTHER_SOURCES}
+    assert {path.name for path in compiler._KERNELS.glob("*.cu")} == {"attention.cu", "matmul.cu", *OTHER_SOURCES}
 
 
 @pytest.mark.parametrize(
@@ -95,35 +95,35 @@ def test_attention_compiles_without_spills_or_warnings_and_fits_as_often_as_its_
     kernels = compile_cleanly("attention.cu", defines := attention.defines(), capability)
     assert kernels.keys() == {"rotate_and_store", "attend", "merge"}
     # With a multiprocessor for each KV head, each split is a thread block that should be resident on it.
-    card = SimpleNamespace(multiprocessors=attention.kv_heads, shared_memory=1024 * SHARED_KB[capability])
-    assert min(blocks_that_fit(kernels["attend"], defines["THREADS"], capability)) >= attention.splits(card)
+    gpu = SimpleNamespace(multiprocessors=attention.kv_heads, shared_memory=1024 * SHARED_KB[capability])
+    assert min(blocks_that_fit(kernels["attend"], defines["THREADS"], capability)) >= attention.splits(gpu)
 
 
-def flaws_of(tile, capability, **changed_defines):
-    """Return what is wrong with the product's machine code for this tile."""
-    cubin, log = compiler.compile_cubin("product.cu", tile.defines() | changed_defines, capability)
-    kernel, code = resources_in(log)["product"], disassemble(cubin)
+def find_flaws(tile, capability, **changed_defines):
+    """Return the names of the flaws in the matmul's machine code for this tile."""
+    cubin, log = compiler.compile_cubin("matmul.cu", tile.defines() | changed_defines, capability)
+    kernel, code = resources_in(log)["matmul"], disassemble(cubin)
 
     def find(pattern):
         return {address for address, instruction in code.items() if re.match(pattern, instruction.opcode)}
 
-    products = find(r"IMMA\.8816\.S8\.S8" if capability == 75 else r"IMMA\.16832\.S8\.S8")
+    mma_instructions = find(r"IMMA\.8816\.S8\.S8" if capability == 75 else r"IMMA\.16832\.S8\.S8")
     streaming_loads, barriers = find(r"LDG\S*\.NA\b"), find(r"BAR\b")
     by_registers, by_shared = blocks_that_fit(kernel, 256, capability)
-    assert barriers, "the warps' totals need one"
+    assert barriers, "adding up the warps' totals needs a barrier"
     flaws = {
         "a warning": "warning" in log,
         "spills": kernel.spilled,
         "too many registers": by_registers < tile.resident,
-        # What shared memory takes, L1 loses, and the activations are read through L1.
+        # Shared memory is taken out of L1, through which the activations are read.
         "too much shared memory": by_shared < tile.resident or kernel.shared > 640 * tile.rows,
-        "no tensor cores": not products,
+        "no tensor cores": not mma_instructions,
         "no 128-bit loads of weights": not streaming_loads or streaming_loads != find(r"LDG\S*\.NA\.128"),
         "no 128-bit loads of activations": not find(r"LDG\S*\.128") - streaming_loads,
         "local memory": find(r"(LDL|STL)\b"),
         "conversions from integers": find("U?I2F"),
         "atomics": find(r"ATOM|RED\b|REDG"),
-        "a barrier before or in the main loop": products & reachable_from(code, barriers),
+        "a barrier before or in the main loop": mma_instructions & reachable_from(code, barriers),
     }
     return {flaw for flaw, is_there in flaws.items() if is_there}
 
@@ -131,8 +131,8 @@ def flaws_of(tile, capability, **changed_defines):
 @pytest.mark.parametrize(
     ("tile", "capability"), on_every_capability(TILES, lambda tile, capability: tile in QUICK_TILES[capability])
 )
-def test_the_products_machine_code_is_as_designed(tile, capability):
-    assert flaws_of(TILES[tile], capability) == set()
+def test_the_matmuls_machine_code_is_as_designed(tile, capability):
+    assert find_flaws(TILES[tile], capability) == set()
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_the_products_machine_code_is_as_designed(tile, capability):
         (
             {
                 "activations.advance(1);": "activations.advance(1); __syncthreads();",
-                "__int_as_float(sums[at]) - INTEGER_CARRIER": "static_cast<float>(sums[at])",
+                "__int_as_float(sums[at]) - ROUNDING_MAGIC": "static_cast<float>(sums[at])",
                 "Totals totals = {};": "Totals totals = {}; atomicAdd(results, 1.0f);",
                 "[PANEL / 2 + 2]": "[PANEL]",
             },
@@ -174,10 +174,10 @@ def test_the_products_machine_code_is_as_designed(tile, capability):
 )
 def test_planted_flaws_are_found(tmp_path, monkeypatch, edits, defines, flaws):
     kernels = shutil.copytree(compiler._KERNELS, tmp_path / "kernels")
-    source = (kernels / "product.cu").read_text()
+    source = (kernels / "matmul.cu").read_text()
     for right, wrong in edits.items():
         assert source.count(right) == 1
         source = source.replace(right, wrong)
-    (kernels / "product.cu").write_text(source)
+    (kernels / "matmul.cu").write_text(source)
     monkeypatch.setattr(compiler, "_KERNELS", kernels)
-    assert flaws_of(TILES["16x8"], 86, **defines) == flaws
+    assert find_flaws(TILES["16x8"], 86, **defines) == flaws

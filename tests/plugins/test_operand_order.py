@@ -1,4 +1,4 @@
-"""The asm statements of ptx.cuh against CuTe's own. A twin takes their place in every other test without a GPU."""
+"""Compares the asm statements in ptx.cuh with CuTe's. The simulated GPU replaces them, so it cannot check them."""
 
 import re
 
@@ -18,12 +18,12 @@ def first_statement(source):
     return opcode, re.sub(r"%(\d+)", lambda number: ":".join(bound[int(number[1])]), template).replace(" ", "")
 
 
-def renamed(operands, names):
+def rename_operands(operands, names):
     return re.sub(r"(?<=:)[^,}\]\[]+(\[\d\])?", lambda expression: names[expression[0]], operands)
 
 
-def ours(wrapper, ptx):
-    """Return its opcode and operands. Each register is named by its place among the wrapper's parameters."""
+def our_instruction(wrapper, ptx):
+    """Return a wrapper's opcode and operands. Each register is named by its index among the wrapper's parameters."""
     source = ptx[ptx.index(f" {wrapper}(") :]
     names = []
     for parameter in source[source.index("(") + 1 : source.index(") {")].split(","):
@@ -33,28 +33,28 @@ def ours(wrapper, ptx):
             names.append(parameter.split()[-1])
     places = {name: str(place) for place, name in enumerate(names)}
     opcode, operands = first_statement(source)
-    return opcode, renamed(operands, places | {f"shared_address({name})": "address" for name in names})
+    return opcode, rename_operands(operands, places | {f"shared_address({name})": "address" for name in names})
 
 
-def cutes(wrapper):
-    """The same for CuTe's function. Our wrappers add in place, so its c and d are the same registers."""
+def cute_instruction(wrapper):
+    """Return the opcode and operands of CuTe's function. Our wrappers add in place, so its c and d count as one."""
     source = cute.source_from(cute.INSTRUCTIONS[wrapper])
     names = re.findall(r"& *(\w+\d)\b", re.search(r"\b(?:fma|copy)\((.*?)\)", source, re.DOTALL)[1])
     places = {name: str(names.index(re.sub("^c", "d", name))) for name in names}
     opcode, operands = first_statement(source)
-    return opcode, renamed(operands, places | {"smem_int_ptr": "address"})
+    return opcode, rename_operands(operands, places | {"smem_int_ptr": "address"})
 
 
 def agrees(wrapper, ptx):
-    (opcode, operands), (cute_opcode, cute_operands) = ours(wrapper, ptx), cutes(wrapper)
-    # The order of an mma's qualifiers says which operand each describes. That of ldmatrix's says nothing.
+    (opcode, operands), (cute_opcode, cute_operands) = our_instruction(wrapper, ptx), cute_instruction(wrapper)
+    # The order of an mma's qualifiers says which operand each describes. For ldmatrix the order has no meaning.
     arrange = list if opcode.startswith("mma") else sorted
     return operands == cute_operands and arrange(opcode.split(".")) == arrange(cute_opcode.split("."))
 
 
 @pytest.mark.parametrize("wrapper", cute.INSTRUCTIONS)
 def test_a_wrapper_has_cutes_opcode_and_order_of_operands(wrapper):
-    assert agrees(wrapper, PTX), (ours(wrapper, PTX), cutes(wrapper))
+    assert agrees(wrapper, PTX), (our_instruction(wrapper, PTX), cute_instruction(wrapper))
 
 
 def test_the_asynchronous_copy_has_cutes_order_of_operands():
@@ -63,7 +63,8 @@ def test_the_asynchronous_copy_has_cutes_order_of_operands():
     names = {"smem_int_ptr": "shared_address(shared)", "gmem_ptr": "__cvta_generic_to_global(global)"}
     names |= {"sizeof(TS)": "16", "src_size": "wanted?16:0"}
     assert opcode == cute_opcode.removesuffix(".L2::128B")  # a hint to prefetch
-    assert operands == renamed(cute_operands, names).replace("n:", "")  # we write that constant into the text
+    # Our wrapper has this constant in the instruction's text.
+    assert operands == rename_operands(cute_operands, names).replace("n:", "")
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,6 @@ def test_the_asynchronous_copy_has_cutes_order_of_operands():
         ("load_transposed_matrices", ".trans", ""),
     ],
 )
-def test_a_planted_slip_is_found(wrapper, right, wrong):
+def test_a_planted_mistake_is_found(wrapper, right, wrong):
     assert right in PTX
     assert not agrees(wrapper, PTX.replace(right, wrong))

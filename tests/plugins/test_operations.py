@@ -1,4 +1,7 @@
-"""The GPU's other operations against NumPy: under emulation, and on a GPU if there is one."""
+"""The GPU operations against NumPy, on the simulated GPU and on a real one if there is one.
+
+The quantized matmul is tested in test_matmul.py.
+"""
 
 from contextlib import closing
 from dataclasses import replace
@@ -12,12 +15,19 @@ from treespec_trt.arrays import run_operation, to_device
 from treespec_trt.attention import EXACT_DEPTH, Attention
 from treespec_trt.driver import Device
 from treespec_trt.experts import Experts
-from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, write_layout, write_visible
+from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, write_layout, write_mask
+from treespec_trt.matmul_check import Quantized
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.packing import Embed
 from treespec_trt.product import Product
-from treespec_trt.product_check import Quantized
-from treespec_trt.selfcheck import TOLERANCE, VARIANTS, Pass, attention_error, expected_attention, structure_to_device
+from treespec_trt.selfcheck import (
+    TOLERANCE,
+    VARIANTS,
+    BatchCase,
+    attention_error,
+    expected_attention,
+    upload_layout_and_mask,
+)
 from treespec_trt.top_logits import MOST_TOKENS, TopLogits
 
 
@@ -33,7 +43,7 @@ def quantize(values):
 
 
 def read_activations(words):
-    """[1, rows, words] in the kernels' layout -> the floats that they stand for."""
+    """Return the floats that quantized activations stand for, given [1, rows, words] in the kernels' layout."""
     rows, blocks = words.shape[1], words.shape[2] // 17
     integers, scales = np.split(words.ravel(), [16 * blocks * rows])
     integers = integers.view(np.int8).reshape(blocks, rows, 64).swapaxes(0, 1).reshape(rows, -1)
@@ -45,7 +55,7 @@ def rms_norm(values, weights, epsilon):
 
 
 @pytest.mark.parametrize("width", [64, 192, 1088, 2560])
-def test_quantising_gives_the_bits_of_numpy(device, width):
+def test_quantizing_gives_the_bits_of_numpy(device, width):
     generator = np.random.default_rng(width)
     parts = floats(generator, 3, 5, width) * 10.0 ** generator.integers(-6, 6, (3, 5, 1))
     parts[0, 0, :64] = 0
@@ -55,9 +65,9 @@ def test_quantising_gives_the_bits_of_numpy(device, width):
 
 
 @pytest.mark.parametrize("spoiler", [np.nan, np.inf, -np.inf])
-def test_a_number_that_is_not_finite_is_not_rounded_away(device, spoiler):
+def test_a_number_that_is_not_finite_is_not_rounded_away(device, value):
     values = np.ones((2, 128), np.float32)
-    values[1, 70] = spoiler
+    values[1, 70] = value
     with np.errstate(invalid="ignore"):
         found = read_activations(run_operation(device, Quantize(128), 2, {"input.0": values})["quantized"])
     assert np.isfinite(found).reshape(4, 64).all(axis=1).tolist() == [True, True, True, False]
@@ -65,7 +75,7 @@ def test_a_number_that_is_not_finite_is_not_rounded_away(device, spoiler):
 
 @pytest.mark.parametrize("given", [(), ("update",), ("update", "update_weights")], ids=len)
 @pytest.mark.parametrize("width", [64, 1344])
-def test_the_norm_adds_norms_and_quantises(device, width, given):
+def test_normalize_adds_the_update_then_normalizes_and_quantizes(device, width, given):
     generator = np.random.default_rng(0)
     tensors = {name: floats(generator, 3, width) for name in ("input", *given[:1])}
     tensors |= {name: floats(generator, width) for name in ("weights", *given[1:])}
@@ -88,7 +98,8 @@ def test_tokens_are_looked_up_in_a_packed_or_a_plain_table_and_never_outside_it(
 @pytest.mark.parametrize(("width", "top"), [(5, 5), (258, 64), (4097, 128), (49_152, 64), (MOST_TOKENS, 128)])
 def test_top_logits_are_sorted_with_ties_to_the_lower_id(device, width, top):
     generator = np.random.default_rng(width)
-    crowded = floats(generator, width)  # the best all fall to a few threads, which leaves the most to be ranked
+    # A few threads get all the largest logits, which gives the most candidates to rank.
+    crowded = floats(generator, width)
     crowded[np.arange(width) % 256 < top] += 100
     rows = [
         floats(generator, width),
@@ -108,7 +119,7 @@ def test_top_logits_are_sorted_with_ties_to_the_lower_id(device, width, top):
     np.testing.assert_allclose(found["log_totals"].ravel(), np.logaddexp.reduce(logits / 0.3, 1, float), rtol=1e-5)
 
 
-def test_logits_that_are_not_finite_spoil_their_own_total_and_leave_valid_ids(device):
+def test_logits_that_are_not_finite_affect_only_their_own_logsumexp_and_leave_valid_ids(device):
     logits = floats(np.random.default_rng(0), 5, 5000)
     logits[1:4, 4500], logits[3, :300] = (np.nan, np.inf, -np.nan), np.nan
     found = run_operation(device, TopLogits(5000, 64), 5, {"logits": logits, "first_scored": np.int32([1])})
@@ -118,7 +129,7 @@ def test_logits_that_are_not_finite_spoil_their_own_total_and_leave_valid_ids(de
 
 
 @pytest.mark.parametrize("inputs", [1, 16, 301, 520])
-def test_the_float_product_matches_numpy_and_a_row_gets_the_same_bits_alone(device, inputs):
+def test_the_float_matmul_matches_numpy_and_a_row_gets_the_same_bits_alone(device, inputs):
     generator = np.random.default_rng(0)
     rows, weights = (
         floats(generator, 11, inputs),
@@ -135,13 +146,13 @@ def test_the_float_product_matches_numpy_and_a_row_gets_the_same_bits_alone(devi
 def expected_mixture(experts, inputs, router, bias, gate_up, down):
     logits = inputs.astype(float) @ router.T
     scores = 1 / (1 + np.exp(-logits)) if experts.sigmoid else np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
-    merits = (scores + bias).reshape(len(inputs), experts.groups, -1)
-    group_ranks = np.argsort(np.argsort(-np.sort(merits)[..., -2:].sum(2)))
-    merits = np.where(group_ranks[..., None] < experts.kept_groups, merits, -np.inf).reshape(len(inputs), -1)
+    biased = (scores + bias).reshape(len(inputs), experts.groups, -1)
+    group_ranks = np.argsort(np.argsort(-np.sort(biased)[..., -2:].sum(2)))
+    biased = np.where(group_ranks[..., None] < experts.kept_groups, biased, -np.inf).reshape(len(inputs), -1)
     gate_up, down = (each.dequantized().reshape(experts.count, -1, each.integers.shape[1]) for each in (gate_up, down))
     results = np.zeros(inputs.shape)
     for row, values in enumerate(quantize(inputs).dequantized()):
-        chosen = np.argsort(-merits[row])[: experts.chosen]
+        chosen = np.argsort(-biased[row])[: experts.chosen]
         weights = experts.scale * scores[row, chosen] / (scores[row, chosen].sum() if experts.normalizes else 1)
         for expert, weight in zip(chosen, weights, strict=True):
             gate, up = (gate_up[expert] @ values).reshape(-1, 2).T
@@ -192,17 +203,22 @@ def test_causal_attention_norms_its_heads_and_matches_numpy_at_any_depth(device,
     attention, generator = CAUSAL[variant], np.random.default_rng(0)
     heads, kv_heads, head_dim = attention.heads, attention.kv_heads, attention.head_dim
     weights = {name: 1 + floats(generator, head_dim) / 4 for name in ("query_weights", "key_weights")}
-    for shape in (Pass(0, 1), Pass(20, 9, seed=1), Pass(330, 7, 150, seed=2), Pass(3, 90, kind="prefill")):
-        packed, earlier = 3 * floats(generator, shape.rows, heads + 2 * kv_heads, head_dim), shape.end - shape.rows
+    for case in (
+        BatchCase(0, 1),
+        BatchCase(20, 9, seed=1),
+        BatchCase(330, 7, 150, seed=2),
+        BatchCase(3, 90, kind="prefill"),
+    ):
+        packed, earlier = 3 * floats(generator, case.rows, heads + 2 * kv_heads, head_dim), case.end - case.rows
         packed[:, -kv_heads:] /= 3
-        cache = np.full((2, kv_heads, shape.end + 3, head_dim), np.nan, np.float16)
+        cache = np.full((2, kv_heads, case.end + 3, head_dim), np.nan, np.float16)
         cache[:, :, :earlier] = floats(generator, 2, kv_heads, earlier, head_dim)
-        tensors = dict(zip(("layout", "visible"), structure_to_device(device, shape), strict=True))
+        tensors = dict(zip(("layout", "visible"), upload_layout_and_mask(device, case), strict=True))
         tensors |= {"packed": packed, "present_keys": cache[0], "present_values": cache[1], **weights}
-        found = read_activations(run_operation(device, attention, shape.rows, tensors, shape.end + 3)["attended"])
+        found = read_activations(run_operation(device, attention, case.rows, tensors, case.end + 3)["attended"])
         packed[:, :heads] = rms_norm(packed[:, :heads], weights["query_weights"], 0.01)
         packed[:, heads:-kv_heads] = rms_norm(packed[:, heads:-kv_heads], weights["key_weights"], 0.01)
-        expected = expected_attention(attention, shape, packed, cache[:, :, :earlier])[1].reshape(shape.rows, -1)
+        expected = expected_attention(attention, case, packed, cache[:, :, :earlier])[1].reshape(case.rows, -1)
         np.testing.assert_allclose(found, expected, atol=TOLERANCE + np.abs(expected).max() / 254)
 
 
@@ -212,17 +228,17 @@ def test_a_path_gets_the_same_bits_in_a_tree_as_a_chunk_and_token_by_token(devic
     attention, generator = replace(CAUSAL[variant], is_fp16=True), np.random.default_rng(committed)
     slots, rows, length = committed + 80, 70, EXACT_DEPTH + 1
     path = np.concatenate([[0], np.sort(generator.choice(np.arange(1, rows), length - 1, replace=False))])
-    visible = np.eye(rows, dtype=bool)
+    mask = np.eye(rows, dtype=bool)
     for node in range(1, rows):
-        shallow = np.flatnonzero(visible[:node].sum(axis=1) < length)
-        visible[node] |= visible[path[path < node][-1] if node in path else generator.choice(shallow)]
+        shallow = np.flatnonzero(mask[:node].sum(axis=1) < length)
+        mask[node] |= mask[path[path < node][-1] if node in path else generator.choice(shallow)]
     packed = floats(generator, rows, (attention.heads + 2 * attention.kv_heads) * attention.head_dim).astype(np.float16)
     cache = floats(generator, 2, attention.kv_heads, slots, attention.head_dim).astype(np.float16)
 
-    def attend(caches, start, packed, visible):
+    def attend(caches, start, packed, mask):
         layout, words = np.zeros(LAYOUT_WORDS, np.int32), np.zeros((len(packed), MASK_WORDS), np.int32)
-        write_layout(layout, start, 0, start + visible.sum(axis=1) - 1)
-        write_visible(words, visible)
+        write_layout(layout, start, 0, start + mask.sum(axis=1) - 1)
+        write_mask(words, mask)
         tensors = {
             "packed": packed,
             "layout": layout,
@@ -237,9 +253,9 @@ def test_a_path_gets_the_same_bits_in_a_tree_as_a_chunk_and_token_by_token(devic
         [attend(in_place, committed + depth, packed[[node]], np.tri(1, dtype=bool)) for depth, node in enumerate(path)]
     )
     assert np.isfinite(alone).all()
-    np.testing.assert_array_equal(attend(cache, committed, packed, visible)[path], alone)
+    np.testing.assert_array_equal(attend(cache, committed, packed, mask)[path], alone)
     np.testing.assert_array_equal(attend(cache, committed, packed[path], np.tri(length, dtype=bool)), alone)
-    if not committed:  # a chunk is exact however long it is
+    if not committed:  # a chunk of a prompt is exact at any length
         whole = attend(cache, 0, packed, np.tri(rows, dtype=bool))
         attend(in_place, 0, packed[:50], np.tri(50, dtype=bool))
         np.testing.assert_array_equal(attend(in_place, 50, packed[50:], np.tri(20, dtype=bool)), whole[50:])
@@ -248,4 +264,4 @@ def test_a_path_gets_the_same_bits_in_a_tree_as_a_chunk_and_token_by_token(devic
 def test_attention_is_right_with_turings_instructions(simulate):
     simulate(kernels_only=True, capability=75)
     with closing(Device()) as device:
-        assert attention_error(device, VARIANTS["head 128, groups of 4"], Pass(130, 33, 5, seed=3)) < TOLERANCE
+        assert attention_error(device, VARIANTS["head 128, groups of 4"], BatchCase(130, 33, 5, seed=3)) < TOLERANCE

@@ -14,7 +14,7 @@ from treespec_trt.driver import Device, blocks_for
 from treespec_trt.experts import Experts
 from treespec_trt.packing import PANEL, packed_size, quantized_rows
 from treespec_trt.product import TILES, Product
-from treespec_trt.selfcheck import Pass, structure_to_device
+from treespec_trt.selfcheck import BatchCase, upload_layout_and_mask
 from treespec_trt.top_logits import TopLogits
 
 
@@ -23,15 +23,15 @@ class CountingGpu:
         self.driver, self.device = driver, device
 
     def run(self, operation, rows, tensors, slots=0):
-        """Return the Traffic of each of its launches."""
+        """Run an operation, and return the Traffic of each of its launches."""
         with counting(self.driver) as launches:
             run_operation(self.device, operation, rows, tensors, slots)
         return launches
 
-    def multiply(self, product, tile, rows, **tensors):
-        self.device.tiles[product.tuning_key(rows)] = tile
-        quantized = self.device.allocate(quantized_rows(product.inputs).size(rows))
-        (launch,) = self.run(product, rows, {"quantized": quantized, **tensors})
+    def multiply(self, matmul, tile, rows, **tensors):
+        self.device.tiles[matmul.tuning_key(rows)] = tile
+        quantized = self.device.allocate(quantized_rows(matmul.inputs).size(rows))
+        (launch,) = self.run(matmul, rows, {"quantized": quantized, **tensors})
         return launch
 
 
@@ -42,7 +42,7 @@ def counted(simulate, request):
         yield CountingGpu(driver, device)
 
 
-def test_the_counter_sees_plain_accesses_of_every_size_and_those_of_the_twins(counted, tmp_path):
+def test_the_counter_sees_plain_accesses_of_every_size_and_those_of_the_ptx_wrappers(counted, tmp_path):
     (source := tmp_path / "known.cu").write_text("""
         #include "common.cuh"
         struct Three { int words[3]; };
@@ -67,22 +67,23 @@ def test_the_counter_sees_plain_accesses_of_every_size_and_those_of_the_twins(co
         device.kernel(str(source), {}, "known", 32)((3, 1, 1), [start, end], [], device.stream)
         device.synchronize()
     loads, stores = launches[0].loads(start, 288), launches[0].stores(end, 288)
-    assert loads["bytes"].tolist() == [6 * size for size in (1, 2, 4, 8, 8, 4, 16)] + [32, 0]  # two threads a block
+    # Each access is made by two threads in each of three thread blocks.
+    assert loads["bytes"].tolist() == [6 * size for size in (1, 2, 4, 8, 8, 4, 16)] + [32, 0]
     assert loads["mask"].tolist() == [0x3, 0x3, 0xF0, 0xFF, 0xFF000000, 0xF, WHOLE_SECTOR, 0xFFFF, 0]
     assert stores["bytes"].tolist() == [6 * size for size in (1, 2, 4, 8, 4, 8, 16, 0, 0)]
     assert launches[0].totals() == Totals(1, 8 * 32, 7 * 32, 22 * 32, 21 * 32, 0, 3)
 
 
-def by_panel(uses, bits, inputs):
-    """Split the uses of a packed matrix's sectors into those of [panels, integers], of scales, and of padding."""
+def split_by_panel(uses, bits, inputs):
+    """Split the sector records of a packed matrix into three arrays of [panels, sectors]: weights, scales, padding."""
     integers, scales = PANEL * inputs * bits // 8 // SECTOR_BYTES, inputs // 64 if bits == 4 else 1
     panels = uses.reshape(-1, packed_size(64, inputs, bits) // 4 // SECTOR_BYTES)
     return np.split(panels, [integers, integers + scales], axis=1)
 
 
 def assert_read(uses, bits, inputs, times):
-    """Each panel's integers must be loaded this many times, and its scales by this many thread blocks."""
-    integers, scales, padding = by_panel(uses, bits, inputs)
+    """Check that each panel's weights are loaded `times` times, and its scales by that many thread blocks."""
+    integers, scales, padding = split_by_panel(uses, bits, inputs)
     times = np.reshape(times, (-1, 1))
     assert (integers["bytes"] == SECTOR_BYTES * times).all()
     for part in (integers, scales):
@@ -92,7 +93,7 @@ def assert_read(uses, bits, inputs, times):
 
 @pytest.mark.parametrize("tile", TILES)
 def test_each_weight_is_read_once_for_each_tile_of_rows_in_whole_sectors(counted, tile):
-    """With fewer blocks of inputs than warps, with uneven shares of them, and with more than a warp has in flight."""
+    """The cases have fewer blocks than warps, blocks that divide unevenly, and more than a warp loads at a time."""
     tile_rows = TILES[tile].rows
     for inputs, rows in [(192, 2 * tile_rows + 3), (704, tile_rows), (2880, 1 if tile_rows == 8 else tile_rows + 1)]:
         sizes = {4: packed_size(128, inputs, 4), 8: packed_size(64, inputs, 8)}
@@ -107,7 +108,7 @@ def test_each_weight_is_read_once_for_each_tile_of_rows_in_whole_sectors(counted
 
 
 @pytest.mark.parametrize("tile", TILES)
-def test_the_head_reads_its_weights_only_for_tiles_with_a_scored_row(counted, tile):
+def test_the_head_reads_its_weights_only_for_tiles_with_a_row_that_needs_logits(counted, tile):
     size, tile_rows = packed_size(64, 512, 8), TILES[tile].rows
     head = counted.device.allocate(size)
     for first_scored in (0, 63, 64, 95):
@@ -117,22 +118,22 @@ def test_the_head_reads_its_weights_only_for_tiles_with_a_scored_row(counted, ti
         assert_read(launch.loads(head, size), 8, 512, 96 // tile_rows - first_scored // tile_rows)
 
 
-def test_only_the_logits_of_scored_rows_are_ranked(counted):
+def test_only_the_logits_that_are_needed_are_ranked(counted):
     logits = counted.device.allocate(4 * 5 * 8192)
     launches = counted.run(TopLogits(8192, 64), 5, {"logits": logits, "first_scored": np.int32([3])})
     readers = sum(launch.loads(logits, 4 * 5 * 8192)["blocks"] for launch in launches).reshape(5, -1)
     assert not readers[:3].any() and (readers[3:] == 1).all()
 
 
-def cache_traffic(counted, attention, shape):
-    """Return the bytes that are loaded, and those stored, in [keys or values, KV heads, slots, a slot's sectors]."""
-    slots, device = shape.end + 150, counted.device
+def cache_traffic(counted, attention, case):
+    """Return the bytes loaded and the bytes stored, each as [keys or values, KV heads, slots, sectors of a slot]."""
+    slots, device = case.end + 150, counted.device
     size = 2 * attention.kv_heads * slots * attention.head_dim
     cache = device.allocate(2 * size)
-    tensors = dict(zip(("layout", "visible"), structure_to_device(device, shape), strict=True))
-    tensors["packed"] = np.zeros((shape.rows, attention.heads + 2 * attention.kv_heads, attention.head_dim), np.float32)
+    tensors = dict(zip(("layout", "visible"), upload_layout_and_mask(device, case), strict=True))
+    tensors["packed"] = np.zeros((case.rows, attention.heads + 2 * attention.kv_heads, attention.head_dim), np.float32)
     launches = counted.run(
-        attention, shape.rows, tensors | {"present_keys": cache, "present_values": cache + size}, slots
+        attention, case.rows, tensors | {"present_keys": cache, "present_values": cache + size}, slots
     )
     loads = sum(launch.loads(cache, 2 * size)["bytes"] for launch in launches)
     stores = sum(launch.stores(cache, 2 * size)["bytes"] for launch in launches)
@@ -150,7 +151,7 @@ ATTENTIONS = pytest.mark.parametrize(
 @ATTENTIONS
 def test_one_row_reads_each_used_key_and_value_once(counted, causal):
     for committed in (0, 5, 31, 32, 63, 64, 95, 96, 700):
-        loads, _ = cache_traffic(counted, Attention(8, 2, 32, causal=causal), Pass(committed, 1))
+        loads, _ = cache_traffic(counted, Attention(8, 2, 32, causal=causal), BatchCase(committed, 1))
         assert (loads[:, :, : committed + 1] == SECTOR_BYTES).all() and not loads[:, :, committed + 1 :].any(), (
             committed
         )
@@ -158,16 +159,21 @@ def test_one_row_reads_each_used_key_and_value_once(counted, causal):
 
 @ATTENTIONS
 def test_attention_reads_no_slot_past_the_used_cache_and_writes_only_the_new_rows(counted, causal):
-    for shape in (Pass(0, 7), Pass(60, 33, 9, seed=1), Pass(301, 4, 100, seed=2), Pass(127, 130, kind="prefill")):
-        loads, stores = cache_traffic(counted, Attention(8, 2, 32, causal=causal), shape)
-        assert loads[:, :, : shape.committed].all() and not loads[:, :, shape.end :].any(), shape
-        is_new = np.isin(np.arange(stores.shape[2]), range(shape.end - shape.rows, shape.end))
-        assert (stores == SECTOR_BYTES * is_new[:, None]).all(), shape
+    for case in (
+        BatchCase(0, 7),
+        BatchCase(60, 33, 9, seed=1),
+        BatchCase(301, 4, 100, seed=2),
+        BatchCase(127, 130, kind="prefill"),
+    ):
+        loads, stores = cache_traffic(counted, Attention(8, 2, 32, causal=causal), case)
+        assert loads[:, :, : case.committed].all() and not loads[:, :, case.end :].any(), case
+        is_new = np.isin(np.arange(stores.shape[2]), range(case.end - case.rows, case.end))
+        assert (stores == SECTOR_BYTES * is_new[:, None]).all(), case
 
 
 def test_a_sliding_layer_reads_no_tile_before_its_window(counted):
     attention = Attention(8, 2, 32, window=100, causal=True)
-    loads, _ = cache_traffic(counted, attention, Pass(700, 1))
+    loads, _ = cache_traffic(counted, attention, BatchCase(700, 1))
     assert (loads[:, :, 601:701] == SECTOR_BYTES).all() and not loads[:, :, : 601 - attention.tile_keys].any()
 
 
@@ -178,7 +184,7 @@ def test_a_mixture_reads_only_the_chosen_experts_once_for_every_eight_of_their_r
     choices = np.stack([np.full(rows, 7), np.arange(rows) % 3], axis=1)  # all rows take expert 7
     inputs = np.zeros((rows, 128), np.float32)
     np.put_along_axis(inputs, choices, 1, axis=1)
-    widths = {"gate_up": 128, "down": 64}  # of the inputs; either matrix has 128 outputs
+    widths = {"gate_up": 128, "down": 64}  # the number of inputs; both matrices have 128 outputs
     sizes = {name: packed_size(12 * 128, width, bits) for name, width in widths.items()}
     stacks = {name: device.allocate(size) for name, size in sizes.items()}
     tensors = {"input": inputs, "router": to_device(device, np.eye(12, 128, dtype=np.float32))}

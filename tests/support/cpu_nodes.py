@@ -1,4 +1,4 @@
-"""Running one of treespec's CPU operators by itself."""
+"""Runs one of treespec's CPU operators by itself."""
 
 from functools import cache
 
@@ -11,11 +11,11 @@ from stored_weights import dequantized
 from treespec_export.quantization.rtn import quantize_int4, quantize_int8
 
 LIBRARY = treespec_cpu.load_library()
-assert LIBRARY, "pip install -e . compiles it"
+assert LIBRARY, "The CPU operators are not compiled. Run pip install -e ."
 
 
 @cache
-def session_of(operator, types, **attributes):
+def make_session(operator, types, **attributes):
     inputs = [onnx.helper.make_tensor_value_info(str(at), each, None) for at, each in enumerate(types) if each]
     node = onnx.helper.make_node(
         operator, [str(at) if each else "" for at, each in enumerate(types)], ["y"], domain="treespec.cpu", **attributes
@@ -31,14 +31,15 @@ def session_of(operator, types, **attributes):
 
 
 def run(operator, *inputs, **attributes):
+    """Run an operator, and return its output without the batch dimension. An input of None is left out."""
     types = tuple(None if each is None else onnx.helper.np_dtype_to_tensor_dtype(each.dtype) for each in inputs)
     attributes = ({"further_columns": 0, "epsilon": 1e-5} if operator == "Product" else {}) | attributes
     given = {str(at): each for at, each in enumerate(inputs) if each is not None}
-    return session_of(operator, types, **attributes).run(None, given)[0][0]
+    return make_session(operator, types, **attributes).run(None, given)[0][0]
 
 
 def random_matrix(generator, outputs, inputs, bits):
-    """Packed, and as ONNX dequantises it."""
+    """Return a random quantized matrix twice: packed for the operators, and dequantized as ONNX would."""
     integers, scales = (quantize_int4 if bits == 4 else quantize_int8)(generator.normal(0, 0.1, (outputs, inputs)))
     packed = np.empty(treespec_cpu.packed_shape(outputs, inputs, bits), np.uint8)
     LIBRARY.pack(integers, scales, bits, packed)
@@ -46,6 +47,7 @@ def random_matrix(generator, outputs, inputs, bits):
 
 
 def rounded_to_int8(values):
+    """Quantize activations as the kernels do, in blocks of 64, and return the floats that the result stands for."""
     blocks = values.reshape(-1, 64)
     peaks = np.abs(blocks).max(axis=1, keepdims=True)
     return (np.rint(blocks * (127 / np.maximum(peaks, 1e-9))) * (peaks / 127)).reshape(values.shape).astype(float)

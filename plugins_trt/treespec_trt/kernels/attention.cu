@@ -1,17 +1,25 @@
-// Tree attention in three launches: rotate and store, attend to parts of the cache, and merge the parts.
+// Flash attention for a tree of tokens, in three launches. A row is a token.
+// 1. `rotate_and_store` applies the rotary embedding, and writes the new keys and values to the KV cache.
+// 2. `attend` computes a partial result for each query over each *part* of the cache, as in flash decoding.
+// 3. `merge` combines each query's partial results.
 //
-// attention.py defines HEADS, KV_HEADS, HEAD_DIM, SCALE, SOFTCAP, WINDOW, ROTARY_PAIRS, FREQUENCIES, AMPLITUDE, NEAR,
-// TILE_KEYS and THREADS. A SOFTCAP or WINDOW of 0 is none. The cache is fp16, moved in chunks of eight numbers.
+// A *query* is one head of one token. The queries that share a KV head are stored together, as [rows, GROUP], so that
+// one read of that head's keys and values serves them all. The cache is fp16, and is moved in *chunks* of eight
+// numbers.
 //
-// A *query* is one row's one head. All queries of a KV head lie together, [rows, GROUP], so that one pass over the
-// head's keys and values serves the whole group.
+// A token gets the same bits whether it is in a tree, in a prompt or alone. The difficulty is that in a tree its
+// ancestors lie in other slots than they would in plain decoding, and floating-point sums depend on their order. So the
+// order is made to depend on the keys' positions only:
+// - The token's last RECENT positions, whose slots depend on the tree, are gathered in order of position, and form a
+//   part of their own.
+// - Older keys are read in place. In a tree of depth RECENT or less, the slot of each such key equals its position.
+//   Tile t of the cache always belongs to the part, or *split*, t % splits, and a masked key adds exactly zero.
 //
-// A row gets the same bits in a tree, in a prompt's chunk and alone, because the order of its sums depends only on the
-// positions of its keys:
-// - Its last NEAR positions, whose slots depend on the tree, are gathered in the order of position into one part.
-// - Older keys are read where they lie. Tile t of the cache always belongs to split t % splits, and a key that the row
-//   does not see there adds an exact zero. In a tree of depth NEAR or less, each such key's slot is its position.
-// A deeper tree is still right, up to rounding. Where rows see later rows too, NEAR is 0 and the splits cover everything.
+// In a deeper tree the results are still right, up to rounding. If tokens also attend to later tokens, RECENT is 0 and
+// the splits cover all the keys.
+//
+// attention.py defines HEADS, KV_HEADS, HEAD_DIM, SCALE, SOFTCAP, WINDOW, ROTARY_PAIRS, FREQUENCIES, AMPLITUDE, RECENT,
+// TILE_KEYS and THREADS. A SOFTCAP or WINDOW of 0 turns that feature off.
 
 #include "quantized.cuh"
 #include "layout.cuh"
@@ -20,19 +28,22 @@ constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int CHUNKS = HEAD_DIM / 8;
 constexpr int WARPS = THREADS / 32;
 constexpr float LOG2_E = 1.4426950408889634f;
-constexpr float HIDDEN = -1e30f;  // finite, so that a part with no visible key makes no NaN
+constexpr float MASKED = -1e30f;  // finite, so that a part whose keys are all masked gives no NaN
 
 __device__ const float frequencies[ROTARY_PAIRS + 1] = {FREQUENCIES};
 
-// A warp for each head of `packed`, [rows, HEADS + 2 * KV_HEADS, HEAD_DIM] in fp16 or fp32. The grid is (rows, heads /
-// WARPS), and the caches are [KV_HEADS, slots, HEAD_DIM]. Queries and keys get an RMS norm if it has weights.
+// Rotates the queries and keys in `packed`, and writes the queries to `queries` and the keys and values to the cache.
+// Queries and keys first get an RMS norm, if its weights are given.
+//
+// `packed` is [rows, HEADS + 2 * KV_HEADS, HEAD_DIM] in fp16 or fp32, and each cache is [KV_HEADS, slots, HEAD_DIM]. A
+// warp handles one head of one row, so the grid is (rows, all heads / WARPS).
 extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
     const void* __restrict__ packed, const float* __restrict__ query_weights, const float* __restrict__ key_weights,
     const Layout* __restrict__ layout, unsigned* __restrict__ queries, unsigned* __restrict__ keys,
     unsigned* __restrict__ values, int rows, int slots, int is_fp16, float epsilon
 ) {
     constexpr int ALL_HEADS = HEADS + 2 * KV_HEADS, PAIRS = HEAD_DIM / 2;
-    __shared__ float2 turns[ROTARY_PAIRS + 1];  // cosines and sines
+    __shared__ float2 rotations[ROTARY_PAIRS + 1];  // cosines and sines
     __shared__ float numbers[WARPS][HEAD_DIM];
     const Extent extent = extent_of(layout, rows, slots);
     const int row = blockIdx.x, slot = extent.first_new + row, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -53,15 +64,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
     for (int pair = threadIdx.x; pair < ROTARY_PAIRS; pair += THREADS) {
         float sine, cosine;
         sincosf(position_of(layout, extent, slot) * frequencies[pair], &sine, &cosine);
-        turns[pair] = float2{cosine * AMPLITUDE, sine * AMPLITUDE};
+        rotations[pair] = float2{cosine * AMPLITUDE, sine * AMPLITUDE};
     }
     __syncthreads();
     if (blockIdx.y * WARPS + warp >= ALL_HEADS) return;
 
-    const auto rotated = [&](int at) {  // number i of a head turns with number i + ROTARY_PAIRS
+    const auto rotated = [&](int at) {  // element i of a head is rotated together with element i + ROTARY_PAIRS
         if (is_value || at >= 2 * ROTARY_PAIRS) return own[at];
-        if (at < ROTARY_PAIRS) return own[at] * turns[at].x - own[at + ROTARY_PAIRS] * turns[at].y;
-        return own[at] * turns[at - ROTARY_PAIRS].x + own[at - ROTARY_PAIRS] * turns[at - ROTARY_PAIRS].y;
+        if (at < ROTARY_PAIRS) return own[at] * rotations[at].x - own[at + ROTARY_PAIRS] * rotations[at].y;
+        return own[at] * rotations[at - ROTARY_PAIRS].x + own[at - ROTARY_PAIRS] * rotations[at - ROTARY_PAIRS].y;
     };
     unsigned* destination = (is_value ? values : keys) + (static_cast<long long>((head - HEADS) % KV_HEADS) * slots + slot) * PAIRS;
     if constexpr (GROUP > 0) {
@@ -72,46 +83,52 @@ extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
 
 #if HEADS > 0
 
-// The spare chunk puts the eight rows of a matrix in different banks of shared memory.
+// The keys or values of TILE_KEYS slots, in shared memory. The padding chunk in each row avoids bank conflicts.
 using Tile = uint4[TILE_KEYS][CHUNKS + 1];
 
-// Start loading the slot `slot_of(key)` into each row of the tile, or zeros where that is negative. An unused slot may
-// hold anything, and even a weight of zero would let a NaN through.
+// Starts loading slot `slot_of(key)` into each row of the tile, or zeros if that slot is negative. Unused slots must
+// not be read: they may hold a NaN, which would survive even a weight of zero.
 template <typename SlotOf>
 __device__ inline void start_loading(Tile& tile, const uint4* head, SlotOf slot_of) {
     constexpr int STEPS = TILE_KEYS * CHUNKS / THREADS;
-#pragma unroll(COPIES_TAKE_REGISTERS && HEAD_DIM > 128 ? 4 : STEPS)  // the widest heads have no registers for more
+// The widest heads have too few registers to unroll fully.
+#pragma unroll(COPIES_TAKE_REGISTERS && HEAD_DIM > 128 ? 4 : STEPS)
     for (int step = 0; step < STEPS; ++step) {
         const int index = step * THREADS + threadIdx.x, key = index / CHUNKS, chunk = index % CHUNKS, slot = slot_of(key);
         start_copy(&tile[key][chunk], head + max(slot, 0) * CHUNKS + chunk, slot >= 0);
     }
 }
 
-// What the thread blocks of one KV head work on. `softmaxes` is [queries, parts], and `means` [queries, parts, HEAD_DIM].
+// The tensors of one KV head. `softmaxes`, [queries, parts], and `means`, [queries, parts, HEAD_DIM], receive the
+// partial results.
 struct Head {
     const unsigned* queries;
     const uint4 *keys, *values;
     const Layout* layout;
-    const Visible* visible;
+    const MaskRow* mask_bits;
     float2* softmaxes;
     unsigned* means;
     Extent extent;
     int rows, parts;
 };
 
-// Sixteen queries of one warp, with their running softmax. Lane 4g + t works on queries g and g + 8: its two *halves*.
+// One warp's online softmax for 16 queries, over tiles of KEYS keys. For each tile, call `score`, `apply_mask` if it is
+// needed, `update_softmax` and `add_values`. As the tensor cores require, lane 4g + t works on the queries g and g + 8,
+// which the index `half` tells apart.
 template <int KEYS>
 struct WarpAttention {
-    static constexpr bool HOLDS_QUERIES = HEAD_DIM <= 128;  // wider ones would spill, so each tile rereads them from L1
+    // Queries stay in registers if they fit. Wider ones would spill, so they are read again from L1 for each tile.
+    static constexpr bool HOLDS_QUERIES = HEAD_DIM <= 128;
     const unsigned* queries[2];
     unsigned held[HOLDS_QUERIES ? HEAD_DIM / 16 : 1][4];
-    float scores[KEYS / 8][4];  // in base 2
+    float scores[KEYS / 8][4];  // multiplied by log2(e), so that the softmax can use powers of two
     float output[HEAD_DIM / 8][4] = {};
-    float best[2] = {HIDDEN, HIDDEN};
-    float total[2] = {};  // this lane's share
+    float best[2] = {MASKED, MASKED};  // the largest score so far
+    float total[2] = {};  // this lane's share of the softmax's denominator
     const int lane = threadIdx.x % 32, own, end;
 
-    // Its queries are those from `first` on, up to `end`. Lanes past the end repeat the last one, and store nothing.
+    // Takes the queries from `first` on, but none from `end` on. Lanes past the end repeat the last query, and store
+    // nothing.
     __device__ WarpAttention(const Head& head, int first, int end) : own(first + lane / 4), end(end) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) queries[half] = head.queries + query(half) * (HEAD_DIM / 2);
@@ -128,8 +145,9 @@ struct WarpAttention {
         for (int pair = 0; pair < 4; ++pair) pairs[pair] = queries[pair % 2][8 * step + pair / 2 * 4 + lane % 4];
     }
 
+    // Computes the scores of the queries against the tile's keys from `first_key` on.
     __device__ void score(const Tile& keys, int first_key) {
-        float products[KEYS / 8][4] = {};
+        float dots[KEYS / 8][4] = {};
 #pragma unroll(HOLDS_QUERIES ? HEAD_DIM / 16 : 4)
         for (int step = 0; step < HEAD_DIM / 16; ++step) {
             unsigned (&operand)[4] = held[HOLDS_QUERIES ? step : 0];
@@ -138,32 +156,33 @@ struct WarpAttention {
             for (int key = 0; key < KEYS; key += 16) {
                 unsigned pairs[4];
                 load_matrices(pairs, &keys[first_key + key + lane / 16 * 8 + lane % 8][2 * step + lane / 8 % 2]);
-                multiply_add(products[key / 8], operand, pairs[0], pairs[1]);
-                multiply_add(products[key / 8 + 1], operand, pairs[2], pairs[3]);
+                multiply_add(dots[key / 8], operand, pairs[0], pairs[1]);
+                multiply_add(dots[key / 8 + 1], operand, pairs[2], pairs[3]);
             }
         }
 #pragma unroll
-        for (int at = 0; at < KEYS / 2; ++at) scores[at / 4][at % 4] = scaled(products[at / 4][at % 4]);
+        for (int at = 0; at < KEYS / 2; ++at) scores[at / 4][at % 4] = scaled(dots[at / 4][at % 4]);
     }
 
-    __device__ static float scaled(float product) {
-        if constexpr (SOFTCAP > 0) return SOFTCAP * LOG2_E * tanhf(product * (SCALE / (SOFTCAP > 0 ? SOFTCAP : 1)));
-        else return product * (SCALE * LOG2_E);
+    __device__ static float scaled(float dot) {
+        if constexpr (SOFTCAP > 0) return SOFTCAP * LOG2_E * tanhf(dot * (SCALE / (SOFTCAP > 0 ? SOFTCAP : 1)));
+        else return dot * (SCALE * LOG2_E);
     }
 
-    template <typename Sees>
-    __device__ void hide(Sees is_seen) {
+    // Masks each score for which `is_attended(half, key)` is false.
+    template <typename Predicate>
+    __device__ void apply_mask(Predicate is_attended) {
 #pragma unroll
         for (int key = 0; key < KEYS; key += 8) {
 #pragma unroll
             for (int at = 0; at < 4; ++at) {
-                if (!is_seen(at / 2, key + lane % 4 * 2 + at % 2)) scores[key / 8][at] = HIDDEN;
+                if (!is_attended(at / 2, key + lane % 4 * 2 + at % 2)) scores[key / 8][at] = MASKED;
             }
         }
     }
 
-    // Turn the scores into weights, and rescale what was gathered so far to the new best score.
-    __device__ void weigh() {
+    // Turns the scores into weights, and rescales the running sums to the new largest score.
+    __device__ void update_softmax() {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             float new_best = best[half];
@@ -171,21 +190,22 @@ struct WarpAttention {
             for (auto& four : scores) new_best = fmaxf(new_best, fmaxf(four[2 * half], four[2 * half + 1]));
             new_best = fmaxf(new_best, from_lane_xor(new_best, 1));
             new_best = fmaxf(new_best, from_lane_xor(new_best, 2));
-            const float shrink = power_of_two(best[half] - new_best);
-            const float shift = new_best == HIDDEN ? 0.0f : new_best;
+            const float rescale = power_of_two(best[half] - new_best);
+            const float shift = new_best == MASKED ? 0.0f : new_best;
             best[half] = new_best;
-            total[half] *= shrink;
+            total[half] *= rescale;
 #pragma unroll
             for (int at = 2 * half; at < 2 * half + 2; ++at) {
 #pragma unroll
-                for (auto& four : output) four[at] *= shrink;
+                for (auto& four : output) four[at] *= rescale;
 #pragma unroll
                 for (auto& four : scores) total[half] += four[at] = power_of_two(four[at] - shift);
             }
         }
     }
 
-    __device__ void gather(const Tile& values, int first_key) {
+    // Adds the weighted values to the output.
+    __device__ void add_values(const Tile& values, int first_key) {
 #pragma unroll
         for (int key = 0; key < KEYS; key += 16) {
             const float (&low)[4] = scores[key / 8], (&high)[4] = scores[key / 8 + 1];
@@ -201,11 +221,12 @@ struct WarpAttention {
         }
     }
 
-    // A part is its best score and total weight, and its weighted mean of the values if that total is above zero.
+    // Writes the partial result: the largest score, the total weight and, unless that is zero, the weighted mean of the
+    // values.
     __device__ void store(const Head& head, int part) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const float weight = warp_sum<4>(total[half]), share = 1 / weight;
+            const float weight = warp_sum<4>(total[half]), inverse_weight = 1 / weight;
             const int place = query(half) * head.parts + part;
             if (own + 8 * half >= end) continue;
             if (lane % 4 == 0) head.softmaxes[place] = float2{best[half], weight};
@@ -213,67 +234,71 @@ struct WarpAttention {
 #pragma unroll
             for (int chunk = 0; chunk < CHUNKS; ++chunk) {
                 head.means[place * (HEAD_DIM / 2) + 4 * chunk + lane % 4] =
-                    pack_halves(output[chunk][2 * half] * share, output[chunk][2 * half + 1] * share);
+                    pack_halves(output[chunk][2 * half] * inverse_weight, output[chunk][2 * half + 1] * inverse_weight);
             }
         }
     }
 };
 
-// Attend from 16 queries a warp, beginning at `first_query`, to one split's tiles of the cache.
+// Computes the partial results of one split, for 16 queries in each warp, beginning at `first_query`.
 __device__ inline void attend_to_split(const Head& head, Tile& key_tile, Tile& value_tile, int first_query, int split, int splits) {
     const Extent extent = head.extent;
     const int count = head.rows * GROUP, last_row = (min(first_query + 16 * WARPS, count) - 1) / GROUP;
-    // With few queries only one warp works. Which one changes with the split, to spread them over the tensor cores.
+    // With few queries only one warp has work. Which warp that is rotates with the split, to use all the tensor cores.
     first_query += (threadIdx.x / 32 + split) % WARPS * 16;
-    const bool has_queries = first_query < count;  // a warp without any still helps to load
+    const bool has_queries = first_query < count;  // a warp without queries still helps to load the tiles
 
     const int oldest_tile = WINDOW ? max(extent.committed - WINDOW + 1, 0) / TILE_KEYS : 0, step = splits * TILE_KEYS;
     const int begin = (oldest_tile + (split + splits - oldest_tile % splits) % splits) * TILE_KEYS;
-    const int end = NEAR ? extent.first_new + last_row + 1 - NEAR : extent.end;  // a row's ancestors lie before it
+    // A token's ancestors are in earlier slots, so the loop can end before the last token's recent ones.
+    const int end = RECENT ? extent.first_new + last_row + 1 - RECENT : extent.end;
     const auto slots_from = [&](int first) { return [=](int key) { return first + key < end ? first + key : -1; }; };
     if (begin < end) start_loading(key_tile, head.keys, slots_from(begin));
 
     WarpAttention<TILE_KEYS> state(head, first_query, count);
-    // The values arrive while the keys are in use, and the next keys while the values are.
+    // Loads overlap the arithmetic: the values arrive while the keys are in use, and the next keys while the values
+    // are.
     for (int slot = begin; slot < end; slot += step) {
         finish_copies();
         __syncthreads();
         start_loading(value_tile, head.values, slots_from(slot));
         if (has_queries) {
             state.score(key_tile, 0);
-            // Most tiles are committed, not near and within every row's window, and need no mask.
-            if (slot + TILE_KEYS + NEAR > extent.committed || (WINDOW && slot < extent.committed + REACH - WINDOW)) {
-                state.hide([&](int half, int key) {
+            // Most tiles need no mask, because their keys are committed, not recent, and within every token's window.
+            if (slot + TILE_KEYS + RECENT > extent.committed || (WINDOW && slot < extent.committed + MAX_BATCH_TOKENS - WINDOW)) {
+                state.apply_mask([&](int half, int key) {
                     const int row = state.query(half) / GROUP;
-                    return sees(head.layout, head.visible, extent, row, slot + key, WINDOW) &&
-                           (!NEAR || distance_to(head.layout, extent, row, slot + key) >= NEAR);
+                    return attends_to(head.layout, head.mask_bits, extent, row, slot + key, WINDOW) &&
+                           (!RECENT || distance_to(head.layout, extent, row, slot + key) >= RECENT);
                 });
             }
-            state.weigh();
+            state.update_softmax();
         }
         finish_copies();
         __syncthreads();
         if (slot + step < end) start_loading(key_tile, head.keys, slots_from(slot + step));
-        if (has_queries) state.gather(value_tile, 0);
+        if (has_queries) state.add_values(value_tile, 0);
     }
     if (has_queries) state.store(head, split);
 }
 
-#if NEAR > 0
+#if RECENT > 0
 
-// Attend to the rows' last NEAR positions. A *task* is up to 16 queries of one row, and a tile has room for several.
-__device__ inline void attend_to_near(const Head& head, Tile& key_tile, Tile& value_tile, int block) {
-    constexpr int TASKS = TILE_KEYS / NEAR, ROW_TASKS = (GROUP + 15) / 16;
-    __shared__ int slots[TILE_KEYS];  // for each task, by rising position; -1 where the row sees nothing
+// Computes the partial results over each token's last RECENT positions. A *task* is up to 16 queries of one token. The
+// tile holds the gathered keys of several tasks, and each task gets a warp.
+__device__ inline void attend_to_recent(const Head& head, Tile& key_tile, Tile& value_tile, int block) {
+    constexpr int TASKS = TILE_KEYS / RECENT, ROW_TASKS = (GROUP + 15) / 16;
+    // `slots` lists each task's slots in order of position, or -1 where there is no key to attend to.
+    __shared__ int slots[TILE_KEYS];
     const Extent extent = head.extent;
     const auto row_of = [&](int task) { return (block * TASKS + task) / ROW_TASKS; };
     if (threadIdx.x < TILE_KEYS) slots[threadIdx.x] = -1;
     __syncthreads();
     for (int task = 0; task < TASKS && row_of(task) < head.rows; ++task) {
-        for (int slot = max(extent.committed - NEAR, 0) + threadIdx.x; slot < extent.end; slot += THREADS) {
+        for (int slot = max(extent.committed - RECENT, 0) + threadIdx.x; slot < extent.end; slot += THREADS) {
             const unsigned distance = distance_to(head.layout, extent, row_of(task), slot);
-            if (distance < NEAR && sees(head.layout, head.visible, extent, row_of(task), slot, WINDOW)) {
-                slots[(task + 1) * NEAR - 1 - distance] = slot;
+            if (distance < RECENT && attends_to(head.layout, head.mask_bits, extent, row_of(task), slot, WINDOW)) {
+                slots[(task + 1) * RECENT - 1 - distance] = slot;
             }
         }
     }
@@ -285,40 +310,43 @@ __device__ inline void attend_to_near(const Head& head, Tile& key_tile, Tile& va
 
     const int task = (threadIdx.x / 32 + block * TASKS) % WARPS, row = row_of(task);
     if (task >= TASKS || row >= head.rows) return;
-    WarpAttention<NEAR> state(head, row * GROUP + (block * TASKS + task) % ROW_TASKS * 16, (row + 1) * GROUP);
-    state.score(key_tile, task * NEAR);
-    state.hide([&](int, int key) { return slots[task * NEAR + key] >= 0; });
-    state.weigh();
-    state.gather(value_tile, task * NEAR);
+    WarpAttention<RECENT> state(head, row * GROUP + (block * TASKS + task) % ROW_TASKS * 16, (row + 1) * GROUP);
+    state.score(key_tile, task * RECENT);
+    state.apply_mask([&](int, int key) { return slots[task * RECENT + key] >= 0; });
+    state.update_softmax();
+    state.add_values(value_tile, task * RECENT);
     state.store(head, head.parts - 1);
 }
 
 #endif
 
-// The grid is (thread blocks of a head, KV_HEADS): one for each split and tile of queries, and then those of the near
-// part. It is the same at every length, as a CUDA graph needs, since the lengths are read on the device.
-// The splits count on two resident thread blocks at most. Without that bound, the compiler may spill to fit a third.
+// The grid is (thread blocks for one KV head, KV_HEADS). A KV head has a thread block for each pair of a split and a
+// tile of queries, followed by the thread blocks for the recent positions. The cache's length is read on the GPU, so
+// the grid does not depend on it, and one CUDA graph serves every length.
+//
+// The number of splits assumes at most two thread blocks on a multiprocessor. Without that launch bound, the compiler
+// may spill registers to fit a third.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(
     const unsigned* __restrict__ queries, const uint4* __restrict__ keys, const uint4* __restrict__ values,
-    const Layout* __restrict__ layout, const Visible* __restrict__ visible, float2* __restrict__ softmaxes,
+    const Layout* __restrict__ layout, const MaskRow* __restrict__ mask_bits, float2* __restrict__ softmaxes,
     unsigned* __restrict__ means, int rows, int slots, int splits
 ) {
     __shared__ Tile key_tile, value_tile;
-    const int count = rows * GROUP, parts = splits + (NEAR > 0), first = blockIdx.y * count;
+    const int count = rows * GROUP, parts = splits + (RECENT > 0), first = blockIdx.y * count;
     const long long plane = static_cast<long long>(blockIdx.y) * slots * CHUNKS;
     const Head head = {
-        queries + first * (HEAD_DIM / 2), keys + plane, values + plane, layout, visible, softmaxes + first * parts,
+        queries + first * (HEAD_DIM / 2), keys + plane, values + plane, layout, mask_bits, softmaxes + first * parts,
         means + first * parts * (HEAD_DIM / 2), extent_of(layout, rows, slots), rows, parts,
     };
     const int block = blockIdx.x, query_tiles = (count + 16 * WARPS - 1) / (16 * WARPS);
-#if NEAR > 0
-    if (block >= query_tiles * splits) return attend_to_near(head, key_tile, value_tile, block - query_tiles * splits);
+#if RECENT > 0
+    if (block >= query_tiles * splits) return attend_to_recent(head, key_tile, value_tile, block - query_tiles * splits);
 #endif
     attend_to_split(head, key_tile, value_tile, block % query_tiles * 16 * WARPS, block / query_tiles, splits);
 }
 
-// A thread writes four numbers of `attended`, [rows, HEADS, HEAD_DIM], in `bits`: as floats, or with 8 quantised.
-// A row that sees nothing gets zeros.
+// Combines the partial results into `attended`, [rows, HEADS, HEAD_DIM], four numbers in each thread. `bits` is 32 or
+// 16 for floats, or 8 for quantized activations. A token whose keys are all masked gets zeros.
 extern "C" __global__ void __launch_bounds__(THREADS) merge(
     const float2* __restrict__ softmaxes, const uint2* __restrict__ means, unsigned* __restrict__ attended,
     int rows, int parts, int bits
@@ -327,7 +355,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge(
     const int thread = blockIdx.x * THREADS + threadIdx.x, index = min(thread, rows * ROW_QUADS - 1);
     const int row = index / ROW_QUADS, head = index / QUADS % HEADS;
     const int first_part = ((head / GROUP * rows + row) * GROUP + head % GROUP) * parts;
-    float best = HIDDEN, total = 0;
+    float best = MASKED, total = 0;
 #pragma unroll 4
     for (int part = first_part; part < first_part + parts; ++part) best = fmaxf(best, softmaxes[part].x);
     float4 sum = {0, 0, 0, 0};

@@ -1,17 +1,19 @@
-// What a backend does around a pass: moving an accepted path into place, and spelling the mask out for standard graphs.
+// Two kernels that every GPU backend runs around a forward pass. One commits an accepted path by moving it within the
+// KV cache. The other expands the attention mask for graphs of standard ONNX operators. A row is a token.
 
 #include "common.cuh"
 #include "layout.cuh"
 
-// Slot `first + i` receives slot `sources[i]`. The sources rise, and none lies before its destination.
+// Slot `sources[i]` is to be copied to slot `first + i`. The sources are ascending, and none is before its destination.
 struct Moves {
     int first;
     int count;
-    int sources[REACH];
+    int sources[MAX_BATCH_TOKENS];
 };
 
-// The cache of all layers is [planes, slots, chunks of 16 bytes]. A thread takes one chunk of one plane through the
-// moves in order, so it never overwrites a source that is still needed.
+// Carries out the moves in all layers. The cache is [planes, slots, chunks of 16 bytes], where a plane is the keys or
+// the values of one KV head in one layer. A thread makes all the moves for one chunk of one plane, in order, so it
+// never overwrites a source that is still needed.
 extern "C" __global__ void compact(uint4* cache, const Moves* moves, int planes, int slots, int chunks) {
     const int index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= planes * chunks) return;
@@ -20,17 +22,18 @@ extern "C" __global__ void compact(uint4* cache, const Moves* moves, int planes,
     for (int move = 0; move < count; ++move) column[(first + move) * chunks] = column[moves->sources[move] * chunks];
 }
 
-// The additive mask [group * rows, slots] of an attention whose heads are folded into its rows. A thread writes two
-// slots of one row for each head of the group. Hidden is finite, so that a hidden stretch of keys cannot make a NaN.
+// Writes the additive attention mask, [group * rows, slots], for a graph that folds each group of query heads into the
+// rows. A thread writes two slots of one row, for every head of the group. The value for a masked slot is finite, so
+// that a run of masked keys cannot give a NaN.
 extern "C" __global__ void expand_mask(
-    void* mask, const Layout* layout, const Visible* visible, int rows, int slots, int group, int window, int is_fp16
+    void* mask, const Layout* layout, const MaskRow* mask_bits, int rows, int slots, int group, int window, int is_fp16
 ) {
     const int row = blockIdx.y, pair = blockIdx.x * blockDim.x + threadIdx.x;
     if (2 * pair >= slots) return;
     const Extent extent = extent_of(layout, rows, slots);
-    const float hidden = is_fp16 ? -65504.0f : -1e30f;
-    const float even = sees(layout, visible, extent, row, 2 * pair, window) ? 0.0f : hidden;
-    const float odd = sees(layout, visible, extent, row, 2 * pair + 1, window) ? 0.0f : hidden;
+    const float masked = is_fp16 ? -65504.0f : -1e30f;
+    const float even = attends_to(layout, mask_bits, extent, row, 2 * pair, window) ? 0.0f : masked;
+    const float odd = attends_to(layout, mask_bits, extent, row, 2 * pair + 1, window) ? 0.0f : masked;
     for (int head = 0; head < group; ++head) {
         const long long index = static_cast<long long>(head * rows + row) * (slots / 2) + pair;
         if (is_fp16) {

@@ -1,10 +1,11 @@
-// What several kernels share: the operations that Turing spells differently, and small helpers.
+// Helpers that several kernels share, including the operations that need other instructions on Turing (sm_75).
 //
-// The kernels are compiled with --fmad=false, so the source alone decides how each number is rounded.
+// The kernels are compiled with --fmad=false, so the compiler fuses no multiply with an add, and the source alone
+// decides how each number is rounded.
 #pragma once
 #include "ptx.cuh"
 
-// Later GPUs run Turing's instructions too, so defining FORCE_TURING tests this branch on them.
+// Later GPUs also run Turing's instructions, so FORCE_TURING lets them test this branch.
 #if __CUDA_ARCH__ < 800 || defined(FORCE_TURING)
 
 constexpr bool COPIES_TAKE_REGISTERS = true;
@@ -31,13 +32,13 @@ __device__ inline void multiply_add(int (&c)[4], const unsigned (&a)[4], unsigne
 
 constexpr bool COPIES_TAKE_REGISTERS = false;
 
-// Start copying 16 bytes into shared memory, or zeros if `wanted` is false.
+// Starts copying 16 bytes into shared memory, or zeros if `wanted` is false.
 __device__ inline void start_copy(uint4* shared, const uint4* global, bool wanted) { cp_async(shared, global, wanted); }
 
-// Wait for this thread's copies. Those of other threads need a barrier as well.
+// Waits for this thread's copies. Reading those of other threads needs a barrier as well.
 __device__ inline void finish_copies() { cp_async_wait_all(); }
 
-// c [16, 8] += a [16, 16] x b [16, 8], in fp16 with fp32 sums. ptx.cuh says which lane holds what.
+// c [16, 8] += a [16, 16] x b [16, 8], in fp16 with fp32 sums. ptx.cuh says which lane holds which element.
 __device__ inline void multiply_add(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     mma_m16n8k16_f16(c, a, b0, b1);
 }
@@ -56,7 +57,7 @@ __device__ inline float from_half(Half bits) { return unpack_halves(bits).x; }
 
 __device__ inline float sigmoid(float value) { return 1 / (1 + expf(-value)); }
 
-// The sum over each run of LANES lanes of a warp. Every lane of a run gets the same bits.
+// Returns the sum over each group of LANES neighbouring lanes. Every lane of a group gets the same bits.
 template <int LANES = 32>
 __device__ inline float warp_sum(float value) {
 #pragma unroll
@@ -64,7 +65,7 @@ __device__ inline float warp_sum(float value) {
     return value;
 }
 
-// The sum over a thread block, in a fixed order. Every thread must call it, and gets the same bits.
+// Returns the sum over a thread block, added in a fixed order. Every thread must call it, and all get the same bits.
 template <int BLOCK_THREADS>
 __device__ inline float block_sum(float value) {
     __shared__ float sums[BLOCK_THREADS / 32];

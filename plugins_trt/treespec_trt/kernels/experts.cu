@@ -1,37 +1,40 @@
-// What surrounds the products of a mixture of experts. A row's result depends on that row alone.
+// The kernels around the matmuls of a mixture of experts: `route` chooses each token's experts, `group_by_expert` sorts
+// the choices for the matmuls, and `combine` adds up the experts' results. A row is a token, and its result does not
+// depend on the other rows.
 //
-// experts.py defines THREADS and MOST_EXPERTS.
+// experts.py defines THREADS and MAX_EXPERTS.
 
 #include "ranking.cuh"
-#include "product.cuh"
+#include "matmul.cuh"
 
-// Bar the experts outside the `kept` best groups, by setting their keys to 0. A group's merit is the sum of its best two.
-__device__ inline void keep_best_groups(Key* merits, int experts, int groups, int kept) {
-    __shared__ Key group_merits[MOST_EXPERTS / 2];
+// Excludes the experts outside the `kept` best groups, by setting their keys to 0. A group is scored by the sum of its
+// two best experts. These are the router's groups, as in DeepSeek-V3, and have nothing to do with ExpertGroup.
+__device__ inline void keep_best_groups(Key* keys, int experts, int groups, int kept) {
+    __shared__ Key group_keys[MAX_EXPERTS / 2];
     const int size = experts / groups;
     for (int group = threadIdx.x; group < groups; group += THREADS) {
         Key best = 0, second = 0;
         for (int at = group * size; at < (group + 1) * size; ++at) {
-            if (merits[at] > best) second = best, best = merits[at];
-            else if (merits[at] > second) second = merits[at];
+            if (keys[at] > best) second = best, best = keys[at];
+            else if (keys[at] > second) second = keys[at];
         }
-        group_merits[group] = key_of(value_of(best) + value_of(second), group);
+        group_keys[group] = key_of(value_of(best) + value_of(second), group);
     }
     __syncthreads();
     for (int expert = threadIdx.x; expert < experts; expert += THREADS) {
-        if (rank_among(group_merits, groups, group_merits[expert / size]) >= kept) merits[expert] = 0;
+        if (rank_among(group_keys, groups, group_keys[expert / size]) >= kept) keys[expert] = 0;
     }
     __syncthreads();
 }
 
-// Choose each row's experts, best first, and their weights: both [rows, chosen]. A thread block for each row.
-// The scores are a softmax, or sigmoids. The bias, which may be null, steers the choice and not the weights.
+// Writes each row's chosen experts, best first, and their weights. Both are [rows, chosen]. A thread block handles one
+// row. `bias` may be null. It affects which experts are chosen, but not their weights.
 extern "C" __global__ void __launch_bounds__(THREADS) route(
     const float* __restrict__ logits, const float* __restrict__ bias, int* __restrict__ choices, float* __restrict__ weights,
     int experts, int chosen, int groups, int kept_groups, int is_sigmoid, int normalizes, float scale
 ) {
-    __shared__ float scores[MOST_EXPERTS], chosen_scores[MOST_EXPERTS];
-    __shared__ Key merits[MOST_EXPERTS];
+    __shared__ float scores[MAX_EXPERTS], chosen_scores[MAX_EXPERTS];
+    __shared__ Key keys[MAX_EXPERTS];
     logits += blockIdx.x * experts, choices += blockIdx.x * chosen, weights += blockIdx.x * chosen;
     float peak = logits[0], total = 0;
     for (int expert = 1; expert < experts && !is_sigmoid; ++expert) peak = fmaxf(peak, logits[expert]);
@@ -41,12 +44,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(
     total = is_sigmoid ? 1 : block_sum<THREADS>(total);
     for (int expert = threadIdx.x; expert < experts; expert += THREADS) {
         scores[expert] /= total;
-        merits[expert] = key_of(scores[expert] + (bias ? bias[expert] : 0), expert);
+        keys[expert] = key_of(scores[expert] + (bias ? bias[expert] : 0), expert);
     }
     __syncthreads();
-    if (kept_groups < groups) keep_best_groups(merits, experts, groups, kept_groups);
+    if (kept_groups < groups) keep_best_groups(keys, experts, groups, kept_groups);
     for (int expert = threadIdx.x; expert < experts; expert += THREADS) {
-        const int rank = rank_among(merits, experts, merits[expert]);
+        const int rank = rank_among(keys, experts, keys[expert]);
         if (rank < chosen) choices[rank] = expert, chosen_scores[rank] = scores[expert];
     }
     __syncthreads();
@@ -57,12 +60,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(
     }
 }
 
-// Sort the choices by expert into groups, and mark the rest of the `capacity` groups as empty. One thread block.
-// An expert's groups are neighbours, so that its later ones find its weights in L2.
+// Sorts the choices into ExpertGroups, and marks the rest of the `capacity` groups as empty. It runs as one thread
+// block. The groups of one expert are neighbours, so that all but the first find that expert's weights in L2.
 extern "C" __global__ void __launch_bounds__(THREADS) group_by_expert(
     const int* __restrict__ choices, ExpertGroup* __restrict__ groups, int rows, int chosen, int experts, int capacity
 ) {
-    __shared__ int counts[MOST_EXPERTS], first_groups[MOST_EXPERTS], placed[MOST_EXPERTS];
+    __shared__ int counts[MAX_EXPERTS], first_groups[MAX_EXPERTS], placed[MAX_EXPERTS];
     for (int expert = threadIdx.x; expert < experts; expert += THREADS) counts[expert] = placed[expert] = 0;
     for (int group = threadIdx.x; group < capacity; group += THREADS) groups[group].count = 0;
     __syncthreads();
@@ -74,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_by_expert(
         first_groups[expert] = first;
     }
     __syncthreads();
-    // The order within an expert depends on the threads' timing. No result does, since each row is computed alone.
+    // The order of an expert's rows depends on the threads' timing. That changes no result, since rows are independent.
     for (int choice = threadIdx.x; choice < rows * chosen; choice += THREADS) {
         const int expert = choices[choice], place = atomicAdd(&placed[expert], 1);
         ExpertGroup& group = groups[first_groups[expert] + place / GROUP_ROWS];
@@ -83,8 +86,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_by_expert(
     }
 }
 
-// Add up each row's weighted results in the order of its choices, and then `shared`, which may be null.
-// The grid is (rows, pieces of a row).
+// Adds up each row's weighted results in the order of its choices, and then adds `shared`, the result of the shared
+// expert, unless that is null. The grid is (rows, pieces of a row).
 extern "C" __global__ void __launch_bounds__(THREADS) combine(
     const float* __restrict__ results, const float* __restrict__ weights, const float* __restrict__ shared,
     float* __restrict__ mixed, int chosen, int width

@@ -1,28 +1,32 @@
-// Where a pass's rows lie in the cache, and who sees whom. layout.py writes these and defines REACH.
+// Where a batch's tokens lie in the KV cache, and which slots each of them attends to. A row is a token. layout.py
+// writes these structures, and defines MAX_BATCH_TOKENS.
 //
-// Slots hold the committed tokens, each in the slot of its position, then pending rows, then this pass's rows.
-// The last two kinds are *open* slots. There are at most REACH, with positions in [committed, committed + REACH).
+//     slots:  [ committed tokens | pending tokens of earlier passes | this batch's tokens | unused ]
+//
+// A committed token is in the slot of its position. The next two kinds are the *uncommitted* tokens. There are at most
+// MAX_BATCH_TOKENS of them, with positions in [committed, committed + MAX_BATCH_TOKENS).
 #pragma once
 
 struct Layout {
     int committed;
     int pending;
-    int positions[REACH];  // of the open slots
+    int positions[MAX_BATCH_TOKENS];  // of the uncommitted tokens
 };
 
-// For one row, a bit for each open slot. Every row sees every committed slot.
-struct Visible {
-    unsigned words[REACH / 32];
+// One token's attention mask, with a bit for each uncommitted token. Every token attends to all committed ones.
+struct MaskRow {
+    unsigned words[MAX_BATCH_TOKENS / 32];
 };
 
+// The slots at which the pending tokens begin, this batch's tokens begin, and this batch's tokens end.
 struct Extent {
-    int committed, first_new, end;  // slots
+    int committed, first_new, end;
 };
 
-// TensorRT's builder may run a kernel on arbitrary bytes, so the lengths are forced into the cache.
+// TensorRT's builder may run a kernel on arbitrary bytes, so the lengths are clamped to fit the cache.
 __device__ inline Extent extent_of(const Layout* layout, int rows, int slots) {
     const int committed = min(max(layout->committed, 0), slots - rows);
-    const int pending = min(max(layout->pending, 0), min(REACH, slots - committed) - rows);
+    const int pending = min(max(layout->pending, 0), min(MAX_BATCH_TOKENS, slots - committed) - rows);
     return {committed, committed + pending, committed + pending + rows};
 }
 
@@ -30,15 +34,15 @@ __device__ inline int position_of(const Layout* layout, Extent extent, int slot)
     return slot < extent.committed ? slot : layout->positions[slot - extent.committed];
 }
 
-// How many positions a slot lies behind a row. A tree's node lies in a slot further out than its position.
+// Returns by how many positions the token in `slot` precedes a row. In a tree, a slot can be larger than its position.
 __device__ inline int distance_to(const Layout* layout, Extent extent, int row, int slot) {
     return layout->positions[extent.first_new - extent.committed + row] - position_of(layout, extent, slot);
 }
 
-// A window of 0 is none.
-__device__ inline bool sees(const Layout* layout, const Visible* visible, Extent extent, int row, int slot, int window) {
+// Returns whether a row attends to a slot. A window of 0 means no sliding window.
+__device__ inline bool attends_to(const Layout* layout, const MaskRow* mask_bits, Extent extent, int row, int slot, int window) {
     if (slot >= extent.end) return false;
-    const int open = slot - extent.committed;
-    if (open >= 0 && !(visible[row].words[open / 32] >> open % 32 & 1)) return false;
+    const int index = slot - extent.committed;
+    if (index >= 0 && !(mask_bits[row].words[index / 32] >> index % 32 & 1)) return false;
     return window == 0 || distance_to(layout, extent, row, slot) < window;
 }

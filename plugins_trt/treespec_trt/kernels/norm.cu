@@ -1,4 +1,5 @@
-// All that lies between two products: adding to the residual stream, the RMS norm, and rounding to int8.
+// Everything between two matmuls, in one kernel: the residual addition, the RMS norm, and quantization to int8. A row
+// is a token. norm.py defines THREADS.
 
 #include "quantized.cuh"
 
@@ -17,10 +18,13 @@ __device__ inline float inverse_rms(Load load, int width, float epsilon) {
     return 1 / sqrtf(block_sum<THREADS>(squares) / width + epsilon);
 }
 
-//   sums = inputs + norm(updates, update_weights)      normed = norm(sums, weights)      quantized = int8(normed)
+//     sums      = inputs + rms_norm(updates, update_weights)
+//     normed    = rms_norm(sums, weights)
+//     quantized = int8(normed)
 //
-// Any pointer but `inputs` may be null, which leaves its step out. The result fills `quantized`, which has `blocks` in a
-// row, from `first_column` on. The grid is (rows, pieces of a row), and each piece would repeat the norms' sums.
+// Any pointer but `inputs` may be null, which leaves its step out. A row of `quantized` has `blocks` blocks, and is
+// written from `first_column` on. The grid is (rows, pieces of a row). Each piece computes the norms over the whole
+// row, so several pieces are worthwhile only without a norm.
 extern "C" __global__ void __launch_bounds__(THREADS) normalize(
     const float4* __restrict__ inputs, const float4* __restrict__ updates, const float4* __restrict__ update_weights,
     const float4* __restrict__ weights, float4* __restrict__ sums, float4* __restrict__ normed,
@@ -37,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) normalize(
     };
     const float factor = weights ? inverse_rms(sum_at, width, epsilon) : 1;
 
-    // A warp stays together for its shuffles, so lanes past the end repeat the last four numbers, and store nothing.
+    // All lanes must take part in the shuffles, so lanes past the end repeat the last four numbers and store nothing.
     const int lane = threadIdx.x % 32;
     for (int first = blockIdx.y * THREADS + threadIdx.x - lane; first < quads; first += gridDim.y * THREADS) {
         const bool wanted = first + lane < quads;

@@ -1,5 +1,6 @@
-// Every PTX instruction that the kernels use, each in a wrapper of its own. Tests swap this file for plain C++ twins.
-// A pair of fp16 numbers travels as one `unsigned`, the first in the low half.
+// A wrapper for each PTX instruction that the kernels use. To run the kernels on a CPU, the tests replace this file
+// with tests/support/simulated/shim.h. A pair of fp16 numbers is held in one `unsigned`, with the first in the low
+// half.
 #pragma once
 
 __device__ inline unsigned pack_halves(float low, float high) {
@@ -30,7 +31,7 @@ __device__ inline unsigned shared_address(const void* pointer) {
     return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Load 16 bytes that this thread block reads only once, without letting them push other data out of the L1 cache.
+// Loads 16 bytes that this thread block reads only once, without letting them push other data out of the L1 cache.
 __device__ inline uint4 load_streaming(const uint4* global) {
     uint4 data;
     asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -38,7 +39,7 @@ __device__ inline uint4 load_streaming(const uint4* global) {
     return data;
 }
 
-// Start copying 16 bytes into shared memory, or zeros if `wanted` is false. From sm_80 on.
+// Starts copying 16 bytes into shared memory, or zeros if `wanted` is false. It needs sm_80 or later.
 __device__ inline void cp_async(uint4* shared, const uint4* global, bool wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :: "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
@@ -55,19 +56,19 @@ __device__ inline void load_matrices(unsigned (&pairs)[4], const uint4* row) {
                  : "memory");
 }
 
-// The same, but lane 4g + t receives rows 2t and 2t + 1 of column g.
+// Like `load_matrices`, but lane 4g + t receives rows 2t and 2t + 1 of column g.
 __device__ inline void load_transposed_matrices(unsigned (&pairs)[4], const uint4* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(shared_address(row))
                  : "memory");
 }
 
-// The tensor cores' c [m, n] += a [m, k] x b [k, n]. A word holds W consecutive k: two in fp16, four in int8.
-// Lane 4g + t holds these:
-//   a[0]: row g, k from Wt        a[2]: row g, k from W(t + 4)          b0: column g, k from Wt
-//   a[1]: row g + 8, the same     a[3]: row g + 8, the same             b1: column g, k from W(t + 4)
-//   c[0], c[1]: row g, columns 2t and 2t + 1                            c[2], c[3]: row g + 8, the same
-// The smaller shapes, which are all that Turing has, keep the first words of this layout.
+// The tensor cores compute c [m, n] += a [m, k] x b [k, n], with the operands spread over the lanes of a warp. A 32-bit
+// word holds W elements that are consecutive along k: two in fp16, and four in int8. Lane 4g + t holds:
+//   a[0]: row g, k from Wt         a[2]: row g, k from W(t + 4)         b0: column g, k from Wt
+//   a[1]: row g + 8, k from Wt     a[3]: row g + 8, k from W(t + 4)     b1: column g, k from W(t + 4)
+//   c[0], c[1]: row g, columns 2t and 2t + 1        c[2], c[3]: row g + 8, columns 2t and 2t + 1
+// Turing has only the smaller shapes, which use the first words of this layout.
 
 __device__ inline void mma_m16n8k16_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "

@@ -1,13 +1,15 @@
-// How quantised activations and packed weights lie in memory. packing.py computes the same sizes.
+// The memory layouts of quantized activations and of packed weights. packing.py computes the same sizes. A row of the
+// activations is a token.
 #pragma once
 #include "common.cuh"
 
-constexpr int BLOCK = 64;  // inputs that share a scale
+constexpr int BLOCK = 64;  // a *block* is this many consecutive inputs, which share a scale
 
-// An integer below 2^22 in size, added to this float, lies in its low bits. That converts in either direction without
-// the conversion instructions, which run at a quarter of the speed or less.
-constexpr float INTEGER_CARRIER = 12582912.0f;
-constexpr int INTEGER_CARRIER_BITS = 0x4B400000;
+// This is 1.5 * 2^23. When an integer below 2^22 in magnitude is added to it, the sum's bits are ROUNDING_MAGIC_BITS
+// plus that integer. This converts between floats and integers without the conversion instructions, which run at a
+// quarter of the speed or less.
+constexpr float ROUNDING_MAGIC = 12582912.0f;
+constexpr int ROUNDING_MAGIC_BITS = 0x4B400000;
 
 // Activations are int8 [blocks, rows, BLOCK], followed by their float scales, [blocks, rows].
 template <typename Word>
@@ -15,11 +17,11 @@ __device__ inline Word* activation_scales(Word* quantized, int rows, int blocks)
     return quantized + blocks * rows * (BLOCK / 4);
 }
 
-// Round four numbers of a row, from `column` on, to int8. Sixteen neighbouring lanes hold one block between them, and
-// the whole warp must call it. A NaN reaches the scale, and so the product.
+// Quantizes four numbers of a row, from `column` on, and stores them if `wanted` is set. Sixteen neighbouring lanes
+// hold one block between them, and the whole warp must call it. A NaN reaches the scale, and so the matmul's result.
 __device__ inline void quantize_four(float4 values, unsigned* quantized, int row, int column, int rows, int blocks, bool wanted) {
     const float numbers[4] = {values.x, values.y, values.z, values.w};
-    int largest = 0;  // as integers, magnitudes keep their order, and a NaN is above them all
+    int largest = 0;  // non-negative floats compare like their bits, and a NaN's bits are the largest
 #pragma unroll
     for (const float number : numbers) largest = max(largest, __float_as_int(number) & 0x7FFFFFFF);
 #pragma unroll
@@ -30,35 +32,37 @@ __device__ inline void quantize_four(float4 values, unsigned* quantized, int row
     const float peak = __int_as_float(largest), factor = peak > 1e-30f ? 127 / peak : 0;
     unsigned word = 0;
 #pragma unroll
-    for (int at = 0; at < 4; ++at) word |= (__float_as_int(numbers[at] * factor + INTEGER_CARRIER) & 0xFFu) << 8 * at;
+    for (int at = 0; at < 4; ++at) word |= (__float_as_int(numbers[at] * factor + ROUNDING_MAGIC) & 0xFFu) << 8 * at;
     const int place = column / BLOCK * rows + row;
     quantized[place * (BLOCK / 4) + column % BLOCK / 4] = word;
     if (column % BLOCK == 0) activation_scales(quantized, rows, blocks)[place] = __float_as_int(peak / 127);
 }
 
-// A packed matrix is a *panel* for every 16 outputs: a tile for each block of inputs, and then the panel's scales.
+// A packed matrix is a sequence of *panels*, each with the weights of 16 outputs. A panel holds a *tile* of 16 x 64
+// weights for each block of inputs, and then its scales.
 //
-// A tile is in the order of the tensor cores' first operand, so that a warp reads it with whole 16-byte loads. Lane
-// 4g + t gets inputs 16t to 16t + 15 of outputs 2g and 2g + 1.
-// - int4 has one load a lane: two words of the even output, then two of the odd. In a word, byte j has input j in its
-//   low half and input j + 4 in its high half. There are 16 fp16 scales for each block.
-// - int8 has 32 loads of the even outputs, then 32 of the odd. There are 16 fp16 scales in all.
+// A tile is in the order of the tensor cores' first operand, so a warp reads it with 16-byte loads and no shuffles.
+// Lane 4g + t gets inputs 16t to 16t + 15 of outputs 2g and 2g + 1.
+// - In int4, a lane makes one load: two words of the even output, then two of the odd one. Byte j of a word has input j
+//   in its low half and input j + 4 in its high half. The panel has 16 fp16 scales for each block.
+// - In int8, a lane makes two loads. The tile has 32 chunks of the even outputs, then 32 of the odd ones. The panel has
+//   16 fp16 scales in all, one for each output.
 constexpr int PANEL = 16;
 
 // Sizes are in chunks of 16 bytes.
 __device__ constexpr int tile_chunks(int bits) { return 8 * bits; }
 
-// A panel ends on a cache line.
+// The scales are padded, so that every panel begins on a 128-byte cache line.
 __device__ inline int panel_chunks(int bits, int blocks) {
     return blocks * tile_chunks(bits) + ((bits == 4 ? blocks : 1) + 3) / 4 * 8;
 }
 
-// A matrix whose rows are looked up by token: packed int8, or plain fp32.
+// A matrix with a row for each token id, such as the embeddings. It is packed int8 or plain fp32.
 struct Table {
     const uint4* data;
     int bits, tokens, width;
 
-    // TensorRT's builder may run a kernel on arbitrary bytes, so the token is forced into the table.
+    // TensorRT's builder may run a kernel on arbitrary bytes, so the token id is clamped to the table.
     __device__ float at(int token, int column) const {
         const long long row = min(max(token, 0), tokens - 1);
         if (bits == 32) return reinterpret_cast<const float*>(data)[row * width + column];

@@ -1,13 +1,13 @@
-// Finding the largest of many numbers. Ties go to the lower index, whatever the order in which threads run.
+// Top-k selection within a thread block. Ties go to the lower index, whatever the order in which the threads run.
 #pragma once
 #include "common.cuh"
 
-// A number and its index, as an integer that orders like the pair. Even NaNs get distinct keys, so that ranks are
-// always a permutation. No real key is 0.
+// A float and its index, packed into an integer that sorts by the float, and then by the lower index. Even NaNs get
+// distinct keys, so ranks are always a permutation. No number gets the key 0, which therefore marks an empty entry.
 using Key = unsigned long long;
 
 __device__ inline Key key_of(float value, int index) {
-    const int bits = __float_as_int(value + 0.0f);  // which turns -0 into 0
+    const int bits = __float_as_int(value + 0.0f);  // adding zero turns -0 into 0
     return static_cast<Key>(static_cast<unsigned>(bits < 0 ? ~bits : bits | 0x80000000)) << 32 | ~static_cast<unsigned>(index);
 }
 
@@ -18,7 +18,7 @@ __device__ inline float value_of(Key key) {
     return __int_as_float(bits < 0 ? bits & 0x7FFFFFFF : ~bits);
 }
 
-// How many of the keys are larger.
+// Returns how many of the keys are larger than `key`.
 __device__ inline int rank_among(const Key* keys, int count, Key key) {
     int rank = 0;
 #pragma unroll 8
@@ -26,10 +26,12 @@ __device__ inline int rank_among(const Key* keys, int count, Key key) {
     return rank;
 }
 
-// Call `take(rank, key)` once for each of the `wanted` largest of `key_at(0)` to `key_at(count - 1)`, zeros aside.
+// Calls `take(rank, key)` once for each of the `wanted` largest keys among `key_at(0)` to `key_at(count - 1)`, ignoring
+// zeros. The whole thread block must call it.
 //
-// The whole thread block must call it. At least `wanted` keys reach the `wanted`-th largest of the threads' own maxima,
-// and usually few more do, so only those are ranked. CAPACITY must be at least wanted * ceil(count / THREADS).
+// Each thread first finds the largest of its own keys. The `wanted`-th largest of those maxima is a threshold that at
+// least `wanted` keys reach, and usually few more. Only these candidates are then ranked against each other. CAPACITY
+// must be at least wanted * ceil(count / THREADS), which is the most candidates that there can be.
 template <int CAPACITY, typename KeyAt, typename Take>
 __device__ inline void select_largest(int count, int wanted, KeyAt key_at, Take take) {
     __shared__ Key maxima[THREADS], candidates[CAPACITY], threshold;

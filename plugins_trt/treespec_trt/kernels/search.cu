@@ -1,21 +1,27 @@
-// The beam search over a block drafter's candidates, with its correction head. search.py launches these for each depth.
+// The beam search that turns a block drafter's logits into a draft tree.
 //
-// It defines THREADS, BEAMS, CHILDREN, CANDIDATES and DEAD, the score that marks an empty beam or child. The head's
-// inputs are fp16 [BEAMS, stride], and are padded with zeros to their stride, as its matrices are.
+// A block drafter predicts all depths at once, so its logits at one depth do not depend on the token chosen at the
+// depth before. A small *correction head* adds that dependence, from the path's GRU state (Domino) or from its last
+// token (a Markov head, as in DSpark). At each depth, search.py launches `half_matmul` and `step_gru` if the head has a
+// GRU, then `list_children`, and then `choose_beams`.
+//
+// search.py defines THREADS, BEAMS, CHILDREN, CANDIDATES and DEAD, the score that marks an unused beam or child. The
+// head's inputs are fp16 [BEAMS, stride]. Like its matrices, they are padded with zeros to their stride.
 
 #include "quantized.cuh"
 #include "ranking.cuh"
 
-// What the host asks for.
+// The search's arguments: the root's token, how many beams to keep, and how many children of each beam may compete.
 struct Request {
     int root, beams, children;
 };
 
-// Choose the next beams among all children, and gather the head's inputs for them. A thread block for each beam.
+// Chooses the next beams among the children of all beams, and gathers the correction head's inputs for them: the
+// embedding of each beam's token, and its parent's state. A thread block handles one beam.
 //
-// `ids` and `log_probs` are the children, [BEAMS, CHILDREN], and `earlier_scores` their parents' scores, or null where
-// the root is the only parent. Without `ids` the search begins: every beam has the root's token and a state of zeros.
-// `states` lie `states_stride` apart. A Markov head has none, and a `parents_stride` of 0.
+// `ids` and `log_probs` describe the children, [BEAMS, CHILDREN]. `earlier_scores` has their parents' scores, or is
+// null if the root is the only parent. A null `ids` starts the search, and gives every beam the root's token and a
+// state of zeros. The `states` are `states_stride` apart. A Markov head has no states, and a `parents_stride` of 0.
 extern "C" __global__ void __launch_bounds__(THREADS) choose_beams(
     const Request* __restrict__ request, const int* __restrict__ ids, const float* __restrict__ log_probs,
     const float* __restrict__ earlier_scores, int* __restrict__ chosen, float* __restrict__ scores,
@@ -42,15 +48,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) choose_beams(
     }
 }
 
-// results [BEAMS, outputs] = inputs [BEAMS, width] x matrix [outputs, width], in fp16 on tensor cores.
+// Computes results [BEAMS, outputs] = inputs [BEAMS, width] x matrix [outputs, width]^T, in fp16 on tensor cores.
 //
-// A thread block computes 16 outputs, and its warps share out the inputs in steps of 32. A lane loads eight consecutive
-// inputs of both operands. That permutes k within a step, but for both alike.
-extern "C" __global__ void __launch_bounds__(THREADS) half_product(
+// A thread block computes 16 outputs, and its warps divide the inputs among them in steps of 32. A lane loads eight
+// consecutive inputs of each operand, which is not the order that the tensor cores expect. But both operands are
+// permuted alike, so the dot products are right.
+extern "C" __global__ void __launch_bounds__(THREADS) half_matmul(
     const uint4* __restrict__ inputs, const uint4* __restrict__ matrix, float* __restrict__ results, int width
 ) {
     constexpr int WARPS = THREADS / 32;
-    __shared__ float parts[WARPS][BEAMS][16 + 4];  // the spare four keep a warp's stores in different banks
+    __shared__ float parts[WARPS][BEAMS][16 + 4];  // the padding avoids bank conflicts
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, chunks = width / 8;
     matrix += (16 * blockIdx.x + g) * chunks;
     float sums[BEAMS / 8][4] = {};
@@ -76,8 +83,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) half_product(
     }
 }
 
-// Step each beam's GRU, and write `joined`: the depth's hidden state, then the beam's new state. A thread block a beam.
-// The gates are the products with the token and with the parent's state: reset, update and new, `gates_stride` a beam.
+// Advances each beam's GRU by one step, and writes `joined`: the drafter's hidden state for this depth, followed by the
+// beam's new state. A thread block handles one beam. `token_gates` and `state_gates` are the results of the GRU's two
+// matmuls. Each has `gates_stride` floats for a beam, in the order reset, update, new.
 extern "C" __global__ void __launch_bounds__(THREADS) step_gru(
     const float* __restrict__ token_gates, const float* __restrict__ state_gates, const Half* __restrict__ parents,
     const float* __restrict__ hidden, Half* __restrict__ joined,
@@ -90,39 +98,40 @@ extern "C" __global__ void __launch_bounds__(THREADS) step_gru(
         if (const int at = column - hidden_size; at >= 0 && at < size) {
             const float reset = sigmoid(token_gates[at] + state_gates[at]);
             const float update = sigmoid(token_gates[size + at] + state_gates[size + at]);
-            const float fresh = tanhf(token_gates[2 * size + at] + reset * state_gates[2 * size + at]);
-            value = fresh + update * (from_half(parents[beam * parents_stride + at]) - fresh);
+            const float new_state = tanhf(token_gates[2 * size + at] + reset * state_gates[2 * size + at]);
+            value = new_state + update * (from_half(parents[beam * parents_stride + at]) - new_state);
         }
         joined[beam * joined_stride + column] = to_half(value);
     }
 }
 
-// List each beam's best children among one depth's CANDIDATES. A thread block for each beam.
+// Lists each beam's best CHILDREN among this depth's CANDIDATES tokens. A thread block handles one beam.
 //
-// A candidate's logit gains the product of its row of `readout` with the beam's features: the SiLU of `mixed` for a GRU,
-// and `embedded` for a Markov head. The candidates then share all the probability. Without `readout` they stay as they are.
+// A candidate's logit is corrected by the dot product of its row of `readout` with the beam's features. The features
+// are SiLU(`mixed`) for a GRU head, and `embedded` for a Markov head. The probabilities are then normalized over the
+// candidates. If `readout` is null, they are neither corrected nor normalized again.
 extern "C" __global__ void __launch_bounds__(THREADS) list_children(
     const int* __restrict__ top_ids, const float* __restrict__ top_logits, const float* __restrict__ log_total,
     const uint4* __restrict__ readout, const float* __restrict__ mixed, const Half* __restrict__ embedded,
     int* __restrict__ ids, float* __restrict__ log_probs, int readout_bits, int vocab, int rank, int features_stride
 ) {
-    constexpr int SHARERS = THREADS / CANDIDATES;  // of one candidate's product
+    constexpr int THREADS_PER_CANDIDATE = THREADS / CANDIDATES;
     __shared__ Key keys[CANDIDATES];
-    const int beam = blockIdx.x, candidate = threadIdx.x / SHARERS;
+    const int beam = blockIdx.x, candidate = threadIdx.x / THREADS_PER_CANDIDATE;
     float correction = 0;
-    for (int at = threadIdx.x % SHARERS; at < rank && readout; at += SHARERS) {
+    for (int at = threadIdx.x % THREADS_PER_CANDIDATE; at < rank && readout; at += THREADS_PER_CANDIDATE) {
         const int place = beam * features_stride + at;
         const float feature = mixed ? mixed[place] * sigmoid(mixed[place]) : from_half(embedded[place]);
         correction += feature * Table{readout, readout_bits, vocab, rank}.at(top_ids[candidate], at);
     }
-    const float logit = top_logits[candidate] - *log_total + warp_sum<SHARERS>(correction);
-    const bool leads = threadIdx.x % SHARERS == 0;
-    if (leads) keys[candidate] = key_of(logit, candidate);
+    const float logit = top_logits[candidate] - *log_total + warp_sum<THREADS_PER_CANDIDATE>(correction);
+    const bool is_leader = threadIdx.x % THREADS_PER_CANDIDATE == 0;
+    if (is_leader) keys[candidate] = key_of(logit, candidate);
     __syncthreads();
     float best = logit;
     for (const Key key : keys) best = fmaxf(best, value_of(key));
-    const float total = block_sum<THREADS>(leads ? expf(logit - best) : 0);
-    if (const int place = leads ? rank_among(keys, CANDIDATES, keys[candidate]) : CHILDREN; place < CHILDREN) {
+    const float total = block_sum<THREADS>(is_leader ? expf(logit - best) : 0);
+    if (const int place = is_leader ? rank_among(keys, CANDIDATES, keys[candidate]) : CHILDREN; place < CHILDREN) {
         ids[beam * CHILDREN + place] = top_ids[candidate];
         log_probs[beam * CHILDREN + place] = readout ? logit - best - logf(total) : logit;
     }

@@ -1,6 +1,7 @@
-"""A simulated GPU: doubles of the CUDA driver, NVRTC, NVML, both TensorRTs and ONNX Runtime's CUDA provider.
+"""A simulated GPU: test doubles for the CUDA driver, NVRTC, NVML, both TensorRTs and ONNX Runtime's CUDA provider.
 
-It shows that treespec's calls fit together and compute the right numbers. It is no GPU, and says nothing of speed.
+It shows that treespec's calls fit together and compute the right numbers. It says nothing about speed, and cannot prove
+that a real GPU behaves the same way.
 """
 
 import json
@@ -22,22 +23,25 @@ ALL_PACKAGES = {"tensorrt": "11.4.0", "tensorrt-rtx": "1.7.1", "nvidia-cublas": 
 
 @dataclass(frozen=True)
 class Machine:
+    """The GPU and the software to simulate, and the faults to inject."""
+
     libraries: str  # a folder for compiled kernels, shared with child processes
     name: str = "Simulated GPU"
     capability: int = 89
     multiprocessors: int = 3
     memory: int = 8 << 30
     cuda: int = 13000
-    counts: bool = False  # whether its kernels are built for traffic.py, which makes them slower
+    # Whether to build the kernels so that traffic.py can count their accesses, which makes them slower.
+    counts: bool = False
     packages: dict = field(default_factory=lambda: ALL_PACKAGES)  # those of ALL_PACKAGES that are installed
-    # Backend -> "wrong mask", "wrong position", "wrong block", "wrong search", "empty graph", "crash", "no build",
-    # "no libraries", "no capture", "wrong length", "staged cache" or "late plugins".
-    # "kernels" -> "wrong mask" or "wrong position", on any backend that launches them.
+    # Maps a backend's name to a fault: "wrong mask", "wrong position", "wrong block", "wrong search", "empty graph",
+    # "crash", "no build", "no libraries", "no capture", "wrong length", "staged cache" or "late plugins". The key
+    # "kernels" takes "wrong mask" or "wrong position", and affects every backend that launches treespec's kernels.
     faults: dict = field(default_factory=dict)
 
 
 def environment_for(machine):
-    """The variables that give a new Python process this machine."""
+    """Return the environment variables that give a new Python process this simulated machine."""
     here = Path(__file__).absolute().parent
     search_path = filter(None, [str(here / "startup"), str(here.parent), os.environ.get("PYTHONPATH")])
     return {VARIABLE: json.dumps(asdict(machine)), "PYTHONPATH": os.pathsep.join(search_path)}
@@ -45,7 +49,10 @@ def environment_for(machine):
 
 @contextmanager
 def simulating(machine, kernels_only=False):
-    """Yield the device. Python processes started within the block get one too."""
+    """Simulate `machine` within the block, also in Python processes that it starts, and yield the driver.
+
+    With `kernels_only`, only the driver and NVRTC are replaced, and only in this process.
+    """
     device = driver.SimulatedDriver(machine)
     compiler = nvrtc.SimulatedNvrtc(Path(machine.libraries), machine.counts)
     modules = {"cuda.bindings.driver": device, "cuda.bindings.nvrtc": compiler}
@@ -62,7 +69,7 @@ def simulating(machine, kernels_only=False):
         from simulated import tensorrt
 
         modules |= {name: tensorrt.SimulatedTensorRt(name, device) for name in ("tensorrt", "tensorrt_rtx")}
-    else:  # their doubles borrow its classes
+    else:  # the TensorRT doubles borrow classes from the real tensorrt_rtx
         packages = {name: version for name, version in packages.items() if not name.startswith("tensorrt")}
 
     def version(name):
@@ -83,7 +90,7 @@ def simulating(machine, kernels_only=False):
 
 @contextmanager
 def _replacing(modules):
-    """Unlike mock.patch.dict, it keeps the modules that are imported meanwhile."""
+    """Replace entries of sys.modules. Unlike mock.patch.dict, this keeps modules that are imported meanwhile."""
     before = {name: sys.modules.get(name) for name in modules}
     sys.modules.update(modules)
     try:

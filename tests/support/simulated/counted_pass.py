@@ -1,4 +1,4 @@
-"""Counts the traffic of a model's pass, by running the nodes of its cuda-native program on zeros."""
+"""Counts the memory traffic of a model's forward pass, by running the nodes of its cuda-native program on zeros."""
 
 from dataclasses import replace
 
@@ -12,10 +12,10 @@ from treespec_export.steps.sources import read_source
 from treespec_export.weights.writer import encoding_of
 from treespec_trt.arrays import to_device
 from treespec_trt.driver import enqueue_all
-from treespec_trt.layout import write_layout, write_visible
+from treespec_trt.layout import write_layout, write_mask
 from treespec_trt.operation import Call, workspace_size
 from treespec_trt.packing import BLOCK
-from treespec_trt.selfcheck import Pass
+from treespec_trt.selfcheck import BatchCase
 
 
 def planned_model(checkpoint, precision):
@@ -30,21 +30,22 @@ def planned_model(checkpoint, precision):
 
 
 def count_node(driver, device, program, node, rows, context, is_prompt=False):
-    """Return the Totals of one node in a pass of `rows` after `context` tokens.
+    """Return the Totals of one node, for a batch of `rows` tokens after `context` committed ones.
 
-    The rows are a random tree in which all are scored, or else a chunk of a prompt in which only the last is.
-    The node gets tensors of its own, so a model need not fit in memory. Where they lie changes no count.
+    The batch is a random tree in which every token needs logits, or with `is_prompt` a chunk of a prompt in which only
+    the last does. The node gets tensors of its own, so the whole model need not fit in memory. Their addresses change
+    no count.
     """
-    shape, slots = Pass(context, rows, kind="prefill" if is_prompt else "tree"), context + rows + 128
+    case, slots = BatchCase(context, rows, kind="prefill" if is_prompt else "tree"), context + rows + 128
     with device.temporary():
         addresses = {}
         for port, name in (node.inputs | node.outputs).items():
             tensor = program.tensors[name]
             if port in ("layout", "visible", "first_scored", "temperature"):
                 array = np.zeros(tensor.dimensions(rows), tensor.dtype)
-                _fill(port, array, shape)
+                _fill(port, array, case)
                 addresses[port] = to_device(device, array)
-            elif not port.startswith("past_"):  # the kernels take a cache by its `present_` name
+            elif not port.startswith("past_"):  # the kernels use the cache's `present_` names
                 addresses[port] = device.allocate(tensor.size(rows, slots))
         workspace = device.allocate(workspace_size(node.operation, device, rows))
         with counting(driver) as launches:
@@ -53,13 +54,13 @@ def count_node(driver, device, program, node, rows, context, is_prompt=False):
     return sum((launch.totals() for launch in launches), Totals())
 
 
-def _fill(port, array, shape):
-    positions, visible = shape.structure()
+def _fill(port, array, case):
+    positions, mask = case.positions_and_mask()
     if port == "layout":
-        write_layout(array, shape.committed, 0, positions)
+        write_layout(array, case.committed, 0, positions)
     elif port == "visible":
-        write_visible(array, visible)
+        write_mask(array, mask)
     elif port == "temperature":
         array[:] = 1
-    elif shape.kind == "prefill":
-        array[:] = shape.rows - 1
+    elif case.kind == "prefill":
+        array[:] = case.rows - 1

@@ -1,7 +1,7 @@
 // Records a launch's loads and stores of global memory, sector by sector. traffic.py reads the records.
 //
-// Only the counting build has it. That build is compiled with -fsanitize=kernel-address, under which g++ calls one of
-// the __asan functions below before every access through a pointer, whether or not the access goes through a twin.
+// Only the counting build includes this file. That build is compiled with -fsanitize=kernel-address, which makes g++
+// call one of the __asan functions below before every access through a pointer, in the kernels and in shim.h alike.
 #pragma once
 #include "fibres.h"
 
@@ -9,13 +9,13 @@
 
 namespace shim {
 
-constexpr uintptr_t SECTOR_BYTES = 32;  // the least that a GPU moves between video memory, L2 and L1
+constexpr uintptr_t SECTOR_BYTES = 32;  // the smallest unit that a GPU moves between video memory, L2 and L1
 
 struct Use {
-    uint32_t bytes;       // in all, so a byte that is used twice counts twice
+    uint32_t bytes;       // the total, so a byte that is used twice counts twice
     uint32_t mask;        // a bit for each byte of the sector that was used
-    uint32_t blocks;      // thread blocks that used it
-    uint32_t last_block;  // the latest of those, from 1
+    uint32_t blocks;      // the number of thread blocks that used the sector
+    uint32_t last_block;  // the latest of those, counting from 1
 };
 
 struct Sector {
@@ -25,10 +25,10 @@ struct Sector {
 
 struct Allocation {
     uintptr_t address, size;
-    uint32_t* places;  // for each of its sectors: where its record is, from 1, or 0 if it has none yet
+    uint32_t* record_numbers;  // for each sector: the number of its record, from 1, or 0 if it has none yet
 };
 
-// traffic.py fills it in before a launch, with room for a record of every sector of the allocations.
+// traffic.py fills this in before a launch, with room for a record of every sector of the allocations.
 struct Counter {
     const Allocation* allocations;
     uintptr_t allocation_count;
@@ -45,9 +45,9 @@ SHIM_UNCOUNTED __attribute__((noinline)) static void count_within(const Allocati
     while (address < end) {
         const uintptr_t offset = address % SECTOR_BYTES, room = SECTOR_BYTES - offset;
         const uintptr_t size = end - address < room ? end - address : room;
-        uint32_t& place = allocation.places[(address - allocation.address) / SECTOR_BYTES];
-        if (!place) place = ++shim_counter.sector_count;
-        Sector& sector = shim_counter.sectors[place - 1];
+        uint32_t& record_number = allocation.record_numbers[(address - allocation.address) / SECTOR_BYTES];
+        if (!record_number) record_number = ++shim_counter.sector_count;
+        Sector& sector = shim_counter.sectors[record_number - 1];
         Use& use = is_store ? sector.stores : sector.loads;
         sector.address = address - offset;
         use.bytes += size, use.mask |= ((1ull << size) - 1) << offset;
@@ -56,7 +56,7 @@ SHIM_UNCOUNTED __attribute__((noinline)) static void count_within(const Allocati
     }
 }
 
-// The linker's bounds of this library's variables, which stand for registers and shared memory.
+// The linker's bounds of this library's static variables, which stand for registers and shared memory.
 extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 
 SHIM_UNCOUNTED __attribute__((always_inline)) inline void count(uintptr_t address, uintptr_t size, bool is_store) {

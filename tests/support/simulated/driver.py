@@ -1,6 +1,6 @@
-"""The CUDA driver's double: host memory, and a stream that does nothing until it is waited for.
+"""A test double for the CUDA driver. GPU memory is host memory, and a stream runs its work only when synchronized.
 
-Misuse that a real GPU would punish only sometimes raises `Misuse` here every time.
+Mistakes that would fail only sometimes on a real GPU, such as races, raise `Misuse` here every time.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ _MARGIN = 4096
 
 
 class Misuse(AssertionError):
-    pass
+    """The code under test broke a rule of the real library."""
 
 
 def require(condition, message):
@@ -32,7 +32,7 @@ def require(condition, message):
 
 
 class Allocation:
-    """Poisoned memory between two poisoned margins, at an address that is a multiple of 256 and of nothing more."""
+    """Memory full of POISON, between two margins that reveal overruns. It is aligned to 256 bytes and no more."""
 
     def __init__(self, size):
         self._all = np.full(size + 2 * _MARGIN + 512, POISON, np.uint8)
@@ -46,6 +46,8 @@ class Allocation:
 
 
 def _call(needs_context=True, capturable=False):
+    """Make a method behave like a cuda-bindings function: counted, checked, and returning a status first."""
+
     def decorate(function):
         @functools.wraps(function)
         def checked(self, *arguments):
@@ -65,8 +67,10 @@ def _call(needs_context=True, capturable=False):
 
 
 class SimulatedDriver:
+    """Stands in for the module cuda.bindings.driver."""
+
     def __getattr__(self, name):
-        """The types and enums are the real module's. Other modules of cuda-bindings, which torch imports, need them."""
+        """Return the real module's types and enums, which other parts of cuda-bindings need when torch imports them."""
         if not (isinstance(found := getattr(real, name), type) or name.startswith("__")):
             raise AttributeError(f"the simulated driver has no {name}")
         return found
@@ -74,8 +78,9 @@ class SimulatedDriver:
     def __init__(self, machine):
         self.machine = machine
         self.calls, self.samples = Counter(), {}
-        self.fails = lambda name: False  # a test may have any call return an error code
-        self.around_launch = lambda library, kernel, allocations: nullcontext()  # traffic.py counts through it
+        self.fails = lambda name: False  # a test can replace this to make any call return an error code
+        # traffic.py replaces this to count accesses.
+        self.around_launch = lambda library, kernel, allocations: nullcontext()
         self.device_memory, self.host_memory, self.handles = {}, {}, {}
         self.retained = 0
         self._numbers, self._thread = itertools.count(1), threading.local()
@@ -98,12 +103,12 @@ class SimulatedDriver:
         return self.machine.memory - sum(len(each.data) for each in self.device_memory.values())
 
     def view(self, address, size, pool=None):
-        return self._holder(address, size, self.device_memory if pool is None else pool)[1]
+        return self._find_allocation(address, size, self.device_memory if pool is None else pool)[1]
 
     def array(self, address, dtype, shape):
         return self.view(address, int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
-    def _holder(self, address, size, pool):
+    def _find_allocation(self, address, size, pool):
         for allocation in pool.values():
             if 0 <= (offset := int(address) - allocation.address) <= len(allocation.data) - size:
                 return allocation, allocation.data[offset : offset + size]
@@ -111,7 +116,11 @@ class SimulatedDriver:
         raise Misuse(f"{size} bytes at {int(address):#x} are not within live {kind} memory")
 
     def submit(self, stream, operation):
-        """`operation` is called when it is issued, at once or by each replay. It returns the work for later."""
+        """Queue an operation on the stream, or record it during a capture.
+
+        `operation` is called when it is issued, which is now or at each replay, and returns the work to do when the
+        stream is synchronized.
+        """
         queue = self._get(real.CUstream, stream)
         if self._recording is None:
             queue.append(operation())
@@ -166,7 +175,7 @@ class SimulatedDriver:
         known = {"COMPUTE_CAPABILITY_MAJOR": major, "COMPUTE_CAPABILITY_MINOR": minor}
         known |= {"MULTIPROCESSOR_COUNT": self.machine.multiprocessors, "INTEGRATED": int(self.machine.name == "Orin")}
         known["MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"] = 1024 * (64 if self.machine.capability == 75 else 100)
-        known["L2_CACHE_SIZE"] = 1 << 12  # so that timing a tile takes one matrix
+        known["L2_CACHE_SIZE"] = 1 << 12  # tiny, so that tuning times only one matrix
         return known[attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     @_call(needs_context=False)
@@ -263,7 +272,7 @@ class SimulatedDriver:
     def cuMemcpyDtoHAsync(self, dstHost, srcDevice, ByteCount, hStream):
         def issue():
             destination = self.view(dstHost, ByteCount, self.host_memory)
-            destination.fill(POISON)  # for whoever reads it too early
+            destination.fill(POISON)  # so that reading it before the copy has run shows
             return lambda: np.copyto(destination, self.view(srcDevice, ByteCount))
 
         self.submit(hStream, issue)
@@ -275,7 +284,7 @@ class SimulatedDriver:
             partial = path.with_suffix(f".{os.getpid()}")  # another process may be loading the same
             partial.write_bytes(image)
             partial.replace(path)
-        library = ctypes.PyDLL(str(path))  # it holds the interpreter's lock, as the shim is not thread-safe
+        library = ctypes.PyDLL(str(path))  # PyDLL holds the GIL, since the shim is not thread-safe
         library.shim_launch.restype = ctypes.c_char_p
         return self._new(real.CUmodule, SimpleNamespace(library=library, functions=[]))
 
@@ -317,8 +326,8 @@ class SimulatedDriver:
         def run():
             self._get(real.CUfunction, f)
             addresses = [value.value for value in values if isinstance(value, ctypes.c_void_p) and value.value]
-            touched = [self._holder(address, 1, self.device_memory)[0] for address in addresses]
-            self._spoil(name, kernelParams[0])
+            touched = [self._find_allocation(address, 1, self.device_memory)[0] for address in addresses]
+            self._inject_fault(name, kernelParams[0])
             grid = (ctypes.c_uint * 3)(gridDimX, gridDimY, gridDimZ)
             pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
             with self.around_launch(library, name, touched):
@@ -329,15 +338,15 @@ class SimulatedDriver:
 
         self.submit(hStream, lambda: run)
 
-    def _spoil(self, kernel, arguments):
-        """Plant a fault in treespec's own kernels: treat a tree as a chain, in its positions or in its mask."""
+    def _inject_fault(self, kernel, arguments):
+        """Make treespec's own kernels treat a tree as a chain, in its positions or its mask, if a fault asks for it."""
         fault = self.machine.faults.get("kernels")
         if (fault, kernel) == ("wrong position", "rotate_and_store"):
             layout = self.array(arguments[3], np.int32, [2 + (rows := arguments[7])])
             layout[2:] = layout[0] + np.arange(rows)
         elif (fault, kernel) == ("wrong mask", "attend"):
-            visible = self.array(arguments[4], np.uint8, [rows := arguments[7], 32])
-            visible[:] = np.packbits(np.tri(rows, 256, dtype=bool), axis=1, bitorder="little")
+            mask_bits = self.array(arguments[4], np.uint8, [rows := arguments[7], 32])
+            mask_bits[:] = np.packbits(np.tri(rows, 256, dtype=bool), axis=1, bitorder="little")
 
     @_call()
     def cuStreamBeginCapture(self, hStream, mode):
@@ -386,7 +395,7 @@ class SimulatedNvml:
         return "580.00"
 
     def nvmlDeviceGetHandleByPciBusId(self, pciBusId):
-        require(pciBusId == "0000:01:00.0", f"no card at {pciBusId!r}")
+        require(pciBusId == "0000:01:00.0", f"no GPU at {pciBusId!r}")
         return self._device
 
     def nvmlDeviceGetMemoryInfo(self, handle):

@@ -1,4 +1,4 @@
-"""Running an engine's ONNX graph with ONNX's reference operators, which round to fp16 after every node."""
+"""Runs an engine's ONNX graph with ONNX's reference operators, which round to fp16 after every node."""
 
 import numpy as np
 from onnx.reference import ReferenceEvaluator
@@ -7,35 +7,37 @@ from onnx.reference.ops.op_attention import Attention as ReferenceAttention
 from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_23 as ReferenceDequantizeLinear
 
 
-def _widened(array):
+def _to_float32(array):
     return array.astype(np.float32) if isinstance(array, np.ndarray) and array.dtype == np.float16 else array
 
 
 class MatMul(OpRun):
-    """Of fp16 weights, the running sum is rounded to fp16 after every 16 inputs, as TensorRT is free to do."""
+    """With fp16 weights, this rounds the running sum to fp16 after every 16 inputs, as TensorRT is free to do."""
 
     def _run(self, a, b):
         assert a.dtype == b.dtype
         if b.dtype == np.float16 and b.ndim == 2:
             total = np.float16(0)
             for start in range(0, len(b), 16):
-                total = (total + _widened(a[..., start : start + 16]) @ _widened(b[start : start + 16])).astype(a.dtype)
+                total = (total + _to_float32(a[..., start : start + 16]) @ _to_float32(b[start : start + 16])).astype(
+                    a.dtype
+                )
             return (total,)
-        return ((_widened(a) @ _widened(b)).astype(a.dtype),)
+        return ((_to_float32(a) @ _to_float32(b)).astype(a.dtype),)
 
 
 class Attention(ReferenceAttention):
     op_domain = ""
 
-    def _run(self, queries, keys, values, mask, *further, **attributes):
-        used = further[-1][0] if further else None  # the valid length, past which nothing is read
+    def _run(self, queries, keys, values, mask, *optional, **attributes):
+        used = optional[-1][0] if optional else None  # the number of used slots, past which nothing is read
         inputs = queries, keys[:, :, :used], values[:, :, :used], mask[..., :used]
         assert len({each.dtype for each in inputs}) == 1
-        return (super()._run(*map(_widened, inputs), **attributes)[0].astype(inputs[0].dtype),)
+        return (super()._run(*map(_to_float32, inputs), **attributes)[0].astype(inputs[0].dtype),)
 
 
 class DequantizeLinear(ReferenceDequantizeLinear):
-    """Its inputs are weights, so it is worked out once."""
+    """Caches its result, since its inputs are constant weights."""
 
     op_domain, _result = "", None
 
@@ -45,7 +47,7 @@ class DequantizeLinear(ReferenceDequantizeLinear):
 
 
 class TopK(OpRun):
-    """Ties go to the higher id, since TensorRT promises no order."""
+    """Gives ties to the higher id, to catch code that relies on an order which TensorRT does not promise."""
 
     def _run(self, values, count, **attributes):
         ids = np.argsort(values, kind="stable")[..., ::-1][..., : count[0]]
@@ -53,7 +55,7 @@ class TopK(OpRun):
 
 
 def evaluator_of(model, run_plugin):
-    """`run_plugin(node, inputs)` gives the outputs of a node in treespec's domain."""
+    """Return a function that evaluates the model. `run_plugin(node, inputs)` computes treespec's own nodes."""
 
     def run(self, *inputs, **attributes):
         return tuple(run_plugin(self.onnx_node, inputs))

@@ -1,14 +1,15 @@
-// Runs a CUDA kernel on the host. Each thread of a block is a fibre, and blocks run one after another.
+// Runs a CUDA kernel on the host. Each GPU thread is a fibre (a coroutine with a stack of its own), and thread blocks
+// run one after another.
 //
-// A warp runs on for as long as it can before the next one starts, and the order of the warps alternates between
-// blocks, so a missing barrier gives wrong numbers.
+// A warp runs as far as it can before the next one starts, and the order of the warps alternates between thread blocks.
+// So a missing barrier gives wrong numbers every time.
 #pragma once
 #include <stdint.h>
 #ifndef __x86_64__
 #include <ucontext.h>
 #endif
 
-// The sanitizers are for the kernels, and would double the time of the code that runs them.
+// The sanitizers are meant for the kernels. In the scheduler they would only double the running time.
 #define SHIM_INLINE __attribute__((always_inline, no_sanitize("alignment", "bounds"))) inline
 
 struct dim3 { unsigned x, y, z; };
@@ -17,13 +18,14 @@ static dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace shim {
 
-constexpr unsigned MOST_THREADS = 256;
-constexpr int STACK_BYTES = (1 << 16) + 17 * 64;  // no power of two, or the fibres' frames would share cache sets
+constexpr unsigned MAX_THREADS = 256;
+// A stack's size is not a power of two, so that the fibres' frames fall in different cache sets.
+constexpr int STACK_BYTES = (1 << 16) + 17 * 64;
 
-alignas(64) static char stacks[MOST_THREADS][STACK_BYTES];
+alignas(64) static char stacks[MAX_THREADS][STACK_BYTES];
 
 #ifdef __x86_64__
-// A model's pass switches millions of times, and swapcontext makes a system call for each.
+// A forward pass switches fibres millions of times, and swapcontext would make a system call each time.
 struct Context { void *instruction, *stack, *frame; };
 
 static void prepare(Context& context, char* stack, void (*start)()) {
@@ -50,32 +52,32 @@ static void prepare(Context& context, char* stack, void (*start)()) {
 inline void switch_to(Context* from, Context* to) { swapcontext(from, to); }
 #endif
 
-// Why a fibre stopped: one of these two, or a function that carries out an instruction for its whole warp.
+// The reason why a fibre stopped: `at_barrier`, `at_end`, or a function that runs an instruction for its whole warp.
 using Stop = void (*)();
 static void at_barrier() {}
 static void at_end() { asm volatile("nop"); }
 
-static Context fibres[MOST_THREADS], scheduler;
+static Context fibres[MAX_THREADS], scheduler;
 static Stop stops[32];  // of the warp that is running
 static void (*body)(void**);
 static void** arguments;
 static int copies_in_flight;
 
-// Let the next lane run, or after the last one the scheduler.
+// Switches to the next lane, or after the warp's last lane to the scheduler.
 SHIM_INLINE void stop(Stop reason) {
     const unsigned thread = threadIdx.x++;
     stops[thread % 32] = reason;
     switch_to(fibres + thread, thread % 32 == 31 ? &scheduler : fibres + thread + 1);
 }
 
-static void live() {
+static void run_fibre() {
     for (;;) {
         body(arguments);
         stop(at_end);
     }
 }
 
-// Returns at_barrier or at_end, or null if the lanes stopped for different reasons.
+// Runs a warp until it reaches a barrier or ends, and returns which. Returns null if its lanes diverged.
 static Stop run_warp(unsigned first) {
     for (;; stops[0]()) {
         switch_to(&scheduler, fibres + (threadIdx.x = first));
@@ -99,10 +101,10 @@ static const char* run_block(bool backwards) {
     }
 }
 
-// Returns what went wrong, or null.
+// Runs a whole launch. Returns an error message, or null.
 extern "C" const char* shim_launch(void (*kernel)(void**), const unsigned* grid, unsigned threads, void** values) {
-    if (threads % 32 || threads > MOST_THREADS) return "the shim takes whole warps, up to 256 threads";
-    for (unsigned thread = 0; thread < threads; ++thread) prepare(fibres[thread], stacks[thread], live);
+    if (threads % 32 || threads > MAX_THREADS) return "the shim takes whole warps, up to 256 threads";
+    for (unsigned thread = 0; thread < threads; ++thread) prepare(fibres[thread], stacks[thread], run_fibre);
     body = kernel, arguments = values, gridDim = {grid[0], grid[1], grid[2]}, blockDim = {threads, 1, 1};
     copies_in_flight = 0;
     for (unsigned block = 0; block < grid[0] * grid[1] * grid[2]; ++block) {

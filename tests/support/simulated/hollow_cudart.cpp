@@ -1,5 +1,5 @@
-// A CUDA runtime that computes nothing, on which ONNX Runtime's real CUDA provider can start, place nodes and capture.
-// The test makes every function that is not here succeed and do nothing.
+// A CUDA runtime that computes nothing. It is enough for ONNX Runtime's real CUDA provider to start, assign nodes and
+// capture graphs. The test generates a stub that just succeeds for every function that is not defined here.
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,7 +26,7 @@ int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return
 const char* cudaGetErrorString(int) { return "hollow"; }
 const char* cudaGetErrorName(int) { return "hollow"; }
 
-// An RTX 3060. Each limit has its number in cudaDeviceAttr, and its offset in CUDA 13's cudaDeviceProp.
+// The limits of an RTX 3060. Each has its number in cudaDeviceAttr, and its offset in CUDA 13's cudaDeviceProp.
 static const struct { int attribute, offset, value; } LIMITS[] = {
     {8, 296, 49152},                                     // shared memory for a block
     {12, 304, 65536},                                    // registers for a block
@@ -36,8 +36,8 @@ static const struct { int attribute, offset, value; } LIMITS[] = {
     {5, 336, 0x7fffffff}, {6, 340, 65535}, {7, 344, 65535},  // a grid's sides
     {75, 360, 8}, {76, 364, 6},                          // compute capability
     {16, 384, 28},                                       // multiprocessors
-    {39, 604, 1536}, {81, 624, 102400},                  // threads and shared memory of one
-    {97, 672, 101376},                                   // shared memory for a block that asks
+    {39, 604, 1536}, {81, 624, 102400},                  // threads and shared memory of a multiprocessor
+    {97, 672, 101376},                                   // shared memory for a block that opts in
 };
 
 int cudaGetDeviceProperties(char* properties, int) {
@@ -55,7 +55,8 @@ int cudaDeviceGetAttribute(int* value, int attribute, int) {
 
 int cudaFuncGetAttributes(int* attributes, const void*) {
     memset(attributes, 0, 56);
-    attributes[6] = 1024, attributes[8] = attributes[9] = 86;  // threads, and the versions of its PTX and its binary
+    // These are the maximum number of threads, and the versions of the PTX and the binary.
+    attributes[6] = 1024, attributes[8] = attributes[9] = 86;
     return 0;
 }
 

@@ -1,4 +1,4 @@
-"""NVRTC's double compiles the same source for the host, against shim.h. Its "cubin" is a shared library."""
+"""A test double for NVRTC. It compiles the kernels for the host against shim.h, so its "cubin" is a shared library."""
 
 import hashlib
 import platform
@@ -16,10 +16,10 @@ OK = nvrtcResult.NVRTC_SUCCESS
 # A misaligned vector access or an index outside a shared array stops the process, as it would stop a GPU.
 _FLAGS = ["-std=c++20", "-O2", "-shared", "-fPIC", "-w", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-fno-gnu-unique"]
 _FLAGS += ["-Wl,-Bsymbolic", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error", "-ffp-contract=off"]
-if platform.machine() == "x86_64":  # AVX-512 has registers that the fibres' switch does not name
+if platform.machine() == "x86_64":  # the fibres' context switch does not declare AVX-512's registers as clobbered
     _FLAGS += ["-march=native", "-mno-avx512f", "-fcf-protection=none"]
 
-# These make g++ call counter.h before each access. It would not do so within a memcpy, so no loop may become one.
+# These make g++ call counter.h before each access. Accesses within memcpy would be missed, so no loop may become one.
 _COUNTING_FLAGS = ["-include", "counter.h", "-fsanitize=kernel-address", "-fno-tree-loop-distribute-patterns"]
 _COUNTING_FLAGS += [f"--param=asan-{name}=0" for name in ("instrumentation-with-call-threshold", "stack", "globals")]
 
@@ -30,7 +30,7 @@ class SimulatedNvrtc:
         self._flags = _FLAGS + _COUNTING_FLAGS * counts
 
     def nvrtcVersion(self):
-        # No real version, so that a cache never gives its output for a real cubin, or for that of the other build.
+        # This is no real version, so the kernel cache never confuses real cubins, plain builds and counting builds.
         return OK, 0, int(self._counts)
 
     def nvrtcGetSupportedArchs(self):
@@ -44,7 +44,7 @@ class SimulatedNvrtc:
 
     def nvrtcCompileProgram(self, prog, numOptions, options):
         assert numOptions == len(options)
-        is_turing = b"--gpu-architecture=sm_75" in options  # the kernels tell no other architectures apart
+        is_turing = b"--gpu-architecture=sm_75" in options  # the only architecture that the kernels treat differently
         prog.files[b"main.cpp"] = b"#define __CUDA_ARCH__ %d\n" % (750 if is_turing else 800) + prog.files[b"main.cpp"]
         library = self._folder / f"{hashlib.sha256(repr((prog.files, self._flags)).encode()).hexdigest()[:16]}.so"
         if not library.exists():

@@ -1,4 +1,4 @@
-"""The double of ONNX Runtime's CUDA provider: the real CPU provider, on the simulated device's memory and stream."""
+"""A test double for ONNX Runtime's CUDA provider: the real CPU provider, on the simulated GPU's memory and stream."""
 
 import os
 import threading
@@ -69,6 +69,8 @@ class InferenceSession:
 
 @contextmanager
 def provider_on(device):
+    """Give sessions that ask for the CUDA provider the double, within the block."""
+
     def session(path, options=None, providers=None, **settings):
         if providers and providers[0][0] == CUDA:
             return InferenceSession(device, path, options, providers[0][1])

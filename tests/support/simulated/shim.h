@@ -1,7 +1,9 @@
-// Takes the place of kernels/ptx.cuh on the host, with a plain twin of each instruction and of CUDA's own functions.
+// Replaces kernels/ptx.cuh on the host, with a plain C++ emulation of each instruction and of CUDA's built-in
+// functions.
 //
-// For an instruction of a whole warp, each lane leaves its operands and stops. Once all have, one function works out
-// all the results. An asynchronous copy poisons its destination at once, and lands only when it is waited for.
+// For a warp-wide instruction, each lane stores its operands and stops. When all lanes have stopped, one function
+// computes all their results. An asynchronous copy fills its destination with NaNs at once, and delivers the data only
+// when it is waited for, so a missing wait gives wrong numbers.
 #pragma once
 #include <math.h>
 #include <string.h>
@@ -38,14 +40,15 @@ using Floats = float __attribute__((vector_size(32)));
 // rows g and g + 8 of a and of column g of b, and columns 2t and 2t + 1 of rows g and g + 8 of the product.
 alignas(64) static unsigned a_words[4][32];  // [register][lane]
 alignas(64) static unsigned b_words[2][4][8];  // [register][t][g]
-alignas(64) static float product[2][64];  // [rows from 0 or 8][8g + column]. A float holds a sum of 32 int8 products exactly
+// The result is [rows from 0 or 8][8g + column]. A float holds a sum of 32 int8 products exactly.
+alignas(64) static float product[2][64];
 
-SHIM_INLINE void leave_a(int index, unsigned word) { a_words[index][lane()] = word; }
-SHIM_INLINE void leave_b(int index, unsigned word) { b_words[index][lane() % 4][lane() / 4] = word; }
+SHIM_INLINE void put_a(int index, unsigned word) { a_words[index][lane()] = word; }
+SHIM_INLINE void put_b(int index, unsigned word) { b_words[index][lane() % 4][lane() / 4] = word; }
 SHIM_INLINE float result(int index) { return product[index / 2][2 * lane() + index % 2]; }
 
-// Number `which` of each of eight words, in fp16 or int8. The fp16 bits move to their places in a float, and a factor
-// then corrects the exponent's bias, for subnormal numbers too.
+// Extracts element `which` from each of eight words of fp16 or int8 elements. The bits of an fp16 number are shifted to
+// their places in a float, and a factor then corrects the exponent's bias, which works for subnormal numbers too.
 template <int PER_WORD>
 SHIM_INLINE Floats numbers_of(const unsigned* from, int which) {
     const Words words = *reinterpret_cast<const Words*>(from);
@@ -55,10 +58,10 @@ SHIM_INLINE Floats numbers_of(const unsigned* from, int which) {
 }
 
 extern "C" {
-uint64_t shim_tensor_instructions[2];  // of whole warps, in fp16 and in int8. traffic.py reads them
+uint64_t shim_tensor_instructions[2];  // counts of warp-wide instructions in fp16 and in int8, for traffic.py
 }
 
-// a has HALVES times eight rows, and both operands have STEPS times four words along k.
+// Computes a x b, where a has HALVES times eight rows, and both operands have STEPS times four words along k.
 template <int HALVES, int STEPS, int PER_WORD>
 __attribute__((no_sanitize("kernel-address", "alignment", "bounds"))) void multiply() {
     ++shim_tensor_instructions[PER_WORD == 4];
@@ -100,7 +103,7 @@ struct Copies {
     int count;
 };
 
-static Copies copies[MOST_THREADS];
+static Copies copies[MAX_THREADS];
 
 }  // namespace shim
 
@@ -150,27 +153,27 @@ SHIM_INLINE void load_transposed_matrices(unsigned (&pairs)[4], const uint4* row
 }
 
 SHIM_INLINE void mma_m16n8k16_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    shim::leave_a(0, a[0]), shim::leave_a(1, a[1]), shim::leave_a(2, a[2]), shim::leave_a(3, a[3]);
-    shim::leave_b(0, b0), shim::leave_b(1, b1);
+    shim::put_a(0, a[0]), shim::put_a(1, a[1]), shim::put_a(2, a[2]), shim::put_a(3, a[3]);
+    shim::put_b(0, b0), shim::put_b(1, b1);
     shim::stop(shim::multiply<2, 2, 2>);
     for (int index = 0; index < 4; ++index) c[index] += shim::result(index);
 }
 
 SHIM_INLINE void mma_m16n8k8_f16(float (&c)[4], unsigned a0, unsigned a1, unsigned b0) {
-    shim::leave_a(0, a0), shim::leave_a(1, a1), shim::leave_b(0, b0);
+    shim::put_a(0, a0), shim::put_a(1, a1), shim::put_b(0, b0);
     shim::stop(shim::multiply<2, 1, 2>);
     for (int index = 0; index < 4; ++index) c[index] += shim::result(index);
 }
 
 SHIM_INLINE void mma_m16n8k32_s8(int (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    shim::leave_a(0, a[0]), shim::leave_a(1, a[1]), shim::leave_a(2, a[2]), shim::leave_a(3, a[3]);
-    shim::leave_b(0, b0), shim::leave_b(1, b1);
+    shim::put_a(0, a[0]), shim::put_a(1, a[1]), shim::put_a(2, a[2]), shim::put_a(3, a[3]);
+    shim::put_b(0, b0), shim::put_b(1, b1);
     shim::stop(shim::multiply<2, 2, 4>);
     for (int index = 0; index < 4; ++index) c[index] += static_cast<int>(shim::result(index));
 }
 
 SHIM_INLINE void mma_m8n8k16_s8(int& c0, int& c1, unsigned a0, unsigned b0) {
-    shim::leave_a(0, a0), shim::leave_b(0, b0);
+    shim::put_a(0, a0), shim::put_b(0, b0);
     shim::stop(shim::multiply<1, 1, 4>);
     c0 += static_cast<int>(shim::result(0)), c1 += static_cast<int>(shim::result(1));
 }

@@ -1,4 +1,4 @@
-"""TensorRT's double. An "engine" is its ONNX graph and profiles, and runs on the addresses that were bound.
+"""A test double for TensorRT. An "engine" is just the ONNX graph and its profiles, evaluated on the bound addresses.
 
 Enums, descriptors and the base classes of plugins and loggers are those of the real tensorrt_rtx.
 """
@@ -75,7 +75,7 @@ class IPluginRegistry:
 
 
 class IAttention:
-    """As the real parser leaves it: with the keys multiplied by the root of the scale."""
+    """An attention layer as the real parser leaves it, with the keys multiplied by the square root of the scale."""
 
     def __init__(self, node):
         self._node, self._inputs = (
@@ -102,7 +102,7 @@ class IAttentionInputLayer:
 
 
 class INetworkDefinition:
-    """Of a network's layers it shows only the attentions."""
+    """A parsed network. The only layers that it exposes are the attention layers."""
 
     @property
     def num_layers(self):
@@ -146,7 +146,7 @@ class OnnxParser:
                 "a dynamic cache",
             )
         self._network._layers = [IAttentionInputLayer(node) for node in model.graph.node if node.op_type == "Attention"]
-        # The real parser looks for an operator of its own by the node's type alone, whatever its domain.
+        # The real parser looks up its own operators by the node's type alone, and ignores the domain.
         require(not any(onnx.defs.has(node.op_type) for node in plugins.nodes_of(model)), "a plugin with ONNX's name")
         if unused := {value.name for value in model.graph.input}.difference(*(node.input for node in model.graph.node)):
             self._logger.log(real.ILogger.WARNING, f"Unused Input: {min(unused)}")
@@ -220,21 +220,21 @@ class Builder:
             for given in config._profiles or [{}]
         ]
         require(
-            not any(isinstance(size, str) for each in profiles for least, _ in each.values() for size in least),
+            not any(isinstance(size, str) for each in profiles for smallest, _ in each.values() for size in smallest),
             "profiles",
         )
         monitor.phase_start("Building", None, len(profiles))
         scratch, workspaces, fields = 256, [], []
         for step, profile in enumerate(profiles):
             clones = [plugin.clone() for plugin in network._plugins]
-            least, most = (
+            smallest, largest = (
                 plugins.layers_of(model, clones, {name: ends[end] for name, ends in profile.items()}) for end in (0, 1)
             )
-            workspaces.append([plugins.configure(*ends) for ends in zip(least, most, strict=True)])
+            workspaces.append([plugins.configure(*ends) for ends in zip(smallest, largest, strict=True)])
             scratch = max(
-                [scratch, *(layer.scratch_size(size) for layer, size in zip(most, workspaces[-1], strict=True))]
+                [scratch, *(layer.scratch_size(size) for layer, size in zip(largest, workspaces[-1], strict=True))]
             )
-            for layer, size in zip(least, workspaces[-1], strict=True) if step == 0 else ():
+            for layer, size in zip(smallest, workspaces[-1], strict=True) if step == 0 else ():
                 layer.time(self._trt._device, size)
             require(monitor.step_complete("Building", step), "the build was cancelled")
         monitor.phase_finish("Building")
@@ -294,11 +294,12 @@ class ICudaEngine:
         self._tensors = self._inputs | {value.name: plugins.described(value) for value in model.graph.output}
         self._plugin_nodes = plugins.nodes_of(model)
         self._plugins = self._create_plugins()
-        self._running = running = {}  # the pass in progress: node name -> what runs its plugin
+        # During a forward pass, this maps each plugin node's name to the function that runs it.
+        self._running = running = {}
         self._evaluate = evaluator_of(model, lambda node, inputs: running[node.name](inputs))
         self.num_io_tensors, self.device_memory_size_v2 = len(self._tensors), header.scratch
         self.num_optimization_profiles = len(header.profiles)
-        self._handle = trt._device._new(int, "engine")  # it counts as memory until it is freed
+        self._handle = trt._device._new(int, "engine")  # a handle, so that tests notice an engine that is not freed
 
     def __del__(self):
         self._trt._device.handles.pop(getattr(self, "_handle", None), None)
@@ -353,10 +354,10 @@ class IExecutionContext:
         self._changes += 1
 
     def set_input_shape(self, name, shape):
-        least, most = self._profile[name]
+        smallest, largest = self._profile[name]
         self._shapes[name] = tuple(shape)
         self._changes += 1
-        return len(shape) == len(least) and bool((np.diff([least, shape, most], axis=0) >= 0).all())
+        return len(shape) == len(smallest) and bool((np.diff([smallest, shape, largest], axis=0) >= 0).all())
 
     def set_tensor_address(self, name, memory):
         self._addresses[name] = memory
@@ -403,7 +404,7 @@ class IExecutionContext:
         return True
 
     def _enqueue_plugins(self, stream):
-        """As in TensorRT, `enqueue` is called now, and never by a replay. Yield each node's name and what runs it."""
+        """Yield each plugin node's name and its runner. As in TensorRT, `enqueue` is called now, not on a replay."""
         bound = self._addresses
         if self._fault == "staged cache":
             bound = {name: address for name, address in bound.items() if not name.startswith("present_keys")}
@@ -419,10 +420,10 @@ class IExecutionContext:
             name: self._device.array(self._addresses[name], dtype, self.get_tensor_shape(name))
             for name, (dtype, _) in engine._tensors.items()
         }
-        spoil(arrays, self._fault)
+        inject_fault(arrays, self._fault)
         engine._running.update(runners)
         results = engine._evaluate({name: arrays[name] for name in engine._inputs})
-        engine._running.clear()  # or the engine would outlive its last reference
+        engine._running.clear()  # the runners refer to the engine, and would keep it alive
         for name, result in results.items():
             require(
                 (result.dtype, result.shape) == (arrays[name].dtype, arrays[name].shape), f"{name} is not as declared"
@@ -430,8 +431,8 @@ class IExecutionContext:
             arrays[name][...] = result
 
 
-def spoil(arrays, fault):
-    """Treat a tree as a chain in its mask or positions, cut attention short, or give a drafter the wrong tokens."""
+def inject_fault(arrays, fault):
+    """Corrupt the inputs: treat a tree as a chain, cut attention short, or give a drafter the wrong tokens."""
     tokens = arrays["tokens"] if "tokens" in arrays else arrays["embeddings"][0]
     rows = np.arange(len(tokens))
     if fault == "wrong search" and "search" in arrays:

@@ -1,4 +1,4 @@
-"""How TensorRT's double calls plugins: in the real order, on tensors in scratch memory that is poisoned for each."""
+"""Calls plugins as TensorRT does: in the same order, and on tensors in scratch memory, which is poisoned each time."""
 
 import json
 import math
@@ -19,7 +19,7 @@ _GAP = 256  # poisoned bytes after each tensor in scratch memory, and after the 
 
 
 class Expression:
-    """A size as a plugin sees it in a build: it can be passed on, but is no number."""
+    """A size as a plugin sees it during a build. It can be passed on, but cannot be used as a number."""
 
     def __init__(self, size):
         require(type(size) is int, f"{size!r} is no size")
@@ -33,7 +33,7 @@ class Expressions(tuple):
 
 
 def described(value):
-    """A graph input's or output's type, and its sizes, of which those that vary are names."""
+    """Return the type and shape of a graph's input or output. Dimensions that vary are given as names."""
     tensor = value.type.tensor_type
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     return dtype, [dimension.dim_param or dimension.dim_value for dimension in tensor.shape.dim]
@@ -44,7 +44,7 @@ def nodes_of(model):
 
 
 def layers_of(model, plugins, input_shapes):
-    """Return a `Layer` for each plugin node. The tensors between nodes get the types and shapes that plugins say."""
+    """Return a `Layer` for each plugin node. Tensors between nodes get the types and shapes that the plugins report."""
     known = {
         each.name: _descriptor(TYPES[described(each)[0].name], input_shapes[each.name]) for each in model.graph.input
     }
@@ -67,11 +67,11 @@ def layers_of(model, plugins, input_shapes):
     return layers
 
 
-def configure(least, most):
-    """Take a plugin through the build's calls, given its layer at both ends of a profile. Return its workspace size."""
-    plugin, count, tensors = most.plugin, len(most.inputs), []
+def configure(smallest, largest):
+    """Make the build's calls to a plugin, given its layer at both ends of a profile. Return its workspace size."""
+    plugin, count, tensors = largest.plugin, len(largest.inputs), []
     require(plugin.get_capability_interface(real.PluginCapabilityType.BUILD) is plugin, "the build interface")
-    for low, high in zip(least.inputs + least.outputs, most.inputs + most.outputs, strict=True):
+    for low, high in zip(smallest.inputs + smallest.outputs, largest.inputs + largest.outputs, strict=True):
         tensors.append(tensor := real.DynamicPluginTensorDesc())
         tensor.desc = _descriptor(high.type, [a if a == b else -1 for a, b in zip(low.dims, high.dims, strict=True)])
         tensor.min, tensor.opt, tensor.max = low.dims, high.dims, high.dims
@@ -92,7 +92,7 @@ class Layer:
     outputs: list
 
     def scratch_size(self, workspace):
-        """Return the bytes that it takes if the engine's own inputs and outputs, but for the caches, stay in place."""
+        """Return the bytes of scratch memory for the workspace and for every tensor but the weights and past caches."""
         return self._place(
             {name: 0 for name in self.node.input if name.startswith(("weights.", "past_"))}, 0, workspace
         )[-1]
@@ -102,7 +102,7 @@ class Layer:
         self.plugin.on_shape_change(self.inputs, self.outputs)
 
     def time(self, device, workspace):
-        """Run it as a builder may: on arbitrary bytes, with a buffer of its own for every input and output."""
+        """Run the plugin as a builder may: on arbitrary bytes, with a separate buffer for every input and output."""
         size = self._place({}, 0, workspace)[-1]
         (_, memory), (_, stream) = device.cuMemAlloc(size), device.cuStreamCreate(0)
         self.change_shapes()
@@ -118,9 +118,9 @@ class Layer:
         device.cuMemFree(memory)
 
     def enqueue(self, device, bound, scratch, workspace, stream):
-        """Call the plugin's `enqueue`, and return what runs its launches on the node's inputs when their turn comes.
+        """Call the plugin's `enqueue`, and return a function that later runs its launches on the node's inputs.
 
-        `bound` has the addresses of the engine's inputs and outputs. Every other tensor lies in scratch memory.
+        `bound` has the addresses of the engine's inputs and outputs. Every other tensor is in scratch memory.
         """
         addresses, workspace_at, end = self._place(bound, scratch, workspace)
         count, names = len(self.inputs), [*self.node.input, *self.node.output]

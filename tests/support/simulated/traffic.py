@@ -1,8 +1,8 @@
-"""Counts what each launch on the simulated GPU loads, stores and multiplies. counter.h does the recording.
+"""Counts the loads, stores and tensor core instructions of each launch on the simulated GPU, through counter.h.
 
-It models no cache. Sums of distinct sectors stand for the traffic at two levels:
-- video memory: those of each launch, as if L2 kept everything within a launch and nothing between launches;
-- L2: those of each thread block, as if L1 kept everything within a thread block and nothing between them.
+No cache is modelled. Instead, counts of distinct 32-byte sectors stand for the traffic at two levels:
+- For video memory they are counted per launch, as if L2 kept everything within a launch and nothing between launches.
+- For L2 they are counted per thread block, as if L1 kept everything within a thread block and nothing between them.
 """
 
 import ctypes
@@ -37,7 +37,7 @@ class Totals:
 
 @dataclass(frozen=True)
 class Traffic:
-    """What one launch did."""
+    """The accesses and instructions of one launch."""
 
     kernel: str
     sectors: np.ndarray  # a record of each sector that it touched
@@ -66,15 +66,17 @@ class Traffic:
 
 @contextmanager
 def counting(driver):
-    """Yield a list that gets the Traffic of each launch that runs within the block. The machine must have `counts`."""
+    """Yield a list that receives the Traffic of each launch within the block. `Machine.counts` must be set."""
     launches = []
 
     @contextmanager
     def record(library, kernel, allocations):
-        # Zeros take no memory until they are written, so there can be room for every sector.
-        places = {each: np.zeros(len(each.data) // SECTOR_BYTES + 2, np.uint32) for each in allocations}
-        table = np.array([(each.address, len(each.data), at.ctypes.data) for each, at in places.items()], np.uint64)
-        sectors = np.zeros(sum(map(len, places.values())), _SECTOR)
+        # Pages of zeros take no memory until they are written, so it is cheap to have room for every sector.
+        record_numbers = {each: np.zeros(len(each.data) // SECTOR_BYTES + 2, np.uint32) for each in allocations}
+        table = np.array(
+            [(each.address, len(each.data), at.ctypes.data) for each, at in record_numbers.items()], np.uint64
+        )
+        sectors = np.zeros(sum(map(len, record_numbers.values())), _SECTOR)
         counter = (ctypes.c_uint64 * 4).in_dll(library, "shim_counter")
         instructions = (ctypes.c_uint64 * 2).in_dll(library, "shim_tensor_instructions")
         counter[:], instructions[:] = (table.ctypes.data, len(table), sectors.ctypes.data, 0), (0, 0)

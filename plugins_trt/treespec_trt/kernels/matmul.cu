@@ -1,43 +1,50 @@
-// The product of int8 activations with a packed int4 or int8 matrix, on int8 tensor cores.
+// The matmul of int8 activations with a packed int4 or int8 matrix, on int8 tensor cores. A row is a token.
+// quantized.cuh describes the layouts, and the terms *block*, *panel* and *tile*.
 //
-// A thread block computes PANELS x 16 outputs for GROUPS x 8 rows. Its eight warps share out the blocks of inputs. A
-// block's sum is an exact integer, each warp adds its blocks in order, and the warps' totals are added in order. That
-// order depends on the matrix's width alone, so neither the other rows nor the tile shape can change a result's bits.
+// With few rows, the time goes into reading the weights. So each weight is loaded once, straight into registers, and
+// well before it is needed. A thread block computes PANELS x 16 outputs for GROUPS x 8 rows, and its eight warps divide
+// the blocks of inputs among them.
 //
-// product.py defines PANELS, GROUPS, AHEAD (int4 tiles in flight for each panel) and RESIDENT (thread blocks that
-// should fit a multiprocessor together).
+// The dot product over one block is an exact integer. Each warp scales and adds its blocks in order, and then the
+// warps' totals are added in order. That order depends only on the number of inputs, so a result has the same bits
+// whatever the other rows, PANELS and GROUPS are.
+//
+// product.py defines PANELS, GROUPS, AHEAD (how many int4 tiles of each panel are being loaded at a time) and RESIDENT
+// (how many thread blocks should fit on a multiprocessor). In the comments, a lane's number is 4g + t.
 
 #include "quantized.cuh"
-#include "product.cuh"
+#include "matmul.cuh"
 
 constexpr int WARPS = 8, ROWS = GROUPS * GROUP_ROWS;
 
-// Lane 4g + t has, for each panel and group: output 2g of rows 2t and 2t + 1, then output 2g + 1 of the same rows.
+// A lane's running sums. For each panel and group of rows, it has output 2g of rows 2t and 2t + 1, and then output 2g +
+// 1 of those rows.
 using Totals = float[PANELS][GROUPS][4];
 
 // Where a lane finds the activations of its first group of rows, in the current block.
 struct LaneActivations {
     const uint4* values;  // inputs 16t to 16t + 15 of row g
-    const float* scales;  // that of row 2t
-    int next_scale;       // how far from it that of row 2t + 1 lies
+    const float* scales;  // the scale of row 2t
+    int next_scale;       // the offset from there to the scale of row 2t + 1
     int rows;
 
     __device__ void advance(int blocks) { values += blocks * rows * (BLOCK / 16), scales += blocks * rows; }
 };
 
-// A tile as the first operands of its two instructions, with the scales of the lane's two outputs.
+// A tile of weights as the first operands of two mma instructions, with the scales of this lane's two outputs.
 struct Operand {
     unsigned first[4], second[4];
     float2 scales;
 };
 
-// One lane's share of a tile, as it is loaded.
+// One lane's share of a tile of weights, as it is in memory.
 template <int BITS>
 struct Fragment {
     uint4 words[BITS / 4];
     unsigned scales;
 
-    // An int4 weight stays in the high half of its byte, where it counts 16 times. `multiply` divides that out.
+    // An int4 weight is put in the high half of a byte, which keeps its sign and multiplies it by 16. `multiply`
+    // divides the totals by 16 at the end.
     __device__ Operand unpack() const {
         if constexpr (BITS == 4) {
             constexpr unsigned HIGH = 0xF0F0F0F0;
@@ -51,6 +58,8 @@ struct Fragment {
     }
 };
 
+// Adds one block of inputs to the totals. Each integer sum starts at ROUNDING_MAGIC_BITS, so that one float subtraction
+// converts it to a float.
 __device__ inline void multiply_block(const Operand (&operands)[PANELS], const LaneActivations& activations, Totals& totals) {
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
@@ -59,19 +68,20 @@ __device__ inline void multiply_block(const Operand (&operands)[PANELS], const L
         const float row_scales[2] = {group_scales[0], group_scales[activations.next_scale]};
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
-            int sums[4] = {INTEGER_CARRIER_BITS, INTEGER_CARRIER_BITS, INTEGER_CARRIER_BITS, INTEGER_CARRIER_BITS};
+            int sums[4] = {ROUNDING_MAGIC_BITS, ROUNDING_MAGIC_BITS, ROUNDING_MAGIC_BITS, ROUNDING_MAGIC_BITS};
             multiply_add(sums, operands[panel].first, values.x, values.y);
             multiply_add(sums, operands[panel].second, values.z, values.w);
 #pragma unroll
             for (int at = 0; at < 4; ++at) {
                 const float scale = (at < 2 ? operands[panel].scales.x : operands[panel].scales.y) * row_scales[at % 2];
-                totals[panel][group][at] = fmaf(__int_as_float(sums[at]) - INTEGER_CARRIER, scale, totals[panel][group][at]);
+                totals[panel][group][at] = fmaf(__int_as_float(sums[at]) - ROUNDING_MAGIC, scale, totals[panel][group][at]);
             }
         }
     }
 }
 
-// This warp's share of the inputs. Weights go straight to registers, some blocks before their use, with no barrier.
+// Multiplies this warp's share of the blocks. `fragments` is a ring of DEPTH tiles for each panel, each of which is
+// loaded DEPTH steps before its use. The loop needs no shared memory and no barrier.
 template <int BITS>
 __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks, LaneActivations activations, Totals& totals) {
     constexpr int DEPTH = BITS == 4 ? AHEAD : (AHEAD + 1) / 2, SCALES_STEP = BITS == 4 ? PANEL / 2 : 0;
@@ -90,7 +100,7 @@ __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks
             for (int half = 0; half < BITS / 4; ++half) {
                 into[panel].words[half] = load_streaming(tiles + panel * stride + ahead * tile_chunks(BITS) + 32 * half);
             }
-            // An int8 output has one scale, which stays in the fragment.
+            // In int8 an output has a single scale, so each fragment loads it only once.
             if (BITS == 4 || ahead < DEPTH) into[panel].scales = scales[4 * panel * stride + ahead * SCALES_STEP];
         }
     };
@@ -108,7 +118,8 @@ __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks
             for (int panel = 0; panel < PANELS; ++panel) operands[panel] = fragments[step][panel].unpack();
             if (BITS == 4 && step + DEPTH < left) fetch(fragments[step], step + DEPTH);
             multiply_block(operands, activations, totals);
-            // An int8 operand is its fragment, so fetching early would take twice the registers.
+            // An int8 fragment is used as the operand without unpacking, so refilling it earlier would take twice the
+            // registers.
             if (BITS == 8 && step + DEPTH < left) fetch(fragments[step], step + DEPTH);
             activations.advance(1);
         }
@@ -119,9 +130,9 @@ __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks
     }
 }
 
-// Add up the warps' totals of one panel. Thread 8r + g gets outputs 2g and 2g + 1 of row r.
-__device__ inline float2 add_warps(const float (&totals)[GROUPS][4]) {
-    __shared__ float2 parts[WARPS][ROWS][PANEL / 2 + 2];  // the spare two keep a warp's stores in different banks
+// Adds up the warps' totals for one panel. Thread 8r + g gets outputs 2g and 2g + 1 of row r.
+__device__ inline float2 sum_over_warps(const float (&totals)[GROUPS][4]) {
+    __shared__ float2 parts[WARPS][ROWS][PANEL / 2 + 2];  // the padding avoids bank conflicts
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
@@ -138,14 +149,16 @@ __device__ inline float2 add_warps(const float (&totals)[GROUPS][4]) {
     return sum;
 }
 
-// The grid is (tiles of rows, tiles of outputs). Rows come first, so that a second tile of them finds the weights in L2.
+// The grid is (tiles of rows, tiles of outputs). The rows vary fastest, so that a second tile of rows finds the weights
+// in L2.
 //
-// - `second`, if it has outputs, is a further matrix whose results follow those of `first` in each row.
+// - If `second_outputs` is above zero, `second` is another matrix, whose results follow those of `first` in each row.
 // - With a `gate`, even outputs are the gate and odd ones the up projection, and each pair gives one result.
-// - With `expert_groups`, GROUPS is 1, `first` stacks the experts' matrices, and each thread block serves one group.
-//   There is a result for each choice. The activations are by choice too if `reads_choices`, and else by row.
-// - Tiles of rows that end before `*first_scored` are skipped.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) product(
+// - With `expert_groups`, GROUPS is 1, `first` stacks the experts' matrices, and a thread block handles one
+//   ExpertGroup. The results have a row for each choice. So do the activations if `reads_choices` is set; otherwise
+//   they have a row for each token.
+// - `*first_scored` is the first row whose logits are needed. Tiles of rows that end before it are skipped.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) matmul(
     const unsigned* __restrict__ quantized, const uint4* __restrict__ first, const uint4* __restrict__ second,
     const float* __restrict__ bias, const ExpertGroup* __restrict__ expert_groups, const int* __restrict__ first_scored,
     float* __restrict__ results, int rows, int blocks, int first_outputs, int first_bits, int second_outputs,
@@ -155,8 +168,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) product(
     const int own_rows = blockIdx.x * ROWS;
     if (group ? group->count == 0 : first_scored && own_rows + ROWS <= *first_scored) return;
 
-    // A last tile that would reach past the rows repeats some: its own last one, or with several groups, which need
-    // rows >= ROWS, those of the tile before. So a lane's rows lie a fixed step apart, which saves registers.
+    // If the last tile has too few rows, it computes some rows twice. With one group it repeats the last row. With
+    // several groups, which requires rows >= ROWS, it moves back to overlap the tile before. A lane's rows then stay a
+    // fixed distance apart, which saves registers.
     const int first_row = GROUPS == 1 ? own_rows : min(own_rows, rows - ROWS);
     const auto row_at = [&](int index) {
         if (group) return group->source(index, reads_choices);
@@ -188,7 +202,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) product(
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
         if (panel) __syncthreads();
-        const float2 pair = add_warps(totals[panel]);
+        const float2 pair = sum_over_warps(totals[panel]);
         const int output = first_output + panel * PANEL + threadIdx.x % 8 * 2;
         if (has_row && output < end) store_pair(pair, results, row, width, output, end, bias, gate, cap);
     }

@@ -1,4 +1,4 @@
-"""The product kernel against NumPy, to the bit. That can be asked, since the order of its sums is fixed."""
+"""Checks the matmul kernel against NumPy. The order of the kernel's sums is fixed, so every bit must match."""
 
 from dataclasses import dataclass
 from itertools import pairwise, product
@@ -15,7 +15,7 @@ _WARPS = 8
 
 @dataclass(frozen=True)
 class Quantized:
-    """A matrix or activations, as integers times scales."""
+    """A quantized matrix or quantized activations: integers, and the scales that multiply them."""
 
     integers: Array  # int8 [rows, inputs]
     scales: Array  # [rows, blocks], or for an int8 matrix [rows, 1]; fp16 for a matrix, and fp32 for activations
@@ -41,12 +41,12 @@ class Quantized:
         return blocks.reshape(self.integers.shape)
 
     def as_activations(self) -> Array:
-        """Lay them out as kernels/quantized.cuh does."""
+        """Return these activations in the layout of kernels/quantized.cuh."""
         by_block = self.integers.reshape(len(self.integers), -1, BLOCK).swapaxes(0, 1)
         return np.concatenate([by_block.ravel().view(np.int32), self.scales.T.ravel().view(np.int32)])
 
     def pack_on(self, device: Device) -> int:
-        """Have the card pack this matrix from the bundle's layout, and return its address."""
+        """Upload this matrix in a bundle's layout, pack it on the GPU, and return the packed matrix's address."""
         (outputs, inputs), stored = self.integers.shape, self.integers.view(np.uint8)
         if self.bits == 4:
             stored = (stored[:, 0::2] & 15 | stored[:, 1::2] << 4).astype(np.uint8)
@@ -57,8 +57,11 @@ class Quantized:
         return packed
 
 
-def expected_product(activations: Quantized, matrix: Quantized) -> Array:
-    """Return float32 [rows, outputs]. Eight runs of blocks are each added up in order, and then the eight totals."""
+def expected_matmul(activations: Quantized, matrix: Quantized) -> Array:
+    """Return the kernel's exact result, float32 [rows, outputs], by adding in the kernel's order.
+
+    Each of eight warps adds its share of the blocks in order, and then the eight totals are added in order.
+    """
     blocks = activations.scales.shape[1]
     scales = np.broadcast_to(matrix.scales.astype(np.float32), (len(matrix.scales), blocks))
     result = np.zeros((len(activations.integers), len(matrix.integers)), np.float32)
@@ -72,7 +75,11 @@ def expected_product(activations: Quantized, matrix: Quantized) -> Array:
 
 
 def _fused_multiply_add(integers: Array, scales: Array, totals: Array) -> Array:
-    """Round only once, to float32. The product is exact in float64, and an inexact sum is first rounded to odd."""
+    """Return `integers * scales + totals`, rounded once to float32 as by `fmaf`.
+
+    The multiplication is exact in float64, but the addition may not be. Rounding an inexact sum to the neighbour with
+    an odd last bit keeps the second rounding, to float32, from going the wrong way.
+    """
     products = integers * scales
     sums = products + totals
     errors = (products - (sums - (added := sums - products))) + (totals - added)
@@ -86,8 +93,8 @@ def fitting_tiles(rows: int) -> list[str]:
     return [name for name, tile in TILES.items() if tile.rows == GROUP_ROWS or tile.rows <= rows]
 
 
-def run_product(device: Device, operation: Product, tile: str, activations: Quantized, **tensors: Array | int) -> Array:
-    """Return [rows, results], computed with this tile."""
+def run_matmul(device: Device, operation: Product, tile: str, activations: Quantized, **tensors: Array | int) -> Array:
+    """Run the matmul with this tile, and return its [rows, results]."""
     rows, chosen = len(activations.integers), device.tiles
     device.tiles = {operation.tuning_key(rows): tile}
     try:
@@ -97,17 +104,15 @@ def run_product(device: Device, operation: Product, tile: str, activations: Quan
     return results["results"].reshape(rows, -1)
 
 
-def product_error(device: Device) -> float:
-    """Return 1 if any tile gets a bit wrong in a product with an int4 and an int8 matrix, and else 0."""
+def matmul_error(device: Device) -> float:
+    """Return 1 if any tile gets any bit wrong in a matmul with an int4 and an int8 matrix, and otherwise 0."""
     generator, is_right = np.random.default_rng(0), True
     for inputs, rows in product((3 * BLOCK, 41 * BLOCK), (1, 37)):
         matrices = [Quantized.random_matrix(generator, outputs, inputs, bits) for outputs, bits in ((80, 4), (23, 8))]
         activations = Quantized.random_activations(generator, rows, inputs)
-        expected = np.concatenate([expected_product(activations, matrix) for matrix in matrices], axis=1)
+        expected = np.concatenate([expected_matmul(activations, matrix) for matrix in matrices], axis=1)
         first, second = (matrix.pack_on(device) for matrix in matrices)
         for tile in fitting_tiles(rows):
-            found = run_product(
-                device, Product(inputs, (80, 23), (4, 8)), tile, activations, first=first, second=second
-            )
+            found = run_matmul(device, Product(inputs, (80, 23), (4, 8)), tile, activations, first=first, second=second)
             is_right &= np.array_equal(found, expected)
     return float(not is_right)

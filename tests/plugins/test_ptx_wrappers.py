@@ -1,4 +1,4 @@
-"""Each wrapper of ptx.cuh against CuTe's layouts or NumPy: its twin in shim.h, and on a GPU the instruction itself."""
+"""Each wrapper in ptx.cuh against CuTe's layouts or NumPy: as shim.h emulates it, and on a GPU if there is one."""
 
 import re
 from contextlib import closing
@@ -21,7 +21,7 @@ KERNELS = Path(__file__).with_name("instructions.cu")
 FROM_SM_80 = ("mma_m16n8k16_f16", "mma_m16n8k32_s8", "cp_async")
 
 
-def try_on(device, name, defines, **operands):
+def run_wrapper(device, name, defines, **operands):
     """Run one kernel on operands of [32 lanes, up to 16 bytes]. Return the words of `a`, `b` and `c` afterwards."""
     registers = np.zeros((32, 3, 16), np.uint8)
     for operand, values in operands.items():
@@ -32,17 +32,19 @@ def try_on(device, name, defines, **operands):
     return dict(zip("abc", from_device(device, address, registers).view(np.uint32).swapaxes(0, 1), strict=True))
 
 
-def check_product(wrapper, run, generator):
-    """Deal random matrices out to the lanes as CuTe does. Whole numbers keep every sum exact."""
+def check_mma(wrapper, run, generator):
+    """Check an mma on random matrices, distributed over the lanes as CuTe says. Whole numbers keep the sums exact."""
     layouts = cute.layouts(wrapper)
     (m, n, k), (factor, total) = layouts["shape"], (np.int8, np.int32) if "s8" in wrapper else (np.float16, np.float32)
     a, b, c = (generator.integers(-128, 128, shape) for shape in ((m, k), (n, k), (m, n)))
 
-    def dealt(matrix, operand, dtype):
+    def distribute(matrix, operand, dtype):
         return matrix.ravel("F")[layouts[operand]].astype(dtype)
 
-    found = run(a=dealt(a, "a", factor), b=dealt(b, "b", factor), c=dealt(c, "c", total))["c"].view(total)
-    np.testing.assert_array_equal(found[:, : m * n // 32], dealt(a @ b.T + c, "c", total))
+    found = run(a=distribute(a, "a", factor), b=distribute(b, "b", factor), c=distribute(c, "c", total))["c"].view(
+        total
+    )
+    np.testing.assert_array_equal(found[:, : m * n // 32], distribute(a @ b.T + c, "c", total))
 
 
 def check_matrix_load(wrapper, run, generator):
@@ -87,11 +89,11 @@ def check_cp_async(run, generator):
     np.testing.assert_array_equal(run(a=words, b=wanted, c=~words)["c"], words * (wanted > 0)[:, None])
 
 
-# By the name of a kernel in instructions.cu.
+# The check for each kernel in instructions.cu.
 CHECKS = {
-    **{name: partial(check_product if "mma" in name else check_matrix_load, name) for name in cute.INSTRUCTIONS},
-    "multiply_add_f16": partial(check_product, "mma_m16n8k16_f16"),
-    "multiply_add_s8": partial(check_product, "mma_m16n8k32_s8"),
+    **{name: partial(check_mma if "mma" in name else check_matrix_load, name) for name in cute.INSTRUCTIONS},
+    "multiply_add_f16": partial(check_mma, "mma_m16n8k16_f16"),
+    "multiply_add_s8": partial(check_mma, "mma_m16n8k32_s8"),
     "pack_halves": check_pack_halves,
     "unpack_halves": check_unpack_halves,
     "power_of_two": check_power_of_two,
@@ -102,7 +104,7 @@ CHECKS = {
 
 
 def check(device, name, **defines):
-    CHECKS[name](partial(try_on, device, name, defines), np.random.default_rng(0))
+    CHECKS[name](partial(run_wrapper, device, name, defines), np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("name", CHECKS)
@@ -113,14 +115,14 @@ def test_a_wrapper_gives_what_cute_or_numpy_does(device, name):
 
 
 @pytest.mark.parametrize("name", ["multiply_add_f16", "multiply_add_s8"])
-def test_turings_small_products_add_up_to_the_layout_of_the_large_one(device, name):
+def test_turings_small_mma_instructions_add_up_to_the_layout_of_the_large_one(device, name):
     check(device, name, FORCE_TURING=1)
 
 
 def test_planted_wrong_layouts_fail_the_checks_that_use_them(simulate, tmp_path, monkeypatch):
     source = nvrtc.SHIM.read_text()
     for right, wrong in [
-        ("leave_a(0, a0), shim::leave_a(1, a1)", "leave_a(1, a0), shim::leave_a(0, a1)"),
+        ("put_a(0, a0), shim::put_a(1, a1)", "put_a(1, a0), shim::put_a(0, a1)"),
         ("matrices[index][2 * t + 1][g]", "matrices[index][2 * t + 1][g ^ 1]"),
         ("(shim::result(0)), c1 += static_cast<int>(shim::result(1))", "(shim::result(1)), c1 += (shim::result(0))"),
     ]:
@@ -136,28 +138,28 @@ def test_planted_wrong_layouts_fail_the_checks_that_use_them(simulate, tmp_path,
                 check(device, name)
             except AssertionError:
                 failed.add(name)
-    spoiled = {"mma_m16n8k8_f16", "mma_m8n8k16_s8", "load_transposed_matrices"}
-    assert failed == spoiled | {"multiply_add_f16", "multiply_add_s8"}
+    broken = {"mma_m16n8k8_f16", "mma_m8n8k16_s8", "load_transposed_matrices"}
+    assert failed == broken | {"multiply_add_f16", "multiply_add_s8"}
 
 
 def without_comments(path):
     return re.sub("//.*", "", path.read_text())
 
 
-def test_every_wrapper_has_a_twin_and_a_check_and_no_kernel_goes_around_them():
+def test_every_wrapper_has_an_emulation_and_a_check_and_no_kernel_bypasses_them():
     sources = {path.name: without_comments(path) for path in compiler._KERNELS.iterdir()}
     ptx, others = sources.pop("ptx.cuh"), "".join(sources.values())
     wrappers = dict(re.findall(r"__device__[^(]*?(\w+)(\(.*?\)) *\{", ptx, re.DOTALL))
     assert len(wrappers) == ptx.count("__device__")
     assert not re.search(r"\basm\b|__asm|\bshared_address\b", others)
     del wrappers["shared_address"]  # which only the other wrappers call
-    twins = re.sub(r"namespace shim \{.*\}  // namespace shim", "", nvrtc.SHIM.read_text(), flags=re.DOTALL)
-    assert [name for name, parameters in wrappers.items() if f" {name}{parameters} {{" not in twins] == []
+    emulations = re.sub(r"namespace shim \{.*\}  // namespace shim", "", nvrtc.SHIM.read_text(), flags=re.DOTALL)
+    assert [name for name, parameters in wrappers.items() if f" {name}{parameters} {{" not in emulations] == []
 
     kernels = dict(re.findall(r"^TRY\((\w+),(.*?\))$", without_comments(KERNELS), re.DOTALL | re.MULTILINE))
     assert kernels.keys() == CHECKS.keys()
     assert wrappers.keys() - set(re.findall(r"(\w+)\(", "".join(kernels.values()))) == set()
-    # An instruction with a layout needs CuTe as its oracle.
+    # Every instruction whose operands are spread over a warp must be checked against CuTe.
     assert ptx.count(".sync.aligned") == len(cute.INSTRUCTIONS)
 
 

@@ -1,12 +1,13 @@
-// The product with an fp32 matrix, on plain cores: for a router, and for a matrix whose inputs do not fill whole blocks,
-// which export leaves unquantised. A warp multiplies up to eight rows by the weights of two outputs.
+// A matmul with an fp32 matrix, without tensor cores. It is for routers, and for matrices that export leaves
+// unquantized because their width is not a multiple of 64. A row is a token. A warp computes two outputs for up to
+// eight rows.
 
-#include "product.cuh"
+#include "matmul.cuh"
 
 __device__ inline float dot(float left, float right) { return left * right; }
 __device__ inline float dot(float4 left, float4 right) { return left.x * right.x + left.y * right.y + left.z * right.z + left.w * right.w; }
 
-// Add this lane's share of the products. Each row and each output's weights are `length` vectors long.
+// Adds this lane's share of the dot products to `sums`. A row and an output's weights are each `length` vectors long.
 template <typename Vector, typename RowAt>
 __device__ inline void accumulate(RowAt row_at, int count, const float* even, const float* odd, int length, float2 (&sums)[GROUP_ROWS]) {
 #pragma unroll 4
@@ -21,9 +22,9 @@ __device__ inline void accumulate(RowAt row_at, int count, const float* even, co
     }
 }
 
-// `inputs` is [rows, width], and `matrix` is [outputs, width] or a stack of such. The grid is (groups of rows, pairs of
-// outputs / warps). The other arguments are those of `product` in product.cu.
-extern "C" __global__ void float_product(
+// `inputs` is [rows, width], and `matrix` is [outputs, width], or a stack of such matrices for experts. The grid is
+// (groups of eight rows, pairs of outputs / warps). The other arguments mean what they do for `matmul` in matmul.cu.
+extern "C" __global__ void float_matmul(
     const float* __restrict__ inputs, const float* __restrict__ matrix, const float* __restrict__ bias,
     const ExpertGroup* __restrict__ expert_groups, float* __restrict__ results,
     int rows, int width, int outputs, int gate, int reads_choices, float cap
