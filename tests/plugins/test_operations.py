@@ -64,7 +64,7 @@ def test_quantizing_gives_the_bits_of_numpy(device, width):
     np.testing.assert_array_equal(found.ravel(), quantize(np.hstack(parts)).as_activations())
 
 
-@pytest.mark.parametrize("spoiler", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_a_number_that_is_not_finite_is_not_rounded_away(device, value):
     values = np.ones((2, 128), np.float32)
     values[1, 70] = value
