@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 BUILD = runpy.run_path(str(ROOT / "hatch_build.py"))
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"]
-SLOW_TO_LINK = ["x86_64-windows-gnu", "aarch64-windows-gnu", "aarch64-macos"]  # Zig builds their C libraries first
+OTHER_TARGETS = ["aarch64-windows-gnu", "aarch64-macos"]  # slow, since Zig first builds each target's C library
 large = partial(pytest.param, marks=pytest.mark.large)
 
 
@@ -38,7 +38,7 @@ def test_the_sources_compile_for_windows_without_warnings(source, tmp_path):
 
 
 @pytest.mark.parametrize("source", BUILD["SOURCES"])
-@pytest.mark.parametrize("target", ["aarch64-linux-gnu", *map(large, SLOW_TO_LINK)])
+@pytest.mark.parametrize("target", ["x86_64-windows-gnu", "aarch64-linux-gnu", *map(large, OTHER_TARGETS)])
 def test_the_sources_compile_and_link_for_other_systems_without_warnings(target, source, tmp_path):
     assert entry_point(source) in cross_build(target, source, BUILD["FLAGS"], tmp_path / "built.dll")
 
@@ -79,7 +79,7 @@ def test_the_operators_pass_their_tests_under_sanitizers(tmp_path):
     names = [f"libclang_rt.asan-{platform.machine()}.so", "libstdc++.so"]
     preloaded = [subprocess.check_output(["clang", f"-print-file-name={name}"], text=True).strip() for name in names]
     program = f"import pytest, treespec_cpu as cpu; cpu.library_path = lambda _: {str(library)!r}; exit(pytest.main())"
-    files = [ROOT / "tests" / name for name in ("test_cpu_operators.py", "test_experts.py")]
+    files = [ROOT / "tests" / name for name in ("plugins/test_cpu_operators.py", "export/test_experts.py")]
     subprocess.run(
         [sys.executable, "-c", program, *files, "-k", "(cpu_operators and not doctor) or native_node"],
         env=os.environ | {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"},

@@ -83,9 +83,7 @@ def test_the_small_kernels_compile_without_spills_or_warnings(source, capability
     ("variant", "capability"),
     on_every_capability(
         [f"{size} {kind}" for size in HEAD_DIMS for kind in ("causal", "any-mask")],
-        lambda variant, capability: (
-            capability != 80 if "causal" in variant else (variant, capability) == ("128 any-mask", 80)
-        ),
+        lambda variant, capability: capability != 80 or variant == "128 any-mask",
     ),
 )
 def test_attention_compiles_without_spills_or_warnings_and_fits_as_often_as_its_splits_assume(variant, capability):
