@@ -116,7 +116,7 @@ def _plugin_class(trt: Any) -> Any:
     """Define the plugin class, whose base classes come from whichever TensorRT module is in use."""
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
-    class Plugin(_PluginMethods, *bases):  # type: ignore[misc]
+    class Plugin(_Methods, *bases):  # type: ignore[misc]
         def __init__(self, kind: _Kind, text: bytes, owner: _Owner, is_serving: bool) -> None:
             for base in bases:
                 base.__init__(self)
@@ -137,7 +137,7 @@ def _plugin_class(trt: Any) -> Any:
     return Plugin
 
 
-class _PluginMethods:
+class _Methods:
     """The plugin's methods that do not need TensorRT's base classes, and so can be defined at import."""
 
     _trt: Any
