@@ -1,4 +1,4 @@
-"""A bundle's weights as ONNX reads them, and a transformers model that holds exactly those."""
+"""A bundle's weights as ONNX reads them, a transformers model that holds exactly those, and faults to plant in them."""
 
 import numpy as np
 import onnx
@@ -6,6 +6,8 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 from checkpoints import reference_model
+from treespec.core.layers import DecoderSpec
+from treespec_export import pipeline
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.models.architecture import read_architecture
 from treespec_export.weights.mapping import plan_tensors
@@ -44,3 +46,40 @@ def model_with_stored_weights(folder, bundle):
         for source, span, part in zip(tensor.sources, spans, parts, strict=True):
             parameters[source][span.start : span.stop] = part - tensor.offset
     return model
+
+
+FAULTY = "layers.1.up"  # each fault below affects this matrix alone
+
+
+def edit_after_writing(monkeypatch, edit):
+    """Make exports call `edit` with the faulty matrix's bytes and scales, mapped from the new weights file."""
+    write_weights = pipeline.write_weights
+
+    def write_and_edit(path, *arguments, **settings):
+        tensors = write_weights(path, *arguments, **settings)
+        stored = tensors[FAULTY]
+        count = int(np.prod(stored.shape))
+        integers = np.memmap(path, np.uint8, "r+", stored.offset, count // (2 if stored.encoding == "int4" else 1))
+        edit(integers, np.memmap(path, np.float16, "r+", stored.scales_offset, count // stored.block))
+        return tensors
+
+    monkeypatch.setattr(pipeline, "write_weights", write_and_edit)
+
+
+def swap_nibbles(monkeypatch):
+    edit_after_writing(monkeypatch, lambda integers, scales: np.copyto(integers, integers << 4 | integers >> 4))
+
+
+def inflate_scales(monkeypatch):
+    edit_after_writing(monkeypatch, lambda integers, scales: np.copyto(scales, scales * 1.3))
+
+
+def shift_scales(monkeypatch):
+    """Give each block the scale of the block before it."""
+    edit_after_writing(monkeypatch, lambda integers, scales: np.copyto(scales, np.roll(scales, 1)))
+
+
+def read_the_wrong_layer(monkeypatch):
+    """Leave the weights intact, and make the graphs use the first layer's matrix in the second layer."""
+    tensor = DecoderSpec.tensor
+    monkeypatch.setattr(DecoderSpec, "tensor", lambda *arguments: tensor(*arguments).replace(FAULTY, "layers.0.up"))

@@ -1,10 +1,17 @@
-"""`--verify`: a bundle's logits against those of transformers, in float32, on the same text."""
+"""`--verify`: comparing a bundle with transformers, in float32, on the same text.
+
+The KL divergence from the original model is what the user is told. It cannot show that an export is right, because
+rounding to int4 costs a small model as much as a fault would cost a large one. So a bundle with rounded weights must
+pass two more checks: its weights are a rounding of the checkpoint's, and it computes what transformers computes with
+those same weights.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +24,17 @@ from treespec.text.prompts import load_tokenizer
 from treespec.utils.arrays import Floats
 from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import Progress
+from treespec_export.steps.verify_weights import read_checked_weights
 
 _TOKENS = 1024
 _CHUNK = 128
-# Rounding stays far below these; a model that is wired wrongly does not.
-_LARGEST_DIVERGENCE = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.25, "int4": 2.0}
+# Above these divergences from the original model, even a correct bundle is too poor to use.
+_MAX_DIVERGENCE = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.25, "int4": 2.0}
+# With equal weights, only the backend's int8 activations set it apart from transformers. What they cost depends on the
+# model, so it is measured in transformers, and the bundle may diverge this many times as far.
+_ACTIVATION_MARGIN = 4
+# In a mixture of experts, rounding sends a few tokens to other experts, by chance, and those would dominate the mean.
+_REROUTED_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -66,18 +79,28 @@ def bundle_logits(bundle: Bundle, ids: list[int], progress: Progress) -> Iterato
 def agreement_of(reference: Floats, logits: Iterable[Floats]) -> Agreement:
     """The reference's rows are cut to the width of the others, which may leave out padding."""
     divergence, same = 0.0, 0
-    for row, other in zip(reference, logits, strict=True):
-        expected, found = _log_softmax(row[: len(other)]), _log_softmax(other)
-        divergence += float((np.exp(expected) * (expected - found)).sum())
-        same += int(expected.argmax() == found.argmax())
+    for token_divergence, has_same_top in _compare_tokens(reference, logits):
+        divergence += token_divergence
+        same += has_same_top
     return Agreement(len(reference), divergence / len(reference), same / len(reference))
 
 
+def _compare_tokens(reference: Floats, logits: Iterable[Floats]) -> Iterator[tuple[float, bool]]:
+    """Yield each position's KL divergence, and whether its top token is the reference's."""
+    for row, other in zip(reference, logits, strict=True):
+        expected, found = _log_softmax(row[: len(other)]), _log_softmax(other)
+        yield float((np.exp(expected) * (expected - found)).sum()), bool(expected.argmax() == found.argmax())
+
+
 def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress) -> Agreement:
+    """Return the bundle's agreement with the checkpoint in `folder`. Raise if the bundle is wrong or too poor."""
     manifest, ids = bundle.manifest, verified_ids(bundle)
     progress("Verifying", 0, len(ids))
-    agreement = agreement_of(reference_logits(folder, ids, manifest.max_context), bundle_logits(bundle, ids, progress))
-    if not agreement.divergence <= _LARGEST_DIVERGENCE[manifest.precision]:
+    logits = [row.copy() for row in bundle_logits(bundle, ids, progress)]
+    if manifest.precision != "fp32":
+        _check_with_stored_weights(folder, bundle, ids, logits)
+    agreement = agreement_of(reference_logits(folder, ids, manifest.max_context), logits)
+    if not agreement.divergence <= _MAX_DIVERGENCE[manifest.precision]:
         raise TreespecError(
             f"{agreement}. That is too far off for {manifest.precision}, so no bundle was written. "
             "Try a higher --precision. If fp32 fails too, treespec does not implement this model faithfully."
@@ -85,12 +108,39 @@ def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress) -> 
     return agreement
 
 
-def reference_logits(folder: Path, ids: list[int], context: int = 0) -> Floats:
-    import torch
+def _check_with_stored_weights(folder: Path, bundle: Bundle, ids: list[int], logits: list[Floats]) -> None:
+    """Raise unless the bundle's `logits` are those that transformers computes from the bundle's own weights."""
+    from treespec_export.steps.reference_models import load_reference, round_activations
 
+    manifest, limit = bundle.manifest, _MAX_DIVERGENCE["fp32"]
+    model = load_reference(folder, manifest.max_context, weights=read_checked_weights(folder, bundle))
+    expected = _run(model, ids)
+    counted = len(ids) - (int(_REROUTED_SHARE * len(ids)) if manifest.shape.experts else 0)
+
+    def mean_divergence(found: Iterable[Floats]) -> float:
+        return float(np.sort([each for each, _ in _compare_tokens(expected, found)])[:counted].mean())
+
+    if manifest.precision in ("int4", "int8"):
+        round_activations(model)
+        limit += _ACTIVATION_MARGIN * mean_divergence(_run(model, ids)[:, : len(logits[0])])
+    if not (divergence := mean_divergence(logits)) <= limit:
+        raise TreespecError(
+            f"Against transformers with the same rounded weights, the KL divergence is {divergence:.3g}, and rounding "
+            f"explains at most {limit:.3g}. That is too far off, so no bundle was written. Try --precision fp32. "
+            "If that fails too, treespec does not implement this model faithfully."
+        )
+
+
+def reference_logits(folder: Path, ids: list[int], context: int = 0) -> Floats:
+    """Return the logits that transformers computes from the checkpoint, one row for each token."""
     from treespec_export.steps.reference_models import load_reference
 
-    model = load_reference(folder, context)
+    return _run(load_reference(folder, context), ids)
+
+
+def _run(model: Any, ids: list[int]) -> Floats:
+    import torch
+
     with torch.inference_mode():
         logits: Floats = model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
     return logits

@@ -48,6 +48,20 @@ class ExpertMatrices:
                 in_turns = rows.reshape(2, self.width, self.hidden).swapaxes(0, 1).reshape(-1, self.hidden)
                 yield np.pad(in_turns, [(0, 2 * padding), (0, 0)])
 
+    def split_into_sources(self, values: Floats) -> dict[str, Floats]:
+        """Undo `slices`: drop the padding, and return the matrices in the checkpoint's layout."""
+        count, sources = self.experts.count, self.sources
+        if self.is_down:
+            matrices = values.reshape(count, 1, self.hidden, -1)[..., : self.width]
+        else:
+            matrices = values.reshape(count, -1, 2, self.hidden)[:, : self.width].swapaxes(1, 2)
+        # The axes are now [expert, projection, outputs, inputs].
+        if next(iter(sources)).endswith(".weight"):
+            parts = [matrix for expert in matrices for matrix in expert]
+        else:
+            parts = np.split(matrices, len(sources), axis=1)
+        return {name: part.reshape(shape) for (name, shape), part in zip(sources.items(), parts, strict=True)}
+
     def _by_expert(self) -> Iterator[list[Floats]]:
         sources, count = list(self.sources), self.experts.count
         is_stacked, each = not sources[0].endswith(".weight"), len(sources) // count

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from treespec.bundle.manifest import Precision
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
@@ -47,6 +49,13 @@ class PlannedTensor:
         for source in self.sources:
             for values in self.checkpoint.slices(source, self.rows):
                 yield values + self.offset if self.offset else values
+
+    def split_into_sources(self, values: Floats) -> dict[str, Floats]:
+        """Undo `slices`: return each source's part of the whole tensor, or just the part in `rows` if that is set."""
+        if self.experts:
+            return self.experts.split_into_sources(values)
+        starts = np.cumsum([shape[0] for shape in self.sources.values()])[:-1]
+        return dict(zip(self.sources, np.split(values - self.offset if self.offset else values, starts), strict=True))
 
 
 def plan_tensors(architecture: Architecture, checkpoint: Checkpoint, precision: Precision) -> list[PlannedTensor]:
