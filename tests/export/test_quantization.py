@@ -14,13 +14,21 @@ from checkpoints import (
     reference_logits,
     reference_model,
 )
-from stored_weights import dequantized, model_with_stored_weights
+from stored_weights import dequantized, inflate_scales, model_with_stored_weights, read_the_wrong_layer, swap_nibbles
 from treespec import TreespecError
 from treespec_export.pipeline import export
 from treespec_export.quantization.gptq import GptqQuantizer
 from treespec_export.quantization.rtn import pack_int4, quantize_int4, quantize_int8
 from treespec_export.steps import calibrate
 from treespec_export.steps.verify import agreement_of
+
+MAX_ERROR = 0.04  # in a model of width 64, the int8 activations alone cause up to 0.028
+
+
+def error_against_stored_weights(folder, bundle, ids, weights_from=None):
+    """Return the relative error of the bundle's logits, against transformers with the dequantized weights."""
+    expected = reference_logits(model_with_stored_weights(folder, weights_from or bundle), ids)
+    return np.sqrt(np.square(bundle_logits(bundle, ids) - expected).mean()) / expected.std()
 
 
 @given(seed=st.integers(0, 999), size=st.integers(-12, 3), blocks=st.integers(1, 3), shift=st.sampled_from([-5, 0, 5]))
@@ -42,8 +50,7 @@ def test_the_graph_multiplies_by_the_weights_that_the_bundle_stores(tmp_path, pr
     reference = model_with_stored_weights(folder, bundle)
     for stored, original in zip(reference.parameters(), reference_model(folder).parameters(), strict=True):
         assert (original - stored).std() < (0.12 if precision == "int4" else 0.01) * stored.std()
-    expected = reference_logits(reference, ids)
-    assert (bundle_logits(bundle, ids) - expected).std() < 0.06 * expected.std()  # activations are rounded to int8
+    assert error_against_stored_weights(folder, bundle, ids) < 0.06  # wider layers round more activations
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8"])
@@ -52,8 +59,19 @@ def test_a_matrix_whose_width_does_not_divide_stays_unquantised(tmp_path, precis
     bundle, ids = quick_export(folder, precision), random_ids(20)
     encodings = {name: tensor.encoding for name, tensor in bundle.manifest.tensors.items()}
     assert (encodings["layers.0.down"], encodings["layers.0.gate"], encodings["head"]) == ("fp32", precision, "int8")
-    expected = reference_logits(reference_model(folder), ids)
-    assert np.corrcoef(bundle_logits(bundle, ids).ravel(), expected.ravel())[0, 1] > 0.85
+    stored, original = model_with_stored_weights(folder, bundle).state_dict(), reference_model(folder).state_dict()
+    for name, values in original.items():
+        allowed = 0 if "down_proj" in name else 0.12 if precision == "int4" else 0.01
+        assert (stored[name] - values).square().mean().sqrt() <= allowed * values.std(), name
+    assert error_against_stored_weights(folder, bundle, ids) < MAX_ERROR
+
+
+@pytest.mark.parametrize("fault", [swap_nibbles, inflate_scales, read_the_wrong_layer])
+def test_the_comparison_notices_a_fault_in_one_matrix(tmp_path, monkeypatch, fault):
+    folder, ids = make_checkpoint(tmp_path / "model", intermediate_size=100), random_ids(20)
+    healthy = quick_export(folder, "int4", name="healthy")
+    fault(monkeypatch)
+    assert error_against_stored_weights(folder, quick_export(folder, "int4"), ids, healthy) > 2 * MAX_ERROR
 
 
 def test_fp16_keeps_the_logits_and_refuses_weights_that_it_cannot_hold(tmp_path):
