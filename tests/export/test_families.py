@@ -180,7 +180,7 @@ def test_the_index_decides_which_shards_are_read(tmp_path):
     assert not (tmp_path / "nested").exists()
 
 
-@pytest.fixture(scope="module", params=["qwen3", "llama-wide-heads", "gemma2"])
+@pytest.fixture(scope="module", params=["qwen3", "llama-wide-heads", "mistral-sliding", "gemma2"])
 def pair(request, tmp_path_factory):
     family, changes = FAMILIES[request.param]
     folder = make_checkpoint(tmp_path_factory.mktemp("pair") / "model", family, **changes)

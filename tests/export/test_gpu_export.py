@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from contextlib import closing
-from itertools import cycle, product
 from types import SimpleNamespace
 
 import numpy as np
@@ -36,8 +35,8 @@ def engine_capabilities(bundle):
     return sorted(json.loads(path.read_text())["key"]["capabilities"] for path in bundle.folder.glob("*.engine.json"))
 
 
-# Each family in int4, and the other precisions in turn.
-@pytest.mark.parametrize(("family", "precision"), [*product(FAMILIES, ["int4"]), *zip(FAMILIES, cycle(PRECISIONS[1:]))])
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_graphs_match_transformers_and_tensorrt_rtx_builds_one(tmp_path, family, precision):
     folder, ids = wide_checkpoint(tmp_path / "model", family), random_ids(40)
     bundle = quick_export(folder, precision, backends=["tensorrt-rtx"])

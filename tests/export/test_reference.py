@@ -68,7 +68,10 @@ def assert_row_is(reference, row, expected, temperature):
 def assert_matches(reference, model):
     texts = [text for text, _ in scored_texts(reference.probe)]
     assert len(texts) == len(reference.ids)
-    for row in {*range(0, len(texts), 17), len(texts) - 2, len(texts) - 1}:
+    counts = reference.probe.sizes - reference.probe.logits_start
+    starts = counts.cumsum() - counts
+    # The first, middle and last token of every pass, and a sample of the others.
+    for row in {*starts, *(starts + counts // 2), *(starts + counts - 1), *range(0, len(texts), 17), len(texts) - 2}:
         assert_row_is(reference, row, reference_logits(model, texts[row])[-1, :258], TEMPERATURE)
 
 
