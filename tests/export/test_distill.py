@@ -1,4 +1,4 @@
-"""Distillation's parts against transformers, the dflash package and the runtime. No test here goes by the clock."""
+"""Distillation's parts against transformers, the dflash package and the runtime. No test here depends on time."""
 
 import json
 from contextlib import closing
@@ -19,11 +19,11 @@ from treespec.backends.cpu.backend import CpuBackend
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.utils.progress import no_progress
 from treespec_export.distill import answers as stored_answers
-from treespec_export.distill.answers import Batch, shuffled_batches, write_shard
-from treespec_export.distill.objective import _sampled_vocabulary
+from treespec_export.distill.answers import TrainingBatch, shuffled_batches, write_shard
+from treespec_export.distill.objective import _sample_vocabulary
 from treespec_export.distill.plan import make_plan
 from treespec_export.distill.prompts import PromptPool
-from treespec_export.distill.target import Answer, Target
+from treespec_export.distill.target import FrozenTarget, LabelledAnswer
 from treespec_export.distill.trainer import Trainer
 from treespec_export.distill.workspace import Workspace
 from treespec_export.pipeline import export
@@ -33,17 +33,17 @@ CPU = torch.device("cpu")
 
 
 def trained(data, stories, folder, head, steps):
-    """On the six stories, and in float32 as it is after being stored."""
+    """Train a drafter on the six stories and export it. The trainer is left with the weights as they were saved."""
     with PromptPool(data / "storyteller.jsonl") as pool:
         plan = make_plan(str(data / "storyteller"), folder, pool, no_progress, head, None, None, 200, 4)
     torch.manual_seed(0)
-    target = Target(plan.target, CPU, torch.float32)
+    target = FrozenTarget(plan.target, CPU, torch.float32)
     answers = target.answer([each["prompt_ids"] for each in stories], [False] * 6, 200)
-    batches = [Batch.of(answers[start : start + 2], CPU) for start in (0, 2, 4)]
+    batches = [TrainingBatch.of(answers[start : start + 2], CPU) for start in (0, 2, 4)]
     trainer = Trainer(Accelerator(cpu=True), target, plan.config, batches[0])
     for step, batch in enumerate(islice(cycle(batches), steps)):
         trainer.step(batch, step / steps)
-    tensors = trainer.network.published()
+    tensors = trainer.network.to_checkpoint()
     plan.workspace.write_drafter(plan.config, save(tensors, {"format": "pt"}))
     trainer.network.load_state_dict(tensors | {"tap_scales": torch.ones_like(trainer.network.tap_scales)})
     bundle = export(data / "storyteller", folder.parent / "bundle", drafter=folder, precision="fp32", warm_prompts=0)[0]
@@ -68,7 +68,7 @@ def test_the_dflash_package_loads_a_headless_one_and_gives_the_same_logits(data,
     )
     assert not any(report.values())
     *context, anchor = ids = stories[0]["prompt_ids"] + stories[0]["greedy_ids"][:9]
-    model, network = reference_model(data / "storyteller"), trainer.network
+    model, drafter = reference_model(data / "storyteller"), trainer.network
     with torch.no_grad():
         states = model(torch.tensor([context]), output_hidden_states=True).hidden_states
         hidden = theirs(
@@ -77,9 +77,10 @@ def test_the_dflash_package_loads_a_headless_one_and_gives_the_same_logits(data,
             target_hidden=dflash.extract_context_feature(states, theirs.target_layer_ids),
         )
         expected = model.lm_head(hidden[0, 1:])
-        taps = target.taps(torch.tensor([[*ids, 5, 6]]), network.taps)  # later tokens must stay unseen
-        own, _ = network(
-            taps, torch.tensor([[3, len(context)]]), torch.tensor([[[9], [anchor]]]), target.embedding, None
+        # The two further tokens must be masked.
+        target_states = target.hidden_states(torch.tensor([[*ids, 5, 6]]), drafter.target_layers)
+        own, _ = drafter(
+            target_states, torch.tensor([[3, len(context)]]), torch.tensor([[[9], [anchor]]]), target.embedding, None
         )
     np.testing.assert_allclose(own[0, 1] @ target.head.T, expected, atol=1e-4)
     with closing(CpuBackend(bundle, 100, 1)) as backend:
@@ -97,7 +98,7 @@ def test_a_batch_of_answers_is_what_each_prompt_gets_alone(tmp_path, family):
     source, model = read_source(folder, None, "fp32", None, no_progress), reference_model(folder)
     prompts, samples = [random_ids(length, length) for length in (1, 4, 9, 9, 20, 30)], [False] * 5 + [True]
     torch.manual_seed(0)
-    answers = Target(source, CPU, torch.float32).answer(prompts, samples, 25)
+    answers = FrozenTarget(source, CPU, torch.float32).answer(prompts, samples, 25)
     assert len({len(each.ids) for each in answers}) > 1
     for prompt, answer, is_sampled in zip(prompts, answers, samples, strict=True):
         written = answer.tokens[len(prompt) :].tolist()
@@ -114,7 +115,7 @@ def test_the_sampled_vocabulary_estimates_the_whole_total():
     torch.manual_seed(0)
     logits, ids, totals = torch.randn(50_000), torch.randint(50_000, (3, 40, 4)), []
     for _ in range(100):
-        columns, labels, log_weights = _sampled_vocabulary(ids, len(logits))
+        columns, labels, log_weights = _sample_vocabulary(ids, len(logits))
         totals.append((logits[columns] + log_weights).exp().sum())
     assert columns[labels].equal(ids) and len(columns.unique()) == len(columns) < 2000
     assert np.mean(totals) == pytest.approx(float(logits.exp().sum()), rel=0.02)
@@ -123,7 +124,7 @@ def test_the_sampled_vocabulary_estimates_the_whole_total():
 def test_an_epoch_has_every_answer_once_and_holds_few_files_at_a_time(tmp_path, monkeypatch):
     workspace, labels, read = Workspace(tmp_path / "job"), torch.zeros(2, 4), []
     for shard in range(41):
-        answers = [Answer(torch.full((3,), 5 * shard + each), labels.int(), labels.half()) for each in range(5)]
+        answers = [LabelledAnswer(torch.full((3,), 5 * shard + each), labels.int(), labels.half()) for each in range(5)]
         workspace.record.shards.append(write_shard(workspace.training / str(shard), answers))
     load_file = stored_answers.load_file
     monkeypatch.setattr(stored_answers, "load_file", lambda path: read.append(path) or load_file(path))

@@ -74,7 +74,7 @@ def test_a_missing_tensor_is_named_by_the_command(data, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_keys_that_change_nothing_are_let_pass(data):
+def test_keys_that_change_nothing_are_accepted(data):
     values = json.loads((data / "drafters" / "dspark" / "config.json").read_text())
     harmless = {"projector_type": "dspark", "draft_vocab_size": 512, "sample_from_anchor": True, "causal": False}
     assert (
@@ -90,15 +90,15 @@ def test_a_rule_that_needs_a_drafter_is_refused_before_an_export_or_a_chat(data,
         storyteller.chat(tree="ddtree")
 
 
-def test_a_block_drafter_is_no_model(data, tmp_path):
+def test_a_block_drafter_is_refused_as_the_target_model(data, tmp_path):
     assert "--drafter" in refusal(data, tmp_path, data / "storyteller", target=data / "drafters" / "dflash")
 
 
-@pytest.mark.parametrize(("layers", "taps"), [(5, [1, 9, 17, 25, 33]), (1, [18])])
-def test_taps_that_are_not_listed_are_spread_over_the_target(data, layers, taps):
+@pytest.mark.parametrize(("layers", "layer_ids"), [(5, [1, 9, 17, 25, 33]), (1, [18])])
+def test_target_layers_that_are_not_listed_are_spread_evenly(data, layers, layer_ids):
     values = json.loads((data / "drafters" / "dflash" / "config.json").read_text())
     values |= {"dflash_config": {"mask_token_id": 1}, "num_target_layers": 36, "num_hidden_layers": layers}
-    assert read_block_layout(Config(values | {"layer_types": None}, "config"), "name").drafter.taps == taps
+    assert read_block_layout(Config(values | {"layer_types": None}, "config"), "name").drafter.taps == layer_ids
 
 
 def test_two_swapped_ids_are_refused_at_export_and_at_load(data, tmp_path):

@@ -78,7 +78,7 @@ def test_stacked_experts_make_the_same_bundle(tmp_path, data, fused):
 
 
 def with_stored_weights(folder, bundle):
-    """For a Qwen3-MoE whose experts need no padding."""
+    """Return a Qwen3-MoE in transformers with the bundle's dequantized weights. Its experts must need no padding."""
     model, hidden = reference_model(folder), bundle.manifest.shape.hidden
     parameters, names = model.state_dict(), bundle.manifest.tensors
 
@@ -94,8 +94,8 @@ def with_stored_weights(folder, bundle):
         for part, values in zip(parts, packed.split(list(map(len, parts))), strict=True):
             part.copy_(values)
         attention.o_proj.weight.data.copy_(stored(f"{prefix}.attention_out"))
-        in_turns = stored(f"{prefix}.experts.gate_up").reshape(6, -1, 2, hidden)
-        experts.gate_up_proj.data.copy_(in_turns.transpose(1, 2).reshape(6, -1, hidden))
+        interleaved = stored(f"{prefix}.experts.gate_up").reshape(6, -1, 2, hidden)
+        experts.gate_up_proj.data.copy_(interleaved.transpose(1, 2).reshape(6, -1, hidden))
         experts.down_proj.data.copy_(stored(f"{prefix}.experts.down").reshape(6, hidden, -1))
     return model
 
@@ -108,7 +108,7 @@ def test_every_set_of_operators_computes_the_stored_model(tmp_path, monkeypatch,
     operators = {node.op_type for node in onnx.load(bundle.folder / "cuda.onnx", load_external_data=False).graph.node}
     assert ("QMoE" if precision.startswith("int") else "MoE") in operators
 
-    def error(logits):  # of the typical row, since rounding may tip a row over to another expert
+    def error(logits):  # of the median token, since rounding may send a token to another expert
         return np.median(np.abs(logits - expected).mean(axis=1)) / expected.std()
 
     assert error(logits_on_cpu(bundle, "cuda", ids)) < 0.01
@@ -126,7 +126,7 @@ def test_every_set_of_operators_computes_the_stored_model(tmp_path, monkeypatch,
     chosen=st.integers(1, 8),
     flags=st.tuples(st.booleans(), st.booleans()),
 )
-def test_the_native_node_matches_numpy_and_a_row_is_the_same_in_any_company(kernels, rows, bits, groups, chosen, flags):
+def test_the_native_node_matches_numpy_and_is_batch_invariant(kernels, rows, bits, groups, chosen, flags):
     generator, (groups, kept), (sigmoid, normalises) = np.random.default_rng(rows), groups, flags
     (up, up_weights), (down, down_weights) = (random_matrix(generator, 12 * 128, width, bits) for width in (128, 64))
     inputs, router, bias = (generator.normal(0, 0.4, shape).astype("f") for shape in [(1, rows, 128), (12, 128), 12])
@@ -134,16 +134,16 @@ def test_the_native_node_matches_numpy_and_a_row_is_the_same_in_any_company(kern
     attributes |= {"sigmoid": int(sigmoid), "normalises": int(normalises)}
 
     def mixed(activations):
-        family = np.array([LIBRARY.kernels[kernels]], np.int32)
-        return run("Experts", family, activations, router, up, down, bias if sigmoid else None, **attributes)
+        isa_variant = np.array([LIBRARY.kernels[kernels]], np.int32)
+        return run("Experts", isa_variant, activations, router, up, down, bias if sigmoid else None, **attributes)
 
     results = mixed(inputs)
     assert mixed(inputs[:, -1:].copy()).tobytes() == results[-1].tobytes()
     for row, result in zip(inputs[0], results, strict=True):
         scores = (expit if sigmoid else softmax)(router @ row)
-        merits = (scores + sigmoid * bias).reshape(groups, -1)
-        merits[np.argsort(np.sort(merits)[:, -2:].sum(axis=1))[: groups - kept]] = -np.inf
-        picked, expected = np.argsort(-merits.ravel())[:chosen], 0
+        choice_scores = (scores + sigmoid * bias).reshape(groups, -1)
+        choice_scores[np.argsort(np.sort(choice_scores)[:, -2:].sum(axis=1))[: groups - kept]] = -np.inf
+        picked, expected = np.argsort(-choice_scores.ravel())[:chosen], 0
         for expert in picked:
             gates, values = (up_weights[128 * expert :][:128] @ rounded_to_int8(row)).reshape(-1, 2).T
             weight = 2.5 * scores[expert] / (scores[picked].sum() if normalises else 1)
@@ -207,7 +207,7 @@ def test_tensorrt_refuses_experts_by_name(tmp_path, simulate, backend):
         treespec.load(quick_export(folder).folder, backend=backend)
 
 
-def test_auto_steps_down_and_names_the_extra(tmp_path, simulate, caplog):
+def test_auto_falls_back_and_names_the_extra(tmp_path, simulate, caplog):
     simulate(packages={"tensorrt-rtx": "1.7.1"})
     bundle = quick_export(moe_checkpoint(tmp_path / "model"), "fp16", backends=["auto"])  # which cuda-native refuses
     caplog.clear()

@@ -55,7 +55,7 @@ ROPES = {
     "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
     "yarn": {"rope_type": "yarn", "factor": 16.0},
     "yarn-tuned": {"rope_type": "yarn", "factor": 16.0, "beta_fast": 2.0, "beta_slow": 0.1, "truncate": False},
-    "yarn-amplitude": {"rope_type": "yarn", "factor": 16.0, "attention_factor": 1.5},
+    "yarn-attention-factor": {"rope_type": "yarn", "factor": 16.0, "attention_factor": 1.5},
     "yarn-mscale": {"rope_type": "yarn", "factor": 16.0, "mscale": 2.0, "mscale_all_dim": 0.5},
 }
 
@@ -190,7 +190,7 @@ def pair(request, tmp_path_factory):
 
 @given(past=st.integers(0, 30), choices=st.lists(st.integers(0, 3), max_size=24), leaf=st.integers(0, 99))
 def test_each_node_of_a_tree_gets_the_logits_of_its_own_path(pair, past, choices, leaf):
-    """And after a path is committed, the next token sees just that path."""
+    """It also checks that once a path is committed, the next token attends to just that path."""
     backend, reference = pair
     text, tree = random_ids(past, seed=past), Tree.root(7)
     paths = [[0]]
@@ -205,12 +205,12 @@ def test_each_node_of_a_tree_gets_the_logits_of_its_own_path(pair, past, choices
     if text:
         backend.forward(Batch.causal(text, 0), cache_of(backend))
         cache_of(backend).commit(range(past))
-    scores = backend.forward(
+    output = backend.forward(
         Batch(np.array(tree.tokens), past + np.array(tree.depths), tree.attention_mask()), cache_of(backend)
     )
     for node, path in enumerate(paths):
-        np.testing.assert_allclose(scores.full(node), expected(path), atol=2e-4)
-        np.testing.assert_array_equal(scores.ids[node], np.argsort(-scores.full(node), kind="stable")[:64])
+        np.testing.assert_allclose(output.full(node), expected(path), atol=2e-4)
+        np.testing.assert_array_equal(output.ids[node], np.argsort(-output.full(node), kind="stable")[:64])
 
     path = paths[leaf % len(paths)]
     cache_of(backend).commit(path)
@@ -218,7 +218,7 @@ def test_each_node_of_a_tree_gets_the_logits_of_its_own_path(pair, past, choices
     np.testing.assert_allclose(following.full(0), expected(path, 99), atol=2e-4)
 
 
-def test_padding_rows_of_the_head_are_never_scored(tmp_path):
+def test_padding_rows_of_the_head_get_no_logits(tmp_path):
     folder = make_checkpoint(tmp_path / "model", vocab_size=272)
     ids = random_ids(10)
     expected = reference_logits(reference_model(folder), ids)[:, :258]

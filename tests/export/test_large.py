@@ -16,7 +16,7 @@ WIDE = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 1
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("precision", ["int4", "fp32"])
 def test_conversion_never_holds_the_whole_checkpoint(tmp_path, precision):
-    """It may take 1.5 times the checkpoint plus 500 MB. So that a small model shows a fault, ask for far less."""
+    """The limit is 1.5 times the checkpoint plus 500 MB. The test asks for far less, so that a small model can fail."""
     folder = make_checkpoint(tmp_path / "model", **WIDE)
     script = (
         "import pathlib, re, sys; from treespec_export.pipeline import export\n"

@@ -54,7 +54,7 @@ def test_the_graph_multiplies_by_the_weights_that_the_bundle_stores(tmp_path, pr
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8"])
-def test_a_matrix_whose_width_does_not_divide_stays_unquantised(tmp_path, precision):
+def test_a_matrix_whose_width_does_not_divide_stays_unquantized(tmp_path, precision):
     folder = make_checkpoint(tmp_path / "model", intermediate_size=100)
     bundle, ids = quick_export(folder, precision), random_ids(20)
     encodings = {name: tensor.encoding for name, tensor in bundle.manifest.tensors.items()}
@@ -83,10 +83,10 @@ def test_fp16_keeps_the_logits_and_refuses_weights_that_it_cannot_hold(tmp_path)
         quick_export(folder, "fp16")
 
 
-def gptq_as_published(matrix, moments, scales):
-    """Column by column with the inverse's Cholesky factor, in order of the inputs' strength."""
-    order = np.argsort(-moments.diagonal(), kind="stable")
-    damped = (moments + 0.2 * np.diag(moments.diagonal()))[np.ix_(order, order)]
+def gptq_as_published(matrix, hessian, scales):
+    """Quantize column by column with the Cholesky factor of the inverse Hessian, the largest inputs first."""
+    order = np.argsort(-hessian.diagonal(), kind="stable")
+    damped = (hessian + 0.2 * np.diag(hessian.diagonal()))[np.ix_(order, order)]
     factor, weights = np.linalg.cholesky(np.linalg.inv(damped)).T, matrix[:, order].astype(float)
     integers = np.zeros(matrix.shape, np.int8)
     for at, source in enumerate(order):
@@ -99,28 +99,30 @@ def gptq_as_published(matrix, moments, scales):
 
 @settings(max_examples=8)
 @given(seed=st.integers(0, 999), outlier=st.sampled_from([1, 3000]))
-def test_the_rounder_is_gptq(seed, outlier):
+def test_the_quantizer_matches_gptq_as_published(seed, outlier):
     generator = np.random.default_rng(seed)
     inputs = generator.normal(size=(400, 40)) @ generator.normal(size=(40, 192)) + generator.normal(size=(400, 192))
     inputs[:, 5] *= outlier
-    matrix, moments = generator.normal(size=(6, 192)).astype(np.float32), inputs.T @ inputs
+    matrix, hessian = generator.normal(size=(6, 192)).astype(np.float32), inputs.T @ inputs
     scales = quantize_int4(matrix)[1]
     found, expected = (
-        GptqQuantizer(moments.astype(np.float32)).round(matrix, scales),
-        gptq_as_published(matrix, moments, scales),
+        GptqQuantizer(hessian.astype(np.float32)).quantize(matrix, scales),
+        gptq_as_published(matrix, hessian, scales),
     )
     assert (found == expected).all(axis=1).sum() >= 5  # a near-tie may send one row another way
 
 
-def test_inputs_that_never_fire_are_rounded_to_nearest():
+def test_columns_whose_inputs_are_always_zero_are_rounded_to_nearest():
     matrix = np.random.default_rng(0).normal(size=(3, 64)).astype(np.float32)
     integers, scales = quantize_int4(matrix)
     assert (
-        pack_int4(GptqQuantizer(np.zeros((64, 64), np.float32)).round(matrix, scales).view(np.uint8)) == integers
+        pack_int4(GptqQuantizer(np.zeros((64, 64), np.float32)).quantize(matrix, scales).view(np.uint8)) == integers
     ).all()
 
 
-def test_calibration_brings_a_model_closer_in_however_many_readings(data, stories, tmp_path, monkeypatch, caplog):
+def test_calibration_lowers_the_divergence_even_if_the_hessians_need_several_runs(
+    data, stories, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setattr(calibrate, "built_in_prompts", lambda: [story["prompt"] for story in stories[:4]])
     reference, stages = reference_model(data / "storyteller"), set()
 

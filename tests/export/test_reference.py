@@ -1,4 +1,4 @@
-"""The reference logits and rounding errors that export computes in NumPy, and the check's use of them."""
+"""The reference logits and rounding errors that export computes in NumPy, and their use in the GPU start-up check."""
 
 import tracemalloc
 from contextlib import closing
@@ -33,20 +33,20 @@ LONG_PASSES = [256, 256, 256, 190, 18, 1]
 
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
-    """Even a tiny matrix comes in several slices, and a head's last slice has fewer rows than there are top logits."""
+    """Make even a tiny matrix come in several slices, and a head's last slice have fewer rows than the top logits."""
     monkeypatch.setattr(weight_reader, "_SLICE_ELEMENTS", 100 * 128)
 
 
 @pytest.fixture(scope="module")
 def long_bundle(tmp_path_factory):
-    """Its window begins to slide only in the long passes."""
+    """Return a bundle whose window begins to slide only in the probe's long passes."""
     folder = tmp_path_factory.mktemp("long") / "model"
     wide_checkpoint(folder, "mistral", max_position_embeddings=2048, sliding_window=1024)
     return quick_export(folder, backends=["cuda"])
 
 
-def scored_texts(probe):
-    """For each row of the reference: the text that ends with that row's token, and its depth if it is a drafter's."""
+def texts_of_rows(probe):
+    """Yield, for each row of the reference, the text that ends with its token, and its depth if it is a drafter's."""
     committed, start = [], 0
     for size, depths, logits_start in zip(probe.sizes, probe.drafts, probe.logits_start, strict=True):
         tokens, parents, kept = (array[start : start + size] for array in (probe.tokens, probe.parents, probe.kept))
@@ -66,7 +66,7 @@ def assert_row_is(reference, row, expected, temperature):
 
 
 def assert_matches(reference, model):
-    texts = [text for text, _ in scored_texts(reference.probe)]
+    texts = [text for text, _ in texts_of_rows(reference.probe)]
     assert len(texts) == len(reference.ids)
     counts = reference.probe.sizes - reference.probe.logits_start
     starts = counts.cumsum() - counts
@@ -76,13 +76,13 @@ def assert_matches(reference, model):
 
 
 def error_on_cpu(reference, bundle, capacity, kernels=STOCK):
-    """Return the error, and the context that the check came to."""
+    """Run the check on the CPU. Return its error, and the number of tokens that it committed."""
     with closing(CpuBackend(bundle, capacity, 1, kernels)) as backend:
         return reference.error_of(backend, cache_of(backend)), len(cache_of(backend).tokens)
 
 
 @pytest.mark.parametrize(("family", "precision"), [*zip(FAMILIES, cycle(["int4", "int8", "fp16"]))])
-def test_the_reference_logits_are_those_of_the_dequantised_weights_in_fp32(tmp_path, family, precision):
+def test_the_reference_logits_are_those_of_the_dequantized_weights_in_fp32(tmp_path, family, precision):
     folder = wide_checkpoint(tmp_path / "model", family)
     bundle = quick_export(folder, precision)
     numerics = measure_numerics(bundle, no_progress)
@@ -108,7 +108,7 @@ def test_the_reference_of_a_block_drafter_matches_torch(tmp_path, family, change
     folder = make_drafter(tmp_path / "drafter", target, family, own_tables=family == "dspark", **changes)
     reference = measure_numerics(quick_export(target, drafter=folder), no_progress).reference
     drafter, lengths = ReferenceDrafter(folder, reference_model(target)), set()
-    for row, (text, depth) in enumerate(scored_texts(reference.probe)):
+    for row, (text, depth) in enumerate(texts_of_rows(reference.probe)):
         if depth is not None:
             with torch.inference_mode():
                 assert_row_is(reference, row, (drafter.head @ drafter.hidden(text)[depth]).numpy(), temperature=1)
@@ -117,7 +117,7 @@ def test_the_reference_of_a_block_drafter_matches_torch(tmp_path, family, change
     assert max(lengths) > 1100
 
 
-def test_the_probe_goes_past_1100_tokens_and_scores_few_rows_on_the_way(long_bundle):
+def test_the_probe_goes_past_1100_tokens_and_computes_few_logits_on_the_way(long_bundle):
     reference = Reference.load(long_bundle.folder / "reference.npz")
     assert reference.probe.sizes.tolist() == SHORT_PASSES + LONG_PASSES
     assert len(reference.ids) == sum(SHORT_PASSES) + 4 * 2 + 18 + 1
@@ -142,11 +142,11 @@ def test_only_the_long_passes_notice_a_window_that_never_slides(long_bundle):
     assert error_on_cpu(reference, faulty, 2048)[0] > 0.05
 
 
-def test_the_reference_of_the_first_release_still_serves(data):
+def test_the_reference_of_the_first_release_still_works(data):
     bundle = Bundle.open(data / "format-1" / "gpu-bundle")
     error, reached = error_on_cpu(Reference.load(bundle.folder / "reference.npz"), bundle, 2048)
     assert reached == 159
-    assert error < 1  # the CPU rounds activations to int8; rows that were out of step would be off by far more
+    assert error < 1  # the CPU rounds activations to int8; misaligned rows would be off by far more
 
 
 def test_the_first_release_finds_only_the_passes_that_it_can_run(long_bundle):
@@ -194,7 +194,7 @@ def test_a_model_whose_logits_are_not_finite_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8", "fp16", "fp32"])
-def test_slices_of_a_matrix_are_what_onnx_dequantises(tmp_path, precision):
+def test_slices_of_a_matrix_are_what_onnx_dequantizes(tmp_path, precision):
     bundle = quick_export(wide_checkpoint(tmp_path / "model"), precision)
     with (bundle.folder / "weights.bin").open("rb") as file:
         reader = weight_reader.WeightReader(file, bundle.manifest.tensors)

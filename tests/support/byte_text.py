@@ -10,7 +10,7 @@ TEMPLATE = (
 
 
 def byte_tokenizer():
-    """One token for each byte, then <s> and </s>."""
+    """Return a tokenizer with one token for each byte, followed by <s> and </s>."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -20,6 +20,7 @@ transformers.logging.disable_progress_bar()
 
 
 def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB", **changes):
+    """Write a tiny random checkpoint with a byte tokenizer. `changes` override values of its config."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 258}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
     config = transformers.AutoConfig.for_model(
@@ -27,7 +28,7 @@ def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():  # the usual start, with zero biases and equal norms, would hide miswiring
+    with torch.no_grad():  # the default initialization, with zero biases and equal norms, would hide miswiring
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name and "gemma" not in family else 0, 0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -49,6 +50,7 @@ def edit_tensors(folder, change):
 
 
 def quick_export(folder, precision="fp32", name="bundle", backends=("cpu",), **settings):
+    """Export a checkpoint to a folder beside it, without a warm table."""
     return export(folder, folder.parent / name, precision=precision, backends=backends, warm_prompts=0, **settings)[0]
 
 
@@ -66,14 +68,14 @@ def reference_logits(model, ids):
 
 
 def bundle_logits(bundle, ids, chunks=(7, 1, 20)):
-    """In chunks of these sizes and then the rest, so that the cache is part of the comparison."""
+    """Return the bundle's logits, computed in chunks of these sizes and then the rest, so that the KV cache is used."""
     logits = []
     with closing(CpuBackend(bundle, len(ids), threads=default_threads())) as backend:
         for size in (*chunks, len(ids)):
             if chunk := ids[len(logits) : len(logits) + size]:
-                scores = backend.forward(Batch.causal(chunk, len(logits)), cache_of(backend))
+                output = backend.forward(Batch.causal(chunk, len(logits)), cache_of(backend))
                 cache_of(backend).commit(range(len(chunk)))
-                logits += [scores.full(row).copy() for row in range(len(chunk))]
+                logits += [output.full(row).copy() for row in range(len(chunk))]
     return np.array(logits)
 
 

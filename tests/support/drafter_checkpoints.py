@@ -14,7 +14,7 @@ CONFIGS = {
 
 
 def make_drafter(folder, target, family, own_tables=False, **changes):
-    """Its attention has other sizes than any test's target."""
+    """Write a random block drafter for the `target` checkpoint. Its attention sizes differ from every test target's."""
     sizes = json.loads((target / "config.json").read_text())
     hidden, vocab = sizes["hidden_size"], sizes["vocab_size"]
     config = {"hidden_size": hidden, "vocab_size": vocab, "num_target_layers": sizes["num_hidden_layers"]}
@@ -47,7 +47,7 @@ def make_drafter(folder, target, family, own_tables=False, **changes):
 
 
 class ReferenceDrafter:
-    """Without a cache. `target` is a transformers model."""
+    """A block drafter in plain torch, without a KV cache. `target` is a transformers model."""
 
     def __init__(self, folder, target):
         self.config, self.target = json.loads((folder / "config.json").read_text()), target
@@ -66,30 +66,30 @@ class ReferenceDrafter:
         if kind == "v":
             return heads
         angles = torch.outer(torch.arange(first, first + len(inputs)), 300.0 ** -(torch.arange(32) / 32))
-        turned = torch.complex(*self.norm(heads, f"{layer}.self_attn.{kind}_norm").chunk(2, -1)) * (1j * angles).exp()
-        return torch.cat([turned.real, turned.imag], -1)
+        rotated = torch.complex(*self.norm(heads, f"{layer}.self_attn.{kind}_norm").chunk(2, -1)) * (1j * angles).exp()
+        return torch.cat([rotated.real, rotated.imag], -1)
 
     @torch.inference_mode()
     def hidden(self, text):
-        """A row for each depth."""
+        """Return the hidden state at each depth of the block that starts with the text's last token."""
         config, start = self.config, len(text) - 1
         states = self.target(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
-        taps = torch.cat([states[layer + 1][0] for layer in config["target_layer_ids"]], 1)
-        context = self.norm(self.linear(taps, "fc"), "hidden_norm")
-        rows = self.embedding[[text[-1]] + [config["mask_token_id"]] * (config["block_size"] - 1)]
+        target_states = torch.cat([states[layer + 1][0] for layer in config["target_layer_ids"]], 1)
+        context = self.norm(self.linear(target_states, "fc"), "hidden_norm")
+        block = self.embedding[[text[-1]] + [config["mask_token_id"]] * (config["block_size"] - 1)]
         for layer in ("layers.0", "layers.1"):
-            normed = self.norm(rows, f"{layer}.input_layernorm")
+            normed = self.norm(block, f"{layer}.input_layernorm")
             keys, values = (self.heads(torch.cat([context, normed]), layer, kind, 0) for kind in "kv")
             attended = scaled_dot_product_attention(self.heads(normed, layer, "q", start), keys, values)
-            rows = rows + self.linear(attended.transpose(0, 1).flatten(1), f"{layer}.self_attn.o_proj")
-            normed = self.norm(rows, f"{layer}.post_attention_layernorm")
+            block = block + self.linear(attended.transpose(0, 1).flatten(1), f"{layer}.self_attn.o_proj")
+            normed = self.norm(block, f"{layer}.post_attention_layernorm")
             gate, up = (self.linear(normed, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
-            rows = rows + self.linear(silu(gate) * up, f"{layer}.mlp.down_proj")
-        return self.norm(rows, "norm")[0 if config.get("shift_label") or "markov_rank" in config else 1 :]
+            block = block + self.linear(silu(gate) * up, f"{layer}.mlp.down_proj")
+        return self.norm(block, "norm")[0 if config.get("shift_label") or "markov_rank" in config else 1 :]
 
     @torch.inference_mode()
     def logits(self, hidden, path):
-        """Base and corrected, for the token after `path`, which begins with the root."""
+        """Return the base and the corrected logits of the token after `path`, which begins with the root."""
         base, tensors = self.head @ hidden[len(path) - 1], self.tensors
         if self.config.get("markov_rank"):
             return base, base + tensors["markov_head.markov_w2.weight"] @ tensors["markov_head.markov_w1.weight"][

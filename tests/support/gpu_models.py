@@ -37,7 +37,7 @@ def wide_checkpoint(folder, family="llama", **changes):
 
 
 def without_own_kernels():
-    """Within the block, an export treats a quantised model as one that treespec's GPU kernels refuse.
+    """Within the block, an export treats a quantized model as one that treespec's GPU kernels refuse.
 
     Its tensorrt graph is then the one with TreeAttention, as in the first release.
     """
@@ -54,13 +54,13 @@ def logits_on_cpu(bundle, backend, ids, chunks=(7, 1, 20), slots=96):
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(bundle.folder))
     options.add_session_config_entry("session.disable_quant_qdq", "1")  # or it would round activations to int8
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    shape, dtype = manifest.shape, {"fp16": np.float16, "fp32": np.float32}[manifest.gpu.caches[backend]]
+    dims, dtype = manifest.shape, {"fp16": np.float16, "fp32": np.float32}[manifest.gpu.caches[backend]]
     names = [graph_input.name for graph_input in session.get_inputs()]
-    cache = {name: np.zeros((1, shape.kv_heads, slots, shape.head_dim), dtype) for name in names if "past_" in name}
+    cache = {name: np.zeros((1, dims.kv_heads, slots, dims.head_dim), dtype) for name in names if "past_" in name}
     logits = []
     for size in (*chunks, len(ids)):
         positions = np.arange(len(ids), dtype=np.int32)[len(logits) : len(logits) + size]
-        distances = np.tile(positions[:, None] - np.arange(slots), (1, 1, shape.heads // shape.kv_heads, 1))
+        distances = np.tile(positions[:, None] - np.arange(slots), (1, 1, dims.heads // dims.kv_heads, 1))
         inputs = {
             "embeddings": Embedding(bundle)(np.array(ids)[positions])[None],
             "positions": positions,
@@ -79,6 +79,8 @@ def logits_on_cpu(bundle, backend, ids, chunks=(7, 1, 20), slots=96):
 
 
 def scaled_checkpoint(folder, **factors):
+    """Write a checkpoint with some of its first layer's matrices scaled. In a keyword, "__" stands for "."."""
+
     def scale(tensors):
         for name, factor in factors.items():
             tensors[f"model.layers.0.{name.replace('__', '.')}.weight"] *= factor

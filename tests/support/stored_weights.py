@@ -14,7 +14,7 @@ from treespec_export.weights.mapping import plan_tensors
 
 
 def dequantized(integers, scales, shape, bits):
-    """By ONNX's own reference implementation, which fixes the meaning of the stored bytes."""
+    """Dequantize with ONNX's own reference implementation, which defines the meaning of the stored bytes."""
     kind = onnx.TensorProto.INT4 if bits == 4 else onnx.TensorProto.INT8
     stored = [
         onnx.helper.make_tensor("integers", kind, shape, integers.tobytes(), raw=True),
@@ -38,6 +38,7 @@ def stored_tensor(bundle, name):
 
 
 def model_with_stored_weights(folder, bundle):
+    """Return the checkpoint's model in transformers, with the bundle's dequantized weights in place of its own."""
     model = reference_model(folder)
     parameters = model.state_dict()
     for tensor in plan_tensors(read_architecture(folder), Checkpoint(folder), bundle.manifest.precision):

@@ -13,7 +13,7 @@ DOWNLOAD_AGAIN = "Download or copy the checkpoint again."
 
 
 class Config:
-    """A JSON object in which null counts as absent. A key with no default is required."""
+    """A JSON object with typed getters. A null counts as absent, and a key that is read with no default is required."""
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.values = values
@@ -21,20 +21,22 @@ class Config:
 
     @classmethod
     def read(cls, path: Path) -> "Config":
-        """An absent file reads as empty."""
+        """Read a JSON file. A file that does not exist reads as an empty object."""
         return cls(read_json_object(path, DOWNLOAD_AGAIN) if path.exists() else {}, str(path))
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, minimum: int = 1) -> int:
+        """Return a whole number that is at least `minimum`."""
         value = self.get(key, default)
-        if type(value) is not int or value < least:
-            self.reject(key, f"a whole number of at least {least}")
+        if type(value) is not int or value < minimum:
+            self.reject(key, f"a whole number of at least {minimum}")
         return value
 
     def positive(self, key: str, default: float | None = None) -> float:
+        """Return a finite number above zero."""
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             self.reject(key, "a number above zero")
@@ -47,19 +49,22 @@ class Config:
         return value
 
     def section(self, key: str) -> Mapping[str, Any]:
+        """Return a nested object, which is empty if the key is absent."""
         value = self.get(key, {})
         if not isinstance(value, dict):
             self.reject(key, "an object")
         return value
 
     def reject(self, key: str, wanted: str) -> NoReturn:
-        found = f"is {self._shown(key)}" if key in self.values else "is missing"
+        """Raise because the key's value is invalid. `wanted` describes a valid one."""
+        found = f"is {self._format_value(key)}" if key in self.values else "is missing"
         raise TreespecError(f"In {self.origin}, {key} {found}, but it must be {wanted}. Correct the file.")
 
     def refuse(self, key: str, remedy: str) -> NoReturn:
+        """Raise because the key's value, though valid, asks for something that treespec does not implement."""
         raise TreespecError(
-            f"{self.origin} sets {key} to {self._shown(key)}, which treespec does not implement. {remedy}"
+            f"{self.origin} sets {key} to {self._format_value(key)}, which treespec does not implement. {remedy}"
         )
 
-    def _shown(self, key: str) -> str:
+    def _format_value(self, key: str) -> str:
         return f"{json.dumps(self.values.get(key)):.120}"

@@ -24,7 +24,7 @@ TEXT_FILES = (
 )
 
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-_SAMPLING = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_SAMPLING_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 # Defaults for generation that treespec has no option for, with the value that turns each off.
 _NOT_APPLIED = {
     "bad_words_ids": [],
@@ -35,7 +35,7 @@ _NOT_APPLIED = {
     "typical_p": 1,
 }
 
-# What LLaDA2's files may leave unsaid: each token's text, and its id in the released models.
+# The text and the id of these tokens in the released LLaDA2 models, for checkpoints whose files do not name them.
 _DIFFUSION_TOKENS = {"mask_token": ("<|mask|>", 156_895), "eos_token": ("<|endoftext|>", 156_892)}
 _END_OF_TURN = "<|role_end|>"
 
@@ -43,6 +43,7 @@ logger = logging.getLogger("treespec.export")
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
+    """Load tokenizer.json, and apply the changes that transformers makes from tokenizer_config.json."""
     if not (folder / TOKENIZER).is_file():
         raise TreespecError(
             f"{folder} has no {TOKENIZER}. Copy it from the base model, or write it with "
@@ -57,7 +58,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, config: Config) -> None:
-    """Fine-tunes may name their new tokens in the tokenizer's config alone."""
+    """Add the tokens that only tokenizer_config.json lists, which is where some fine-tunes put their new ones."""
     try:
         listed = {int(key): dict(entry) for key, entry in config.section("added_tokens_decoder").items()}
         known = tokenizer.get_added_tokens_decoder()
@@ -71,7 +72,10 @@ def _add_listed_tokens(tokenizer: Tokenizer, config: Config) -> None:
 
 
 def _mark_spaces_as_transformers_does(tokenizer: Tokenizer, config: Config) -> None:
-    """Older SentencePiece files put a space after every special token, which transformers does only for `legacy`."""
+    """Make a SentencePiece tokenizer add a leading space where transformers' LlamaTokenizer does.
+
+    Older files add one after every special token, which transformers does only if `legacy` is set.
+    """
     if tokenizer.token_to_id("\u2581") is None or not getattr(tokenizer.model, "byte_fallback", False):
         return
     scheme = "never" if not config.flag("add_prefix_space", True) else "always" if config.flag("legacy") else "first"
@@ -80,6 +84,7 @@ def _mark_spaces_as_transformers_does(tokenizer: Tokenizer, config: Config) -> N
 
 
 def read_text_settings(folder: Path, tokenizer: Tokenizer, embedding_rows: int) -> TextSettings:
+    """Read the chat template, the special tokens and the end tokens, and check that the tokenizer fits the model."""
     vocabulary = tokenizer.get_vocab()
     if not 0 < tokenizer.get_vocab_size(with_added_tokens=False) <= embedding_rows:
         raise TreespecError(
@@ -87,15 +92,17 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer, embedding_rows: int) 
             "Use the tokenizer that belongs to this model."
         )
     tokenizer_config = Config.read(folder / "tokenizer_config.json")
-    special_tokens = _special_tokens(Config.read(folder / "special_tokens_map.json")) | _special_tokens(
+    special_tokens = _read_special_tokens(Config.read(folder / "special_tokens_map.json")) | _read_special_tokens(
         tokenizer_config
     )
-    template = _chat_template(folder, tokenizer_config)
+    template = _read_chat_template(folder, tokenizer_config)
     if template is not None:
-        ChatTemplate(template, special_tokens)  # a template that does not compile is refused now
+        ChatTemplate(template, special_tokens)  # raises now if the template does not compile
 
-    # Each file may know an end token that the others do not.
-    end_ids = _end_ids(Config.read(folder / "generation_config.json")) | _end_ids(Config.read(folder / "config.json"))
+    # Any of the three files may name an end token that the others omit, so all of them count.
+    end_ids = _read_end_ids(Config.read(folder / "generation_config.json")) | _read_end_ids(
+        Config.read(folder / "config.json")
+    )
     if (end_token := special_tokens.get("eos_token")) in vocabulary:
         end_ids.add(vocabulary[end_token])
     return TextSettings(
@@ -107,8 +114,14 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer, embedding_rows: int) 
     )
 
 
-def read_diffusion(folder: Path, tokenizer: Tokenizer, text: TextSettings, rows: int) -> tuple[Diffusion, TextSettings]:
-    """The tokenizer's word on the mask and the end comes before the config's. The settings gain the end tokens."""
+def read_diffusion(
+    folder: Path, tokenizer: Tokenizer, text: TextSettings, vocab: int
+) -> tuple[Diffusion, TextSettings]:
+    """Return a diffusion model's mask and end tokens, and `text` with the end tokens added.
+
+    Each id is taken from the first place that has it: the tokenizer's special tokens, config.json, the token's usual
+    text in the vocabulary, and its usual id.
+    """
     config, ids = Config.read(folder / "config.json"), []
     for name, (usual_text, usual_id) in _DIFFUSION_TOKENS.items():
         listed = config.get(f"{name}_id")
@@ -118,15 +131,16 @@ def read_diffusion(folder: Path, tokenizer: Tokenizer, text: TextSettings, rows:
             tokenizer.token_to_id(usual_text),
         )
         ids.append(token := next((each for each in found if each is not None), usual_id))
-        if type(token) is not int or not 0 <= token < rows:
-            config.reject(f"{name}_id", f"an id below {rows}, unless tokenizer_config.json names a {name}")
+        if type(token) is not int or not 0 <= token < vocab:
+            config.reject(f"{name}_id", f"an id below {vocab}, unless tokenizer_config.json names a {name}")
     end_ids = sorted(each for each in {*text.end_ids, ids[1], tokenizer.token_to_id(_END_OF_TURN)} if each is not None)
     return Diffusion(*ids), replace(text, end_ids=end_ids, token_count=max(text.token_count, max(ids) + 1))
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, float]:
+    """Return the sampling options that generation_config.json sets, and warn of those that treespec ignores."""
     config = Config.read(folder / "generation_config.json")
-    defaults = {name: config.get(name) for name in _SAMPLING}
+    defaults = {name: config.get(name) for name in _SAMPLING_KEYS}
     if ignored := [key for key, off in _NOT_APPLIED.items() if config.get(key, off) != off]:
         logger.warning("%s sets %s, which treespec does not apply.", config.origin, ", ".join(ignored))
     defaults["temperature"] = config.get("temperature", 1.0) if config.flag("do_sample") else 0.0
@@ -139,17 +153,17 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
     return {name: value for name, value in defaults.items() if value is not None}
 
 
-def _special_tokens(config: Config) -> dict[str, str]:
+def _read_special_tokens(config: Config) -> dict[str, str]:
     tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.values.items()}
     return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
 
 
-def _chat_template(folder: Path, tokenizer_config: Config) -> str | None:
+def _read_chat_template(folder: Path, tokenizer_config: Config) -> str | None:
     if (folder / "chat_template.jinja").is_file():
         return read_text(folder / "chat_template.jinja")
     config = tokenizer_config if tokenizer_config.get("chat_template") else Config.read(folder / "chat_template.json")
     template = config.get("chat_template")
-    if isinstance(template, list):  # several, by name
+    if isinstance(template, list):  # a list of named templates
         named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
         template = next(named, {}).get("template", template)
     if not isinstance(template, str | None):
@@ -157,7 +171,7 @@ def _chat_template(folder: Path, tokenizer_config: Config) -> str | None:
     return template
 
 
-def _end_ids(config: Config) -> set[int]:
+def _read_end_ids(config: Config) -> set[int]:
     value = config.get("eos_token_id", [])
     ids = value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in ids):

@@ -1,1 +1,1 @@
-"""Training a block drafter on its target's own answers. docs/distill.md gives the recipe."""
+"""Training a block drafter on its target model's own answers. docs/distill.md gives the recipe."""

@@ -13,23 +13,34 @@ from treespec.bundle.manifest import WEIGHTS, StoredTensor
 MICROSOFT = "com.microsoft"
 FLOAT, HALF, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64
 
-_OPSET = 24  # the first with TensorScatter
+_OPSET = 24  # the first opset that has TensorScatter
 
 Dimensions = Sequence[int | str]
 
 
 class Graph:
-    def __init__(self, tensors: Mapping[str, StoredTensor], slots: int | None = None, rows: int | None = None) -> None:
-        """`slots` and `rows` fix the dimensions of those names. Slots keep it as their denotation, to be changed."""
+    """An ONNX graph under construction.
+
+    In shapes, the symbolic dimension "rows" is the number of tokens in the batch, and "slots" is the length of the KV
+    cache. Both names are part of the bundle's format.
+    """
+
+    def __init__(
+        self, tensors: Mapping[str, StoredTensor], slots: int | None = None, num_tokens: int | None = None
+    ) -> None:
+        """Start an empty graph. `slots` and `num_tokens` replace "slots" and "rows" with fixed sizes.
+
+        A fixed slots dimension keeps "slots" as its ONNX denotation, so that the runtime can find it and resize it.
+        """
         self.tensors = tensors
-        self._slots, self._rows = slots, rows
+        self._slots, self._num_tokens = slots, num_tokens
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name="decoder")
         self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         self._inputs: dict[str, ir.Value] = {}
         self._externals: dict[tuple[object, ...], ir.Value] = {}
 
     def input(self, name: str, dtype: ir.DataType, shape: Dimensions) -> ir.Value:
-        """The input of that name, declared on first use, so that a graph has no input that it ignores."""
+        """Return the named input. It is declared on first use, so that a graph has no input that it ignores."""
         if name not in self._inputs:
             self._inputs[name] = ir.val(name, dtype, self._shape(shape))
             self._graph.inputs.append(self._inputs[name])
@@ -39,12 +50,12 @@ class Graph:
         value.name, value.type, value.shape = name, ir.TensorType(dtype), self._shape(shape)
         self._graph.outputs.append(value)
 
-    def rows(self, times: int = 1) -> int | str:
-        """The dimension of a pass's rows, or of a multiple of them."""
-        return times * self._rows if self._rows else "rows" if times == 1 else f"{times}*rows"
+    def token_dimension(self, times: int = 1) -> int | str:
+        """Return the dimension for `times` times the number of tokens in the batch, as a size or a symbol."""
+        return times * self._num_tokens if self._num_tokens else "rows" if times == 1 else f"{times}*rows"
 
     def _shape(self, shape: Dimensions) -> ir.Shape:
-        shape = [self.rows() if size == "rows" else size for size in shape]
+        shape = [self.token_dimension() if size == "rows" else size for size in shape]
         if self._slots is None:
             return ir.Shape(shape)
         sizes = [self._slots if size == "slots" else size for size in shape]
@@ -53,13 +64,14 @@ class Graph:
     def node(
         self, operator: str, *inputs: ir.Value | None, outputs: int, domain: str = "", **attributes: Any
     ) -> Sequence[ir.Value]:
+        """Add a node, and return its outputs."""
         node = ir.node(operator, inputs, attributes, domain=domain, num_outputs=outputs)
         self._graph.opset_imports.setdefault(domain, 1)
         self._graph.append(node)
         return node.outputs
 
     def op(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
-        """A node with one output."""
+        """Add a node with one output, and return that output."""
         return self.node(operator, *inputs, outputs=1, **attributes)[0]
 
     def constant(self, values: Any, dtype: type = np.int64) -> ir.Value:
@@ -73,7 +85,7 @@ class Graph:
         return self.op("Slice", value, first, self.constant([stop]), self.constant([axis]))
 
     def cast(self, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
-        """Each cast is made once, and a value that was only widened gets its original back."""
+        """Cast a value, reusing any earlier cast of it. Narrowing a value that was widened returns the original."""
         if source != target and (value, target) not in self._casts:
             self._casts[value, target] = cast = self.op("Cast", value, to=target)
             if target.bitwidth > source.bitwidth:
@@ -81,19 +93,19 @@ class Graph:
         return self._casts.get((value, target), value)
 
     def weight(self, name: str, dtype: ir.DataType = FLOAT) -> ir.Value:
-        """An unquantised tensor."""
+        """Return an unquantized tensor of the weights file, cast to `dtype`."""
         stored = self.tensors[name]
         stored_type = HALF if stored.encoding == "fp16" else FLOAT
         return self.cast(self.external(name, stored.offset, stored_type, stored.shape), stored_type, dtype)
 
     def scales(self, name: str, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
-        """Those of a quantised matrix."""
+        """Return the scales of a quantized matrix, cast to `dtype`."""
         offset = self.tensors[name].scales_offset
         assert offset is not None
         return self.cast(self.external(f"{name}.scales", offset, HALF, shape), HALF, dtype)
 
     def external(self, name: str, offset: int, dtype: ir.DataType, shape: Sequence[int]) -> ir.Value:
-        """A view of the weights file. The graph holds none of its bytes, so it stays far below protobuf's 2 GB."""
+        """Return an initializer that points into the weights file, so the graph stays far below protobuf's 2 GB."""
         if (key := (offset, dtype, *shape)) in self._externals:
             return self._externals[key]
         if name in self._graph.initializers:
@@ -105,6 +117,7 @@ class Graph:
         return value
 
     def serialize(self) -> bytes:
+        """Drop the unused nodes, and return the contents of the ONNX file."""
         model = ir.Model(self._graph, ir_version=12, producer_name="treespec")
         RemoveUnusedNodesPass()(model)
         serialized: bytes = ir.to_proto(model).SerializeToString()

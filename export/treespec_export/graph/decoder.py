@@ -1,7 +1,7 @@
-"""The one decoder. A model changes it only through its layers' specifications, and a backend through its `Lowering`.
+"""The decoder that all models and backends share. Models differ in their layer specs, and backends in their `Lowering`.
 
-The decoder never looks inside a value. Each stands for float32 activations [rows, width], which a lowering may
-narrow within its own operations.
+The decoder never looks inside a value. Each value stands for float32 activations [tokens, width], which a lowering may
+hold in a narrower type within its own operations.
 """
 
 from collections.abc import Sequence
@@ -14,45 +14,50 @@ Value = TypeVar("Value")
 
 
 class Lowering(Protocol[Value]):
-    """The operations of one part of a model, as a backend carries them out. Names are keys of the manifest's tensors.
+    """The operations of one part of a model (the target model or its block drafter), as a backend implements them.
 
-    A lowering declares the inputs and outputs that it needs. It also takes values that another part's lowering made.
+    Names are keys of the manifest's tensors. A lowering declares the graph inputs and outputs that it needs, and must
+    accept values that the other part's lowering made.
     """
 
     def embed(self) -> Value:
-        """Look up the embeddings of the pass's tokens, times the part's embedding scale."""
+        """Look up the embeddings of the batch's tokens, and multiply them by the part's embedding scale."""
 
     def norm(self, inputs: Value, name: str) -> Value:
-        """Take the RMS norm, with the weights of that name."""
+        """Apply RMSNorm with the named weights."""
 
     def add_and_norm(self, residual: Value, update: Value, name: str, update_norm: str | None) -> tuple[Value, Value]:
-        """Return the sum, and its norm with the weights of that name. With `update_norm`, norm the update first."""
+        """Return residual + update, and that sum's RMSNorm with the weights `name`.
+
+        If `update_norm` names weights, the update goes through an RMSNorm with those before it is added.
+        """
 
     def linear(self, inputs: Value, *names: str) -> Value:
-        """Multiply by each matrix, add its `.bias` if it has one, and put the results side by side."""
+        """Multiply by each named matrix, add its `.bias` if it has one, and concatenate the results."""
 
     def gated_linear(self, inputs: Value, gate: str, up: str, activation: Activation) -> Value:
         """Compute activation(linear(gate)) * linear(up)."""
 
     def attention(self, layer: int, packed: Value) -> Value:
-        """Attend, from queries, keys and values side by side: norm and rotate their heads, and write the cache."""
+        """Apply QK-norm and RoPE to the concatenated queries, keys and values, write the KV cache, and attend."""
 
-    def store(self, layer: int, packed: Value) -> None:
-        """Do the same for keys and values alone, without attending."""
+    def store_kv(self, layer: int, packed: Value) -> None:
+        """Apply QK-norm and RoPE to the concatenated keys and values and write the KV cache, without attending."""
 
     def experts(self, inputs: Value, layer: int, shared: Value | None) -> Value:
-        """Take the weighted sum of each row's chosen experts, and add the output of the `shared` MLP."""
+        """Return the weighted sum of each token's chosen experts, plus `shared`, the output of the shared MLP."""
 
-    def score(self, normed: Value) -> None:
-        """Make the target's outputs: the head's logits without padding, soft-capped, and each row's best of them."""
+    def compute_logits(self, normed: Value) -> None:
+        """Output the target model's logits, soft-capped and without padding tokens, and each token's top logits."""
 
-    def fuse_taps(self, states: Sequence[Value]) -> Value:
-        """Put the target's tapped hidden states side by side, and multiply them by the drafter's `fuse`."""
+    def fuse_target_states(self, states: Sequence[Value]) -> Value:
+        """Concatenate the target hidden states, and multiply them by the drafter's `fuse` matrix."""
 
-    def score_block(self, normed: Value, drafter: BlockDrafter) -> None:
-        """Make a block drafter's outputs from its rows from `first_row` on, and the search if the device runs it.
+    def compute_draft_logits(self, normed: Value, drafter: BlockDrafter) -> None:
+        """Output a block drafter's logits, and also the beam search result if the backend searches on the GPU.
 
-        Row d of each output belongs to depth d + 1. Padding keeps its logits, as in the drafter's training.
+        Only the block's tokens from `first_row` on get logits, and row d of each output belongs to depth d + 1. The
+        vocabulary's padding tokens keep their logits, as in the drafter's training.
         """
 
 
@@ -64,8 +69,8 @@ class Decoder(Generic[Value]):
         self._spec = manifest.decoder(part)
         self._tensors = manifest.tensors
 
-    def hidden_states(self, wanted: Sequence[int] = ()) -> tuple[Value, list[Value]]:
-        """Run all layers. Return the final norm's output, and the outputs of the `wanted` layers.
+    def hidden_states(self, layer_ids: Sequence[int] = ()) -> tuple[Value, list[Value]]:
+        """Run all layers. Return the final norm's output, and the outputs of the `layer_ids` layers.
 
         As in transformers, layer -1 gives the embeddings, and the last layer's output has been through the final norm.
         """
@@ -84,22 +89,22 @@ class Decoder(Generic[Value]):
             residual, normed = lowering.add_and_norm(
                 residual, self._feed_forward(normed, layer), next_norm, self._post_norm(layer, "after_mlp_norm")
             )
-            if layer in wanted:  # no others are kept, since a value may be a large array
+            if layer in layer_ids:  # the other layers' outputs are not kept, since each may be a large array
                 states[layer] = normed if is_last else residual
-        return normed, [states[layer] for layer in wanted]
+        return normed, [states[layer] for layer in layer_ids]
 
-    def store_taps(self, taps: Sequence[Value]) -> None:
-        """Cache a block drafter's keys and values for the target's rows, without running its layers on them."""
+    def store_target_states(self, target_states: Sequence[Value]) -> None:
+        """Write a block drafter's keys and values for the target model's tokens, without running its layers."""
         spec, lowering = self._spec, self.lowering
-        context = lowering.norm(lowering.fuse_taps(taps), f"{spec.part}context_norm")
+        context = lowering.norm(lowering.fuse_target_states(target_states), f"{spec.part}context_norm")
         for layer in range(len(spec.layers)):
-            lowering.store(layer, lowering.linear(context, spec.tensor(layer, "kv")))
+            lowering.store_kv(layer, lowering.linear(context, spec.tensor(layer, "kv")))
 
     def _post_norm(self, layer: int, name: str) -> str | None:
         return self._spec.tensor(layer, name) if self._spec.layers[layer].post_norms else None
 
     def _attention(self, inputs: Value, layer: int) -> Value:
-        whole, *parts = (self._spec.tensor(layer, name) for name in ("qkv", "qk", "v"))  # values may be stored apart
+        whole, *parts = (self._spec.tensor(layer, name) for name in ("qkv", "qk", "v"))  # int4 stores `v` apart
         packed = self.lowering.linear(inputs, *([whole] if whole in self._tensors else parts))
         return self.lowering.linear(self.lowering.attention(layer, packed), self._spec.tensor(layer, "attention_out"))
 

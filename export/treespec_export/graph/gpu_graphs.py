@@ -1,4 +1,4 @@
-"""The graph that each GPU backend gets, and why a model can have none for some."""
+"""Choosing and writing each GPU backend's graph, or saying why a model cannot have one for that backend."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -18,15 +18,16 @@ from treespec_export.graph.rounding import ATTENTION
 
 
 class GraphWriter(ABC):
-    """Makes the file that one backend runs, or builds its engine from."""
+    """Makes the file that one backend runs or builds its engine from."""
 
     def __init__(self, spec: BackendSpec, manifest: Manifest) -> None:
         self._spec, self._manifest = spec, manifest
 
     def refusal(self, overflowing: Collection[str]) -> str | None:
-        """Say in a sentence why there can be no graph, for a cause that the backend's spec cannot see.
+        """Return a sentence that says why this model can have no graph, or None if it can have one.
 
-        `overflowing` names the places where the model overflows fp16.
+        This covers only the causes that the backend's spec cannot know. `overflowing` names the matrices that overflow
+        fp16, and has ATTENTION if attention does.
         """
         return None
 
@@ -34,14 +35,14 @@ class GraphWriter(ABC):
     def serialize(self, part: str, cache_type: FloatType, fp32_matrices: Collection[str]) -> bytes:
         """Return the contents of that part's file."""
 
-    def _empty_graph(self, part: str) -> Graph:
+    def _new_graph(self, part: str) -> Graph:
         manifest, drafter = self._manifest, self._manifest.block_drafter
         slots = slots_for(manifest.default_context) if self._spec.builds_engine else None
         return Graph(manifest.tensors, slots, drafter.rows if drafter and part == DRAFTER else None)
 
 
 class _ProgramWriter(GraphWriter):
-    """A program of treespec's own kernels, as JSON."""
+    """Writes a program of treespec's own kernels, as JSON."""
 
     def refusal(self, overflowing: Collection[str]) -> str | None:
         if ATTENTION in overflowing:
@@ -53,27 +54,27 @@ class _ProgramWriter(GraphWriter):
 
 
 class _PluginProgramWriter(_ProgramWriter):
-    """The same program, as a graph of TensorRT plugins."""
+    """Writes a program of treespec's own kernels, as an ONNX graph of TensorRT plugins."""
 
     def serialize(self, part: str, cache_type: FloatType, fp32_matrices: Collection[str]) -> bytes:
-        add_program(graph := self._empty_graph(part), build_program(self._manifest, part))
+        add_program(graph := self._new_graph(part), build_program(self._manifest, part))
         return graph.serialize()
 
 
 class _StandardWriter(GraphWriter):
-    """ONNX's standard operators."""
+    """Writes a graph of standard ONNX operators."""
 
     lowering = StandardLowering
 
     def serialize(self, part: str, cache_type: FloatType, fp32_matrices: Collection[str]) -> bytes:
-        graph = self._empty_graph(part)
+        graph = self._new_graph(part)
         lower = partial(self.lowering, graph, self._manifest, cache_type=cache_type, fp32_matrices=fp32_matrices)
         build_part(self._manifest, part, lower)
         return graph.serialize()
 
 
 class _TreeAttentionWriter(_StandardWriter):
-    """Standard operators around the TreeAttention plugin."""
+    """Writes a graph of standard ONNX operators, with the TreeAttention plugin for attention."""
 
     lowering = PluginLowering
 
@@ -92,7 +93,7 @@ class _TreeAttentionWriter(_StandardWriter):
 
 
 class _CudaWriter(_StandardWriter):
-    """Standard operators, and ONNX Runtime's own for quantised products and experts."""
+    """Writes a graph of standard ONNX operators, with ONNX Runtime's own for quantized matrices and experts."""
 
     lowering = CudaLowering
 
@@ -102,7 +103,7 @@ class _CudaWriter(_StandardWriter):
         return None
 
 
-# By a backend's spec, and whether the model runs in treespec's own kernels there.
+# The key is the class of a backend's spec, and whether that backend runs the model in treespec's own kernels.
 _WRITERS: dict[tuple[type[BackendSpec], bool], type[GraphWriter]] = {
     (CudaNativeSpec, True): _ProgramWriter,
     (TensorRtSpec, True): _PluginProgramWriter,
@@ -113,15 +114,20 @@ _WRITERS: dict[tuple[type[BackendSpec], bool], type[GraphWriter]] = {
 
 
 def writer_for(backend: str, manifest: Manifest) -> GraphWriter:
+    """Return the writer of this model's graph for the named backend."""
     spec = SPECS[backend]
     return _WRITERS[type(spec), spec.uses_own_kernels(manifest)](spec, manifest)
 
 
 def graph_refusals(manifest: Manifest, overflowing: Collection[str]) -> dict[str, str]:
     """Return the cause and the remedy for each backend that can have no graph of this model."""
-    of_model = {backend: model_refusal(backend, manifest) for backend in SPECS}
-    causes = {backend: writer_for(backend, manifest).refusal(overflowing) for backend in SPECS if not of_model[backend]}
+    spec_refusals = {backend: model_refusal(backend, manifest) for backend in SPECS}
+    causes = {
+        backend: writer_for(backend, manifest).refusal(overflowing) for backend in SPECS if not spec_refusals[backend]
+    }
     served = [backend for backend, cause in causes.items() if not cause]
-    # Only quantised experts keep a model from the cuda backend, so in fp16 it always has that one.
+    # The cuda backend refuses a model only for its quantized experts, so an fp16 export can always use it.
     remedy = f"Use the {' or '.join(served)} backend." if served else "Export it in fp16."
-    return {backend: of_model[backend] or f"{causes[backend]} {remedy}" for backend in SPECS if backend not in served}
+    return {
+        backend: spec_refusals[backend] or f"{causes[backend]} {remedy}" for backend in SPECS if backend not in served
+    }

@@ -1,4 +1,4 @@
-"""What the check needs of some rows' logits, gathered a slice of the vocabulary at a time."""
+"""Accumulating what the GPU start-up check needs of the logits, one slice of the vocabulary at a time."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ from treespec.utils.arrays import Floats, Ints
 
 
 class LogitSummary:
-    """Each row's best ids and logits, best first, its log-sum-exp, and its logits at the `wanted` ids."""
+    """For each row of logits: its top ids and logits, best first, its log-sum-exp, and its logits at chosen ids."""
 
     def __init__(self, rows: int, top: int, temperature: float, wanted: Ints | None = None) -> None:
-        """`wanted` is [rows, any number]."""
+        """Start an empty summary. `wanted` [rows, any number] has the ids whose logits go into `wanted_logits`."""
         self.ids: Ints = np.zeros((rows, 0), np.int64)
         self.logits: Floats = np.zeros((rows, 0), np.float32)
         self.logsumexps: Floats = np.full(rows, -np.inf)  # of the logits divided by the temperature
@@ -18,7 +18,7 @@ class LogitSummary:
         self._top, self._temperature = top, temperature
 
     def add(self, first_id: int, logits: Floats) -> None:
-        """Take in the logits [rows, count] of consecutive ids."""
+        """Merge in the logits [rows, count] of the consecutive ids from `first_id` on."""
         count = logits.shape[1]
         rows, ranks = np.nonzero((self._wanted >= first_id) & (self._wanted < first_id + count))
         self.wanted_logits[rows, ranks] = logits[rows, self._wanted[rows, ranks] - first_id]
@@ -29,6 +29,6 @@ class LogitSummary:
 
         best = np.argpartition(-logits, min(self._top, count) - 1, axis=1)[:, : self._top]
         ids = np.hstack([self.ids, first_id + best])
-        contenders = np.hstack([self.logits, np.take_along_axis(logits, best, axis=1)])
-        order = np.argsort(-contenders, axis=1, kind="stable")[:, : self._top]
-        self.ids, self.logits = np.take_along_axis(ids, order, axis=1), np.take_along_axis(contenders, order, axis=1)
+        candidates = np.hstack([self.logits, np.take_along_axis(logits, best, axis=1)])
+        order = np.argsort(-candidates, axis=1, kind="stable")[:, : self._top]
+        self.ids, self.logits = np.take_along_axis(ids, order, axis=1), np.take_along_axis(candidates, order, axis=1)

@@ -1,7 +1,7 @@
-"""The pass of each part of a model: the target, and its block drafter if it has one.
+"""The forward pass of each part of a model: the target model, and its block drafter if it has one.
 
-The target's pass also writes the drafter's cache, from the hidden states that the drafter taps. So the taps never
-leave the device, and whatever keeps or rewinds the target's rows does the same to the drafter's.
+The target model's pass also writes the drafter's KV cache, from the target hidden states. So those states never leave
+the device, and committing or truncating the target's tokens does the same to the drafter's.
 """
 
 from collections.abc import Callable
@@ -11,13 +11,16 @@ from treespec_export.graph.decoder import Decoder, Lowering, Value
 
 
 def build_part(manifest: Manifest, part: str, lower: Callable[[str], Lowering[Value]]) -> None:
-    """Call the operations of one pass. `lower` gives the lowering of a part; the target's pass may need both parts'."""
+    """Call the operations of one part's forward pass.
+
+    `lower` returns the lowering for a given part. The target model's pass may ask it for the drafter's too.
+    """
     decoder, drafter = Decoder(manifest, part, lower(part)), manifest.block_drafter
-    normed, taps = decoder.hidden_states(drafter.taps if drafter and part == TARGET else ())
+    normed, target_states = decoder.hidden_states(drafter.taps if drafter and part == TARGET else ())
     if part == TARGET:
-        decoder.lowering.score(normed)
+        decoder.lowering.compute_logits(normed)
         if drafter:
-            Decoder(manifest, DRAFTER, lower(DRAFTER)).store_taps(taps)
+            Decoder(manifest, DRAFTER, lower(DRAFTER)).store_target_states(target_states)
     else:
         assert drafter
-        decoder.lowering.score_block(normed, drafter)
+        decoder.lowering.compute_draft_logits(normed, drafter)

@@ -11,7 +11,7 @@ from treespec_export.quantization.rtn import block_for
 
 
 class CacheTensors:
-    """A layer's keys and values are inputs and outputs of the graph, which the runtime binds to one address."""
+    """Declares each layer's KV cache as inputs and outputs of the graph, which the runtime binds to one address."""
 
     def __init__(self, graph: Graph, spec: DecoderSpec, dtype: ir.DataType, length: str) -> None:
         self._graph, self._spec, self._dtype, self._length = graph, spec, dtype, length
@@ -21,15 +21,17 @@ class CacheTensors:
         return [1, attention.kv_heads, self._length, attention.head_dim]
 
     def past(self, layer: int) -> list[ir.Value]:
+        """Return the inputs that hold a layer's cached keys and values."""
         names = (f"past_{kind}.{self._spec.part}{layer}" for kind in ("keys", "values"))
         return [self._graph.input(name, self._dtype, self._shape(layer)) for name in names]
 
     def present(self, layer: int, cache: Sequence[ir.Value]) -> None:
+        """Make a layer's updated keys and values outputs of the graph."""
         for kind, present in zip(("keys", "values"), cache, strict=True):
             self._graph.output(present, f"present_{kind}.{self._spec.part}{layer}", self._dtype, self._shape(layer))
 
     def write(self, layer: int, keys_and_values: Sequence[ir.Value], first_slot: ir.Value) -> list[ir.Value]:
-        """They are [1, kv_heads, rows, head_dim]. Return the whole cache."""
+        """Write new keys and values [1, kv_heads, tokens, head_dim] from `first_slot` on. Return the whole cache."""
         pairs = zip(self.past(layer), keys_and_values, strict=True)
         cache = [self._graph.op("TensorScatter", past, new, first_slot, axis=2) for past, new in pairs]
         self.present(layer, cache)
@@ -37,7 +39,7 @@ class CacheTensors:
 
 
 def rotary_tables(graph: Graph, rope: RopeSpec, positions: ir.Value) -> list[ir.Value]:
-    """Cosines and sines, float32 [rows, pairs]."""
+    """Return the cosines and sines for these positions, each float32 [tokens, pairs]."""
     column = graph.reshape(graph.op("Cast", positions, to=FLOAT), -1, 1)
     angles = graph.op("Mul", column, graph.constant(rope.frequencies, np.float32))
     factor = graph.constant(rope.attention_factor, np.float32)
@@ -52,29 +54,31 @@ def gelu(graph: Graph, value: ir.Value) -> ir.Value:
     return graph.op("Gelu", value, approximate="tanh")
 
 
-def soft_capped(graph: Graph, value: ir.Value, cap: float) -> ir.Value:
-    """Of float32."""
+def soft_cap(graph: Graph, value: ir.Value, cap: float) -> ir.Value:
+    """Return cap * tanh(value / cap), for a float32 value."""
     bound = graph.constant([cap], np.float32)
     return graph.op("Mul", graph.op("Tanh", graph.op("Div", value, bound)), bound)
 
 
-def rotated(
+def apply_rope(
     graph: Graph, heads: ir.Value, rope: RopeSpec, tables: Sequence[ir.Value], head_dim: int, **layout: int
 ) -> ir.Value:
+    """Rotate the heads by the cosines and sines in `tables`. A layer without RoPE gets its heads back unchanged."""
     width = 2 * len(rope.frequencies)
     partial = {"rotary_embedding_dim": width} if width < head_dim else {}
     return graph.op("RotaryEmbedding", heads, *tables, **partial, **layout) if width else heads
 
 
 def lookup(graph: Graph, name: str, tokens: ir.Value) -> ir.Value:
-    """The rows of a stored table for int32 [count] tokens, in float32. Only they are widened."""
+    """Return a stored table's rows for int32 [count] tokens, in float32. Only those rows are dequantized."""
     stored, op = graph.tensors[name], graph.op
     rows, width = stored.shape
     if stored.block is None:
         dtype = HALF if stored.encoding == "fp16" else FLOAT
         return graph.cast(op("Gather", graph.weight(name, dtype), tokens), dtype, FLOAT)
-    # TensorRT lets nothing but DequantizeLinear read int8 constants. So four are read as one word, and taken apart.
-    # It also refuses two views from one address, as a tied head would make, so this one begins a row early.
+    # TensorRT lets only DequantizeLinear read int8 constants, so four values are gathered as one int32 and unpacked.
+    # TensorRT also refuses two initializers at one offset, which a tied head would cause, so this view starts one
+    # row early and the token ids are raised by one.
     table = graph.external(name, stored.offset - width, INT32, [rows + 1, width // 4, 1])
     words = op("Gather", table, op("Add", tokens, graph.constant([1], np.int32)))
     positive = op("Add", graph.cast(words, INT32, INT64), graph.constant([[[1 << 32]]]))
@@ -84,23 +88,23 @@ def lookup(graph: Graph, name: str, tokens: ir.Value) -> ir.Value:
     return op("Mul", graph.reshape(graph.cast(signed, INT64, FLOAT), -1, width), scales)
 
 
-def offset_integers(graph: Graph, name: str, shape: Sequence[int]) -> ir.Value:
-    """A quantised matrix's bytes in that shape, unsigned as ONNX Runtime's own operators take them."""
+def unsigned_integers(graph: Graph, name: str, shape: Sequence[int]) -> ir.Value:
+    """Return a quantized matrix's bytes, shifted to the unsigned range that ONNX Runtime's own operators take."""
     stored = graph.tensors[name]
     signed = graph.external(name, stored.offset, ir.DataType.UINT8, shape)
     return graph.op("BitwiseXor", signed, graph.constant(0x88 if stored.encoding == "int4" else 0x80, np.uint8))
 
 
-def packed_product(graph: Graph, inputs: ir.Value, name: str, dtype: ir.DataType, accuracy_level: int = 0) -> ir.Value:
-    """The product with a quantised matrix, by ONNX Runtime's MatMulNBits."""
+def matmul_nbits(graph: Graph, inputs: ir.Value, name: str, dtype: ir.DataType, accuracy_level: int = 0) -> ir.Value:
+    """Multiply by a quantized matrix, with ONNX Runtime's MatMulNBits."""
     stored = graph.tensors[name]
     (outputs, width), bits = stored.shape, {"int4": 4, "int8": 8}[stored.encoding]
     block = block_for(width)
     assert block and stored.block
     blocks = width // block
-    # The file holds signed integers and float16 scales, as standard ONNX wants them. MatMulNBits wants offset
+    # The file holds signed integers and float16 scales, as standard ONNX wants them. MatMulNBits wants unsigned
     # integers and a scale for every block. ONNX Runtime folds these conversions when it loads the graph.
-    integers = offset_integers(graph, name, [outputs, blocks, block * bits // 8])
+    integers = unsigned_integers(graph, name, [outputs, blocks, block * bits // 8])
     scales = graph.scales(name, dtype, [outputs, width // stored.block])
     if stored.block != block:
         scales = graph.op("Expand", scales, graph.constant([outputs, blocks]))

@@ -11,11 +11,11 @@ from treespec_trt.program import Program
 def add_program(graph: Graph, program: Program) -> None:
     """Add a plugin node for each of the program's nodes. The weights become inputs, so an engine holds none."""
 
-    def described(name: str) -> tuple[str, ir.DataType, tuple[int | str, ...]]:
+    def describe(name: str) -> tuple[str, ir.DataType, tuple[int | str, ...]]:
         tensor = program.tensors[name]
         return name, ir.DataType.from_numpy(np.dtype(tensor.dtype)), tensor.shape
 
-    values = {name: graph.input(*described(name)) for name in (*program.inputs, *program.weights)}
+    values = {name: graph.input(*describe(name)) for name in (*program.inputs, *program.weights)}
     for node in program.nodes:
         results = graph.node(
             plugin_name(type(node.operation)),
@@ -29,4 +29,4 @@ def add_program(graph: Graph, program: Program) -> None:
         for name, result in zip(node.outputs.values(), results, strict=True):
             result.name, values[name] = name, result
     for name in program.outputs:
-        graph.output(values[name], *described(name))
+        graph.output(values[name], *describe(name))

@@ -8,49 +8,51 @@ from treespec.bundle.manifest import StoredTensor
 from treespec.utils.arrays import Floats
 from treespec_cpu import BLOCK
 
-ATTENTION = "attention"  # a place that is named among the matrices, for all layers at once
+# A site is a point where a backend may round. Each matrix is one, under its name. The attention of all layers together
+# is one more, under this name.
+ATTENTION = "attention"
 
-_LARGEST_SAFE = 65504 / 2  # half of fp16's range, since other text may go further than the probe's
+_LARGEST_SAFE = 65504 / 2  # half of fp16's range, since other text may give larger values than the probe's
 
 
 class Rounding:
-    """Rounds nothing. The eager lowering calls each method wherever some backend would round."""
+    """Hooks that the eager lowering calls wherever some backend would round. This base class rounds nothing."""
 
-    def graph_value(self, values: Floats, place: str) -> Floats:
-        """Round what an ONNX graph has in fp16: the inputs and outputs of a matrix, and attention's inputs."""
+    def round_graph_value(self, values: Floats, site: str) -> Floats:
+        """Round a value that the ONNX graphs hold in fp16: a matrix's inputs or outputs, or attention's inputs."""
         return values
 
-    def product_inputs(self, values: Floats, matrix: StoredTensor) -> Floats:
-        """Round the activations that our kernels multiply by this matrix."""
+    def round_matmul_inputs(self, values: Floats, matrix: StoredTensor) -> Floats:
+        """Round the activations that treespec's kernels multiply by this matrix."""
         return values
 
-    def rotated_heads(self, values: Floats) -> Floats:
-        """Round queries, keys or values as our kernels store them."""
+    def round_qkv(self, values: Floats) -> Floats:
+        """Round the queries, keys and values after RoPE, as treespec's kernels store them."""
         return values
 
 
-class OverflowWatch(Rounding):
-    """Rounds nothing, and collects the places whose values come near fp16's limit."""
+class OverflowDetector(Rounding):
+    """Rounds nothing, and collects the sites whose values come near fp16's limit."""
 
     def __init__(self) -> None:
-        self.places: set[str] = set()
+        self.sites: set[str] = set()
         self.overflowing: set[str] = set()
 
-    def graph_value(self, values: Floats, place: str) -> Floats:
-        self.places.add(place)
+    def round_graph_value(self, values: Floats, site: str) -> Floats:
+        self.sites.add(site)
         if max(values.max(), -values.min()) > _LARGEST_SAFE:
-            self.overflowing.add(place)
+            self.overflowing.add(site)
         return values
 
 
 class Fp16Rounding(Rounding):
-    """Rounds as the ONNX graphs do, at the given places."""
+    """Rounds as the ONNX graphs do, at the given sites."""
 
-    def __init__(self, places: Collection[str]) -> None:
-        self._places = places
+    def __init__(self, sites: Collection[str]) -> None:
+        self._sites = sites
 
-    def graph_value(self, values: Floats, place: str) -> Floats:
-        return round_to_fp16(values) if place in self._places else values
+    def round_graph_value(self, values: Floats, site: str) -> Floats:
+        return round_to_fp16(values) if site in self._sites else values
 
 
 class Int8Rounding(Rounding):
@@ -59,12 +61,12 @@ class Int8Rounding(Rounding):
     def __init__(self, attention_overflows: bool) -> None:
         self._attention_overflows = attention_overflows
 
-    def product_inputs(self, values: Floats, matrix: StoredTensor) -> Floats:
+    def round_matmul_inputs(self, values: Floats, matrix: StoredTensor) -> Floats:
         if matrix.block:
             return round_to_int8(values)
         return round_to_fp16(values) if matrix.encoding == "fp16" else values
 
-    def rotated_heads(self, values: Floats) -> Floats:
+    def round_qkv(self, values: Floats) -> Floats:
         return values if self._attention_overflows else round_to_fp16(values)
 
 
@@ -73,7 +75,7 @@ def round_to_fp16(values: Floats) -> Floats:
 
 
 def round_to_int8(values: Floats) -> Floats:
-    """Round [rows, width] to 255 levels, with a scale for each block that takes its largest magnitude to 127."""
+    """Round [tokens, width] to int8 and back, scaling each block so that its largest magnitude becomes 127."""
     blocks = values.reshape(len(values), -1, BLOCK)
     peaks = np.abs(blocks).max(axis=2, keepdims=True)
     factors = np.divide(127, peaks, out=np.zeros_like(peaks), where=peaks > 1e-30)

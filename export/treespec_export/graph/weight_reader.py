@@ -14,25 +14,25 @@ _SLICE_ELEMENTS = 1 << 22
 
 
 class WeightReader:
-    """The file is read and not mapped, so that its pages never count as this process's memory."""
+    """Reads and dequantizes stored tensors. The file is not mapped, so its pages never count as process memory."""
 
     def __init__(self, file: BinaryIO, tensors: Mapping[str, StoredTensor]) -> None:
         self.tensors = tensors
         self._file = file
 
     def whole(self, name: str) -> Floats:
-        """Read all of a small tensor."""
+        """Read a whole tensor."""
         return self.rows(name, range(self.tensors[name].shape[0]))
 
     def slices(self, name: str, rows: range) -> Iterator[tuple[slice, Floats]]:
-        """Read these rows of a matrix in pieces. Each comes with its place among `rows`."""
+        """Yield these rows of a matrix in pieces, each with the slice of `rows` that it covers."""
         step = max(_SLICE_ELEMENTS // self.tensors[name].shape[1], 1)
         for start in range(0, len(rows), step):
-            place = slice(start, min(start + step, len(rows)))
-            yield place, self.rows(name, rows[place])
+            span = slice(start, min(start + step, len(rows)))
+            yield span, self.rows(name, rows[span])
 
     def rows(self, name: str, rows: range) -> Floats:
-        """Read consecutive rows, and dequantise them."""
+        """Read consecutive rows, and dequantize them."""
         stored = self.tensors[name]
         width, shape = math.prod(stored.shape[1:]), (len(rows), *stored.shape[1:])
         if stored.block is None:
@@ -41,7 +41,7 @@ class WeightReader:
         assert stored.scales_offset is not None
         scales: Floats = self._read(stored.scales_offset, np.float16, rows, width // stored.block).astype(np.float32)
         if stored.encoding == "int4":
-            # Each half of a byte moves to the top of a byte of its own, where it reads as 16 times its value.
+            # Each nibble moves to the top of a byte of its own, where it reads as 16 times its value.
             pairs = self._read(stored.offset, np.uint8, rows, width // 2).astype(np.uint16)
             integers, scales = (((pairs << 4) | (pairs << 8)) & 0xF0F0).view(np.int8), scales / 16
         else:

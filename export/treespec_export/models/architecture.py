@@ -1,4 +1,4 @@
-"""What one checkpoint's config.json says of its model."""
+"""Reading a model's architecture from its config.json."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,32 +12,35 @@ from treespec_export.models.moe_config import Routing, read_experts
 from treespec_export.models.rope import NO_ROPE, Rope, read_rope
 
 # Keys that would change the arithmetic, with the values that the graph builder implements.
-_IMPLEMENTED: dict[str, tuple[object, ...]] = {
+_SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "use_bidirectional_attention": (False,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
 }
+# For each activation: the config key that names it, and then the names that it may have there.
 _ACTIVATIONS = {"silu": ("hidden_act", "silu", "swish"), "gelu": ("hidden_activation", "gelu_pytorch_tanh")}
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """Everything in a checkpoint's config that decides what the model computes."""
+
     family: Family
     shape: ModelDims
     max_context: int
     norm_epsilon: float
-    ropes: tuple[Rope, ...]  # for each layer
-    biased: frozenset[str]  # among qkv, attention_out, gate, up and down
-    tied: bool
+    ropes: tuple[Rope, ...]  # one for each layer
+    biased: frozenset[str]  # which of qkv, attention_out, gate, up and down have a bias
+    tied: bool  # the config's tie_word_embeddings
     window: int | None
     sliding_layers: frozenset[int]
-    score_scale: float
-    score_cap: float  # attention's scaled scores become cap * tanh(score / cap); 0 is none
-    logit_cap: float  # the same for the logits
+    attention_scale: float
+    attention_softcap: float  # attention's scaled scores become cap * tanh(score / cap); 0 is none
+    logit_cap: float  # the soft cap of the final logits; 0 is none
     part: str = TARGET
-    causal: bool = True  # if not, a row may see later rows of its pass
+    causal: bool = True  # if not, a token may attend to later tokens of its batch
     routing: Routing | None = None
 
     def has_experts(self, layer: int) -> bool:
@@ -48,29 +51,29 @@ class Architecture:
         return [self._layer_spec(layer) for layer in range(self.shape.layers)]
 
     def _layer_spec(self, layer: int) -> LayerSpec:
-        shape, rope, routing = self.shape, self.ropes[layer], self.routing
+        dims, rope, routing = self.shape, self.ropes[layer], self.routing
         attention = AttentionSpec(
-            heads=shape.heads,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            rope=RopeSpec(tuple(rope.frequencies.tolist()), float(rope.amplitude)),
+            heads=dims.heads,
+            kv_heads=dims.kv_heads,
+            head_dim=dims.head_dim,
+            rope=RopeSpec(tuple(rope.frequencies.tolist()), float(rope.attention_factor)),
             window=self.window if self.window and layer in self.sliding_layers else 0,
-            scale=self.score_scale,
-            softcap=self.score_cap,
+            scale=self.attention_scale,
+            softcap=self.attention_softcap,
             qk_norm=self.family.qk_norm,
             causal=self.causal,
         )
-        experts, width = None, shape.intermediate
-        if shape.experts and routing and self.has_experts(layer):
-            width = shape.experts.shared
+        experts, width = None, dims.intermediate
+        if dims.experts and routing and self.has_experts(layer):
+            width = dims.experts.shared
             experts = MoeSpec(
-                count=shape.experts.count,
-                chosen=shape.experts.chosen,
-                width=shape.experts.width,
+                count=dims.experts.count,
+                chosen=dims.experts.chosen,
+                width=dims.experts.width,
                 scoring="sigmoid" if routing.sigmoid else "softmax",
                 groups=routing.groups,
                 kept_groups=routing.kept_groups,
-                normalize=routing.normalises,
+                normalize=routing.normalize,
                 scale=routing.scale,
             )
         mlp = MlpSpec(width, self.family.activation) if width else None
@@ -84,13 +87,16 @@ def read_config(folder: Path) -> Config:
 
 
 def is_block_drafter(config: Config) -> bool:
-    """In a layout that treespec reads or in another."""
+    """Tell whether the config is a block drafter's, even if treespec does not support its layout."""
     keys = ("dflash_config", "target_layer_ids", "num_target_layers", "transformer_layer_config", "draft_vocab_size")
     return any(key in config.values for key in keys)
 
 
 def read_architecture(folder: Path, context: int | None = None) -> Architecture:
-    """`context` chooses between the two ropes of a model that has one for long texts."""
+    """Read the architecture of a target or draft model, and refuse whatever treespec does not implement.
+
+    For a LongRoPE model, `context` chooses between the short and the long rotary factors.
+    """
     config = read_config(folder)
     if is_block_drafter(config):
         raise TreespecError(
@@ -102,50 +108,51 @@ def read_architecture(folder: Path, context: int | None = None) -> Architecture:
             config = Config(
                 {**config.values, **config.section("text_config"), "architectures": [text_model]}, config.origin
             )
-    return architecture_of(config, _family_of(config), context)
+    return parse_architecture(config, _find_family(config), context)
 
 
-def architecture_of(config: Config, family: Family, context: int | None = None) -> Architecture:
+def parse_architecture(config: Config, family: Family, context: int | None = None) -> Architecture:
+    """Interpret a config as that of a model of the given family."""
     config = Config({**family.defaults, **config.values}, config.origin)
     if config.get("quantization_config"):
         config.refuse("quantization_config", "Export the unquantised checkpoint; treespec quantises it itself.")
     activation_key, *activations = _ACTIVATIONS[family.activation]
-    for key, values in {**_IMPLEMENTED, activation_key: activations}.items():
-        if key not in family.reads and config.get(key) not in (None, *values):
+    for key, values in {**_SUPPORTED_VALUES, activation_key: activations}.items():
+        if key not in family.supported_keys and config.get(key) not in (None, *values):
             config.refuse(key, "Use a model without it.")
 
-    shape = _read_shape(config)
-    experts, routing = read_experts(config, family, shape.layers)
-    rope = local_rope = read_rope(config, family, shape.head_dim, context)
-    if "rope_local_base_freq" in family.reads:
-        local_rope = read_rope(config, family, shape.head_dim, context, "sliding_attention")
-    switched = [name for key, names in family.bias_switches.items() if config.flag(key) for name in names]
-    rotates = _rotating_layers(config, family, shape.layers)
-    sliding_layers = _sliding_layers(config, family, rotates)
-    ropes = (local_rope if layer in sliding_layers else rope for layer in range(shape.layers))
+    dims = _read_dims(config)
+    experts, routing = read_experts(config, family, dims.layers)
+    rope = local_rope = read_rope(config, family, dims.head_dim, context)
+    if "rope_local_base_freq" in family.supported_keys:
+        local_rope = read_rope(config, family, dims.head_dim, context, "sliding_attention")
+    biased_by_flag = [name for key, names in family.bias_flags.items() if config.flag(key) for name in names]
+    has_rope = _read_rope_layers(config, family, dims.layers)
+    sliding_layers = _read_sliding_layers(config, family, has_rope)
+    ropes = (local_rope if layer in sliding_layers else rope for layer in range(dims.layers))
 
-    def optional(key: str) -> float:
-        return config.positive(key) if key in family.reads and config.get(key) is not None else 0.0
+    def read_optional(key: str) -> float:
+        return config.positive(key) if key in family.supported_keys and config.get(key) is not None else 0.0
 
     return Architecture(
         family=family,
-        shape=replace(shape, experts=experts),
+        shape=replace(dims, experts=experts),
         max_context=rope.max_positions,
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
-        ropes=tuple(each if used else NO_ROPE for each, used in zip(ropes, rotates, strict=True)),
-        biased=frozenset([*family.always_biased, *switched]),
+        ropes=tuple(each if used else NO_ROPE for each, used in zip(ropes, has_rope, strict=True)),
+        biased=frozenset([*family.always_biased, *biased_by_flag]),
         tied=config.flag("tie_word_embeddings"),
         window=config.count("sliding_window") if sliding_layers else None,
         sliding_layers=sliding_layers,
-        score_scale=(optional("query_pre_attn_scalar") or shape.head_dim) ** -0.5,
-        score_cap=optional("attn_logit_softcapping"),
-        logit_cap=optional("final_logit_softcapping"),
+        attention_scale=(read_optional("query_pre_attn_scalar") or dims.head_dim) ** -0.5,
+        attention_softcap=read_optional("attn_logit_softcapping"),
+        logit_cap=read_optional("final_logit_softcapping"),
         causal=not family.diffusion,
         routing=routing,
     )
 
 
-def _family_of(config: Config) -> Family:
+def _find_family(config: Config) -> Family:
     named = config.get("architectures")
     candidates = [family for name, family in FAMILIES.items() if not named or named == [name]]
     if not candidates:
@@ -157,9 +164,9 @@ def _family_of(config: Config) -> Family:
     config.refuse("model_type", f"Here it can be {', '.join(family.model_type for family in candidates)}.")
 
 
-def _read_shape(config: Config) -> ModelDims:
+def _read_dims(config: Config) -> ModelDims:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    shape = ModelDims(
+    dims = ModelDims(
         layers=config.count("num_hidden_layers"),
         hidden=hidden,
         intermediate=config.count("intermediate_size"),
@@ -168,42 +175,44 @@ def _read_shape(config: Config) -> ModelDims:
         head_dim=config.count("head_dim", hidden // heads),
         vocab=config.count("vocab_size"),
     )
-    if heads % shape.kv_heads:
+    if heads % dims.kv_heads:
         config.reject("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    if shape.head_dim % 8:
-        Config({"head_dim": shape.head_dim}, config.origin).refuse("head_dim", "It must be a multiple of 8.")
-    if shape.layers > 1000:
+    if dims.head_dim % 8:
+        Config({"head_dim": dims.head_dim}, config.origin).refuse("head_dim", "It must be a multiple of 8.")
+    if dims.layers > 1000:
         config.reject("num_hidden_layers", "at most 1000")
-    return shape
+    return dims
 
 
-def _rotating_layers(config: Config, family: Family, layers: int) -> list[bool]:
-    if "no_rope_layers" not in family.reads:
+def _read_rope_layers(config: Config, family: Family, layers: int) -> list[bool]:
+    """Return, for each layer, whether it applies rotary embeddings."""
+    if "no_rope_layers" not in family.supported_keys:
         return [True] * layers
     interval = config.count("no_rope_layer_interval")
     flags = config.get("no_rope_layers", [(layer + 1) % interval != 0 for layer in range(layers)])
     if not isinstance(flags, list) or len(flags) < layers or any(flag not in (0, 1) for flag in flags):
         config.reject("no_rope_layers", f"a list of {layers} zeros and ones")
-    return [bool(flag) for flag in flags[:layers]]  # despite its name, 1 rotates
+    return [bool(flag) for flag in flags[:layers]]  # despite the key's name, 1 means that the layer has RoPE
 
 
-def _sliding_layers(config: Config, family: Family, rotates: list[bool]) -> frozenset[int]:
-    kinds, layers = config.get("layer_types"), range(len(rotates))
-    allowed = ["full_attention"] if family.slides == "never" else ["full_attention", "sliding_attention"]
-    if kinds is not None:
-        if not isinstance(kinds, list) or len(kinds) != len(layers):
+def _read_sliding_layers(config: Config, family: Family, has_rope: list[bool]) -> frozenset[int]:
+    """Return the layers whose attention has a sliding window."""
+    rule = family.sliding_window_rule
+    layer_types, layers = config.get("layer_types"), range(len(has_rope))
+    allowed = ["full_attention"] if rule == "never" else ["full_attention", "sliding_attention"]
+    if layer_types is not None:
+        if not isinstance(layer_types, list) or len(layer_types) != len(layers):
             config.reject("layer_types", f"a list of {len(layers)} names")
-        if unknown := [kind for kind in kinds if kind not in allowed]:
+        if unknown := [kind for kind in layer_types if kind not in allowed]:
             Config({"layer_types": unknown[0]}, config.origin).refuse("layer_types", "Use a model without it.")
-    is_off = family.slides in ("if_switched_on", "from_a_layer", "if_unrotated") and not config.flag(
-        "use_sliding_window"
-    )
-    if family.slides == "never" or is_off or (config.get("sliding_window") is None and family.slides != "by_pattern"):
+    needs_flag = rule in ("all_if_enabled", "after_max_window_layers", "layers_without_rope")
+    is_off = needs_flag and not config.flag("use_sliding_window")
+    if rule == "never" or is_off or (config.get("sliding_window") is None and rule != "by_pattern"):
         return frozenset()
-    if kinds is not None:
-        return frozenset(layer for layer in layers if kinds[layer] == "sliding_attention")
-    if family.slides == "by_pattern":
+    if layer_types is not None:
+        return frozenset(layer for layer in layers if layer_types[layer] == "sliding_attention")
+    if rule == "by_pattern":
         return frozenset(layer for layer in layers if (layer + 1) % config.count("sliding_window_pattern"))
-    if family.slides == "if_unrotated":
-        return frozenset(layer for layer in layers if not rotates[layer])
-    return frozenset(layers[config.count("max_window_layers", least=0) if family.slides == "from_a_layer" else 0 :])
+    if rule == "layers_without_rope":
+        return frozenset(layer for layer in layers if not has_rope[layer])
+    return frozenset(layers[config.count("max_window_layers", minimum=0) if rule == "after_max_window_layers" else 0 :])

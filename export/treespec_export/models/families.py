@@ -1,4 +1,4 @@
-"""Model families, as data: how each departs from Llama, and what transformers assumes of its config."""
+"""Model families, as data: how each differs from Llama, and the defaults that transformers gives its config."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,29 +7,37 @@ from treespec.core.layers import Activation
 
 _ATTENTION = ("qkv", "attention_out")
 
+# Which layers have a sliding window, if the config has no `layer_types`. With "by_pattern", all have one except every
+# `sliding_window_pattern`-th layer. The last three rules apply only if the config sets `use_sliding_window`.
+SlidingWindowRule = Literal[
+    "never", "always", "by_pattern", "all_if_enabled", "after_max_window_layers", "layers_without_rope"
+]
+
 
 @dataclass(frozen=True)
 class Family:
+    """The traits that all checkpoints of one transformers architecture share. The fields default to Llama's."""
+
     model_type: str
     defaults: dict[str, Any]  # for keys that config.json leaves out
-    always_biased: tuple[str, ...] = ()
-    bias_switches: dict[str, tuple[str, ...]] = field(default_factory=dict)  # config key -> the matrices it affects
+    always_biased: tuple[str, ...] = ()  # matrices that have a bias whatever the config says
+    bias_flags: dict[str, tuple[str, ...]] = field(default_factory=dict)  # config key -> matrices that it gives a bias
     qk_norm: bool = False
-    # Which layers have a window, unless the config lists them. The last three need `use_sliding_window`.
-    slides: Literal["never", "always", "by_pattern", "if_switched_on", "from_a_layer", "if_unrotated"] = "never"
+    sliding_window_rule: SlidingWindowRule = "never"
     activation: Activation = "silu"
-    fused: tuple[Literal["qkv", "gate_up"], ...] = ()  # matrices that the checkpoint stacks
-    scales_embeddings: bool = False  # by the square root of their width
+    fused: tuple[Literal["qkv", "gate_up"], ...] = ()  # matrices that the checkpoint stores as one tensor
+    scales_embeddings: bool = False  # the embeddings are multiplied by sqrt(hidden_size)
     norm_offset: float = 0.0  # added to the weights of every norm
-    post_norms: bool = False  # a norm after attention and after the MLP
-    reads: tuple[str, ...] = ()  # the keys that other families refuse
-    router: Literal["softmax", "grouped_sigmoid"] | None = None  # of its mixture of experts
+    post_norms: bool = False  # the outputs of attention and of the MLP have norms too
+    supported_keys: tuple[str, ...] = ()  # config keys and rope types that this family implements and others do not
+    router: Literal["softmax", "grouped_sigmoid"] | None = None  # None if the family has no experts
     diffusion: bool = False
-    renamed: dict[str, str] = field(default_factory=dict)  # parts of Llama's tensor names -> its own
+    tensor_renames: dict[str, str] = field(default_factory=dict)  # part of a Llama tensor name -> this family's
 
-    def own_name(self, tensor: str) -> str:
-        for usual, own in self.renamed.items():
-            tensor = tensor.replace(usual, own)
+    def checkpoint_name(self, tensor: str) -> str:
+        """Translate a tensor's name from Llama's convention to this family's."""
+        for llama_part, own_part in self.tensor_renames.items():
+            tensor = tensor.replace(llama_part, own_part)
         return tensor
 
 
@@ -48,73 +56,75 @@ _GEMMA = {
 }
 
 
-def _gemma(model_type: str, defaults: dict[str, Any], qk_norm: bool, reads: tuple[str, ...]) -> Family:
+def _make_gemma_family(
+    model_type: str, defaults: dict[str, Any], qk_norm: bool, supported_keys: tuple[str, ...]
+) -> Family:
     return Family(
         model_type,
         _GEMMA | defaults,
-        bias_switches={"attention_bias": _ATTENTION},
+        bias_flags={"attention_bias": _ATTENTION},
         qk_norm=qk_norm,
-        slides="by_pattern",
+        sliding_window_rule="by_pattern",
         activation="gelu",
         scales_embeddings=True,
         norm_offset=1.0,
         post_norms=True,
-        reads=("query_pre_attn_scalar", "final_logit_softcapping", *reads),
+        supported_keys=("query_pre_attn_scalar", "final_logit_softcapping", *supported_keys),
     )
 
 
 FAMILIES = {
-    "LlamaForCausalLM": Family("llama", {"max_position_embeddings": 2048}, bias_switches=_LLAMA_BIASES),
+    "LlamaForCausalLM": Family("llama", {"max_position_embeddings": 2048}, bias_flags=_LLAMA_BIASES),
     "MistralForCausalLM": Family(
         "mistral",
         {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096},
-        slides="always",
+        sliding_window_rule="always",
     ),
-    "Qwen2ForCausalLM": Family("qwen2", _QWEN, always_biased=("qkv",), slides="from_a_layer"),
+    "Qwen2ForCausalLM": Family("qwen2", _QWEN, always_biased=("qkv",), sliding_window_rule="after_max_window_layers"),
     "Qwen3ForCausalLM": Family(
         "qwen3",
         {**_QWEN, "head_dim": 128},
-        bias_switches={"attention_bias": _ATTENTION},
+        bias_flags={"attention_bias": _ATTENTION},
         qk_norm=True,
-        slides="from_a_layer",
+        sliding_window_rule="after_max_window_layers",
     ),
     "Qwen3MoeForCausalLM": Family(
         "qwen3_moe",
         {"max_position_embeddings": 32_768, "num_key_value_heads": 4, "sliding_window": 4096}
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
-        bias_switches={"attention_bias": _ATTENTION},
+        bias_flags={"attention_bias": _ATTENTION},
         qk_norm=True,
-        slides="if_switched_on",
+        sliding_window_rule="all_if_enabled",
         router="softmax",
     ),
     "Phi3ForCausalLM": Family(
         "phi3",
         {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
-        slides="always",
+        sliding_window_rule="always",
         fused=("qkv", "gate_up"),
-        reads=("partial_rotary_factor", "longrope"),
+        supported_keys=("partial_rotary_factor", "longrope"),
     ),
-    "Gemma2ForCausalLM": _gemma(
+    "Gemma2ForCausalLM": _make_gemma_family(
         "gemma2",
         {"vocab_size": 256_000, "max_position_embeddings": 8192, "sliding_window_pattern": 2}
         | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         qk_norm=False,
-        reads=("attn_logit_softcapping",),
+        supported_keys=("attn_logit_softcapping",),
     ),
-    "Gemma3ForCausalLM": _gemma(
+    "Gemma3ForCausalLM": _make_gemma_family(
         "gemma3_text",
         {"vocab_size": 262_208, "max_position_embeddings": 131_072, "sliding_window_pattern": 6}
         | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
         qk_norm=True,
-        reads=("rope_local_base_freq",),
+        supported_keys=("rope_local_base_freq",),
     ),
     "SmolLM3ForCausalLM": Family(
         "smollm3",
         {"max_position_embeddings": 32_768, "num_key_value_heads": 4, "tie_word_embeddings": True}
         | {"rope_theta": 2e6, "no_rope_layer_interval": 4},
-        bias_switches=_LLAMA_BIASES,
-        slides="if_unrotated",
-        reads=("no_rope_layers",),
+        bias_flags=_LLAMA_BIASES,
+        sliding_window_rule="layers_without_rope",
+        supported_keys=("no_rope_layers",),
     ),
     "LLaDA2MoeModelLM": Family(
         "llada2_moe",
@@ -122,10 +132,10 @@ FAMILIES = {
         | {"rms_norm_eps": 1e-6, "num_shared_experts": 0, "first_k_dense_replace": 0, "routed_scaling_factor": 1.0},
         qk_norm=True,
         fused=("qkv",),
-        reads=("partial_rotary_factor", "is_causal"),
+        supported_keys=("partial_rotary_factor", "is_causal"),
         router="grouped_sigmoid",
         diffusion=True,
-        renamed={
+        tensor_renames={
             "embed_tokens": "word_embeddings",
             "self_attn.qkv_proj": "attention.query_key_value",
             "self_attn.o_proj": "attention.dense",
@@ -135,5 +145,5 @@ FAMILIES = {
     ),
 }
 
-# Models that also see images -> their text model, which alone is exported.
+# The text architecture of each model that also takes images. Only the text model is exported.
 MULTIMODAL = {"Gemma3ForConditionalGeneration": "Gemma3ForCausalLM"}

@@ -1,4 +1,4 @@
-"""What a config says of its mixture of experts."""
+"""Reading the settings of a mixture of experts from a config."""
 
 from dataclasses import dataclass
 
@@ -8,24 +8,25 @@ from treespec_export.checkpoint.config import Config
 from treespec_export.models.families import Family
 
 # Keys of LLaDA2 that would change the arithmetic, with the values that are implemented.
-_IMPLEMENTED = {"score_function": "sigmoid", "use_bias": False, "use_qkv_bias": False, "norm_head": False}
-_IMPLEMENTED |= {"use_qk_norm": True, "use_sliding_window": False}
+_SUPPORTED_VALUES = {"score_function": "sigmoid", "use_bias": False, "use_qkv_bias": False, "norm_head": False}
+_SUPPORTED_VALUES |= {"use_qk_norm": True, "use_sliding_window": False}
 
 
 @dataclass(frozen=True)
 class Routing:
-    """How a row's experts are chosen and weighted. The sizes are in `ModelDims.experts`."""
+    """How a token's experts are chosen and weighted. The sizes are in `ModelDims.experts`."""
 
-    layers: frozenset[int]  # the others have an ordinary MLP
-    unpadded_width: int  # of an expert in the checkpoint
-    normalises: bool  # the chosen scores, to a sum of one
-    sigmoid: bool = False  # with a bias that steers the choice alone; else the scores are a softmax
+    layers: frozenset[int]  # the layers that have experts; the others have an ordinary MLP
+    unpadded_width: int  # an expert's intermediate size in the checkpoint
+    normalize: bool  # the chosen experts' weights are scaled to sum to one
+    sigmoid: bool = False  # sigmoid instead of softmax, with a bias that affects the choice but not the weights
     groups: int = 1
-    kept_groups: int = 1
+    kept_groups: int = 1  # experts are chosen only from this many of the best groups
     scale: float = 1.0
 
 
 def read_experts(config: Config, family: Family, layers: int) -> tuple[Experts, Routing] | tuple[None, None]:
+    """Return the experts' sizes and their routing, or two Nones for a dense model."""
     if family.router is None:
         return None, None
     count = config.count("num_local_experts" if config.get("num_local_experts") else "num_experts")
@@ -33,17 +34,18 @@ def read_experts(config: Config, family: Family, layers: int) -> tuple[Experts, 
     if count > MOST_EXPERTS:
         config.reject("num_experts", f"at most {MOST_EXPERTS}")
     if family.router == "softmax":
-        routing, shared = _softmax_routing(config, layers, width), 0
+        routing, shared = _read_softmax_routing(config, layers, width), 0
     else:
-        routing, shared = _grouped_routing(config, layers, width, count), config.count("num_shared_experts", 0, 0)
+        routing, shared = _read_grouped_routing(config, layers, width, count), config.count("num_shared_experts", 0, 0)
     if chosen > (eligible := count // routing.groups * routing.kept_groups):
         config.reject("num_experts_per_tok", f"at most {eligible}")
-    padded = -(-width // BLOCK) * BLOCK  # with zeros, which change nothing and let any expert be quantised
+    # Padding with zeros changes no result, and lets experts of any width be quantized.
+    padded = -(-width // BLOCK) * BLOCK
     experts = Experts(len(routing.layers), count, chosen, padded, shared * width)
     return (experts, routing) if routing.layers else (None, None)
 
 
-def _softmax_routing(config: Config, layers: int, width: int) -> Routing:
+def _read_softmax_routing(config: Config, layers: int, width: int) -> Routing:
     dense, step = config.get("mlp_only_layers", []), config.count("decoder_sparse_step", 1)
     if not isinstance(dense, list):
         config.reject("mlp_only_layers", "a list of layers")
@@ -51,8 +53,8 @@ def _softmax_routing(config: Config, layers: int, width: int) -> Routing:
     return Routing(sparse, width, config.flag("norm_topk_prob"))
 
 
-def _grouped_routing(config: Config, layers: int, width: int, count: int) -> Routing:
-    for key, value in _IMPLEMENTED.items():
+def _read_grouped_routing(config: Config, layers: int, width: int, count: int) -> Routing:
+    for key, value in _SUPPORTED_VALUES.items():
         if config.get(key, value) != value:
             config.refuse(key, "Use a model without it.")
     groups, kept = config.count("n_group"), config.count("topk_group")
@@ -60,8 +62,8 @@ def _grouped_routing(config: Config, layers: int, width: int, count: int) -> Rou
         config.reject("n_group", "a divisor of num_experts that leaves at least two in each group")
     if kept > groups:
         config.reject("topk_group", "at most n_group")
-    if (first := config.count("first_k_dense_replace", 0, least=0)) >= layers:
+    if (first := config.count("first_k_dense_replace", 0, minimum=0)) >= layers:
         config.reject("first_k_dense_replace", "below num_hidden_layers")
-    normalises = config.count("num_experts_per_tok") > 1  # the authors' code never reads norm_topk_prob
+    normalize = config.count("num_experts_per_tok") > 1  # the authors' code never reads norm_topk_prob
     scale = config.positive("routed_scaling_factor", 1.0)
-    return Routing(frozenset(range(first, layers)), width, normalises, True, groups, kept, scale)
+    return Routing(frozenset(range(first, layers)), width, normalize, True, groups, kept, scale)

@@ -1,4 +1,4 @@
-"""Rotary frequencies, from either layout of the config."""
+"""Computing the rotary (RoPE) frequencies from a config, in transformers' current layout or its older one."""
 
 import math
 from collections.abc import Callable
@@ -13,9 +13,11 @@ from treespec_export.models.families import Family
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    frequencies: Floats  # [pairs], in radians per position. They turn the first 2 * pairs numbers of a head
-    amplitude: float = 1.0  # multiplies cosine and sine
-    max_positions: int = 0  # the context that it holds for
+    """The rotary embedding of one layer."""
+
+    frequencies: Floats  # [pairs], in radians per position; they rotate the first 2 * pairs channels of a head
+    attention_factor: float = 1.0  # multiplies cosine and sine
+    max_positions: int = 0  # the longest context for which these frequencies are valid
 
 
 NO_ROPE = Rope(np.zeros(0))
@@ -24,10 +26,11 @@ NO_ROPE = Rope(np.zeros(0))
 def read_rope(
     config: Config, family: Family, head_dim: int, context: int | None, layer_type: str = "full_attention"
 ) -> Rope:
-    max_positions = config.count("max_position_embeddings", least=2)
+    """Return the rotary embedding of the layers of one type. `context` matters only to LongRoPE."""
+    max_positions = config.count("max_position_embeddings", minimum=2)
     # Older configs keep the base at the top level, and the scaling under `rope_scaling`, which wins if both exist.
     scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
-    if "rope_local_base_freq" in family.reads:
+    if "rope_local_base_freq" in family.supported_keys:
         parameters = Config(parameters, config.origin).section(layer_type)
     if layer_type == "sliding_attention":
         scaling, theta = {}, config.get("rope_local_base_freq")
@@ -50,79 +53,86 @@ def read_rope(
         if isinstance(value, dict):
             settings.refuse(key, "Use a model with one rope setting for all layers.")
     share = settings.positive("partial_rotary_factor", 1)
-    if share != 1 and "partial_rotary_factor" not in family.reads:
+    if share != 1 and "partial_rotary_factor" not in family.supported_keys:
         settings.refuse("partial_rotary_factor", "Use a model that rotates whole heads.")
     if not 0 < (width := int(head_dim * share)) <= head_dim or width % 2:
         settings.reject("partial_rotary_factor", "a share of the head that is a whole number of pairs")
     frequencies = settings.positive("rope_theta", 10_000) ** -(np.arange(0, width, 2) / width)
     kind = settings.get("rope_type", "default")
-    if "longrope" in family.reads and kind in ("longrope", "su", "yarn"):  # the last two are Phi's older names for it
-        return _longrope(frequencies, settings, max_positions, context)
+    # In Phi's older configs, "su" and "yarn" both mean LongRoPE.
+    if "longrope" in family.supported_keys and kind in ("longrope", "su", "yarn"):
+        return _compute_longrope(frequencies, settings, max_positions, context)
     if not isinstance(kind, str) or kind not in _SCALINGS:
         settings.refuse("rope_type", f"For this architecture the rope types are {', '.join(_SCALINGS)}.")
     rope = _SCALINGS[kind](frequencies, settings, max_positions)
     return replace(rope, max_positions=max(rope.max_positions, max_positions))
 
 
-def _default(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
+def _compute_default(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
     return Rope(frequencies)
 
 
-def _linear(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
+def _compute_linear(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
     return Rope(frequencies / settings.positive("factor"))
 
 
-def _longrope(frequencies: Floats, settings: Config, max_positions: int, context: int | None) -> Rope:
-    """transformers changes ropes when a text outgrows the short one, which voids the cache. A bundle has just one."""
-    original = settings.count("original_max_position_embeddings", least=2)
+def _compute_longrope(frequencies: Floats, settings: Config, max_positions: int, context: int | None) -> Rope:
+    """Apply LongRoPE's long factors if `context` exceeds the original context, and otherwise its short ones.
+
+    transformers switches factors when a text outgrows the original context, which invalidates the KV cache. A bundle
+    keeps one set for all lengths.
+    """
+    original = settings.count("original_max_position_embeddings", minimum=2)
     is_long = isinstance(context, int) and context > original
     factors = settings.get(key := "long_factor" if is_long else "short_factor")
-    numbers = isinstance(factors, list) and all(type(each) in (int, float) and each > 0 for each in factors)
-    if not numbers or len(factors) != len(frequencies):
+    are_numbers = isinstance(factors, list) and all(type(each) in (int, float) and each > 0 for each in factors)
+    if not are_numbers or len(factors) != len(frequencies):
         settings.reject(key, f"a list of {len(frequencies)} numbers above zero")
-    stretch = max(settings.positive("factor", max_positions / original), 1)
-    amplitude = settings.positive("attention_factor", math.sqrt(1 + math.log(stretch, original)))
-    return Rope(frequencies / factors, amplitude, max_positions if is_long else min(original, max_positions))
+    factor = max(settings.positive("factor", max_positions / original), 1)
+    attention_factor = settings.positive("attention_factor", math.sqrt(1 + math.log(factor, original)))
+    return Rope(frequencies / factors, attention_factor, max_positions if is_long else min(original, max_positions))
 
 
-def _llama3(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
-    turns = frequencies * settings.count("original_max_position_embeddings") / (2 * math.pi)
-    fewest, most = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
-    slowed_share = np.clip((most - turns) / max(most - fewest, 1e-9), 0, 1)
-    return Rope(_slowed(frequencies, settings.positive("factor"), slowed_share))
+def _compute_llama3(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
+    rotations = frequencies * settings.count("original_max_position_embeddings") / (2 * math.pi)
+    low, high = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
+    interpolated_share = np.clip((high - rotations) / max(high - low, 1e-9), 0, 1)
+    return Rope(_interpolate(frequencies, settings.positive("factor"), interpolated_share))
 
 
-def _yarn(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
+def _compute_yarn(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
     original, pairs = settings.count("original_max_position_embeddings"), len(frequencies)
     factor = settings.positive("factor", max_positions / original)
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(original / (2 * math.pi * times), settings.positive("rope_theta", 10_000))
+    def find_pair(rotations: float) -> float:
+        """Return the fractional index of the pair that makes this many rotations over the original context."""
+        return pairs * math.log(original / (2 * math.pi * rotations), settings.positive("rope_theta", 10_000))
 
-    def amplitude_for(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
+    def get_mscale(mscale: float) -> float:
+        return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
-    first = pair_that_turns(settings.positive("beta_fast", 32))
-    last = pair_that_turns(settings.positive("beta_slow", 1))
+    first = find_pair(settings.positive("beta_fast", 32))
+    last = find_pair(settings.positive("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    slowed_share = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+    interpolated_share = np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
 
-    amplitude = amplitude_for(1)
+    attention_factor = get_mscale(1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        amplitude = amplitude_for(settings.positive("mscale")) / amplitude_for(settings.positive("mscale_all_dim"))
-    amplitude = settings.positive("attention_factor", amplitude)
-    return Rope(_slowed(frequencies, factor, slowed_share), amplitude, int(original * factor))
+        attention_factor = get_mscale(settings.positive("mscale")) / get_mscale(settings.positive("mscale_all_dim"))
+    attention_factor = settings.positive("attention_factor", attention_factor)
+    return Rope(_interpolate(frequencies, factor, interpolated_share), attention_factor, int(original * factor))
 
 
-def _slowed(frequencies: Floats, factor: float, share: Floats) -> Floats:
+def _interpolate(frequencies: Floats, factor: float, share: Floats) -> Floats:
+    """Blend each frequency with itself divided by `factor`, giving the divided one the weight `share`."""
     return frequencies * (1 - share + share / factor)
 
 
 _SCALINGS: dict[str, Callable[[Floats, Config, int], Rope]] = {
-    "default": _default,
-    "linear": _linear,
-    "llama3": _llama3,
-    "yarn": _yarn,
+    "default": _compute_default,
+    "linear": _compute_linear,
+    "llama3": _compute_llama3,
+    "yarn": _compute_yarn,
 }

@@ -1,7 +1,7 @@
-"""Round-to-nearest quantisation, within the rules that ONNX Runtime and TensorRT share.
+"""Round-to-nearest quantization, within the rules that ONNX Runtime and TensorRT share.
 
 Integers are signed, zero points are zero, and scales are positive float16. int4 has a scale for each block of inputs,
-and int8 one for each output.
+and int8 has one for each output.
 """
 
 import numpy as np
@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 
 from treespec.utils.arrays import Floats
 
-_BLOCK = 64  # the smallest that TensorRT takes
+_BLOCK = 64  # the smallest block size that TensorRT accepts
 
-Quantized = tuple[NDArray[np.uint8], NDArray[np.float16]]
+Quantized = tuple[NDArray[np.uint8], NDArray[np.float16]]  # the stored bytes and the scales
 
 
 def block_for(width: int) -> int | None:
-    """How many inputs of a matrix share an int4 scale. None if its width allows no blocks."""
+    """Return how many inputs share an int4 scale, or None if a matrix of this width cannot be cut into blocks."""
     return None if width % _BLOCK else _BLOCK
 
 
 def quantize_int4(matrix: Floats) -> Quantized:
-    """[outputs, inputs] -> bytes [outputs, inputs / 2], the even input in the low half, and [outputs, blocks]."""
+    """Quantize [outputs, inputs]. Return packed bytes [outputs, inputs / 2] and scales [outputs, blocks]."""
     block = block_for(matrix.shape[1])
     assert block
     integers, scales = _quantize(matrix.reshape(len(matrix), -1, block), lowest=-8, highest=7)
@@ -28,16 +28,17 @@ def quantize_int4(matrix: Floats) -> Quantized:
 
 
 def pack_int4(integers: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Pack two neighbouring values of a row into each byte, with the first in the low nibble."""
     return ((integers[:, 0::2] & 15) | (integers[:, 1::2] << 4)).view(np.uint8)
 
 
 def quantize_int8(matrix: Floats) -> Quantized:
-    """[outputs, inputs] -> bytes [outputs, inputs] and [outputs, 1]."""
+    """Quantize [outputs, inputs]. Return bytes [outputs, inputs] and scales [outputs, 1]."""
     return _quantize(matrix[:, None], lowest=-127, highest=127)
 
 
 def _quantize(blocks: Floats, lowest: int, highest: int) -> Quantized:
-    # The smallest scale that clips nothing: a block's largest weights matter most.
+    # Take the smallest float16 scale that clips nothing, because a block's largest weights matter most.
     exact = np.maximum(blocks.max(axis=2) / highest, blocks.min(axis=2) / lowest)
     with np.errstate(over="ignore"):
         scales = exact.astype(np.float16)

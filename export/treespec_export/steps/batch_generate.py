@@ -1,7 +1,7 @@
-"""Having the model answer many prompts at once.
+"""Generating answers to many prompts at once.
 
-The answers share one cache as pending rows, and the mask keeps each to itself. A pass of sixteen rows costs a
-fraction of sixteen passes.
+The answers share one KV cache as pending tokens, and the attention mask keeps them apart. A forward pass over sixteen
+tokens costs a fraction of sixteen passes over one.
 """
 
 from collections.abc import Collection
@@ -16,11 +16,11 @@ from treespec.utils.arrays import Floats, Ints
 
 @dataclass
 class Answer:
-    """A prompt and its continuation."""
+    """A prompt, the tokens that the model generated for it, and the top logits along the way."""
 
     prompt: list[int]
     tokens: list[int] = field(default_factory=list)
-    logits_start: int = 0  # `ids` and `logits` hold the top of each row from this position on
+    logits_start: int = 0  # `ids` and `logits` hold the top logits of each position from this one on
     ids: list[Ints] = field(default_factory=list)
     logits: list[Floats] = field(default_factory=list)
 
@@ -32,37 +32,43 @@ def write_answers(
     end_ids: Collection[int],
     temperature: float = 0,
 ) -> list[Answer]:
-    """The backend needs room for all the prompts and answers together. A sample is seeded, and among the top logits."""
-    random = np.random.default_rng(prompts[0])
-    opening = prompts[0][: shared_length(*(prompt[:-1] for prompt in prompts))]  # the template's, computed once
-    cache = backend.new_cache()
-    if opening:
-        backend.forward(Batch.causal(opening, 0, logits_start=len(opening) - 1), cache)
-        cache.commit(range(len(opening)))
-    answers = [Answer(prompt, logits_start=len(opening)) for prompt in prompts]
-    owners: list[int] = []  # the answer that each pending row belongs to
+    """Generate an answer to each prompt. The backend's KV cache must hold all the prompts and answers together.
 
-    def run(rows: list[tuple[int, int, int]]) -> None:
-        """Each row is an answer's index, a position and a token."""
-        indices, positions, tokens = np.array(rows).T
+    With a temperature, tokens are sampled from the top logits alone, and the first prompt seeds the noise.
+    """
+    random = np.random.default_rng(prompts[0])
+    # The prompts' common prefix, which is mostly the chat template's, is computed once.
+    prefix = prompts[0][: shared_length(*(prompt[:-1] for prompt in prompts))]
+    cache = backend.new_cache()
+    if prefix:
+        backend.forward(Batch.causal(prefix, 0, logits_start=len(prefix) - 1), cache)
+        cache.commit(range(len(prefix)))
+    answers = [Answer(prompt, logits_start=len(prefix)) for prompt in prompts]
+    owners: list[int] = []  # the answer that each pending token belongs to
+
+    def forward(entries: list[tuple[int, int, int]]) -> None:
+        """Run one forward pass. Each entry is the index of an answer, a position and a token."""
+        indices, positions, tokens = np.array(entries).T
         earlier = len(owners)
         owners.extend(indices)
-        visible = np.equal.outer(indices, owners) & np.tri(len(rows), len(owners), earlier, np.bool_)
-        scores = backend.forward(Batch(tokens, positions, visible), cache)
-        for (index, position, _), ids, logits in zip(rows, scores.ids.copy(), scores.values.copy(), strict=True):
+        mask = np.equal.outer(indices, owners) & np.tri(len(entries), len(owners), earlier, np.bool_)
+        output = backend.forward(Batch(tokens, positions, mask), cache)
+        for (index, position, _), ids, logits in zip(entries, output.ids.copy(), output.values.copy(), strict=True):
             answer = answers[index]
             answer.ids.append(ids)
             answer.logits.append(logits)
             if position >= len(answer.prompt) - 1:
                 answer.tokens.append(int(ids[np.argmax(logits + temperature * random.gumbel(size=len(ids)))]))
 
-    rows = [(index, *row) for index, prompt in enumerate(prompts) for row in list(enumerate(prompt))[len(opening) :]]
-    for start in range(0, len(rows), backend.prefill_chunk):
-        run(rows[start : start + backend.prefill_chunk])
-    while rows := [
+    entries = [
+        (index, *entry) for index, prompt in enumerate(prompts) for entry in list(enumerate(prompt))[len(prefix) :]
+    ]
+    for start in range(0, len(entries), backend.prefill_chunk):
+        forward(entries[start : start + backend.prefill_chunk])
+    while entries := [
         (index, len(answer.prompt) + len(answer.tokens) - 1, answer.tokens[-1])
         for index, answer in enumerate(answers)
         if len(answer.tokens) < max_tokens and answer.tokens[-1] not in end_ids
     ]:
-        run(rows)
+        forward(entries)
     return answers

@@ -1,4 +1,4 @@
-"""`--calibrate`: rounding a bundle's int4 matrices again, for the inputs that they get on the model's own text."""
+"""`--calibrate`: quantizing a bundle's int4 matrices again with GPTQ, on text that the model itself writes."""
 
 import logging
 import math
@@ -30,46 +30,48 @@ from treespec_export.steps.sources import Source
 from treespec_export.steps.warmup import answer_prompts, built_in_prompts
 from treespec_export.weights.mapping import PlannedTensor
 
-_TEMPERATURE = 1.5  # greedy text is so predictable that rounding for it does badly on what people write
-_TYPICAL_TOKENS = 18_000  # of the built-in prompts and their answers
-_FACTORING_BYTES = 36  # for each moment, since NumPy factors a copy in float64
-_ROWS_AT_ONCE = 1024  # in an update of the moments, which would otherwise wait for memory
+_TEMPERATURE = 1.5  # greedy text is so predictable that calibrating on it does badly on what people write
+_TYPICAL_TOKENS = 18_000  # in the built-in prompts and their answers together
+_FACTORING_BYTES = 36  # for each entry of a Hessian, since NumPy factors a copy in float64
+_TOKENS_PER_UPDATE = 1024  # smaller updates of the Hessians would be limited by memory bandwidth
 
 logger = logging.getLogger("treespec.export")
 
 
-class _TappedLowering(CpuLowering):
-    """The inputs of the `tapped` matrices become outputs of the graph."""
+class _RecordingLowering(CpuLowering):
+    """A CPU lowering that makes the inputs of the `recorded` matrices outputs of the graph."""
 
-    tapped: Collection[str] = ()
+    recorded: Collection[str] = ()
 
     def linear(self, inputs: ir.Value, *names: str) -> ir.Value:
-        self._tap(inputs, names[0])
+        self._record(inputs, names[0])
         return super().linear(inputs, *names)
 
     def gated_linear(self, inputs: ir.Value, gate: str, up: str, activation: Activation) -> ir.Value:
-        self._tap(inputs, gate)
+        self._record(inputs, gate)
         return super().gated_linear(inputs, gate, up, activation)
 
-    def _tap(self, inputs: ir.Value, name: str) -> None:
-        if name in self.tapped:
+    def _record(self, inputs: ir.Value, name: str) -> None:
+        if name in self.recorded:
             width = self._graph.tensors[name].shape[1]
             self._graph.output(self._graph.op("Identity", inputs), f"inputs.{name}", FLOAT, [1, "rows", width])
 
 
-class _TappedNativeLowering(_TappedLowering, NativeLowering):
-    pass
+class _RecordingNativeLowering(_RecordingLowering, NativeLowering):
+    """The recording lowering for treespec's own CPU operators."""
 
 
 def calibrate_weights(bundle: Bundle, source: Source, progress: Progress) -> None:
-    """The integers in the weights file change, and their scales stay."""
-    by_input: dict[str, list[PlannedTensor]] = {}  # under the first matrix that takes that input
+    """Replace the target model's int4 values in the weights file with GPTQ's. The scales stay as they are."""
+    by_input: dict[str, list[PlannedTensor]] = {}  # matrices that share an input, by the name of the first
     for tensor in source.plan:
         if bundle.manifest.tensors[tensor.name].encoding == "int4" and not tensor.name.startswith(DRAFTER):
-            by_input.setdefault(_sharing_input(tensor.name), []).append(tensor)
+            by_input.setdefault(_first_with_same_input(tensor.name), []).append(tensor)
     widths = {name: tensors[0].shape[1] for name, tensors in by_input.items()}
-    groups = list(_groups_that_fit(widths, _room_for_moments(bundle, max(widths.values(), default=0))))
-    logger.warning("Calibrating will take about %d min on this processor.", _minutes(source.plan, widths, len(groups)))
+    groups = list(_group_by_memory(widths, _memory_for_hessians(bundle, max(widths.values(), default=0))))
+    logger.warning(
+        "Calibrating will take about %d min on this processor.", _estimate_minutes(source.plan, widths, len(groups))
+    )
     stage = "Writing text to calibrate on"
     answers = answer_prompts(bundle, source.tokenizer, built_in_prompts(), stage, progress, _TEMPERATURE)
     if not answers:
@@ -77,22 +79,26 @@ def calibrate_weights(bundle: Bundle, source: Source, progress: Progress) -> Non
     texts = [answer.prompt + answer.tokens for answer in answers]
     for number, group in enumerate(groups, 1):
         share = f" ({number} of {len(groups)})" if len(groups) > 1 else ""
-        moments = _measure(bundle, group, texts, partial(progress, f"Measuring inputs{share}"))
+        hessians = _measure_hessians(bundle, group, texts, partial(progress, f"Measuring inputs{share}"))
         for done, name in enumerate(group):
             progress(f"Rounding weights{share}", done, len(group))
-            rounder = GptqQuantizer(moments.pop(name))
+            quantizer = GptqQuantizer(hessians.pop(name))
             for tensor in by_input[name]:
-                _round_again(bundle, tensor, rounder)
+                _requantize(bundle, tensor, quantizer)
         progress(f"Rounding weights{share}", len(group), len(group))
 
 
-def _sharing_input(name: str) -> str:
+def _first_with_same_input(name: str) -> str:
+    """Return the name of the first matrix that takes this one's input: the gate for `up`, and otherwise itself."""
     layer, _, matrix = name.rpartition(".")
     return f"{layer}.gate" if matrix == "up" else name
 
 
-def _room_for_moments(bundle: Bundle, widest: int) -> int:
-    """Half of the memory that is free beside the model, and beside the factoring of one matrix of moments."""
+def _memory_for_hessians(bundle: Bundle, widest: int) -> int:
+    """Return how many bytes the Hessians may take, or raise if even the widest one would not fit.
+
+    They get half of the memory that remains after running the model or factoring one Hessian, whichever takes more.
+    """
     available: int = psutil.virtual_memory().available
     working = max(_FACTORING_BYTES * widest**2, 2 * (bundle.folder / WEIGHTS).stat().st_size)  # mapped, and repacked
     if available < (needed := working + 2 * 4 * widest**2):
@@ -103,11 +109,11 @@ def _room_for_moments(bundle: Bundle, widest: int) -> int:
     return (available - working) // 2
 
 
-def _groups_that_fit(widths: dict[str, int], room: int) -> Iterator[list[str]]:
-    """Each group's moments are gathered in one reading of the text."""
+def _group_by_memory(widths: dict[str, int], budget: int) -> Iterator[list[str]]:
+    """Yield groups of matrices whose Hessians fit in `budget` bytes. Each group needs one run over the text."""
     group, size = list[str](), 0
     for name, width in widths.items():
-        if group and size + 4 * width**2 > room:
+        if group and size + 4 * width**2 > budget:
             yield group
             group, size = [], 0
         group.append(name)
@@ -116,30 +122,34 @@ def _groups_that_fit(widths: dict[str, int], room: int) -> Iterator[list[str]]:
         yield group
 
 
-def _minutes(plan: list[PlannedTensor], widths: dict[str, int], readings: int) -> int:
+def _estimate_minutes(plan: list[PlannedTensor], widths: dict[str, int], num_groups: int) -> int:
+    """Estimate the duration of calibration, from the time that one matrix product takes on this machine."""
     square, seconds = np.ones((1024, 1024), np.float32), []
     for _ in range(3):
         started = time.perf_counter()
         np.dot(square, square.copy())
         seconds.append(time.perf_counter() - started)
-    passes = _TYPICAL_TOKENS * sum(math.prod(tensor.shape) for tensor in plan) * (1 + readings)
+    passes = _TYPICAL_TOKENS * sum(math.prod(tensor.shape) for tensor in plan) * (1 + num_groups)
     products = passes + sum(width**2 * (_TYPICAL_TOKENS + width) for width in widths.values())
     return math.ceil(products / 1024**3 * min(seconds) / 60)
 
 
-def _measure(
+def _measure_hessians(
     bundle: Bundle, names: list[str], texts: list[list[int]], report: Callable[[int, int], None]
 ) -> dict[str, Floats]:
+    """Run the texts through the model, and return the sum of the outer products of each named matrix's inputs."""
     manifest = bundle.manifest
-    moments: dict[str, Floats] = {name: np.zeros([manifest.tensors[name].shape[1]] * 2, np.float32) for name in names}
-    waiting: list[dict[str, Floats]] = []
+    hessians: dict[str, Floats] = {name: np.zeros([manifest.tensors[name].shape[1]] * 2, np.float32) for name in names}
+    buffered: list[dict[str, Floats]] = []
     is_native = kernels_for(manifest) != STOCK
 
-    def lower(graph: Graph, part: str) -> _TappedLowering:
+    def lower(graph: Graph, part: str) -> _RecordingLowering:
         lowering = (
-            _TappedNativeLowering(graph, {}, manifest, part) if is_native else _TappedLowering(graph, manifest, part)
+            _RecordingNativeLowering(graph, {}, manifest, part)
+            if is_native
+            else _RecordingLowering(graph, manifest, part)
         )
-        lowering.tapped = names
+        lowering.recorded = names
         return lowering
 
     graphs = {}
@@ -151,21 +161,22 @@ def _measure(
         for done, text in enumerate(texts, 1):
             cache.truncate(0)
             backend.forward(Batch.causal(text, 0, logits_start=len(text) - 1), cache)
-            waiting.append({name: backend.outputs[f"inputs.{name}"].copy() for name in names})
-            if done == len(texts) or sum(len(each[names[0]]) for each in waiting) >= _ROWS_AT_ONCE:
-                for name, total in moments.items():
-                    inputs = np.concatenate([each[name] for each in waiting])
+            buffered.append({name: backend.outputs[f"inputs.{name}"].copy() for name in names})
+            if done == len(texts) or sum(len(each[names[0]]) for each in buffered) >= _TOKENS_PER_UPDATE:
+                for name, total in hessians.items():
+                    inputs = np.concatenate([each[name] for each in buffered])
                     total += inputs.T @ inputs
-                waiting.clear()
+                buffered.clear()
             report(done, len(texts))
-    return moments
+    return hessians
 
 
-def _round_again(bundle: Bundle, tensor: PlannedTensor, rounder: GptqQuantizer) -> None:
+def _requantize(bundle: Bundle, tensor: PlannedTensor, quantizer: GptqQuantizer) -> None:
+    """Quantize one matrix from the checkpoint under its stored scales, and overwrite its stored integers."""
     stored, path = bundle.manifest.tensors[tensor.name], bundle.folder / WEIGHTS
     assert stored.block and stored.scales_offset is not None
     matrix = np.concatenate(list(tensor.slices()))
     scales = np.fromfile(path, np.float16, matrix.size // stored.block, offset=stored.scales_offset)
     with path.open("r+b") as file:
         file.seek(stored.offset)
-        file.write(pack_int4(rounder.round(matrix, scales.reshape(len(matrix), -1)).view(np.uint8)).tobytes())
+        file.write(pack_int4(quantizer.quantize(matrix, scales.reshape(len(matrix), -1)).view(np.uint8)).tobytes())

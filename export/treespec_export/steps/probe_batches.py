@@ -1,46 +1,47 @@
-"""The passes of a probe as one batch for each part, so that each weight is read once for all of them."""
+"""Merging a probe's forward passes into one batch for each model part, so that each weight is read only once."""
 
 import numpy as np
 
 from treespec.backends.nvidia.startup.reference import Probe
 from treespec.bundle.manifest import DRAFTER, TARGET, BlockDrafter
 from treespec.utils.arrays import Bools, Ints
-from treespec_export.graph.lowering.eager import Batch
+from treespec_export.graph.lowering.eager import EagerBatch
 
 
-def flatten_probe(probe: Probe, drafter: BlockDrafter | None) -> tuple[dict[str, Batch], dict[str, Ints]]:
-    """Return each part's batch, and where its scored rows come among all those that `Probe.run` yields."""
+def flatten_probe(probe: Probe, drafter: BlockDrafter | None) -> tuple[dict[str, EagerBatch], dict[str, Ints]]:
+    """Return each part's batch, and the indices of its logits among all those that `Probe.run` yields."""
     count = len(probe.tokens)
-    positions, visible, committed = np.zeros(count, np.int64), np.zeros((count, count), np.bool_), np.zeros(count, bool)
-    scored: list[int] = []
-    parts: list[str] = []  # of each scored row
-    blocks: list[tuple[int, Bools]] = []  # each draft's root, and the rows that are committed by then
-    for index, rows in enumerate(probe.passes()):
-        # A row sees the kept rows of earlier passes, and its ancestors in its own.
-        tree = probe.tree(rows)
-        positions[rows] = committed.sum() + np.array(tree.depths)
-        visible[rows] = committed
-        visible[rows, rows] = tree.attention_mask()
-        committed[rows] = probe.kept[rows]
-        scored += range(rows.start + probe.logits_start[index], rows.stop)
+    positions, committed = np.zeros(count, np.int64), np.zeros(count, bool)
+    attention_mask = np.zeros((count, count), np.bool_)
+    logits_indices: list[int] = []
+    parts: list[str] = []  # the part that computes each row of logits
+    blocks: list[tuple[int, Bools]] = []  # each draft's root token, and which tokens are committed by then
+    for index, span in enumerate(probe.passes()):
+        # A token attends to the committed tokens of earlier passes, and to its ancestors in its own pass.
+        tree = probe.tree(span)
+        positions[span] = committed.sum() + np.array(tree.depths)
+        attention_mask[span] = committed
+        attention_mask[span, span] = tree.attention_mask()
+        committed[span] = probe.kept[span]
+        logits_indices += range(span.start + probe.logits_start[index], span.stop)
         parts += [TARGET] * (probe.sizes[index] - probe.logits_start[index]) + [DRAFTER] * probe.drafts[index]
         if probe.drafts[index]:
             assert drafter and probe.drafts[index] == drafter.depth
             blocks.append((tree.tokens[-1], committed.copy()))
-    batches = {TARGET: Batch(probe.tokens, positions, positions[:0], visible, np.array(scored))}
+    batches = {TARGET: EagerBatch(probe.tokens, positions, positions[:0], attention_mask, np.array(logits_indices))}
     if drafter:
-        batches[DRAFTER] = _block_batch(drafter, blocks, positions)
+        batches[DRAFTER] = _make_block_batch(drafter, blocks, positions)
     return batches, {part: np.flatnonzero(np.array(parts) == part) for part in batches}
 
 
-def _block_batch(drafter: BlockDrafter, blocks: list[tuple[int, Bools]], context_positions: Ints) -> Batch:
-    """Each row of a block sees the committed rows of the target, and the whole of its own block."""
+def _make_block_batch(drafter: BlockDrafter, blocks: list[tuple[int, Bools]], context_positions: Ints) -> EagerBatch:
+    """Make the drafter's batch. Each token attends to the committed tokens and to the whole of its own block."""
     roots, committed = (np.array(each) for each in zip(*blocks, strict=True))
-    block, row = np.divmod(np.arange(len(blocks) * drafter.rows), drafter.rows)
-    return Batch(
-        tokens=np.where(row == 0, roots[block], drafter.mask_token),
-        positions=committed.sum(axis=1)[block] + row,
+    block, offset = np.divmod(np.arange(len(blocks) * drafter.rows), drafter.rows)
+    return EagerBatch(
+        tokens=np.where(offset == 0, roots[block], drafter.mask_token),
+        positions=committed.sum(axis=1)[block] + offset,
         context_positions=context_positions,
-        visible=np.hstack([committed[block], block[:, None] == block]),
-        scored=np.flatnonzero(row >= drafter.first_row),
+        attention_mask=np.hstack([committed[block], block[:, None] == block]),
+        logits_indices=np.flatnonzero(offset >= drafter.first_row),
     )

@@ -26,8 +26,8 @@ from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import Progress
 from treespec_export.steps.verify_weights import read_checked_weights
 
-_TOKENS = 1024
-_CHUNK = 128
+_MAX_TOKENS = 1024
+_PREFILL_CHUNK = 128
 # Above these divergences from the original model, even a correct bundle is too poor to use.
 _MAX_DIVERGENCE = {"fp32": 1e-4, "fp16": 1e-2, "int8": 0.25, "int4": 2.0}
 # With equal weights, only the backend's int8 activations set it apart from transformers. What they cost depends on the
@@ -39,9 +39,11 @@ _REROUTED_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Agreement:
+    """How close a bundle's predictions are to those of the original model."""
+
     tokens: int
     divergence: float  # KL(transformers || bundle) in nats, the mean over positions
-    same_top_token: float  # the share of positions
+    same_top_token: float  # the share of positions at which both have the same top token
 
     def __str__(self) -> str:
         return (
@@ -51,33 +53,36 @@ class Agreement:
 
 
 def require_reference() -> None:
+    """Raise unless torch and transformers are installed."""
     if not (find_spec("torch") and find_spec("transformers")):
         raise TreespecError('--verify needs torch and transformers. Install them with: pip install ".[train]"')
 
 
 def sample_ids(bundle: Bundle) -> list[int]:
-    """Ordinary text, in the bundle's tokens."""
+    """Return the built-in benchmark prompts as one text, in the bundle's token ids."""
     text = "\n\n".join(prompt.text for prompt in read_prompts(BUILT_IN_PROMPTS))
     encoded = load_tokenizer(bundle.folder / TOKENIZER).encode(text).ids
     return [token for token in encoded if token < bundle.manifest.text.token_count] or [0]
 
 
 def verified_ids(bundle: Bundle) -> list[int]:
-    return sample_ids(bundle)[: min(_TOKENS, bundle.manifest.max_context)]
+    """Return the part of `sample_ids` that `--verify` runs."""
+    return sample_ids(bundle)[: min(_MAX_TOKENS, bundle.manifest.max_context)]
 
 
 def bundle_logits(bundle: Bundle, ids: list[int], progress: Progress) -> Iterator[Floats]:
+    """Yield the bundle's logits for each token, computed on the CPU."""
     with closing(CpuBackend(bundle, len(ids), default_threads())) as backend:
         cache = backend.new_cache()
-        for start in range(0, len(ids), _CHUNK):
-            chunk = ids[start : start + _CHUNK]
+        for start in range(0, len(ids), _PREFILL_CHUNK):
+            chunk = ids[start : start + _PREFILL_CHUNK]
             yield from backend.forward(Batch.causal(chunk, start), cache).all_logits
             cache.commit(range(len(chunk)))
             progress("Verifying", start + len(chunk), len(ids))
 
 
 def agreement_of(reference: Floats, logits: Iterable[Floats]) -> Agreement:
-    """The reference's rows are cut to the width of the others, which may leave out padding."""
+    """Compare two sets of logits. The reference is cut to the width of `logits`, which may omit padding tokens."""
     divergence, same = 0.0, 0
     for token_divergence, has_same_top in _compare_tokens(reference, logits):
         divergence += token_divergence

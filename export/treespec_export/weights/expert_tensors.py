@@ -1,4 +1,4 @@
-"""A layer's experts as two tall matrices, from any of the layouts that checkpoints have them in."""
+"""Stacking a layer's experts into two tall matrices, from any of the layouts that checkpoints store them in."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,14 +12,17 @@ from treespec_export.checkpoint.reader import Checkpoint
 
 @dataclass(frozen=True)
 class ExpertMatrices:
-    """Either `gate_up`, where a row of the gate and one of `up` take turns, as ONNX Runtime wants them, or `down`."""
+    """The `gate_up` or the `down` matrices of all of a layer's experts, stacked.
+
+    In `gate_up`, the rows of the gate and of the up projection are interleaved, as ONNX Runtime expects.
+    """
 
     checkpoint: Checkpoint
-    prefix: str  # of the experts' names
+    prefix: str  # starts the names of the experts' tensors
     is_down: bool
     experts: Experts
     hidden: int
-    width: int  # in the checkpoint
+    width: int  # an expert's intermediate size in the checkpoint, before padding
 
     @property
     def shape(self) -> list[int]:
@@ -28,7 +31,7 @@ class ExpertMatrices:
 
     @property
     def sources(self) -> dict[str, list[int]]:
-        """The first expert's come first."""
+        """The names and shapes of the checkpoint's tensors, in the order of the experts."""
         count, present = self.experts.count, self.checkpoint.tensors
         names = ["down_proj"] if self.is_down else ["gate_proj", "up_proj"]
         shape = [self.hidden, self.width] if self.is_down else [self.width, self.hidden]
@@ -39,14 +42,15 @@ class ExpertMatrices:
         return {f"{self.prefix}.{expert}.{name}.weight": shape for expert in range(count) for name in names}
 
     def slices(self) -> Iterator[Floats]:
+        """Yield one expert's rows at a time, padded with zeros to the bundle's expert width."""
         padding = self.experts.width - self.width
-        for pieces in self._by_expert():
+        for pieces in self._read_each_expert():
             rows = np.concatenate([piece.reshape(-1, piece.shape[-1]) for piece in pieces])
             if self.is_down:
                 yield np.pad(rows, [(0, 0), (0, padding)])
             else:
-                in_turns = rows.reshape(2, self.width, self.hidden).swapaxes(0, 1).reshape(-1, self.hidden)
-                yield np.pad(in_turns, [(0, 2 * padding), (0, 0)])
+                interleaved = rows.reshape(2, self.width, self.hidden).swapaxes(0, 1).reshape(-1, self.hidden)
+                yield np.pad(interleaved, [(0, 2 * padding), (0, 0)])
 
     def split_into_sources(self, values: Floats) -> dict[str, Floats]:
         """Undo `slices`: drop the padding, and return the matrices in the checkpoint's layout."""
@@ -62,10 +66,10 @@ class ExpertMatrices:
             parts = np.split(matrices, len(sources), axis=1)
         return {name: part.reshape(shape) for (name, shape), part in zip(sources.items(), parts, strict=True)}
 
-    def _by_expert(self) -> Iterator[list[Floats]]:
+    def _read_each_expert(self) -> Iterator[list[Floats]]:
         sources, count = list(self.sources), self.experts.count
-        is_stacked, each = not sources[0].endswith(".weight"), len(sources) // count
+        is_stacked, per_expert = not sources[0].endswith(".weight"), len(sources) // count
         for expert in range(count):
-            names = sources if is_stacked else sources[expert * each :][:each]
+            names = sources if is_stacked else sources[expert * per_expert :][:per_expert]
             rows = range(expert, expert + 1) if is_stacked else None
             yield [piece for name in names for piece in self.checkpoint.slices(name, rows)]

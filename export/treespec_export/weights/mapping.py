@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors make each of the bundle's. Every tensor on either side is accounted for."""
+"""Mapping a checkpoint's tensors to the bundle's. Every tensor on either side is accounted for."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,27 +13,27 @@ from treespec_export.models.architecture import Architecture
 from treespec_export.quantization.rtn import block_for
 from treespec_export.weights.expert_tensors import ExpertMatrices
 
-# What the names of the text model's tensors begin with, and the name of its head. A multimodal model has two layouts.
+# Each prefix that the text model's tensors may have, and the output head's name with it. The last two are multimodal.
 _LAYOUTS = {
     "model.": "lm_head.weight",
     "language_model.model.": "language_model.lm_head.weight",
     "model.language_model.": "lm_head.weight",
 }
-_FOR_IMAGES = ("vision_tower.", "multi_modal_projector.")
-_DERIVED = "rotary_emb.inv_freq"  # older checkpoints store it, but it follows from the config
+_VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")
+_ROTARY_BUFFER = "rotary_emb.inv_freq"  # older checkpoints store it, but it follows from the config
 
 
 @dataclass(frozen=True)
 class PlannedTensor:
-    """Its sources, stacked row after row. A model with tied weights has a `head` but no `embedding`."""
+    """A tensor of the bundle, and the checkpoint's tensors whose rows are stacked to make it."""
 
     name: str
     checkpoint: Checkpoint
     sources: dict[str, list[int]]  # name in the checkpoint -> shape
-    narrowest: Precision = "int4"
-    rows: range | None = None  # of its one source, if it is a part of that
-    offset: float = 0.0  # added to each number
-    experts: ExpertMatrices | None = None  # which arranges the sources in its own way
+    min_precision: Precision = "int4"  # used instead of the export's precision if that is lower
+    rows: range | None = None  # set if the tensor is only these rows of a single source
+    offset: float = 0.0  # added to every element
+    experts: ExpertMatrices | None = None  # if set, it arranges the sources, instead of plain stacking
 
     @property
     def shape(self) -> list[int]:
@@ -43,6 +43,7 @@ class PlannedTensor:
         return [len(self.rows) if self.rows else sum(shape[0] for shape in shapes), *shapes[0][1:]]
 
     def slices(self) -> Iterator[Floats]:
+        """Yield the tensor in float32, a few whole rows at a time."""
         if self.experts:
             yield from self.experts.slices()
             return
@@ -59,38 +60,45 @@ class PlannedTensor:
 
 
 def plan_tensors(architecture: Architecture, checkpoint: Checkpoint, precision: Precision) -> list[PlannedTensor]:
-    shape = architecture.shape
-    prefix = next((each for each in _LAYOUTS if f"{each}norm.weight" in checkpoint.tensors), "model.")
-    embedding, head = architecture.family.own_name(f"{prefix}embed_tokens.weight"), _LAYOUTS[prefix]
-    ignored = _FOR_IMAGES * (prefix != "model.")
+    """List the bundle's tensors for a model, checked against the checkpoint.
 
-    def table(name: str, source: str) -> PlannedTensor:
-        # An error in these reaches the logits undamped.
-        return PlannedTensor(name, checkpoint, {source: [shape.vocab, shape.hidden]}, "int8")
+    A model with tied weights gets a `head` but no `embedding`.
+    """
+    dims = architecture.shape
+    prefix = next((each for each in _LAYOUTS if f"{each}norm.weight" in checkpoint.tensors), "model.")
+    embedding, head = architecture.family.checkpoint_name(f"{prefix}embed_tokens.weight"), _LAYOUTS[prefix]
+    ignored = _VISION_PREFIXES * (prefix != "model.")
+
+    def plan_table(name: str, source: str) -> PlannedTensor:
+        # The embedding and the output head get at least int8, because their errors reach the logits directly.
+        return PlannedTensor(name, checkpoint, {source: [dims.vocab, dims.hidden]}, "int8")
 
     plan = plan_layers(architecture, checkpoint, prefix) + list(_plan_experts(architecture, checkpoint, prefix))
     if precision == "int4":
-        plan = [part for tensor in plan for part in _with_values_apart(tensor, shape.kv_heads * shape.head_dim)]
-    untied = [table("embedding", embedding), table("head", head)]
+        plan = [part for tensor in plan for part in _split_off_values(tensor, dims.kv_heads * dims.head_dim)]
+    untied = [plan_table("embedding", embedding), plan_table("head", head)]
     present = [name for name in (embedding, head) if name in checkpoint.tensors]
     if architecture.tied and len(present) < 2:
-        return checked([*plan, table("head", (present or [embedding])[0])], checkpoint, *ignored)
+        return check_plan([*plan, plan_table("head", (present or [embedding])[0])], checkpoint, *ignored)
     if present == [embedding]:
         raise TreespecError(
             f"{checkpoint.folder} has no {head}, and its config.json does not set tie_word_embeddings. "
             "Set it to true if the model shares its embedding with its head."
         )
-    checked(plan + untied, checkpoint, *ignored)
-    # Like transformers, believe a stored head that differs over a config that ties it.
+    check_plan(plan + untied, checkpoint, *ignored)
+    # If the config ties the head but the stored head differs from the embedding, use the stored one, like transformers.
     return plan + (untied[1:] if architecture.tied and checkpoint.are_equal(embedding, checkpoint, head) else untied)
 
 
-def _with_values_apart(tensor: PlannedTensor, width: int) -> list[PlannedTensor]:
-    """The value matrices are a few percent of the weights, and would make a quarter or more of int4's error."""
+def _split_off_values(tensor: PlannedTensor, width: int) -> list[PlannedTensor]:
+    """Split a `qkv` tensor into `qk` and `v`, so that `v` can be int8. Return any other tensor as it is.
+
+    The value matrices are a few percent of the weights, and would cause a quarter or more of int4's error.
+    """
     if ".qkv" not in tensor.name:
         return [tensor]
     first = replace(tensor, name=tensor.name.replace(".qkv", ".qk"))
-    last = replace(tensor, name=tensor.name.replace(".qkv", ".v"), narrowest="int8")
+    last = replace(tensor, name=tensor.name.replace(".qkv", ".v"), min_precision="int8")
     *others, values = tensor.sources.items()
     if others:
         return [replace(first, sources=dict(others)), replace(last, sources=dict([values]))]
@@ -99,7 +107,7 @@ def _with_values_apart(tensor: PlannedTensor, width: int) -> list[PlannedTensor]
 
 
 def plan_layers(architecture: Architecture, checkpoint: Checkpoint, prefix: str) -> list[PlannedTensor]:
-    """With the final norm. `prefix` begins their names in the checkpoint."""
+    """List the layers' tensors, without experts, and the final norm. `prefix` starts their checkpoint names."""
     plan = {
         f"layers.{layer}.{name}": sources
         for layer in range(architecture.shape.layers)
@@ -112,7 +120,7 @@ def plan_layers(architecture: Architecture, checkpoint: Checkpoint, prefix: str)
         PlannedTensor(
             architecture.part + name,
             checkpoint,
-            {family.own_name(source): shape for source, shape in sources.items()},
+            {family.checkpoint_name(source): shape for source, shape in sources.items()},
             rows=halves.get(name.rpartition(".")[2]),
             offset=family.norm_offset if name.endswith("_norm") else 0.0,
         )
@@ -129,44 +137,45 @@ def _plan_experts(architecture: Architecture, checkpoint: Checkpoint, prefix: st
         yield PlannedTensor(f"{name}.router", checkpoint, {f"{mlp}.gate.weight": [experts.count, hidden]}, "fp32")
         if routing.sigmoid:
             yield PlannedTensor(f"{name}.expert_bias", checkpoint, {f"{mlp}.gate.expert_bias": [experts.count]})
-        narrowest: Precision = "int4" if block_for(hidden) else "fp32"  # both matrices are quantised, or neither
+        min_precision: Precision = "int4" if block_for(hidden) else "fp32"  # both matrices are quantized, or neither
         for kind in ("gate_up", "down"):
             stack = ExpertMatrices(
                 checkpoint, f"{mlp}.experts", kind == "down", experts, hidden, routing.unpadded_width
             )
-            yield PlannedTensor(f"{name}.experts.{kind}", checkpoint, stack.sources, narrowest, experts=stack)
+            yield PlannedTensor(f"{name}.experts.{kind}", checkpoint, stack.sources, min_precision, experts=stack)
 
 
 def _layer_sources(architecture: Architecture, layer: int, prefix: str) -> dict[str, dict[str, list[int]]]:
-    shape = architecture.shape
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    """Return, for each of a layer's tensors, the names and shapes of its sources in Llama's convention."""
+    dims = architecture.shape
+    queries, keys = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
     norms = {
-        "attention_norm": ("input_layernorm", shape.hidden),
-        "mlp_norm": ("post_attention_layernorm", shape.hidden),
+        "attention_norm": ("input_layernorm", dims.hidden),
+        "mlp_norm": ("post_attention_layernorm", dims.hidden),
     }
     if architecture.family.post_norms:
         norms |= {
-            "after_attention_norm": ("post_attention_layernorm", shape.hidden),
-            "mlp_norm": ("pre_feedforward_layernorm", shape.hidden),
-            "after_mlp_norm": ("post_feedforward_layernorm", shape.hidden),
+            "after_attention_norm": ("post_attention_layernorm", dims.hidden),
+            "mlp_norm": ("pre_feedforward_layernorm", dims.hidden),
+            "after_mlp_norm": ("post_feedforward_layernorm", dims.hidden),
         }
     if architecture.family.qk_norm:
-        norms |= {"q_norm": ("self_attn.q_norm", shape.head_dim), "k_norm": ("self_attn.k_norm", shape.head_dim)}
-    # Each matrix's inputs, and the outputs of its parts.
+        norms |= {"q_norm": ("self_attn.q_norm", dims.head_dim), "k_norm": ("self_attn.k_norm", dims.head_dim)}
+    # For each matrix: its number of inputs, and the number of outputs of each checkpoint tensor that is stacked in it.
     matrices = {
-        "qkv": (shape.hidden, {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}),
-        "attention_out": (queries, {"self_attn.o_proj": shape.hidden}),
+        "qkv": (dims.hidden, {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}),
+        "attention_out": (queries, {"self_attn.o_proj": dims.hidden}),
     }
-    mlp, width = "mlp", shape.intermediate
-    if shape.experts and architecture.has_experts(layer):
-        mlp, width = "mlp.shared_experts", shape.experts.shared
+    mlp, width = "mlp", dims.intermediate
+    if dims.experts and architecture.has_experts(layer):
+        mlp, width = "mlp.shared_experts", dims.experts.shared
     if width:
-        matrices |= {name: (shape.hidden, {f"{mlp}.{name}_proj": width}) for name in ("gate", "up")}
-        matrices["down"] = (width, {f"{mlp}.down_proj": shape.hidden})
+        matrices |= {name: (dims.hidden, {f"{mlp}.{name}_proj": width}) for name in ("gate", "up")}
+        matrices["down"] = (width, {f"{mlp}.down_proj": dims.hidden})
     if "qkv" in architecture.family.fused:
-        matrices["qkv"] = (shape.hidden, {"self_attn.qkv_proj": queries + 2 * keys})
+        matrices["qkv"] = (dims.hidden, {"self_attn.qkv_proj": queries + 2 * keys})
     if "gate_up" in architecture.family.fused:
-        matrices["gate"] = matrices["up"] = (shape.hidden, {"mlp.gate_up_proj": 2 * shape.intermediate})
+        matrices["gate"] = matrices["up"] = (dims.hidden, {"mlp.gate_up_proj": 2 * dims.intermediate})
     plan = {name: {f"{prefix}.{source}.weight": [size]} for name, (source, size) in norms.items()}
     for name, (inputs, parts) in matrices.items():
         plan[name] = {f"{prefix}.{part}.weight": [outputs, inputs] for part, outputs in parts.items()}
@@ -175,15 +184,19 @@ def _layer_sources(architecture: Architecture, layer: int, prefix: str) -> dict[
     return plan
 
 
-def checked(plan: list[PlannedTensor], checkpoint: Checkpoint, *ignored: str) -> list[PlannedTensor]:
+def check_plan(plan: list[PlannedTensor], checkpoint: Checkpoint, *ignored: str) -> list[PlannedTensor]:
+    """Return the plan, after checking that it uses exactly the checkpoint's tensors and expects their shapes.
+
+    The checkpoint may have further tensors if their names contain one of the `ignored` strings.
+    """
     expected = {name: shape for tensor in plan for name, shape in tensor.sources.items()}
     remedy = "Check that config.json and the weights belong to the same model."
     if missing := [name for name in expected if name not in checkpoint.tensors]:
-        raise TreespecError(f"{checkpoint.folder} lacks {_listed(missing)}. {remedy}")
+        raise TreespecError(f"{checkpoint.folder} lacks {_format_names(missing)}. {remedy}")
     unused = (name for name in checkpoint.tensors if name not in expected)
-    if extra := [name for name in unused if not any(part in name for part in (_DERIVED, *ignored))]:
+    if extra := [name for name in unused if not any(part in name for part in (_ROTARY_BUFFER, *ignored))]:
         raise TreespecError(
-            f"{checkpoint.folder} holds {_listed(extra)}, which its architecture does not use. {remedy}"
+            f"{checkpoint.folder} holds {_format_names(extra)}, which its architecture does not use. {remedy}"
         )
     for name, shape in expected.items():
         found = checkpoint.tensors[name]
@@ -194,5 +207,5 @@ def checked(plan: list[PlannedTensor], checkpoint: Checkpoint, *ignored: str) ->
     return plan
 
 
-def _listed(names: list[str]) -> str:
+def _format_names(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

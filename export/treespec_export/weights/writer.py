@@ -19,23 +19,25 @@ _ALIGNMENT = 64
 
 
 def encoding_of(tensor: PlannedTensor, precision: Precision) -> Precision:
-    encoding = max(precision, tensor.narrowest, key=BYTES_PER_NUMBER.__getitem__)
+    """Return the type in which a tensor is stored. Vectors, and matrices that cannot be quantized, stay fp32."""
+    encoding = max(precision, tensor.min_precision, key=BYTES_PER_NUMBER.__getitem__)
     if len(tensor.shape) == 1 or (encoding.startswith("int") and not block_for(tensor.shape[1])):
         return "fp32"
     return encoding
 
 
 def weights_size(plan: list[PlannedTensor], precision: Precision) -> int:
-    """In bytes, but for scales and padding."""
+    """Estimate the size of the weights file in bytes, leaving out scales and padding."""
     return int(sum(math.prod(tensor.shape) * BYTES_PER_NUMBER[encoding_of(tensor, precision)] for tensor in plan))
 
 
 def write_weights(
     path: Path, plan: list[PlannedTensor], precision: Precision, progress: Progress
 ) -> dict[str, StoredTensor]:
+    """Convert and write every planned tensor. Return where and how each is stored."""
     done, total = 0, sum(math.prod(tensor.shape) for tensor in plan)
 
-    def slices_of(tensor: PlannedTensor) -> Iterator[Floats]:
+    def read_with_progress(tensor: PlannedTensor) -> Iterator[Floats]:
         nonlocal done
         for values in tensor.slices():
             yield values
@@ -43,10 +45,13 @@ def write_weights(
             progress("Converting weights", done, total)
 
     with path.open("wb") as file:
-        return {tensor.name: _write(file, tensor, encoding_of(tensor, precision), slices_of(tensor)) for tensor in plan}
+        return {
+            tensor.name: _write_tensor(file, tensor, encoding_of(tensor, precision), read_with_progress(tensor))
+            for tensor in plan
+        }
 
 
-def _write(file: BinaryIO, tensor: PlannedTensor, encoding: Precision, slices: Iterable[Floats]) -> StoredTensor:
+def _write_tensor(file: BinaryIO, tensor: PlannedTensor, encoding: Precision, slices: Iterable[Floats]) -> StoredTensor:
     offset = _align(file)
     too_large = TreespecError(f"{tensor.name} has weights too large for {encoding}. Export with --precision fp32.")
     if encoding in ("fp16", "fp32"):
@@ -69,8 +74,8 @@ def _write(file: BinaryIO, tensor: PlannedTensor, encoding: Precision, slices: I
     return StoredTensor(encoding, tensor.shape, offset, tensor.shape[1] // scales.shape[1], scales_offset)
 
 
-def last_rows(stored: StoredTensor, count: int) -> StoredTensor:
-    """A view of the same bytes."""
+def view_last_rows(stored: StoredTensor, count: int) -> StoredTensor:
+    """Describe the last `count` rows of a stored tensor as a tensor of their own, which shares its bytes."""
     skipped = math.prod([stored.shape[0] - count, *stored.shape[1:]])
     offset = stored.offset + int(skipped * BYTES_PER_NUMBER[stored.encoding])
     view = replace(stored, shape=[count, *stored.shape[1:]], offset=offset)
@@ -80,5 +85,6 @@ def last_rows(stored: StoredTensor, count: int) -> StoredTensor:
 
 
 def _align(file: BinaryIO) -> int:
+    """Pad the file to the next aligned offset, and return that offset."""
     file.write(bytes(-file.tell() % _ALIGNMENT))
     return file.tell()

@@ -1,6 +1,7 @@
 """The decoder's operations in the stock operators of ONNX Runtime's CPU provider.
 
-It uses their fused forms. Streaming the weights empties the caches, so even a trivial node costs about 10 µs.
+Fused operators are used wherever they exist. Streaming the weights evicts everything else from the processor's caches,
+so even a trivial node costs about 10 µs.
 """
 
 from functools import cache, cached_property
@@ -12,42 +13,45 @@ from treespec.bundle.manifest import Manifest
 from treespec.core.layers import RopeSpec
 from treespec_export.graph.builder import FLOAT, INT32, INT64, MICROSOFT, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering
-from treespec_export.graph.moe import mixture
-from treespec_export.graph.operators import CacheTensors, packed_product, rotary_tables, rotated
+from treespec_export.graph.moe import add_mixture
+from treespec_export.graph.operators import CacheTensors, apply_rope, matmul_nbits, rotary_tables
 
 
 class CpuLowering(OnnxLowering):
+    """Lowers one part to ONNX Runtime's own CPU operators, with a float32 KV cache."""
+
     on_gpu = False
-    accuracy_level = 4  # quantised products round their activations to int8
+    accuracy_level = 4  # makes MatMulNBits and QMoE round their activations to int8
 
     def __init__(self, graph: Graph, manifest: Manifest, part: str) -> None:
         super().__init__(graph, manifest, part)
         self._cache = CacheTensors(graph, self._spec, FLOAT, "capacity")
-        self._rotation = cache(self._rotation_of)
+        self._rope_tables = cache(self._make_rope_tables)
 
     @property
-    def _slots(self) -> ir.Value:
-        """In use once this pass has written its rows."""
+    def _used_slots(self) -> ir.Value:
+        """The number of KV cache slots that are in use once this forward pass has written its tokens."""
         return self._graph.input("slots", INT32, [1])
 
     @cached_property
     def _last_slot(self) -> ir.Value:
-        return self._graph.op("Sub", self._slots, self._graph.constant([1], np.int32))
+        return self._graph.op("Sub", self._used_slots, self._graph.constant([1], np.int32))
 
     @cached_property
     def _first_slot(self) -> ir.Value:
-        rows = self._graph.op("Shape", self._graph.input("positions", INT64, ["rows"]))
-        return self._graph.op("Sub", self._graph.op("Cast", self._slots, to=INT64), rows)
+        num_tokens = self._graph.op("Shape", self._graph.input("positions", INT64, ["rows"]))
+        return self._graph.op("Sub", self._graph.op("Cast", self._used_slots, to=INT64), num_tokens)
 
-    def _rotation_of(self, rope: RopeSpec) -> list[ir.Value]:
-        """Cosines and sines [slots, pairs], and the index of each row in them [1, rows].
+    def _make_rope_tables(self, rope: RopeSpec) -> list[ir.Value]:
+        """Return cosines and sines [slots, pairs], and each token's index in them [1, tokens].
 
-        Attention expects tables by position, and with an empty cache it ignores its indices and takes 0, 1, 2, ...
-        Tables that hold each row's angles in row order are right either way, and put no limit on the context.
+        GroupQueryAttention expects tables that are indexed by position, but with an empty cache it ignores the indices
+        and uses 0, 1, 2, ... Tables that hold the tokens' angles in batch order are right in both cases, and put no
+        limit on the context.
         """
         graph = self._graph
         positions = graph.input("positions", INT64, ["rows"])
-        # It insists on an entry for each slot.
+        # GroupQueryAttention requires the tables to have a row for each slot.
         padding = graph.op("Concat", graph.constant([0, 0]), self._first_slot, graph.constant([0]), axis=0)
         tables = [graph.op("Pad", table, padding) for table in rotary_tables(graph, rope, positions)]
         indices = graph.op(
@@ -58,10 +62,10 @@ class CpuLowering(OnnxLowering):
     def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
         if self._graph.tensors[name].block is None:
             return self._graph.op("FusedMatMul", inputs, self._graph.weight(name), domain=MICROSOFT, transB=1)
-        return packed_product(self._graph, inputs, name, FLOAT, self.accuracy_level)
+        return matmul_nbits(self._graph, inputs, name, FLOAT, self.accuracy_level)
 
     def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
-        return mixture(self._graph, self._spec, inputs, layer, FLOAT, accuracy_level=self.accuracy_level)
+        return add_mixture(self._graph, self._spec, inputs, layer, FLOAT, accuracy_level=self.accuracy_level)
 
     def _add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
         normed, mean, inverse_deviation, total = self._graph.node(
@@ -73,29 +77,29 @@ class CpuLowering(OnnxLowering):
             domain=MICROSOFT,
             epsilon=self._spec.norm_epsilon,
         )
-        mean.name = inverse_deviation.name = ""  # optional, and only for training
+        mean.name = inverse_deviation.name = ""  # these optional outputs are only for training
         return total, normed
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
         graph, spec = self._graph, self._spec.layers[layer].attention
         mask, rope = self._spec.part + ("window_mask" if spec.window else "mask"), spec.rope
         pairs = len(rope.frequencies)
-        rotates = pairs and pairs % 8 == spec.head_dim % 16 == 0  # for other sizes the operator cannot
+        fuses_rope = pairs and pairs % 8 == spec.head_dim % 16 == 0  # the operator's own RoPE supports only these sizes
         attended, *written = graph.node(
             "GroupQueryAttention",
-            packed if rotates or not pairs else self._rotated(layer, packed),
+            packed if fuses_rope or not pairs else self._apply_rope(layer, packed),
             None,
             None,
             *self._cache.past(layer),
             self._last_slot,
-            self._slots,
-            *(self._rotation(rope) if rotates else [None] * 3),
+            self._used_slots,
+            *(self._rope_tables(rope) if fuses_rope else [None] * 3),
             graph.input(mask, FLOAT, [1, 1, "rows", "slots"]),
             outputs=3,
             domain=MICROSOFT,
             num_heads=spec.heads,
             kv_num_heads=spec.kv_heads,
-            do_rotary=int(rotates),
+            do_rotary=int(fuses_rope),
             scale=spec.scale,
             softcap=spec.softcap,
             **({} if spec.causal else {"causal": 0}),
@@ -103,18 +107,23 @@ class CpuLowering(OnnxLowering):
         self._cache.present(layer, written)
         return attended
 
-    def _store(self, layer: int, packed: ir.Value) -> None:
+    def _store_kv(self, layer: int, packed: ir.Value) -> None:
         graph, spec = self._graph, self._spec.layers[layer].attention
         by_head = graph.op("Transpose", graph.reshape(packed, 0, 0, -1, spec.head_dim), perm=[0, 2, 1, 3])
         keys, values = graph.node("Split", by_head, outputs=2, axis=1, num_outputs=2)
         self._cache.write(
-            layer, [rotated(graph, keys, spec.rope, self._rotation(spec.rope), spec.head_dim), values], self._first_slot
+            layer,
+            [apply_rope(graph, keys, spec.rope, self._rope_tables(spec.rope), spec.head_dim), values],
+            self._first_slot,
         )
 
-    def _rotated(self, layer: int, packed: ir.Value) -> ir.Value:
+    def _apply_rope(self, layer: int, packed: ir.Value) -> ir.Value:
+        """Rotate the queries and keys in a separate node, for sizes that GroupQueryAttention cannot rotate itself."""
         graph, spec = self._graph, self._spec.layers[layer].attention
         heads = spec.heads + spec.kv_heads
         widths = graph.constant([heads * spec.head_dim, spec.kv_heads * spec.head_dim])
         queries_and_keys, values = graph.node("Split", packed, widths, outputs=2, axis=2)
-        turned = rotated(graph, queries_and_keys, spec.rope, self._rotation(spec.rope), spec.head_dim, num_heads=heads)
-        return graph.op("Concat", turned, values, axis=2)
+        rotated = apply_rope(
+            graph, queries_and_keys, spec.rope, self._rope_tables(spec.rope), spec.head_dim, num_heads=heads
+        )
+        return graph.op("Concat", rotated, values, axis=2)

@@ -15,15 +15,15 @@ from treespec.bundle.manifest import FloatType, Manifest
 from treespec.core.layers import AttentionSpec, RopeSpec
 from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering
-from treespec_export.graph.moe import mixture
-from treespec_export.graph.operators import CacheTensors, packed_product, rotary_tables, rotated, soft_capped
+from treespec_export.graph.moe import add_mixture
+from treespec_export.graph.operators import CacheTensors, apply_rope, matmul_nbits, rotary_tables, soft_cap
 from treespec_trt.attention import AttentionSettings
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
 from treespec_trt.plugin_node import NAMESPACE, SETTINGS_FIELD, TREE_ATTENTION, VERSION
 
 
 class StandardLowering(OnnxLowering):
-    """Standard operators alone, for TensorRT-RTX."""
+    """Lowers one part to standard ONNX operators alone, for TensorRT-RTX."""
 
     on_gpu = True
 
@@ -35,99 +35,97 @@ class StandardLowering(OnnxLowering):
         self._cache = CacheTensors(graph, self._spec, self._cache_type, "slots")
         self._fp32_matrices = fp32_matrices
         self._transposed: dict[ir.Value, ir.Value] = {}
-        self._rotation = cache(self._rotation_of)
+        self._rope_tables = cache(self._make_rope_tables)
 
     def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
         graph, dtype = self._graph, FLOAT if name in self._fp32_matrices else HALF
         inputs = graph.cast(inputs, FLOAT, dtype)
         if graph.tensors[name].block is None:
-            return graph.cast(self._product(inputs, graph.weight(name, dtype)), dtype, FLOAT)
-        return graph.cast(self._quantised_product(inputs, name, dtype), dtype, FLOAT)
+            return graph.cast(self._matmul_transposed(inputs, graph.weight(name, dtype)), dtype, FLOAT)
+        return graph.cast(self._quantized_matmul(inputs, name, dtype), dtype, FLOAT)
 
-    def _product(self, inputs: ir.Value, matrix: ir.Value) -> ir.Value:
-        if matrix not in self._transposed:  # or an engine would hold a copy for each use
+    def _matmul_transposed(self, inputs: ir.Value, matrix: ir.Value) -> ir.Value:
+        if matrix not in self._transposed:  # an engine would hold a copy of the matrix for each Transpose node
             self._transposed[matrix] = self._graph.op("Transpose", matrix, perm=[1, 0])
         return self._graph.op("MatMul", inputs, self._transposed[matrix])
 
-    def _quantised_product(self, inputs: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
+    def _quantized_matmul(self, inputs: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
         graph, stored = self._graph, self._graph.tensors[name]
         assert stored.block
         outputs, width = stored.shape
         if stored.encoding == "int4":
-            integer, scales, layout = (
-                ir.DataType.INT4,
-                [outputs, width // stored.block],
-                {"axis": 1, "block_size": stored.block},
-            )
+            integer, scales = ir.DataType.INT4, [outputs, width // stored.block]
+            layout = {"axis": 1, "block_size": stored.block}
         else:
             integer, scales, layout = ir.DataType.INT8, [outputs], {"axis": 0}
         integers = graph.external(name, stored.offset, integer, stored.shape)
-        return self._product(
+        return self._matmul_transposed(
             inputs, graph.op("DequantizeLinear", integers, graph.scales(name, dtype, scales), **layout)
         )
 
     def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
-        """ONNX Runtime's alone, so no graph for TensorRT comes here."""
+        """Add ONNX Runtime's MoE operator. Only the cuda backend gets here, since these TensorRT graphs refuse MoE."""
         is_float = self._graph.tensors[name := self._spec.tensor(layer, "experts.down")].block is None
         dtype = FLOAT if is_float and name in self._fp32_matrices else HALF
-        return mixture(self._graph, self._spec, inputs, layer, dtype, weights_prepacked=0)
+        return add_mixture(self._graph, self._spec, inputs, layer, dtype, weights_prepacked=0)
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
         graph, spec, dtype = self._graph, self._spec.layers[layer].attention, self._cache_type
-        queries, keys, values = self._by_head(layer, packed, [spec.heads, spec.kv_heads, spec.kv_heads])
-        queries, written = self._rotated(layer, queries), self._write(layer, keys, values)
-        # A group's heads become further rows of one head. Left as heads, they make TensorRT copy the cache for each.
+        queries, keys, values = self._split_heads(layer, packed, [spec.heads, spec.kv_heads, spec.kv_heads])
+        queries, written = self._apply_rope(layer, queries), self._write_cache(layer, keys, values)
+        # The query heads that share a KV head are folded into the token axis. Otherwise TensorRT would copy the KV
+        # cache for each of them.
         group = spec.heads // spec.kv_heads
         name = "window_mask" if spec.window else "mask"
-        mask = graph.input(self._spec.part + name, dtype, [1, 1, graph.rows(group), "slots"])
+        mask = graph.input(self._spec.part + name, dtype, [1, 1, graph.token_dimension(group), "slots"])
         attend = self._attend_with_cap if spec.softcap else self._attend
         attended = attend(spec, graph.reshape(queries, 1, spec.kv_heads, -1, spec.head_dim), *written, mask)
-        by_row = graph.op("Transpose", graph.reshape(attended, 1, spec.heads, -1, spec.head_dim), perm=[0, 2, 1, 3])
-        return graph.cast(graph.reshape(by_row, 1, -1, spec.heads * spec.head_dim), dtype, FLOAT)
+        by_token = graph.op("Transpose", graph.reshape(attended, 1, spec.heads, -1, spec.head_dim), perm=[0, 2, 1, 3])
+        return graph.cast(graph.reshape(by_token, 1, -1, spec.heads * spec.head_dim), dtype, FLOAT)
 
-    def _store(self, layer: int, packed: ir.Value) -> None:
-        self._write(layer, *self._by_head(layer, packed, [self._spec.layers[layer].attention.kv_heads] * 2))
+    def _store_kv(self, layer: int, packed: ir.Value) -> None:
+        self._write_cache(layer, *self._split_heads(layer, packed, [self._spec.layers[layer].attention.kv_heads] * 2))
 
-    def _by_head(self, layer: int, packed: ir.Value, counts: list[int]) -> Sequence[ir.Value]:
-        """[1, count, rows, head_dim] for each count."""
+    def _split_heads(self, layer: int, packed: ir.Value, counts: list[int]) -> Sequence[ir.Value]:
+        """Split `packed` into groups of heads, returning [1, count, tokens, head_dim] for each of the `counts`."""
         graph, head_dim = self._graph, self._spec.layers[layer].attention.head_dim
         heads = graph.reshape(graph.cast(packed, FLOAT, self._cache_type), 1, -1, sum(counts), head_dim)
         by_head = graph.op("Transpose", heads, perm=[0, 2, 1, 3])
         return graph.node("Split", by_head, graph.constant(counts), outputs=len(counts), axis=1)
 
-    def _write(self, layer: int, keys: ir.Value, values: ir.Value) -> list[ir.Value]:
+    def _write_cache(self, layer: int, keys: ir.Value, values: ir.Value) -> list[ir.Value]:
         return self._cache.write(
-            layer, [self._rotated(layer, keys), values], self._graph.input("first_slot", INT64, [1])
+            layer, [self._apply_rope(layer, keys), values], self._graph.input("first_slot", INT64, [1])
         )
 
     def _attend(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
-        """Over every slot, since TensorRT-RTX drops a valid length."""
+        """Attend over every slot, relying on the mask, since TensorRT-RTX ignores the input for a valid length."""
         return self._graph.op("Attention", *inputs, scale=spec.scale)
 
     def _attend_with_cap(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
-        """In plain operators, since TensorRT-RTX rejects a soft cap."""
+        """Attend with a soft cap, in plain operators, since TensorRT-RTX rejects a soft cap on its Attention."""
         graph, dtype, (queries, keys, values, mask) = self._graph, self._cache_type, inputs
         scale = graph.cast(graph.constant([spec.scale], np.float32), FLOAT, dtype)
         scores = graph.op("MatMul", graph.op("Mul", queries, scale), graph.op("Transpose", keys, perm=[0, 1, 3, 2]))
-        scores = soft_capped(graph, graph.cast(scores, dtype, FLOAT), spec.softcap)
+        scores = soft_cap(graph, graph.cast(scores, dtype, FLOAT), spec.softcap)
         weights = graph.op("Softmax", graph.op("Add", scores, graph.cast(mask, dtype, FLOAT)), axis=3)
         return graph.op("MatMul", graph.cast(weights, FLOAT, dtype), values)
 
-    def _rotated(self, layer: int, heads: ir.Value) -> ir.Value:
+    def _apply_rope(self, layer: int, heads: ir.Value) -> ir.Value:
         spec = self._spec.layers[layer].attention
-        return rotated(self._graph, heads, spec.rope, self._rotation(spec.rope), spec.head_dim)
+        return apply_rope(self._graph, heads, spec.rope, self._rope_tables(spec.rope), spec.head_dim)
 
-    def _rotation_of(self, rope: RopeSpec) -> list[ir.Value]:
+    def _make_rope_tables(self, rope: RopeSpec) -> list[ir.Value]:
         graph, pairs = self._graph, len(rope.frequencies)
         tables = rotary_tables(graph, rope, graph.input("positions", INT32, ["rows"]))
         return [graph.reshape(graph.cast(table, FLOAT, self._cache_type), 1, -1, pairs) for table in tables]
 
 
 class CudaLowering(StandardLowering):
-    """For ONNX Runtime's CUDA provider, which would carry out DequantizeLinear in every pass."""
+    """Lowers one part for ONNX Runtime's CUDA provider, which would run a DequantizeLinear in every forward pass."""
 
-    def _quantised_product(self, inputs: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
-        return packed_product(self._graph, inputs, name, dtype)
+    def _quantized_matmul(self, inputs: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
+        return matmul_nbits(self._graph, inputs, name, dtype)
 
     def _attend(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
         used_slots = self._graph.input("used_slots", INT64, [1])
@@ -135,23 +133,23 @@ class CudaLowering(StandardLowering):
 
 
 class PluginLowering(StandardLowering):
-    """For TensorRT with the TreeAttention plugin, which is fp16 throughout."""
+    """Lowers one part for TensorRT, with attention in the TreeAttention plugin, which is fp16 throughout."""
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        *_, attended = self._plugin(layer, packed, attention_settings(self._spec.layers[layer].attention))
+        *_, attended = self._add_plugin_node(layer, packed, attention_settings(self._spec.layers[layer].attention))
         return self._graph.cast(attended, HALF, FLOAT)
 
-    def _store(self, layer: int, packed: ir.Value) -> None:
-        self._plugin(layer, packed, replace(attention_settings(self._spec.layers[layer].attention), heads=0))
+    def _store_kv(self, layer: int, packed: ir.Value) -> None:
+        self._add_plugin_node(layer, packed, replace(attention_settings(self._spec.layers[layer].attention), heads=0))
 
-    def _plugin(self, layer: int, packed: ir.Value, settings: AttentionSettings) -> Sequence[ir.Value]:
+    def _add_plugin_node(self, layer: int, packed: ir.Value, settings: AttentionSettings) -> Sequence[ir.Value]:
         graph = self._graph
         outputs = graph.node(
             TREE_ATTENTION,
             graph.cast(packed, FLOAT, HALF),
             *self._cache.past(layer),
             graph.input("layout", INT32, [LAYOUT_WORDS]),
-            graph.input("visible", INT32, ["rows", MASK_WORDS]),
+            graph.input("visible", INT32, ["rows", MASK_WORDS]),  # the attention mask, one bit for each entry
             outputs=3 if settings.heads else 2,
             domain=NAMESPACE,
             plugin_namespace=NAMESPACE,
@@ -163,7 +161,7 @@ class PluginLowering(StandardLowering):
 
 
 def attention_settings(spec: AttentionSpec) -> AttentionSettings:
-    """Raises a ValueError if the plugin cannot serve the model."""
+    """Return the TreeAttention plugin's settings for a layer. Raise ValueError if the plugin cannot run it."""
     return AttentionSettings(
         spec.heads,
         spec.kv_heads,

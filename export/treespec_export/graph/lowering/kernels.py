@@ -1,6 +1,7 @@
 """The decoder's operations in treespec's own GPU kernels, as a program that cuda-native and TensorRT both run.
 
-A dense layer takes ten launches: two norms, four products, three for attention, and one to quantise the MLP's middle.
+A dense layer takes ten launches: two norms, four matmuls, three for attention, and one to quantize the input of the
+MLP's down projection.
 """
 
 from collections.abc import Sequence
@@ -27,7 +28,10 @@ from treespec_trt.top_logits import TopLogits
 
 @dataclass(frozen=True)
 class Activations:
-    """The names of a value's two forms in the program. The kernel that makes it writes only those that are read."""
+    """A value, as the names of its float32 and its int8 tensor in the program.
+
+    The kernel that computes the value writes only the forms that a later kernel reads.
+    """
 
     width: int
     floats: str | None
@@ -35,18 +39,20 @@ class Activations:
 
 
 def build_program(manifest: Manifest, part: str) -> Program:
-    """Lower one part of a model that the kernels can serve."""
+    """Return the kernel program for one part of a model. The kernels must support the model."""
     program, drafter = Program(), manifest.block_drafter
-    rows = drafter.rows if drafter and part == DRAFTER else None
-    build_part(manifest, part, partial(KernelLowering, program, manifest, rows))
+    num_tokens = drafter.rows if drafter and part == DRAFTER else None
+    build_part(manifest, part, partial(KernelLowering, program, manifest, num_tokens))
     program.prune()
     return program
 
 
 class KernelLowering:
-    def __init__(self, program: Program, manifest: Manifest, rows: int | None, part: str) -> None:
-        """`rows` fixes the rows of the pass, as in a drafter's block."""
-        self._program, self._manifest, self._rows = program, manifest, rows
+    """A `Lowering` that adds one part's operations to a kernel program."""
+
+    def __init__(self, program: Program, manifest: Manifest, num_tokens: int | None, part: str) -> None:
+        """Start a lowering. `num_tokens` fixes the size of the batch, as for a drafter's block."""
+        self._program, self._manifest, self._num_tokens = program, manifest, num_tokens
         self._spec, self._tensors = manifest.decoder(part), manifest.tensors
 
     def embed(self) -> Activations:
@@ -77,13 +83,13 @@ class KernelLowering:
         return Activations(width, results["sum"]), Activations(width, results["normed"], results["quantized"])
 
     def linear(self, inputs: Activations, *names: str) -> Activations:
-        product = self._product_with(*names)
+        product = self._describe_product(*names)
         weights = map(self._weight, names) if product.is_quantized else [self._weight(*names)]
         matrices = dict(zip(("first", "second"), weights, strict=False))
         return self._multiply(product, inputs, bias=self._bias(*names), **matrices)
 
     def gated_linear(self, inputs: Activations, gate: str, up: str, activation: Activation) -> Activations:
-        product = self._product_with(up)
+        product = self._describe_product(up)
         product = replace(product, widths=(2 * product.widths[0],), gate=activation)
         matrix, bias = self._weight(gate, up, interleaved=True), self._bias(gate, up, interleaved=True)
         return self._multiply(product, inputs, first=matrix, bias=bias)
@@ -93,7 +99,7 @@ class KernelLowering:
         width, attended = spec.heads * spec.head_dim, self._attend(layer, packed, spec.heads)["attended"]
         return Activations(width, attended) if width % BLOCK else Activations(width, None, attended)
 
-    def store(self, layer: int, packed: Activations) -> None:
+    def store_kv(self, layer: int, packed: Activations) -> None:
         self._attend(layer, packed, heads=0)
 
     def experts(self, inputs: Activations, layer: int, shared: Activations | None) -> Activations:
@@ -112,27 +118,31 @@ class KernelLowering:
         )
         return Activations(inputs.width, results["mixed"])
 
-    def score(self, normed: Activations) -> None:
-        manifest, first_scored = self._manifest, self._input("first_scored", "int32", 1)
-        product = replace(self._product_with("head"), widths=(manifest.text.token_count,), cap=manifest.logit_softcap)
-        logits = self._multiply(product, normed, first=self._weight("head"), first_scored=first_scored)
-        self._rank(logits, TOP_LOGITS, first_scored=first_scored, temperature=self._input("temperature", "float32", 1))
+    def compute_logits(self, normed: Activations) -> None:
+        manifest, logits_start = self._manifest, self._input("first_scored", "int32", 1)
+        product = replace(
+            self._describe_product("head"), widths=(manifest.text.token_count,), cap=manifest.logit_softcap
+        )
+        logits = self._multiply(product, normed, first=self._weight("head"), first_scored=logits_start)
+        self._output_logits(
+            logits, TOP_LOGITS, first_scored=logits_start, temperature=self._input("temperature", "float32", 1)
+        )
 
-    def fuse_taps(self, states: Sequence[Activations]) -> Activations:
-        taps = {f"input.{index}": state.floats for index, state in enumerate(states)}
-        joined = self._add(Quantize(states[0].width, len(states)), **taps)["quantized"]
+    def fuse_target_states(self, states: Sequence[Activations]) -> Activations:
+        ports = {f"input.{index}": state.floats for index, state in enumerate(states)}
+        joined = self._add(Quantize(states[0].width, len(states)), **ports)["quantized"]
         return self.linear(Activations(len(states) * states[0].width, None, joined), f"{DRAFTER}fuse")
 
-    def score_block(self, normed: Activations, drafter: BlockDrafter) -> None:
-        self._rows = drafter.depth  # from here on there is a row for each depth
-        guessing = self._add(Normalize(normed.width, first_row=drafter.first_row), input=normed.floats)
-        self._program.expose(guessing["normed"], f"{DRAFTER}hidden")
-        logits = self.linear(Activations(normed.width, None, guessing["quantized"]), drafter.head)
-        top = self._rank(logits, DRAFT_LOGITS)
+    def compute_draft_logits(self, normed: Activations, drafter: BlockDrafter) -> None:
+        self._num_tokens = drafter.depth  # the operations from here on have one token for each depth
+        predicting = self._add(Normalize(normed.width, first_row=drafter.first_row), input=normed.floats)
+        self._program.expose(predicting["normed"], f"{DRAFTER}hidden")
+        logits = self.linear(Activations(normed.width, None, predicting["quantized"]), drafter.head)
+        top = self._output_logits(logits, DRAFT_LOGITS)
         if drafter.correction != "none":
-            self._search(drafter, top)
+            self._add_beam_search(drafter, top)
 
-    def _search(self, drafter: BlockDrafter, top: int) -> None:
+    def _add_beam_search(self, drafter: BlockDrafter, top: int) -> None:
         table, readout = self._tensors[drafter.correction_table], self._tensors[f"{DRAFTER}readout"]
         search = BeamSearch(
             depth=drafter.depth,
@@ -157,7 +167,7 @@ class KernelLowering:
             self._program.expose(tensor, f"lattice.{name}")
 
     def _attend(self, layer: int, packed: Activations, heads: int) -> dict[str, str]:
-        spec, reach = self._spec.layers[layer].attention, buckets_for(self._manifest)[-1]
+        spec, max_batch_tokens = self._spec.layers[layer].attention, buckets_for(self._manifest)[-1]
         attention = Attention(
             heads=heads,
             kv_heads=spec.kv_heads,
@@ -169,7 +179,7 @@ class KernelLowering:
             window=spec.window,
             causal=spec.causal,
             norm_epsilon=self._spec.norm_epsilon,
-            reach=reach,
+            reach=max_batch_tokens,  # this field and `amplitude` are keys of the stored program
         )
         cache, place = attention.outputs()["present_keys"], f"{self._spec.part}{layer}"
         results = self._add(
@@ -177,8 +187,8 @@ class KernelLowering:
             packed=packed.floats,
             past_keys=self._input(f"past_keys.{place}", cache.dtype, *cache.shape),
             past_values=self._input(f"past_values.{place}", cache.dtype, *cache.shape),
-            layout=self._input("layout", "int32", 2 + reach),
-            visible=self._input("visible", "int32", ROWS, reach // 32),
+            layout=self._input("layout", "int32", 2 + max_batch_tokens),
+            visible=self._input("visible", "int32", ROWS, max_batch_tokens // 32),  # the attention mask, as bits
             query_weights=self._weight(self._spec.tensor(layer, "q_norm")) if spec.qk_norm and heads else None,
             key_weights=self._weight(self._spec.tensor(layer, "k_norm")) if spec.qk_norm else None,
         )
@@ -186,8 +196,8 @@ class KernelLowering:
             self._program.expose(results[name], f"{name}.{place}")
         return results
 
-    def _rank(self, logits: Activations, top: int, **options: str) -> int:
-        """Make outputs of the logits, each row's best of them and its log-sum-exp. Return how many are the best."""
+    def _output_logits(self, logits: Activations, top: int, **options: str) -> int:
+        """Output the logits, and each token's top logits and log-sum-exp. Return the number of top logits."""
         assert logits.floats
         top = min(top, logits.width)
         results = self._add(TopLogits(logits.width, top), logits=logits.floats, **options)
@@ -195,14 +205,15 @@ class KernelLowering:
             self._program.expose(tensor, self._spec.part + name)
         return top
 
-    def _product_with(self, *names: str) -> Product:
+    def _describe_product(self, *names: str) -> Product:
         matrices = [self._tensors[name] for name in names]
         widths, bits = zip(*((matrix.shape[0], BITS[matrix.encoding]) for matrix in matrices), strict=True)
-        if not matrices[0].block:  # export has left them in fp32, and they are stacked into one
+        if not matrices[0].block:  # matrices that could not be quantized are fp32, and are stacked into one
             widths, bits = (sum(widths),), bits[:1]
         return Product(matrices[0].shape[1], widths, bits)
 
     def _multiply(self, product: Product, inputs: Activations, **others: str | None) -> Activations:
+        """Add a product, after quantizing its inputs if the matrix needs that and no kernel has done it yet."""
         if not product.is_quantized:
             others["input"] = inputs.floats
         elif inputs.quantized:
@@ -216,6 +227,7 @@ class KernelLowering:
         return self._weight(*names, interleaved=interleaved) if names[0] in self._tensors else None
 
     def _weight(self, *sources: str, interleaved: bool = False) -> str:
+        """Declare a weight that stacks or interleaves these stored tensors, and return its name in the program."""
         name, weight = f"weights.{'+'.join(sources)}", Weight(sources, interleaved)
         self._program.weights[name] = weight
         self._program.tensors[name] = Tensor("int32", (weight_size(weight, self._tensors) // 4,))
@@ -224,8 +236,8 @@ class KernelLowering:
     def _input(self, name: str, dtype: str, *shape: int | str) -> str:
         if name not in self._program.inputs:
             self._program.inputs.append(name)
-            self._program.tensors[name] = Tensor(dtype, shape).with_rows(self._rows)
+            self._program.tensors[name] = Tensor(dtype, shape).with_rows(self._num_tokens)
         return name
 
     def _add(self, operation: Operation, **inputs: str | None) -> dict[str, str]:
-        return self._program.add(operation, self._rows, **inputs)
+        return self._program.add(operation, self._num_tokens, **inputs)

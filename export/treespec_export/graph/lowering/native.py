@@ -13,41 +13,51 @@ from treespec_export.graph.lowering.cpu import CpuLowering
 
 
 class NativeLowering(CpuLowering):
+    """Lowers one part to treespec's CPU operators, and falls back to ONNX Runtime's for unquantized matrices."""
+
     def __init__(self, graph: Graph, matrices: dict[str, None], manifest: Manifest, part: str) -> None:
-        """It notes in `matrices` those that it needs packed, in the order of their use."""
+        """Start a lowering that adds to `matrices` each matrix that the runtime must pack, in order of first use."""
         super().__init__(graph, manifest, part)
         self._matrices = matrices
 
     def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
-        return self._product(inputs, name) if self._graph.tensors[name].block else super()._matmul(inputs, name)
+        return (
+            self._quantized_matmul(inputs, name) if self._graph.tensors[name].block else super()._matmul(inputs, name)
+        )
 
     def linear(self, inputs: ir.Value, *names: str) -> ir.Value:
-        if len(names) == 2 and self._are_plain(*names):
-            return self._product(inputs, names[0], further=names[1])
+        if len(names) == 2 and self._are_fusable(*names):
+            return self._quantized_matmul(inputs, names[0], further=names[1])
         return super().linear(inputs, *names)
 
     def gated_linear(self, inputs: ir.Value, gate: str, up: str, activation: Activation) -> ir.Value:
-        if self._are_plain(gate, up):
-            return self._product(inputs, up, gate=gate, gelu=activation == "gelu")
+        if self._are_fusable(gate, up):
+            return self._quantized_matmul(inputs, up, gate=gate, gelu=activation == "gelu")
         return super().gated_linear(inputs, gate, up, activation)
 
-    def _are_plain(self, *names: str) -> bool:
+    def _are_fusable(self, *names: str) -> bool:
+        """Tell whether the matrices can share one node, for which all must be quantized and have no bias."""
         return all(self._graph.tensors[name].block and f"{name}.bias" not in self._graph.tensors for name in names)
 
-    def _product(
+    def _quantized_matmul(
         self, inputs: ir.Value, name: str, gate: str | None = None, further: str | None = None, gelu: bool = False
     ) -> ir.Value:
-        """It takes over a norm that comes just before it. That node is dropped if nothing else needs it."""
-        tensors, before, norm = self._graph.tensors, inputs.producer(), None
-        if before and before.op_type == "RMSNormalization":
-            inputs, norm = cast(list[ir.Value], before.inputs)
-        return self._operator(
+        """Add a Product node, which multiplies by the matrix `name`.
+
+        With `gate`, the result is multiplied by that matrix's activated output. With `further`, that matrix's output is
+        appended. If an RMSNorm produced `inputs`, the node computes that norm itself, and the norm's own node is pruned
+        unless something else reads it.
+        """
+        tensors, producer, norm = self._graph.tensors, inputs.producer(), None
+        if producer and producer.op_type == "RMSNormalization":
+            inputs, norm = cast(list[ir.Value], producer.inputs)
+        return self._add_node(
             "Product",
             inputs,
-            self._packed(name),
+            self._packed_matrix(name),
             norm,
-            *(self._packed(each) if each else None for each in (gate, further)),
-            None,  # the addend
+            *(self._packed_matrix(each) if each else None for each in (gate, further)),
+            None,  # the residual, which `_add_and_norm` may fill in
             columns=tensors[name].shape[0],
             further_columns=tensors[further].shape[0] if further else 0,
             epsilon=float(self._spec.norm_epsilon),
@@ -59,12 +69,12 @@ class NativeLowering(CpuLowering):
         assert experts
         if not graph.tensors[self._spec.tensor(layer, "experts.down")].block:
             return super()._mixture(inputs, layer)
-        return self._operator(
+        return self._add_node(
             "Experts",
             inputs,
             graph.weight(self._spec.tensor(layer, "router")),
-            self._packed(self._spec.tensor(layer, "experts.gate_up")),
-            self._packed(self._spec.tensor(layer, "experts.down")),
+            self._packed_matrix(self._spec.tensor(layer, "experts.gate_up")),
+            self._packed_matrix(self._spec.tensor(layer, "experts.down")),
             graph.weight(self._spec.tensor(layer, "expert_bias")) if experts.scoring == "sigmoid" else None,
             width=experts.width,
             experts=experts.count,
@@ -77,15 +87,19 @@ class NativeLowering(CpuLowering):
         )
 
     def _add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
-        """Both go into the products on either side, since even a trivial node costs about 10 µs."""
-        graph, before = self._graph, update.producer()
-        if before and before.op_type == "Product" and not update.uses():
-            before.replace_input_with(len(before.inputs) - 1, residual)
+        """Fuse the sum into the preceding Product node if possible, since even a trivial node costs about 10 µs.
+
+        `_quantized_matmul` later fuses the norm into the following Product node.
+        """
+        graph, producer = self._graph, update.producer()
+        if producer and producer.op_type == "Product" and not update.uses():
+            producer.replace_input_with(len(producer.inputs) - 1, residual)
         else:
             update = graph.op("Add", residual, update)
         return update, self.norm(update, name)
 
-    def _packed(self, name: str) -> ir.Value:
+    def _packed_matrix(self, name: str) -> ir.Value:
+        """Return the graph input through which the runtime passes the matrix, repacked for the kernels."""
         self._matrices[name] = None
         outputs, inputs = self._graph.tensors[name].shape
         panels, blocks, _ = treespec_cpu.packed_shape(outputs, inputs, 8)
@@ -94,28 +108,30 @@ class NativeLowering(CpuLowering):
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
         return self._tree_attention(layer, packed, self._spec.layers[layer].attention.heads)
 
-    def _store(self, layer: int, packed: ir.Value) -> None:
-        nothing = self._tree_attention(layer, packed, heads=0)  # as an output, it keeps the node from being pruned
-        self._graph.output(nothing, f"stored.{self._spec.part}{layer}", FLOAT, [1, "rows", 0])
+    def _store_kv(self, layer: int, packed: ir.Value) -> None:
+        # The node's empty result is made a graph output, so that the node is not pruned.
+        empty = self._tree_attention(layer, packed, heads=0)
+        self._graph.output(empty, f"stored.{self._spec.part}{layer}", FLOAT, [1, "rows", 0])
 
     def _tree_attention(self, layer: int, packed: ir.Value, heads: int) -> ir.Value:
         graph, spec = self._graph, self._spec.layers[layer].attention
         *leading, _, tile = treespec_cpu.cache_shape(spec.kv_heads, spec.head_dim, 0)
-        return self._operator(
+        return self._add_node(
             "TreeAttention",
             packed,
             graph.input(f"cache.{self._spec.part}{layer}", HALF, [*leading, "tiles", tile]),
             graph.input("layout", INT32, ["layout_words"]),
-            graph.input("visible", INT32, ["rows", "mask_words"]),
+            graph.input("visible", INT32, ["rows", "mask_words"]),  # the attention mask, one bit for each entry
             graph.constant(spec.rope.frequencies, np.float32),
             heads=heads,
             head_dim=spec.head_dim,
             window=spec.window,
-            amplitude=float(spec.rope.attention_factor),
+            amplitude=float(spec.rope.attention_factor),  # the attribute's stored name
             scale=spec.scale,
             softcap=spec.softcap,
         )
 
-    def _operator(self, name: str, *inputs: ir.Value | None, **attributes: float) -> ir.Value:
+    def _add_node(self, name: str, *inputs: ir.Value | None, **attributes: float) -> ir.Value:
+        """Add one of treespec's operators. Its first input, "kernels", selects the ISA variant at run time."""
         kernels = self._graph.input("kernels", INT32, [1])
         return self._graph.op(name, kernels, *inputs, domain=treespec_cpu.DOMAIN, **attributes)

@@ -1,6 +1,6 @@
 """The decoder's operations in standard ONNX operators, which the lowering of each ONNX backend extends.
 
-Values are float32 [1, rows, width].
+Values are float32 [1, tokens, width].
 """
 
 from abc import ABC, abstractmethod
@@ -13,16 +13,17 @@ from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
 from treespec.bundle.manifest import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
-from treespec_export.graph.operators import gelu, silu, soft_capped
+from treespec_export.graph.operators import gelu, silu, soft_cap
 from treespec_export.graph.tree_graph import add_tree_builder
 
-LARGEST_TAP = 128  # the length that a row of taps is scaled down to for its product
+MAX_TARGET_STATE_NORM = 128  # each token's target hidden states are scaled below this L2 norm for `fuse`
 
 
 class OnnxLowering(ABC):
-    """A `Lowering` of one part into a graph. Backends differ mostly in the abstract methods."""
+    """A `Lowering` that adds one part's nodes to an ONNX graph. Backends differ mostly in the abstract methods."""
 
-    on_gpu: bool  # then shapes depend on the rows alone, and only a summary of the logits is meant for the host
+    # On a GPU, shapes depend only on the number of tokens, and the host normally copies just a summary of the logits.
+    on_gpu: bool
 
     def __init__(self, graph: Graph, manifest: Manifest, part: str) -> None:
         self._graph = graph
@@ -35,15 +36,18 @@ class OnnxLowering(ABC):
 
     @abstractmethod
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        """Rotate the packed queries, keys and values, whose heads are normed, write the layer's cache, and attend."""
+        """Apply RoPE to the concatenated queries, keys and values, write the KV cache, and attend.
+
+        QK-norm has already been applied.
+        """
 
     @abstractmethod
-    def _store(self, layer: int, packed: ir.Value) -> None:
-        """Do the same for keys and values alone, without attending."""
+    def _store_kv(self, layer: int, packed: ir.Value) -> None:
+        """Apply RoPE to the concatenated keys and values and write the KV cache, without attending."""
 
     @abstractmethod
     def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
-        """Take the weighted sum of each row's chosen experts."""
+        """Return the weighted sum of each token's chosen experts."""
 
     def embed(self) -> ir.Value:
         graph, scale = self._graph, self._spec.embedding_scale
@@ -79,10 +83,11 @@ class OnnxLowering(ABC):
     def attention(self, layer: int, packed: ir.Value) -> ir.Value:
         return self._attention(layer, self._norm_heads(layer, packed, self._spec.layers[layer].attention.heads))
 
-    def store(self, layer: int, packed: ir.Value) -> None:
-        self._store(layer, self._norm_heads(layer, packed, query_heads=0))
+    def store_kv(self, layer: int, packed: ir.Value) -> None:
+        self._store_kv(layer, self._norm_heads(layer, packed, query_heads=0))
 
     def _norm_heads(self, layer: int, packed: ir.Value, query_heads: int) -> ir.Value:
+        """Apply QK-norm, if the layer has it, to the query and key heads within `packed`."""
         graph, spec = self._graph, self._spec.layers[layer].attention
         if not spec.qk_norm:
             return packed
@@ -97,53 +102,60 @@ class OnnxLowering(ABC):
         mixed = self._mixture(inputs, layer)
         return mixed if shared is None else self._graph.op("Add", mixed, shared)
 
-    def fuse_taps(self, states: Sequence[ir.Value]) -> ir.Value:
-        # A residual stream has outliers that would overflow fp16, so each row is scaled down for the product.
-        graph, taps = self._graph, self._graph.op("Concat", *states, axis=2)
-        squares = graph.op("ReduceSum", graph.op("Mul", taps, taps), graph.constant([2]))
-        squares = graph.op("Div", squares, graph.constant([LARGEST_TAP**2], np.float32))
+    def fuse_target_states(self, states: Sequence[ir.Value]) -> ir.Value:
+        # A residual stream has outliers that would overflow fp16, so each token is scaled down for the matmul.
+        graph, joined = self._graph, self._graph.op("Concat", *states, axis=2)
+        squares = graph.op("ReduceSum", graph.op("Mul", joined, joined), graph.constant([2]))
+        squares = graph.op("Div", squares, graph.constant([MAX_TARGET_STATE_NORM**2], np.float32))
         scales = graph.op("Sqrt", graph.op("Add", squares, graph.constant([1], np.float32)))
-        return graph.op("Mul", self.linear(graph.op("Div", taps, scales), f"{DRAFTER}fuse"), scales)
+        return graph.op("Mul", self.linear(graph.op("Div", joined, scales), f"{DRAFTER}fuse"), scales)
 
-    def score(self, normed: ir.Value) -> None:
+    def compute_logits(self, normed: ir.Value) -> None:
         graph, manifest, token_count = self._graph, self._manifest, self._manifest.text.token_count
-        if not self.on_gpu:
+        if not self.on_gpu:  # "first_scored" is the stored name of the batch's `logits_start`
             normed = graph.slice(normed, 1, graph.input("first_scored", INT64, [1]))
         logits = self.linear(normed, "head")
         if token_count < manifest.shape.vocab:  # the other rows of the head are padding
             logits = graph.slice(logits, 2, 0, token_count)
         if manifest.logit_softcap:
-            logits = soft_capped(graph, logits, manifest.logit_softcap)
-        _, top_logits = self._rank(logits, "rows" if self.on_gpu else "scored", token_count, TOP_LOGITS)
+            logits = soft_cap(graph, logits, manifest.logit_softcap)
+        _, top_logits = self._output_logits(logits, "rows" if self.on_gpu else "scored", token_count, TOP_LOGITS)
         if self.on_gpu:
-            self._total(logits, top_logits, "rows", graph.input("temperature", FLOAT, [1]))
+            self._output_logsumexps(logits, top_logits, "rows", graph.input("temperature", FLOAT, [1]))
 
-    def score_block(self, normed: ir.Value, drafter: BlockDrafter) -> None:
+    def compute_draft_logits(self, normed: ir.Value, drafter: BlockDrafter) -> None:
         graph = self._graph
         depths = drafter.depth if self.on_gpu else "depths"  # the CPU may run a shorter block
         hidden = graph.slice(normed, 1, drafter.first_row)
         graph.output(hidden, f"{DRAFTER}hidden", FLOAT, [1, depths, drafter.shape.hidden])
         logits = self.linear(hidden, drafter.head)
-        ids, top_logits = self._rank(logits, depths, drafter.shape.vocab, DRAFT_LOGITS)
-        logsumexps = self._total(logits, top_logits, depths, graph.constant([1], np.float32))
+        ids, top_logits = self._output_logits(logits, depths, drafter.shape.vocab, DRAFT_LOGITS)
+        logsumexps = self._output_logsumexps(logits, top_logits, depths, graph.constant([1], np.float32))
         if self.on_gpu and drafter.correction != "none":
             add_tree_builder(graph, self.linear, drafter, hidden, ids, graph.op("Sub", top_logits, logsumexps))
 
-    def _rank(self, logits: ir.Value, rows: int | str, width: int, top: int) -> tuple[ir.Value, ir.Value]:
-        """Make outputs of the logits, and of each row's best ids and logits. Return those two."""
+    def _output_logits(
+        self, logits: ir.Value, num_tokens: int | str, width: int, top: int
+    ) -> tuple[ir.Value, ir.Value]:
+        """Output the logits, and each token's top ids and top logits. Return the top ids and the top logits."""
         graph, part, top = self._graph, self._spec.part, min(top, width)
         id_type = INT32 if self.on_gpu else INT64
         top_logits, top_ids = graph.node("TopK", logits, graph.constant([top]), outputs=2)
-        graph.output(top_ids := graph.cast(top_ids, INT64, id_type), f"{part}top_ids", id_type, [1, rows, top])
-        graph.output(top_logits, f"{part}top_logits", FLOAT, [1, rows, top])
-        graph.output(logits, f"{part}logits", FLOAT, [1, rows, width])
+        graph.output(top_ids := graph.cast(top_ids, INT64, id_type), f"{part}top_ids", id_type, [1, num_tokens, top])
+        graph.output(top_logits, f"{part}top_logits", FLOAT, [1, num_tokens, top])
+        graph.output(logits, f"{part}logits", FLOAT, [1, num_tokens, width])
         return top_ids, top_logits
 
-    def _total(self, logits: ir.Value, top_logits: ir.Value, rows: int | str, temperature: ir.Value) -> ir.Value:
-        """Make an output of each row's log-sum-exp. An importer need not guard ReduceLogSumExp against overflow."""
+    def _output_logsumexps(
+        self, logits: ir.Value, top_logits: ir.Value, num_tokens: int | str, temperature: ir.Value
+    ) -> ir.Value:
+        """Output and return each token's log-sum-exp, under its stored name "log_totals".
+
+        It is spelled out because a backend's ReduceLogSumExp need not guard against overflow.
+        """
         graph, best = self._graph, self._graph.slice(top_logits, 2, 0, 1)
         weights = graph.op("Exp", graph.op("Div", graph.op("Sub", logits, best), temperature))
         log_sums = graph.op("Log", graph.op("ReduceSum", weights, graph.constant([2])))
         totals = graph.op("Add", log_sums, graph.op("Div", best, temperature))
-        graph.output(totals, f"{self._spec.part}log_totals", FLOAT, [1, rows, 1])
+        graph.output(totals, f"{self._spec.part}log_totals", FLOAT, [1, num_tokens, 1])
         return totals
