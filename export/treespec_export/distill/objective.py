@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from treespec_export.distill.answers import SIZE_STEP, TrainingBatch
-from treespec_export.distill.network import TrainableDrafter
+from treespec_export.distill.drafter import TrainableDrafter
 from treespec_export.distill.target import FrozenTarget
 
 _ANCHORS = 128  # the most blocks that one step draws from an answer

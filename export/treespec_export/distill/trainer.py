@@ -9,7 +9,7 @@ from torch import Tensor
 
 from treespec.errors import TreespecError
 from treespec_export.distill.answers import TrainingBatch
-from treespec_export.distill.network import TrainableDrafter
+from treespec_export.distill.drafter import TrainableDrafter
 from treespec_export.distill.objective import compute_loss, count_chain_rounds
 from treespec_export.distill.target import FrozenTarget
 
