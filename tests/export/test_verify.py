@@ -3,17 +3,21 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
-from checkpoints import edit_tensors, make_checkpoint
+from checkpoints import edit_tensors, make_checkpoint, quick_export
 from gpu_models import FAMILIES, GEMMA, wide_checkpoint
-from stored_weights import inflate_scales, read_the_wrong_layer, shift_scales, swap_nibbles
+from stored_weights import edit_after_writing, inflate_scales, read_the_wrong_layer, shift_scales, swap_nibbles
 from treespec import TreespecError
+from treespec.bundle.manifest import Bundle
 from treespec_export.pipeline import export
 from treespec_export.steps import calibrate, sources
+from treespec_export.steps.verify_weights import read_checked_weights
 from treespec_export.weights.expert_tensors import ExpertMatrices
 
+WRONG_SCALES = r"layers\.1\.up has scales that do not fit"
 WRONG_WEIGHTS = r"layers\.1\.up is .* rounding steps from model\.layers\.1\.mlp\.up_proj\.weight"
 WRONG_LOGITS = "with the same rounded weights"
 
@@ -48,10 +52,10 @@ def misread_the_rope(monkeypatch):
     ("fault", "precision", "message"),
     [
         (swap_nibbles, "int4", WRONG_WEIGHTS),
-        (inflate_scales, "int4", WRONG_WEIGHTS),
-        (shift_scales, "int4", WRONG_WEIGHTS),
-        (shift_scales, "int8", WRONG_WEIGHTS),
-        (store_the_wrong_layer, "int4", WRONG_WEIGHTS),
+        (inflate_scales, "int4", WRONG_SCALES),
+        (shift_scales, "int4", WRONG_SCALES),
+        (shift_scales, "int8", WRONG_SCALES),
+        (store_the_wrong_layer, "int4", WRONG_SCALES),
         (store_the_wrong_layer, "fp16", WRONG_WEIGHTS),
         (read_the_wrong_layer, "int4", WRONG_LOGITS),
         (read_the_wrong_layer, "int8", WRONG_LOGITS),
@@ -77,9 +81,19 @@ def test_the_trained_models_pass(data, tmp_path, model, precision):
     assert verified(data / model, tmp_path, precision).same_top_token > 0.7
 
 
-def test_a_calibrated_bundle_passes(data, stories, tmp_path, monkeypatch):
+def test_a_calibrated_bundle_passes_only_if_gptq_is_allowed(data, stories, tmp_path, monkeypatch):
     monkeypatch.setattr(calibrate, "built_in_prompts", lambda: [story["prompt"] for story in stories[:4]])
     assert verified(data / "storyteller", tmp_path, calibrate=True).same_top_token > 0.7
+    with pytest.raises(TreespecError, match="rounding steps"):
+        read_checked_weights(data / "storyteller", Bundle.open(tmp_path / "bundle"), allow_gptq=False)
+
+
+def test_one_wrong_byte_is_refused_if_gptq_is_not_allowed(tmp_path, monkeypatch):
+    folder = make_checkpoint(tmp_path / "model")
+    read_checked_weights(folder, quick_export(folder, "int4"), allow_gptq=False)
+    edit_after_writing(monkeypatch, lambda integers, scales: np.put(integers, 99, integers[99] ^ 2))
+    with pytest.raises(TreespecError, match=WRONG_WEIGHTS):
+        read_checked_weights(folder, quick_export(folder, "int4"), allow_gptq=False)
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
@@ -109,5 +123,5 @@ def test_padded_experts_pass_unless_their_gate_and_up_rows_are_exchanged(tmp_pat
             yield rows if self.is_down else rows.reshape(-1, 2, self.hidden)[:, ::-1].reshape(rows.shape)
 
     monkeypatch.setattr(ExpertMatrices, "slices", exchanged)
-    with pytest.raises(TreespecError, match=r"experts\.gate_up is .* rounding steps"):
+    with pytest.raises(TreespecError, match=r"experts\.gate_up"):
         verified(folder, tmp_path)

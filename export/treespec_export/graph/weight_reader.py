@@ -38,8 +38,7 @@ class WeightReader:
         if stored.block is None:
             dtype = np.float16 if stored.encoding == "fp16" else np.float32
             return self._read(stored.offset, dtype, rows, width).astype(np.float32, copy=False).reshape(shape)
-        assert stored.scales_offset is not None
-        scales: Floats = self._read(stored.scales_offset, np.float16, rows, width // stored.block).astype(np.float32)
+        scales = self.scales(name, rows)
         if stored.encoding == "int4":
             # Each nibble moves to the top of a byte of its own, where it reads as 16 times its value.
             pairs = self._read(stored.offset, np.uint8, rows, width // 2).astype(np.uint16)
@@ -49,6 +48,12 @@ class WeightReader:
         blocks = integers.astype(np.float32).reshape(len(rows), -1, stored.block)
         blocks *= scales[..., None]
         return blocks.reshape(shape)
+
+    def scales(self, name: str, rows: range) -> Floats:
+        """Read the scales [rows, blocks] of consecutive rows of a quantized matrix."""
+        stored = self.tensors[name]
+        assert stored.block and stored.scales_offset is not None
+        return self._read(stored.scales_offset, np.float16, rows, stored.shape[1] // stored.block).astype(np.float32)
 
     def _read(self, offset: int, dtype: type, rows: range, width: int) -> NDArray[Any]:
         row_bytes = width * np.dtype(dtype).itemsize

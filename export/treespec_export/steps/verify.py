@@ -97,13 +97,16 @@ def _compare_tokens(reference: Floats, logits: Iterable[Floats]) -> Iterator[tup
         yield float((np.exp(expected) * (expected - found)).sum()), bool(expected.argmax() == found.argmax())
 
 
-def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress) -> Agreement:
-    """Return the bundle's agreement with the checkpoint in `folder`. Raise if the bundle is wrong or too poor."""
+def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress, allow_gptq: bool = True) -> Agreement:
+    """Return the bundle's agreement with the checkpoint in `folder`. Raise if the bundle is wrong or too poor.
+
+    Without `allow_gptq`, int4 weights must have been rounded to nearest, which is a much tighter check.
+    """
     manifest, ids = bundle.manifest, verified_ids(bundle)
     progress("Verifying", 0, len(ids))
     logits = [row.copy() for row in bundle_logits(bundle, ids, progress)]
     if manifest.precision != "fp32":
-        _check_with_stored_weights(folder, bundle, ids, logits)
+        _check_with_stored_weights(folder, bundle, ids, logits, allow_gptq)
     agreement = agreement_of(reference_logits(folder, ids, manifest.max_context), logits)
     if not agreement.divergence <= _MAX_DIVERGENCE[manifest.precision]:
         raise TreespecError(
@@ -113,12 +116,14 @@ def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress) -> 
     return agreement
 
 
-def _check_with_stored_weights(folder: Path, bundle: Bundle, ids: list[int], logits: list[Floats]) -> None:
+def _check_with_stored_weights(
+    folder: Path, bundle: Bundle, ids: list[int], logits: list[Floats], allow_gptq: bool
+) -> None:
     """Raise unless the bundle's `logits` are those that transformers computes from the bundle's own weights."""
     from treespec_export.steps.reference_models import load_reference, round_activations
 
     manifest, limit = bundle.manifest, _MAX_DIVERGENCE["fp32"]
-    model = load_reference(folder, manifest.max_context, weights=read_checked_weights(folder, bundle))
+    model = load_reference(folder, manifest.max_context, weights=read_checked_weights(folder, bundle, allow_gptq))
     expected = _run(model, ids)
     counted = len(ids) - (int(_REROUTED_SHARE * len(ids)) if manifest.shape.experts else 0)
 

@@ -1,6 +1,11 @@
-"""Reading a bundle's weights back in the checkpoint's layout, and checking them against the checkpoint."""
+"""Reading a bundle's weights back in the checkpoint's layout, and checking them against the checkpoint.
+
+Errors are measured in rounding steps, the distance between two neighbouring values that an encoding can hold. The
+steps are worked out from the checkpoint, because the stored scales may be the thing that is wrong.
+"""
 
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -10,19 +15,20 @@ from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.graph.weight_reader import WeightReader
 from treespec_export.models.architecture import read_architecture
-from treespec_export.weights.mapping import plan_tensors
+from treespec_export.weights.mapping import PlannedTensor, plan_tensors
 
-_STEPS_TO_PEAK = {"int4": 7, "int8": 127}
-_SMALLEST_STEP = float(np.finfo(np.float16).smallest_subnormal)
-# Rounding to nearest leaves a root-mean-square error of 0.29 steps, and never more than half a step. GPTQ, which
-# only int4 gets, moves weights further on purpose. Unrelated int4 weights are more than three steps apart.
-_MAX_ERROR_IN_STEPS = {"int4": 0.75, "int8": 0.51, "fp16": 0.51, "fp32": 0.51}
+_INTEGER_RANGES = {"int4": (-8, 7), "int8": (-127, 127)}
+_FP16_RELATIVE_STEP = float(np.finfo(np.float16).eps)
+_FP16_SMALLEST_STEP = float(np.finfo(np.float16).smallest_subnormal)
+_MAX_ERROR = 0.51  # rounding to nearest moves no weight by more than half a step
+# GPTQ moves the weights of little-used inputs by several steps on purpose, so only its mean error is limited.
+_MAX_MEAN_GPTQ_ERROR = 1.75
 
 
-def read_checked_weights(folder: Path, bundle: Bundle) -> dict[str, Floats]:
+def read_checked_weights(folder: Path, bundle: Bundle, allow_gptq: bool) -> dict[str, Floats]:
     """Return the target model's dequantized weights, with the names and shapes that they have in the checkpoint.
 
-    Raise if one of them is further from the checkpoint's tensor than rounding can take it.
+    Raise if any is further from the checkpoint's than rounding can take it, or for int4 than GPTQ can, if allowed.
     """
     checkpoint, manifest = Checkpoint(folder), bundle.manifest
     weights: dict[str, Floats] = {}
@@ -30,32 +36,61 @@ def read_checked_weights(folder: Path, bundle: Bundle) -> dict[str, Floats]:
         reader = WeightReader(file, manifest.tensors)
         for tensor in plan_tensors(read_architecture(folder), checkpoint, manifest.precision):
             stored = manifest.tensors[tensor.name]
+            if stored.block:
+                _check_scales(tensor, reader)
             for source, values in tensor.split_into_sources(reader.whole(tensor.name)).items():
-                rows = tensor.rows or range(len(values))
-                error = _error_in_steps(np.concatenate(list(checkpoint.slices(source, rows))), values, stored)
-                if not error <= _MAX_ERROR_IN_STEPS[stored.encoding]:
-                    raise TreespecError(
-                        f"The bundle's {tensor.name} is {error:.3g} rounding steps from {source} in the checkpoint. "
-                        f"That is too far off for {stored.encoding}, so no bundle was written. Export again. "
-                        "If it happens again, treespec converts this model wrongly; try another --precision."
-                    )
                 if source not in weights:
                     weights[source] = np.empty(checkpoint.tensors[source].shape, np.float32)
+                rows = tensor.rows or range(len(values))
                 weights[source][rows.start : rows.stop] = values
+                mean, largest = _measure_errors(checkpoint, source, rows, values, stored)
+                is_gptq = allow_gptq and stored.encoding == "int4"
+                error, limit = (mean, _MAX_MEAN_GPTQ_ERROR) if is_gptq else (largest, _MAX_ERROR)
+                if not error <= limit:
+                    _refuse(f"{tensor.name} is {error:.3g} rounding steps from {source} in the checkpoint")
     return weights
 
 
-def _error_in_steps(original: Floats, found: Floats, stored: StoredTensor) -> float:
-    """Return the root-mean-square error, in units of the distance between two values that the encoding can hold.
+def _check_scales(tensor: PlannedTensor, reader: WeightReader) -> None:
+    """Raise unless each scale takes its block's largest weight to an end of the integers' range. GPTQ keeps scales."""
+    stored, start = reader.tensors[tensor.name], 0
+    lowest, highest = _INTEGER_RANGES[stored.encoding]
+    for values in tensor.slices():
+        scales = reader.scales(tensor.name, range(start, start + len(values)))
+        start += len(values)
+        peaks = np.abs(values).reshape(*scales.shape, -1).max(axis=2)
+        slack = scales * _FP16_RELATIVE_STEP + _FP16_SMALLEST_STEP
+        if not ((peaks / -lowest - slack <= scales) & (scales <= peaks / highest + slack)).all():
+            _refuse(f"{tensor.name} has scales that do not fit the checkpoint's weights")
 
-    The steps come from the original weights and not from the stored scales, which may be the thing that is wrong.
-    """
-    original, found = (values.reshape(-1, values.shape[-1]) for values in (original, found))
+
+def _measure_errors(
+    checkpoint: Checkpoint, source: str, rows: range, found: Floats, stored: StoredTensor
+) -> tuple[float, float]:
+    """Return the mean and the largest distance of `found` from these rows of the checkpoint's tensor, in steps."""
+    means, largest, start = [], [], 0
+    for original in checkpoint.slices(source, rows):
+        errors = np.abs(found[start : start + len(original)] - original) / _rounding_steps(original, stored)
+        start += len(original)
+        means.append(errors.mean(dtype=np.float64) * len(original) / len(rows))
+        largest.append(errors.max())
+    return float(sum(means)), float(np.max(largest))
+
+
+def _rounding_steps(original: Floats, stored: StoredTensor) -> Floats:
+    """Return, for each weight, the largest step that a correct encoding may have there."""
+    magnitudes: Floats = np.abs(original)
     if stored.block is None:
-        # fp16 has ten bits of mantissa. The constant covers a norm's offset, which is added and removed in float32.
-        steps = np.abs(original) / 1024 + 4 * _SMALLEST_STEP
-    else:
-        width = original.shape[1]
-        peaks = np.maximum.reduceat(np.abs(original), np.arange(0, width, stored.block), axis=1)
-        steps = np.repeat(peaks / _STEPS_TO_PEAK[stored.encoding] + _SMALLEST_STEP, stored.block, axis=1)[:, :width]
-    return float(np.sqrt(np.square((found - original) / steps).mean(dtype=np.float64)))
+        # The constant also covers a norm's offset, which is added and removed again in float32.
+        return magnitudes * _FP16_RELATIVE_STEP + 4 * _FP16_SMALLEST_STEP
+    width = original.shape[-1]  # an expert's last block may be partly padding, which the checkpoint lacks
+    peaks = np.maximum.reduceat(magnitudes, np.arange(0, width, stored.block), axis=-1)
+    steps: Floats = peaks / _INTEGER_RANGES[stored.encoding][1] + _FP16_SMALLEST_STEP
+    return np.repeat(steps, stored.block, axis=-1)[..., :width]
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise TreespecError(
+        f"The bundle's {problem}. That is too far off, so no bundle was written. Export again. "
+        "If it happens again, treespec converts this model wrongly; try another --precision."
+    )
