@@ -21,7 +21,8 @@ _INTEGER_RANGES = {"int4": (-8, 7), "int8": (-127, 127)}
 _FP16_RELATIVE_STEP = float(np.finfo(np.float16).eps)
 _FP16_SMALLEST_STEP = float(np.finfo(np.float16).smallest_subnormal)
 _MAX_ERROR = 0.51  # rounding to nearest moves no weight by more than half a step
-# GPTQ moves the weights of little-used inputs by several steps on purpose, so only its mean error is limited.
+# GPTQ moves the weights of little-used inputs by several steps on purpose, so only its mean error is limited. That is
+# at most 0.72 steps in SmolLM2-135M's matrices, and at least 2.6 if their nibbles are swapped.
 _MAX_MEAN_GPTQ_ERROR = 1.75
 
 
