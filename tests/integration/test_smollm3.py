@@ -1,0 +1,82 @@
+"""SmolLM3-3B with its real weights, which are a download of 6.2 GB.
+
+Comparing its logits with transformers needs more than 12 GB of memory, so docs/performance.md has that command instead.
+"""
+
+import shutil
+
+import pytest
+import transformers
+
+import treespec
+from treespec.utils.progress import no_progress
+from treespec_export.checkpoint.hub import download_checkpoint
+from treespec_export.pipeline import export
+
+pytestmark = pytest.mark.large
+
+QUESTION = {"role": "user", "content": "What is the capital of France?"}
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Repeat: é 日本 🦙"},
+    {"role": "assistant", "content": "é 日本 🦙"},
+    QUESTION,
+]
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "Today's weather in a city",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    return download_checkpoint("HuggingFaceTB/SmolLM3-3B", no_progress)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(checkpoint):
+    return transformers.AutoTokenizer.from_pretrained(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint, tmp_path_factory):
+    """The default int4 export, without the warm table, which takes most of the time and changes no text."""
+    bundle, _ = export(checkpoint, tmp_path_factory.mktemp("smollm3") / "bundle", backends=["cpu"], warm_prompts=0)
+    with treespec.load(bundle.folder, context=1024) as model:
+        yield model
+    shutil.rmtree(bundle.folder)
+
+
+@pytest.mark.parametrize("messages", [[QUESTION], CONVERSATION], ids=["one turn", "conversation"])
+@pytest.mark.parametrize("tools", [None, [WEATHER]], ids=["no tools", "tools"])
+@pytest.mark.parametrize("think", [None, True, False])
+def test_the_chat_template_gives_the_ids_of_transformers(model, tokenizer, messages, tools, think):
+    thinking = {} if think is None else {"enable_thinking": think}
+    expected = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, **thinking)
+    assert model.tokenize(messages, think=think, tools=tools) == expected["input_ids"]
+
+
+def test_a_greedy_reply_is_right_and_the_same_with_a_tree(model):
+    options = {"think": False, "temperature": 0, "max_tokens": 16}
+    plain = model.generate([QUESTION], tree="off", **options)
+    drafted = model.generate([QUESTION], budget=7, **options)
+    assert "The capital of France is Paris" in plain.answer
+    assert drafted.token_ids == plain.token_ids
+    assert max(drafted.accepted) > 1
+
+
+def test_thinking_is_set_apart_from_the_answer(model):
+    reply = model.generate([QUESTION], think=True, temperature=0, max_tokens=12, tree="off")
+    assert reply.text.startswith("<think>")
+    assert reply.thinking
+    assert not reply.answer
+
+
+def test_the_model_calls_a_tool_of_its_own_accord(model):
+    options = {"think": False, "temperature": 0, "max_tokens": 48, "budget": 3}
+    reply = model.generate("What is the weather in Oslo today?", tools=[WEATHER], **options)
+    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"city": "Oslo"})]
