@@ -9,6 +9,7 @@ from huggingface_hub import errors, hf_hub_download, model_info, try_to_load_fro
 from tqdm import tqdm
 
 from treespec.errors import TreespecError
+from treespec.utils.files import error_class_for
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint.reader import INDEX, SINGLE_FILE, read_index, shard_names
 from treespec_export.checkpoint.tokenizer import TEXT_FILES
@@ -33,7 +34,8 @@ def download_checkpoint(model_id: str, progress: Progress, check: Callable[[Path
     except TreespecError:
         raise
     except Exception as error:  # the hub, its HTTP client and its transfer library each have their own
-        raise TreespecError(_explain(model_id, error)) from None
+        kind = error_class_for(error) if isinstance(error, OSError) else TreespecError
+        raise kind(_explain(model_id, error)) from None
 
 
 def _download(model_id: str, files: set[str], progress: Progress, check: Callable[[Path], object] | None) -> Path:

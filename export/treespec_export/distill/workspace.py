@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from treespec.errors import NewerFormatError, TreespecError
-from treespec.utils.files import write_atomically
+from treespec.utils.files import error_class_for, write_atomically
 from treespec.utils.records import parse_record
 
 FORMAT = {"format": "treespec-distillation", "format_version": 1}
@@ -118,7 +118,7 @@ class Workspace:
         try:
             yield
         except OSError as error:
-            raise TreespecError(
+            raise error_class_for(error)(
                 f"Cannot use {self.folder}: {error.strerror or error}. Choose another folder."
             ) from None
         except (SafetensorError, ValueError) as error:

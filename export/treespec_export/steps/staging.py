@@ -21,7 +21,8 @@ from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING
 from treespec.backends.nvidia.startup.engines import bundled_engine, record_of
 from treespec.bundle.manifest import DRAFT_MODEL, DRAFTER, MANIFEST, TARGET, read_raw_manifest
-from treespec.errors import NewerFormatError, TreespecError
+from treespec.errors import NewerFormatError, ResourceError, TreespecError
+from treespec.utils.files import error_class_for
 
 _SWAP_ATTEMPTS = 10
 
@@ -57,10 +58,9 @@ def _explained(destination: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = "Free some space or choose" if error.errno in (errno.ENOSPC, errno.EFBIG) else "Choose"
-        raise TreespecError(
-            f"Cannot write {destination}: {error.strerror or error}. {remedy} another folder."
-        ) from None
+        kind = error_class_for(error)
+        remedy = "Free some space or choose" if kind is ResourceError else "Choose"
+        raise kind(f"Cannot write {destination}: {error.strerror or error}. {remedy} another folder.") from None
 
 
 def _files_to_carry_over(destination: Path) -> list[Path]:

@@ -74,7 +74,7 @@ class Selection:
         self._candidates = [backend for backend in GPU_BACKENDS if asked in ("auto", backend)]
         self.survey = survey_machine() if self._candidates else GpuSupport(None, {}, False)
         if asked in self.survey.obstacles:
-            raise self._failure(self.survey.obstacles[asked])
+            raise self._failure(SkipReason(self.survey.obstacles[asked]))
         self.wants_gpu = any(backend in self.survey.usable for backend in self._candidates)
         if self.wants_gpu:
             from treespec.backends.nvidia.startup.check import (
@@ -86,7 +86,7 @@ class Selection:
     def start(self, models: Sequence[Sized], threads: int, progress: Progress) -> tuple[list[Backend], ProfileKey]:
         """Start the target, and any model that drafts for it, on one device."""
         (bundle, capacity), card, skipped = models[0], self.survey.card, dict[str, SkipReason]()
-        has_network = len(models) > 1 or bundle.manifest.block_drafter
+        drafter_note = ", and so does its neural drafter" if len(models) > 1 or bundle.manifest.block_drafter else ""
         plan = Plan.of(self.survey, self._candidates, models, retry=self._asked != "auto")
         for name, obstacle in plan.obstacles.items():
             if obstacle is None:
@@ -94,17 +94,16 @@ class Selection:
                 try:
                     backends = _start_on_gpu(name, models, card, progress)
                 except TreespecError as error:
-                    obstacle = SkipReason(str(error), is_failure=True)
+                    obstacle = SkipReason.from_error(error)
                 else:
-                    drafter = "as does its drafter" if has_network else "and its drafter on the CPU"
-                    self._announce(f"the {card.name} with {name}, {drafter}", plan.explain(name), skipped)
+                    self._announce(f"the {card.name} with {name}{drafter_note}", plan.explain(name), skipped)
                     return backends, gpu_setup(name, bundle.manifest, capacity, card)
             if self._asked == name:
-                raise self._failure(obstacle.text)
+                raise self._failure(obstacle)
             if not any(_predates(each.manifest, name) for each, _ in models):  # that has a notice of its own
                 skipped[name] = obstacle
         backends = [CpuBackend(*model, threads) for model in models]
-        self._announce("the CPU, as does its drafter", None, self._decisive(skipped))
+        self._announce(f"the CPU{drafter_note}", None, self._decisive(skipped))
         return backends, cpu_setup(bundle.manifest, threads)
 
     def _decisive(self, skipped: dict[str, SkipReason]) -> dict[str, SkipReason]:
@@ -116,8 +115,10 @@ class Selection:
         installed = {name: obstacle for name, obstacle in skipped.items() if name in self.survey.usable}
         return too_small or installed or skipped
 
-    def _failure(self, reason: str) -> TreespecError:
-        return TreespecError(f"The {self._asked} backend cannot start. {reason} --backend auto would step down.")
+    def _failure(self, reason: SkipReason) -> TreespecError:
+        return reason.error_class(
+            f"The {self._asked} backend cannot start. {reason.text} --backend auto would fall back to another one."
+        )
 
     def _announce(self, where: str, why: str | None, skipped: Mapping[str, SkipReason]) -> None:
         level = logging.WARNING if self.survey.expects_gpu else logging.INFO
@@ -140,7 +141,7 @@ def _start_on_gpu(name: str, models: Sequence[Sized], card: GpuInfo, progress: P
         try:
             targets.append(checked_target(name, bundle, capacity, card, progress))
         except TreespecError as error:
-            raise TreespecError(about_model(models, index, str(error))) from None
+            raise type(error)(about_model(models, index, str(error))) from None
     with ExitStack() as started:
         backends: list[Backend] = [started.enter_context(closing(target.open())) for target in targets]
         warn_if_nearly_full(card)

@@ -5,13 +5,13 @@ import sys
 from contextlib import closing
 from typing import Any
 
-from treespec.errors import TreespecError
+from treespec.errors import BackendError, ResourceError
 from treespec.utils.progress import Progress
 from treespec.utils.subprocesses import end_with_parent, report, reporting
-from treespec_trt import CudaError
+from treespec_trt import CudaError, CudaOutOfMemoryError
 
 
-def _run(job: str, request: dict[str, Any], progress: Progress) -> object:
+def run_job(job: str, request: dict[str, Any], progress: Progress) -> object:
     if job == "build":
         from treespec.backends.nvidia.startup.builder import build
 
@@ -37,9 +37,13 @@ def main(job: str, request: str) -> None:
     end_with_parent()
     with reporting() as progress:
         try:
-            report(result=_run(job, json.loads(request), progress))
+            report(result=run_job(job, json.loads(request), progress))
+        except CudaOutOfMemoryError as error:
+remedy = "Close other programs that use the GPU, or choose a smaller context."
+            raise ResourceError(f"{error}. {remedy}") other programs that use the GPU, or choose a smaller context."
+            ) from None
         except CudaError as error:
-            raise TreespecError(f"{error}. Run `treespec doctor --self-test`, or choose another backend.") from None
+            raise BackendError(f"{error}. Run `treespec doctor --self-test`, or choose another backend.") from None
 
 
 if __name__ == "__main__":

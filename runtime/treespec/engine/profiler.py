@@ -36,7 +36,7 @@ def measure_backends(
             try:
                 yield _measure_on_gpu(name, models, survey, quick, progress)
             except TreespecError as error:
-                failures[name] = SkipReason(str(error), is_failure=True)
+                failures[name] = SkipReason.from_error(error)
         if len(failures) < len(plan.candidates):
             for line in describe_skipped({name: each for name, each in plan.obstacles.items() if each} | failures):
                 logger.warning("%s", line)

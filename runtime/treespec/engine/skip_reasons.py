@@ -1,12 +1,12 @@
 """What keeps a GPU backend from running a model, and how to tell the user once for all backends that share it."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.support import refusal
 from treespec.bundle.manifest import Bundle
+from treespec.errors import BackendError, ResourceError, TreespecError
 
 Sized = tuple[Bundle, int]  # with its cache's capacity
 
@@ -16,6 +16,12 @@ class SkipReason:
     text: str  # sentences that give the cause and the remedy
     is_failure: bool = False  # the backend was tried, as opposed to being ruled out beforehand
     needed_memory: float = 0  # in bytes, if it is video memory that is short
+    error_class: type[TreespecError] = TreespecError  # what to raise if the user asked for this backend by name
+
+    @classmethod
+    def from_error(cls, error: TreespecError) -> "SkipReason":
+        """Describe a backend that was tried and raised `error`."""
+        return cls(str(error), is_failure=True, error_class=type(error))
 
 
 def find_obstacle(backend: str, models: Sequence[Sized], card: GpuInfo, retry: bool) -> SkipReason | None:
@@ -35,9 +41,9 @@ def find_obstacle(backend: str, models: Sequence[Sized], card: GpuInfo, retry: b
         rest = replace(card, free_memory=card.free_memory - int(needed))
         needed += memory_of(backend, bundle.manifest, capacity)
         if shortage := obstacle_to(backend, bundle, capacity, rest):
-            return SkipReason(about_model(models, index, shortage), needed_memory=needed)
+            return SkipReason(about_model(models, index, shortage), needed_memory=needed, error_class=ResourceError)
         if not retry and (failure := remembered_failure(backend, bundle, capacity, card)):
-            return SkipReason(about_model(models, index, failure), is_failure=True)
+            return SkipReason(about_model(models, index, failure), is_failure=True, error_class=BackendError)
     return None
 
 
@@ -48,11 +54,11 @@ def about_model(models: Sequence[Sized], index: int, text: str) -> str:
 
 def describe_skipped(obstacles: Mapping[str, SkipReason]) -> list[str]:
     """One line for each cause, which names the backends that it stops."""
-    groups: dict[str, list[str]] = {}
+    groups: dict[tuple[str, ...], list[str]] = {}
     for backend, obstacle in obstacles.items():
-        # Two texts have the same cause if they differ only in the backend's own name and in figures.
-        cause = re.sub(rf"(?<![\w-]){re.escape(backend)}(?![\w-])|[\d.]+", "", obstacle.text)
-        groups.setdefault("video memory" if obstacle.needed_memory else cause, []).append(backend)
+        # All shortages of video memory have one remedy. Other reasons share a line only if they say the same thing.
+        words = () if obstacle.needed_memory else obstacle.text.split()
+        groups.setdefault(tuple(word for word in words if word.rstrip(".") != backend), []).append(backend)
     lines = []
     for backends in groups.values():
         # The backend that needs the least memory names the largest context that would fit.

@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
 import codecs
+import errno
 import json
 import os
 import sys
@@ -11,10 +12,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from treespec.errors import TreespecError
+from treespec.errors import ResourceError, TreespecError
 
 MAX_TEXT_BYTES = 64 << 20
 
+_RESOURCE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
 _PAUSES_S = (0.02, 0.1, 0.3, 0.6)
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
@@ -105,6 +107,11 @@ def read_json_object(path: Path, remedy: str) -> dict[str, Any]:
     return value
 
 
+def error_class_for(error: OSError) -> type[TreespecError]:
+    """Return ResourceError if disk space or memory ran out, and TreespecError for any other failure."""
+    return ResourceError if error.errno in _RESOURCE_ERRNOS else TreespecError
+
+
 def replace_patiently(source: Path, destination: Path) -> None:
     """Windows refuses while any program has either open, as a virus scanner does for a moment after a write."""
     for pause in _PAUSES_S if sys.platform == "win32" else ():
@@ -129,6 +136,6 @@ def write_atomically(path: Path, content: str | memoryview, mode: int = 0o666) -
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise TreespecError(
+        raise error_class_for(error)(
             f"Cannot write {path}: {error.strerror}. Free some space or choose another place."
         ) from None

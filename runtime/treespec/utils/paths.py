@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from treespec.errors import TreespecError
+from treespec.utils.files import error_class_for
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def wrap_os_errors(subject: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TreespecError(
+        raise error_class_for(error)(
             f"Cannot use {error.filename or subject}: {error.strerror}. "
             "Check its permissions and free space. TREESPEC_HOME moves treespec's cache."
         ) from None

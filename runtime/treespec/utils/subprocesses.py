@@ -16,10 +16,18 @@ from typing import Any
 
 import psutil
 
-from treespec.errors import TreespecError
+from treespec.errors import BackendError, InvalidRequestError, NewerFormatError, ResourceError, TreespecError
+from treespec.utils.files import error_class_for
 from treespec.utils.progress import Progress
 
-_KILLED = -9  # the status of a process that Linux ends for want of memory
+# The exit statuses of a process that was ended from outside: SIGKILL, as from Linux's out-of-memory killer; SIGTERM,
+# as from earlyoom; and Windows' STATUS_NO_MEMORY.
+_KILLED_STATUSES = (-9, -15, 0xC0000017)
+# The classes of error that a child can report, by name. A subclass is reported as the first of these that it extends.
+_ERROR_CLASSES = {
+    kind.__name__: kind for kind in (ResourceError, BackendError, InvalidRequestError, NewerFormatError, TreespecError)
+}
+_FREE_MEMORY = "Close other programs, add swap, or choose a smaller model."
 _GPU_WORKER, _WORKER_FLAG = "treespec.engine.gpu_worker", "--treespec-worker"
 _PARENT = "TREESPEC_PARENT"  # on Windows, a virtual environment's launcher stands between the two processes
 
@@ -28,7 +36,11 @@ logger = logging.getLogger(__name__)
 
 
 def run_child(module: str, arguments: Sequence[str], progress: Progress, subject: str, remedy: str) -> Any:
-    """Return the result that the child reports. `subject` and `remedy` word the error if it dies without one."""
+    """Run `module` in a child process, and return the result that it reports.
+
+    An error that the child reports is raised here with its class. Otherwise a child that was killed raises a
+    ResourceError, and one that crashed a BackendError. `subject` begins both messages, and `remedy` ends a crash's.
+    """
     command, settings = _command(module, arguments, subject), dict[str, Any]()
     settings["creationflags"] = getattr(subprocess, "CREATE_NO_WINDOW", 0)
     settings["env"] = os.environ | {_PARENT: str(os.getpid())}
@@ -48,13 +60,15 @@ def run_child(module: str, arguments: Sequence[str], progress: Progress, subject
             child.terminate()
             child.wait()
             raise
-        if child.wait():
+        status = child.wait()
+        if status in _KILLED_STATUSES:
+            raise ResourceError(f"{subject} was killed, most likely because memory ran out. {_FREE_MEMORY}")
+        if "error" in outcome:
+            raise _ERROR_CLASSES.get(outcome["error_class"], TreespecError)(outcome["error"])
+        if status:
             errors.seek(0)
-            last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-            cause = "out of memory?" if child.returncode == _KILLED else last_words or "it crashed"
-            raise TreespecError(
-                outcome.get("error") or f"{subject} ended with status {child.returncode} ({cause}). {remedy}"
-            )
+            last_line = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise BackendError(f"{subject} ended with status {status} ({last_line or 'it crashed'}). {remedy}")
     return outcome.get("result")
 
 
@@ -93,7 +107,15 @@ def reporting() -> Iterator[Progress]:
     try:
         yield lambda stage, done, total: report(stage=stage, done=done, total=total)
     except TreespecError as error:
-        report(error=str(error))
+        name = next(name for name, kind in _ERROR_CLASSES.items() if isinstance(error, kind))
+        report(error=str(error), error_class=name)
+        raise
+    except MemoryError:
+        report(error=f"There is not enough memory. {_FREE_MEMORY}", error_class=ResourceError.__name__)
+        raise
+    except OSError as error:
+        remedy = "Check the free memory, the free disk space and the permissions."
+        report(error=f"{error}. {remedy}", error_class=error_class_for(error).__name__)
         raise
 
 

@@ -19,6 +19,7 @@ from treespec.bundle.manifest import Bundle
 from treespec.core.options import GPU_BACKENDS
 from treespec.engine.backend_selection import Plan, gpu_setup
 from treespec.engine.loader import open_models
+from treespec.errors import BackendError
 from treespec.profiling.profile import Profile
 from treespec.profiling.ranking import Ranking
 from treespec.utils.progress import no_progress
@@ -68,7 +69,7 @@ def test_auto_and_doctor_take_the_fastest_only_by_profiles_that_were_asked_for(
         "It is the fastest by `treespec profile`: a pass of 32 rows after 1024 tokens takes 3.00 ms with cuda, "
         "9.00 ms with tensorrt-rtx. Run it again to time tensorrt too."
     )
-    assert f"with cuda, and its drafter on the CPU. {why}" in caplog.text
+    assert f"with cuda. {why}" in caplog.text
     assert f" cuda. {why}" in succeeded(run_treespec("doctor", gpu_story_bundle.folder, "--context", 8))
 
 
@@ -106,7 +107,7 @@ def test_a_card_that_is_too_old_or_too_small_gets_one_remedy(simulate, int4_bund
 
 def test_a_failing_card_gets_one_remedy(simulate, int4_bundle, empty_home, monkeypatch, caplog):
     def prepare(backend, *_):
-        raise treespec.TreespecError(f"The {backend} backend failed: the card is lost. Run `treespec doctor`.")
+        raise BackendError(f"The {backend} backend failed: the card is lost. Run `treespec doctor`.")
 
     simulate()
     monkeypatch.setattr("treespec.backends.nvidia.startup.check.PreparedBackend.prepare", prepare)
@@ -172,3 +173,13 @@ def test_a_cached_first_release_bundle_stays_until_the_user_runs_the_command(
     program, *arguments = shlex.split(caplog.messages[-1].partition("run: ")[2])
     succeeded(run_export(*arguments, "--warm-prompts", 0))
     assert (program, "cuda-native" in Bundle.open(cached).manifest.gpu.caches) == ("treespec-export", True)
+
+
+def test_the_notice_mentions_a_neural_drafter_only_if_there_is_one(story_bundle, drafted_story, caplog):
+    caplog.set_level("INFO", "treespec")
+    for folder in (story_bundle, drafted_story("dflash").folder):
+        backend_of(folder, backend="cpu")
+    assert [message for message in caplog.messages if "runs on" in message] == [
+        "The model runs on the CPU.",
+        "The model runs on the CPU, and so does its neural drafter.",
+    ]

@@ -40,7 +40,7 @@ def test_an_engine_is_built_and_checked_once_for_each_context_and_driver(
     folder, before = gpu_story_bundle.folder, sorted(gpu_story_bundle.folder.iterdir())
     simulate(packages=RTX_ONLY)
     assert load(folder) == ("tensorrt-rtx", ["Building", "Checking"])
-    assert "model runs on the Simulated GPU with tensorrt-rtx, and its drafter on the CPU" in caplog.text
+    assert "model runs on the Simulated GPU with tensorrt-rtx." in caplog.text
     assert load(folder, context=500) == ("tensorrt-rtx", [])
     assert load(folder, context=20) == ("tensorrt-rtx", ["Building", "Checking"])
     simulate(packages=RTX_ONLY, cuda=13010)

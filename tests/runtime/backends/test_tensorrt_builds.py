@@ -19,12 +19,11 @@ from treespec import TreespecError
 from treespec.backends.base import Batch
 from treespec.backends.nvidia.buffers import BUCKETS
 from treespec.backends.nvidia.executors.tensorrt import PORTABLE_PROFILES
-from treespec.backends.nvidia.startup import builder, engines
+from treespec.backends.nvidia.startup import builder
 from treespec.backends.nvidia.startup.check import (
     Errors,
     checked_target,
     prepare_and_check,
-    remembered_failure,
     tolerance_for,
 )
 from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine, record_of
@@ -175,17 +174,3 @@ def test_a_context_may_make_plugins_of_its_own(simulate, gpu_story_bundle):
     simulate(faults={"tensorrt": "late plugins"})
     with opened(gpu_story_bundle) as gpu:
         assert np.isfinite(gpu.forward(Batch.causal([1, 2], 0), cache_of(gpu)).values).all()
-
-
-@pytest.mark.parametrize(("ending", "is_remembered"), [("abort()", True), ("kill(os.getpid(), 9)", False)])
-def test_a_crashed_build_is_remembered_and_one_killed_for_memory_is_not(
-    simulate, gpu_story_bundle, empty_home, tmp_path, monkeypatch, ending, is_remembered
-):
-    (tmp_path / "dying.py").write_text(f"import os\nos.write(2, b'some warning')\nos.{ending}")
-    simulate()
-    real_run = engines.run_child
-    with monkeypatch.context() as patch, pytest.raises(TreespecError, match="ended with status"):
-        patch.setenv("PYTHONPATH", str(tmp_path))
-        patch.setattr(engines, "run_child", lambda module, *rest: real_run("dying", *rest))
-        checked_target("tensorrt", gpu_story_bundle, 4, find_card(), no_progress)
-    assert bool(remembered_failure("tensorrt", gpu_story_bundle, 4, find_card())) == is_remembered

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from treespec.backends.nvidia.buffers import Tensor
 from treespec.backends.nvidia.executors.kernel_model import KernelModel
-from treespec.errors import TreespecError
+from treespec.errors import BackendError
 from treespec_trt.attention import EXACT_DEPTH
 from treespec_trt.driver import Device, Launch, aligned, enqueue_all
 from treespec_trt.operation import Call, workspace_size
@@ -32,7 +32,7 @@ class KernelExecutor:
         for name, tensor in tensors.items():  # a mismatch would be a write out of bounds
             expected = self._program.tensors[name]
             if (tensor.dtype.name, tensor.shape) != (expected.dtype, expected.dimensions(rows, slots)):
-                raise TreespecError(f"The bundle's manifest does not fit its program's {name}. Export it again.")
+                raise BackendError(f"The bundle's manifest does not fit its program's {name}. Export it again.")
         self._model.choose_tiles(self._part, rows)
         addresses = self._addresses | {name: tensor.address for name, tensor in tensors.items()}
         self.launches[rows] = []

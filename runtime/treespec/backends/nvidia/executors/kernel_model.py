@@ -7,7 +7,7 @@ from pathlib import Path
 
 from treespec.backends.nvidia.executors.weights import upload_weights, weight_size
 from treespec.bundle.manifest import Bundle, graph_file
-from treespec.errors import TreespecError
+from treespec.errors import BackendError, TreespecError
 from treespec.utils.files import read_json_object, write_atomically
 from treespec.utils.paths import digest, home, wrap_os_errors
 from treespec_trt.compiler import source_digest
@@ -30,7 +30,7 @@ def read_program(bundle: Bundle, part: str) -> Program:
             ):
                 raise ValueError(f"its {name} does not fit the manifest")
     except ValueError as error:
-        raise TreespecError(f"Cannot run {path}: {error}. Export the model again.") from None
+        raise BackendError(f"Cannot run {path}: {error}. Export the model again.") from None
     return program
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from treespec.backends.nvidia.buffers import TREE_BUCKETS, Tensor, buckets_for
 from treespec.backends.nvidia.executors.kernel_model import KernelModel
 from treespec.bundle.manifest import Manifest, sampled_hash
-from treespec.errors import TreespecError
+from treespec.errors import BackendError, TreespecError
 from treespec.utils.files import write_atomically
 from treespec.utils.paths import home
 from treespec_trt import CudaError, plugin
@@ -84,7 +84,7 @@ def load_library(backend: str) -> Library:
         return _library_of(import_module(backend.replace("-", "_")))
     except (ImportError, OSError) as error:
         remedy = "Install it again. If this process has used the other TensorRT, use a new process."
-        raise TreespecError(f"{backend} is installed but cannot be imported ({error}). {remedy}") from None
+        raise BackendError(f"{backend} is installed but cannot be imported ({error}). {remedy}") from None
 
 
 _library_of = cache(Library)  # TensorRT keeps the first logger that it is given, for as long as the process lives

@@ -7,7 +7,6 @@ import json
 import logging
 import math
 import os
-import re
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
@@ -23,7 +22,7 @@ from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import CAPACITY, backend_error
 from treespec.backends.nvidia.startup.support import version_of
 from treespec.bundle.manifest import REFERENCE, WEIGHTS, Bundle, sampled_hash
-from treespec.errors import TreespecError
+from treespec.errors import BackendError, TreespecError
 from treespec.utils.files import read_json_object, write_atomically
 from treespec.utils.paths import digest, home
 from treespec.utils.progress import Progress
@@ -34,8 +33,6 @@ from treespec_trt.compiler import source_digest
 TOLERANCE_VARIABLE = "TREESPEC_GPU_TOLERANCE"
 
 _FORMAT = {"format": "treespec-check", "format_version": 1}
-# The causes of failures that are worth another try.
-_PASSING_CAUSES = re.compile(r"memory|bad_alloc|\bRAM\b|Cannot (use|write)", re.IGNORECASE)
 _STAGE = "Checking the GPU's logits"
 
 logger = logging.getLogger(__name__)
@@ -70,20 +67,22 @@ def tolerance_for(backend: str, bundle: Bundle, card: GpuInfo | None = None) -> 
 
 
 def checked_target(backend: str, bundle: Bundle, capacity: int, card: GpuInfo, progress: Progress) -> PreparedBackend:
-    """Build and check it, if that is not done. A failure is remembered, unless its cause may pass."""
+    """Build the backend's engines and check its logits, unless both were done before.
+
+    A BackendError is remembered, since it would happen again. Any other error, such as a ResourceError, is not.
+    """
     record, tolerance = _failure_record(backend, bundle, capacity, card), tolerance_for(backend, bundle, card)
     try:
         target, errors = prepare_and_check(
             backend, bundle, capacity, card, progress, lambda target: _check_once(target, card, progress)
         )
         if not errors.are_within(tolerance):
-            raise TreespecError(
+            raise BackendError(
                 f"Its logits differ from the bundle's reference by {errors}, and the tolerance is {tolerance:.2g}. "
                 f"Please report this with `treespec doctor --self-test`. To run it anyway, raise {TOLERANCE_VARIABLE}."
             )
-    except TreespecError as error:
-        if not _PASSING_CAUSES.search(str(error)):
-            _remember(record, failure=str(error))
+    except BackendError as error:
+        _remember(record, failure=str(error))
         raise
     with suppress(OSError):
         record.unlink()
@@ -125,9 +124,7 @@ def prepare_and_check(
         if errors.are_within(tolerance):
             return target, errors
         failure = f"Its logits differ by {errors}."
-    except TreespecError as error:
-        if _PASSING_CAUSES.search(str(error)):
-            raise
+    except BackendError as error:
         failure = str(error)
     logger.warning("%s failed with attention that skips unused slots, so it is built again to read them all.", backend)
     target, errors = attempt(valid_length=False)

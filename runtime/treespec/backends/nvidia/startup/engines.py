@@ -175,7 +175,7 @@ def build_engine(key: EngineKey, bundle: Bundle, engine: Path, progress: Progres
         "fused": _is_fused(key.backend, bundle.manifest, key.part),
         "valid_length": key.valid_length,
     }
-    remedy = "Close other programs, or choose another backend."
+    remedy = "Please report this with `treespec doctor --self-test`, and choose another backend."
     try:
         run_child("treespec.engine.gpu_worker", ["build", json.dumps(request)], progress, "The engine's build", remedy)
     finally:  # a builder that was stopped cannot clear up, and no other is at work on this engine

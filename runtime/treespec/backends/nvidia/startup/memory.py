@@ -10,7 +10,7 @@ from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.support import suggest_backend
 from treespec.bundle.manifest import FloatType, Manifest
-from treespec.errors import TreespecError
+from treespec.errors import ResourceError
 from treespec_trt import CudaError
 from treespec_trt.driver import Device
 from treespec_trt.layout import MAX_BATCH_TOKENS
@@ -59,7 +59,7 @@ def require_memory_to_build(backend: str, manifest: Manifest, part: str) -> None
     needed = SPECS[backend].build_memory(manifest, part)
     free = psutil.virtual_memory().available + psutil.swap_memory().free
     if needed > free:
-        raise TreespecError(
+        raise ResourceError(
             f"Building the engine takes about {needed / 1e9:.1f} GB of RAM, and {free / 1e9:.1f} GB are free, swap "
             f"included. Close other programs, add swap, or do without an engine. {suggest_backend(manifest)}"
         )
