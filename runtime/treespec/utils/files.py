@@ -1,16 +1,17 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
-import codecs
 import errno
+import io
 import json
 import os
+import re
 import sys
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from treespec.errors import ResourceError, TreespecError
 
@@ -18,52 +19,68 @@ MAX_TEXT_BYTES = 64 << 20
 
 _RESOURCE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
 _PAUSES_S = (0.02, 0.1, 0.3, 0.6)
-
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as the surrogateescape handler leaves it
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, into text with LF line ends."""
-    return _decoded(stream.read(MAX_TEXT_BYTES + 1), name)
+    """Read a whole stream as text with LF line ends. `name` begins any error's message.
+
+    The standard library recognises UTF-8, UTF-16 and UTF-32 by the first four bytes. Without a byte-order mark, it
+    recognises the last two only if the text begins with a character of Latin-1.
+    """
+    data = _read_bytes(stream, name)
+    with _wrap_decoding_errors(name):
+        text = data.decode(json.detect_encoding(data))
+    return _require_text(text, name).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_lines(stream: BinaryIO, name: str) -> Iterator[str]:
-    """Like `read_stream`, but UTF-8 comes a line at a time, so that another program can hold a conversation."""
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_TEXT_BYTES + 1), b""), 1):
-        if is_wide := b"\0" in line or _encoding_of(line) != "utf-8":  # characters that a byte cannot split
-            line += stream.read(MAX_TEXT_BYTES)
-        yield from _decoded(line, name if is_wide else f"Line {number} of {name}").removesuffix("\n").split("\n")
+    """Yield each line as soon as it arrives, so that another program can hold a conversation through a pipe.
 
-
-def _decoded(data: bytes, name: str) -> str:
-    if len(data) > MAX_TEXT_BYTES:
-        raise TreespecError(f"{name} is larger than the limit of {MAX_TEXT_BYTES >> 20} MB. Pass a smaller part.")
+    The encodings are those of `read_stream`. The size limit applies to each line, and not to the stream.
+    """
+    buffered = stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(cast(io.RawIOBase, stream))
+    # With surrogateescape, the lines before an invalid byte are still yielded, and the error can name its line.
+    text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)), "surrogateescape")
     try:
-        text = data.decode(_encoding_of(data))
-    except UnicodeDecodeError as error:
-        raise TreespecError(f"{name} is not UTF-8 or UTF-16 text (see byte {error.start}). Save it as UTF-8.") from None
+        with _wrap_decoding_errors(name):
+            for number, line in enumerate(iter(lambda: text.readline(MAX_TEXT_BYTES + 1), ""), 1):
+                _require_size(len(line), where := f"Line {number} of {name}")
+                if _UNDECODED_BYTE.search(line):
+                    raise _not_text(where)
+                yield _require_text(line, where).removesuffix("\n")
+    finally:
+        text.detach()  # or the wrapper would close the caller's stream
+
+
+def _read_bytes(stream: BinaryIO, name: str) -> bytes:
+    data = stream.read(MAX_TEXT_BYTES + 1)
+    _require_size(len(data), name)
+    return data
+
+
+def _require_size(size: int, name: str) -> None:
+    if size > MAX_TEXT_BYTES:
+        raise TreespecError(f"{name} is larger than the limit of {MAX_TEXT_BYTES >> 20} MB. Pass a smaller part.")
+
+
+def _require_text(text: str, name: str) -> str:
+    """Return the text without leading byte-order marks, or raise if it is binary data."""
     if "\0" in text:
-        raise TreespecError(f"{name} holds binary data. Pass a text file.")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise _not_text(name)
+    return text.lstrip("\ufeff")
 
 
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as zero bytes that keep to one side of each pair.
-    if b"\0" not in data:
-        return "utf-8"
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(len(data) // 16, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+@contextmanager
+def _wrap_decoding_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise _not_text(name) from None
+
+
+def _not_text(name: str) -> TreespecError:
+    return TreespecError(f"{name} holds binary data, or text in an encoding that is not recognised. Save it as UTF-8.")
 
 
 def read_text(path: Path) -> str:
@@ -98,8 +115,16 @@ def trimmed(text: str) -> str:
 
 
 def read_json_object(path: Path, remedy: str) -> dict[str, Any]:
+    """Read a JSON object in any Unicode encoding. `remedy` ends the message if the file holds none."""
+    with _opened(path) as stream:
+        return parse_json_object(_read_bytes(stream, str(path)), path, remedy)
+
+
+def parse_json_object(content: str | bytes, path: Path, remedy: str) -> dict[str, Any]:
+    """Parse a JSON object that came from `path`."""
     try:
-        value = json.loads(read_text(path))
+        with _wrap_decoding_errors(str(path)):
+            value = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise TreespecError(f"{path} is not valid JSON ({error}). {remedy}") from None
     if not isinstance(value, dict):
