@@ -11,11 +11,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
-from treespec.errors import NewerFormatError, TreespecError
+from treespec.errors import TreespecError
 from treespec.utils.files import error_class_for, write_atomically
-from treespec.utils.records import parse_record
+from treespec.utils.records import FileFormat, read_versioned
 
-FORMAT = {"format": "treespec-distillation", "format_version": 1}
+FORMAT = FileFormat("treespec-distillation", 1, "a distillation's checkpoint")
 RECORD = "distillation.json"
 
 
@@ -65,14 +65,8 @@ class Workspace:
 
     def _read_record(self) -> Record:
         with safe_open(self.checkpoint, "numpy") as file:
-            stored = json.loads((file.metadata() or {}).get("record", "{}"))
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT["format"]:
-            raise ValueError("it has no record")
-        if stored.get("format_version") != FORMAT["format_version"]:
-            raise NewerFormatError(
-                f"A later release began the job in {self.folder}. Upgrade treespec to go on with it."
-            )
-        return parse_record(Record, stored)
+            content = (file.metadata() or {}).get("record", "{}")
+        return read_versioned(Record, self.checkpoint, FORMAT, f"Delete {self.folder} to start again.", content)
 
     def require_same(self, identity: dict[str, str]) -> None:
         for name, earlier in self.record.identity.items():
@@ -104,14 +98,16 @@ class Workspace:
 
     def metadata(self) -> dict[str, str]:
         """For the checkpoint, so that the record and the tensors are replaced together."""
-        return {"record": json.dumps(FORMAT | asdict(self.record))}
+        return {"record": json.dumps(FORMAT.header | asdict(self.record))}
 
     def write_drafter(self, config: dict[str, Any], tensors: bytes) -> None:
         write_atomically(self.folder / "model.safetensors", memoryview(tensors))
         write_atomically(self.folder / "config.json", json.dumps(config, indent=2) + "\n")
         summary = {"answer_tokens": sum(shard.tokens for shard in self.record.shards[1:]), "steps": self.record.steps}
         history = list(map(asdict, self.record.history))
-        write_atomically(self.folder / RECORD, json.dumps(FORMAT | summary | {"history": history}, indent=1) + "\n")
+        write_atomically(
+            self.folder / RECORD, json.dumps(FORMAT.header | summary | {"history": history}, indent=1) + "\n"
+        )
 
     @contextmanager
     def explained(self) -> Iterator[None]:

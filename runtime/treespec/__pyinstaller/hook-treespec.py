@@ -8,6 +8,7 @@ from PyInstaller.utils.hooks import collect_data_files, copy_metadata
 from treespec.backends.nvidia.registry import SPECS
 
 hiddenimports = ["treespec.api.model", "treespec.utils.subprocesses", "treespec.engine.gpu_worker", "treespec_profiles"]
+hiddenimports += ["msgspec._utils"]  # which msgspec imports from C
 excludedimports = ["treespec_export"]
 
 # The C++ sources come too, since their hash names the compiled libraries.

@@ -3,16 +3,23 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treespec.errors import NewerFormatError, TreespecError
+from treespec.errors import TreespecError
 from treespec.text.chat_template import Message
 from treespec.text.prompts import checked_messages
-from treespec.utils.files import read_json_object, write_atomically
+from treespec.utils.files import write_atomically
+from treespec.utils.records import FileFormat, read_versioned
 
-_FORMAT, _VERSION = "treespec-chat", 1
+_FORMAT = FileFormat("treespec-chat", 1, "a saved chat")
 _REMEDY = "Name a file that /save or Chat.save wrote."
+
+
+@dataclass(frozen=True)
+class _SavedChat:
+    messages: list[Any]
 
 
 def write_chat(path: Path, model: str, messages: Sequence[Message]) -> None:
@@ -25,7 +32,7 @@ def write_chat(path: Path, model: str, messages: Sequence[Message]) -> None:
         raise TreespecError(
             f"{path} exists, and is no chat that this treespec can read. Choose another name."
         ) from None
-    stored = {"format": _FORMAT, "format_version": _VERSION, "model": model}
+    stored = _FORMAT.header | {"model": model}
     try:
         text = json.dumps(stored | {"messages": messages and checked_messages(messages)}, indent=1, ensure_ascii=False)
     except (TypeError, ValueError) as error:
@@ -34,12 +41,7 @@ def write_chat(path: Path, model: str, messages: Sequence[Message]) -> None:
 
 
 def read_chat(path: Path) -> list[dict[str, Any]]:
-    stored = read_json_object(path, _REMEDY)
-    version, messages = stored.get("format_version"), stored.get("messages")
-    if stored.get("format") != _FORMAT or type(version) is not int or version < 1 or not isinstance(messages, list):
-        raise TreespecError(f"{path} is not a saved chat. {_REMEDY}")
-    if version > _VERSION:
-        raise NewerFormatError(f"{path} has format version {version}, and this treespec reads {_VERSION}. Upgrade it.")
+    messages = read_versioned(_SavedChat, path, _FORMAT, _REMEDY).messages
     try:
         return checked_messages(messages) if messages else []
     except TreespecError as error:

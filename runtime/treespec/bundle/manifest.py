@@ -9,11 +9,9 @@ from typing import Any, Literal
 
 from treespec.core.layers import DecoderSpec, LayerSpec, invalid_field
 from treespec.errors import NewerFormatError, TreespecError
-from treespec.utils.files import read_json_object
-from treespec.utils.records import parse_record
+from treespec.utils.records import FileFormat, parse_record, read_versioned
 
-FORMAT = "treespec-bundle"
-FORMAT_VERSION = 2  # the newest that this release reads; it adds the manifest's `requires` to version 1
+FORMAT = FileFormat("treespec-bundle", 2, "a treespec manifest")  # version 2 adds the manifest's `requires`
 
 # The features that a manifest may require.
 GPU_KERNELS = "gpu-kernels"  # the bundle has programs for treespec's own GPU kernels
@@ -177,7 +175,7 @@ class Manifest:
     default_context: int
     window: int | None  # positions that a sliding layer sees, its own included
     text: TextSettings
-    sampling: dict[str, float]  # the checkpoint's defaults
+    sampling: dict[str, int | float]  # the checkpoint's defaults
     embedding: str  # a key of `tensors`
     tensors: dict[str, StoredTensor]
     files: dict[str, StoredFile]
@@ -204,8 +202,8 @@ class Manifest:
 
     def to_json(self) -> str:
         # The first release ignores `requires`, so only a higher version makes it refuse the bundle.
-        version = FORMAT_VERSION if self.requires else 1
-        return json.dumps({"format": FORMAT, "format_version": version, **asdict(self)}, indent=1)
+        version = FORMAT.version if self.requires else 1
+        return json.dumps(FORMAT.header | {"format_version": version} | asdict(self), indent=1)
 
 
 @dataclass(frozen=True)
@@ -229,6 +227,17 @@ class Bundle:
         if bundle.manifest.draft_model is not None:
             bundle.open_draft_model()
         return bundle
+
+    def manifest_is_unchanged(self) -> bool:
+        """Tell whether the manifest on disk is still the one that was opened. No other file is read.
+
+        An export replaces a bundle's folder in one rename, and the manifest has the hash of every file. So if this
+        holds after a load, everything that the load read came from one export.
+        """
+        try:
+            return _read_manifest(self.folder) == self.manifest
+        except TreespecError:
+            return False
 
     def open_draft_model(self) -> "Bundle":
         if not (self.folder / DRAFT_MODEL / MANIFEST).is_file():
@@ -271,22 +280,13 @@ def sampled_hash(path: Path) -> str:
 
 def read_raw_manifest(folder: Path) -> dict[str, Any]:
     """The manifest's JSON, once it is known to be ours, with a version and features that this release reads."""
-    path = folder / MANIFEST
-    data = read_json_object(path, _EXPORT_AGAIN)
-    version = data.get("format_version")
-    if data.get("format") != FORMAT or type(version) is not int or version < 1:
-        raise TreespecError(f"{path} is not a treespec manifest. Pass a folder that treespec-export wrote.")
+    data = read_versioned(dict[str, Any], folder / MANIFEST, FORMAT, _EXPORT_AGAIN)
     required = data.get("requires")
     names = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []
     if unknown := [name for name in names if name not in FEATURES]:
         raise NewerFormatError(
             f"The bundle {folder} requires {', '.join(map(repr, unknown))}, which this treespec does not have. "
             "Upgrade treespec, or export the model again into another folder."
-        )
-    if version > FORMAT_VERSION:
-        raise NewerFormatError(
-            f"The bundle {folder} has format version {version}, which is newer than the {FORMAT_VERSION} "
-            "that this treespec reads. Upgrade treespec, or export the model again into another folder."
         )
     return data
 

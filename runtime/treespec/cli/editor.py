@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
@@ -18,10 +19,11 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 from treespec.cli.multiline import is_unfinished
 from treespec.errors import TreespecError
-from treespec.utils.files import read_json_object, write_atomically
+from treespec.utils.files import write_atomically
 from treespec.utils.paths import home
+from treespec.utils.records import FileFormat, read_versioned
 
-_FORMAT = {"format": "treespec-history", "format_version": 1}
+_FORMAT = FileFormat("treespec-history", 1, "a history of typed lines")
 _MOST_ENTRIES, _LONGEST_ENTRY = 500, 10_000
 
 logger = logging.getLogger(__name__)
@@ -75,6 +77,11 @@ class _Commands(Completer):
         return PathCompleter(expanduser=True).get_completions(Document(rest), complete_event) if takes_path else []
 
 
+@dataclass(frozen=True)
+class _HistoryFile:
+    entries: list[object]
+
+
 class _StoredHistory(History):
     """A file that this release cannot read is left as it is."""
 
@@ -92,13 +99,10 @@ class _StoredHistory(History):
     def store_string(self, string: str) -> None:
         with suppress(TreespecError):
             entries = [entry for entry in (*self._read(), string) if len(entry) <= _LONGEST_ENTRY]
-            write_atomically(self._path, json.dumps(_FORMAT | {"entries": entries[-_MOST_ENTRIES:]}), mode=0o600)
+            write_atomically(self._path, json.dumps(_FORMAT.header | {"entries": entries[-_MOST_ENTRIES:]}), mode=0o600)
 
     def _read(self) -> list[str]:
         if not os.path.exists(self._path):  # noqa: PTH110 (the method may raise)
             return []
-        stored = read_json_object(self._path, remedy := "Delete it to start a new history.")
-        entries = stored.pop("entries", None)
-        if stored != _FORMAT or not isinstance(entries, list):
-            raise TreespecError(f"{self._path} is no history that this release reads. {remedy}")
+        entries = read_versioned(_HistoryFile, self._path, _FORMAT, "Delete it to start a new history.").entries
         return [entry for entry in entries if isinstance(entry, str)]

@@ -21,12 +21,11 @@ from treespec.core.options import MAX_BUDGET
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.profiling.roofline import FORMULA, KERNELS_FORMULA, Roofline
 from treespec.utils.arrays import Floats, Ints
-from treespec.utils.files import read_json_object, write_atomically
+from treespec.utils.files import write_atomically
 from treespec.utils.paths import digest
-from treespec.utils.records import parse_record
+from treespec.utils.records import FileFormat, read_versioned
 
-FORMAT = "treespec-profile"
-FORMAT_VERSION = 1
+FORMAT = FileFormat("treespec-profile", 1, "a treespec profile")
 
 MIN_PROFILE_CONTEXT = 1024  # a table that reaches this far can be extended to any context
 
@@ -100,22 +99,12 @@ class Profile:
         return replace(self, setup=setup, method=method, model="any of this shape", milliseconds=table)
 
     def to_json(self) -> str:
-        text = json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}, indent=2)
+        text = json.dumps(FORMAT.header | asdict(self), indent=2)
         return re.sub(r"\[\n[\d\s.,]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text) + "\n"
 
     @classmethod
     def read(cls, path: Path) -> "Profile":
-        remedy = "Delete it, or measure again with `treespec profile`."
-        data = read_json_object(path, remedy)
-        version = data.get("format_version")
-        if data.get("format") != FORMAT or type(version) is not int:
-            raise TreespecError(f"{path} is not a treespec profile. {remedy}")
-        if version > FORMAT_VERSION:
-            raise NewerFormatError(f"{path} has the newer format version {version}. Upgrade treespec to use it.")
-        try:
-            return parse_record(cls, data)
-        except ValueError as error:
-            raise TreespecError(f"The profile {path} is damaged: {error}. {remedy}") from None
+        return read_versioned(cls, path, FORMAT, "Delete it, or measure again with `treespec profile`.")
 
     def save(self, folder: Path) -> Path:
         path = folder / self.setup.file_name()
@@ -123,7 +112,7 @@ class Profile:
             try:
                 Profile.read(path)
             except NewerFormatError:
-                path = path.with_suffix(f".v{FORMAT_VERSION}.json")
+                path = path.with_suffix(f".v{FORMAT.version}.json")
         write_atomically(path, self.to_json())
         return path
 

@@ -1,43 +1,60 @@
-"""Turning stored JSON back into dataclasses, checking every field against its annotation."""
+"""Reading stored JSON back into dataclasses, with every field checked against its annotation."""
 
-import dataclasses
-import types
-from functools import cache
-from typing import Any, Literal, TypeVar, cast, get_args, get_origin, get_type_hints
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from treespec.errors import NewerFormatError, TreespecError
+from treespec.utils.files import parse_json_object, read_json_object
 
 Record = TypeVar("Record")
 
 
+@dataclass(frozen=True)
+class FileFormat:
+    """One kind of JSON file that treespec writes."""
+
+    name: str  # the value of the file's "format" key
+    version: int  # the newest "format_version" that this release reads
+    description: str  # what messages call such a file, as in "a saved chat"
+
+    @property
+    def header(self) -> dict[str, object]:
+        """The keys with which such a file begins."""
+        return {"format": self.name, "format_version": self.version}
+
+
+def read_versioned(
+    kind: type[Record], path: Path, file_format: FileFormat, remedy: str = "", content: str | None = None
+) -> Record:
+    """Check a file's format and version, and build `kind` from it.
+
+    A file from a later release raises NewerFormatError. Any other fault raises a TreespecError that ends with `remedy`.
+    Pass `content` if the JSON is only a part of the file, and has already been read.
+    """
+    data = read_json_object(path, remedy) if content is None else parse_json_object(content, path, remedy)
+    version = data.get("format_version")
+    if data.get("format") != file_format.name or type(version) is not int or version < 1:
+        raise TreespecError(f"{path} is not {file_format.description}. {remedy}")
+    if version > file_format.version:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this treespec reads up to {file_format.version}. "
+            "Upgrade treespec to use it."
+        )
+    try:
+        return parse_record(kind, data)
+    except ValueError as error:
+        raise TreespecError(f"{path} is damaged: {error}. {remedy}") from None
+
+
 def parse_record(kind: type[Record], data: object) -> Record:
-    """Build `kind` from JSON data, or raise a ValueError that names the field. Unknown keys are ignored."""
-    return cast(Record, _parse(kind, data, ""))
+    """Build `kind` from JSON data, or raise a ValueError that names the field. Unknown keys are ignored.
 
-
-def _parse(kind: Any, value: object, field: str) -> object:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is types.UnionType:  # always `X | None`
-        return None if value is None else _parse(arguments[0], value, field)
-    if origin is Literal and value in arguments:
-        return value
-    if origin in (list, tuple) and isinstance(value, list):  # a tuple is always `tuple[X, ...]`
-        return origin(_parse(arguments[0], item, field) for item in value)
-    if origin is dict and isinstance(value, dict):
-        return {key: _parse(arguments[1], item, f"{field}.{key}") for key, item in value.items()}
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _parse_dataclass(kind, value, f"{field}." if field else "")
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
-    raise ValueError(f"{field} cannot be {value!r:.40}")
-
-
-_hints_of = cache(get_type_hints)
-
-
-def _parse_dataclass(kind: Any, data: dict[str, object], prefix: str) -> object:
-    hints, values = _hints_of(kind), {}
-    for field in dataclasses.fields(kind):
-        if field.name in data:
-            values[field.name] = _parse(hints[field.name], data[field.name], prefix + field.name)
-        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
-            raise ValueError(f"{prefix}{field.name} is missing")
-    return kind(**values)
+    A field may be a tagged union, if its members are `msgspec.Struct`s with a tag each.
+    """
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(error) from None

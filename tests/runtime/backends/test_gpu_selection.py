@@ -71,6 +71,7 @@ def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, em
         assert cause in problem_with(engine, changed)
     edit_json(engine.with_name("tensorrt.engine.json"), format_version=2)
     assert "another release" in problem_with(engine, key)
+    edit_json(engine.with_name("tensorrt.engine.json"), format_version=1)
 
     engine.write_bytes(engine.read_bytes()[:-1000])
     rebuilt = provide_engine(key, bundle, no_progress)

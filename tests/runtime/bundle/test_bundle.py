@@ -231,3 +231,17 @@ def test_an_export_inside_another_does_not_disturb_it(data, tmp_path):
     export(data / "storyteller", tmp_path / "out", precision="fp32", progress=meanwhile)
     assert Bundle.open(tmp_path / "out").manifest.precision == "fp32"
     assert names(tmp_path) == ["out"]
+
+
+def test_an_open_bundle_can_tell_whether_it_was_replaced(bundle, data):
+    opened = Bundle.open(bundle)
+    assert opened.manifest_is_unchanged()
+    export(data / "storyteller", bundle, precision="int8", warm_prompts=0)
+    assert not opened.manifest_is_unchanged()
+    shutil.rmtree(bundle)
+    assert not opened.manifest_is_unchanged()
+
+
+def test_a_whole_number_among_the_sampling_defaults_stays_one(bundle):
+    edit_json(bundle / "manifest.json", sampling={"top_k": 5, "top_p": 0.5})
+    assert list(map(type, Bundle.open(bundle).manifest.sampling.values())) == [int, float]

@@ -3,20 +3,27 @@
 import json
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from treespec.backends.nvidia.executors.weights import upload_weights, weight_size
 from treespec.bundle.manifest import Bundle, graph_file
 from treespec.errors import BackendError, TreespecError
-from treespec.utils.files import read_json_object, write_atomically
+from treespec.utils.files import write_atomically
 from treespec.utils.paths import digest, home, wrap_os_errors
+from treespec.utils.records import FileFormat, read_versioned
 from treespec_trt.compiler import source_digest
 from treespec_trt.driver import Device
 from treespec_trt.product import TILES, Product, tiles_for
 from treespec_trt.program import Program
 from treespec_trt.tuning import time_tiles
 
-_TILES_FORMAT = {"format": "treespec-tiles", "format_version": 1}
+_TILES_FORMAT = FileFormat("treespec-tiles", 1, "a list of tiles")
+
+
+@dataclass(frozen=True)
+class _TilesFile:
+    tiles: dict[str, object]
 
 
 def read_program(bundle: Bundle, part: str) -> Program:
@@ -64,17 +71,17 @@ class KernelModel:
         if any(self._stored_tiles.get(key) != tile for key, tile in self._device.tiles.items()):
             self._stored_tiles = _read_tiles(self._tiles_file) | self._device.tiles  # another process may have added
             with suppress(TreespecError):  # then the next start times them again
-                write_atomically(self._tiles_file, json.dumps(_TILES_FORMAT | {"tiles": self._stored_tiles}, indent=1))
+                stored = _TILES_FORMAT.header | {"tiles": self._stored_tiles}
+                write_atomically(self._tiles_file, json.dumps(stored, indent=1))
 
 
 def _tiles_file(device: Device) -> Path:
     """Another card, other kernels or another format have a file of another name."""
     card = [device.text("cuDeviceGetName"), device.multiprocessors]
-    return home() / "kernels" / f"tiles-{digest([_TILES_FORMAT, card, source_digest(), TILES])}.json"
+    return home() / "kernels" / f"tiles-{digest([_TILES_FORMAT.header, card, source_digest(), TILES])}.json"
 
 
 def _read_tiles(path: Path) -> dict[str, object]:
     with suppress(TreespecError):  # a file that is missing or damaged costs only the timing
-        if isinstance(tiles := read_json_object(path, "").get("tiles"), dict):
-            return tiles
+        return read_versioned(_TilesFile, path, _TILES_FORMAT).tiles
     return {}

@@ -23,16 +23,16 @@ from treespec.backends.nvidia.startup.reference import CAPACITY, backend_error
 from treespec.backends.nvidia.startup.support import version_of
 from treespec.bundle.manifest import REFERENCE, WEIGHTS, Bundle, sampled_hash
 from treespec.errors import BackendError, TreespecError
-from treespec.utils.files import read_json_object, write_atomically
+from treespec.utils.files import write_atomically
 from treespec.utils.paths import digest, home
 from treespec.utils.progress import Progress
-from treespec.utils.records import parse_record
+from treespec.utils.records import FileFormat, read_versioned
 from treespec.utils.subprocesses import run_child
 from treespec_trt.compiler import source_digest
 
 TOLERANCE_VARIABLE = "TREESPEC_GPU_TOLERANCE"
 
-_FORMAT = {"format": "treespec-check", "format_version": 1}
+_FORMAT = FileFormat("treespec-check", 1, "a check's record")
 _STAGE = "Checking the GPU's logits"
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,11 @@ class Errors:
 
     def are_within(self, tolerance: float) -> bool:
         return self.launched <= tolerance and self.replayed <= tolerance
+
+
+@dataclass(frozen=True)
+class _Failure:
+    failure: str  # the error's message
 
 
 def chosen_tolerance() -> float | None:
@@ -92,7 +97,7 @@ def checked_target(backend: str, bundle: Bundle, capacity: int, card: GpuInfo, p
 def remembered_failure(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> str | None:
     """Why `checked_target` failed before, if nothing has changed since."""
     with suppress(TreespecError):
-        failure = read_json_object(_failure_record(backend, bundle, capacity, card), "").get("failure")
+        failure = read_versioned(_Failure, _failure_record(backend, bundle, capacity, card), _FORMAT).failure
         return f"{failure} --backend {backend} tries again."
     return None
 
@@ -138,8 +143,8 @@ def _check_once(target: PreparedBackend, card: GpuInfo, progress: Progress) -> E
     tolerance = tolerance_for(target.backend, target.bundle, card)
     programs = map(sampled_hash, target.programs.values())
     record = _record(_circumstances(target.backend, target.bundle, target.capacity, card), *programs)
-    with suppress(TreespecError, ValueError):
-        if (errors := parse_record(Errors, read_json_object(record, ""))).are_within(tolerance):
+    with suppress(TreespecError):
+        if (errors := read_versioned(Errors, record, _FORMAT)).are_within(tolerance):
             return errors
     if (errors := check(target, progress)).are_within(tolerance):
         _remember(record, **asdict(errors))
@@ -148,7 +153,7 @@ def _check_once(target: PreparedBackend, card: GpuInfo, progress: Progress) -> E
 
 def _remember(record: Path, **fields: object) -> None:
     with suppress(TreespecError):  # then the next start finds it out again
-        write_atomically(record, json.dumps(_FORMAT | fields))
+        write_atomically(record, json.dumps(_FORMAT.header | fields))
 
 
 def _failure_record(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> Path:
@@ -158,7 +163,7 @@ def _failure_record(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) 
 def _circumstances(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> list[object]:
     graphs = [SPECS[backend].program_file(part) for part in bundle.manifest.parts]
     files = [bundle.manifest.files[name].sha256 for name in (*graphs, WEIGHTS, REFERENCE)]
-    software = [_FORMAT, __version__, source_digest(), *map(version_of, SPECS[backend].packages)]
+    software = [_FORMAT.header, __version__, source_digest(), *map(version_of, SPECS[backend].packages)]
     return [backend, slots_for(capacity), *files, *software, card.name, card.driver, card.cuda]
 
 

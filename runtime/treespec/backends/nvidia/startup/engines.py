@@ -19,15 +19,15 @@ from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.memory import require_memory_to_build
 from treespec.backends.nvidia.startup.support import library_of
 from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle, Manifest, StoredFile, describe_file, sampled_hash
-from treespec.errors import TreespecError
-from treespec.utils.files import read_json_object, write_atomically
+from treespec.errors import NewerFormatError, TreespecError
+from treespec.utils.files import write_atomically
 from treespec.utils.paths import digest, file_lock, home
 from treespec.utils.progress import Progress
-from treespec.utils.records import parse_record
+from treespec.utils.records import FileFormat, read_versioned
 from treespec.utils.subprocesses import run_child
 from treespec_trt.compiler import source_digest
 
-_FORMAT = {"format": "treespec-engine", "format_version": 1}
+_FORMAT = FileFormat("treespec-engine", 1, "an engine's record")
 _BUILDER_VERSION = 1  # raise it when the same graph would give another engine, as when a plugin's workspace grows
 _FUSED_HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)  # for which TensorRT-RTX has an attention kernel
 _CHANGES = {
@@ -147,17 +147,18 @@ def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
 
 def problem_with(engine: Path, wanted: EngineKey) -> str | None:
     try:
-        stored = read_json_object(record_of(engine), "")
-        record = parse_record(EngineRecord, stored)
+        record = read_versioned(EngineRecord, record_of(engine), _FORMAT)
         status, expected = engine.stat(), record.file
         if (status.st_size, sampled_hash(engine)) != (expected.size, expected.sampled_sha256):
             return "is damaged"
-    except (TreespecError, OSError, ValueError):
+    except NewerFormatError:
+        return "was built for another release of treespec"
+    except (TreespecError, OSError):
         return "has no readable record"
     if not set(wanted.capabilities) <= set(record.key.capabilities):
         return f"was built for {_CHANGES['machine']}"
-    found = asdict(replace(record.key, capabilities=wanted.capabilities)) | {name: stored.get(name) for name in _FORMAT}
-    for name, value in (asdict(wanted) | _FORMAT).items():
+    found = asdict(replace(record.key, capabilities=wanted.capabilities))
+    for name, value in asdict(wanted).items():
         if found[name] != value:
             return f"was built for {_CHANGES.get(name, 'another release of treespec')}"
     return None if status.st_mtime_ns == record.modified_ns or describe_file(engine) == expected else "is damaged"
@@ -182,4 +183,4 @@ def build_engine(key: EngineKey, bundle: Bundle, engine: Path, progress: Progres
         for partial in engine.parent.glob(f".{engine.name}.*.partial"):
             partial.unlink(missing_ok=True)
     record = EngineRecord(key, describe_file(engine), engine.stat().st_mtime_ns)
-    write_atomically(record_of(engine), json.dumps(_FORMAT | asdict(record), indent=1))
+    write_atomically(record_of(engine), json.dumps(_FORMAT.header | asdict(record), indent=1))
