@@ -8,7 +8,6 @@ import errno
 import os
 import shutil
 import sys
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,9 +21,7 @@ from treespec.backends.nvidia.spec import TURING
 from treespec.backends.nvidia.startup.engines import bundled_engine, record_of
 from treespec.bundle.manifest import DRAFT_MODEL, DRAFTER, MANIFEST, TARGET, read_raw_manifest
 from treespec.errors import NewerFormatError, ResourceError, TreespecError
-from treespec.utils.files import error_class_for
-
-_SWAP_ATTEMPTS = 10
+from treespec.utils.files import error_class_for, retry_rename
 
 
 def check_destination(destination: Path) -> None:
@@ -101,19 +98,16 @@ def _swap(workspace: Path, destination: Path) -> None:
     new = workspace / "new"
     for path in filter(Path.is_file, new.rglob("*")):
         _sync(path)
-    for attempt in range(1, _SWAP_ATTEMPTS + 1):
-        try:
-            for kept in _files_to_carry_over(destination):
-                _carry_over(kept, new / kept.name)
-            if destination.exists():
-                shutil.rmtree(workspace / "old", ignore_errors=True)
-                destination.rename(workspace / "old")
-            new.rename(destination)
-            break
-        except OSError:  # another export got in between, or on Windows a scanner has a file open
-            if attempt == _SWAP_ATTEMPTS:
-                raise
-            time.sleep(0.02 * attempt)
+
+    def rename_both() -> None:
+        for kept in _files_to_carry_over(destination):
+            _carry_over(kept, new / kept.name)
+        if destination.exists():
+            shutil.rmtree(workspace / "old", ignore_errors=True)
+            destination.rename(workspace / "old")
+        new.rename(destination)
+
+    retry_rename(rename_both)  # another export may put its bundle in place between the two renames
     if sys.platform != "win32":
         with suppress(OSError):  # not every file system syncs folders
             _sync(destination.parent)

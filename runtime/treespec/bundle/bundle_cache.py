@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treespec.errors import TreespecError
-from treespec.utils.files import read_json_object, replace_patiently
+from treespec.utils.files import read_json_object, retry_rename
 from treespec.utils.paths import digest, file_lock, home, wrap_os_errors
 
 WITH = "--with--"  # joins a model's label to its drafter's
@@ -64,7 +64,7 @@ def remove_cached(bundle: Cached) -> int:
     with wrap_os_errors(bundle.folder), file_lock(bundle.folder.name, f"exporting {bundle.model}"):
         freed = bundle.size
         # Out of sight first, so that nothing loads half of it. Windows refuses this while the model is in use.
-        replace_patiently(bundle.folder, bundles / f"{_REMOVING}{uuid.uuid4().hex[:8]}")
+        retry_rename(lambda: bundle.folder.rename(bundles / f"{_REMOVING}{uuid.uuid4().hex[:8]}"))
         for leftover in (
             *bundles.glob(f"{_REMOVING}*"),
             *bundles.glob(f".{glob.escape(bundle.folder.name)}.partial-*"),

@@ -7,7 +7,7 @@ import click
 
 from treespec.cli.options import loading_options
 from treespec.cli.plot import plot
-from treespec.cli.terminal import progress_bars, say, write
+from treespec.cli.terminal import aligned, progress_bars, say, write
 from treespec.utils.files import write_atomically
 
 if TYPE_CHECKING:
@@ -64,16 +64,15 @@ def profile(
 
 def _table(profile: "Profile") -> str:
     setup = profile.setup
-    lines = [
-        f"{profile.model}, {setup.precision}, on {setup.device}, "
-        + (f"threads: {setup.threads}" if setup.threads else setup.operators),
-        "Milliseconds for one pass, by rows (down) and cached tokens (across)",
-        "",
-        " rows" + "".join(f"{context:>9}" for context in profile.contexts),
-    ]
-    for rows, *times in zip(profile.rows, *profile.milliseconds, strict=True):
-        lines.append(f"{rows:>5}" + "".join(f"{time:>9.2f}" for time in times))
-    return "\n".join(lines)
+    detail = f"threads: {setup.threads}" if setup.threads else setup.operators
+    cells = [["batch size", *map(str, profile.contexts)]]
+    for size, *times in zip(profile.rows, *profile.milliseconds, strict=True):
+        cells.append([str(size), *(f"{time:.2f}" for time in times)])
+    return (
+        f"{profile.model}, {setup.precision}, on {setup.device}, {detail}\n"
+        "Milliseconds for one forward pass, by tokens in the batch (down) and cached tokens (across)\n\n"
+        + aligned(cells, left_columns=0)
+    )
 
 
 def _plot(profile: "Profile") -> str:

@@ -51,10 +51,14 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
-def aligned(lines: list[list[str]]) -> str:
-    """A table, with its first column to the left and the others to the right."""
+def aligned(lines: list[list[str]], left_columns: int = 1) -> str:
+    """Format a table, with the first `left_columns` columns aligned to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines)
+
+    def pad(cell: str, column: int) -> str:
+        return cell.ljust(widths[column]) if column < left_columns else cell.rjust(widths[column])
+
+    return "\n".join("  ".join(pad(cell, column) for column, cell in enumerate(line)).rstrip() for line in lines)
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -18,7 +18,8 @@ from treespec.errors import ResourceError, TreespecError
 MAX_TEXT_BYTES = 64 << 20
 
 _RESOURCE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
-_PAUSES_S = (0.02, 0.1, 0.3, 0.6)
+_RACE_ERRNOS = (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.EBUSY)
+_PAUSES_S = (0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.2, 0.35)
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as the surrogateescape handler leaves it
 
 
@@ -137,14 +138,22 @@ def error_class_for(error: OSError) -> type[TreespecError]:
     return ResourceError if error.errno in _RESOURCE_ERRNOS else TreespecError
 
 
-def replace_patiently(source: Path, destination: Path) -> None:
-    """Windows refuses while any program has either open, as a virus scanner does for a moment after a write."""
-    for pause in _PAUSES_S if sys.platform == "win32" else ():
-        with suppress(PermissionError):
-            source.replace(destination)
+def retry_rename(rename: Callable[[], object]) -> None:
+    """Call `rename`, and for about a second call it again if something else is briefly in its way.
+
+    Windows refuses a rename while any program has the file open, as a virus scanner does just after a write. And on any
+    system, another process may be renaming the same folder.
+    """
+    for pause in _PAUSES_S:
+        try:
+            rename()
             return
+        except OSError as error:
+            is_locked = sys.platform == "win32" and isinstance(error, PermissionError)
+            if not is_locked and error.errno not in _RACE_ERRNOS:
+                raise
         time.sleep(pause)
-    source.replace(destination)
+    rename()
 
 
 def write_atomically(path: Path, content: str | memoryview, mode: int = 0o666) -> None:
@@ -157,7 +166,7 @@ def write_atomically(path: Path, content: str | memoryview, mode: int = 0o666) -
                 stream.write(content.encode() if isinstance(content, str) else content)
                 stream.flush()
                 os.fsync(stream.fileno())
-            replace_patiently(partial, path)
+            retry_rename(lambda: partial.replace(path))
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:

@@ -251,3 +251,11 @@ def test_the_self_test_reports_every_kernel_and_backend(gpu_kind, request, gpu_s
             ("tensorrt-rtx", "FAILED"),
             ("cuda", "passed"),
         ]
+
+
+@pytest.mark.parametrize(
+    ("version", "is_too_old"), [("10.9.0", True), ("10.15.0rc1", False), ("10rc16", True), ("vendor-build", False)]
+)
+def test_versions_are_compared_by_their_release_numbers(simulate, version, is_too_old):
+    simulate(packages={"tensorrt": version})
+    assert bool(support.missing_package("tensorrt")) == is_too_old

@@ -1,9 +1,13 @@
 """Text reads the same however it was saved, and what is not text gets one clear message."""
 
+import errno
 import io
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import example, given
@@ -94,3 +98,15 @@ def test_the_lines_before_an_invalid_one_are_yielded():
     assert next(lines) == "one"
     with pytest.raises(TreespecError, match="Line 2 of notes"):
         next(lines)
+
+
+@pytest.mark.parametrize(
+    ("platform", "number", "is_retried"),
+    [("win32", errno.EACCES, True), ("linux", errno.EACCES, False), ("linux", errno.ENOTEMPTY, True)],
+)
+def test_a_rename_is_retried_only_if_the_cause_may_pass(monkeypatch, platform, number, is_retried):
+    rename = mock.Mock(side_effect=[OSError(number, "In the way"), None])
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform=platform))
+    with nullcontext() if is_retried else pytest.raises(OSError, match="In the way"):
+        files.retry_rename(rename)
+    assert rename.call_count == 1 + is_retried

@@ -3,10 +3,11 @@
 Libraries are known by their metadata alone. Importing them is slow, and the two TensorRTs may clash in one process.
 """
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
+
+from packaging.version import InvalidVersion, Version
 
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING
@@ -59,8 +60,10 @@ def missing_package(backend: str) -> str | None:
     for package, oldest in spec.packages.items():
         if (version := version_of(package)) is None:
             return f"{package} is not installed. {_install(spec.extra)}"
-        if tuple(map(int, re.findall(r"\d+", version))) < oldest:
-            return f"{package} {version} is too old. {_install(spec.extra)}"
+        # A version that cannot be parsed, as of a vendor's own build, is left to the check of the logits.
+        with suppress(InvalidVersion):
+            if Version(version).release < oldest:
+                return f"{package} {version} is too old. {_install(spec.extra)}"
     return None
 
 
