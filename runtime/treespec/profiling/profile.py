@@ -6,8 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -15,11 +14,9 @@ from typing import Literal
 
 import numpy as np
 
-from treespec.backends.nvidia.registry import SPECS
 from treespec.bundle.manifest import ModelDims
 from treespec.core.options import MAX_BUDGET
 from treespec.errors import NewerFormatError, TreespecError
-from treespec.profiling.roofline import FORMULA, KERNELS_FORMULA, Roofline
 from treespec.utils.arrays import Floats, Ints
 from treespec.utils.files import write_atomically
 from treespec.utils.paths import digest
@@ -60,7 +57,6 @@ class Profile:
     contexts: list[int]
     milliseconds: list[list[float]]  # [contexts][rows]
     padded: bool = False  # whether a pass costs as much as the next of `rows`
-    roofline: Roofline | None = None  # what an estimate was worked out from
     requested: bool = False  # measured by `treespec profile`, and not in passing by a first run
 
     def __post_init__(self) -> None:
@@ -84,19 +80,6 @@ class Profile:
         if self.padded:
             rows = np.maximum(rows, np.take(self.rows, np.searchsorted(self.rows, rows), mode="clip"))
         return rows
-
-    def estimated_for(self, setup: ProfileKey, capacity: int) -> "Profile":
-        """The same card's estimate for another model or backend."""
-        assert self.roofline
-        reads_whole_cache = setup.backend in SPECS and SPECS[setup.backend].reads_whole_cache
-        slots_read = [capacity if reads_whole_cache else context for context in self.contexts]
-        own_kernels = setup.backend in SPECS and SPECS[setup.backend].always_uses_own_kernels
-        estimate = (
-            partial(self.roofline.kernel_milliseconds, setup.device) if own_kernels else self.roofline.milliseconds
-        )
-        table = [[estimate(setup.shape, setup.precision, rows, slots) for rows in self.rows] for slots in slots_read]
-        method = KERNELS_FORMULA if own_kernels else FORMULA
-        return replace(self, setup=setup, method=method, model="any of this shape", milliseconds=table)
 
     def to_json(self) -> str:
         text = json.dumps(FORMAT.header | asdict(self), indent=2)
@@ -136,9 +119,7 @@ def find_profile(setup: ProfileKey, capacity: int, user_folder: Path, requested_
     for path, profile in profiles_for(setup.device, user_folder):
         if requested_only and not (profile.requested and path.parent == user_folder):
             continue
-        if profile.roofline and profile.origin == "estimated":
-            matches.append(profile.estimated_for(setup, capacity))
-        elif profile.setup == setup and profile.contexts[-1] + profile.rows[-1] >= min(capacity, MIN_PROFILE_CONTEXT):
+        if profile.setup == setup and profile.contexts[-1] + profile.rows[-1] >= min(capacity, MIN_PROFILE_CONTEXT):
             matches.append(profile)
     return min(matches, key=lambda profile: profile.origin != "measured", default=None)
 

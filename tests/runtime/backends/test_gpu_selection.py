@@ -207,10 +207,10 @@ def test_a_model_that_will_not_fit_is_told_beforehand_which_context_would(simula
     assert "No context fits" in video_shortage(*sizes, 2, GpuInfo("small", 86, 10**8, 10**8, "", 13000))
 
 
-def test_the_first_run_on_a_card_replaces_its_estimate(simulate, gpu_story_bundle, empty_home, tmp_path):
-    simulate(name="NVIDIA GeForce RTX 4070", packages=RTX_ONLY)
+def test_the_first_run_on_a_gpu_measures_its_profile(simulate, gpu_story_bundle, empty_home, tmp_path):
+    simulate(packages=RTX_ONLY)
     folder = gpu_story_bundle.folder
-    assert re.search(r"in use: +tensorrt-rtx: estimated", succeeded(run_treespec("doctor", folder)))
+    assert re.search(r"in use: +tensorrt-rtx: none yet", succeeded(run_treespec("doctor", folder)))
     with treespec.load(folder) as model:
         model.generate("Hi", max_tokens=3)
         model.generate("Hi", max_tokens=3)

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,11 +8,9 @@ import pytest
 import treespec
 from checkpoints import edit_json
 from scripted import SETUP, ScriptedBackend, peak
-from treespec.bundle.manifest import ModelDims
 from treespec.profiling import measure
 from treespec.profiling import profile as latency
-from treespec.profiling.profile import Profile, ProfileKey, find_profile
-from treespec.profiling.roofline import FORMULA, KERNELS_FORMULA, Roofline
+from treespec.profiling.profile import Profile, find_profile
 from treespec.utils.progress import no_progress
 
 SHIPPED = Path(__file__).parents[3] / "profiles"
@@ -136,32 +135,9 @@ def test_a_backend_with_buckets_is_measured_at_those(monkeypatch):
         assert (profile.rows, profile.padded) == ([1, 4, 32, 128], True)
 
 
-def test_an_estimate_follows_the_roofline_for_any_model_on_its_card(tmp_path):
-    estimates = [profile for path in SHIPPED.glob("*.json") if (profile := Profile.read(path)).origin == "estimated"]
-    assert len({profile.setup.device for profile in estimates}) == len(estimates) == 16
-    assert {(profile.method, profile.padded) for profile in estimates} == {(KERNELS_FORMULA, True)}
-    assert all(each.estimated_for(each.setup, 8192).milliseconds == each.milliseconds for each in estimates)
-
-    # Llama 2 7B in fp16 has 6.607e9 weights outside its embedding, and 524,288 bytes of cache for each token.
-    shape = ModelDims(32, 4096, 11008, 32, 32, 128, 32000)
-    setup = ProfileKey("NVIDIA GeForce RTX 4090", 0, "tensorrt", "any", "fp16", shape)
-    assert find_profile(setup, 8192, tmp_path).method == FORMULA
-    seconds = find_profile(setup, 8192, tmp_path).seconds(4096)
-    assert seconds[0] == pytest.approx((2 * 6.607e9 + 4096 * 524_288) / 1008e9 / 0.7 + 32 * 20e-6, rel=1e-3)
-    slow = find_profile(replace(setup, device="NVIDIA GeForce RTX 3060"), 8192, tmp_path).seconds(0)
-    assert slow[127] == pytest.approx(2 * 6.607e9 * 128 / 25.5e12 / 0.7 + 32 * 20e-6, rel=1e-3)
-
-
-def test_an_estimate_for_treespecs_kernels_has_their_launches_and_multiplies_in_int8(tmp_path):
-    # Llama 2 7B has 6.607e9 weights outside its embedding. In int4 they take 3.823e9 bytes, and a pass 325 launches.
-    shape, launching = ModelDims(32, 4096, 11008, 32, 32, 128, 32000), 325 * 2.5e-6
-    setup = ProfileKey("NVIDIA GeForce RTX 4090", 0, "cuda-native", "any", "int4", shape)
-    profile = find_profile(setup, 8192, tmp_path)
-    assert profile.method == KERNELS_FORMULA
-    assert profile.seconds(4096)[0] == pytest.approx((3.823e9 + 4096 * 524_288) / 1008e9 / 0.7 + launching, rel=5e-3)
-
-    roofline = Roofline(gigabytes_per_second=1e9, teraflops=10)  # so that only arithmetic takes time
-    for device, int8_rate in [(setup.device, 40e12), ("Orin 8 GB", 20e12)]:
-        for rows, computed in [(1, 8), (32, 32)]:
-            seconds = roofline.kernel_milliseconds(device, shape, "int4", rows, 0) / 1000
-            assert seconds == pytest.approx(2 * 6.607e9 * computed / int8_rate / 0.7 + launching, rel=1e-2)
+def test_the_first_releases_profiles_still_open_under_the_same_name(data, tmp_path):
+    path = Path(shutil.copy(data / "format-1" / "profile.json", tmp_path))
+    profile = Profile.read(path)
+    assert profile.setup.file_name() == "amd-epyc-1t-int8-4x64-9772df5f.json"
+    edit_json(path, origin="estimated", roofline={"gigabytes_per_second": 1008, "teraflops": 165})
+    assert Profile.read(path) == replace(profile, origin="estimated")
