@@ -39,9 +39,8 @@ def main(job: str, request: str) -> None:
         try:
             report(result=run_job(job, json.loads(request), progress))
         except CudaOutOfMemoryError as error:
-remedy = "Close other programs that use the GPU, or choose a smaller context."
-            raise ResourceError(f"{error}. {remedy}") other programs that use the GPU, or choose a smaller context."
-            ) from None
+            remedy = "Close other programs that use the GPU, or choose a smaller context."
+            raise ResourceError(f"{error}. {remedy}") from None
         except CudaError as error:
             raise BackendError(f"{error}. Run `treespec doctor --self-test`, or choose another backend.") from None
 

@@ -38,7 +38,7 @@ def assert_reads_as(content, lines):
 @given(LINES, NEWLINES)
 @example(["é"], "\n")
 @example(["你好"], "\n")
-@example(["\x1b[31mПривет\x1b[0m"], "\n")
+@example(["\x1b[31m红色\x1b[0m"], "\n")
 @example(["ÿþ"], "\n")
 def test_utf_8_is_never_misread(lines, newline):
     assert_reads_as("".join(line + newline for line in lines).encode(), lines)
@@ -84,7 +84,11 @@ def test_what_is_not_text_is_refused(monkeypatch, read, content, words):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le"])
 def test_a_pipe_yields_each_line_before_the_next_is_written(encoding):
     reading, writing = os.pipe()
-    with open(reading, "rb") as source, ThreadPoolExecutor() as pool, open(writing, "w", encoding=encoding) as sink:
+    with (
+        os.fdopen(reading, "rb") as source,
+        ThreadPoolExecutor() as pool,
+        os.fdopen(writing, "w", encoding=encoding) as sink,
+    ):
         lines = files.read_lines(source, "Standard input")
         for line in ("é", "", "你好"):
             print(line, file=sink, flush=True)
