@@ -4,11 +4,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
 from treespec.bundle.compatibility import require_same_kind, require_same_tokens
-from treespec.bundle.manifest import TOKENIZER, Manifest, Precision
+from treespec.bundle.manifest import EXPORTER_REVISION, TOKENIZER, Manifest, Precision
 from treespec.bundle.resolve import local_folder
 from treespec.core.options import choose_context
 from treespec.errors import TreespecError
@@ -40,20 +41,29 @@ class Source:
     draft_model: "Source | None" = None
 
 
+class _Located(NamedTuple):
+    """A checkpoint on this machine."""
+
+    folder: Path
+    name: str  # its Hugging Face id, or the name of its folder
+    hub_commits: dict[str, str]  # its id and commit, or nothing for a user's folder
+
+
 def read_source(
     model: str | Path, drafter: str | Path | None, precision: Precision, context: int | None, progress: Progress
 ) -> Source:
     if drafter is None:
-        return _read_model(*_locate(model, progress, read_architecture), precision, context)
+        return _read_model(_locate(model, progress, read_architecture), precision, context)
     local_folder(model)  # a misspelt path, before any download
-    folder, name = _locate(drafter, progress, _check_drafter)
+    folder, name, drafter_commits = located = _locate(drafter, progress, _check_drafter)
     if not is_block_drafter(config := read_config(folder)):
-        target = _read_model(*_locate(model, progress, read_architecture), precision, context)
+        target = _read_model(_locate(model, progress, read_architecture), precision, context)
         own_context = min(target.manifest.default_context, read_architecture(folder).max_context)
-        draft_model = _read_model(folder, name, precision, own_context)
+        draft_model = _read_model(located, precision, own_context)
         require_same_kind(target.manifest, draft_model.manifest)
         require_same_tokens(target.tokenizer, draft_model.tokenizer, name)
-        return replace(target, manifest=replace(target.manifest, draft_model=name), draft_model=draft_model)
+        manifest = replace(target.manifest, draft_model=name, hub_commits=target.manifest.hub_commits | drafter_commits)
+        return replace(target, manifest=manifest, draft_model=draft_model)
 
     layout = read_block_layout(config, name)
 
@@ -62,23 +72,26 @@ def read_source(
             raise TreespecError(f"{name} drafts trees, which a diffusion model has none of. Use a smaller LLaDA2.")
         require_fit(config, layout.drafter, architecture.shape)
 
-    target = _read_model(*_locate(model, progress, check_fit), precision, context)
+    target = _read_model(_locate(model, progress, check_fit), precision, context)
     if (folder / TOKENIZER).is_file():
         require_same_tokens(target.tokenizer, read_tokenizer(folder), name)
     block_drafter, plan = plan_drafter(layout, Checkpoint(folder), target.plan)
-    return replace(target, plan=target.plan + plan, manifest=replace(target.manifest, block_drafter=block_drafter))
+    hub_commits = target.manifest.hub_commits | drafter_commits
+    manifest = replace(target.manifest, block_drafter=block_drafter, hub_commits=hub_commits)
+    return replace(target, plan=target.plan + plan, manifest=manifest)
 
 
-def _locate(model: str | Path, progress: Progress, check: Callable[[Path], object]) -> tuple[Path, str]:
+def _locate(model: str | Path, progress: Progress, check: Callable[[Path], object]) -> _Located:
     """Its folder and its name. `check` sees the config before any weights are downloaded."""
     if folder := local_folder(model):
-        name = folder.resolve().name
+        located = _Located(folder, folder.resolve().name, {})
     else:
         from treespec_export.checkpoint.hub import download_checkpoint  # a quarter of the exporter's time to start
 
-        folder, name = download_checkpoint(str(model), progress, check), str(model)
+        folder = download_checkpoint(str(model), progress, check)  # a snapshot, which is named after its commit
+        located = _Located(folder, str(model), {str(model): folder.name})
     check(folder)
-    return folder, name
+    return located
 
 
 def _check_drafter(folder: Path) -> object:
@@ -86,7 +99,8 @@ def _check_drafter(folder: Path) -> object:
     return read_block_layout(config, folder.name) if is_block_drafter(config) else read_architecture(folder)
 
 
-def _read_model(folder: Path, name: str, precision: Precision, context: int | None) -> Source:
+def _read_model(checkpoint: _Located, precision: Precision, context: int | None) -> Source:
+    folder = checkpoint.folder
     architecture = read_architecture(folder, context)
     if architecture.max_context < (longest := read_config(folder).count("max_position_embeddings", 2)):
         logger.warning(
@@ -100,7 +114,7 @@ def _read_model(folder: Path, name: str, precision: Precision, context: int | No
     if architecture.family.diffusion:
         diffusion, text = read_diffusion(folder, tokenizer, text, architecture.shape.vocab)
     manifest = Manifest(
-        source=name,
+        source=checkpoint.name,
         precision=precision,
         shape=architecture.shape,
         max_context=architecture.max_context,
@@ -115,5 +129,7 @@ def _read_model(folder: Path, name: str, precision: Precision, context: int | No
         layers=architecture.layer_specs(),
         embedding_scale=architecture.shape.hidden**0.5 if architecture.family.scales_embeddings else 1.0,
         logit_softcap=architecture.logit_cap,
+        exporter_revision=EXPORTER_REVISION,
+        hub_commits=checkpoint.hub_commits,
     )
     return Source(folder, plan, tokenizer, manifest)

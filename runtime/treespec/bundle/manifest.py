@@ -13,6 +13,9 @@ from treespec.utils.records import FileFormat, parse_record, read_versioned
 
 FORMAT = FileFormat("treespec-bundle", 2, "a treespec manifest")  # version 2 adds the manifest's `requires`
 
+# Raise this whenever a fix changes what an export writes. Cached bundles of an older revision are then exported again.
+EXPORTER_REVISION = 1
+
 # The features that a manifest may require.
 GPU_KERNELS = "gpu-kernels"  # the bundle has programs for treespec's own GPU kernels
 FEATURES = (GPU_KERNELS,)
@@ -188,6 +191,8 @@ class Manifest:
     embedding_scale: float = 1.0
     logit_softcap: float = 0.0  # the logits become softcap * tanh(logit / softcap); 0 is none
     requires: list[str] = field(default_factory=list)  # features that a release must know to read the bundle
+    exporter_revision: int = 0  # the EXPORTER_REVISION that wrote the bundle; 0 in bundles of the first release
+    hub_commits: dict[str, str] = field(default_factory=dict)  # by id, for the model and any drafter from the hub
 
     @property
     def parts(self) -> dict[str, ModelDims]:

@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from treespec.bundle.bundle_cache import WITH, label_of
-from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
+from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, Manifest, read_raw_manifest
+from treespec.bundle.updates import CHECKPOINT_SUFFIXES, find_update
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.paths import digest, file_lock, home, wrap_os_errors
 from treespec.utils.progress import Progress
@@ -55,8 +56,8 @@ def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter:
         if len(stem) > _LONGEST_NAME:
             stem = digest(stem)
         if not any(states):
-            return _cached(sources, stem, progress, for_gpu)
-        bundle = _cached(sources, f"{stem}-{digest(states if len(states) > 1 else states[0])}", progress, for_gpu)
+            return _open_cached(sources, stem, progress, for_gpu)
+        bundle = _open_cached(sources, f"{stem}-{digest(states if len(states) > 1 else states[0])}", progress, for_gpu)
         for outdated in bundle.folder.parent.glob(f"{stem}-{'[0-9a-f]' * 12}"):
             if outdated != bundle.folder:
                 shutil.rmtree(outdated, ignore_errors=True)
@@ -112,35 +113,61 @@ class _Source:
     def of(cls, model: Name) -> "_Source":
         if (folder := local_folder(model)) is None:
             return cls(str(model), label_of(model), [])
-        files = [path for path in sorted(folder.iterdir()) if path.suffix in (".json", ".jinja", ".safetensors")]
+        files = [path for path in sorted(folder.iterdir()) if path.suffix in CHECKPOINT_SUFFIXES]
         state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
         return cls(str(folder.resolve()), label_of(folder), state)
 
 
-def _cached(sources: list[_Source], name: str, progress: Progress, for_gpu: bool) -> Bundle:
+def _open_cached(sources: list[_Source], name: str, progress: Progress, for_gpu: bool) -> Bundle:
+    """Open the cached bundle of this name, after exporting it if it is missing, damaged or out of date."""
     folder, source = home() / "bundles" / name, sources[0].name
 
-    def suits(bundle: Bundle | None) -> bool:
+    def is_usable(bundle: Bundle | None) -> bool:
         return bundle is not None and (bundle.manifest.gpu is not None or not for_gpu)
 
     cached = None
-    with suppress(TreespecError):  # the usual case needs no lock, and so no right to write
-        if suits(cached := Bundle.open(folder)):
-            return cached
+    with suppress(TreespecError):  # the usual case takes no lock, so a read-only cache works
+        cached = Bundle.open(folder)
+    if cached and is_usable(cached):
+        return _update(cached, sources, progress)
+    if cached:
         logger.warning("The cached bundle of %s has no GPU graphs, so it is exported again.", source)
     try:
-        with file_lock(name, f"exporting {source}"):  # whoever comes second finds the first one's bundle
-            if not suits(_whole_bundle(source, folder)):
-                _run_exporter(folder, progress, *(each.name for each in sources))
+        with file_lock(name, f"exporting {source}"):  # a process that had to wait finds the other one's bundle
+            if not is_usable(_open_if_intact(source, folder)):
+                _run_exporter(folder, progress, sources)
             return Bundle.open(folder)
     except (TreespecError, OSError) as error:
         if cached is None:
             raise
-        logger.warning("The cached bundle stays as it is. %s", error)  # offline, perhaps
+        logger.warning("The cached bundle stays as it is. %s", error)
         return cached
 
 
-def _whole_bundle(source: str, folder: Path) -> Bundle | None:
+def _update(cached: Bundle, sources: list[_Source], progress: Progress) -> Bundle:
+    """Export a working bundle again if it is out of date, and return the new one. If that fails, return the old one."""
+    update, source = find_update(cached), sources[0].name
+    if update is None or not update.claim():
+        return cached
+    logger.warning("The cached bundle of %s %s, so it is exported again.", source, update.reason)
+    try:
+        with file_lock(cached.folder.name, f"exporting {source}"):
+            if cached.manifest_is_unchanged():
+                _run_exporter(cached.folder, progress, sources, replaces=cached.manifest)
+            updated = Bundle.open(cached.folder)
+    except (TreespecError, OSError) as error:
+        logger.warning(
+            "The old bundle stays in use, and the update is tried again in a week. To download and export the model "
+            "anew, remove it with `treespec rm`. The update, which runs offline, failed with: %s",
+            error,
+        )
+        return cached
+    with suppress(OSError):
+        update.marker.unlink()
+    return updated
+
+
+def _open_if_intact(source: str, folder: Path) -> Bundle | None:
     if not folder.exists():
         return None
     try:
@@ -156,11 +183,22 @@ def _whole_bundle(source: str, folder: Path) -> Bundle | None:
     return None
 
 
-def _run_exporter(destination: Path, progress: Progress, source: str, drafter: str | None = None) -> None:
-    """A child process keeps the exporter's libraries and memory out of this one."""
+def _run_exporter(
+    destination: Path, progress: Progress, sources: list[_Source], replaces: Manifest | None = None
+) -> None:
+    """Export in a child process, which keeps the exporter's libraries and memory out of this one.
+
+    `replaces` is the manifest of a working bundle that is being updated. Its precision and context are kept, and
+    nothing is downloaded, since a user who starts a cached model expects neither traffic nor a wait for gigabytes.
+    """
+    source = sources[0].name
     if getattr(sys, "frozen", False) or find_spec("treespec_export") is None:
         raise TreespecError(f"{source} needs exporting, and this installation has no exporter. Pass a bundle.")
-    arguments = [source, "-o", str(destination), "--report-json", *(["--drafter", drafter] if drafter else [])]
-    run_child(
-        "treespec_export", arguments, progress, f"The export of {source}", "Run treespec-export on it to see more."
-    )
+    arguments, variables = [source, "-o", str(destination), "--report-json"], {}
+    if len(sources) > 1:
+        arguments += ["--drafter", sources[1].name]
+    if replaces:
+        arguments += ["--precision", replaces.precision, "--context", str(replaces.default_context)]
+        variables["HF_HUB_OFFLINE"] = "1"
+    remedy = "Run treespec-export on it to see more."
+    run_child("treespec_export", arguments, progress, f"The export of {source}", remedy, variables)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -35,15 +35,23 @@ _is_prepared = False
 logger = logging.getLogger(__name__)
 
 
-def run_child(module: str, arguments: Sequence[str], progress: Progress, subject: str, remedy: str) -> Any:
+def run_child(
+    module: str,
+    arguments: Sequence[str],
+    progress: Progress,
+    subject: str,
+    remedy: str,
+    variables: Mapping[str, str] | None = None,
+) -> Any:
     """Run `module` in a child process, and return the result that it reports.
 
     An error that the child reports is raised here with its class. Otherwise a child that was killed raises a
     ResourceError, and one that crashed a BackendError. `subject` begins both messages, and `remedy` ends a crash's.
+    `variables` are added to the child's environment.
     """
     command, settings = _command(module, arguments, subject), dict[str, Any]()
     settings["creationflags"] = getattr(subprocess, "CREATE_NO_WINDOW", 0)
-    settings["env"] = os.environ | {_PARENT: str(os.getpid())}
+    settings["env"] = {**os.environ, **(variables or {}), _PARENT: str(os.getpid())}
     outcome: dict[str, Any] = {}
     with (
         tempfile.TemporaryFile() as errors,

@@ -19,7 +19,7 @@ from treespec.bundle.manifest import Bundle
 from treespec.core.options import GPU_BACKENDS
 from treespec.engine.backend_selection import Plan, gpu_setup
 from treespec.engine.loader import open_models
-from treespec.errors import BackendError
+from treespec.errors import BackendError, ResourceError
 from treespec.profiling.profile import Profile
 from treespec.profiling.ranking import Ranking
 from treespec.utils.progress import no_progress
@@ -121,7 +121,7 @@ def as_first_release(folder):
     """Take from a bundle's manifest what the first release did not write."""
     gpu = json.loads((folder / "manifest.json").read_text())["gpu"]
     del gpu["caches"]["cuda-native"], gpu["int8_rounding"]
-    edit_json(folder / "manifest.json", layers=None, requires=[], gpu=gpu)
+    edit_json(folder / "manifest.json", layers=None, requires=[], gpu=gpu, drop=["exporter_revision", "hub_commits"])
     return folder
 
 
@@ -157,12 +157,14 @@ def test_a_first_release_bundle_is_told_once_what_a_new_export_gains(simulate, i
     assert f'builds no engine. To replace it, run: treespec-export model -o "{folder}" --backend' in caplog.text
 
 
-def test_a_cached_first_release_bundle_stays_until_the_user_runs_the_command(
+def test_a_cached_first_release_bundle_that_cannot_be_updated_is_replaced_by_the_advised_command(
     simulate, int4_bundle, empty_home, monkeypatch, caplog
 ):
     exports = []
 
-    def export(destination, *_):
+    def export(destination, *_, replaces=None):
+        if replaces:
+            raise ResourceError("The disk is full.")
         exports.append(as_first_release(shutil.copytree(int4_bundle.folder, destination)))
 
     simulate(packages={})

@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +17,9 @@ import treespec
 from checkpoints import edit_json
 from commands import assert_one_error, run_export, run_treespec, succeeded
 from treespec import TreespecError
+from treespec.bundle.manifest import EXPORTER_REVISION, Bundle
+from treespec.bundle.resolve import open_bundle
+from treespec.utils.progress import no_progress
 
 COMMIT = "1" * 40
 ASK = ("Tell me about Ada and the cat.", "--max-tokens", 8, "--budget", 3)
@@ -36,19 +41,20 @@ def hub(data, tmp_path, empty_home):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            server.requests += 1
             path = self.path.partition("?")[0]
             model = "/".join(path.removeprefix("/api/models").split("/")[1:3])
             if model not in repositories:
                 self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
             elif path.startswith("/api/"):
                 siblings = [{"rfilename": name} for name in repositories[model]]
-                self.answer(200, json.dumps({"id": model, "sha": COMMIT, "siblings": siblings}).encode(), {})
+                self.answer(200, json.dumps({"id": model, "sha": server.commit, "siblings": siblings}).encode(), {})
             elif model == "acme/gated":
                 self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
             else:
                 server.downloads.add(name := path.rpartition("/")[2])
                 body = repositories[model][name]
-                self.answer(200, body, {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": COMMIT})
+                self.answer(200, body, {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": server.commit})
 
         do_HEAD = do_GET
 
@@ -65,7 +71,7 @@ def hub(data, tmp_path, empty_home):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))  # ours, and never listening
-        server.downloads = set()
+        server.downloads, server.requests, server.commit, server.repositories = set(), 0, COMMIT, repositories
         shared = {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"), "HF_TOKEN": ""}
         shared |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
         server.online = shared | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
@@ -84,6 +90,8 @@ def test_a_drafter_comes_from_the_hub_too_and_a_misfit_is_refused_before_the_mod
     result = run_treespec("run", "acme/story", *ASK, "--drafter", "acme/domino", "--tree", "dominotree", env=hub.online)
     assert "Ada" in succeeded(result)
     assert "modeling.py" not in hub.downloads
+    (cached,) = (tmp_path / "home" / "bundles").iterdir()
+    assert Bundle.open(cached).manifest.hub_commits == {"acme/story": COMMIT, "acme/domino": COMMIT}
 
 
 def test_a_hub_model_is_downloaded_once_and_then_runs_offline(hub, tmp_path, empty_home):
@@ -164,3 +172,70 @@ def test_code_in_a_checkpoint_never_runs(data, tmp_path, empty_home, monkeypatch
     monkeypatch.chdir(checkpoint)
     assert exports(".")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture
+def cached_story(hub, empty_home, monkeypatch):
+    """The folder of acme/story's cached bundle, in int8 and with a context of its own, and with the hub still up."""
+    for name, value in hub.online.items():
+        monkeypatch.setenv(name, value)
+    folder = empty_home / "bundles" / "acme--story"
+    succeeded(run_export("acme/story", "-o", folder, "--precision", "int8", "--context", 100, "--warm-prompts", 0))
+    hub.requests = 0
+    return folder
+
+
+def open_story():
+    return open_bundle("acme/story", no_progress).manifest
+
+
+def test_a_bundle_from_an_older_exporter_is_exported_again_once_without_the_network(hub, cached_story, caplog):
+    assert (open_story().hub_commits, caplog.messages) == ({"acme/story": COMMIT}, [])
+    edit_json(cached_story / "manifest.json", drop=["exporter_revision", "hub_commits"])
+    for _ in range(2):
+        manifest = open_story()
+        assert (manifest.exporter_revision, manifest.hub_commits) == (EXPORTER_REVISION, {"acme/story": COMMIT})
+        assert (manifest.precision, manifest.default_context) == ("int8", 100)
+    (notice,) = caplog.messages
+    assert ("older treespec" in notice, hub.requests) == (True, 0)
+
+
+def test_an_update_that_fails_leaves_the_old_bundle_and_waits_a_week(hub, cached_story, empty_home, tmp_path, caplog):
+    edit_json(cached_story / "manifest.json", exporter_revision=0)
+    (tmp_path / "hf").rename(tmp_path / "away")
+    assert open_story().exporter_revision == 0
+    assert ("old bundle stays in use" in caplog.text, hub.requests) == (True, 0)
+
+    (tmp_path / "away").rename(tmp_path / "hf")
+    caplog.clear()
+    assert (open_story().exporter_revision, caplog.messages) == (0, [])
+    (marker,) = (empty_home / "updates").iterdir()
+    os.utime(marker, (0, marker.stat().st_mtime - 8 * 24 * 3600))
+    assert open_story().exporter_revision == EXPORTER_REVISION
+
+
+def test_a_newer_commit_counts_once_it_is_downloaded_whole_and_changes_the_checkpoint(hub, cached_story, caplog):
+    def download(commit, *names):
+        hub.commit = commit
+        script = "import sys, huggingface_hub as h; [h.hf_hub_download('acme/story', name) for name in sys.argv[1:]]"
+        subprocess.run([sys.executable, "-c", script, *names], check=True)
+
+    files = hub.repositories["acme/story"]
+    download("2" * 40, *files)  # as if only the README had changed
+    assert open_story().hub_commits == {"acme/story": COMMIT}
+    files["generation_config.json"] = json.dumps(json.loads(files["generation_config.json"]) | {"top_k": 7}).encode()
+    download("3" * 40, "config.json", "model.safetensors")
+    assert (open_story().hub_commits, caplog.messages) == ({"acme/story": COMMIT}, [])
+    download("3" * 40, *files)
+    hub.requests = 0
+    manifest = open_story()
+    assert (manifest.hub_commits, manifest.sampling["top_k"], hub.requests) == ({"acme/story": "3" * 40}, 7, 0)
+
+
+def test_an_old_bundle_is_left_alone_in_a_users_folder_or_in_a_cache_that_cannot_be_written(data, empty_home, caplog):
+    cached = shutil.copytree(data / "format-1" / "bundle", empty_home / "bundles" / "acme--story")
+    before = Bundle.open(cached)
+    assert open_bundle(cached, no_progress) == before
+    assert [path.name for path in empty_home.iterdir()] == ["bundles"]
+    (empty_home / "updates").write_text("a file in the way")
+    assert (open_bundle("acme/story", no_progress), caplog.messages) == (before, [])
