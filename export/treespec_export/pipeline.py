@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from treespec.bundle.hashing import describe_file
 from treespec.bundle.manifest import (
     CORRECTION,
     DRAFT_MODEL,
     DRAFTER,
-    GPU_KERNELS,
     MANIFEST,
     NATIVE,
     TOKENIZER,
@@ -19,9 +19,9 @@ from treespec.bundle.manifest import (
     Bundle,
     Manifest,
     Precision,
-    describe_file,
     graph_file,
 )
+from treespec.bundle.schema import GPU_KERNELS
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress, no_progress
 from treespec_cpu import MOST_HEAD_DIM

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from treespec.bundle.manifest import EXPORTER_REVISION, Bundle
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.schema import EXPORTER_REVISION
 from treespec.utils.paths import digest, home
 
 CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors")  # of the files that an export reads

@@ -17,6 +17,7 @@ import treespec
 from checkpoints import edit_json
 from commands import assert_one_error, run_export, succeeded
 from treespec import TreespecError
+from treespec.bundle.hashing import describe_file
 from treespec.bundle.manifest import Bundle
 from treespec.profiling.profile import Profile
 from treespec_export.pipeline import export
@@ -218,9 +219,7 @@ def test_exports_at_once_leave_one_whole_bundle(data, tmp_path):
     assert names(tmp_path) == ["out"]
     manifest = Bundle.open(tmp_path / "out").manifest
     alone, _ = export(data / "storyteller", tmp_path / "alone", precision=manifest.precision, warm_prompts=0)
-    assert (
-        treespec.bundle.manifest.describe_file(tmp_path / "out" / "weights.bin") == alone.manifest.files["weights.bin"]
-    )
+    assert describe_file(tmp_path / "out" / "weights.bin") == alone.manifest.files["weights.bin"]
 
 
 def test_an_export_inside_another_does_not_disturb_it(data, tmp_path):

@@ -17,8 +17,9 @@ import treespec
 from checkpoints import edit_json
 from commands import assert_one_error, run_export, run_treespec, succeeded
 from treespec import TreespecError
-from treespec.bundle.manifest import EXPORTER_REVISION, Bundle
+from treespec.bundle.manifest import Bundle
 from treespec.bundle.resolve import open_bundle
+from treespec.bundle.schema import EXPORTER_REVISION
 from treespec.utils.progress import no_progress
 
 COMMIT = "1" * 40

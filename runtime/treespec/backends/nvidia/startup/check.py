@@ -21,7 +21,8 @@ from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import CAPACITY, backend_error
 from treespec.backends.nvidia.startup.support import version_of
-from treespec.bundle.manifest import REFERENCE, WEIGHTS, Bundle, sampled_hash
+from treespec.bundle.hashing import sampled_hash
+from treespec.bundle.manifest import REFERENCE, WEIGHTS, Bundle
 from treespec.errors import BackendError, TreespecError
 from treespec.utils.files import write_atomically
 from treespec.utils.paths import digest, home

@@ -1,0 +1,26 @@
+"""Hashing the files of a bundle and its engines, to notice one that is damaged or replaced."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    size: int
+    sha256: str
+    sampled_sha256: str  # of 4 KB from each of 256 places, for a file too large to hash at every load
+
+
+def describe_file(path: Path) -> StoredFile:
+    with path.open("rb") as stream:
+        return StoredFile(path.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest(), sampled_hash(path))
+
+
+def sampled_hash(path: Path) -> str:
+    digest, size = hashlib.sha256(), path.stat().st_size
+    with path.open("rb") as stream:
+        for place in range(256):
+            stream.seek(max(size - 4096, 0) * place // 255)
+            digest.update(stream.read(4096))
+    return digest.hexdigest()
