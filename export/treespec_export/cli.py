@@ -34,10 +34,11 @@ from treespec.utils.subprocesses import reporting, unwind_when_terminated
 @click.option(
     "--warm-prompts",
     type=click.IntRange(0, 128),
-    help="Built-in prompts that the model answers to warm its drafter. Fewer export sooner and decode slower.  "
+    help="How many built-in prompts the model answers to fill the n-gram drafter's warm table. "
+    "With fewer, the export is faster and decoding is slower.  "
     "[default: 128, and fewer above two billion weights]",
 )
-@click.option("--calibrate", is_flag=True, help="Round int4 better, by GPTQ on the model's own text. It takes longer.")
+@click.option("--calibrate", is_flag=True, help="Quantize to int4 by GPTQ on the model's own text: slower, but closer.")
 @click.option("--verify", is_flag=True, help="Compare with transformers, and report KL and top-token agreement.")
 @click.option("--report-json", is_flag=True, hidden=True, help="Report to the runtime that started this export.")
 @click.version_option(__version__, prog_name="treespec-export")

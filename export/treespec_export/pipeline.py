@@ -1,4 +1,4 @@
-"""From a checkpoint to a bundle."""
+"""The export: the steps that turn a checkpoint into a bundle, in order."""
 
 import logging
 from collections.abc import Collection
@@ -57,7 +57,10 @@ def export(
     verify: bool = False,
     progress: Progress = no_progress,
 ) -> tuple[Bundle, Agreement | None]:
-    """Everything that the configs and the tensors' headers can show to be wrong is refused before any writing."""
+    """Export a checkpoint to `destination`. Return the bundle, and with `verify` its agreement with transformers.
+
+    Every fault that the configs and the tensors' headers reveal is reported before anything is written.
+    """
     if calibrate and precision != "int4":
         raise TreespecError(f"--calibrate improves int4, and {precision} has no need of it. Drop one of the two.")
     if verify:
@@ -71,7 +74,7 @@ def export(
         raise TreespecError("--warm-prompts is for trees, which a diffusion model has none of. Drop it.")
     sources = [source, source.draft_model] if source.draft_model else [source]
     for each in sources:
-        gpu.foresee(each.manifest)
+        gpu.check_beforehand(each.manifest)
 
     with staged(destination, sum(weights_size(each.plan, precision) for each in sources)) as staging:
         manifest, agreement = _write_bundle(staging, source, gpu, progress, warm_prompts, calibrate, verify)
@@ -90,6 +93,7 @@ def _write_bundle(
     calibrate: bool = False,
     verify: bool = False,
 ) -> tuple[Manifest, Agreement | None]:
+    """Write one model's weights, graphs, tokenizer, warm table, manifest and engines into `folder`."""
     manifest = source.manifest
     warm_prompts = 0 if manifest.diffusion else warm_prompts
     tensors = write_weights(folder / WEIGHTS, source.plan, manifest.precision, progress)
@@ -98,7 +102,7 @@ def _write_bundle(
     manifest = replace(manifest, tensors=tensors)
     manifest = replace(manifest, native_matrices=_write_cpu_graphs(folder, manifest))
     (folder / TOKENIZER).write_bytes(source.tokenizer.to_str().encode())
-    runs_anyway = warm_prompts != 0 or calibrate or verify  # otherwise an export need not hold the model in memory
+    runs_anyway = warm_prompts != 0 or calibrate or verify  # otherwise the export never loads the model
     if runs_anyway and manifest.native_matrices is not None and overflows_native_cache(Bundle(folder, manifest)):
         logger.warning("This model's attention overflows fp16, so on the CPU it gets ONNX Runtime's slower operators.")
         manifest = replace(manifest, native_matrices=None)
@@ -120,7 +124,7 @@ def _write_bundle(
 
 
 def _write_cpu_graphs(folder: Path, manifest: Manifest) -> list[str] | None:
-    """Return the matrices that the native graphs need. Only a quantised model has those."""
+    """Write the CPU graphs. Return the matrices that treespec's own operators need, or None if they cannot run."""
     matrices: dict[str, None] = {}
     head_dim = max(shape.head_dim for shape in manifest.parts.values())
     has_native = manifest.precision in ("int4", "int8") and head_dim <= MOST_HEAD_DIM

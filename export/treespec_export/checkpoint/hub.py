@@ -18,22 +18,22 @@ _TIMEOUT_S = 15
 
 
 def download_checkpoint(model_id: str, progress: Progress, check: Callable[[Path], object] | None = None) -> Path:
-    """The checkpoint's folder in the hub's cache. What is cached there serves without a network.
+    """Download a checkpoint, and return its folder in the hub's cache. Offline, a cached copy serves.
 
-    `check` gets the folder once it holds config.json, to refuse before gigabytes arrive.
+    `check` gets the folder as soon as it holds config.json, so that it can refuse the model before gigabytes arrive.
     """
     try:
         try:
-            # One request, where a download would keep retrying for half a minute.
+            # This request fails at once without a network, whereas a download would retry for half a minute.
             files = {file.rfilename for file in model_info(model_id, timeout=_TIMEOUT_S).siblings or ()}
         except Exception:
-            if folder := _cached_copy(model_id):
+            if folder := _find_cached_copy(model_id):
                 return folder
             raise
         return _download(model_id, files, progress, check)
     except TreespecError:
         raise
-    except Exception as error:  # the hub, its HTTP client and its transfer library each have their own
+    except Exception as error:  # the hub, its HTTP client and its transfer library each have their own errors
         kind = error_class_for(error) if isinstance(error, OSError) else TreespecError
         raise kind(_explain(model_id, error)) from None
 
@@ -46,9 +46,9 @@ def _download(model_id: str, files: set[str], progress: Progress, check: Callabl
         )
 
     def download(name: str, revision: str) -> Path:
-        return Path(hf_hub_download(model_id, name, revision=revision, tqdm_class=_bar(name, progress)))
+        return Path(hf_hub_download(model_id, name, revision=revision, tqdm_class=_make_bar_class(name, progress)))
 
-    folder = download("config.json", "main").parent  # which is named after its commit
+    folder = download("config.json", "main").parent  # the folder is named after its commit
     if check:
         check(folder)
     for name in sorted(files & {*TEXT_FILES, INDEX}):
@@ -58,7 +58,8 @@ def _download(model_id: str, files: set[str], progress: Progress, check: Callabl
     return folder
 
 
-def _cached_copy(model_id: str) -> Path | None:
+def _find_cached_copy(model_id: str) -> Path | None:
+    """Return the model's folder in the hub's cache, if the config and all the weights are there."""
     config = try_to_load_from_cache(model_id, "config.json")
     if not isinstance(config, str):
         return None
@@ -66,7 +67,9 @@ def _cached_copy(model_id: str) -> Path | None:
     return folder if all((folder / name).is_file() for name in shard_names(read_index(folder))) else None
 
 
-def _bar(name: str, progress: Progress) -> Any:
+def _make_bar_class(name: str, progress: Progress) -> Any:
+    """Return a tqdm class that prints nothing, and reports the download of weights to `progress`."""
+
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *arguments: Any, **settings: Any) -> None:
             super().__init__(*arguments, **{**settings, "file": io.StringIO(), "disable": False})
@@ -79,6 +82,7 @@ def _bar(name: str, progress: Progress) -> Any:
 
 
 def _explain(model_id: str, error: Exception) -> str:
+    """Return a message that gives the cause of a failed download and the remedy."""
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
     if isinstance(cause, errors.GatedRepoError):

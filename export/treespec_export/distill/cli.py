@@ -22,7 +22,7 @@ from treespec.utils.progress import no_progress
 @click.option(
     "--prompts", type=click.Path(path_type=Path), help='JSON Lines, each with a "prompt".  [default: built-in ones]'
 )
-@click.option("--minutes", type=float, help="For the whole job, with its earlier runs.  [default: theirs, or 60]")
+@click.option("--minutes", type=float, help="For the whole job, earlier runs included.  [default: as before, or 60]")
 @click.option("--head/--no-head", default=True, help="Domino's correction head, or plain DFlash.  [default: head]")
 @click.option("--layers", type=click.IntRange(1, 32), help="[default: 2 to 5, by the model's size]")
 @click.option("--block-size", type=click.IntRange(2, MAX_BLOCK_ROWS), help="[default: 8 or 16, by the model's size]")
@@ -32,7 +32,7 @@ from treespec.utils.progress import no_progress
     type=click.IntRange(1, 256),
     default=4,
     show_default=True,
-    help="Answers that a process trains on in a step. It writes 16 times as many at once.",
+    help="Answers in each training step of a process. It generates 16 times as many at once.",
 )
 @click.version_option(__version__, prog_name="treespec-distill")
 def treespec_distill(model: str, output: Path, prompts: Path | None, minutes: float | None, **choices: Any) -> int:
@@ -50,7 +50,7 @@ def treespec_distill(model: str, output: Path, prompts: Path | None, minutes: fl
 
     progress = progress_bars() if is_first else no_progress
     with PromptPool(prompts) as pool:
-        plan = make_plan(model, output, pool, progress, **choices)  # which refuses before torch takes its seconds
+        plan = make_plan(model, output, pool, progress, **choices)  # before the slow import of torch
         from treespec_export.distill.job import distil
 
         record = plan.workspace.record

@@ -1,4 +1,4 @@
-"""The prompts to distil on, in a shuffled order. They wait on disk, so there may be any number."""
+"""The prompts to distil on."""
 
 import hashlib
 import json
@@ -14,20 +14,24 @@ from typing import Self
 
 import numpy as np
 
-from treespec.diagnostics.bench import prompt_lines
+from treespec.diagnostics.bench import parse_prompt_lines
 from treespec.errors import TreespecError
 from treespec.utils.files import read_file_lines
 from treespec_export.steps.warmup import built_in_prompts
 
-_FILLINGS = 250  # of each template, of which equal ones count once
+_FILLINGS = 250  # how often each template is filled with random words; duplicates are dropped
 
 
 class PromptPool:
+    """The prompts in a shuffled order. They are kept in a temporary file, so there may be any number of them."""
+
     def __init__(self, path: Path | None) -> None:
         self.path, self._file = path, tempfile.TemporaryFile()  # noqa: SIM115 (closed on leaving)
         offsets, digest = array("q"), hashlib.sha256()
         for text in (
-            (entry["prompt"] for _, entry in prompt_lines(read_file_lines(path), path)) if path else _built_in()
+            (entry["prompt"] for _, entry in parse_prompt_lines(read_file_lines(path), path))
+            if path
+            else _generate_built_in()
         ):
             offsets.append(self._file.tell())
             self._file.write(line := json.dumps(text).encode() + b"\n")
@@ -52,12 +56,14 @@ class PromptPool:
         self._file.close()
 
 
-def _built_in() -> Iterator[str]:
-    """Those that mention {earlier} keep it, for an answer of the model's."""
-    parts, chance = tomllib.loads(files(__package__).joinpath("prompts.toml").read_text("utf-8")), random.Random(0)
+def _generate_built_in() -> Iterator[str]:
+    """Yield the built-in prompts. "{earlier}" is left in place, to be replaced by one of the model's answers."""
+    parts, generator = tomllib.loads(files(__package__).joinpath("prompts.toml").read_text("utf-8")), random.Random(0)
     words = {name: re.split(r",\s*", text.strip()) for name, text in parts["words"].items()}
     words |= {"number": list(map(str, range(2, 60))), "earlier": ["{earlier}"]}
     yield from built_in_prompts()
     for template in parts["templates"]:
-        filled = [re.sub(r"\{(\w+)\}", lambda name: chance.choice(words[name[1]]), template) for _ in range(_FILLINGS)]
+        filled = [
+            re.sub(r"\{(\w+)\}", lambda name: generator.choice(words[name[1]]), template) for _ in range(_FILLINGS)
+        ]
         yield from filled if "{earlier}" in template else dict.fromkeys(filled)

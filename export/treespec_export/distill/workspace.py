@@ -1,4 +1,4 @@
-"""The output folder. Until the job is done it also holds `training/`, from which the job can go on."""
+"""A distillation's output folder. Until the job is done it also holds `training/`, from which the job can resume."""
 
 import json
 import shutil
@@ -21,14 +21,16 @@ RECORD = "distillation.json"
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The drafter's quality on the held-out answers, at one point of the training."""
+
     seconds: float
-    trained_tokens: int  # the anchors of blocks, each time that they are used
+    trained_tokens: int  # the tokens that began a training block, counted each time
     tokens_per_round: float
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A file of answers."""
+    """A file of the target model's answers."""
 
     name: str
     tokens: int
@@ -36,14 +38,14 @@ class Shard:
 
 @dataclass
 class Record:
-    """How far a job has come."""
+    """How far a job has come. It is stored in the training checkpoint."""
 
     identity: dict[str, str]  # digests of what must stay the same when it resumes
     budget: float  # in seconds
     seconds: float
-    held_out: int  # the pool's first prompts
-    prompts_used: int  # of the others, with repeats
-    shards: list[Shard]  # the first is held out
+    held_out: int  # how many of the pool's first prompts are kept for evaluation
+    prompts_used: int  # how many of the other prompts were answered, counting repeats
+    shards: list[Shard]  # the first has the held-out answers
     training_began: float | None
     steps: int
     trained_tokens: int
@@ -51,6 +53,8 @@ class Record:
 
 
 class Workspace:
+    """The output folder, with the record of any unfinished job in it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.training = folder, folder / "training"
         self.checkpoint = self.training / "checkpoint.safetensors"
@@ -69,6 +73,7 @@ class Workspace:
         return read_versioned(Record, self.checkpoint, FORMAT, f"Delete {self.folder} to start again.", content)
 
     def require_same(self, identity: dict[str, str]) -> None:
+        """Raise unless an unfinished job in the folder had the same `identity`, and record it."""
         for name, earlier in self.record.identity.items():
             if identity.get(name) != earlier:
                 raise TreespecError(
@@ -79,7 +84,7 @@ class Workspace:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Afterwards `training/` is removed, if the job is done or has no answers to go on from."""
+        """Lock the folder for this job. Afterwards remove `training/`, if the job is done or has nothing to resume."""
         with self.explained():
             self.training.mkdir(parents=True, exist_ok=True)
             try:
@@ -93,14 +98,15 @@ class Workspace:
                 yield
         finally:
             if self.is_done or len(self.record.shards) < 2:
-                self.checkpoint.unlink(missing_ok=True)  # first, so that it never outlives its answers
+                self.checkpoint.unlink(missing_ok=True)  # first, since it is useless without the answers
                 shutil.rmtree(self.training, ignore_errors=True)
 
     def metadata(self) -> dict[str, str]:
-        """For the checkpoint, so that the record and the tensors are replaced together."""
+        """Return the record as the checkpoint's metadata, so that it is replaced together with the tensors."""
         return {"record": json.dumps(FORMAT.header | asdict(self.record))}
 
     def write_drafter(self, config: dict[str, Any], tensors: bytes) -> None:
+        """Write the finished drafter's weights and config, and a summary of its training."""
         write_atomically(self.folder / "model.safetensors", memoryview(tensors))
         write_atomically(self.folder / "config.json", json.dumps(config, indent=2) + "\n")
         summary = {"answer_tokens": sum(shard.tokens for shard in self.record.shards[1:]), "steps": self.record.steps}
@@ -111,6 +117,7 @@ class Workspace:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn an error in reading or writing the folder into a TreespecError."""
         try:
             yield
         except OSError as error:

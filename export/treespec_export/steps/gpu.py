@@ -1,6 +1,7 @@
-"""A bundle's GPU side: graphs, reference logits and engines.
+"""Writing a bundle's GPU graphs, reference logits and engines.
 
-The graphs are small, so a bundle that gets one gets all, and `--backend auto` can step down among them.
+The graphs are small, so a bundle gets either all of them or none, and `--backend auto` can fall back from one to
+another.
 """
 
 import logging
@@ -11,8 +12,8 @@ from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING, Engine
 from treespec.backends.nvidia.startup.engines import EngineKey, build_engine, bundled_engine
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
-from treespec.backends.nvidia.startup.memory import require_memory_to_build, video_shortage
-from treespec.backends.nvidia.startup.prepared import obstacle_to
+from treespec.backends.nvidia.startup.memory import describe_memory_shortage, require_memory_to_build
+from treespec.backends.nvidia.startup.prepared import find_refusal_or_shortage
 from treespec.backends.nvidia.startup.support import GpuSupport, missing_package, model_refusal, refusal, survey_machine
 from treespec.bundle.manifest import REFERENCE, TARGET, Bundle, GpuGraphs, Manifest
 from treespec.core.options import GPU_BACKENDS
@@ -28,31 +29,32 @@ logger = logging.getLogger("treespec.export")
 
 
 class GpuExport:
-    """What was asked for by name must succeed. What `auto` adds may fail with a notice."""
+    """The GPU steps of one export. A backend that the user named must succeed; one that `auto` added may fail."""
 
     def __init__(self, backends: Collection[str], engines: bool) -> None:
         self._named = [backend for backend in GPU_BACKENDS if backend in backends]
-        self._survey = GpuSupport(None, {}, False) if set(backends) == {"cpu"} else survey_machine()
-        implied = self._survey.usable if "auto" in backends else []
+        self._support = GpuSupport(None, {}, False) if set(backends) == {"cpu"} else survey_machine()
+        implied = self._support.usable if "auto" in backends else []
         self._wanted = [backend for backend in GPU_BACKENDS if backend in (*self._named, *implied)]
         self._engines = engines
         for backend in self._named:
             if SPECS[backend].engine is Engine.PORTABLE and (missing := missing_package(backend)):
                 raise TreespecError(f"--backend {backend} builds an engine, and {missing}")
 
-    def foresee(self, manifest: Manifest) -> None:
-        """Before anything is written."""
+    def check_beforehand(self, manifest: Manifest) -> None:
+        """Before anything is written, raise if a named backend cannot work, and warn if the model will not fit."""
         self._require_named(refusals := graph_refusals(manifest, overflowing=()))
         for named in self._named:
-            if SPECS[named].engine is Engine.PORTABLE or named in self._survey.usable:
+            if SPECS[named].engine is Engine.PORTABLE or named in self._support.usable:
                 require_memory_to_build(named, manifest, TARGET)
         backend = next((each for each in self._wanted if each not in refusals), None)
-        if backend and self._engines and (card := self._survey.card):
+        if backend and self._engines and (gpu := self._support.gpu):
             cache_type = SPECS[backend].cache_type(manifest, attention_overflows=False)
-            if shortage := video_shortage(backend, manifest, cache_type, manifest.default_context, card):
+            if shortage := describe_memory_shortage(backend, manifest, cache_type, manifest.default_context, gpu):
                 logger.warning("%s", shortage)
 
     def write_graphs(self, bundle: Bundle, progress: Progress) -> GpuGraphs | None:
+        """Write the reference logits and each backend's graphs, and return the manifest's record of them."""
         if not self._wanted:
             return None
         manifest, numerics = bundle.manifest, measure_numerics(bundle, progress)
@@ -85,28 +87,30 @@ class GpuExport:
                 raise TreespecError(f"There can be no graph for --backend {backend}. {refusals[backend]}")
 
     def build_engines(self, bundle: Bundle, progress: Progress) -> None:
+        """Build the wanted backends' engines into the bundle."""
         for backend in self._wanted if self._engines else ():
             try:
-                for card, part in product(self._cards_to_build_for(backend, bundle), bundle.manifest.parts):
-                    key = EngineKey.of(backend, bundle, bundle.manifest.default_context, card, part)
+                for gpu, part in product(self._gpus_to_build_for(backend, bundle), bundle.manifest.parts):
+                    key = EngineKey.of(backend, bundle, bundle.manifest.default_context, gpu, part)
                     build_engine(key, bundle, bundled_engine(bundle.folder, backend, key.capabilities, part), progress)
             except TreespecError as error:
                 if backend in self._named:
                     raise
                 logger.warning("The bundle has no %s engine. %s", backend, error)
 
-    def _cards_to_build_for(self, backend: str, bundle: Bundle) -> list[GpuInfo | list[int]]:
-        manifest, card, context = bundle.manifest, self._survey.card, bundle.manifest.default_context
+    def _gpus_to_build_for(self, backend: str, bundle: Bundle) -> list[GpuInfo | list[int]]:
+        """List what to build an engine for: this machine's GPU, or groups of compute capabilities."""
+        manifest, gpu, context = bundle.manifest, self._support.gpu, bundle.manifest.default_context
         if not SPECS[backend].builds_engine:
             return []
         if refused := model_refusal(backend, manifest):
             raise TreespecError(refused)
         if SPECS[backend].engine is Engine.PORTABLE and backend in self._named:
-            own = {card.capability} if card and backend in self._survey.usable else set()
+            own = {gpu.capability} if gpu and backend in self._support.usable else set()
             groups = [sorted({*_PORTABLE_CAPABILITIES, *own} - {TURING}), [TURING]]
             return [each for each in groups if not refusal(backend, manifest, each[0])]
-        obstacle = self._survey.obstacles.get(backend)
-        if card is None or (obstacle := obstacle or obstacle_to(backend, bundle, context, card)):
-            logger.warning("The %s engine is left to be built where the bundle is first used. %s", backend, obstacle)
+        reason = self._support.obstacles.get(backend)
+        if gpu is None or (reason := reason or find_refusal_or_shortage(backend, bundle, context, gpu)):
+            logger.warning("The %s engine is left to be built where the bundle is first used. %s", backend, reason)
             return []
-        return [card]
+        return [gpu]

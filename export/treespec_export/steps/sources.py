@@ -1,4 +1,4 @@
-"""Finding and reading what is to be exported. All that configs and tensors' headers can show to be wrong is refused."""
+"""Finding the checkpoints to export, and reading their configs, tokenizers and tensors' headers."""
 
 import logging
 from collections.abc import Callable
@@ -53,9 +53,10 @@ class _Located(NamedTuple):
 def read_source(
     model: str | Path, drafter: str | Path | None, precision: Precision, context: int | None, progress: Progress
 ) -> Source:
+    """Read a model and any drafter, downloading them if need be. Raise if they cannot be exported."""
     if drafter is None:
         return _read_model(_locate(model, progress, read_architecture), precision, context)
-    local_folder(model)  # a misspelt path, before any download
+    local_folder(model)  # so that a misspelt path is reported before any download
     folder, name, drafter_commits = located = _locate(drafter, progress, _check_drafter)
     if not is_block_drafter(config := read_config(folder)):
         target = _read_model(_locate(model, progress, read_architecture), precision, context)
@@ -83,11 +84,11 @@ def read_source(
 
 
 def _locate(model: str | Path, progress: Progress, check: Callable[[Path], object]) -> _Located:
-    """Its folder and its name. `check` sees the config before any weights are downloaded."""
+    """Find or download a checkpoint. `check` gets its folder as soon as the config is there, before any weights."""
     if folder := local_folder(model):
         located = _Located(folder, folder.resolve().name, {})
     else:
-        from treespec_export.checkpoint.hub import download_checkpoint  # a quarter of the exporter's time to start
+        from treespec_export.checkpoint.hub import download_checkpoint  # imported late, since it is slow to import
 
         folder = download_checkpoint(str(model), progress, check)  # a snapshot, which is named after its commit
         located = _Located(folder, str(model), {str(model): folder.name})
@@ -96,6 +97,7 @@ def _locate(model: str | Path, progress: Progress, check: Callable[[Path], objec
 
 
 def _check_drafter(folder: Path) -> object:
+    """Raise unless the config is that of a supported block drafter or draft model."""
     config = read_config(folder)
     return read_block_layout(config, folder.name) if is_block_drafter(config) else read_architecture(folder)
 

@@ -1,7 +1,8 @@
-"""Putting a bundle in place whole or not at all.
+"""Putting a bundle in place atomically.
 
-Each export works in a hidden folder of its own beside the destination, and renames the finished bundle into place.
-It holds a lock in that folder for as long as it lives, which lets a later export clear up after one that was killed.
+Each export works in a hidden folder of its own beside the destination, and renames the finished bundle into place. It
+holds a lock in that folder for as long as it runs, so a later export can recognise and remove the folder of one that
+was killed.
 """
 
 import errno
@@ -18,22 +19,22 @@ from filelock import FileLock
 
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING
-from treespec.backends.nvidia.startup.engines import bundled_engine, record_of
+from treespec.backends.nvidia.startup.engines import bundled_engine, record_path
 from treespec.bundle.manifest import DRAFT_MODEL, DRAFTER, MANIFEST, TARGET, read_raw_manifest
 from treespec.errors import NewerFormatError, ResourceError, TreespecError
 from treespec.utils.files import error_class_for, retry_rename
 
 
 def check_destination(destination: Path) -> None:
-    """Refuse all but a new name, an empty folder or a bundle."""
-    with _explained(destination):
+    """Raise unless the destination is a new name, an empty folder or a bundle."""
+    with _wrap_errors(destination):
         _files_to_carry_over(destination.resolve())
 
 
 @contextmanager
 def staged(destination: Path, size: int) -> Iterator[Path]:
-    """Yield an empty folder, with room for `size` bytes, that becomes `destination` if the block ends well."""
-    with _explained(destination):
+    """Yield an empty folder with room for `size` bytes. It becomes `destination` if the block raises nothing."""
+    with _wrap_errors(destination):
         destination = destination.resolve()
         destination.parent.mkdir(parents=True, exist_ok=True)
         prefix = f".{destination.name}.partial-"
@@ -51,7 +52,7 @@ def staged(destination: Path, size: int) -> Iterator[Path]:
 
 
 @contextmanager
-def _explained(destination: Path) -> Iterator[None]:
+def _wrap_errors(destination: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -61,7 +62,7 @@ def _explained(destination: Path) -> Iterator[None]:
 
 
 def _files_to_carry_over(destination: Path) -> list[Path]:
-    """What a user keeps in the bundle that is about to be replaced."""
+    """List the user's own files in the bundle that is about to be replaced. Raise if the folder is not a bundle."""
     if not destination.exists():
         return []
     if Path.cwd().is_relative_to(destination) or os.path.ismount(destination):
@@ -81,20 +82,22 @@ def _files_to_carry_over(destination: Path) -> list[Path]:
         ) from None
     backends = [backend for backend, spec in SPECS.items() if spec.builds_engine]
     engines = [bundled_engine(destination, *each) for each in product(backends, ([], [TURING]), (TARGET, DRAFTER))]
-    own_files |= {path.name for path in (*engines, *map(record_of, engines))}
+    own_files |= {path.name for path in (*engines, *map(record_path, engines))}
     return [path for path in destination.iterdir() if path.name not in own_files]
 
 
 def _clear_up_after_others(prefix: str, destination: Path) -> None:
+    """Remove the hidden folders of exports to this destination that were killed."""
     for workspace in destination.parent.iterdir():
         if workspace.name.startswith(prefix) and any((workspace / name).exists() for name in ("new", "old")):
-            with suppress(OSError):  # a timeout among them: that export is still at work
+            with suppress(OSError):  # this includes the lock's Timeout, if that export is still running
                 with FileLock(workspace / "lock", blocking=False):
                     pass
                 _clear_up(workspace, destination)
 
 
 def _swap(workspace: Path, destination: Path) -> None:
+    """Move any old bundle into the workspace, and the new bundle into its place."""
     new = workspace / "new"
     for path in filter(Path.is_file, new.rglob("*")):
         _sync(path)
@@ -123,12 +126,14 @@ def _carry_over(source: Path, copy: Path) -> None:
 
 
 def _clear_up(workspace: Path, destination: Path) -> None:
-    if (workspace / "old").exists() and not destination.exists():  # it stopped between the two renames
+    """Remove a workspace, after putting the old bundle back if the swap was left half done."""
+    if (workspace / "old").exists() and not destination.exists():  # the export stopped between the two renames
         (workspace / "old").rename(destination)
     shutil.rmtree(workspace, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)

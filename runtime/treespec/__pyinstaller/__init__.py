@@ -1,4 +1,4 @@
-"""PyInstaller finds these hooks through an entry point."""
+"""treespec's hooks for PyInstaller, which finds them through an entry point."""
 
 from pathlib import Path
 

@@ -11,15 +11,15 @@ hiddenimports = ["treespec.api.model", "treespec.utils.subprocesses", "treespec.
 hiddenimports += ["msgspec._utils"]  # which msgspec imports from C
 excludedimports = ["treespec_export"]
 
-# The C++ sources come too, since their hash names the compiled libraries.
+# The C++ sources are included too, since the compiled libraries are found by the sources' hash.
 datas = [
     entry
     for package in ("treespec", "treespec_cpu", "treespec_trt", "treespec_profiles")
     for entry in collect_data_files(package, excludes=["__pyinstaller"])
 ]
-datas += copy_metadata("llguidance")  # which reads its own version
+datas += copy_metadata("llguidance")  # llguidance reads its own version as it is imported
 
-# GPU libraries are known by their metadata. An app that wants them adds them with --collect-all.
+# treespec detects GPU libraries by their metadata. An app adds the libraries themselves with --collect-all.
 for name in {f"{package}{suffix}" for spec in SPECS.values() for package in spec.packages for suffix in ("", "-cu13")}:
     with suppress(PackageNotFoundError):
         datas += copy_metadata(name)

@@ -1,4 +1,4 @@
-"""The file of a saved chat. docs/api.md gives the format."""
+"""Saving and loading a chat's messages. docs/api.md gives the file's format."""
 
 import json
 from collections.abc import Sequence
@@ -23,14 +23,14 @@ class _SavedChat:
 
 
 def write_chat(path: Path, model: str, messages: Sequence[Message]) -> None:
-    """It replaces a saved chat, and no other file."""
+    """Save the messages. An earlier saved chat at `path` is replaced, but any other file there is refused."""
     try:
-        with suppress(OSError, ValueError):  # which writing will report
+        with suppress(OSError, ValueError):  # if the path is unusable, the write below reports it
             if path.is_dir() or path.stat().st_size:
                 read_chat(path)
     except TreespecError:
         raise TreespecError(
-            f"{path} exists, and is no chat that this treespec can read. Choose another name."
+            f"{path} exists, and is not a chat that this treespec can read. Choose another name."
         ) from None
     stored = _FORMAT.header | {"model": model}
     try:
@@ -41,6 +41,7 @@ def write_chat(path: Path, model: str, messages: Sequence[Message]) -> None:
 
 
 def read_chat(path: Path) -> list[dict[str, Any]]:
+    """Return the messages of a saved chat."""
     messages = read_versioned(_SavedChat, path, _FORMAT, _REMEDY).messages
     try:
         return checked_messages(messages) if messages else []

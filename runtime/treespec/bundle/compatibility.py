@@ -1,4 +1,4 @@
-"""Whether a drafter's ids mean what its target's do."""
+"""Checking that a draft model's token ids mean the same as its target model's."""
 
 from tokenizers import Tokenizer
 
@@ -7,6 +7,7 @@ from treespec.errors import TreespecError
 
 
 def require_same_kind(target: Manifest, drafter: Manifest) -> None:
+    """Raise unless both models are autoregressive, or both are diffusion models with the same special tokens."""
     if bool(target.diffusion) != bool(drafter.diffusion):
         one, other = (target, drafter) if target.diffusion else (drafter, target)
         raise TreespecError(
@@ -21,7 +22,10 @@ def require_same_kind(target: Manifest, drafter: Manifest) -> None:
 
 
 def require_same_tokens(target: Tokenizer, drafter: Tokenizer, name: str) -> None:
-    """Either may have added tokens at ids that the other leaves free. Padding in a model's head plays no part."""
+    """Raise unless both tokenizers give each id the same token. `name` is the drafter's.
+
+    Either may have added tokens at ids that the other leaves unused.
+    """
     own, other = ({index: token for token, index in each.get_vocab().items()} for each in (target, drafter))
     added = target.get_added_tokens_decoder().keys() | drafter.get_added_tokens_decoder().keys()
     differing = {index for index, _ in own.items() ^ other.items()} - (added - (own.keys() & other.keys()))

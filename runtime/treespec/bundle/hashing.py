@@ -7,17 +7,21 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class StoredFile:
+    """A file's size and hashes, as a manifest or an engine's record stores them."""
+
     size: int
     sha256: str
-    sampled_sha256: str  # of 4 KB from each of 256 places, for a file too large to hash at every load
+    sampled_sha256: str  # from `sampled_hash`, for a file that is too large to hash at every load
 
 
 def describe_file(path: Path) -> StoredFile:
+    """Hash a whole file."""
     with path.open("rb") as stream:
         return StoredFile(path.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest(), sampled_hash(path))
 
 
 def sampled_hash(path: Path) -> str:
+    """Hash 4 KB from each of 256 evenly spaced places, which is quick even for a file of gigabytes."""
     digest, size = hashlib.sha256(), path.stat().st_size
     with path.open("rb") as stream:
         for place in range(256):

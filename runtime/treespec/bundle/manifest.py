@@ -1,4 +1,7 @@
-"""A bundle: the relocatable folder that export writes and the runtime loads. docs/bundle.md gives the format."""
+"""Opening a bundle: reading its manifest, and checking its files against it.
+
+A bundle is the relocatable folder that an export writes and the runtime loads. docs/bundle.md gives the format.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,14 +67,16 @@ TOKENIZER = "tokenizer.json"
 WARM_TABLE = "warm-table.npz"
 REFERENCE = "reference.npz"
 CORRECTION = "correction.onnx"
-NATIVE = "native"  # names the CPU graphs that use treespec's own operators
-DRAFT_MODEL = "draft-model.bundle"  # the folder of an ordinary model that drafts
+NATIVE = "native"  # in place of a backend's name, marks the CPU graphs that use treespec's own operators
+DRAFT_MODEL = "draft-model.bundle"  # the folder of a draft model's bundle
 
 _EXPORT_AGAIN = "Copy the bundle again, or make a new one with treespec-export."
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle's folder and its manifest."""
+
     folder: Path
     manifest: Manifest
 
@@ -86,7 +91,7 @@ class Bundle:
         if (drafter := bundle.manifest.block_drafter) and drafter.correction != "none":
             graphs.append(CORRECTION)
         for name in sorted({WEIGHTS, TOKENIZER, WARM_TABLE, *graphs, *for_gpu, *bundle.manifest.files}):
-            if problem := bundle._problem_with(name):
+            if problem := bundle._find_problem(name):
                 raise TreespecError(f"The bundle {folder} is damaged: {name} {problem}. {_EXPORT_AGAIN}")
         if bundle.manifest.draft_model is not None:
             bundle.open_draft_model()
@@ -104,11 +109,13 @@ class Bundle:
             return False
 
     def open_draft_model(self) -> "Bundle":
+        """Open the draft model's bundle, which lies inside this one."""
         if not (self.folder / DRAFT_MODEL / MANIFEST).is_file():
             raise TreespecError(f"The bundle {self.folder} is damaged: {DRAFT_MODEL} is missing. {_EXPORT_AGAIN}")
         return Bundle.open(self.folder / DRAFT_MODEL)
 
-    def _problem_with(self, name: str) -> str | None:
+    def _find_problem(self, name: str) -> str | None:
+        """Return what is wrong with a file, as words that follow its name, or None."""
         path, expected = self.folder / name, self.manifest.files.get(name)
         if expected is None or Path(name).name != name or not path.is_file():
             return "is missing"
@@ -124,12 +131,12 @@ class Bundle:
 
 
 def graph_file(backend: str, part: str = TARGET) -> str:
-    """Name the file of a part's pass. It is an ONNX graph, but for cuda-native a list of kernel launches."""
+    """Return the file name of a part's ONNX graph, or for cuda-native of its list of kernel launches."""
     return f"{part}{backend}.{'json' if backend == 'cuda-native' else 'onnx'}"
 
 
 def read_raw_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest's JSON, once it is known to be ours, with a version and features that this release reads."""
+    """Return the manifest's JSON, after checking only its format, its version and the features that it requires."""
     data = read_versioned(dict[str, Any], folder / MANIFEST, FORMAT, _EXPORT_AGAIN)
     required = data.get("requires")
     names = [name for name in required if isinstance(name, str)] if isinstance(required, list) else []

@@ -1,4 +1,4 @@
-"""From the name of a model to a bundle. Checkpoints are exported once, by a child process, and cached."""
+"""Finding the bundle for a model's name. A checkpoint is exported on first use, by a child process, and cached."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from treespec.bundle.bundle_cache import WITH, label_of
+from treespec.bundle.bundle_cache import WITH, cache_label
 from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, Manifest, read_raw_manifest
 from treespec.bundle.updates import CHECKPOINT_SUFFIXES, find_update
 from treespec.errors import NewerFormatError, TreespecError
@@ -19,7 +19,7 @@ from treespec.utils.progress import Progress
 from treespec.utils.subprocesses import run_child
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_LONGEST_NAME = 210  # that leaves room in a file's name for what the exporter adds
+_LONGEST_NAME = 210  # of a cached folder; the exporter's temporary names add to it, up to the limit of 255
 
 Name = str | os.PathLike[str]
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def local_folder(model: Name) -> Path | None:
-    """The folder that `model` names, or None if it is a Hugging Face id."""
+    """Return the folder that `model` names, or None if it is a Hugging Face id."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise TreespecError(f"A model is named by a folder or a Hugging Face id, not by {model!r}.")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (the method raises for an unknown user)
@@ -41,9 +41,10 @@ def local_folder(model: Name) -> Path | None:
 
 
 def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter: Name | None = None) -> Bundle:
-    """A checkpoint is exported with `drafter`, unless one of the two `is_bundle`.
+    """Open a bundle, or a checkpoint's cached bundle, which is exported first if need be.
 
-    With `for_gpu`, a cached bundle from before this machine could use a GPU is exported again.
+    If `model` and `drafter` are both checkpoints, they are exported into one bundle. With `for_gpu`, a cached bundle
+    that has no GPU graphs is exported again. A bundle that the user names is never changed.
     """
     with wrap_os_errors(model):
         if is_bundle(model):
@@ -51,7 +52,7 @@ def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter:
         sources = [
             _Source.of(name) for name in ([model] if drafter is None or is_bundle(drafter) else [model, drafter])
         ]
-        # The name holds the state of local files, so that a changed checkpoint is exported again.
+        # The folder's name includes a hash of the local files' state, so a changed checkpoint is exported again.
         stem, states = WITH.join(source.label for source in sources), [source.state for source in sources]
         if len(stem) > _LONGEST_NAME:
             stem = digest(stem)
@@ -65,7 +66,7 @@ def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter:
 
 
 def advise_new_export(bundle: Bundle, model: Name, drafter: Name | None) -> None:
-    """Say what a quantised bundle of the first release would gain on a GPU, and give the command that replaces it.
+    """Say what a quantized bundle of the first release would gain on a GPU, and give the command that replaces it.
 
     `model` and `drafter` are as for `open_bundle`.
     """
@@ -87,7 +88,7 @@ def advise_new_export(bundle: Bundle, model: Name, drafter: Name | None) -> None
 
 
 def is_bundle(model: Name) -> bool:
-    """As opposed to a checkpoint's folder or id."""
+    """Tell whether `model` names a bundle, as opposed to a checkpoint's folder or a Hugging Face id."""
     folder = local_folder(model)
     with wrap_os_errors(model):
         if folder is None or ((folder / "config.json").exists() and not (folder / WEIGHTS).exists()):
@@ -103,19 +104,19 @@ def is_bundle(model: Name) -> bool:
 
 @dataclass(frozen=True)
 class _Source:
-    """A checkpoint."""
+    """A checkpoint that a cached bundle is exported from."""
 
-    name: str  # for the exporter
-    label: str  # for the cache
-    state: list[tuple[str, int, int]]  # of a local folder's files
+    name: str  # as the exporter is given it
+    label: str  # in the name of the cached folder
+    state: list[tuple[str, int, int]]  # the name, size and modification time of each file, if it is a local folder
 
     @classmethod
     def of(cls, model: Name) -> "_Source":
         if (folder := local_folder(model)) is None:
-            return cls(str(model), label_of(model), [])
+            return cls(str(model), cache_label(model), [])
         files = [path for path in sorted(folder.iterdir()) if path.suffix in CHECKPOINT_SUFFIXES]
         state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
-        return cls(str(folder.resolve()), label_of(folder), state)
+        return cls(str(folder.resolve()), cache_label(folder), state)
 
 
 def _open_cached(sources: list[_Source], name: str, progress: Progress, for_gpu: bool) -> Bundle:
@@ -168,6 +169,7 @@ def _update(cached: Bundle, sources: list[_Source], progress: Progress) -> Bundl
 
 
 def _open_if_intact(source: str, folder: Path) -> Bundle | None:
+    """Open a cached bundle. If it is missing or damaged, clear the way for an export and return None."""
     if not folder.exists():
         return None
     try:
@@ -177,7 +179,7 @@ def _open_if_intact(source: str, folder: Path) -> Bundle | None:
     except TreespecError:
         logger.warning("The cached bundle of %s is damaged, so it is exported again.", source)
     try:
-        read_raw_manifest(folder)  # then the exporter replaces it, and only once it has succeeded
+        read_raw_manifest(folder)  # the exporter replaces a folder with a readable manifest, but refuses any other
     except TreespecError:
         shutil.rmtree(folder)
     return None

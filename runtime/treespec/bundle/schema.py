@@ -17,13 +17,14 @@ EXPORTER_REVISION = 1
 GPU_KERNELS = "gpu-kernels"  # the bundle has programs for treespec's own GPU kernels
 FEATURES = (GPU_KERNELS,)
 
-# The parts of a model that have a graph each. A part's name begins those of its tensors, caches and outputs.
+# A bundle has one or two parts, each with its own graph: the target model, and any block drafter. A part's name is
+# the prefix of the names of its tensors, caches and outputs.
 TARGET, DRAFTER = "", "drafter."
 
 Precision = Literal["int4", "int8", "fp16", "fp32"]
 FloatType = Literal["fp16", "fp32"]
 
-MAX_BLOCK_ROWS = 64
+MAX_BLOCK_ROWS = 64  # the most tokens in a block drafter's block
 CORRECTION_TENSORS = {"none": (), "gru": ("gru_input", "gru_state", "mix", "readout"), "markov": ("markov", "readout")}
 
 BYTES_PER_NUMBER = {"int4": 0.5, "int8": 1, "fp16": 2, "fp32": 4}
@@ -31,18 +32,18 @@ BYTES_PER_NUMBER = {"int4": 0.5, "int8": 1, "fp16": 2, "fp32": 4}
 
 @dataclass(frozen=True)
 class Experts:
-    """The sizes of a mixture, which takes the place of the MLP."""
+    """The sizes of a mixture of experts, which takes the place of the MLP in some or all layers."""
 
-    layers: int  # that have one
+    layers: int  # how many layers have experts
     count: int
-    chosen: int  # for each row
-    width: int  # of an expert
-    shared: int  # the width of the MLP that runs beside them, or 0
+    chosen: int  # experts for each token
+    width: int  # the intermediate size of one expert
+    shared: int  # the intermediate size of the shared expert, or 0 if there is none
 
 
 @dataclass(frozen=True)
 class ModelDims:
-    """The sizes that decide what a pass costs."""
+    """The sizes of a model, which decide what a forward pass costs. Stored files call them its `shape`."""
 
     layers: int
     hidden: int
@@ -54,7 +55,10 @@ class ModelDims:
     experts: Experts | None = None
 
     def matrix_weights(self, rows: int | None = None) -> tuple[float, int]:
-        """How many the layers hold, or a pass of that many `rows` is expected to read, and how many the head."""
+        """Count the matrix weights in the layers, and those in the output head.
+
+        If `rows` is given, count only the experts that a batch of that many tokens is expected to read.
+        """
         widths: float = self.layers * self.intermediate
         if experts := self.experts:
             unused = (1 - experts.chosen / experts.count) ** rows if rows else 0
@@ -65,14 +69,17 @@ class ModelDims:
         return self.hidden * (attention + 3 * widths), self.vocab * self.hidden
 
     def matrices_size(self, precision: str, int8_bytes: int = 1, rows: int | None = None) -> float:
-        """The same in bytes, about. The head and the values are at least int8."""
+        """Estimate the bytes of the weights that `matrix_weights` counts.
+
+        The output head and the value projections are at least int8. An int8 weight takes `int8_bytes`.
+        """
         widths = {**BYTES_PER_NUMBER, "int4": 0.5 + 2 / 64, "int8": int8_bytes}
         in_layers, in_head = self.matrix_weights(rows)
         in_values = self.layers * self.hidden * self.kv_heads * self.head_dim
         return (in_layers - in_values) * widths[precision] + (in_head + in_values) * max(widths[precision], int8_bytes)
 
     def counts(self) -> dict[str, int]:
-        """Those that must be above zero."""
+        """Return the sizes that must be above zero, by name."""
         experts = {f"experts.{name}": size for name, size in vars(self.experts).items()} if self.experts else {}
         return {
             name: size for name, size in (vars(self) | experts).items() if name not in ("experts", "experts.shared")
@@ -81,18 +88,18 @@ class ModelDims:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies in the weights file. A quantised matrix is its integers times its float16 scales."""
+    """Where a tensor lies in the weights file. A quantized matrix is its integers times its float16 scales."""
 
     encoding: Precision
     shape: list[int]  # [outputs, inputs] for a matrix
     offset: int
-    block: int | None = None  # inputs that share a scale
+    block: int | None = None  # how many consecutive inputs share a scale
     scales_offset: int | None = None
 
 
 @dataclass(frozen=True)
 class TextSettings:
-    """What surrounds tokenizer.json in a checkpoint."""
+    """The chat template and special tokens, which a checkpoint keeps beside tokenizer.json."""
 
     chat_template: str | None
     special_tokens: dict[str, str]  # the template's variables: bos_token and the like
@@ -103,82 +110,91 @@ class TextSettings:
 
 @dataclass(frozen=True)
 class GpuGraphs:
-    """Each GPU backend is a key of either `caches` or `refusals`."""
+    """Which GPU backends a bundle has graphs for, and what the export measured for them.
 
-    caches: dict[str, FloatType]  # backends that have a graph, and the type of its attention and cache
-    refusals: dict[str, str]  # why the others have none
-    fp32_matrices: list[str]  # whose products would overflow fp16
-    rounding: float  # how far fp16 rounding alone takes this model from the reference logits
-    # The same for the int8 activations of treespec's own GPU kernels. None if the bundle has no programs for them.
+    Each backend that the exporter knew is a key of either `caches` or `refusals`.
+    """
+
+    caches: dict[str, FloatType]  # for each backend with a graph, the type of its attention and KV cache
+    refusals: dict[str, str]  # for each other backend, why it has no graph
+    fp32_matrices: list[str]  # matrices that are multiplied in fp32, because fp16 would overflow
+    rounding: float  # the error in the reference logits that rounding to fp16 alone causes
+    # The error that the int8 activations of treespec's GPU kernels cause. None if the bundle has no programs for them.
     int8_rounding: float | None = None
 
 
 @dataclass(frozen=True)
 class BlockDrafter:
-    """A network that guesses a block of tokens in one pass, from the target's hidden states."""
+    """A neural drafter that proposes a block of tokens in one forward pass, from the target's hidden states."""
 
     source: str
     family: Literal["dflash", "domino", "dspark"]
     shape: ModelDims
-    taps: list[int]  # the target's layers whose outputs it reads; -1 is the embeddings
-    rows: int  # of a block: the newest token, then masks
-    first_row: int  # the row that guesses the next token
+    taps: list[int]  # the target layers whose hidden states the drafter reads; -1 is the embeddings
+    rows: int  # the tokens in a block: the newest token of the text, and then mask tokens
+    first_row: int  # the index in the block whose logits draft the next token
     mask_token: int
-    correction: Literal["none", "gru", "markov"]  # the head that makes a guess depend on the path to it
-    plain_depths: int  # that the head leaves as they are
-    embedding: str  # keys of the manifest's `tensors`, which are the target's own wherever they are equal
+    correction: Literal["none", "gru", "markov"]  # the head that conditions a draft token on its ancestors
+    plain_depths: int  # how many of the first depths the correction head leaves unchanged
+    # These two are keys of the manifest's `tensors`. They name the target's tensors if the drafter's are equal to them.
+    embedding: str
     head: str
     layers: list[LayerSpec] | None = None  # None in bundles of the first release
 
     @property
     def depth(self) -> int:
+        """The number of tokens that one block drafts."""
         return self.rows - self.first_row
 
     @property
     def correction_table(self) -> str:
-        """In which the head looks a path's tokens up."""
+        """The name of the embedding table in which the correction head looks up a path's tokens."""
         return self.embedding if self.correction == "gru" else f"{DRAFTER}markov"
 
 
 @dataclass(frozen=True)
 class Diffusion:
-    """A model whose rows predict their own tokens, and see the whole of their block."""
+    """The special tokens of a diffusion model, in which each position predicts its own token."""
 
     mask_token: int
-    end_token: int  # that fills a canvas after the reply
+    end_token: int  # fills the rest of the canvas after the reply
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of a bundle's manifest.json. docs/bundle.md describes each key."""
+
     source: str
     precision: Precision
     shape: ModelDims
     max_context: int
     default_context: int
-    window: int | None  # positions that a sliding layer sees, its own included
+    window: int | None  # how many positions a sliding-window layer attends to, the token's own included
     text: TextSettings
-    sampling: dict[str, int | float]  # the checkpoint's defaults
+    sampling: dict[str, int | float]  # the checkpoint's default sampling options
     embedding: str  # a key of `tensors`
     tensors: dict[str, StoredTensor]
     files: dict[str, StoredFile]
     gpu: GpuGraphs | None = None
     block_drafter: BlockDrafter | None = None
-    native_matrices: list[str] | None = None  # that the NATIVE graphs take packed, if there are such graphs
-    draft_model: str | None = None  # the source of the bundle in DRAFT_MODEL
+    native_matrices: list[str] | None = None  # packed for treespec's CPU operators; None without their graphs
+    draft_model: str | None = None  # the source of the draft model, whose bundle lies inside this one
     diffusion: Diffusion | None = None
-    layers: list[LayerSpec] | None = None  # None in bundles of the first release, whose graphs alone hold these three
+    # Bundles of the first release lack the next three fields. Only their graphs hold this information.
+    layers: list[LayerSpec] | None = None
     embedding_scale: float = 1.0
-    logit_softcap: float = 0.0  # the logits become softcap * tanh(logit / softcap); 0 is none
+    logit_softcap: float = 0.0  # the logits become softcap * tanh(logit / softcap); 0 means no cap
     requires: list[str] = field(default_factory=list)  # features that a release must know to read the bundle
     exporter_revision: int = 0  # the EXPORTER_REVISION that wrote the bundle; 0 in bundles of the first release
     hub_commits: dict[str, str] = field(default_factory=dict)  # by id, for the model and any drafter from the hub
 
     @property
     def parts(self) -> dict[str, ModelDims]:
+        """The dims of the target model and of any block drafter, by part."""
         return {TARGET: self.shape} | ({DRAFTER: self.block_drafter.shape} if self.block_drafter else {})
 
     def decoder(self, part: str) -> DecoderSpec:
-        """Gather what describes one part. The manifest must have `layers`."""
+        """Return the description of one part. The manifest must have `layers`."""
         drafter = self.block_drafter if part == DRAFTER else None
         layers, embedding_scale = (drafter.layers, 1.0) if drafter else (self.layers, self.embedding_scale)
         assert layers is not None

@@ -48,11 +48,11 @@ _MOST_BUDGETS = 32
     metavar="RULE[:BUDGET]",
     help="A contender beside plain decoding. May be repeated.  [default: every rule that the model has]",
 )
-@click.option("--budget", type=int, help="For each contender that names none.  [default: from the latency profile]")
+@click.option("--budget", type=int, help="For each rule that names no budget.  [default: from the latency profile]")
 @click.option("--budgets", metavar="N,N,...", help="Run each rule at each of these, and draw speed against budget.")
 @click.option("--max-tokens", type=int, default=128, show_default=True, help="The longest reply.")
 @click.option("--temperature", type=float, default=0.0, show_default=True, help="0 is greedy.")
-@click.option("--seed", type=int, default=0, show_default=True, help="For sampling.")
+@click.option("--seed", type=int, default=0, show_default=True, help="The seed for sampling.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @diffusion_options
 def bench(prompts: Path, rules: tuple[str, ...], budgets: str | None, as_json: bool, **options: Any) -> None:
@@ -79,26 +79,27 @@ def bench(prompts: Path, rules: tuple[str, ...], budgets: str | None, as_json: b
         contenders = {rule: partial(time_reply, model, options | choice) for rule, choice in choices.items()}
         groups = summarise(entries, timings := take_turns(contenders, entries, progress_bars()))
 
-    scores = {rule: accuracy(entries, [run.answer for run in runs]) for rule, runs in timings.items()}
+    accuracies = {rule: accuracy(entries, [run.answer for run in runs]) for rule, runs in timings.items()}
     chains = [rule for rule, choice in choices.items() if choice["tree"] == "chain"]
     best_chain = max(chains, key=lambda rule: groups[ALL][rule].speedup, default=None)
     if as_json:
         figures = {group: {rule: asdict(cell) for rule, cell in line.items()} for group, line in groups.items()}
-        scored = {} if scores["off"] is None else {"accuracy": scores}
+        scored = {} if accuracies["off"] is None else {"accuracy": accuracies}
         write(json.dumps({"best_chain": best_chain, "groups": figures, **scored}, indent=1) + "\n")
         return
     if swept:
         write(_format_sweep(groups[ALL], names, sweep))
     else:
         write(format_table(groups, [rule for rule in choices if rules or rule == best_chain or rule not in chains]))
-    if scores["off"] is not None:
-        write(f"Accuracy: {', '.join(f'{rule} {score:.2f}' for rule, score in scores.items())}\n")
+    if accuracies["off"] is not None:
+        write(f"Accuracy: {', '.join(f'{rule} {score:.2f}' for rule, score in accuracies.items())}\n")
 
 
 def _all_rules(model: "Model", sweeping: bool) -> list[str]:
+    """Return the tree rules to compare if the user names none."""
     if model.drafter:
         return ["chain", "ddtree", "bastion", "dominotree", "dartree", "goose", "auto"]
-    return [*_CHAINS[: 1 if sweeping else None], "goose", "auto"]  # bastion would be auto again
+    return [*_CHAINS[: 1 if sweeping else None], "goose", "auto"]  # without a neural drafter, bastion equals auto
 
 
 def _parse_budgets(text: str, rules: Sequence[str]) -> list[int]:
@@ -109,21 +110,24 @@ def _parse_budgets(text: str, rules: Sequence[str]) -> list[int]:
 
 
 def _format_sweep(figures: Mapping[str, Figures], rules: list[str], budgets: list[int]) -> str:
+    """Format a table and a plot of each rule's speed by budget."""
     lines = {
         str(budget): {"off": figures["off"]} | {rule: figures[f"{rule}:{budget}"] for rule in rules}
         for budget in budgets
     }
     speeds = {rule: [line[rule].speedup for line in lines.values()] for rule in reversed(rules)}
-    return f"{_cells('budget', lines, ['off', *rules])}\n{plot(speeds, budgets, 'speed', 'budget', 'Rules')}\n"
+    return f"{_format_cells('budget', lines, ['off', *rules])}\n{plot(speeds, budgets, 'speed', 'budget', 'Rules')}\n"
 
 
 def time_reply(model: "Model", options: dict[str, Any], prompt: str) -> Timing:
+    """Generate one reply from an empty cache, and return its timing."""
     model.reset()  # so that no reply profits from an earlier one
     reply = model.generate(prompt, **options)
     return Timing(reply.token_ids, len(reply.accepted), reply.decode_s, answer=reply.answer)
 
 
 def _parse_rule(text: str) -> dict[str, Any]:
+    """Turn RULE or RULE:BUDGET into checked options for `generate`."""
     rule, colon, budget = text.partition(":")
     choice = {
         "tree": rule,
@@ -134,11 +138,14 @@ def _parse_rule(text: str) -> dict[str, Any]:
 
 
 def format_table(groups: Mapping[str, Mapping[str, Figures]], contenders: list[str]) -> str:
+    """Format the figures by group, and how many of each contender's replies equal the first contender's."""
     same = ["same text", *(f"{groups[ALL][name].same_text}/{groups[ALL][name].prompts}" for name in contenders)]
-    return _cells("group", groups, contenders, same)
+    return _format_cells("group", groups, contenders, same)
 
 
-def _cells(heading: str, groups: Mapping[str, Mapping[str, Figures]], contenders: list[str], *more: list[str]) -> str:
+def _format_cells(
+    heading: str, groups: Mapping[str, Mapping[str, Figures]], contenders: list[str], *more: list[str]
+) -> str:
     def cell(figures: Figures) -> str:
         return f"{figures.tokens_per_second:.1f} {figures.speedup:.2f}x {figures.tokens_per_round:.2f}"
 

@@ -26,13 +26,15 @@ _METHODS: dict[str, dict[str, Any]] = {
 
 
 def compare_methods(model: "Model", prompts: Sequence[BenchPrompt], options: Mapping[str, Any], as_json: bool) -> str:
+    """Run every method on the prompts, and return the figures as a table or as JSON."""
+
     def answer(method: dict[str, Any], prompt: str) -> "Reply":
         model.reset()
         given = {name: value for name, value in options.items() if "refine" in method or name not in REFINING_OPTIONS}
         return model.generate(prompt, **given | method)
 
     methods = {name: method for name, method in _METHODS.items() if model.drafter or "drafter" not in name}
-    if options["preset"]:  # which then holds for every method
+    if options["preset"]:  # the user's preset applies to every method
         del methods["model, speed preset"]
     if options["refine_passes"] == 0:
         del methods["masks -> model"]

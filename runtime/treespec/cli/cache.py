@@ -34,7 +34,7 @@ def list_bundles(as_json: bool) -> None:
     else:
         rows = [["MODEL", "DRAFTER", "PRECISION", "SIZE", "EXPORTED"]]
         for model, drafter, precision, size, day, _ in map(dict.values, entries):
-            rows.append([model, drafter or "-", precision or "damaged", _megabytes(size), day])
+            rows.append([model, drafter or "-", precision or "damaged", _format_megabytes(size), day])
         write(aligned(rows, left_columns=3) + "\n")
 
 
@@ -51,8 +51,8 @@ def rm(models: tuple[str, ...], drafter: str | None) -> None:
         raise TreespecError(f"The cache holds no bundle of {pair}, so nothing was removed. See `treespec list`.")
     for bundle in dict.fromkeys(each for bundles in found.values() for each in bundles):
         pair = f"{bundle.model} with {bundle.drafter}" if bundle.drafter else bundle.model
-        say(f"Removed {pair} ({_megabytes(remove_cached(bundle))}).")
+        say(f"Removed {pair} ({_format_megabytes(remove_cached(bundle))}).")
 
 
-def _megabytes(size: int) -> str:
+def _format_megabytes(size: int) -> str:
     return f"{size / 1e6:,.{int(size < 1e7)}f} MB"

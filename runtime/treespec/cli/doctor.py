@@ -17,7 +17,7 @@ _TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @click.command()
 @click.argument("model", required=False, shell_complete=complete_model)
-@click.option("--context", type=int, help="With MODEL, as for run.")
+@click.option("--context", type=int, help="The context to plan MODEL for, as in `treespec run`.")
 @click.option(
     "--self-test", is_flag=True, help=f"Check the kernels and each backend on the GPU, with MODEL or {_TEST_MODEL}."
 )
@@ -27,24 +27,24 @@ def doctor(model: str | None, context: int | None, self_test: bool) -> int:
     from treespec.diagnostics import doctor as checks
     from treespec.engine.loader import open_models
 
-    survey, progress = survey_machine(), progress_bars()
-    _show(checks.describe_machine(survey))
+    support, progress = survey_machine(), progress_bars()
+    _show(checks.describe_machine(support))
     if model is None:
-        _show(checks.describe_profiles(survey))
-    if self_test and survey.card is None:
-        raise TreespecError(f"The self-test needs a GPU. {survey.machine_problem}")
+        _show(checks.describe_profiles(support))
+    if self_test and support.gpu is None:
+        raise TreespecError(f"The self-test needs a GPU. {support.machine_problem}")
     failed = self_test and _show(checks.check_kernels(progress))
-    if model is not None or (self_test and survey.usable):
-        models = open_models(_TEST_MODEL if model is None else model, context, progress, for_gpu=bool(survey.usable))
-        _show(checks.describe_model(survey, models))
+    if model is not None or (self_test and support.usable):
+        models = open_models(_TEST_MODEL if model is None else model, context, progress, for_gpu=bool(support.usable))
+        _show(checks.describe_model(support, models))
         bundle, capacity = models[0]
-        if self_test and (card := survey.card):
-            failed |= _show(checks.check_backend(each, bundle, capacity, card, progress) for each in survey.usable)
+        if self_test and (gpu := support.gpu):
+            failed |= _show(checks.check_backend(each, bundle, capacity, gpu, progress) for each in support.usable)
     return int(failed)
 
 
 def _show(findings: Iterable["Finding"]) -> bool:
-    """Print each as it comes, and return whether any failed."""
+    """Print each finding as it arrives, and return whether any failed."""
     failed = False
     for finding in findings:
         write(f"{finding.subject + ':':<28} {finding.text}\n")

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 def typed_lines(commands: Mapping[str, tuple[str, str]], keeps_history: bool) -> Iterator[str]:
-    """Until Ctrl-D. `commands` gives each one's arguments and purpose."""
+    """Yield each message that the user types, until Ctrl-D. `commands` has each command's arguments and purpose."""
     keys = KeyBindings()
 
     @keys.add("enter", filter=~is_searching)
@@ -66,6 +66,8 @@ def typed_lines(commands: Mapping[str, tuple[str, str]], keeps_history: bool) ->
 
 
 class _Commands(Completer):
+    """Completes the names of commands, and the paths that they take."""
+
     def __init__(self, commands: Mapping[str, tuple[str, str]]) -> None:
         self._commands = commands
 
@@ -83,7 +85,7 @@ class _HistoryFile:
 
 
 class _StoredHistory(History):
-    """A file that this release cannot read is left as it is."""
+    """The history in treespec's cache. A file that this release cannot read is left as it is."""
 
     def __init__(self) -> None:
         super().__init__()

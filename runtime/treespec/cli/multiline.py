@@ -1,4 +1,4 @@
-"""A message of several lines, between triple quotes."""
+"""Chat messages of several lines, which are typed between triple quotes."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,22 +6,24 @@ FENCE = '"""'
 
 
 def is_unfinished(text: str) -> bool:
+    """Tell whether the text opens triple quotes that it has not closed yet."""
     first, *others = text.rstrip().split("\n")
     return first.startswith(FENCE) and FENCE not in first[len(FENCE) :] and not (others and _closes(others[-1]))
 
 
 def _closes(line: str) -> bool:
-    """Those of a docstring do not, since they come in pairs or are indented."""
+    """Tell whether a line closes the quotes. A docstring's quotes do not, since they are paired or indented."""
     return line.rstrip().endswith(FENCE) and line.count(FENCE) % 2 == 1 and not line[0].isspace()
 
 
 def unfenced(text: str) -> str:
+    """Remove the triple quotes around a message, if it has them."""
     inner = text.rstrip().removeprefix(FENCE)
     return inner.removesuffix(FENCE).strip("\n") if text.startswith(FENCE) and inner.endswith(FENCE) else text
 
 
 def joined(lines: Iterable[str]) -> Iterator[str]:
-    """Each line is a message, unless it opens a fence."""
+    """Yield each line as a message, but the lines between triple quotes as one."""
     block: list[str] = []
     for line in lines:
         block.append(line)

@@ -1,4 +1,4 @@
-"""Showing a reply while it is written."""
+"""Showing a reply while it is being generated."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ def write_plainly(event: "Event") -> None:
 
 
 def follow(stream: "Stream", show: Callable[["Event"], None] = write_plainly) -> "Reply":
-    """Run a stream to its end, or to a Ctrl-C."""
+    """Show each event of a stream until it ends or Ctrl-C cancels it, and return the reply."""
     with closing(stream), _interrupt_cancels(stream):
         for event in stream:
             show(event)
@@ -28,18 +28,19 @@ def follow(stream: "Stream", show: Callable[["Event"], None] = write_plainly) ->
 
 
 def draw(stream: "Stream") -> "Reply":
-    """The same as Markdown, on a terminal."""
-    from treespec.cli.draft_diff import corrections_line
+    """Follow a stream and render it as Markdown, on a terminal."""
+    from treespec.cli.draft_diff import describe_corrections
     from treespec.cli.markdown import MarkdownView
 
     with without_echo(), MarkdownView() as view:
         reply = follow(stream, view.show)
     if reply.draft is not None and reply.passes and reply.finish_reason != "cancelled":
-        say(corrections_line(reply.draft, reply.text), dim=True)
+        say(describe_corrections(reply.draft, reply.text), dim=True)
     return reply
 
 
 def statistics_line(reply: "Reply", context: int) -> str:
+    """Format a reply's length, speed and use of the context as one line."""
     parts = [f"{len(reply.token_ids)} tokens"]
     if reply.accepted:
         decoded = sum(reply.accepted)
@@ -56,8 +57,10 @@ def statistics_line(reply: "Reply", context: int) -> str:
 
 @contextmanager
 def _interrupt_cancels(stream: "Stream") -> Iterator[None]:
+    """Within the block, make the first Ctrl-C cancel the stream instead of raising KeyboardInterrupt."""
+
     def cancel(number: int, frame: FrameType | None) -> None:
-        signal.signal(signal.SIGINT, previous)  # a second Ctrl-C does not wait for the pass
+        signal.signal(signal.SIGINT, previous)  # a second Ctrl-C does not wait for the forward pass
         stream.cancel()
 
     previous = signal.getsignal(signal.SIGINT)

@@ -1,4 +1,4 @@
-"""Plots in text."""
+"""Drawing plots as text."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ _MARKS = "ox+*#@%&"
 
 
 def plot(series: Mapping[str, Sequence[float]], columns: Sequence[int], unit: str, axis: str, legend: str) -> str:
-    """Each series has a value for each column, on a logarithmic scale. Where two meet, the first is shown."""
+    """Plot each series' value for each column, on a logarithmic scale. Where two points meet, the first is shown."""
     values = [value for line in series.values() for value in line]
     lowest, span = math.log(min(values)), math.log(max(values) / min(values)) or 1
     cells = [[" "] * len(columns) for _ in range(_HEIGHT)]
@@ -18,13 +18,13 @@ def plot(series: Mapping[str, Sequence[float]], columns: Sequence[int], unit: st
             cells[round((math.log(value) - lowest) / span * (_HEIGHT - 1))][column] = mark
     digits = 2 if max(values) < 10 else 1
     lines = [
-        f"{math.exp(lowest + span * level / (_HEIGHT - 1)):>7.{digits}f} |{_spaced(cells[level]).rstrip()}"
+        f"{math.exp(lowest + span * level / (_HEIGHT - 1)):>7.{digits}f} |{_join_cells(cells[level]).rstrip()}"
         for level in reversed(range(_HEIGHT))
     ]
     names = "  ".join(f"{mark} {name}" for mark, name in zip(_MARKS, series, strict=False))
-    axes = [f"{unit:>7} +" + "-" * _COLUMN * len(columns), f"{axis:>8} {_spaced(columns)}"]
+    axes = [f"{unit:>7} +" + "-" * _COLUMN * len(columns), f"{axis:>8} {_join_cells(columns)}"]
     return "\n".join([*lines, *axes, f"{legend}: {names}"])
 
 
-def _spaced(cells: Sequence[object]) -> str:
+def _join_cells(cells: Sequence[object]) -> str:
     return "".join(f"{cell:^{_COLUMN}}" for cell in cells)

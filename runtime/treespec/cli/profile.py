@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @loading_options
-@click.option("--quick", is_flag=True, help="Measure a few cells, in a few seconds.")
+@click.option("--quick", is_flag=True, help="Measure only a few sizes, in a few seconds.")
 @click.option(
     "--json", "as_json", is_flag=True, help="Print the fastest backend's profile as JSON instead of plotting it."
 )
@@ -36,7 +36,9 @@ def profile(
     as_json: bool,
     output: Path | None,
 ) -> None:
-    """Measure, save and plot what a pass costs on this device, by rows and context. Tree sizes follow from it.
+    """Measure, save and plot what a forward pass costs on this device, by batch size and context.
+
+    treespec sizes its trees by these times.
 
     With --backend auto it times each GPU backend that can run MODEL, and from then on auto takes the fastest.
     """
@@ -47,7 +49,7 @@ def profile(
     profiles: dict[str, Profile] = {}
     for measured in measure_backends(model, backend, context, threads, progress_bars(), drafter, quick):
         if not as_json:
-            write("\n" * bool(profiles) + f"{_table(measured)}\n\n{_plot(measured)}\n")
+            write("\n" * bool(profiles) + f"{_format_table(measured)}\n\n{_plot(measured)}\n")
         say(f"Saved to {measured.save(home() / 'profiles')}")
         profiles[measured.setup.backend] = measured
         if output and output.is_dir():
@@ -62,14 +64,14 @@ def profile(
         write_atomically(output, profiles[ranking.fastest].to_json())
 
 
-def _table(profile: "Profile") -> str:
-    setup = profile.setup
-    detail = f"threads: {setup.threads}" if setup.threads else setup.operators
+def _format_table(profile: "Profile") -> str:
+    key = profile.setup
+    detail = f"threads: {key.threads}" if key.threads else key.operators
     cells = [["batch size", *map(str, profile.contexts)]]
     for size, *times in zip(profile.rows, *profile.milliseconds, strict=True):
         cells.append([str(size), *(f"{time:.2f}" for time in times)])
     return (
-        f"{profile.model}, {setup.precision}, on {setup.device}, {detail}\n"
+        f"{profile.model}, {key.precision}, on {key.device}, {detail}\n"
         "Milliseconds for one forward pass, by tokens in the batch (down) and cached tokens (across)\n\n"
         + aligned(cells, left_columns=0)
     )
@@ -77,4 +79,4 @@ def _table(profile: "Profile") -> str:
 
 def _plot(profile: "Profile") -> str:
     series = dict(zip(map(str, profile.contexts), profile.milliseconds, strict=True))
-    return plot(series, profile.rows, "ms", "rows", "Cached tokens")
+    return plot(series, profile.rows, "ms", "batch", "Cached tokens")

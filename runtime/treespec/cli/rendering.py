@@ -1,4 +1,4 @@
-"""Markdown as lines for a terminal. Whatever the markup, no letter or digit of it is lost."""
+"""Turning Markdown into lines for a terminal. Whatever the markup, no letter or digit of it is lost."""
 
 import re
 from collections import Counter
@@ -15,26 +15,26 @@ from rich.text import Text
 
 Lines = list[list[Segment]]
 
-# Without the rules that would hide text, or spell a control character.
+# The rules that could hide text or produce a control character are disabled.
 PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
 PARSER.disable(["entity", "escape", "image", "reference"])
 
-_OPERAND = re.compile(r"[A-Za-z0-9)\]/\\.]\Z")  # after which a star is a product or a wildcard
+_OPERAND = re.compile(r"[A-Za-z0-9)\]/\\.]\Z")  # a star after one of these is a product or a wildcard
 
 
-def rendered(text: str, console: Console) -> tuple[Lines, bool]:
-    """And whether it had to be shown as it was written."""
+def render_markdown(text: str, console: Console) -> tuple[Lines, bool]:
+    """Return the lines, and whether they show the text verbatim because rendering would have lost some of it."""
     markdown = _Markdown(text)
     lines = console.render_lines(markdown, pad=False)
     shown = Counter("".join([*markdown.languages, *(segment.text for line in lines for segment in line)]))
     is_verbatim = any(character.isalnum() for character in Counter(text) - shown)
-    lines = list(map(_trimmed, console.render_lines(Text(text), pad=False) if is_verbatim else lines))
+    lines = list(map(_strip_trailing_spaces, console.render_lines(Text(text), pad=False) if is_verbatim else lines))
     filled = [at for at, line in enumerate(lines) if line]
     return lines[filled[0] : filled[-1] + 1] if filled else [], is_verbatim
 
 
 class _Code(CodeBlock):
-    """With no padding or background, so that it can be copied, and suits any colour scheme."""
+    """A code block without padding or background, so that it can be copied and suits any colour scheme."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         code = Syntax("", self.lexer_name, theme="ansi_dark").highlight(str(self.text))
@@ -44,7 +44,7 @@ class _Code(CodeBlock):
 
 
 class _Item(ListItem):
-    """It keeps its own number, and shows it even with no text."""
+    """A list item that keeps the number that the model wrote, and shows it even if the item has no text."""
 
     number = 0
 
@@ -62,6 +62,8 @@ class _Item(ListItem):
 
 
 class _Table(TableElement):
+    """A table whose cells wrap instead of being cut off."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
             for column in table.columns if isinstance(table, Table) else ():
@@ -82,12 +84,12 @@ class _Markdown(Markdown):
         self.parsed = PARSER.parse(text)
         self.languages = [block.info for block in self.parsed if block.type == "fence"]
         for block in self.parsed:
-            _as_models_mean(block.children or [])
+            _fix_inline_markup(block.children or [])
 
 
-def _as_models_mean(tokens: list[Token]) -> None:
-    """Line ends count, as in a poem. `2*3*4` and `__init__` have no emphasis."""
-    are_text = []  # for each emphasis that is open
+def _fix_inline_markup(tokens: list[Token]) -> None:
+    """Read inline markup as models mean it: a line end is a break, and `2*3*4` and `__init__` have no emphasis."""
+    are_text = []  # for each open emphasis, whether its markers are plain text
     for before, token in zip([None, *tokens], tokens, strict=False):
         if token.type == "softbreak":
             token.type = "hardbreak"
@@ -98,7 +100,7 @@ def _as_models_mean(tokens: list[Token]) -> None:
                 token.type, token.tag, token.nesting, token.content = "text", "", 0, token.markup
 
 
-def _trimmed(line: list[Segment]) -> list[Segment]:
+def _strip_trailing_spaces(line: list[Segment]) -> list[Segment]:
     while line and not line[-1].text.strip(" "):
         line = line[:-1]
     return [*line[:-1], Segment(line[-1].text.rstrip(" "), line[-1].style)] if line else []

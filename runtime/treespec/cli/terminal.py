@@ -1,4 +1,4 @@
-"""What both commands show a person: messages, progress bars, and text that must stay text."""
+"""What all the commands show on a terminal: messages, tables and progress bars, without control characters."""
 
 import io
 import logging
@@ -26,27 +26,28 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
+    """Remove control characters, so that a model's text cannot control the terminal."""
     return _CONTROLS.sub("", text)
 
 
 def is_styled() -> bool:
-    """Whether replies may have colours and be drawn again."""
+    """Tell whether output may have colours and be redrawn."""
     is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") in ("dumb", "unknown")
     return sys.stdout.isatty() and sys.stderr.isatty() and not is_plain
 
 
 def say(message: str, dim: bool = False) -> None:
-    """Everything but a command's result goes to stderr."""
+    """Print a message on stderr, where everything but a command's result goes."""
     if dim and is_styled():
         from rich.console import Console
 
-        Console(stderr=True).out(printable(message), style="dim", highlight=False)  # it knows old Windows consoles
+        Console(stderr=True).out(printable(message), style="dim", highlight=False)  # rich supports old Windows consoles
     else:
         print(printable(message), file=sys.stderr, flush=True)
 
 
 def write(text: str) -> None:
-    """Without control characters, even in a pipe, which may well end on a terminal."""
+    """Write a command's result to stdout. Control characters are removed, since even a pipe may reach a terminal."""
     sys.stdout.write(printable(text))
     sys.stdout.flush()
 
@@ -63,7 +64,7 @@ def aligned(lines: list[list[str]], left_columns: int = 1) -> str:
 
 @contextmanager
 def without_echo() -> Iterator[None]:
-    """Keys that are typed ahead would move the cursor under text that is being redrawn. Windows echoes none."""
+    """Stop the terminal from echoing keys, which would move the cursor during a redraw. Windows echoes none."""
     with ExitStack() as restoring:
         if sys.platform != "win32" and sys.stdin.isatty():
             import termios
@@ -82,7 +83,7 @@ class ProgressBars:
         self._bar: rich.progress.Progress | None = None
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        if stage == LOADING and (done >= total or not is_styled()):  # it is short, and needs no trace
+        if stage == LOADING and (done >= total or not is_styled()):  # loading is short, so it leaves no line behind
             self.close()
             return
         if stage != self._stage:
@@ -120,7 +121,7 @@ class ProgressBars:
 
 
 def progress_bars() -> ProgressBars:
-    """Bars that are cleared away when the command ends, however it ends."""
+    """Return progress bars that are closed when the command ends, however it ends."""
     bars = ProgressBars()
     click.get_current_context().call_on_close(bars.close)
     return bars
@@ -151,7 +152,7 @@ def run_program(command: click.Command) -> NoReturn:
         say(f"Error: {error}")
     except MemoryError:
         say("Error: There is not enough memory. Close other programs, or choose a smaller model or context.")
-    except OSError as error:  # the library reports its own files, so this is the output, on a full disk perhaps
+    except OSError as error:  # the library wraps errors of its own files, so this one comes from writing the output
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
         say(f"Error: {error}. Check where the output goes.")
     sys.exit(1)

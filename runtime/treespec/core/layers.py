@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-Activation = Literal["silu", "gelu"]  # the second in its tanh form
+Activation = Literal["silu", "gelu"]  # "gelu" is the tanh approximation
 
 
 @dataclass(frozen=True)
 class RopeSpec:
-    """The rotary position embedding. Pair i of a head is its numbers i and i + pairs."""
+    """The rotary position embedding. Rotation i mixes a head's elements i and i + len(frequencies)."""
 
     frequencies: tuple[float, ...]  # [pairs], in radians per position; empty in a layer that does not rotate
     attention_factor: float  # multiplies cosine and sine
@@ -17,15 +17,17 @@ class RopeSpec:
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """A layer's grouped-query attention."""
+
     heads: int
     kv_heads: int
     head_dim: int
     rope: RopeSpec
-    window: int  # the positions that a row sees, its own included; 0 is all
-    scale: float  # multiplies the scores
-    softcap: float  # the scaled scores become softcap * tanh(score / softcap); 0 is none
+    window: int  # how many positions a token attends to, its own included; 0 means all
+    scale: float  # multiplies the attention scores
+    softcap: float  # the scaled scores become softcap * tanh(score / softcap); 0 means no cap
     qk_norm: bool  # each head of the queries and keys goes through an RMS norm before it is rotated
-    causal: bool  # if not, a row may see later rows of its pass
+    causal: bool  # if False, a token may attend to later tokens of its batch
 
 
 @dataclass(frozen=True)
@@ -38,21 +40,24 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class MoeSpec:
-    """A mixture of experts, each an MLP that is gated with SiLU, and how a row's experts are chosen and weighted."""
+    """A mixture of experts, each a SiLU-gated MLP, and how a token's experts are chosen and weighted."""
 
     count: int
-    chosen: int  # for each row
-    width: int  # of an expert
+    chosen: int  # experts for each token
+    width: int  # the intermediate size of one expert
     scoring: Literal["softmax", "sigmoid"]  # a sigmoid comes with a bias, which steers the choice but not the weights
-    groups: int  # of consecutive experts
-    kept_groups: int  # a row chooses within those groups whose best two experts have the largest sum
+    groups: int  # the experts are divided into this many groups of neighbours
+    kept_groups: int  # a token chooses only within this many groups, ranked by the sum of their best two scores
     normalize: bool  # the chosen experts' scores are divided by their sum
     scale: float  # multiplies the weighted sum
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Attention, then an MLP or experts or the sum of both. Each reads the RMS norm of the residual and adds to it."""
+    """One decoder layer: attention, and then an MLP, experts or the sum of both.
+
+    Each of the two steps reads the RMS norm of the residual stream, and adds its output to the stream.
+    """
 
     attention: AttentionSpec
     mlp: MlpSpec | None
@@ -63,9 +68,9 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """One part of a model, the target or its block drafter, as `Manifest.decoder` gathers it. It is not stored."""
+    """The description of the target model or of its block drafter. `Manifest.decoder` builds it; it is not stored."""
 
-    part: str  # begins the names of its tensors
+    part: str  # the prefix of its tensors' names
     hidden: int
     layers: list[LayerSpec]
     embedding_scale: float
@@ -76,12 +81,12 @@ class DecoderSpec:
         return self.layers[0].norm_epsilon
 
     def tensor(self, layer: int, name: str) -> str:
-        """The manifest's key for a layer's tensor."""
+        """Return the manifest's key for one of a layer's tensors."""
         return f"{self.part}layers.{layer}.{name}"
 
 
-def invalid_field(layer: LayerSpec) -> str | None:
-    """Name a field whose value no layer can have, if there is one."""
+def find_invalid_field(layer: LayerSpec) -> str | None:
+    """Return the name of a field whose value no layer can have, or None."""
     attention, rope, experts = layer.attention, layer.attention.rope, layer.experts
     valid = {
         "attention.rope.frequencies": 2 * len(rope.frequencies) <= attention.head_dim

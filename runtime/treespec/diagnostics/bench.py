@@ -1,4 +1,4 @@
-"""Comparing ways of decoding on the same prompts, in turns."""
+"""Benchmarking ways of decoding, called contenders, on the same prompts."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class BenchPrompt:
 
 @dataclass(frozen=True)
 class Timing:
-    """One reply. Its first token comes from the prefill, which is not timed."""
+    """One reply and its decoding time. The first token comes from the prefill, which is not timed."""
 
     token_ids: list[int]
     rounds: int
@@ -39,7 +39,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Figures:
-    """One contender on one group of prompts."""
+    """The results of one contender on one group of prompts."""
 
     prompts: int
     tokens_per_second: float  # geometric mean
@@ -52,23 +52,23 @@ Result = TypeVar("Result")
 
 
 def read_prompts(path: Path) -> list[BenchPrompt]:
-    """Each may have a "group" and an "answer"."""
+    """Read a JSON Lines file of objects, each with a "prompt" and optionally a "group" and an "answer"."""
     prompts = []
-    for number, entry in prompt_lines(read_text(path).split("\n"), path):
+    for number, entry in parse_prompt_lines(read_text(path).split("\n"), path):
         group, answer = entry.get("group"), entry.get("answer")
         if not isinstance(group, str | None):
-            raise TreespecError(f"Line {number} of {path} has a group that is no text. Put it in quotes.")
-        if answer is not None and (type(answer) not in (str, int, float) or not _plain(str(answer))):
+            raise TreespecError(f"Line {number} of {path} has a group that is not a string. Put it in quotes.")
+        if answer is not None and (type(answer) not in (str, int, float) or not _normalize(str(answer))):
             raise TreespecError(f"Line {number} of {path} has an answer that is neither text nor a number. Correct it.")
         prompts.append(BenchPrompt(group or ALL, entry["prompt"], number, None if answer is None else str(answer)))
     return prompts
 
 
-def prompt_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The objects of JSON Lines, each with a "prompt", and their lines' numbers."""
+def parse_prompt_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the number and the JSON object of each line that is not blank. Each must have a "prompt"."""
     is_empty = True
     for number, line in enumerate(lines, 1):
-        if not (line := line.lstrip("\ufeff").strip()):  # files joined together have a mark each
+        if not (line := line.lstrip("\ufeff").strip()):  # files that were concatenated may have a byte-order mark each
             continue
         try:
             entry = json.loads(line)
@@ -76,7 +76,7 @@ def prompt_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[s
             entry = None
         if not (isinstance(entry, dict) and isinstance(entry.get("prompt"), str) and entry["prompt"].strip()):
             example = '{"prompt": "Why is the sky blue?"}'
-            raise TreespecError(f"Line {number} of {path} is no prompt. Write each on one line, like {example}")
+            raise TreespecError(f"Line {number} of {path} is not a prompt. Write each on one line, like {example}")
         is_empty = False
         yield number, entry
     if is_empty:
@@ -86,7 +86,10 @@ def prompt_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[s
 def take_turns(
     contenders: Mapping[str, Callable[[str], Result]], prompts: Sequence[BenchPrompt], progress: Progress
 ) -> dict[str, list[Result]]:
-    """All contenders answer a prompt before any sees the next, because a machine's speed drifts."""
+    """Run every contender on every prompt, and return the results by contender.
+
+    All contenders answer one prompt before any starts the next, because a machine's speed drifts.
+    """
     names = list(contenders)
     timings: dict[str, list[Result]] = {name: [] for name in names}
     for index, prompt in enumerate(prompts):
@@ -99,30 +102,33 @@ def take_turns(
 
 
 def accuracy(prompts: Sequence[BenchPrompt], replies: Sequence[str]) -> float | None:
-    """Among the prompts that have an answer."""
-    scores = [is_right(reply, each.answer) for each, reply in zip(prompts, replies, strict=True) if each.answer]
-    return statistics.fmean(scores) if scores else None
+    """Return the share of right replies among the prompts that have an answer, or None if none has."""
+    verdicts = [is_right(reply, each.answer) for each, reply in zip(prompts, replies, strict=True) if each.answer]
+    return statistics.fmean(verdicts) if verdicts else None
 
 
 def is_right(reply: str, answer: str) -> bool:
-    """A number must be the reply's last. Other answers must be its last words."""
+    """Tell whether the reply gives the answer: a number as its last number, or other text as its last words."""
     reply, answer = (text.replace("\N{MINUS SIGN}", "-") for text in (reply, answer.strip()))
     if _NUMBER.fullmatch(answer):
-        return [_value(number) for number in _NUMBER.findall(reply)[-1:]] == [_value(answer)]
-    return re.search(rf"(?<![a-z0-9]){re.escape(_plain(answer))}\Z", _plain(reply)) is not None
+        return [_parse_number(number) for number in _NUMBER.findall(reply)[-1:]] == [_parse_number(answer)]
+    return re.search(rf"(?<![a-z0-9]){re.escape(_normalize(answer))}\Z", _normalize(reply)) is not None
 
 
-def _value(number: str) -> Decimal:
+def _parse_number(number: str) -> Decimal:
     above, _, below = re.sub("[,$€£]", "", number).partition("/")
     return Decimal(above) / Decimal(below) if below and Decimal(below) else Decimal(above)
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     return " ".join(text.casefold().split()).strip(" .!*`\"'()[]{}\N{IDEOGRAPHIC FULL STOP}")
 
 
 def summarise(prompts: Sequence[BenchPrompt], timings: Mapping[str, Sequence[Timing]]) -> dict[str, dict[str, Figures]]:
-    """Group -> contender -> figures, with "all" last. A prompt that anyone answered in one token has no speed."""
+    """Return the figures by group and contender, with the group "all" last.
+
+    A prompt that any contender answered in one token has no decoding speed, and is left out.
+    """
     timed = [index for index in range(len(prompts)) if all(runs[index].rounds for runs in timings.values())]
     if not timed:
         raise TreespecError("Every reply ended with its first token, so there is nothing to time. Use other prompts.")
@@ -132,12 +138,15 @@ def summarise(prompts: Sequence[BenchPrompt], timings: Mapping[str, Sequence[Tim
             groups.setdefault(prompts[index].group, []).append(index)
     baseline = next(iter(timings.values()))
     return {
-        group: {name: _figures([(runs[index], baseline[index]) for index in indices]) for name, runs in timings.items()}
+        group: {
+            name: _compute_figures([(runs[index], baseline[index]) for index in indices])
+            for name, runs in timings.items()
+        }
         for group, indices in {**groups, ALL: timed}.items()
     }
 
 
-def _figures(pairs: list[tuple[Timing, Timing]]) -> Figures:
+def _compute_figures(pairs: list[tuple[Timing, Timing]]) -> Figures:
     own, baseline = zip(*pairs, strict=True)
     return Figures(
         prompts=len(pairs),

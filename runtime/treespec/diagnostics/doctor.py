@@ -9,7 +9,7 @@ from treespec.backends.cpu.native import STOCK, choose_kernels
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.check import check, prepare_and_check, tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
-from treespec.backends.nvidia.startup.prepared import obstacle_to
+from treespec.backends.nvidia.startup.prepared import find_refusal_or_shortage
 from treespec.backends.nvidia.startup.support import GpuSupport, version_of
 from treespec.bundle.manifest import Bundle
 from treespec.core.options import GPU_BACKENDS
@@ -27,12 +27,15 @@ from treespec_trt.selfcheck import TOLERANCE
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report."""
+
     subject: str
     text: str
     failed: bool = False
 
 
-def describe_machine(survey: GpuSupport) -> Iterator[Finding]:
+def describe_machine(support: GpuSupport) -> Iterator[Finding]:
+    """Report the versions, the processors, the libraries, and which backends are usable."""
     yield Finding("treespec", f"{__version__}, Python {platform.python_version()}, {platform.platform()}")
     yield Finding("CPU", f"{cpu_name()}, {default_threads()} threads")
     yield Finding(
@@ -41,26 +44,27 @@ def describe_machine(survey: GpuSupport) -> Iterator[Finding]:
     kernels, reason = choose_kernels()
     stock = f"ONNX Runtime's, which are slower: {reason}"
     yield Finding("CPU operators", stock if kernels == STOCK else f"treespec's, with {kernels} kernels")
-    if card := survey.card:
-        memory = f"{card.free_memory / 1e9:.1f} of {card.memory / 1e9:.1f} GB free"
-        yield Finding("GPU", f"{card.name}, compute capability {card.capability / 10}, {memory}")
-        yield Finding("Driver", f"{card.driver}, for CUDA {card.cuda // 1000}.{card.cuda % 1000 // 10}")
+    if gpu := support.gpu:
+        memory = f"{gpu.free_memory / 1e9:.1f} of {gpu.memory / 1e9:.1f} GB free"
+        yield Finding("GPU", f"{gpu.name}, compute capability {gpu.capability / 10}, {memory}")
+        yield Finding("Driver", f"{gpu.driver}, for CUDA {gpu.cuda // 1000}.{gpu.cuda % 1000 // 10}")
     else:
         yield Finding("GPU", "none found")
         yield Finding("Driver", "none in use")
     for package in sorted({"onnxruntime", "nvidia-ml-py"}.union(*(spec.packages for spec in SPECS.values()))):
         if (version := version_of(package)) or package != "onnxruntime":
             yield Finding(f"Library {package}", version or "not installed")
-    if survey.machine_problem:
-        yield Finding("GPU backends", survey.machine_problem)
+    if support.machine_problem:
+        yield Finding("GPU backends", support.machine_problem)
     for backend in (*GPU_BACKENDS, "cpu"):
-        obstacle = survey.obstacles.get(backend)
-        reason = "" if survey.machine_problem else f". {obstacle}"
-        yield Finding(f"Backend {backend}", f"unusable{reason}" if obstacle else "usable")
+        reason = support.obstacles.get(backend)
+        detail = "" if support.machine_problem else f". {reason}"
+        yield Finding(f"Backend {backend}", f"unusable{detail}" if reason else "usable")
 
 
-def describe_profiles(survey: GpuSupport) -> Iterator[Finding]:
-    device = survey.card.name if survey.card and survey.usable else cpu_name()
+def describe_profiles(support: GpuSupport) -> Iterator[Finding]:
+    """Report the latency profiles that exist for this machine's device."""
+    device = support.gpu.name if support.gpu and support.usable else cpu_name()
     found = [
         Finding("Profile", f"{profile.origin}, for {profile.model} in {profile.setup.precision} ({path.name})")
         for path, profile in profiles_for(device, home() / "profiles")
@@ -68,32 +72,33 @@ def describe_profiles(survey: GpuSupport) -> Iterator[Finding]:
     yield from found or [Finding("Profile", f"none for {device}; the first run measures one")]
 
 
-def describe_model(survey: GpuSupport, models: Sequence[Sized]) -> Iterator[Finding]:
-    """What `--backend auto` would try first, and the profile that it would size trees by."""
-    (bundle, capacity), card = models[0], survey.card
+def describe_model(support: GpuSupport, models: Sequence[Sized]) -> Iterator[Finding]:
+    """Report the backend that `--backend auto` would try first, and the profile by which it would size trees."""
+    (bundle, capacity), gpu = models[0], support.gpu
     manifest = bundle.manifest
     yield Finding("Model", f"{manifest.source}, {manifest.precision}, context {capacity}")
     if manifest.native_matrices is None:
-        needs = "They take int4 and int8 models whose attention fits fp16"
+        needs = "They need an int4 or int8 model whose attention does not overflow fp16"
         yield Finding("Model on cpu", f"has no graph for treespec's faster operators. {needs}")
-    setup = cpu_setup(manifest, default_threads())
-    plan = Plan.of(survey, survey.usable, models)
-    for line in describe_skipped({name: obstacle for name, obstacle in plan.obstacles.items() if obstacle}):
+    key = cpu_setup(manifest, default_threads())
+    plan = Plan.of(support, support.usable, models)
+    for line in describe_skipped({name: reason for name, reason in plan.skip_reasons.items() if reason}):
         yield Finding("Model on the GPU", line)
-    if card and plan.candidates:
-        setup = gpu_setup(plan.candidates[0], manifest, capacity, card)
-    why = plan.explain(setup.backend)
-    yield Finding("Backend in use", f"{setup.backend}. {why}" if why else setup.backend)
+    if gpu and plan.candidates:
+        key = gpu_setup(plan.candidates[0], manifest, capacity, gpu)
+    why = plan.explain(key.backend)
+    yield Finding("Backend in use", f"{key.backend}. {why}" if why else key.backend)
     if manifest.diffusion:
-        yield Finding("Profile in use", f"{setup.backend}: none, since a diffusion model has no trees to size")
+        yield Finding("Profile in use", f"{key.backend}: none, since a diffusion model has no trees to size")
         return
-    profile = find_profile(setup, capacity, home() / "profiles")
-    text = f"{profile.origin}, {1000 * profile.seconds(0)[0]:.3g} ms for one row" if profile else "none yet"
+    profile = find_profile(key, capacity, home() / "profiles")
+    text = f"{profile.origin}, {1000 * profile.seconds(0)[0]:.3g} ms for one token" if profile else "none yet"
     later = "; the first run measures one" if needs_measuring(profile, capacity) else ""
-    yield Finding("Profile in use", f"{setup.backend}: {text}{later}")
+    yield Finding("Profile in use", f"{key.backend}: {text}{later}")
 
 
 def check_kernels(progress: Progress) -> Iterator[Finding]:
+    """Test each GPU kernel against its reference, in a child process."""
     try:
         errors = run_child("treespec.engine.gpu_worker", ["kernels", "{}"], progress, "The test", "Please report this.")
     except TreespecError as error:
@@ -103,15 +108,18 @@ def check_kernels(progress: Progress) -> Iterator[Finding]:
         yield _verdict(f"Kernel {name}", size <= TOLERANCE, f"error {size:.2g}, tolerance {TOLERANCE}")
 
 
-def check_backend(backend: str, bundle: Bundle, capacity: int, card: GpuInfo, progress: Progress) -> Finding:
+def check_backend(backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo, progress: Progress) -> Finding:
+    """Check a backend's logits against the bundle's reference, even if an earlier result is remembered."""
     subject = f"Check of {backend}"
-    if obstacle := obstacle_to(backend, bundle, capacity, card):
-        return Finding(subject, f"not run. {obstacle}")
+    if reason := find_refusal_or_shortage(backend, bundle, capacity, gpu):
+        return Finding(subject, f"not run. {reason}")
     try:
-        _, errors = prepare_and_check(backend, bundle, capacity, card, progress, lambda target: check(target, progress))
+        _, errors = prepare_and_check(
+            backend, bundle, capacity, gpu, progress, lambda prepared: check(prepared, progress)
+        )
     except TreespecError as error:
         return Finding(subject, f"FAILED. {error}", failed=True)
-    tolerance = tolerance_for(backend, bundle, card)
+    tolerance = tolerance_for(backend, bundle, gpu)
     return _verdict(subject, errors.are_within(tolerance), f"error {errors}, tolerance {tolerance:.2g}")
 
 

@@ -1,4 +1,4 @@
-"""The child process for GPU work that may exhaust memory or crash. Its arguments are a job's name and JSON."""
+"""The child process for GPU work that may exhaust memory or crash. It takes a job's name and a JSON request."""
 
 import json
 import sys
@@ -12,6 +12,7 @@ from treespec_trt import CudaError, CudaOutOfMemoryError
 
 
 def run_job(job: str, request: dict[str, Any], progress: Progress) -> object:
+    """Do one job, "build", "check", "profile" or "kernels", and return its result as JSON data."""
     if job == "build":
         from treespec.backends.nvidia.startup.builder import build
 
@@ -22,9 +23,9 @@ def run_job(job: str, request: dict[str, Any], progress: Progress) -> object:
 
         return measure_errors(**request, progress=progress)
     if job == "profile":
-        from treespec.profiling.timing import time_in_child
+        from treespec.profiling.timing import run_measurement
 
-        return time_in_child(**request, progress=progress)
+        return run_measurement(**request, progress=progress)
 
     from treespec_trt.driver import Device
     from treespec_trt.selfcheck import check_kernels

@@ -26,36 +26,41 @@ def measure_backends(
     drafter: Name | None,
     quick: bool,
 ) -> Iterator[Profile]:
-    """Yield at least one profile. If no GPU backend works, it is that of whatever `auto` steps down to."""
+    """Yield a profile for each backend that is measured.
+
+    If no GPU backend works, the only profile is that of the backend to which `auto` falls back.
+    """
     threads = choose_threads(threads)
     selection = Selection(backend)
-    models, survey = open_models(model, context, progress, selection.wants_gpu, drafter), selection.survey
-    if backend == "auto" and len(survey.usable) > 1:
-        plan, failures = Plan.of(survey, survey.usable, models, retry=True), dict[str, SkipReason]()
+    models, support = open_models(model, context, progress, selection.wants_gpu, drafter), selection.support
+    if backend == "auto" and len(support.usable) > 1:
+        plan, failures = Plan.of(support, support.usable, models, retry=True), dict[str, SkipReason]()
         for name in plan.candidates:
             try:
-                yield _measure_on_gpu(name, models, survey, quick, progress)
+                yield _measure_on_gpu(name, models, support, quick, progress)
             except TreespecError as error:
                 failures[name] = SkipReason.from_error(error)
         if len(failures) < len(plan.candidates):
-            for line in describe_skipped({name: each for name, each in plan.obstacles.items() if each} | failures):
+            for line in describe_skipped({name: each for name, each in plan.skip_reasons.items() if each} | failures):
                 logger.warning("%s", line)
             return
-    backends, setup = selection.start(models, threads, progress)
+    backends, key = selection.start(models, threads, progress)
     with ExitStack() as started:
         for each in backends:
             started.callback(each.close)
-        profile = measure_on_request(backends[0], setup, models[0][0].manifest.source, quick, progress)
+        profile = measure_on_request(backends[0], key, models[0][0].manifest.source, quick, progress)
     yield profile
 
 
 def _measure_on_gpu(
-    backend: str, models: Sequence[Sized], survey: GpuSupport, quick: bool, progress: Progress
+    backend: str, models: Sequence[Sized], support: GpuSupport, quick: bool, progress: Progress
 ) -> Profile:
-    from treespec.backends.nvidia.startup.check import checked_target  # a run on the CPU starts sooner without these
-    from treespec.profiling.timing import time_target
+    from treespec.backends.nvidia.startup.check import (
+        prepare_checked_backend,  # imported late, so that a run on the CPU starts sooner
+    )
+    from treespec.profiling.timing import measure_in_child
 
-    assert survey.card
+    assert support.gpu
     bundle, capacity = models[0]
-    target = checked_target(backend, bundle, capacity, survey.card, progress)
-    return time_target(target, gpu_setup(backend, bundle.manifest, capacity, survey.card), quick, progress)
+    prepared = prepare_checked_backend(backend, bundle, capacity, support.gpu, progress)
+    return measure_in_child(prepared, gpu_setup(backend, bundle.manifest, capacity, support.gpu), quick, progress)

@@ -1,4 +1,7 @@
-"""A latency profile: what a pass costs on one device, by rows and context. docs/profiles.md gives the format."""
+"""Latency profiles: what a forward pass costs on one device, by batch size and context length.
+
+docs/profiles.md gives the format. The dataclasses' fields are its JSON keys, so none may be renamed.
+"""
 
 import json
 import logging
@@ -24,19 +27,19 @@ from treespec.utils.records import FileFormat, read_versioned
 
 FORMAT = FileFormat("treespec-profile", 1, "a treespec profile")
 
-MIN_PROFILE_CONTEXT = 1024  # a table that reaches this far can be extended to any context
+MIN_PROFILE_CONTEXT = 1024  # a table that goes up to this context length may be extrapolated to any other
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ProfileKey:
-    """All that a profile depends on. Models of one shape share a profile."""
+    """All that a profile depends on. Models with the same dims share a profile."""
 
     device: str
     threads: int  # 0 on a GPU
     backend: str
-    operators: str
+    operators: str  # the kernels or the library version that was timed
     precision: str
     shape: ModelDims
 
@@ -49,33 +52,35 @@ class ProfileKey:
 
 @dataclass(frozen=True)
 class Profile:
+    """A table of the times of forward passes."""
+
     setup: ProfileKey
     origin: Literal["measured", "estimated"]
     method: str
     model: str
-    rows: list[int]
-    contexts: list[int]
+    rows: list[int]  # the batch sizes, in tokens
+    contexts: list[int]  # the numbers of cached tokens
     milliseconds: list[list[float]]  # [contexts][rows]
-    padded: bool = False  # whether a pass costs as much as the next of `rows`
-    requested: bool = False  # measured by `treespec profile`, and not in passing by a first run
+    padded: bool = False  # whether a batch is padded to the next size in `rows`, and costs as much
+    requested: bool = False  # measured by `treespec profile`, as opposed to automatically by a first run
 
     def __post_init__(self) -> None:
         if len(self.rows) < 2 or self.rows[0] != 1 or not self.contexts:
-            raise ValueError("the table needs a context, and two row counts of which the first is 1")
+            raise ValueError("the table needs a context, and two batch sizes of which the first is 1")
         if any(before >= after for axis in (self.rows, self.contexts) for before, after in pairwise(axis)):
             raise ValueError("rows and contexts must rise")
         if [len(line) for line in self.milliseconds] != [len(self.rows)] * len(self.contexts):
-            raise ValueError("milliseconds must hold a list for each context, with a time for each row count")
+            raise ValueError("milliseconds must hold a list for each context, with a time for each batch size")
         if not all(0 < time < math.inf for line in self.milliseconds for time in line):
             raise ValueError("times must be above zero")
 
     def seconds(self, context: int) -> Floats:
-        """[MAX_BUDGET + 1]: the cost of passes of 1, 2, ... rows after `context` cached tokens."""
-        lines = _along_line(np.array([context]), self.contexts, np.array(self.milliseconds))
-        return _along_line(self.computed_rows(), self.rows, lines[0, :, None])[:, 0] / 1000
+        """Return [MAX_BUDGET + 1] times, for batches of 1, 2, ... tokens after `context` cached tokens."""
+        lines = _interpolate(np.array([context]), self.contexts, np.array(self.milliseconds))
+        return _interpolate(self.computed_rows(), self.rows, lines[0, :, None])[:, 0] / 1000
 
     def computed_rows(self) -> Ints:
-        """[MAX_BUDGET + 1]: the rows that the device computes for passes of 1, 2, ... rows."""
+        """Return [MAX_BUDGET + 1] sizes: those to which the device pads batches of 1, 2, ... tokens."""
         rows: Ints = np.arange(1, MAX_BUDGET + 2)
         if self.padded:
             rows = np.maximum(rows, np.take(self.rows, np.searchsorted(self.rows, rows), mode="clip"))
@@ -90,6 +95,7 @@ class Profile:
         return read_versioned(cls, path, FORMAT, "Delete it, or measure again with `treespec profile`.")
 
     def save(self, folder: Path) -> Path:
+        """Write the profile into `folder` under its key's name, and return the path."""
         path = folder / self.setup.file_name()
         with suppress(TreespecError):  # a damaged file may be replaced, but not a later release's
             try:
@@ -100,8 +106,8 @@ class Profile:
         return path
 
 
-def _along_line(wanted: Ints, known: list[int], values: Floats) -> Floats:
-    """Interpolate [known, columns] linearly. Past the end, go on with the slope of the table's upper half."""
+def _interpolate(wanted: Ints, known: list[int], values: Floats) -> Floats:
+    """Interpolate `values`, [known, columns], linearly. Past the end, continue with the slope of the upper half."""
     middle = (len(known) - 1) // 2
     slopes = np.maximum(values[-1] - values[middle], 0) / max(known[-1] - known[middle], 1)
     inside = np.stack([np.interp(wanted, known, column) for column in values.T], axis=1)
@@ -109,28 +115,28 @@ def _along_line(wanted: Ints, known: list[int], values: Floats) -> Floats:
     return extended
 
 
-def find_profile(setup: ProfileKey, capacity: int, user_folder: Path, requested_only: bool = False) -> Profile | None:
-    """The user's measurement, or else a shipped measurement, or else an estimate.
+def find_profile(key: ProfileKey, capacity: int, user_folder: Path, requested_only: bool = False) -> Profile | None:
+    """Return the user's measurement for this key, or else a shipped one, or else an estimate that the user wrote.
 
-    A table from a cache too small to say anything about one of this capacity does not count. With `requested_only`,
-    nothing counts but what the user has measured with `treespec profile`.
+    A table that was measured with a KV cache too small to say anything about `capacity` does not count. With
+    `requested_only`, only what the user has measured with `treespec profile` counts.
     """
     matches = []
-    for path, profile in profiles_for(setup.device, user_folder):
+    for path, profile in profiles_for(key.device, user_folder):
         if requested_only and not (profile.requested and path.parent == user_folder):
             continue
-        if profile.setup == setup and profile.contexts[-1] + profile.rows[-1] >= min(capacity, MIN_PROFILE_CONTEXT):
+        if profile.setup == key and profile.contexts[-1] + profile.rows[-1] >= min(capacity, MIN_PROFILE_CONTEXT):
             matches.append(profile)
     return min(matches, key=lambda profile: profile.origin != "measured", default=None)
 
 
 def needs_measuring(profile: Profile | None, capacity: int) -> bool:
-    """An estimate stays only while the cache is too small to time every size."""
+    """Tell whether to measure a profile. An estimate serves only if the KV cache is too small to time every size."""
     return profile is None or (profile.origin == "estimated" and capacity >= 2 * (MAX_BUDGET + 1))
 
 
 def profiles_for(device: str, user_folder: Path) -> Iterator[tuple[Path, Profile]]:
-    """The user's first, then those that ship."""
+    """Yield the profiles of a device, the user's before the shipped ones. A damaged file is skipped with a notice."""
     for folder in (user_folder, *_shipped_folders()):
         for path in _newest_first(folder):
             try:

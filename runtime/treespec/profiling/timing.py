@@ -1,4 +1,4 @@
-"""Measuring a GPU backend's profile in a child process, since the two TensorRTs may clash in one, and any may crash."""
+"""Measuring a GPU backend's profile in a child process. The two TensorRTs may clash in one, and any may crash."""
 
 import json
 from contextlib import closing
@@ -13,16 +13,17 @@ from treespec.utils.records import parse_record
 from treespec.utils.subprocesses import run_child
 
 
-def time_target(target: PreparedBackend, setup: ProfileKey, quick: bool, progress: Progress) -> Profile:
-    request = {"target": target.to_request(), "setup": asdict(setup), "quick": quick}
+def measure_in_child(prepared: PreparedBackend, key: ProfileKey, quick: bool, progress: Progress) -> Profile:
+    """Start a child process that measures the backend, and return its profile."""
+    request = {"backend": prepared.to_request(), "key": asdict(key), "quick": quick}
     remedy = "Please report this with `treespec doctor --self-test`."
     measured = run_child("treespec.engine.gpu_worker", ["profile", json.dumps(request)], progress, "Its timing", remedy)
     return parse_record(Profile, measured)
 
 
-def time_in_child(target: dict[str, Any], setup: object, quick: bool, progress: Progress) -> dict[str, Any]:
-    """The child's side."""
-    prepared = PreparedBackend.from_request(target)
-    with closing(prepared.open()) as backend:
+def run_measurement(backend: dict[str, Any], key: object, quick: bool, progress: Progress) -> dict[str, Any]:
+    """Do the child's side of `measure_in_child`. The arguments and the result are JSON data."""
+    prepared = PreparedBackend.from_request(backend)
+    with closing(prepared.open()) as opened:
         model = prepared.bundle.manifest.source
-        return asdict(measure_on_request(backend, parse_record(ProfileKey, setup), model, quick, progress))
+        return asdict(measure_on_request(opened, parse_record(ProfileKey, key), model, quick, progress))

@@ -1,4 +1,4 @@
-"""What this machine's processor is, and how much of it this process may use."""
+"""The name of this machine's processor, and how much of it this process may use."""
 
 import ctypes
 import math
@@ -14,17 +14,18 @@ MAX_THREADS = 256
 
 
 def default_threads() -> int:
-    """One for each physical core that the process may use. A second thread on a core only competes with the first."""
+    """Count the physical cores that this process may use. A second thread on a core would only slow the first."""
     limits = [psutil.cpu_count(logical=False) or psutil.cpu_count() or 1, MAX_THREADS]
     with suppress(AttributeError):  # macOS has no affinity
         limits.append(len(psutil.Process().cpu_affinity()))
-    with suppress(OSError, ValueError):  # a container's quota; "max" where there is none
+    with suppress(OSError, ValueError):  # a container's CPU quota, which reads "max" if there is none
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     return int(min(limits))
 
 
 def cpu_name() -> str:
+    """Return a name that tells this processor from others, for the key of a latency profile."""
     with suppress(OSError, subprocess.SubprocessError):
         if sys.platform == "linux":
             return _linux_cpu_name()
@@ -42,6 +43,6 @@ def _linux_cpu_name() -> str:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what was freed below anything that is still in use, which after a model is tens of megabytes."""
+    """Give freed heap memory back to the system. After a model is closed, glibc would keep tens of megabytes."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files whole or not at all."""
+"""Reading text and JSON as people save them, and writing files atomically."""
 
 import errno
 import io
@@ -85,18 +85,20 @@ def _not_text(name: str) -> TreespecError:
 
 
 def read_text(path: Path) -> str:
-    with _opened(path) as stream:
+    """Read a file as `read_stream` reads a stream."""
+    with _open_for_reading(path) as stream:
         return read_stream(stream, str(path))
 
 
 def read_file_lines(path: Path) -> Iterator[str]:
-    with _opened(path) as stream:
+    """Read a file as `read_lines` reads a stream."""
+    with _open_for_reading(path) as stream:
         yield from read_lines(stream, str(path))
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[BinaryIO]:
-    _refuse_impossible(path)
+def _open_for_reading(path: Path) -> Iterator[BinaryIO]:
+    _refuse_null_character(path)
     try:
         with path.open("rb") as stream:
             yield stream
@@ -104,20 +106,20 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         raise TreespecError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
 
 
-def _refuse_impossible(path: Path) -> None:
+def _refuse_null_character(path: Path) -> None:
     if "\0" in str(path):
         raise TreespecError(f"No file can be called {str(path)!r}. Take out the null character.")
 
 
 def trimmed(text: str) -> str:
-    """Without the blank lines that editors leave around a text. The first line keeps its indentation."""
+    """Remove the blank lines that editors leave around a text. The first line keeps its indentation."""
     text = text.rstrip()
     return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]
 
 
 def read_json_object(path: Path, remedy: str) -> dict[str, Any]:
     """Read a JSON object in any Unicode encoding. `remedy` ends the message if the file holds none."""
-    with _opened(path) as stream:
+    with _open_for_reading(path) as stream:
         return parse_json_object(_read_bytes(stream, str(path)), path, remedy)
 
 
@@ -157,7 +159,8 @@ def retry_rename(rename: Callable[[], object]) -> None:
 
 
 def write_atomically(path: Path, content: str | memoryview, mode: int = 0o666) -> None:
-    _refuse_impossible(path)
+    """Write a file under a temporary name and then rename it, so that no reader ever sees a part of it."""
+    _refuse_null_character(path)
     partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The folder in which bundles, engines, kernels and profiles are cached."""
+"""treespec's cache folder, which holds bundles, engines, kernels and profiles, and the locks on its contents."""
 
 import hashlib
 import json
@@ -16,21 +16,22 @@ logger = logging.getLogger(__name__)
 
 
 def home() -> Path:
+    """Return the cache folder: TREESPEC_HOME if it is set, and else the platform's usual place."""
     if chosen := os.environ.get("TREESPEC_HOME"):
         return Path(chosen).expanduser().absolute()
-    from platformdirs import user_cache_path  # only here, so that a clone runs without it where the folder is chosen
+    from platformdirs import user_cache_path  # imported late, so that it is optional if TREESPEC_HOME is set
 
     return user_cache_path("treespec", appauthor=False)
 
 
 def digest(value: object) -> str:
-    """A short name for JSON data."""
+    """Return a short hash of JSON data, for use in a file's name."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
 
 
 @contextmanager
 def wrap_os_errors(subject: object) -> Iterator[None]:
-    """For work on a model's files and on the cache."""
+    """Turn an OSError into a TreespecError. The message names `subject` if the error names no file."""
     try:
         yield
     except OSError as error:
@@ -42,7 +43,7 @@ def wrap_os_errors(subject: object) -> Iterator[None]:
 
 @contextmanager
 def file_lock(name: str, activity: str) -> Iterator[None]:
-    """Keep other processes from making the same thing at the same time."""
+    """Hold a lock across processes. If another holds it, say that it is doing `activity`, and wait."""
     (home() / "locks").mkdir(parents=True, exist_ok=True)
     lock = FileLock(home() / "locks" / name)
     try:

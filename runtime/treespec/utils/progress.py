@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-# Called with the stage's name, the work done and the stage's total, in any one unit.
+# Called with the stage's name, the work done and the stage's total work, both in the same unit.
 Progress = Callable[[str, int, int], None]
 
 LOADING = "Loading"  # the one stage that every load has

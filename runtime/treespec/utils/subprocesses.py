@@ -1,4 +1,4 @@
-"""Work that runs in a child process, because it takes much memory or may crash. It reports in lines of JSON."""
+"""Running work in a child process, because it takes much memory or may crash. The child reports in lines of JSON."""
 
 import json
 import logging
@@ -29,7 +29,8 @@ _ERROR_CLASSES = {
 }
 _FREE_MEMORY = "Close other programs, add swap, or choose a smaller model."
 _GPU_WORKER, _WORKER_FLAG = "treespec.engine.gpu_worker", "--treespec-worker"
-_PARENT = "TREESPEC_PARENT"  # on Windows, a virtual environment's launcher stands between the two processes
+# Holds the parent's process id. On Windows, getppid() would give that of a virtual environment's launcher.
+_PARENT = "TREESPEC_PARENT"
 
 _is_prepared = False
 logger = logging.getLogger(__name__)
@@ -81,16 +82,20 @@ def run_child(
 
 
 def _command(module: str, arguments: Sequence[str], subject: str) -> list[str]:
+    """Return the command that runs `module`. A frozen app can run only the GPU worker, through its own executable."""
     if not getattr(sys, "frozen", False):
         # -P keeps modules in the working directory, which may be a checkpoint's code, from being imported.
         return [sys.executable, "-P", "-m", module, *arguments]
-    if module != _GPU_WORKER or not _is_prepared:  # the executable is the app, which would start over
+    if module != _GPU_WORKER or not _is_prepared:  # the executable would start the app a second time
         raise TreespecError(f"{subject} needs a child process. Call treespec.freeze_support() as the app starts.")
     return [sys.executable, _WORKER_FLAG, *arguments]
 
 
 def freeze_support() -> None:
-    """For a frozen app to call first. In a child process that treespec started, it does that work and never returns."""
+    """Let a frozen app serve as treespec's child process. Call it first thing as the app starts.
+
+    In a child process that treespec started, it does the child's work and never returns.
+    """
     global _is_prepared
     _is_prepared = True
     if getattr(sys, "frozen", False) and sys.argv[1:2] == [_WORKER_FLAG]:
@@ -103,14 +108,15 @@ def freeze_support() -> None:
 
 
 def report(**message: object) -> None:
-    # On a line of its own, whatever a library has printed. A windowed app has no sys.stdout.
+    """Send a message from the child to its parent."""
+    # A windowed app has no sys.stdout. The first newline ends any line that a library has left unfinished.
     with open(1, "wb", closefd=False) as pipe:
         pipe.write(f"\n{json.dumps(message)}\n".encode())
 
 
 @contextmanager
 def reporting() -> Iterator[Progress]:
-    """The child's side: pass progress, notices and an expected failure on to the parent."""
+    """In the child, pass log notices and any expected error on to the parent. Yield a `Progress` that reports too."""
     logging.getLogger("treespec").addHandler(_ReportedNotices())
     try:
         yield lambda stage, done, total: report(stage=stage, done=done, total=total)
@@ -128,7 +134,7 @@ def reporting() -> Iterator[Progress]:
 
 
 def end_with_parent() -> None:
-    """For a child whose work is of no use to anyone else."""
+    """Make this process exit soon after its parent does, since nobody else can use its work."""
 
     def watch(parent: psutil.Process) -> None:
         while parent.is_running():
@@ -141,7 +147,7 @@ def end_with_parent() -> None:
 
 
 def unwind_when_terminated() -> None:
-    """So that the process clears up as after Ctrl-C."""
+    """Make SIGTERM raise KeyboardInterrupt, so that the process cleans up as it does after Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 

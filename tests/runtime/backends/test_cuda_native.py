@@ -147,7 +147,7 @@ def test_every_rule_writes_the_ids_of_plain_decoding_and_of_the_cpu(gpu, story, 
         assert model.generate(prompt, budget=7, **settings).token_ids == cpu.generate(prompt, **settings).token_ids
 
 
-def test_a_small_model_drafts_on_the_same_card(gpu, data, tmp_path, stories):
+def test_a_small_model_drafts_on_the_same_gpu(gpu, data, tmp_path, stories):
     model = shutil.copytree(data / "storyteller", tmp_path / "model")
     bundle = quick_export(model, "int8", drafter=model, backends=[NATIVE])
     with treespec.load(bundle.folder, context=48, backend=NATIVE) as model:
@@ -163,7 +163,7 @@ def test_a_diffusion_model_writes_and_refines_as_on_the_cpu(gpu, data, tmp_path)
         for options in ({}, {"refine": "global"}):
             on_gpu, on_cpu = (each.generate(prompt, block_length=8, max_tokens=24, **options) for each in (model, cpu))
             assert on_gpu.token_ids == on_cpu.token_ids and len(on_gpu.token_ids) > 3
-        # A canvas of more rows than any other model's pass can have.
+        # A canvas of more tokens than any other model's pass can have.
         canvas = Batch(np.array(random_ids(270)), np.arange(270), np.ones((270, 270), bool))
         backends = [loaded_of(each).backend for each in (model, cpu)]
         for backend in backends:
@@ -221,7 +221,7 @@ def test_outliers_are_left_out_of_an_error_but_never_one_that_is_not_finite():
     assert largest_error(np.array([1, np.nan, 2]), 2) == np.inf
 
 
-def test_auto_steps_down_from_faulty_kernels_and_says_why(simulate, story, empty_home, caplog):
+def test_auto_falls_back_from_faulty_kernels_and_says_why(simulate, story, empty_home, caplog):
     simulate(faults={"kernels": "wrong mask"}, packages={})
     with treespec.load(story.folder, context=8) as model:
         assert model.backend == "cpu"

@@ -36,7 +36,7 @@ def backend(request, gpu_kind):
 
 @pytest.fixture(scope="module")
 def story_for(gpu_story_bundle, data, tmp_path_factory):
-    """Call it with a backend for the storyteller: in fp16, or in int8 if the backend takes only quantised models."""
+    """Call it with a backend for the storyteller: in fp16, or in int8 if the backend takes only quantized models."""
     folder = tmp_path_factory.mktemp("int8-story") / "bundle"
     quantised = cache(lambda: export(data / "storyteller", folder, precision="int8", backends=["cuda"])[0])
     return lambda backend: gpu_story_bundle if backend in gpu_story_bundle.manifest.gpu.caches else quantised()
@@ -81,7 +81,7 @@ def test_trees_commits_and_rewinds_match_transformers(backend, family, precision
             cache_of(gpu).truncate(len(text))
             tree, split = random_tree(generator, size), size // 2 if size == 17 else 0
             tokens, positions, visible = np.array(tree.tokens), len(text) + np.array(tree.depths), tree.attention_mask()
-            if split:  # two passes, the second of which sees pending rows
+            if split:  # two passes, the second of which attends to pending tokens
                 gpu.forward(Batch(tokens[:split], positions[:split], visible[:split, :split]), cache_of(gpu))
             scores = gpu.forward(Batch(tokens[split:], positions[split:], visible[split:], 0, 0.5), cache_of(gpu))
             for node in {split, size - 1, int(generator.integers(split, size))}:

@@ -37,9 +37,11 @@ def backend_of(folder, **settings):
         return model.backend
 
 
-def timed(bundle, backend, one_row, many_rows, requested=True):
+def timed(bundle, backend, one_token, many_tokens, requested=True):
     setup = gpu_setup(backend, bundle.manifest, 8, find_card())
-    return Profile(setup, "measured", "quick", "", [1, 32], [0, 1024], [[one_row, many_rows]] * 2, requested=requested)
+    return Profile(
+        setup, "measured", "quick", "", [1, 32], [0, 1024], [[one_token, many_tokens]] * 2, requested=requested
+    )
 
 
 def test_backends_are_compared_on_a_pass_that_every_table_covers(simulate, gpu_story_bundle):
@@ -48,15 +50,15 @@ def test_backends_are_compared_on_a_pass_that_every_table_covers(simulate, gpu_s
     assert Ranking.of([narrow, wide]) == Ranking(32, 1024, {"cuda": pytest.approx(3), "tensorrt": pytest.approx(9)})
     assert Ranking.of([narrow, wide]).fastest == "cuda"
     short = Ranking.of([wide, replace(narrow, rows=[1, 4], contexts=[0, 60], milliseconds=[[1, 1.5]] * 2)])
-    assert (short.rows, short.context, short.fastest) == (4, 60, "tensorrt")
+    assert (short.batch_size, short.context, short.fastest) == (4, 60, "tensorrt")
 
 
 def test_auto_and_doctor_take_the_fastest_only_by_profiles_that_were_asked_for(
     simulate, gpu_story_bundle, empty_home, caplog
 ):
     def first_choice():
-        survey = survey_machine()
-        return Plan.of(survey, survey.usable, [(gpu_story_bundle, 8)]).candidates[0]
+        gpu_support = survey_machine()
+        return Plan.of(gpu_support, gpu_support.usable, [(gpu_story_bundle, 8)]).candidates[0]
 
     simulate()
     timed(gpu_story_bundle, "cuda", 2, 3).save(empty_home / "profiles")
@@ -66,8 +68,8 @@ def test_auto_and_doctor_take_the_fastest_only_by_profiles_that_were_asked_for(
     timed(gpu_story_bundle, "tensorrt-rtx", 1, 9).save(empty_home / "profiles")
     assert backend_of(gpu_story_bundle.folder) == "cuda"
     why = (
-        "It is the fastest by `treespec profile`: a pass of 32 rows after 1024 tokens takes 3.00 ms with cuda, "
-        "9.00 ms with tensorrt-rtx. Run it again to time tensorrt too."
+        "It is the fastest by `treespec profile`: a pass of 32 tokens after 1024 cached ones takes "
+        "3.00 ms with cuda, 9.00 ms with tensorrt-rtx. Run it again to time tensorrt too."
     )
     assert f"with cuda. {why}" in caplog.text
     assert f" cuda. {why}" in succeeded(run_treespec("doctor", gpu_story_bundle.folder, "--context", 8))
@@ -98,14 +100,14 @@ def test_profile_times_each_backend_and_one_that_fails_costs_a_notice(simulate, 
         ({"memory": 10**8, "packages": RTX_ONLY}, "use a smaller model"),
     ],
 )
-def test_a_card_that_is_too_old_or_too_small_gets_one_remedy(simulate, int4_bundle, caplog, machine, remedy):
+def test_a_gpu_that_is_too_old_or_too_small_gets_one_remedy(simulate, int4_bundle, caplog, machine, remedy):
     simulate(**machine)
     assert backend_of(int4_bundle.folder) == "cpu"
     (notice,) = caplog.messages
     assert (notice.count("Skipped"), notice.count(remedy)) == (1, 1)
 
 
-def test_a_failing_card_gets_one_remedy(simulate, int4_bundle, empty_home, monkeypatch, caplog):
+def test_a_failing_gpu_gets_one_remedy(simulate, int4_bundle, empty_home, monkeypatch, caplog):
     def prepare(backend, *_):
         raise BackendError(f"The {backend} backend failed: the card is lost. Run `treespec doctor`.")
 
@@ -139,7 +141,7 @@ def test_on_turing_each_refusal_names_a_remedy_that_works(simulate, int4_bundle,
 
 
 @pytest.mark.parametrize("size", [250e6, 400e6])
-def test_a_card_that_is_nearly_full_after_loading_is_warned_of(simulate, gpu_story_bundle, monkeypatch, caplog, size):
+def test_a_gpu_that_is_nearly_full_after_loading_is_warned_of(simulate, gpu_story_bundle, monkeypatch, caplog, size):
     simulate(memory=int(size))
     monkeypatch.setattr(memory, "_OVERHEAD", 0)  # an estimate that is too low
     assert backend_of(gpu_story_bundle.folder, backend="cuda") == "cuda"

@@ -18,7 +18,7 @@ from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_card
 from treespec.backends.nvidia.startup.prepared import PreparedBackend, memory_of
-from treespec.backends.nvidia.startup.reference import Reference, lattice_error
+from treespec.backends.nvidia.startup.reference import Reference, beam_search_error
 from treespec.backends.nvidia.startup.support import survey_machine
 from treespec.core.beam_search import BeamSearchConfig, beam_search
 from treespec.drafters.neural.rules import grow_best_first, prune_beams
@@ -99,7 +99,7 @@ def test_the_check_covers_the_drafter_and_its_search(drafted_story, simulate, fa
     with opened("tensorrt", bundle) as gpu:
         errors = (
             Reference.load(bundle.folder / "reference.npz").error_of(gpu, cache_of(gpu)),
-            lattice_error(gpu, cache_of(gpu), bundle),
+            beam_search_error(gpu, cache_of(gpu), bundle),
         )
     assert [error > tolerance_for("tensorrt", bundle) for error in errors] == [
         fault == "wrong block",
@@ -107,7 +107,7 @@ def test_the_check_covers_the_drafter_and_its_search(drafted_story, simulate, fa
     ]
 
 
-def test_a_drafter_that_overflows_costs_no_more_than_its_guesses(drafted_story, simulate, stories):
+def test_a_drafter_that_overflows_costs_no_more_than_its_drafts(drafted_story, simulate, stories):
     bundle, device = drafted_story("domino", "cuda"), simulate()
     with treespec.load(bundle.folder, backend="cuda") as model:
         gpu, stream = loaded_of(model).backend, model.stream(stories[0]["prompt"], tree="dartree", budget=7)

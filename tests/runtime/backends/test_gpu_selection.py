@@ -1,4 +1,4 @@
-"""Engines that go stale, the check on first use, stepping down, and `treespec doctor`. All on the simulated device."""
+"""Engines that go stale, the check on first use, falling back, and `treespec doctor`. All on the simulated device."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from treespec.backends.nvidia.startup import support
 from treespec.backends.nvidia.startup.check import check, tolerance_for
 from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_card
-from treespec.backends.nvidia.startup.memory import video_shortage
+from treespec.backends.nvidia.startup.memory import describe_memory_shortage
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.bundle.manifest import Bundle
 from treespec.profiling.profile import Profile
@@ -54,16 +54,16 @@ def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, em
         bundle = quick_export(wide_checkpoint(tmp_path / "model"), "int4", backends=["auto"])
         other = quick_export(wide_checkpoint(tmp_path / "other", rms_norm_eps=1e-3), "int8", "other-bundle", ["cuda"])
     assert sorted(path.name for path in bundle.folder.glob("*.engine")) == ["tensorrt-rtx.engine", "tensorrt.engine"]
-    engine, card = bundle.folder / "tensorrt.engine", find_card()
-    key = EngineKey.of("tensorrt", bundle, 512, card)
+    engine, gpu = bundle.folder / "tensorrt.engine", find_card()
+    key = EngineKey.of("tensorrt", bundle, 512, gpu)
     assert provide_engine(key, bundle, no_progress) == engine
 
-    others = EngineKey.of("tensorrt", other, 512, card)
+    others = EngineKey.of("tensorrt", other, 512, gpu)
     for changed, cause in [
-        (EngineKey.of("tensorrt", bundle, 300, card), "another context"),
-        (EngineKey.of("tensorrt", bundle, 512, replace(card, name="RTX 4060")), "another GPU"),
-        (EngineKey.of("tensorrt", bundle, 512, replace(card, capability=120)), "another GPU"),
-        (EngineKey.of("tensorrt", bundle, 512, replace(card, multiprocessors=30)), "another GPU"),
+        (EngineKey.of("tensorrt", bundle, 300, gpu), "another context"),
+        (EngineKey.of("tensorrt", bundle, 512, replace(gpu, name="RTX 4060")), "another GPU"),
+        (EngineKey.of("tensorrt", bundle, 512, replace(gpu, capability=120)), "another GPU"),
+        (EngineKey.of("tensorrt", bundle, 512, replace(gpu, multiprocessors=30)), "another GPU"),
         (replace(key, graph=others.graph), "another graph"),
         (replace(key, weights=others.weights), "other weights"),
         (replace(key, kernels="edited"), "another release"),
@@ -99,7 +99,7 @@ def test_rounding_is_well_within_the_tolerance_and_a_fault_is_well_outside(simul
     assert (errors.launched < tolerance / 3) == (fault in (None, "empty graph"))
 
 
-def test_auto_steps_down_to_the_cpu_and_says_why(simulate, gpu_story_bundle, empty_home, stories):
+def test_auto_falls_back_to_the_cpu_and_says_why(simulate, gpu_story_bundle, empty_home, stories):
     simulate(faults={"tensorrt": "crash", "tensorrt-rtx": "no build", "cuda": "no libraries"})
     result = run_treespec("run", gpu_story_bundle.folder, stories[0]["prompt"], "--json", "--budget", 3)
     reply = json.loads(succeeded(result))
@@ -203,8 +203,11 @@ def test_a_model_that_will_not_fit_is_told_beforehand_which_context_would(simula
         load(tmp_path / "bundle", backend="cuda-native")
     manifest = Bundle.open(tmp_path / "bundle").manifest
     sizes = ("cuda-native", manifest, "fp16")
-    assert [bool(video_shortage(*sizes, context, find_card())) for context in (fitting, fitting + 1)] == [False, True]
-    assert "No context fits" in video_shortage(*sizes, 2, GpuInfo("small", 86, 10**8, 10**8, "", 13000))
+    assert [bool(describe_memory_shortage(*sizes, context, find_card())) for context in (fitting, fitting + 1)] == [
+        False,
+        True,
+    ]
+    assert "No context fits" in describe_memory_shortage(*sizes, 2, GpuInfo("small", 86, 10**8, 10**8, "", 13000))
 
 
 def test_the_first_run_on_a_gpu_measures_its_profile(simulate, gpu_story_bundle, empty_home, tmp_path):

@@ -91,7 +91,7 @@ def test_a_tree_is_staged_as_its_arrays_are(simulate, gpu_story_bundle, size):
     assert (bits[:size, :size] == tree.attention_mask()).all() and not bits[:, size:].any()
 
 
-def test_only_scored_rows_must_be_finite(simulate, gpu_story_bundle):
+def test_only_the_requested_logits_must_be_finite(simulate, gpu_story_bundle):
     executor = NotingExecutor(simulate(kernels_only=True), TARGET, BY_TOKENS)
     executor.first_finite = 2
     with opened(gpu_story_bundle, {TARGET: executor}) as gpu:
@@ -119,4 +119,4 @@ def test_each_part_is_sent_what_it_names_with_one_copy_each_way(simulate, drafte
         assert driver.calls["cuMemcpyHtoDAsync"] == driver.calls["cuMemcpyDtoHAsync"] == 2
     (inputs,), table = executors[embedded].passes, drafter.embedding if embedded == DRAFTER else None
     assert (inputs["embeddings"][0] == Embedding(bundle, table)(inputs["tokens"])).all()
-    assert sent.pop(embedded) - sent.popitem()[1] >= inputs["embeddings"].nbytes - 256  # less a difference in rows
+    assert sent.pop(embedded) - sent.popitem()[1] >= inputs["embeddings"].nbytes - 256  # as the batch sizes differ

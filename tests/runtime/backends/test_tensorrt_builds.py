@@ -22,11 +22,11 @@ from treespec.backends.nvidia.executors.tensorrt import PORTABLE_PROFILES
 from treespec.backends.nvidia.startup import builder
 from treespec.backends.nvidia.startup.check import (
     Errors,
-    checked_target,
     prepare_and_check,
+    prepare_checked_backend,
     tolerance_for,
 )
-from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine, record_of
+from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine, record_path
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_card
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.rewrites import rewrite_for_tensorrt
@@ -138,14 +138,16 @@ def test_an_engine_that_fails_with_the_valid_length_is_built_without_it_from_the
 
 def test_a_portable_engine_of_the_first_release_serves_until_it_fails_its_check(simulate, data, empty_home, caplog):
     simulate()
-    bundle, card = Bundle.open(data / "format-1" / "gpu-bundle"), find_card()
-    key = EngineKey.of("tensorrt-rtx", bundle, 256, card, valid_length=False)
+    bundle, gpu_info = Bundle.open(data / "format-1" / "gpu-bundle"), find_card()
+    key = EngineKey.of("tensorrt-rtx", bundle, 256, gpu_info, valid_length=False)
     engine = provide_engine(replace(key, profiles=[[1, 32, 128], [129, 256, 256]]), bundle, no_progress)
-    record = json.loads(record_of(engine).read_text())
+    record = json.loads(record_path(engine).read_text())
     del record["key"]["valid_length"], record["key"]["builder"]
-    record_of(engine).write_text(json.dumps(record))
+    record_path(engine).write_text(json.dumps(record))
     stages = set()
-    checked_target("tensorrt-rtx", bundle, 256, card, lambda stage, *_: stages.add(stage))  # with every size of pass
+    prepare_checked_backend(
+        "tensorrt-rtx", bundle, 256, gpu_info, lambda stage, *_: stages.add(stage)
+    )  # at every batch size
     assert stages == {"Checking the GPU's logits"}
 
     assert provide_engine(key, bundle, no_progress) == engine  # as after a failed check

@@ -24,7 +24,7 @@ from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.engines import EngineKey
 from treespec.backends.nvidia.startup.gpu_info import find_card
 from treespec.backends.nvidia.startup.prepared import PreparedBackend, memory_of
-from treespec.backends.nvidia.startup.reference import backend_error, lattice_error
+from treespec.backends.nvidia.startup.reference import backend_error, beam_search_error
 from treespec.backends.nvidia.startup.support import survey_machine
 from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle
 from treespec.core.beam_search import BeamSearchConfig
@@ -107,7 +107,7 @@ def test_a_block_drafter_and_its_search_give_the_very_bits_of_cuda_native(gpu, d
     assert bits_of(TENSORRT, drafted) == bits_of(NATIVE, drafted)
 
 
-def test_a_diffusion_model_runs_passes_of_more_rows_than_a_prefill(gpu, data, tmp_path):
+def test_a_diffusion_model_runs_passes_of_more_tokens_than_a_prefill(gpu, data, tmp_path):
     bundle = quick_export(shutil.copytree(data / "sorters/small", tmp_path / "model"), "int8", backends=[NATIVE])
     assert EngineKey.of(TENSORRT, bundle, 300, find_card()).profiles == [[1, 32, 640]]
     tokens = np.array(random_ids(300)) % bundle.manifest.text.token_count
@@ -180,7 +180,7 @@ def test_the_check_measures_the_search(simulate, drafted):
         with opened(TENSORRT, drafted, 4) as gpu:
             gpu.forward(Batch.causal([1, 2], 0), cache_of(gpu))
             cache_of(gpu).commit(range(2))
-            errors.append(lattice_error(gpu, cache_of(gpu), drafted))
+            errors.append(beam_search_error(gpu, cache_of(gpu), drafted))
     assert errors[1] > 10 * errors[0]
 
 

@@ -1,4 +1,9 @@
-"""A GPU graph's inputs and outputs, at fixed addresses for each size of pass. docs/bundle.md lists them."""
+"""A GPU graph's inputs and outputs, at fixed addresses for each batch size. docs/bundle.md lists them.
+
+The graphs name their batch dimension `rows`, since a tensor has one row for each token, so the GPU code does too. Some
+stored names are older than the code's: `visible` is the attention mask as bits, `first_scored` is `logits_start`,
+`log_totals` are the log-sum-exps, and `lattice.*` is the result of the beam search.
+"""
 
 import math
 from collections.abc import Collection, Container, Iterator, Mapping
@@ -16,16 +21,16 @@ from treespec_trt.driver import Device, aligned, blocks_for
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MAX_BATCH_TOKENS, MOVES_WORDS
 
 TREE_BUCKETS = (1, 4, 8, 16, 32, 64, 128)
-BUCKETS = (*TREE_BUCKETS, MAX_BATCH_TOKENS)  # a pass is padded to the next of these, each of which has a CUDA graph
+BUCKETS = (*TREE_BUCKETS, MAX_BATCH_TOKENS)  # a batch is padded to the next of these; each has a CUDA graph
 MASKS = {TARGET: ("mask", "window_mask"), DRAFTER: (f"{DRAFTER}mask",)}
 
-SPARE_SLOTS = 128  # for the most padding that a pass can have
+SPARE_SLOTS = 128  # room in the KV cache for the most padding that a batch can have
 
-_ROWS = -1  # in a shape
+_ROWS = -1  # stands for the batch size in a shape, and -n for n times the batch size
 
 
 def buckets_for(manifest: Manifest) -> tuple[int, ...]:
-    """A diffusion model refines a whole canvas at once."""
+    """Return the sizes to which batches are padded. A diffusion model needs larger ones, for a whole canvas."""
     return (*BUCKETS, 384, 512, 640) if manifest.diffusion else BUCKETS
 
 
@@ -36,18 +41,26 @@ def cache_shape(shape: ModelDims, capacity: int, cache_type: FloatType) -> Cache
 
 
 def slots_for(capacity: int) -> int:
-    """Nearby capacities share an engine, and the smallest has room for the check."""
+    """Return the slots to allocate for a KV cache of this capacity.
+
+    The number is rounded up, so that nearby capacities share an engine and even the smallest has room for the check of
+    the logits.
+    """
     return blocks_for(max(capacity, MAX_BATCH_TOKENS), SPARE_SLOTS) * SPARE_SLOTS + SPARE_SLOTS
 
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor in video memory."""
+
     address: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
 
 class _Spec(NamedTuple):
+    """A tensor's type and shape, before the batch size is known."""
+
     dtype: DTypeLike
     shape: tuple[int, ...]  # as the host sees it
     is_batched: bool = False  # whether a graph sees it with a first axis of 1
@@ -60,13 +73,14 @@ class _Spec(NamedTuple):
 
 
 class _Block:
-    """Tensors side by side on the device, and again in pinned memory, so that one copy carries them all.
+    """Tensors that lie side by side on the device, and again in pinned memory, so that one copy moves them all.
 
-    They are packed anew for each number of rows. Those that come before any with rows therefore never move.
+    They are packed anew for each batch size. So a tensor keeps its address across sizes only if no tensor before it
+    depends on the size.
     """
 
-    def __init__(self, device: Device, specs: Mapping[str, _Spec], most_rows: int) -> None:
-        self.specs, size = specs, sum(aligned(spec.size(most_rows)) for spec in specs.values())
+    def __init__(self, device: Device, specs: Mapping[str, _Spec], max_rows: int) -> None:
+        self.specs, size = specs, sum(aligned(spec.size(max_rows)) for spec in specs.values())
         self._pinned, self.address = device.pinned((size,), np.uint8), device.allocate(size)
 
     def _places(self, rows: int) -> Iterator[tuple[str, _Spec, int]]:
@@ -85,30 +99,33 @@ class _Block:
         }
 
     def bytes_through(self, names: Container[str], rows: int) -> NDArray[np.uint8]:
-        """The pinned memory from its start to the end of the last of these tensors."""
+        """Return the pinned memory from its start to the end of the last of these tensors."""
         ends = [offset + spec.size(rows) for name, spec, offset in self._places(rows) if name in names]
         return self._pinned[: max(ends)]
 
 
 class Buffers:
-    """All that a pass reads and writes. The host writes `moves` and `host`'s inputs, and reads `host`'s results."""
+    """All that a forward pass reads and writes.
+
+    The host writes `moves` and the inputs among `host()`, and reads the results among `host()`.
+    """
 
     def __init__(
         self, device: Device, manifest: Manifest, caches: Mapping[str, CacheShape], names: Mapping[str, Collection[str]]
     ) -> None:
-        """`caches` has each part's cache, and `names` its executor's inputs and outputs."""
+        """Allocate everything. By part, `caches` has the KV cache's shape and `names` the executor's tensors."""
         self._device, self._max_batch_tokens = device, buckets_for(manifest)[-1]
-        self._on_device: dict[str, tuple[_Spec, int]] = {}  # with their addresses; no pass copies these
+        self._on_device: dict[str, tuple[_Spec, int]] = {}  # tensors that are never copied, with their addresses
         self._fetched: dict[str, NDArray[np.float32]] = {}  # pinned room for one piece of such an output
         self.groups = {part: shape.heads // shape.kv_heads for part, shape in manifest.parts.items()}
         self.masks = {part: [name for name in MASKS[part] if name in names[part]] for part in caches}
-        # Compaction reads the moves, and the masks are spelled out from the layout and the visible slots.
+        # The KV cache's compaction reads `moves`, and the full masks are expanded from `layout` and `visible`.
         self._wanted = {
             part: {*names[part], "moves", *(("layout", "visible") if self.masks[part] else ())} for part in caches
         }
         self._inputs = self._add_inputs(manifest.shape.hidden, set[str]().union(*self._wanted.values()))
         self.moves = self._inputs.arrays(0)["moves"]
-        results = {TARGET: self._add_scores(TARGET, _ROWS, manifest.text.token_count, TOP_LOGITS)}
+        results = {TARGET: self._add_logits(TARGET, _ROWS, manifest.text.token_count, TOP_LOGITS)}
         if manifest.block_drafter:
             results[DRAFTER] = self._add_drafter(manifest.block_drafter)
         self._results = {part: _Block(device, specs, self._max_batch_tokens) for part, specs in results.items()}
@@ -117,7 +134,7 @@ class Buffers:
     def _add_inputs(self, hidden: int, wanted: Container[str]) -> _Block:
         further = self._max_batch_tokens - MAX_BATCH_TOKENS
         specs = {
-            # These two last from one pass to the next, so they come before any input with rows.
+            # These two keep their contents between passes, so they come before any input that depends on the size.
             "moves": _Spec(np.int32, (MOVES_WORDS + further,)),
             "layout": _Spec(np.int32, (LAYOUT_WORDS + further,)),
             "first_slot": _Spec(np.int64, (1,)),
@@ -128,14 +145,14 @@ class Buffers:
             "tokens": _Spec(np.int32, (_ROWS,)),
             "positions": _Spec(np.int32, (_ROWS,)),
             "visible": _Spec(np.int32, (_ROWS, MASK_WORDS + further // 32)),
-            # Last, so that the copy can end before it for a part that looks its tokens up on the device.
+            # This is last, so that the upload can leave it out for a part that looks its tokens up on the device.
             "embeddings": _Spec(np.float32, (_ROWS, hidden), is_batched=True),
         }
         return _Block(
             self._device, {name: spec for name, spec in specs.items() if name in wanted}, self._max_batch_tokens
         )
 
-    def _add_scores(self, part: str, rows: int, tokens: int, top: int) -> dict[str, _Spec]:
+    def _add_logits(self, part: str, rows: int, tokens: int, top: int) -> dict[str, _Spec]:
         """Allocate the logits, and describe the results that each pass copies to the host."""
         self._allocate(f"{part}logits", _Spec(np.float32, (rows, tokens), is_batched=True))
         self._fetched[f"{part}logits"] = self._device.pinned((tokens,), np.float32)
@@ -147,7 +164,7 @@ class Buffers:
 
     def _add_drafter(self, drafter: BlockDrafter) -> dict[str, _Spec]:
         depth, hidden = drafter.depth, drafter.shape.hidden
-        results = self._add_scores(DRAFTER, depth, drafter.shape.vocab, DRAFT_LOGITS)
+        results = self._add_logits(DRAFTER, depth, drafter.shape.vocab, DRAFT_LOGITS)
         self._allocate(f"{DRAFTER}hidden", _Spec(np.float32, (depth, hidden), is_batched=True))
         self._fetched[f"{DRAFTER}hidden"] = self._device.pinned((depth, hidden), np.float32)
         if drafter.correction != "none":
@@ -172,12 +189,12 @@ class Buffers:
         self._on_device[name] = spec, self._device.allocate(spec.size(self._max_batch_tokens))
 
     def tensors(self, part: str, rows: int) -> dict[str, Tensor]:
-        """What the part's executor may bind for passes of this many rows."""
+        """Return the tensors that the part's executor may bind for batches of `rows` tokens."""
         on_device = {name: spec.tensor(address, rows) for name, (spec, address) in self._on_device.items()}
         return on_device | self._inputs.tensors(rows) | self._results[part].tensors(rows)
 
     def host(self, part: str, rows: int) -> dict[str, NDArray[Any]]:
-        """The pinned side of such a pass: the inputs that this part needs, and its results."""
+        """Return the pinned arrays for batches of `rows` tokens: the inputs that this part needs, and its results."""
         inputs = {name: array for name, array in self._inputs.arrays(rows).items() if name in self._wanted[part]}
         return inputs | self._results[part].arrays(rows)
 
@@ -189,7 +206,7 @@ class Buffers:
         self._device.download(results.bytes_through(results.specs, rows), results.address)
 
     def fetch(self, name: str, index: int = 0) -> NDArray[np.float32]:
-        """The piece at that index of an output that stays on the device."""
+        """Download one piece of an output that stays on the device, such as one token's logits."""
         piece, (_, address) = self._fetched[name], self._on_device[name]
         self._device.download(piece, address + index * piece.nbytes)
         self._device.synchronize()

@@ -9,23 +9,29 @@ from treespec_trt.layout import MAX_BATCH_TOKENS
 
 
 def cache_and_logits_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
-    """The logits count twice: as the output, and as scratch."""
-    shapes = manifest.parts.values()
+    """Return the size of a graph's KV caches and logits. The logits count twice: as output and as scratch."""
+    all_dims = manifest.parts.values()
     return sum(
-        cache_shape(shape, capacity, cache_type).size + 2 * MAX_BATCH_TOKENS * shape.vocab * 4 for shape in shapes
+        cache_shape(dims, capacity, cache_type).size + 2 * MAX_BATCH_TOKENS * dims.vocab * 4 for dims in all_dims
     )
 
 
 def kernel_buffers_size(manifest: Manifest, capacity: int) -> float:
-    """The caches and logits of treespec's kernels. The logits count twice, since timing the head needs a copy."""
-    caches = sum(cache_shape(shape, capacity, "fp16").size for shape in manifest.parts.values())
+    """Return the size of the KV caches and logits of treespec's kernels.
+
+    The logits count twice, since tuning the output head's kernel needs a copy of them.
+    """
+    caches = sum(cache_shape(dims, capacity, "fp16").size for dims in manifest.parts.values())
     return caches + 2 * buckets_for(manifest)[-1] * manifest.shape.vocab * 4
 
 
 def stored_weights_size(manifest: Manifest) -> float:
-    """The tensors that treespec's kernels keep on the card. Before export has written any, it goes by the shapes."""
+    """Return the size of the tensors that treespec's kernels keep on the GPU.
+
+    Before the export has written any tensors, it is estimated from the dims.
+    """
     if not manifest.tensors:
-        return sum(shape.matrices_size(manifest.precision) for shape in manifest.parts.values())
+        return sum(dims.matrices_size(manifest.precision) for dims in manifest.parts.values())
     embeddings = {manifest.embedding, *([manifest.block_drafter.embedding] if manifest.block_drafter else [])}
     return sum(
         math.prod(tensor.shape) * (BYTES_PER_NUMBER[tensor.encoding] + (2 / tensor.block if tensor.block else 0))
@@ -35,18 +41,18 @@ def stored_weights_size(manifest: Manifest) -> float:
 
 
 def graph_weights_size(manifest: Manifest, int8_bytes: int = 1) -> float:
-    """The weights as a library holds them, with a copy for each graph that uses one."""
-    shape, precision, drafter = manifest.shape, manifest.precision, manifest.block_drafter
+    """Return the size of the weights as a library holds them, with a copy for each graph that uses one."""
+    dims, precision, drafter = manifest.shape, manifest.precision, manifest.block_drafter
     size = sum(each.matrices_size(precision, int8_bytes) for each in manifest.parts.values())
-    if drafter and drafter.correction == "gru":  # the search looks tokens up in a copy of the embedding
-        size += shape.vocab * shape.hidden * max(BYTES_PER_NUMBER[precision], 1)
+    if drafter and drafter.correction == "gru":  # the beam search looks tokens up in a copy of the embedding
+        size += dims.vocab * dims.hidden * max(BYTES_PER_NUMBER[precision], 1)
     return size
 
 
 def standard_attention_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
-    """ONNX's attention takes a mask over the whole cache, and copies one layer's keys and values."""
+    """Return the extra size of ONNX's attention: a mask over the whole KV cache, and a copy of one layer's cache."""
     size = 0
-    for shape in manifest.parts.values():
-        cache = cache_shape(shape, capacity, cache_type)
-        size += MAX_BATCH_TOKENS * shape.heads // shape.kv_heads * cache.slots * cache.itemsize + 2 * cache.tensor_size
+    for dims in manifest.parts.values():
+        cache = cache_shape(dims, capacity, cache_type)
+        size += MAX_BATCH_TOKENS * dims.heads // dims.kv_heads * cache.slots * cache.itemsize + 2 * cache.tensor_size
     return size

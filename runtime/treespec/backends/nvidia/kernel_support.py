@@ -4,30 +4,31 @@ from treespec.bundle.manifest import DRAFTER, Manifest
 
 
 def kernel_refusal(manifest: Manifest) -> str | None:
-    """Say in a sentence why the kernels cannot run this model, if its precision and sizes show that they cannot."""
-    from treespec_trt.attention import HEAD_DIMS  # a run on the CPU starts sooner without the launchers
+    """Return a sentence on why the kernels cannot run a model of this precision and these dims, or None."""
+    from treespec_trt.attention import HEAD_DIMS  # imported late, so that a run on the CPU starts sooner
     from treespec_trt.packing import BLOCK
     from treespec_trt.product import MOST_FLOAT_OUTPUTS
     from treespec_trt.top_logits import MOST_TOKENS
 
     if manifest.precision not in ("int4", "int8"):
         return f"treespec's GPU kernels run int4 and int8, and this model is in {manifest.precision}."
-    for part, shape in manifest.parts.items():
+    for part, dims in manifest.parts.items():
         refused = f"treespec's GPU kernels cannot run this {'drafter' if part == DRAFTER else 'model'}"
-        if shape.head_dim not in HEAD_DIMS:
-            return f"{refused}: the head size is {shape.head_dim}, not one of {', '.join(map(str, HEAD_DIMS))}."
-        if shape.vocab > (limit := MOST_FLOAT_OUTPUTS if shape.hidden % BLOCK else MOST_TOKENS):
-            return f"{refused}: it has {shape.vocab:,} tokens, and the limit is {limit:,}."
-        # A block drafter's taps are joined in whole blocks, and the norms load four numbers at a time.
-        if shape.hidden % (step := BLOCK if part == DRAFTER else 4):
-            return f"{refused}: the hidden size is {shape.hidden}, which is no multiple of {step}."
+        if dims.head_dim not in HEAD_DIMS:
+            return f"{refused}: the head size is {dims.head_dim}, not one of {', '.join(map(str, HEAD_DIMS))}."
+        if dims.vocab > (limit := MOST_FLOAT_OUTPUTS if dims.hidden % BLOCK else MOST_TOKENS):
+            return f"{refused}: it has {dims.vocab:,} tokens, and the limit is {limit:,}."
+        # A block drafter joins the target hidden states in whole blocks, and the norms load four numbers at a time.
+        if dims.hidden % (step := BLOCK if part == DRAFTER else 4):
+            return f"{refused}: the hidden size is {dims.hidden}, which is not a multiple of {step}."
     return None
 
 
 def is_looked_up_on_card(table: str, manifest: Manifest) -> bool:
-    """Whether the kernels look tokens up in this embedding. If not, the host does, and it takes no video memory.
+    """Tell whether the kernels, and not the host, look tokens up in this embedding table.
 
-    They do if it is on the card anyway, as a head or as a correction head's table, or if its rows must be scaled.
+    They do if the table is on the GPU anyway, as an output head or for a correction head, or if its rows must be
+    scaled. Any other table takes no video memory.
     """
     drafter = manifest.block_drafter
     corrects = drafter is not None and drafter.correction != "none" and table == drafter.correction_table

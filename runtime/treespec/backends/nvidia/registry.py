@@ -16,7 +16,7 @@ from treespec.bundle.manifest import Bundle, FloatType, Manifest
 from treespec.core.options import GPU_BACKENDS
 
 _RTX_CAPABILITIES = (TURING, 80, 86, 89, 120, 121)
-_CUDA_EXPANSION = 450e6  # ONNX Runtime dequantises matrices for wide passes; it allocated this for Qwen3-4B's
+_CUDA_EXPANSION = 450e6  # ONNX Runtime dequantizes matrices for large batches, and took this much for Qwen3-4B
 
 
 class CudaNativeSpec(BackendSpec):
@@ -24,7 +24,9 @@ class CudaNativeSpec(BackendSpec):
 
     name, extra = "cuda-native", "gpu"
     packages: ClassVar[Packages] = KERNEL_PACKAGES
-    always_uses_own_kernels = True
+
+    def uses_own_kernels(self, manifest: Manifest) -> bool:
+        return True
 
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
         return kernel_refusal(manifest)
@@ -56,15 +58,15 @@ class TensorRtSpec(_EngineSpec):
 
     name, extra = "tensorrt", "tensorrt"
     packages: ClassVar[Packages] = {"tensorrt": (10, 15), **KERNEL_PACKAGES}  # Jetson boards come with TensorRT 10
-    engine = Engine.PER_CARD
+    engine = Engine.PER_GPU
 
     def uses_own_kernels(self, manifest: Manifest) -> bool:
         if manifest.gpu:
             return manifest.gpu.int8_rounding is not None
-        return not kernel_refusal(manifest)  # which is what an export will find
+        return not kernel_refusal(manifest)  # the export has not written the GPU graphs yet
 
     def cache_type(self, manifest: Manifest, attention_overflows: bool) -> FloatType:
-        return "fp16"  # the plugins have no other
+        return "fp16"  # the plugins support no other type
 
     def video_memory(self, manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
         if self.uses_own_kernels(manifest):
@@ -88,14 +90,14 @@ class TensorRtRtxSpec(_EngineSpec):
     name, extra = "tensorrt-rtx", "gpu"
     packages: ClassVar[Packages] = {"tensorrt-rtx": (1, 7), **KERNEL_PACKAGES}
     engine = Engine.PORTABLE
-    reads_whole_cache = True  # its kernels may stop at the valid length, but no card has shown that
+    reads_whole_cache = True  # its kernels may stop at the valid length, but that is unconfirmed on a GPU
     takes_valid_length = True
 
-    def supports_card(self, capability: int) -> bool:
+    def supports_gpu(self, capability: int) -> bool:
         return capability in _RTX_CAPABILITIES
 
     def sums_in_fp32(self, capability: int) -> bool:
-        return capability != TURING  # for which its compiler refuses the casts that ask for it
+        return capability != TURING  # for Turing, its compiler refuses the casts that ask for fp32 sums
 
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
         if refused := super().model_refusal(manifest, capability):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from treespec_trt.driver import Device
 
 ExecutorOpener = Callable[[str, "Device"], "Executor"]  # called with each part of one model
-Packages = Mapping[str, tuple[int, ...]]  # each with its oldest version
+Packages = Mapping[str, tuple[int, ...]]  # each package's name, and the oldest version that works
 
 TURING = 75  # the oldest compute capability that CUDA 13 serves
 KERNEL_PACKAGES: Packages = {"cuda-bindings": (13,), "nvidia-cuda-nvrtc": (13,)}
@@ -22,9 +22,9 @@ KERNEL_PACKAGES: Packages = {"cuda-bindings": (13,), "nvidia-cuda-nvrtc": (13,)}
 # A tolerance is a multiple of an error that the export measured on the CPU. docs/gpu.md has the figures.
 _FP16_MARGIN = 10  # a library rounds to fp16 in more places than the export's measurement does
 _FP16_SUMS_MARGIN = 40  # sums in fp16 give 12 times that error at a width of 960, and more in wider models
-_INT8_MARGIN = 3  # treespec's kernels round activations to int8 just where the measurement does
+_INT8_MARGIN = 3  # treespec's kernels round activations to int8 in the same places as the measurement
 _LEAST_TOLERANCE = 0.01
-_BUILD_FACTOR = 5.5  # a build's peak RAM over the size of the weights in the engine
+_BUILD_FACTOR = 5.5  # a build's peak RAM, divided by the size of the weights in the engine
 
 
 class Engine(Enum):
@@ -32,18 +32,17 @@ class Engine(Enum):
 
     NONE = auto()
     PORTABLE = auto()  # built without a GPU, for a list of compute capabilities and any system
-    PER_CARD = auto()  # built on the card that will run it, with treespec's plugins
+    PER_GPU = auto()  # built on the GPU that will run it, with treespec's plugins
 
 
 class BackendSpec(ABC):
-    """Describes a backend without importing its library. Sizes are estimates, in bytes."""
+    """The description of a backend, which does not import its library. Sizes are estimates, in bytes."""
 
     name: str  # as in --backend
-    extra: str  # of pip, that installs it
+    extra: str  # the pip extra that installs it
     packages: ClassVar[Packages]  # the main one first
     engine = Engine.NONE
-    reads_whole_cache = False  # if so, a pass costs as much as at the full context
-    always_uses_own_kernels = False  # whatever the bundle
+    reads_whole_cache = False  # if so, every forward pass costs as much as one at the full context
     takes_valid_length = False  # whether its engine's attention can be told how many slots are in use
 
     @property
@@ -51,44 +50,48 @@ class BackendSpec(ABC):
         return self.engine is not Engine.NONE
 
     def program_file(self, part: str) -> str:
-        """The bundle's file that it runs, or builds its engine from."""
+        """Return the name of the bundle's file that the backend runs, or builds its engine from."""
         return graph_file(self.name, part)
 
     def uses_own_kernels(self, manifest: Manifest) -> bool:
-        """Whether the whole model runs in treespec's kernels, which take the weights as they are stored."""
-        return self.always_uses_own_kernels
+        """Tell whether the whole model runs in treespec's kernels, which take the weights as they are stored."""
+        return False
 
-    def supports_card(self, capability: int) -> bool:
+    def supports_gpu(self, capability: int) -> bool:
         return capability >= TURING
 
     def sums_in_fp32(self, capability: int) -> bool:
-        """Whether it can add up the products of fp16 numbers in fp32 on such a card."""
+        """Tell whether the backend can accumulate fp16 products in fp32 on a GPU of this compute capability."""
         return True
 
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
-        """A sentence on why it cannot run this model, on such a card if one is given. The caller adds the remedy.
+        """Return a sentence on why the backend cannot run this model, or None. The caller adds the remedy.
 
-        The exporter asks too, with a manifest that has no tensors, files or GPU graphs yet.
+        `capability` is None if the GPU is unknown. The exporter calls this too, with a manifest that has no tensors,
+        files or GPU graphs yet.
         """
         return None
 
     def cache_type(self, manifest: Manifest, attention_overflows: bool) -> FloatType:
-        """The type that the exporter gives its attention and cache."""
+        """Return the type that the exporter gives the backend's attention and KV cache."""
         needs_fp32 = manifest.precision == "fp32" or attention_overflows
         return "fp32" if needs_fp32 and not self.uses_own_kernels(manifest) else "fp16"
 
     def video_memory(self, manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
-        """What the model and its block drafter take, beyond what any process does. This is for treespec's kernels."""
+        """Return the video memory that the model and its block drafter take, beyond a process's fixed overhead.
+
+        This default is for treespec's own kernels.
+        """
         return stored_weights_size(manifest) + kernel_buffers_size(manifest, capacity)
 
     def build_memory(self, manifest: Manifest, part: str) -> float:
-        """The RAM that building the part's engine takes for its weights."""
+        """Return the RAM that the weights take while the part's engine is built."""
         if not self.builds_engine or self.uses_own_kernels(manifest):
             return 0
         return _BUILD_FACTOR * manifest.parts[part].matrices_size(manifest.precision)
 
     def tolerance(self, manifest: Manifest, capability: int | None = None) -> float:
-        """How far its logits may be from the bundle's reference, as the check on first use measures it."""
+        """Return how far the backend's logits may be from the bundle's reference, in the check on first use."""
         assert manifest.gpu
         if self.uses_own_kernels(manifest):
             assert manifest.gpu.int8_rounding is not None
@@ -98,7 +101,8 @@ class BackendSpec(ABC):
 
     @abstractmethod
     def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
-        """Called once each time that a model is loaded, so that its parts can share weights on the card.
+        """Return a function that opens the executor of each part.
 
-        `programs` has each part's engine, or without engines its `program_file`.
+        It is called once for each load of a model, so that the parts can share weights on the GPU. `programs` has each
+        part's engine, or its `program_file` if the backend builds none.
         """

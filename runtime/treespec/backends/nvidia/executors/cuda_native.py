@@ -13,19 +13,21 @@ from treespec_trt.program import Program
 
 
 class KernelExecutor:
+    """Runs one part's program, by launching treespec's kernels directly."""
+
     needs_warm_up = False
     max_tree_depth: int | None = EXACT_DEPTH
 
-    def __init__(self, model: KernelModel, part: str, most_rows: int, device: Device) -> None:
+    def __init__(self, model: KernelModel, part: str, max_rows: int, device: Device) -> None:
         self._model, self._part, self._device = model, part, device
         self._program = program = model.programs[part]
         self.names = [*program.inputs, *program.outputs]
-        offsets, size = plan_scratch(program, most_rows)
+        offsets, size = plan_scratch(program, max_rows)
         scratch = device.allocate(size)
         self._addresses = model.addresses | {name: scratch + offset for name, offset in offsets.items()}
-        uses = {(node.operation, node.rows or most_rows) for node in program.nodes}
+        uses = {(node.operation, node.rows or max_rows) for node in program.nodes}
         self._workspace = device.allocate(max(workspace_size(operation, device, rows) for operation, rows in uses))
-        self.launches: dict[int, list[Launch]] = {}  # of a pass, by its rows
+        self.launches: dict[int, list[Launch]] = {}  # a forward pass's launches, by batch size
 
     def bind(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
         slots = next(tensor.shape[2] for name, tensor in tensors.items() if name.startswith("past_"))
@@ -51,13 +53,13 @@ class KernelExecutor:
         self._model.save_tiles()
 
     def close(self) -> None:
-        """The device owns all its memory."""
+        """Do nothing, since the device owns all the memory."""
 
 
 def plan_scratch(program: Program, rows: int) -> tuple[dict[str, int], int]:
-    """Place the tensors between nodes. Return their offsets, and the bytes in all.
+    """Lay out the intermediate tensors in one buffer. Return their offsets, and the buffer's size in bytes.
 
-    A tensor takes over the place of one of its size that no later node reads, so every layer reuses the same few.
+    A tensor reuses the place of one of the same size that no later node reads, so all layers share a few places.
     """
     last_reader = {name: index for index, node in enumerate(program.nodes) for name in node.inputs.values()}
     offsets, vacant, end = dict[str, int](), defaultdict[int, list[int]](list), 0
@@ -68,7 +70,7 @@ def plan_scratch(program: Program, rows: int) -> tuple[dict[str, int], int]:
                     vacant[size].append(end)
                     end += size
                 offsets[name] = vacant[size].pop()
-        for name in dict.fromkeys(node.inputs.values()):  # only now, so that no node writes over its own inputs
+        for name in dict.fromkeys(node.inputs.values()):  # freed last, so that no node overwrites its inputs
             if name in offsets and last_reader[name] == index:
                 vacant[aligned(program.tensors[name].size(rows))].append(offsets[name])
     return offsets, end

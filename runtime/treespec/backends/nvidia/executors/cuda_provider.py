@@ -1,4 +1,4 @@
-"""Running a graph on ONNX Runtime's CUDA provider, which records a CUDA graph for each size itself."""
+"""Running a graph on ONNX Runtime's CUDA provider, which records its own CUDA graph for each batch size."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ _NO_GRAPH = -1
 class CudaExecutor:
     """Runs one part's graph.
 
-    With a mask, the provider takes its memory-efficient attention kernel, which may leave most of a large card idle.
+    With a mask, the provider takes its memory-efficient attention kernel, which may leave most of a large GPU idle.
     That is accepted, since this backend is the last resort.
     """
 
@@ -27,7 +27,7 @@ class CudaExecutor:
 
     def __init__(self, graph: Path, device: Device) -> None:
         self._onnxruntime = import_onnxruntime()
-        with contextlib.redirect_stdout(io.StringIO()):  # it prints which of the libraries from pip it misses
+        with contextlib.redirect_stdout(io.StringIO()):  # the call prints a line for each library that is missing
             self._onnxruntime.preload_dlls()
         settings = {
             "user_compute_stream": str(device.stream),
@@ -41,7 +41,8 @@ class CudaExecutor:
         self._inputs = [graph_input.name for graph_input in self._session.get_inputs()]
         self.names = self._inputs + [output.name for output in self._session.get_outputs()]
         self._bindings: dict[int, Any] = {}
-        self._thread = ThreadPoolExecutor(1)  # it keeps its graphs by thread, and callers come from any
+        # The provider keeps its CUDA graphs for each thread, and `enqueue` may be called from any.
+        self._thread = ThreadPoolExecutor(1)
 
     def bind(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
         binding = self._bindings[rows] = self._session.io_binding()
@@ -56,16 +57,16 @@ class CudaExecutor:
         running = self._thread.submit(self._session.run_with_iobinding, self._bindings[rows], options)
         try:
             running.result()
-        except Exception as error:  # its error classes share no base of their own
+        except Exception as error:  # ONNX Runtime's error classes have no common base
             raise CudaError(f"ONNX Runtime cannot run the graph ({error})") from None
         finally:
-            wait([running])  # after Ctrl-C, nothing else may go on the stream until it is done
+            wait([running])  # after Ctrl-C, nothing else may go on the stream until this run is done
 
     def can_capture(self, rows: int) -> bool:
         return False
 
     def save_caches(self) -> None:
-        """It compiles nothing."""
+        """Do nothing, since the provider compiles nothing."""
 
     def close(self) -> None:
         self._thread.shutdown()

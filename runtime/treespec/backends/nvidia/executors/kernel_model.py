@@ -1,4 +1,4 @@
-"""A bundle's programs with their weights on the card, as cuda-native and TensorRT's plugins both use them."""
+"""A bundle's kernel programs with their weights on the GPU, for cuda-native and for TensorRT's plugins."""
 
 import json
 from collections import defaultdict
@@ -27,6 +27,7 @@ class _TilesFile:
 
 
 def read_program(bundle: Bundle, part: str) -> Program:
+    """Read a part's list of kernel launches, and check its weights against the manifest."""
     path, tensors = bundle.folder / graph_file("cuda-native", part), bundle.manifest.tensors
     try:
         with wrap_os_errors(path):
@@ -42,7 +43,7 @@ def read_program(bundle: Bundle, part: str) -> Program:
 
 
 class KernelModel:
-    """The parts share one copy of each weight, so a head that is also an embedding is on the card once."""
+    """The programs of all parts, with one copy of each weight on the GPU, and the tiles that were tuned for them."""
 
     def __init__(self, bundle: Bundle, device: Device) -> None:
         self.programs = {part: read_program(bundle, part) for part in bundle.manifest.parts}
@@ -53,7 +54,7 @@ class KernelModel:
         self._stored_tiles = _read_tiles(self._tiles_file)
 
     def choose_tiles(self, part: str, rows: int) -> None:
-        """Settle the tile of each product in passes of this many rows. What this card has never timed is timed now."""
+        """Choose each matrix product's tile for batches of `rows` tokens. One that is new to this GPU is timed."""
         device, layers = self._device, defaultdict[tuple[Product, int], list[dict[str, int]]](list)
         for node in self.programs[part].nodes:
             if isinstance(node.operation, Product) and node.operation.is_quantized:
@@ -67,18 +68,18 @@ class KernelModel:
             device.tiles[key] = tile
 
     def save_tiles(self) -> None:
-        """Add the new choices to those that are stored for this card."""
+        """Add the new choices to those that are stored for this GPU."""
         if any(self._stored_tiles.get(key) != tile for key, tile in self._device.tiles.items()):
-            self._stored_tiles = _read_tiles(self._tiles_file) | self._device.tiles  # another process may have added
+            self._stored_tiles = _read_tiles(self._tiles_file) | self._device.tiles  # with any from another process
             with suppress(TreespecError):  # then the next start times them again
                 stored = _TILES_FORMAT.header | {"tiles": self._stored_tiles}
                 write_atomically(self._tiles_file, json.dumps(stored, indent=1))
 
 
 def _tiles_file(device: Device) -> Path:
-    """Another card, other kernels or another format have a file of another name."""
-    card = [device.text("cuDeviceGetName"), device.multiprocessors]
-    return home() / "kernels" / f"tiles-{digest([_TILES_FORMAT.header, card, source_digest(), TILES])}.json"
+    """Return the file of tuned tiles. Its name depends on the GPU, the kernels' source and the file's format."""
+    gpu = [device.text("cuDeviceGetName"), device.multiprocessors]
+    return home() / "kernels" / f"tiles-{digest([_TILES_FORMAT.header, gpu, source_digest(), TILES])}.json"
 
 
 def _read_tiles(path: Path) -> dict[str, object]:

@@ -23,11 +23,11 @@ from treespec_trt.attention import EXACT_DEPTH
 from treespec_trt.driver import Device
 from treespec_trt.layout import MAX_BATCH_TOKENS
 
-# The least, usual and most rows of an engine's optimisation profiles. TensorRT picks its kernels for the usual number,
-# and the best ones differ between a plain step, a small tree, a large tree and a prefill.
+# The smallest, usual and largest batch size of each optimisation profile. TensorRT picks kernels for the usual size,
+# and the best ones differ between one token, a small tree, a large tree and a prefill.
 _PREFILL = (TREE_BUCKETS[-1] + 1, MAX_BATCH_TOKENS, MAX_BATCH_TOKENS)
 PROFILES = ((1, 1, 2), (3, 8, 16), (17, 32, TREE_BUCKETS[-1]), _PREFILL)
-# TensorRT-RTX compiles kernels for each size on the card, so more profiles would only make its engines larger.
+# TensorRT-RTX compiles kernels for each size on the GPU, so more profiles would only make its engines larger.
 PORTABLE_PROFILES = ((1, 32, TREE_BUCKETS[-1]), _PREFILL)
 
 Result = TypeVar("Result")
@@ -36,14 +36,17 @@ logger = logging.getLogger(__name__)
 
 
 def profiles_for(manifest: Manifest, uses_own_kernels: bool, portable: bool) -> list[list[int]]:
-    """Return an engine's profiles. With treespec's kernels TensorRT has none to pick, so one serves every size."""
+    """Return an engine's optimisation profiles. With treespec's kernels, one profile serves every batch size."""
     if uses_own_kernels:
         return [[1, 32, buckets_for(manifest)[-1]]]
     return [list(profile) for profile in (PORTABLE_PROFILES if portable else PROFILES)]
 
 
 class Library:
-    """One of the two products, and what it has complained of. It reports a failure by logging and returning nothing."""
+    """TensorRT or TensorRT-RTX, with the messages that it has logged.
+
+    Both report a failure by logging an error and returning None or False.
+    """
 
     def __init__(self, trt: Any) -> None:
         self.trt = trt
@@ -64,7 +67,7 @@ class Library:
         self.logger = Logger()
 
     def require(self, result: Result | None, action: str, plugin_faults: list[str] | None = None) -> Result:
-        """Return the result, or raise the reason why there is none. A plugin's fault is raised even beside a result."""
+        """Return `result`, or raise the logged error if the call failed. A plugin's fault is raised in any case."""
         if plugin_faults:  # TensorRT's own error would say at most that a plugin failed
             fault = plugin_faults[0]
             plugin_faults.clear()
@@ -77,10 +80,12 @@ class Library:
         return result
 
     def plugins_on(self, device: Device | None, faults: list[str]) -> AbstractContextManager[None]:
+        """Return a context in which TensorRT can create treespec's plugins. They add their errors to `faults`."""
         return nullcontext() if self.is_rtx or device is None else plugin.provided(self.trt, device, faults)
 
 
 def load_library(backend: str) -> Library:
+    """Import the backend's TensorRT."""
     try:
         return _library_of(import_module(backend.replace("-", "_")))
     except (ImportError, OSError) as error:
@@ -92,9 +97,10 @@ _library_of = cache(Library)  # TensorRT keeps the first logger that it is given
 
 
 class EngineExecutor:
-    """Each size has an execution context of its own, since one that a CUDA graph has recorded must never change.
+    """Runs one part's engine.
 
-    The contexts take turns, so they share one scratch buffer.
+    Each batch size has its own execution context, since a context that a CUDA graph has recorded must never change. The
+    contexts never run at once, so they share one scratch buffer.
     """
 
     needs_warm_up = True
@@ -103,7 +109,7 @@ class EngineExecutor:
     def __init__(self, backend: str, engine: Path, device: Device) -> None:
         self._library = library = load_library(backend)
         self._device = device
-        # TensorRT-RTX compiles for the card as it starts, and keeps the result here.
+        # TensorRT-RTX compiles for the GPU as it starts, and keeps the result here.
         self._compiled_kernels = home() / "kernels" / f"{sampled_hash(engine)[:24]}.rtx"
         self._contexts: dict[int, Any] = {}
         self._plugin_faults: list[str] = []
@@ -128,7 +134,7 @@ class EngineExecutor:
         self._runtime_cache = require(config.create_runtime_cache(), "make a runtime cache")
         self._loaded_size = 0
         with suppress(OSError):
-            if self._runtime_cache.deserialize(stored := self._compiled_kernels.read_bytes()):  # it checks them itself
+            if self._runtime_cache.deserialize(stored := self._compiled_kernels.read_bytes()):  # TensorRT validates it
                 self._loaded_size = len(stored)
         self._library.errors.clear()
         require(config.set_runtime_cache(self._runtime_cache), "use its runtime cache")
@@ -146,7 +152,7 @@ class EngineExecutor:
         profiles = PORTABLE_PROFILES if self._library.is_rtx else PROFILES
         profile = min(sum(rows > most for *_, most in profiles), engine.num_optimization_profiles - 1)
         chosen = False
-        with suppress(RuntimeError):  # this call alone raises when it fails
+        with suppress(RuntimeError):  # unlike TensorRT's other calls, this one raises when it fails
             chosen = context.set_optimization_profile_async(profile, self._device.stream)
         require(chosen, "choose a profile")
         context.set_device_memory(self._scratch, self._scratch_size)
@@ -173,13 +179,13 @@ class EngineExecutor:
                 write_atomically(self._compiled_kernels, memoryview(compiled))
 
     def close(self) -> None:
-        # Each is freed with its last reference, and must go before what it was made from.
+        # Each is freed with its last reference, and must be freed before the object that created it.
         self._contexts.clear()
         del self._settings, self._runtime_cache, self._engine, self._runtime
 
 
 class KernelEngineExecutor(EngineExecutor):
-    """Runs an engine whose nodes are all treespec's kernels. It holds no weights, and gets the model's as inputs."""
+    """Runs an engine whose nodes are all treespec's kernels. The weights are its inputs, and not a part of it."""
 
     max_tree_depth: int | None = EXACT_DEPTH
 

@@ -1,4 +1,4 @@
-"""Putting a bundle's weights on the card, in the layouts that treespec's kernels read."""
+"""Uploading a bundle's weights to the GPU, in the layouts that treespec's kernels read."""
 
 import math
 from collections.abc import Mapping
@@ -20,11 +20,11 @@ from treespec_trt.search import padded
 BITS = {"int4": 4, "int8": 8, "fp16": 16, "fp32": 32}
 
 _STAGING_BYTES = 32 << 20
-_PIECES = 4  # of a large matrix that the staging buffer holds, so that one is copied while the next is read
+_PIECES = 4  # the staging buffer holds this many pieces, so that one is uploaded while the next is read
 
 
 def weight_size(weight: Weight, tensors: Mapping[str, StoredTensor]) -> int:
-    """Return its bytes on the card. Quantised matrices are packed, fp16 ones padded, and fp32 tensors stay plain."""
+    """Return a weight's bytes on the GPU. Quantized matrices are packed, fp16 ones padded, and fp32 ones plain."""
     sources = [tensors[name] for name in weight.sources]
     first, outputs = sources[0], sum(source.shape[0] for source in sources)
     if first.block:
@@ -35,10 +35,10 @@ def weight_size(weight: Weight, tensors: Mapping[str, StoredTensor]) -> int:
 
 
 def upload_weights(bundle: Bundle, weights: Mapping[str, Weight], device: Device) -> dict[str, int]:
-    """Put each on the card, and return their addresses. The file is read and not mapped, so this takes little RAM."""
+    """Upload the weights and return their addresses. The file is read in pieces, so this takes little RAM."""
     tensors, path = bundle.manifest.tensors, bundle.folder / WEIGHTS
     offsets = list(accumulate((aligned(weight_size(weight, tensors)) for weight in weights.values()), initial=0))
-    start = device.allocate(offsets[-1])  # all in one, since the driver rounds each allocation up to 2 MB
+    start = device.allocate(offsets[-1])  # one allocation, since the driver rounds each one up to 2 MB
     addresses = {name: start + offset for name, offset in zip(weights, offsets, strict=False)}
     with wrap_os_errors(path), path.open("rb") as file, device.temporary():
         uploader = _Uploader(file, device, min(_STAGING_BYTES, _PIECES * offsets[-1]))
@@ -49,7 +49,7 @@ def upload_weights(bundle: Bundle, weights: Mapping[str, Weight], device: Device
 
 
 class _Uploader:
-    """Moves tensors from the weights file to the card, through a pinned buffer and its twin in video memory."""
+    """Moves tensors from the weights file to the GPU, through a staging buffer in pinned and in video memory."""
 
     def __init__(self, file: BufferedReader, device: Device, size: int) -> None:
         self._file, self._device = file, device
@@ -57,7 +57,7 @@ class _Uploader:
         self._piece_size, self._used = size // _PIECES, 0
 
     def pack(self, sources: list[StoredTensor], interleaved: bool, address: int) -> None:
-        """Copy quantised matrices to the card a few rows at a time, and have it pack them."""
+        """Upload quantized matrices a few rows at a time, and have the GPU pack them."""
         starts = accumulate((source.shape[0] for source in sources), initial=0)
         for index, (source, start) in enumerate(zip(sources, starts, strict=False)):
             assert source.block and source.scales_offset is not None
@@ -76,7 +76,7 @@ class _Uploader:
                 launch(self._device.stream)
 
     def copy(self, sources: list[StoredTensor], interleaved: bool, address: int) -> None:
-        """Arrange unquantised tensors on the host, since they are small, and copy them."""
+        """Arrange unquantized tensors on the host, since they are small, and upload them."""
         arrays = [np.empty(source.shape, f"float{BITS[source.encoding]}") for source in sources]
         for array, source in zip(arrays, sources, strict=True):
             self._read(array, source.offset)
@@ -90,7 +90,7 @@ class _Uploader:
             self._device.upload(address + first, pinned)
 
     def _reserve(self, size: int) -> tuple[NDArray[np.uint8], int]:
-        """Return pinned bytes that no copy is still reading, and the address of their twin on the card."""
+        """Return pinned bytes that no upload is still reading, and the address of their counterpart on the GPU."""
         if self._used + size > len(self._pinned):
             self._device.synchronize()
             self._used = 0

@@ -1,1 +1,1 @@
-"""What comes before a GPU's first pass: finding the card, building an engine, checking it, and stepping down."""
+"""What comes before a GPU's first forward pass: finding the GPU, building engines, and checking their logits."""

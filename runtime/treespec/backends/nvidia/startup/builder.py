@@ -1,8 +1,8 @@
-"""Building an engine from a bundle's graph. It runs in a child process of its own.
+"""Building an engine from a bundle's graph. This module runs in a child process.
 
-Where the weights are the graph's inputs, the build takes no RAM for them. TensorRT may still allocate every input and
-output on the card while it builds. That is the video memory of a run and one more cache, since it does not know that a
-past and a present cache are one. It is given back before the model loads.
+If the weights are inputs of the graph, the build takes no RAM for them. TensorRT may still allocate every input and
+output on the GPU while it builds. That takes the video memory of a run plus a second KV cache, since TensorRT does not
+know that the past and present caches share memory. All of it is freed before the model loads.
 """
 
 import os
@@ -38,9 +38,11 @@ def build(
     valid_length: bool,
     progress: Progress,
 ) -> None:
-    """Without `fused`, or if it has no kernel for the shape, TensorRT-RTX may assemble attention from several.
+    """Build an engine from the file `graph`, and write it to the file `engine`.
 
-    With `valid_length`, its attention is told how many slots are in use. A profile is the least, usual and most rows.
+    Each of `profiles` is a smallest, a usual and a largest batch size. `fused` says that TensorRT-RTX should have a
+    single kernel for the attention; if it has none, it may assemble attention from several. With `valid_length`, the
+    attention is told how many slots are in use.
     """
     progress(_STAGE, 0, _STEPS)
     library, model = load_library(backend), sized_graph(Path(graph), slots)
@@ -52,7 +54,7 @@ def build(
         os.chdir(Path(graph).parent)  # TensorRT's parser may not open a path outside ASCII on Windows
         builder = require(trt.Builder(library.logger), "start")
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = trt.OnnxParser(require(network, "make a network"), library.logger)  # it owns the weights until the end
+        parser = trt.OnnxParser(require(network, "make a network"), library.logger)  # the parser owns the weights
         if not parser.parse(model.SerializeToString(), f"./{Path(graph).name}"):
             reason = plugin_faults[0] if plugin_faults else parser.get_error(0) if parser.num_errors else ""
             raise CudaError(f"TensorRT cannot read {graph} ({reason})")
@@ -63,7 +65,7 @@ def build(
         config = require(builder.create_builder_config(), "configure a build")
         config.clear_flag(trt.BuilderFlag.TF32)
         config.max_aux_streams = 0  # a pass is one chain of kernels, and more streams would cost memory
-        config.progress_monitor = monitor = _monitor(trt, progress)
+        config.progress_monitor = monitor = _make_monitor(trt, progress)
         _add_profiles(builder, config, model, profiles)
         if library.is_rtx:
             _configure_rtx(library, config, capabilities)
@@ -83,7 +85,7 @@ def build(
 
 
 def sized_graph(path: Path, slots: int) -> onnx.ModelProto:
-    """TensorRT needs a cache of fixed size. The weights stay in their file."""
+    """Load a graph without its weights, and give its KV cache the fixed size that TensorRT needs."""
     model = onnx.load(path, load_external_data=False)
     for value in (*model.graph.input, *model.graph.output):
         for dimension in value.type.tensor_type.shape.dim:
@@ -93,19 +95,19 @@ def sized_graph(path: Path, slots: int) -> onnx.ModelProto:
 
 
 def _add_profiles(builder: Any, config: Any, model: onnx.ModelProto, profiles: Sequence[Sequence[int]]) -> None:
-    """A dimension that varies is named `rows`, or for a multiple of them, `4*rows`."""
+    """Add the optimisation profiles. A dimension that varies is named `rows`, or for a multiple, like `4*rows`."""
 
     def size(dimension: Any, rows: int) -> int:
         return int(dimension.dim_value) or rows * int(dimension.dim_param.rpartition("*")[0] or 1)
 
     shapes = {value.name: value.type.tensor_type.shape.dim for value in model.graph.input}
     varying = {name: dimensions for name, dimensions in shapes.items() if any(each.dim_param for each in dimensions)}
-    for row_counts in profiles if varying else ():  # a drafter's block has one size
+    for batch_sizes in profiles if varying else ():  # a drafter's block has one size
         profile = builder.create_optimization_profile()
         for name, dimensions in varying.items():
-            profile.set_shape(name, *([size(each, rows) for each in dimensions] for rows in row_counts))
+            profile.set_shape(name, *([size(each, rows) for each in dimensions] for rows in batch_sizes))
         if config.add_optimization_profile(profile) < 0:
-            raise CudaError(f"TensorRT refuses a profile for {row_counts} rows")
+            raise CudaError(f"TensorRT refuses a profile for the batch sizes {batch_sizes}")
 
 
 def _configure_rtx(library: Library, config: Any, capabilities: Sequence[int]) -> None:
@@ -118,6 +120,7 @@ def _configure_rtx(library: Library, config: Any, capabilities: Sequence[int]) -
 
 
 def attentions_of(trt: Any, network: Any) -> Iterator[Any]:
+    """Yield the attention layers of a TensorRT network."""
     for layer in map(network.get_layer, range(network.num_layers)):
         if layer.type == trt.LayerType.ATTENTION_INPUT:
             layer.__class__ = trt.IAttentionInputLayer
@@ -125,7 +128,7 @@ def attentions_of(trt: Any, network: Any) -> Iterator[Any]:
 
 
 def read_keys_unscaled(trt: Any, network: Any) -> None:
-    """Give each attention the key cache itself, in place of the parser's product of the whole cache with 1."""
+    """Make each attention read the key cache directly, in place of the parser's copy that is multiplied by 1."""
     outputs = {output.name: output for output in map(network.get_output, range(network.num_outputs))}
     for attention in attentions_of(trt, network):
         # A layer's keys are found by the name of its values, which the parser passes on as they are.
@@ -143,9 +146,9 @@ def attach_valid_length(trt: Any, network: Any) -> None:
             attention.key_value_lengths = lengths
 
 
-def _monitor(trt: Any, progress: Progress) -> Any:
+def _make_monitor(trt: Any, progress: Progress) -> Any:
     class Monitor(trt.IProgressMonitor):
-        """Phases nest. Each divides its parent's current step."""
+        """Reports a build's progress. Phases nest, and each one subdivides the current step of its parent."""
 
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)

@@ -1,6 +1,7 @@
-"""A GPU backend serves only after it has reproduced the bundle's reference logits on this machine.
+"""Checking that a GPU backend reproduces the bundle's reference logits on this machine, before it may serve.
 
-The check runs in a child process, which a faulty engine may crash. Its verdict is remembered until anything changes.
+The check runs in a child process, since a faulty engine may crash. Its result is remembered until the model, the
+software or the GPU changes.
 """
 
 import json
@@ -41,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Errors:
-    """In logits, with every kernel launched anew and with CUDA graphs replayed."""
+    """How far the logits are from the reference, with kernels launched one by one and with CUDA graphs replayed."""
 
     launched: float
     replayed: float
@@ -58,7 +59,8 @@ class _Failure:
     failure: str  # the error's message
 
 
-def chosen_tolerance() -> float | None:
+def read_tolerance_override() -> float | None:
+    """Return the tolerance that the user has set in the environment, or None."""
     if not (text := os.environ.get(TOLERANCE_VARIABLE, "").strip()):
         return None
     with suppress(ValueError):
@@ -67,20 +69,23 @@ def chosen_tolerance() -> float | None:
     raise TreespecError(f"{TOLERANCE_VARIABLE} must be a number of logits, such as 0.5, or inf. It is {text!r}.")
 
 
-def tolerance_for(backend: str, bundle: Bundle, card: GpuInfo | None = None) -> float:
-    chosen = chosen_tolerance()
-    return SPECS[backend].tolerance(bundle.manifest, card.capability if card else None) if chosen is None else chosen
+def tolerance_for(backend: str, bundle: Bundle, gpu: GpuInfo | None = None) -> float:
+    """Return the largest error in the logits that the check accepts."""
+    chosen = read_tolerance_override()
+    return SPECS[backend].tolerance(bundle.manifest, gpu.capability if gpu else None) if chosen is None else chosen
 
 
-def checked_target(backend: str, bundle: Bundle, capacity: int, card: GpuInfo, progress: Progress) -> PreparedBackend:
+def prepare_checked_backend(
+    backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo, progress: Progress
+) -> PreparedBackend:
     """Build the backend's engines and check its logits, unless both were done before.
 
     A BackendError is remembered, since it would happen again. Any other error, such as a ResourceError, is not.
     """
-    record, tolerance = _failure_record(backend, bundle, capacity, card), tolerance_for(backend, bundle, card)
+    record, tolerance = _failure_record(backend, bundle, capacity, gpu), tolerance_for(backend, bundle, gpu)
     try:
-        target, errors = prepare_and_check(
-            backend, bundle, capacity, card, progress, lambda target: _check_once(target, card, progress)
+        prepared, errors = prepare_and_check(
+            backend, bundle, capacity, gpu, progress, lambda prepared: _check_once(prepared, gpu, progress)
         )
         if not errors.are_within(tolerance):
             raise BackendError(
@@ -92,13 +97,13 @@ def checked_target(backend: str, bundle: Bundle, capacity: int, card: GpuInfo, p
         raise
     with suppress(OSError):
         record.unlink()
-    return target
+    return prepared
 
 
-def remembered_failure(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> str | None:
-    """Why `checked_target` failed before, if nothing has changed since."""
+def recall_failure(backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo) -> str | None:
+    """Return why `prepare_checked_backend` failed before, if nothing has changed since."""
     with suppress(TreespecError):
-        failure = read_versioned(_Failure, _failure_record(backend, bundle, capacity, card), _FORMAT).failure
+        failure = read_versioned(_Failure, _failure_record(backend, bundle, capacity, gpu), _FORMAT).failure
         return f"{failure} --backend {backend} tries again."
     return None
 
@@ -107,86 +112,88 @@ def prepare_and_check(
     backend: str,
     bundle: Bundle,
     capacity: int,
-    card: GpuInfo,
+    gpu: GpuInfo,
     progress: Progress,
     find_errors: Callable[[PreparedBackend], Errors],
 ) -> tuple[PreparedBackend, Errors]:
-    """Provide the engines and find their errors.
+    """Find or build the engines, and measure their errors with `find_errors`.
 
-    If attention with a valid length fails, the engines are built again without it. If that helps, it is remembered
-    for this model and machine, at any context.
+    If attention with a valid length fails, the engines are built again without it. If that helps, the choice is
+    remembered for this model and machine, at any context.
     """
-    tolerance = tolerance_for(backend, bundle, card)
+    tolerance = tolerance_for(backend, bundle, gpu)
 
     def attempt(valid_length: bool) -> tuple[PreparedBackend, Errors]:
-        target = PreparedBackend.prepare(backend, bundle, capacity, card, progress, valid_length)
-        return target, find_errors(target)
+        prepared = PreparedBackend.prepare(backend, bundle, capacity, gpu, progress, valid_length)
+        return prepared, find_errors(prepared)
 
-    record = _record(_circumstances(backend, bundle, 0, card), "valid length")
+    record = _record_path(_cache_key(backend, bundle, 0, gpu), "valid length")
     if record.is_file() or not any(can_take_valid_length(backend, bundle.manifest, at) for at in bundle.manifest.parts):
         return attempt(valid_length=False)
     try:
-        target, errors = attempt(valid_length=True)
+        prepared, errors = attempt(valid_length=True)
         if errors.are_within(tolerance):
-            return target, errors
+            return prepared, errors
         failure = f"Its logits differ by {errors}."
     except BackendError as error:
         failure = str(error)
     logger.warning("%s failed with attention that skips unused slots, so it is built again to read them all.", backend)
-    target, errors = attempt(valid_length=False)
+    prepared, errors = attempt(valid_length=False)
     if errors.are_within(tolerance):
         _remember(record, failure=failure)
-    return target, errors
+    return prepared, errors
 
 
-def _check_once(target: PreparedBackend, card: GpuInfo, progress: Progress) -> Errors:
-    """The errors of an earlier check that passed, or else of a new one."""
-    tolerance = tolerance_for(target.backend, target.bundle, card)
-    programs = map(sampled_hash, target.programs.values())
-    record = _record(_circumstances(target.backend, target.bundle, target.capacity, card), *programs)
+def _check_once(prepared: PreparedBackend, gpu: GpuInfo, progress: Progress) -> Errors:
+    """Return the errors of an earlier check that passed, or else run a new check."""
+    tolerance = tolerance_for(prepared.backend, prepared.bundle, gpu)
+    programs = map(sampled_hash, prepared.programs.values())
+    record = _record_path(_cache_key(prepared.backend, prepared.bundle, prepared.capacity, gpu), *programs)
     with suppress(TreespecError):
         if (errors := read_versioned(Errors, record, _FORMAT)).are_within(tolerance):
             return errors
-    if (errors := check(target, progress)).are_within(tolerance):
+    if (errors := check(prepared, progress)).are_within(tolerance):
         _remember(record, **asdict(errors))
     return errors
 
 
 def _remember(record: Path, **fields: object) -> None:
-    with suppress(TreespecError):  # then the next start finds it out again
+    with suppress(TreespecError):  # then the next start repeats the check
         write_atomically(record, json.dumps(_FORMAT.header | fields))
 
 
-def _failure_record(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> Path:
-    return _record(_circumstances(backend, bundle, capacity, card), tolerance_for(backend, bundle, card))
+def _failure_record(backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo) -> Path:
+    return _record_path(_cache_key(backend, bundle, capacity, gpu), tolerance_for(backend, bundle, gpu))
 
 
-def _circumstances(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> list[object]:
+def _cache_key(backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo) -> list[object]:
+    """List everything on which the result of a check depends."""
     graphs = [SPECS[backend].program_file(part) for part in bundle.manifest.parts]
     files = [bundle.manifest.files[name].sha256 for name in (*graphs, WEIGHTS, REFERENCE)]
     software = [_FORMAT.header, __version__, source_digest(), *map(version_of, SPECS[backend].packages)]
-    return [backend, slots_for(capacity), *files, *software, card.name, card.driver, card.cuda]
+    return [backend, slots_for(capacity), *files, *software, gpu.name, gpu.driver, gpu.cuda]
 
 
-def _record(*identity: object) -> Path:
+def _record_path(*identity: object) -> Path:
     return home() / "checks" / f"{digest(identity)}.json"
 
 
-def check(target: PreparedBackend, progress: Progress) -> Errors:
-    request = {"target": replace(target, capacity=max(target.capacity, CAPACITY)).to_request()}
+def check(prepared: PreparedBackend, progress: Progress) -> Errors:
+    """Measure the backend's errors in a child process."""
+    request = {"backend": replace(prepared, capacity=max(prepared.capacity, CAPACITY)).to_request()}
     remedy = "Please report this with `treespec doctor --self-test`."
     return Errors(
         **run_child("treespec.engine.gpu_worker", ["check", json.dumps(request)], progress, "Its check", remedy)
     )
 
 
-def measure_errors(target: dict[str, Any], progress: Progress) -> dict[str, float]:
-    """The child's side."""
-    prepared = PreparedBackend.from_request(target)
+def measure_errors(backend: dict[str, Any], progress: Progress) -> dict[str, float]:
+    """Do the child's side of `check`. The argument and the result are JSON data."""
+    prepared = PreparedBackend.from_request(backend)
     progress(_STAGE, 0, 3)
     with closing(prepared.open()) as gpu:
         progress(_STAGE, 1, 3)
-        # Replayed first, or a graph that did nothing could find the right values in place.
+        # Replay comes first. Otherwise a CUDA graph that did nothing could pass, on the results of the launches.
         replayed = backend_error(gpu, prepared.bundle)
         progress(_STAGE, 2, 3)
         gpu.replays = False

@@ -1,6 +1,7 @@
-"""Finding the engine that suits a bundle, a context and a card, and having one built if there is none.
+"""Finding the engine that suits a bundle, a context and a GPU, and building one if there is none.
 
-Engines are caches. Beside each lies a record of what it was built from; one that does not match is never loaded.
+An engine can always be rebuilt. Beside each lies a record of what it was built from, and an engine whose record does
+not match is never loaded.
 """
 
 import json
@@ -49,13 +50,13 @@ class EngineKey:
 
     backend: str
     library: str
-    machine: str  # empty for TensorRT-RTX, whose engines serve every card of their capabilities, on any system
+    machine: str  # empty for TensorRT-RTX, whose engines serve every GPU of their capabilities, on any system
     capabilities: list[int]
     graph: str
-    weights: str  # empty if they are the engine's inputs, so that models of one shape can share it
+    weights: str  # their hash; empty if they are the engine's inputs, so that models with equal dims share it
     slots: int
     profiles: list[list[int]]
-    kernels: str  # the source of the plugins' kernels
+    kernels: str  # the hash of the source of the plugins' kernels
     part: str = TARGET
     valid_length: bool = False  # whether attention is told how many slots are in use
     builder: int = 0
@@ -66,21 +67,22 @@ class EngineKey:
         backend: str,
         bundle: Bundle,
         capacity: int,
-        card: GpuInfo | Sequence[int],
+        gpu: GpuInfo | Sequence[int],
         part: str = TARGET,
         valid_length: bool = True,
     ) -> "EngineKey":
-        """TensorRT-RTX needs no card, and takes a list of capabilities instead.
+        """Return the key of the engine that these need.
 
-        `valid_length` counts only where the backend has a single attention kernel that can take one.
+        TensorRT-RTX builds without a GPU, so for it `gpu` may be a list of compute capabilities. `valid_length` counts
+        only if the backend has a single attention kernel that can take one.
         """
         files, portable = bundle.manifest.files, SPECS[backend].engine is Engine.PORTABLE
         uses_own_kernels = SPECS[backend].uses_own_kernels(bundle.manifest)
         return cls(
             backend,
             library_of(backend),
-            _describe_machine(card) if isinstance(card, GpuInfo) and not portable else "",
-            [card.capability] if isinstance(card, GpuInfo) else list(card),
+            _describe_machine(gpu) if isinstance(gpu, GpuInfo) and not portable else "",
+            [gpu.capability] if isinstance(gpu, GpuInfo) else list(gpu),
             files[SPECS[backend].program_file(part)].sha256,
             "" if uses_own_kernels else files[WEIGHTS].sha256,
             slots_for(capacity),
@@ -94,37 +96,43 @@ class EngineKey:
 
 @dataclass(frozen=True)
 class EngineRecord:
+    """What is stored beside an engine."""
+
     key: EngineKey
     file: StoredFile
     modified_ns: int  # while the file keeps this time, its sampled hash is enough
 
 
-def _describe_machine(card: GpuInfo) -> str:
-    """Cards of one name may differ in their multiprocessors, which decide how much workspace attention needs."""
-    return f"{card.name}, {card.multiprocessors} multiprocessors, {platform.system()}"
+def _describe_machine(gpu: GpuInfo) -> str:
+    """Name the GPU and the system. GPUs of one name may differ in multiprocessors, and so in the workspace needed."""
+    return f"{gpu.name}, {gpu.multiprocessors} multiprocessors, {platform.system()}"
 
 
 def can_take_valid_length(backend: str, manifest: Manifest, part: str) -> bool:
+    """Tell whether the part's attention can be told how many slots are in use."""
     return SPECS[backend].takes_valid_length and _is_fused(backend, manifest, part)
 
 
 def _is_fused(backend: str, manifest: Manifest, part: str) -> bool:
-    """Whether TensorRT-RTX has a single kernel for the part's attention."""
+    """Tell whether TensorRT-RTX has a single kernel for the part's attention."""
     assert manifest.gpu
     return manifest.gpu.caches[backend] == "fp16" and manifest.parts[part].head_dim in _FUSED_HEAD_DIMS
 
 
 def bundled_engine(folder: Path, backend: str, capabilities: Sequence[int], part: str) -> Path:
-    """Turing has an engine of its own, since sharing one would slow the later cards."""
+    """Return the path of an engine in a bundle. Turing has its own, since sharing one would slow later GPUs."""
     return folder / f"{part}{backend}{'-turing' if TURING in capabilities else ''}.engine"
 
 
-def record_of(engine: Path) -> Path:
+def record_path(engine: Path) -> Path:
     return engine.with_suffix(".engine.json")
 
 
 def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
-    """The bundle's own engine if it suits, and else one in the user's cache, since a bundle may be read-only."""
+    """Return the bundle's own engine if it matches `key`, and else a cached one, which is built if need be.
+
+    New engines go into the user's cache, since a bundle may be read-only.
+    """
     bundled = bundled_engine(bundle.folder, key.backend, key.capabilities, key.part)
     # A new library's engine takes the old one's name, so that updates do not fill the disk.
     name = f"{key.backend}-{digest([key.machine, key.capabilities, key.graph, key.weights, key.slots])}.engine"
@@ -147,8 +155,9 @@ def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
 
 
 def problem_with(engine: Path, wanted: EngineKey) -> str | None:
+    """Return why the engine cannot serve, as words that follow its name, or None if it can."""
     try:
-        record = read_versioned(EngineRecord, record_of(engine), _FORMAT)
+        record = read_versioned(EngineRecord, record_path(engine), _FORMAT)
         status, expected = engine.stat(), record.file
         if (status.st_size, sampled_hash(engine)) != (expected.size, expected.sampled_sha256):
             return "is damaged"
@@ -166,6 +175,7 @@ def problem_with(engine: Path, wanted: EngineKey) -> str | None:
 
 
 def build_engine(key: EngineKey, bundle: Bundle, engine: Path, progress: Progress) -> None:
+    """Build an engine in a child process, and write its record."""
     require_memory_to_build(key.backend, bundle.manifest, key.part)
     request = {
         "backend": key.backend,
@@ -180,8 +190,8 @@ def build_engine(key: EngineKey, bundle: Bundle, engine: Path, progress: Progres
     remedy = "Please report this with `treespec doctor --self-test`, and choose another backend."
     try:
         run_child("treespec.engine.gpu_worker", ["build", json.dumps(request)], progress, "The engine's build", remedy)
-    finally:  # a builder that was stopped cannot clear up, and no other is at work on this engine
+    finally:  # a child that was killed leaves its temporary file, and no other process is building this engine
         for partial in engine.parent.glob(f".{engine.name}.*.partial"):
             partial.unlink(missing_ok=True)
     record = EngineRecord(key, describe_file(engine), engine.stat().st_mtime_ns)
-    write_atomically(record_of(engine), json.dumps(_FORMAT.header | asdict(record), indent=1))
+    write_atomically(record_path(engine), json.dumps(_FORMAT.header | asdict(record), indent=1))

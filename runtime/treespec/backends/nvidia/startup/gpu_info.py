@@ -1,4 +1,4 @@
-"""Which NVIDIA GPU this machine has, learned without taking any of its memory."""
+"""Finding this machine's NVIDIA GPU, without taking any of its memory."""
 
 import ctypes
 import math
@@ -13,16 +13,16 @@ from treespec_trt.driver import Driver
 @dataclass(frozen=True)
 class GpuInfo:
     name: str
-    capability: int  # 86 for 8.6
+    capability: int  # the compute capability: 86 for 8.6
     memory: int  # bytes
     free_memory: int
     driver: str
-    cuda: int  # the newest that the driver runs: 13000 for 13.0
+    cuda: int  # the newest CUDA version that the driver supports: 13000 for 13.0
     multiprocessors: int = 0
 
 
 def find_card() -> GpuInfo:
-    """Raises CudaError without a driver or a GPU, and ImportError without cuda-bindings."""
+    """Describe the GPU. Raise CudaError if there is no driver or GPU, and ImportError without cuda-bindings."""
     driver = Driver()
     name, memory = driver.text("cuDeviceGetName"), int(driver.call("cuDeviceTotalMem", driver.handle))
     if driver.attribute("INTEGRATED"):  # every Jetson module of a generation has one name
@@ -33,14 +33,14 @@ def find_card() -> GpuInfo:
 
 
 def _ask_nvml(driver: Driver) -> tuple[str, int] | None:
-    """The driver's version and the free memory. Not every system has NVML."""
+    """Return the driver's version and the free video memory, or None on a system without NVML."""
     try:
         nvml = import_module("pynvml")
     except ImportError:
         return None
     try:
         nvml.nvmlInit()
-        try:  # by its bus, since NVML numbers the cards in another order
+        try:  # look it up by its bus id, since NVML numbers GPUs differently from CUDA
             handle = nvml.nvmlDeviceGetHandleByPciBusId(driver.text("cuDeviceGetPCIBusId"))
             return str(nvml.nvmlSystemGetDriverVersion()), int(nvml.nvmlDeviceGetMemoryInfo(handle).free)
         finally:
@@ -50,6 +50,7 @@ def _ask_nvml(driver: Driver) -> tuple[str, int] | None:
 
 
 def has_driver() -> bool:
+    """Tell whether NVIDIA's driver is installed. This works without cuda-bindings."""
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

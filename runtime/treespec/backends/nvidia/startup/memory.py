@@ -1,4 +1,4 @@
-"""Whether a model will fit, worked out before anything slow begins, and whether it did."""
+"""Estimating whether a model fits in memory before anything slow begins, and confirming it after the load."""
 
 import logging
 from contextlib import closing, suppress
@@ -16,21 +16,23 @@ from treespec_trt.driver import Device
 from treespec_trt.layout import MAX_BATCH_TOKENS
 
 _OVERHEAD = 600e6  # an allowance for the CUDA context, the libraries' kernels and activations
-_LEAST_HEADROOM = 300e6  # after loading
+_LEAST_HEADROOM = 300e6  # the free video memory after a load, below which the user is warned
 
 logger = logging.getLogger(__name__)
 
 
-def video_shortage(backend: str, manifest: Manifest, cache_type: FloatType, capacity: int, card: GpuInfo) -> str | None:
-    """If the card's free memory is too little, sentences that say so and name a context that would fit."""
+def describe_memory_shortage(
+    backend: str, manifest: Manifest, cache_type: FloatType, capacity: int, gpu: GpuInfo
+) -> str | None:
+    """Return sentences that name a context that would fit, if the GPU has too little free memory, or else None."""
 
     def needed(context: int) -> float:
         return _OVERHEAD + SPECS[backend].video_memory(manifest, cache_type, context)
 
-    if needed(capacity) <= card.free_memory:
+    if needed(capacity) <= gpu.free_memory:
         return None
     smallest, per_step = needed(MAX_BATCH_TOKENS), needed(MAX_BATCH_TOKENS + SPARE_SLOTS) - needed(MAX_BATCH_TOKENS)
-    fitting = MAX_BATCH_TOKENS + int((card.free_memory - smallest) // per_step) * SPARE_SLOTS
+    fitting = MAX_BATCH_TOKENS + int((gpu.free_memory - smallest) // per_step) * SPARE_SLOTS
     remedy = (
         f"--context {fitting} would fit"
         if fitting >= MAX_BATCH_TOKENS
@@ -38,24 +40,28 @@ def video_shortage(backend: str, manifest: Manifest, cache_type: FloatType, capa
     )
     return (
         f"With a context of {capacity}, the weights and cache need about {needed(capacity) / 1e9:.1f} GB of video "
-        f"memory, and the {card.name} has {card.free_memory / 1e9:.1f} GB free. {remedy}."
+        f"memory, and the {gpu.name} has {gpu.free_memory / 1e9:.1f} GB free. {remedy}."
     )
 
 
-def warn_if_nearly_full(card: GpuInfo) -> None:
-    """Ask the driver once a model is loaded. An estimate can be wrong, and on Windows a shortage makes nothing fail."""
+def warn_if_nearly_full(gpu: GpuInfo) -> None:
+    """Warn if the loaded model leaves little video memory.
+
+    An estimate can be too low, and on Windows a shortage slows the model without any error.
+    """
     with suppress(CudaError), closing(Device()) as device:
         if (free := device.free_memory()) < _LEAST_HEADROOM:
             logger.warning(
                 "The %s has only %.0f MB of video memory left. When it runs out, Windows moves parts of the model to "
                 "system memory, which is far slower. Close other programs that use the GPU, or choose a smaller "
                 "--context.",
-                card.name,
+                gpu.name,
                 free / 1e6,
             )
 
 
 def require_memory_to_build(backend: str, manifest: Manifest, part: str) -> None:
+    """Raise a ResourceError if the machine has too little RAM to build the part's engine."""
     needed = SPECS[backend].build_memory(manifest, part)
     free = psutil.virtual_memory().available + psutil.swap_memory().free
     if needed > free:

@@ -1,4 +1,4 @@
-"""A bundle on one GPU backend, with its engines in place: what is checked, and then run."""
+"""Preparing a bundle for one GPU backend, so that it can be checked and then run."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +8,7 @@ from treespec.backends.nvidia.backend import GpuBackend
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.engines import EngineKey, provide_engine
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
-from treespec.backends.nvidia.startup.memory import video_shortage
+from treespec.backends.nvidia.startup.memory import describe_memory_shortage
 from treespec.backends.nvidia.startup.support import refusal
 from treespec.bundle.manifest import Bundle, Manifest
 from treespec.utils.paths import wrap_os_errors
@@ -17,6 +17,8 @@ from treespec.utils.progress import Progress
 
 @dataclass(frozen=True)
 class PreparedBackend:
+    """A bundle on one GPU backend, with any engines already built."""
+
     backend: str
     bundle: Bundle
     capacity: int
@@ -24,20 +26,20 @@ class PreparedBackend:
 
     @classmethod
     def prepare(
-        cls, backend: str, bundle: Bundle, capacity: int, card: GpuInfo, progress: Progress, valid_length: bool = True
+        cls, backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo, progress: Progress, valid_length: bool = True
     ) -> "PreparedBackend":
-        """For a bundle that `obstacle_to` lets pass."""
+        """Find or build the engines. The caller must first have checked `find_refusal_or_shortage`."""
 
         def program(part: str) -> Path:
             if not SPECS[backend].builds_engine:
                 return bundle.folder / SPECS[backend].program_file(part)
-            return provide_engine(EngineKey.of(backend, bundle, capacity, card, part, valid_length), bundle, progress)
+            return provide_engine(EngineKey.of(backend, bundle, capacity, gpu, part, valid_length), bundle, progress)
 
         with wrap_os_errors(bundle.folder):
             return cls(backend, bundle, capacity, {part: program(part) for part in bundle.manifest.parts})
 
     def to_request(self) -> dict[str, Any]:
-        """As JSON data, for a child process."""
+        """Return it as JSON data, for a child process."""
         programs = {part: str(program) for part, program in self.programs.items()}
         return {
             "backend": self.backend,
@@ -57,14 +59,15 @@ class PreparedBackend:
 
 
 def memory_of(backend: str, manifest: Manifest, capacity: int) -> float:
+    """Estimate the bytes of video memory that the bundle takes on this backend."""
     assert manifest.gpu
     return SPECS[backend].video_memory(manifest, manifest.gpu.caches[backend], capacity)
 
 
-def obstacle_to(backend: str, bundle: Bundle, capacity: int, card: GpuInfo) -> str | None:
-    """What can be known to be in the way without building or running anything."""
+def find_refusal_or_shortage(backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo) -> str | None:
+    """Return why the backend cannot run the bundle, as far as is known without building or running anything."""
     manifest = bundle.manifest
-    if refused := refusal(backend, manifest, card.capability):
+    if refused := refusal(backend, manifest, gpu.capability):
         return refused
     assert manifest.gpu
-    return video_shortage(backend, manifest, manifest.gpu.caches[backend], capacity, card)
+    return describe_memory_shortage(backend, manifest, manifest.gpu.caches[backend], capacity, gpu)

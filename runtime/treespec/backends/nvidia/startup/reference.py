@@ -1,4 +1,4 @@
-"""Passes and their logits, recorded at export, that a GPU must reproduce before it serves."""
+"""The reference logits, which an export records and a GPU backend must reproduce before it serves."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -19,45 +19,44 @@ from treespec.core.tree import Tree
 from treespec.utils.arrays import Bools, Floats, Ints
 from treespec_trt.layout import MAX_BATCH_TOKENS
 
-CAPACITY = (
-    MAX_BATCH_TOKENS  # the least that a check needs; a probe's later passes run only where there is room for them
-)
-TEMPERATURE = 0.7  # of the target's log-sum-exps
+# The smallest KV cache that a check needs. A probe's later passes run only if the cache has room for them.
+CAPACITY = MAX_BATCH_TOKENS
+TEMPERATURE = 0.7  # at which the target's log-sum-exps are computed
 
-# In a mixture, rounding may tip a near-tie between two experts, which moves that row's logits ten times as far as any
-# other's. In which rows it does is chance. So a mixture's worst rows are left out: a few when the export measures what
-# rounding does, and more in the check, which must not refuse a healthy card.
+# In a mixture of experts, rounding may tip a near-tie between two experts. That moves the token's logits ten times as
+# far as any other's, and which tokens it hits is chance. So the tokens with the largest errors are ignored: a few when
+# the export measures the effect of rounding, and more in the check, which must not refuse a healthy GPU.
 MEASURED_OUTLIERS, CHECKED_OUTLIERS = 2, 8
 
 _LONGEST_PATH = 6
 # Prefill chunks that take the context past 1,100 tokens, which is beyond the sliding windows of Gemma 3.
 _LONG_CHUNKS = (MAX_BATCH_TOKENS, MAX_BATCH_TOKENS, MAX_BATCH_TOKENS, 190)
-_SCORED_IN_LONG_CHUNK = 2
+_LOGITS_IN_LONG_CHUNK = 2
 _LONG_TREE = 18
-_LONG = "long_"  # begins the stored names of all that concerns the passes beyond CAPACITY
+_LONG = "long_"  # the prefix of the stored arrays for the passes that do not fit CAPACITY
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Passes, one after another. Each is a tree, of which one path is then committed."""
+    """A fixed series of forward passes. Each batch is a tree, of which one path is then committed."""
 
     sizes: Ints  # [passes]
-    tokens: Ints  # [rows of all passes]
-    parents: Ints  # within the pass
-    kept: Bools
+    tokens: Ints  # [tokens of all passes]
+    parents: Ints  # [tokens of all passes]: an index within the same pass, or -1 for its root
+    kept: Bools  # [tokens of all passes]: whether the token is committed
     drafts: Ints  # [passes]: the depths that a block drafter is then asked for, after the pass's last token
-    logits_start: Ints  # [passes]: earlier rows skip the output head
+    logits_start: Ints  # [passes]: the tokens before this index skip the output head
 
     @classmethod
     def over(cls, text: Sequence[int], manifest: Manifest) -> "Probe":
         """Make a probe whose committed tokens follow `text`.
 
-        It begins with a prefill, a tree for every other bucket, and a plain step. As far as the model's context
-        allows, it goes on with long prefill chunks, another tree and another plain step.
+        It begins with a prefill, a tree for each of the other buckets, and a single token. As far as the model's
+        context allows, it goes on with long prefill chunks, another tree and another single token.
         """
         generator, upcoming = np.random.default_rng(0), cycle(text)
         depth = manifest.block_drafter.depth if manifest.block_drafter else 0
-        passes: list[tuple[int, int, int]] = []  # the size, the draft's depth and the first scored row
+        passes: list[tuple[int, int, int]] = []  # the size, the draft's depth and logits_start
         tokens: list[int] = []
         parents: list[int] = []
         kept: list[bool] = []
@@ -70,7 +69,7 @@ class Probe:
 
         def add_tree(size: int, draft: int) -> None:
             passes.append((size, draft, 0))
-            # The path skips rows, so that committing it has to move them.
+            # The path skips tokens, so that committing it has to move slots of the KV cache.
             path = np.linspace(0, size - 1, min(_LONGEST_PATH, (size + 1) // 2)).astype(int).tolist()
             steps = {child: parent for parent, child in pairwise([-1, *path])}
             for node in range(size):
@@ -83,7 +82,7 @@ class Probe:
         for size in (*trees, 1):
             add_tree(size, draft=depth if size in (trees[0], 1) else 0)
         for size in _LONG_CHUNKS:
-            add_chunk(size, logits_start=size - _SCORED_IN_LONG_CHUNK)
+            add_chunk(size, logits_start=size - _LOGITS_IN_LONG_CHUNK)
         add_tree(_LONG_TREE, draft=depth)
         add_tree(1, draft=0)
         sizes, drafts, logits_start = np.array(passes).T
@@ -91,15 +90,15 @@ class Probe:
         return whole.within(manifest.max_context)
 
     def within(self, capacity: int) -> "Probe":
-        """Keep the first passes, as many as fit a cache of that capacity or of CAPACITY."""
+        """Return a probe of the first passes: as many as fit a KV cache of `capacity`, or of CAPACITY if larger."""
         committed = np.cumsum([0, *(self.kept[rows].sum() for rows in self.passes())])[:-1]
         count = int(np.logical_and.accumulate(committed + self.sizes <= max(capacity, CAPACITY)).sum())
         passes, rows = slice(count), slice(self.sizes[:count].sum())
-        by_row = self.tokens[rows], self.parents[rows], self.kept[rows]
-        return Probe(self.sizes[passes], *by_row, self.drafts[passes], self.logits_start[passes])
+        by_token = self.tokens[rows], self.parents[rows], self.kept[rows]
+        return Probe(self.sizes[passes], *by_token, self.drafts[passes], self.logits_start[passes])
 
     def passes(self) -> list[slice]:
-        """List the rows of each pass."""
+        """Return each pass's slice of `tokens`, `parents` and `kept`."""
         return [slice(*ends) for ends in pairwise([0, *self.sizes.cumsum().tolist()])]
 
     def tree(self, rows: slice) -> Tree:
@@ -110,6 +109,7 @@ class Probe:
         return tree
 
     def run(self, backend: Backend, cache: KVCache) -> Iterator[Logits]:
+        """Run the passes from an empty cache, and yield the logits of each pass and of each draft."""
         cache.truncate(0)
         for rows, depth, logits_start in zip(self.passes(), self.drafts, self.logits_start.tolist(), strict=True):
             tree = self.tree(rows)
@@ -125,7 +125,7 @@ class Probe:
 
 @dataclass(frozen=True)
 class Reference:
-    """A probe, and the best logits of every row that it scores, a drafter's included."""
+    """A probe, and the top logits that it produced. The arrays have a row for each token with logits."""
 
     probe: Probe
     ids: Ints  # [rows, top]
@@ -133,15 +133,15 @@ class Reference:
     logsumexps: Floats  # [rows]
 
     def error_of(self, backend: Backend, cache: KVCache, outliers: int = 0) -> float:
-        """Run the passes that fit the backend's capacity. Return the largest error of any row but the `outliers`."""
+        """Run the passes that fit the backend, and return the largest error of a token, ignoring `outliers` tokens."""
         errors, first, top = [], 0, self.ids.shape[1]
-        for scores in self.probe.within(backend.capacity).run(backend, cache):
-            ids, logits = scores.ids[:, :top], scores.values[:, :top]
+        for result in self.probe.within(backend.capacity).run(backend, cache):
+            ids, logits = result.ids[:, :top], result.values[:, :top]
             at_reference_ids, at_own_ids = np.empty_like(logits), np.empty_like(logits)
             for row in range(len(ids)):
-                full = scores.full(row)
+                full = result.full(row)
                 at_reference_ids[row], at_own_ids[row] = full[self.ids[first + row]], full.take(ids[row], mode="clip")
-            logsumexps = np.array([scores.logsumexp(row) for row in range(len(ids))])
+            logsumexps = np.array([result.logsumexp(row) for row in range(len(ids))])
             from_reference = self.errors_of_rows(first, at_reference_ids, logits, logsumexps)
             errors.append(np.maximum(from_reference, _rms(at_own_ids - logits)))
             first += len(ids)
@@ -156,14 +156,14 @@ class Reference:
         rows = slice(first, first + len(logsumexps))
         differences = (
             at_reference_ids - self.logits[rows],
-            best_logits - self.logits[rows],  # by rank, since near-ties may swap
+            best_logits - self.logits[rows],  # compared by rank, since near-ties may swap
             (logsumexps - self.logsumexps[rows])[:, None] * TEMPERATURE,
         )
         errors: Floats = np.max([_rms(each) for each in differences], axis=0)
         return errors
 
     def save(self, path: Path) -> None:
-        """Write the arrays. The first release runs every pass that it finds, so the long ones get other names."""
+        """Write the arrays. The first release runs every pass that it finds, so the long passes get other names."""
         short = self.probe.within(CAPACITY)
         rows = (short.sizes - short.logits_start + short.drafts).sum()
         arrays = Reference(short, self.ids[:rows], self.logits[:rows], self.logsumexps[:rows])._arrays()
@@ -195,43 +195,43 @@ def _rms(differences: Floats) -> Floats:
 
 
 def largest_error(errors: Floats, outliers: int) -> float:
-    """Return the largest once that many are left out. One that is not finite makes the result infinite."""
+    """Return the largest error after dropping the `outliers` largest, or infinity if any is not finite."""
     return float(np.sort(errors)[-1 - outliers]) if np.isfinite(errors).all() else np.inf
 
 
 def backend_error(backend: Backend, bundle: Bundle) -> float:
-    """Return the error that the check holds against the tolerance: of the logits, or of a drafter's search."""
+    """Return the error that the check compares with the tolerance: of the logits, or of a drafter's beam search."""
     outliers = CHECKED_OUTLIERS if bundle.manifest.shape.experts else 0
     reference, cache = Reference.load(bundle.folder / REFERENCE), backend.new_cache()
-    return max(reference.error_of(backend, cache, outliers), lattice_error(backend, cache, bundle))
+    return max(reference.error_of(backend, cache, outliers), beam_search_error(backend, cache, bundle))
 
 
-def lattice_error(backend: Backend, cache: KVCache, bundle: Bundle) -> float:
-    """In log-probabilities: how far a lattice that the device builds is from the host's along the same lanes."""
+def beam_search_error(backend: Backend, cache: KVCache, bundle: Bundle) -> float:
+    """Return how far the device's beam search is from the host's along the same beams, in log-probabilities."""
     drafter = bundle.manifest.block_drafter
     if drafter is None or drafter.correction == "none":
         return 0.0
     assert isinstance(backend, BlockDraftingBackend)
     root = cache.tokens[-1]
-    scores = backend.draft(root, BeamSearchConfig(BEAMS, drafter.depth), cache)
-    lattice = scores.beams
-    assert lattice and lattice.chosen is not None and lattice.scores is not None
-    expand = CorrectionHead(bundle).expansion(scores, exact=False)
+    result = backend.draft(root, BeamSearchConfig(BEAMS, drafter.depth), cache)
+    search = result.beams
+    assert search and search.chosen is not None and search.scores is not None
+    expand = CorrectionHead(bundle).expansion(result, exact=False)
     parents: Ints = np.zeros(1, np.int32)
     paths: Floats = np.zeros(1)
     tokens, errors = np.array([root]), []
     try:
         for depth in range(drafter.depth):
             _, log_probs = expand(depth, parents, tokens)
-            extended = (paths[:, None] + lattice.log_probs[depth, : len(paths)]).ravel()
-            chosen = lattice.chosen[depth, : len(extended)]
-            paths = lattice.scores[depth, : len(chosen)]
-            # By rank, since near-ties may swap.
-            differences = (lattice.log_probs[depth, : len(log_probs)] - log_probs, extended[chosen] - paths)
+            extended = (paths[:, None] + search.log_probs[depth, : len(paths)]).ravel()
+            chosen = search.chosen[depth, : len(extended)]
+            paths = search.scores[depth, : len(chosen)]
+            # Compared by rank, since near-ties may swap.
+            differences = (search.log_probs[depth, : len(log_probs)] - log_probs, extended[chosen] - paths)
             errors += [
                 np.sqrt(np.mean(np.square(each))) for each in (*differences, -np.sort(-extended)[:BEAMS] - paths)
             ]
-            parents, tokens = chosen // CHILDREN, lattice.ids[depth].ravel()[chosen]
-    except IndexError:  # a lane or a token that does not exist
+            parents, tokens = chosen // CHILDREN, search.ids[depth].ravel()[chosen]
+    except IndexError:  # a beam or a token that does not exist
         return np.inf
     return float(np.nan_to_num(np.max(errors), nan=np.inf))

@@ -1,11 +1,11 @@
-"""Changes to a bundle's graph that suit it to TensorRT. They are made at each build, so older bundles get them too."""
+"""Rewriting a bundle's graph for TensorRT. This happens at each build, so that older bundles benefit too."""
 
 import onnx
 from onnx import TensorProto, helper
 
 
 def rewrite_for_tensorrt(model: onnx.ModelProto, fp32_sums: bool) -> None:
-    """Change the model in place. It computes the same, but for rounding."""
+    """Rewrite the model in place. Its results change only by rounding."""
     nodes = _sum_in_fp32(model.graph) if fp32_sums else list(model.graph.node)
     nodes = _scale_queries(model.graph, nodes)
     del model.graph.node[:]
@@ -16,7 +16,7 @@ def _sum_in_fp32(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Return the nodes with casts around each product with fp16 weights.
 
     TensorRT may add up such a product in fp16, and for a wide model that error alone fails the check on first use.
-    It takes a cast of both operands to fp32 as a request for fp32 sums, and keeps the weights narrow.
+    A cast of both operands to fp32 asks TensorRT for fp32 sums, and the weights stay in fp16.
     """
     weight_types = {tensor.name: tensor.data_type for tensor in graph.initializer}
     nodes: list[onnx.NodeProto] = []
@@ -24,7 +24,7 @@ def _sum_in_fp32(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
         if node.op_type == "Cast" and node.input[0] in weight_types:
             weight_types[node.output[0]] = helper.get_node_attr_value(node, "to")
         elif node.op_type in ("Transpose", "DequantizeLinear") and node.input[-1] in weight_types:
-            weight_types[node.output[0]] = weight_types[node.input[-1]]  # the latter has the type of its scales
+            weight_types[node.output[0]] = weight_types[node.input[-1]]  # DequantizeLinear has its scales' type
         if node.op_type != "MatMul" or weight_types.get(node.input[1]) != TensorProto.FLOAT16:
             nodes.append(node)
             continue
@@ -40,7 +40,7 @@ def _sum_in_fp32(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 def _scale_queries(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """Return the nodes with each Attention's scale moved to its queries.
 
-    TensorRT's parser multiplies the whole key cache by the scale's root. With a scale of 1 the builder can skip that.
+    TensorRT's parser multiplies the whole key cache by the scale's square root. With a scale of 1 the builder can skip that.
     """
     input_types = {value.name: value.type.tensor_type for value in graph.input}
     rewritten = []
