@@ -41,8 +41,8 @@ def describe_machine(support: GpuSupport) -> Iterator[Finding]:
     yield Finding(
         "Drafter", "compiled" if load_library() else "in Python, which holds a GPU back. Install treespec again"
     )
-    kernels, reason = choose_kernels()
-    stock = f"ONNX Runtime's, which are slower: {reason}"
+    kernels, why_stock = choose_kernels()
+    stock = f"ONNX Runtime's, which are slower: {why_stock}"
     yield Finding("CPU operators", stock if kernels == STOCK else f"treespec's, with {kernels} kernels")
     if gpu := support.gpu:
         memory = f"{gpu.free_memory / 1e9:.1f} of {gpu.memory / 1e9:.1f} GB free"

@@ -40,7 +40,7 @@ def _sum_in_fp32(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 def _scale_queries(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """Return the nodes with each Attention's scale moved to its queries.
 
-    TensorRT's parser multiplies the whole key cache by the scale's square root. With a scale of 1 the builder can skip that.
+    TensorRT's parser multiplies the whole key cache by the scale's square root. A scale of 1 avoids that.
     """
     input_types = {value.name: value.type.tensor_type for value in graph.input}
     rewritten = []
