@@ -36,7 +36,13 @@ from treespec.utils.arrays import Floats
 from treespec.utils.paths import digest
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint.hub import download_checkpoint
-from treespec_export.steps.verify import agreement_of, bundle_logits, reference_logits, require_reference, verified_ids
+from treespec_export.steps.verify import (
+    bundle_logits,
+    measure_agreement,
+    reference_logits,
+    require_reference,
+    verified_ids,
+)
 
 PEERS = {"llama": llama, "genai": genai}
 SCREENED_PROMPTS = 8  # how many of the built-in prompts are used to find each peer's fastest setting
@@ -125,7 +131,7 @@ class Contest:
         """Return each contender's KL divergence from transformers, on the text of `treespec-export --verify`."""
         ids, output = verified_ids(self.bundle), self.settings.work / "logits.npy"
         reference = reference_logits(self.checkpoint, ids)
-        by_model = {self.bundle.folder: agreement_of(reference, bundle_logits(self.bundle, ids, self.progress))}
+        by_model = {self.bundle.folder: measure_agreement(reference, bundle_logits(self.bundle, ids, self.progress))}
         models = {
             name: self.peer_model(name) if name.partition(":")[0] in PEERS else self.bundle.folder
             for name in contenders
@@ -133,7 +139,7 @@ class Contest:
         for name, model in models.items():
             if model not in by_model:
                 PEERS[name.partition(":")[0]].write_logits(model, self.settings.work, ids, output)
-                by_model[model] = agreement_of(reference, np.load(output))
+                by_model[model] = measure_agreement(reference, np.load(output))
         return {name: by_model[model].divergence for name, model in models.items()}
 
 
@@ -205,7 +211,10 @@ def compare(
         )
         write(f"| {peaks[name] / 1e6:,.0f} | {size / 1e6:,.0f} | {divergences[name]:.3f} |\n")
     manifest = contest.bundle.manifest
-    bandwidth, read = statistics.median(contest.bandwidths), manifest.shape.matrices_size(manifest.precision, rows=1)
+    bandwidth, read = (
+        statistics.median(contest.bandwidths),
+        manifest.shape.matrices_size(manifest.precision, batch_size=1),
+    )
     write(
         f"\nMemory gave {bandwidth / 1e9:.1f} GB/s, which limits plain decoding to {bandwidth / read:.1f} tokens/s.\n"
     )

@@ -9,7 +9,7 @@ from chart import line_chart
 
 import treespec
 from treespec.cli.bench import time_reply
-from treespec.cli.terminal import aligned, progress_bars, run_program, write
+from treespec.cli.terminal import format_columns, progress_bars, run_program, write
 from treespec.diagnostics.bench import ALL, BUILT_IN_PROMPTS, read_prompts, summarise, take_turns
 from treespec_export.distill.workspace import RECORD
 
@@ -42,7 +42,7 @@ def compare(model: str, drafter: Path, prompts: Path, max_tokens: int, plot: Pat
     for name, own in figures.items():
         cells = [own.tokens_per_round, own.tokens_per_second, own.speedup]
         lines.append([name, *(f"{cell:.2f}" for cell in cells), f"{own.same_text}/{own.prompts}"])
-    write(aligned(lines) + "\n")
+    write(format_columns(lines) + "\n")
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def describe_gpu() -> dict[str, Any]:
     except CudaError as error:
         sys.exit(f"There is no usable GPU: {error}. This needs an NVIDIA GPU, and a driver from R580 on.")
     sizes = {"capability": driver.capability, "multiprocessors": driver.multiprocessors}
-    return {"name": driver.text("cuDeviceGetName"), **sizes, "simulated": IS_SIMULATED}
+    return {"name": driver.query_string("cuDeviceGetName"), **sizes, "simulated": IS_SIMULATED}
 
 
 def run_step(step: str, output: Path, work: Path, gpu: dict[str, Any]) -> str:

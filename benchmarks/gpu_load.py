@@ -14,8 +14,8 @@ import psutil
 
 import treespec
 from treespec.backends.nvidia.startup.check import Errors
-from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import memory_of
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
+from treespec.backends.nvidia.startup.prepared import estimate_video_memory
 from treespec.bundle.resolve import open_bundle
 from treespec.cli.terminal import progress_bars, run_program, write
 from treespec_trt.driver import Driver
@@ -33,14 +33,14 @@ def measure(bundle: Path, context: int) -> None:
         peak = max(peak, process.memory_info().rss - on_gpu)
         return call(driver, name, *arguments)
 
-    free = find_card().free_memory
+    free = find_gpu().free_memory
     with (
         mock.patch.object(Driver, "call", sampled_call),
         mock.patch("treespec.backends.nvidia.startup.check._check_once", return_value=Errors(0, 0)),
         treespec.load(bundle, backend="cuda-native", context=context, progress=progress_bars()) as model,
     ):
-        held, device = free - find_card().free_memory, model.device
-    estimate = memory_of("cuda-native", open_bundle(bundle, progress_bars()).manifest, context)
+        held, device = free - find_gpu().free_memory, model.device
+    estimate = estimate_video_memory("cuda-native", open_bundle(bundle, progress_bars()).manifest, context)
     write(f"{device}: at most {peak / 1e9:.2f} GB of RAM\n")
     write(f"{held / 1e9:.2f} GB of video memory, against an estimate of {estimate / 1e9:.2f} GB\n")
 

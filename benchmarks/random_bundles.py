@@ -15,7 +15,7 @@ from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.steps.sources import read_source
 from treespec_export.weights.mapping import PlannedTensor
-from treespec_export.weights.writer import encoding_of
+from treespec_export.weights.writer import choose_encoding
 from treespec_trt.packing import BLOCK
 
 _NOISE_BYTES = 1 << 24  # one buffer of this size is written repeatedly
@@ -48,7 +48,7 @@ def write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int)
 
 def _write_random(file: BinaryIO, tensor: PlannedTensor, noise: bytes) -> StoredTensor:
     """Write one tensor: ones for a norm, or random integers with scales that keep the activations near one."""
-    encoding, offset, count = encoding_of(tensor, "int4"), file.tell(), math.prod(tensor.shape)
+    encoding, offset, count = choose_encoding(tensor, "int4"), file.tell(), math.prod(tensor.shape)
     if encoding == "fp32":
         file.write(np.ones(count, np.float32).tobytes())
         return StoredTensor(encoding, tensor.shape, offset)

@@ -9,8 +9,8 @@ import numpy as np
 from gpu_steps import IS_SIMULATED, Result
 from treespec.utils.paths import home
 from treespec_trt.driver import Device
+from treespec_trt.matmul import Product
 from treespec_trt.matmul_check import Quantized, expected_matmul, fitting_tiles, run_matmul
-from treespec_trt.product import Product
 
 # The outputs, inputs and bits of each matrix.
 QWEN3_4B = {"qk": (5120, 2560, 4), "v": (1024, 2560, 8), "attention_out": (2560, 4096, 4)}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpu_steps import ROOT, Result
 from treespec.backends.nvidia.startup.check import tolerance_for
-from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import CAPACITY, backend_error
 from treespec.bundle.manifest import Bundle
@@ -58,7 +58,7 @@ def export_tiny(name: str, work: Path) -> Bundle:
 def check_bundle(bundle: Bundle) -> Result:
     """Run the backend's check against the bundle's reference logits, in this process."""
     errors = {}
-    with closing(PreparedBackend.prepare(BACKEND, bundle, CAPACITY, find_card(), no_progress).open()) as gpu:
+    with closing(PreparedBackend.prepare(BACKEND, bundle, CAPACITY, find_gpu(), no_progress).open()) as gpu:
         for way in ("replayed", "launched"):
             gpu.replays = way == "replayed"
             errors[way] = round(backend_error(gpu, bundle), 4)

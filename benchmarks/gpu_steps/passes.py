@@ -15,10 +15,10 @@ from treespec.backends.base import Backend, Batch
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.nvidia.buffers import BUCKETS
 from treespec.backends.nvidia.executors.kernel_model import read_program
-from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.bundle.manifest import TARGET
-from treespec.engine.backend_selection import gpu_setup
+from treespec.engine.backend_selection import gpu_profile_key
 from treespec.profiling.measure import measure_profile
 from treespec.utils.paths import home
 from treespec.utils.progress import no_progress
@@ -36,7 +36,7 @@ _MAX_COST_OVER_ONE_TOKEN = {32: 1.3, 64: 2.0}
 
 def run(work: Path, output: Path) -> Iterator[Result]:
     config, tokens = (QWEN3_4B | _TINY, 500) if IS_SIMULATED else (QWEN3_4B, QWEN3_TOKENS)
-    bundle, gpu_info = write_random_bundle(work / "random", config, tokens), find_card()
+    bundle, gpu_info = write_random_bundle(work / "random", config, tokens), find_gpu()
     program, shape = read_program(bundle, TARGET), bundle.manifest.shape
     with closing(Device(home() / "kernels")) as device:
         bandwidth = _copy_bandwidth(device)
@@ -62,7 +62,7 @@ def run(work: Path, output: Path) -> Iterator[Result]:
             for size, limit in _MAX_COST_OVER_ONE_TOKEN.items():
                 ratio = seconds[str(size)] / seconds["1"]
                 yield {"context": context, "rows": size, "against_one_row": round(ratio, 2), **at_most(ratio, limit)}
-        profile_key = gpu_setup(BACKEND, bundle.manifest, _CAPACITY, gpu_info)
+        profile_key = gpu_profile_key(BACKEND, bundle.manifest, _CAPACITY, gpu_info)
         profile = measure_profile(gpu, profile_key, "random weights in the shape of Qwen/Qwen3-4B", no_progress)
     yield {"profile": profile.save(output).name}
 

@@ -19,10 +19,10 @@ from gpu_steps.replays import REPLAYS, TORCH_DEVICE, copies_beyond_l2, replay_ou
 from treespec.utils.paths import home
 from treespec_trt.arrays import to_device
 from treespec_trt.driver import Device
+from treespec_trt.matmul import Product
 from treespec_trt.matmul_check import Quantized
 from treespec_trt.operation import Call
 from treespec_trt.packing import BLOCK, packed_size
-from treespec_trt.product import Product
 from treespec_trt.tuning import time_tiles
 
 # The target for our speed over that of PyTorch's int4 matmul, for each number of rows.

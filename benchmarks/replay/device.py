@@ -41,7 +41,7 @@ class ReplayingDevice:
         self._free_address += size
         return self._free_address - size
 
-    def pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    def allocate_pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         return np.zeros(shape, dtype)
 
     def kernel(self, *_: object) -> Callable[..., None]:

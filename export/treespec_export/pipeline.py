@@ -24,20 +24,20 @@ from treespec.bundle.manifest import (
 from treespec.bundle.schema import GPU_KERNELS
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress, no_progress
-from treespec_cpu import MOST_HEAD_DIM
+from treespec_cpu import MAX_HEAD_DIM
 from treespec_export.graph.builder import Graph
-from treespec_export.graph.correction_head import build_step
+from treespec_export.graph.correction_head import build_correction_step
 from treespec_export.graph.lowering.cpu import CpuLowering
 from treespec_export.graph.lowering.native import NativeLowering
 from treespec_export.graph.model_graphs import build_part
 from treespec_export.steps.calibrate import calibrate_weights
 from treespec_export.steps.gpu import GpuExport
 from treespec_export.steps.numerics import overflows_native_cache
-from treespec_export.steps.sources import Source, read_source
+from treespec_export.steps.sources import ExportSource, read_source
 from treespec_export.steps.staging import check_destination, staged
 from treespec_export.steps.verify import Agreement, compare_with_reference, require_reference
 from treespec_export.steps.warmup import derive_warm_table
-from treespec_export.weights.block_drafters import context_views
+from treespec_export.weights.block_drafters import make_kv_views
 from treespec_export.weights.writer import weights_size, write_weights
 
 logger = logging.getLogger("treespec.export")
@@ -86,7 +86,7 @@ def export(
 
 def _write_bundle(
     folder: Path,
-    source: Source,
+    source: ExportSource,
     gpu: GpuExport,
     progress: Progress,
     warm_prompts: int | None,
@@ -98,7 +98,7 @@ def _write_bundle(
     warm_prompts = 0 if manifest.diffusion else warm_prompts
     tensors = write_weights(folder / WEIGHTS, source.plan, manifest.precision, progress)
     if manifest.block_drafter:
-        tensors |= context_views(manifest.block_drafter, tensors)
+        tensors |= make_kv_views(manifest.block_drafter, tensors)
     manifest = replace(manifest, tensors=tensors)
     manifest = replace(manifest, native_matrices=_write_cpu_graphs(folder, manifest))
     (folder / TOKENIZER).write_bytes(source.tokenizer.to_str().encode())
@@ -127,7 +127,7 @@ def _write_cpu_graphs(folder: Path, manifest: Manifest) -> list[str] | None:
     """Write the CPU graphs. Return the matrices that treespec's own operators need, or None if they cannot run."""
     matrices: dict[str, None] = {}
     head_dim = max(shape.head_dim for shape in manifest.parts.values())
-    has_native = manifest.precision in ("int4", "int8") and head_dim <= MOST_HEAD_DIM
+    has_native = manifest.precision in ("int4", "int8") and head_dim <= MAX_HEAD_DIM
     for part in manifest.parts:
         graph = Graph(manifest.tensors)
         build_part(manifest, part, partial(CpuLowering, graph, manifest))
@@ -138,6 +138,6 @@ def _write_cpu_graphs(folder: Path, manifest: Manifest) -> list[str] | None:
             (folder / graph_file(NATIVE, part)).write_bytes(graph.serialize())
     if (drafter := manifest.block_drafter) and drafter.correction != "none":
         graph = Graph(manifest.tensors)
-        build_step(graph, CpuLowering(graph, manifest, DRAFTER).linear, drafter)
+        build_correction_step(graph, CpuLowering(graph, manifest, DRAFTER).linear, drafter)
         (folder / CORRECTION).write_bytes(graph.serialize())
     return list(matrices) if has_native else None

@@ -16,8 +16,8 @@ from treespec_cpu.library import library_path
 
 DOMAIN = "treespec.cpu"
 SOURCE = Path(__file__).with_name("source") / "operators.cpp"
-PANEL, BLOCK, TILE, MOST_HEAD_DIM = 32, 64, 32, 512  # these must match source/jobs.h
-MOST_EXPERTS = 1024  # must match source/experts.h
+PANEL, BLOCK, TILE, MAX_HEAD_DIM = 32, 64, 32, 512  # these must match source/jobs.h
+MAX_EXPERTS = 1024  # must match source/experts.h
 
 
 class Library:

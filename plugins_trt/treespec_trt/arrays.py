@@ -14,7 +14,7 @@ Array = NDArray[Any]
 
 def to_device(device: Device, array: Array) -> int:
     """Start copying an array into newly allocated GPU memory, and return its address."""
-    pinned, address = device.pinned(array.shape, array.dtype), device.allocate(array.nbytes)
+    pinned, address = device.allocate_pinned(array.shape, array.dtype), device.allocate(array.nbytes)
     pinned[...] = array
     device.upload(address, pinned)
     return address
@@ -22,7 +22,7 @@ def to_device(device: Device, array: Array) -> int:
 
 def from_device(device: Device, address: int, like: Array) -> Array:
     """Wait for the stream, and return the array at `address`, which has the shape and type of `like`."""
-    pinned = device.pinned(like.shape, like.dtype)
+    pinned = device.allocate_pinned(like.shape, like.dtype)
     device.download(pinned, address)
     device.synchronize()
     return pinned.copy()

@@ -47,7 +47,7 @@ class Driver:
         attribute = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self.call("cuDeviceGetAttribute", attribute, self.handle))
 
-    def text(self, name: str) -> str:
+    def query_string(self, name: str) -> str:
         """Call a driver function that returns a string about the GPU, such as cuDeviceGetName."""
         return bytes(self.call(name, 256, self.handle)).partition(b"\0")[0].decode(errors="replace")
 
@@ -104,7 +104,7 @@ class Device(Driver):
         self.zero(address, size)
         return address
 
-    def pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    def allocate_pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """Return an array of zeros in pinned host memory, for asynchronous copies. It is invalid after `close`."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         address = int(self._own("cuMemFreeHost", self.call("cuMemAllocHost", size)))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from treespec_trt.driver import Launch, blocks_for
+from treespec_trt.matmul import GROUP_ROWS, TILES, Product
 from treespec_trt.norm import Quantize
 from treespec_trt.operation import Call, Tensor
 from treespec_trt.packing import quantized_rows
-from treespec_trt.product import GROUP_ROWS, TILES, Product
 
 _THREADS = 256
 _MAX_EXPERTS = 1024

@@ -19,7 +19,7 @@ def write_layout(layout: Words, committed: int, pending: int, positions: Sequenc
     layout[2 + pending : 2 + pending + len(positions)] = positions
 
 
-def write_visible_bits(words: Words, bits: Sequence[int]) -> None:
+def write_mask_bits(words: Words, bits: Sequence[int]) -> None:
     """Write the attention mask, [tokens, MASK_WORDS], from one integer for each token.
 
     Bit i stands for uncommitted token i. Rows that only pad the batch repeat the last integer.

@@ -7,8 +7,8 @@ import numpy as np
 
 from treespec_trt.arrays import Array, run_operation, to_device
 from treespec_trt.driver import Device
+from treespec_trt.matmul import GROUP_ROWS, TILES, Product
 from treespec_trt.packing import BLOCK, packed_size, repack
-from treespec_trt.product import GROUP_ROWS, TILES, Product
 
 _WARPS = 8
 

@@ -64,7 +64,7 @@ class _Owner:
 
 
 @contextmanager
-def provided(trt: Any, device: Device, faults: list[str] | None = None) -> Iterator[None]:
+def provide_plugins(trt: Any, device: Device, faults: list[str] | None = None) -> Iterator[None]:
     """Let TensorRT parse and load graphs with the plugins within the block. Their kernels are loaded on `device`.
 
     A plugin that fails appends the reason to `faults`, which the caller must check even if TensorRT reports success.
@@ -96,7 +96,9 @@ def _registered_creators(trt: Any) -> list[Any]:
 
         def create_plugin(self, name: str, fields: Any, phase: object) -> Any:
             if self.owner is None:
-                raise CudaError(f"the {self._kind.name} plugin can be created only within treespec_trt.plugin.provided")
+                raise CudaError(
+                    f"the {self._kind.name} plugin can be created only within treespec_trt.plugin.provide_plugins"
+                )
             with self.owner.recording_faults():
                 (text,) = (field.data.tobytes().rstrip(b"\0") for field in fields if field.name == self._kind.field)
                 return plugin_class(self._kind, text, self.owner, phase == trt.TensorRTPhase.RUNTIME)
@@ -116,7 +118,7 @@ def _plugin_class(trt: Any) -> Any:
     """Define the plugin class, whose base classes come from whichever TensorRT module is in use."""
     bases = (trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime)
 
-    class Plugin(_Methods, *bases):  # type: ignore[misc]
+    class Plugin(_PluginMethods, *bases):  # type: ignore[misc]
         def __init__(self, kind: _Kind, text: bytes, owner: _Owner, is_serving: bool) -> None:
             for base in bases:
                 base.__init__(self)
@@ -137,7 +139,7 @@ def _plugin_class(trt: Any) -> Any:
     return Plugin
 
 
-class _Methods:
+class _PluginMethods:
     """The plugin's methods that do not need TensorRT's base classes, and so can be defined at import."""
 
     _trt: Any

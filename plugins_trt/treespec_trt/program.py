@@ -6,10 +6,10 @@ from typing import Any
 
 from treespec_trt.attention import Attention
 from treespec_trt.experts import Experts
+from treespec_trt.matmul import Product
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.operation import Operation, Tensor
 from treespec_trt.packing import Embed
-from treespec_trt.product import Product
 from treespec_trt.search import BeamSearch
 from treespec_trt.top_logits import TopLogits
 

@@ -12,7 +12,7 @@ _PART = 4096  # logits that one thread block searches
 _MAX_PARTS, _MAX_TOP = 80, 128  # up to these limits, the merge's candidates fit in shared memory
 DEFINES = {"THREADS": _THREADS, "PART": _PART, "MAX_PARTS": _MAX_PARTS, "MAX_TOP": _MAX_TOP}
 
-MOST_TOKENS = _MAX_PARTS * _PART  # the largest vocabulary
+MAX_VOCAB = _MAX_PARTS * _PART  # the largest vocabulary
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class TopLogits:
     top: int
 
     def __post_init__(self) -> None:
-        if not 1 <= self.top <= min(_MAX_TOP, self.width) or self.width > MOST_TOKENS:
-            limits = f"the limits are {_MAX_TOP} and {MOST_TOKENS}"
+        if not 1 <= self.top <= min(_MAX_TOP, self.width) or self.width > MAX_VOCAB:
+            limits = f"the limits are {_MAX_TOP} and {MAX_VOCAB}"
             raise ValueError(f"the top {self.top} of {self.width} logits cannot be found: {limits}")
 
     def outputs(self) -> dict[str, Tensor]:

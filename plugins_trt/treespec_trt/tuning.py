@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from treespec_trt.driver import Device, blocks_for, enqueue_all
+from treespec_trt.matmul import TILES, Product, tiles_for
 from treespec_trt.operation import Call
 from treespec_trt.packing import packed_size, quantized_rows
-from treespec_trt.product import TILES, Product, tiles_for
 
 _REPEATS = 5
 _TIME_LIMIT_S = 0.2  # no further repeat begins after this

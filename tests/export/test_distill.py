@@ -43,9 +43,9 @@ def trained(data, stories, folder, head, steps):
     trainer = Trainer(Accelerator(cpu=True), target, plan.config, batches[0])
     for step, batch in enumerate(islice(cycle(batches), steps)):
         trainer.step(batch, step / steps)
-    tensors = trainer.network.to_checkpoint()
+    tensors = trainer.drafter.to_checkpoint()
     plan.workspace.write_drafter(plan.config, save(tensors, {"format": "pt"}))
-    trainer.network.load_state_dict(tensors | {"tap_scales": torch.ones_like(trainer.network.tap_scales)})
+    trainer.drafter.load_state_dict(tensors | {"tap_scales": torch.ones_like(trainer.drafter.tap_scales)})
     bundle = export(data / "storyteller", folder.parent / "bundle", drafter=folder, precision="fp32", warm_prompts=0)[0]
     return trainer, target, batches, bundle
 
@@ -68,7 +68,7 @@ def test_the_dflash_package_loads_a_headless_one_and_gives_the_same_logits(data,
     )
     assert not any(report.values())
     *context, anchor = ids = stories[0]["prompt_ids"] + stories[0]["greedy_ids"][:9]
-    model, drafter = reference_model(data / "storyteller"), trainer.network
+    model, drafter = reference_model(data / "storyteller"), trainer.drafter
     with torch.no_grad():
         states = model(torch.tensor([context]), output_hidden_states=True).hidden_states
         hidden = theirs(

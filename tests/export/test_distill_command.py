@@ -72,7 +72,7 @@ torch.distributed.init_process_group("gloo", f"file://{sys.argv.pop()}", rank=in
 step = trainer.Trainer.step
 def watched(self, batch, done):
     anchors = step(self, batch, done)
-    print(anchors, batch.tokens.sum().item(), sum(each.sum().item() for each in self.network.parameters()))
+    print(anchors, batch.tokens.sum().item(), sum(each.sum().item() for each in self.drafter.parameters()))
     return anchors
 trainer.Trainer.step = watched
 cli.main()

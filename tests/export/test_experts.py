@@ -25,7 +25,7 @@ from checkpoints import (
     reference_logits,
     reference_model,
 )
-from cpu_nodes import LIBRARY, random_matrix, rounded_to_int8, run
+from cpu_nodes import LIBRARY, random_matrix, round_to_int8, run
 from gpu_models import logits_on_cpu
 from stored_weights import stored_tensor
 from treespec import TreespecError
@@ -145,9 +145,9 @@ def test_the_native_node_matches_numpy_and_is_batch_invariant(kernels, rows, bit
         choice_scores[np.argsort(np.sort(choice_scores)[:, -2:].sum(axis=1))[: groups - kept]] = -np.inf
         picked, expected = np.argsort(-choice_scores.ravel())[:chosen], 0
         for expert in picked:
-            gates, values = (up_weights[128 * expert :][:128] @ rounded_to_int8(row)).reshape(-1, 2).T
+            gates, values = (up_weights[128 * expert :][:128] @ round_to_int8(row)).reshape(-1, 2).T
             weight = 2.5 * scores[expert] / (scores[picked].sum() if normalises else 1)
-            expected += weight * down_weights[128 * expert :][:128] @ rounded_to_int8(gates * expit(gates) * values)
+            expected += weight * down_weights[128 * expert :][:128] @ round_to_int8(gates * expit(gates) * values)
         np.testing.assert_allclose(result, expected, atol=5e-3 * np.abs(expected).max())
 
 
@@ -257,5 +257,5 @@ def test_a_manifest_with_impossible_experts_is_refused(tmp_path):
 
 def test_sizes_count_all_experts_or_those_that_a_pass_reads():
     mini = ModelDims(20, 2048, 5120, 16, 4, 128, 157_184, Experts(19, 256, 8, 512, 512))
-    held, read = (layers + 2 * head for layers, head in (mini.matrix_weights(), mini.matrix_weights(rows=1)))
+    held, read = (layers + 2 * head for layers, head in (mini.matrix_weights(), mini.matrix_weights(batch_size=1)))
     assert (held, read) == pytest.approx((16.26e9, 1.43e9), rel=0.01)  # LLaDA2-mini's parameters, all and active

@@ -21,7 +21,7 @@ from internals import loaded_of
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends.base import Batch
-from treespec.backends.nvidia.startup.engines import EngineKey, build_engine, problem_with
+from treespec.backends.nvidia.startup.engines import EngineKey, build_engine, find_engine_problem
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.bundle.manifest import Bundle
 from treespec.utils.progress import no_progress
@@ -105,12 +105,15 @@ def test_the_command_builds_in_any_folder_and_a_new_export_drops_the_old_engine(
     result = run_export(data / "storyteller", "-o", bundle, "--backend", "tensorrt-rtx", "--precision", "fp16")
     assert "Building the engine" in result.stderr, result.stderr
     moved = Bundle.open(shutil.copytree(bundle, tmp_path / "moved"))
-    assert problem_with(moved.folder / "tensorrt-rtx.engine", EngineKey.of("tensorrt-rtx", moved, 512, [89])) is None
+    assert (
+        find_engine_problem(moved.folder / "tensorrt-rtx.engine", EngineKey.of("tensorrt-rtx", moved, 512, [89]))
+        is None
+    )
     with (moved.folder / "tensorrt-rtx.engine").open("r+b") as engine:  # it is a cache, so the bundle stays whole
         engine.seek(5000)  # between two of the sampled places
         engine.write(b"damage")
     assert (
-        problem_with(moved.folder / "tensorrt-rtx.engine", EngineKey.of("tensorrt-rtx", moved, 512, [89]))
+        find_engine_problem(moved.folder / "tensorrt-rtx.engine", EngineKey.of("tensorrt-rtx", moved, 512, [89]))
         == "is damaged"
     )
     assert "Ada" in succeeded(run_treespec("run", moved.folder, stories[0]["prompt"], "--backend", "cpu"))

@@ -20,7 +20,7 @@ from treespec_export.pipeline import export
 from treespec_export.quantization.gptq import GptqQuantizer
 from treespec_export.quantization.rtn import pack_int4, quantize_int4, quantize_int8
 from treespec_export.steps import calibrate
-from treespec_export.steps.verify import agreement_of
+from treespec_export.steps.verify import measure_agreement
 
 MAX_ERROR = 0.04  # in a model of width 64, the int8 activations alone cause up to 0.028
 
@@ -131,7 +131,7 @@ def test_calibration_lowers_the_divergence_even_if_the_hessians_need_several_run
         bundle, _ = export(data / "storyteller", tmp_path / "bundle", **settings)
         unseen = [story["prompt_ids"] + story["greedy_ids"] for story in stories[4:]]
         return sum(
-            agreement_of(reference_logits(reference, ids), bundle_logits(bundle, ids)).divergence for ids in unseen
+            measure_agreement(reference_logits(reference, ids), bundle_logits(bundle, ids)).divergence for ids in unseen
         )
 
     plain = divergence()

@@ -15,7 +15,7 @@ from checkpoints import quick_export
 from gpu_models import wide_checkpoint
 from scripted import reciting_model
 from treespec import TreespecError
-from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine
+from treespec.backends.nvidia.startup.engines import EngineKey, find_engine_problem, provide_engine
 from treespec.utils import subprocesses
 from treespec.utils.progress import no_progress
 
@@ -86,7 +86,7 @@ def build_engine_through(program, tmp_path, monkeypatch):
     with pytest.raises(TreespecError, match="freeze_support"):
         provide_engine(key, bundle, no_progress)
     treespec.freeze_support()
-    assert problem_with(provide_engine(key, bundle, no_progress), key) is None
+    assert find_engine_problem(provide_engine(key, bundle, no_progress), key) is None
     with pytest.raises(TreespecError, match="no exporter"):
         treespec.load(tmp_path / "model")
 

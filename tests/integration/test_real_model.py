@@ -19,7 +19,7 @@ from stored_weights import model_with_stored_weights
 from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.nvidia.startup.check import tolerance_for
-from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import Reference, backend_error
 from treespec.bundle.manifest import NATIVE, Bundle
@@ -125,11 +125,11 @@ def in_fp16(checkpoint, tmp_path_factory):
 @pytest.mark.parametrize("fault", [None, "wrong mask", "wrong position"])
 @pytest.mark.parametrize(("backend", "exported"), [("tensorrt", "in_fp16"), ("tensorrt-rtx", "for_gpu")])
 def test_the_tolerance_parts_rounding_from_faults(request, simulate, backend, exported, fault, tmp_path):
-    """With -s, it prints the figures of docs/gpu.md."""
+    """With -s, it prints the figures of docs/internals/gpu-backends.md."""
     folder = request.getfixturevalue(exported).folder
     simulate(faults={backend: fault})
     bundle = Bundle.open(shutil.copytree(folder, tmp_path / "bundle", ignore=shutil.ignore_patterns("*.engine*")))
-    with closing(PreparedBackend.prepare(backend, bundle, 256, find_card(), no_progress).open()) as gpu:
+    with closing(PreparedBackend.prepare(backend, bundle, 256, find_gpu(), no_progress).open()) as gpu:
         error, tolerance = (
             Reference.load(bundle.folder / "reference.npz").error_of(gpu, cache_of(gpu)),
             tolerance_for(backend, bundle),
@@ -184,10 +184,10 @@ def test_our_gpu_kernels_answer_with_trees_as_plain_decoding_does_and_as_the_cpu
 @pytest.mark.large
 @pytest.mark.parametrize("fault", [None, "wrong mask", "wrong position"])
 def test_the_tolerance_of_our_gpu_kernels_parts_rounding_from_faults(for_kernels, simulate, fault):
-    """With -s, it prints the figures of docs/gpu.md. A fault shows at once, so only rounding gets the long passes."""
+    """With -s, it prints the figures of the docs. Only rounding gets the long passes, as a fault shows at once."""
     simulate(faults={"kernels": fault})
     with closing(
-        PreparedBackend.prepare("cuda-native", for_kernels, 256 if fault else 1280, find_card(), no_progress).open()
+        PreparedBackend.prepare("cuda-native", for_kernels, 256 if fault else 1280, find_gpu(), no_progress).open()
     ) as gpu:
         error, tolerance = backend_error(gpu, for_kernels), tolerance_for("cuda-native", for_kernels)
     print(f"\ncuda-native, {fault}: error {error:.3g}, tolerance {tolerance:.3g}")
@@ -196,7 +196,7 @@ def test_the_tolerance_of_our_gpu_kernels_parts_rounding_from_faults(for_kernels
 
 @pytest.mark.large
 def test_the_imitated_int8_activations_err_about_as_the_cpus_real_ones(checkpoint, tmp_path):
-    """With -s, it prints the figures of docs/gpu.md."""
+    """With -s, it prints the figures of docs/internals/gpu-backends.md."""
     bundle, _ = export(checkpoint, tmp_path / "bundle", backends=["cpu"], warm_prompts=0)
     numerics = measure_numerics(bundle, no_progress)
     reference = numerics.reference

@@ -14,7 +14,7 @@ import treespec_cpu
 from caches import cache_of
 from checkpoints import bundle_logits, edit_json, quick_export, random_ids, reference_logits
 from commands import run_treespec, succeeded
-from cpu_nodes import LIBRARY, random_matrix, rounded_to_int8, run
+from cpu_nodes import LIBRARY, random_matrix, round_to_int8, run
 from drafter_checkpoints import make_drafter
 from gpu_models import FAMILIES, scaled_checkpoint, wide_checkpoint
 from stored_weights import model_with_stored_weights
@@ -56,10 +56,8 @@ def test_matmuls_match_numpy_and_a_row_gets_the_same_bits_in_any_batch(kernels, 
         alone = run("Product", kernels, last, up, *optional, last_addend, columns=outputs, **attributes)
         assert alone.tobytes() == results[-1].tobytes()
 
-    plain = rounded_to_int8(activations[0])
-    normed = rounded_to_int8(activations[0] * norm) / np.sqrt(
-        np.mean(activations[0] ** 2, axis=1, keepdims=True) + 1e-5
-    )
+    plain = round_to_int8(activations[0])
+    normed = round_to_int8(activations[0] * norm) / np.sqrt(np.mean(activations[0] ** 2, axis=1, keepdims=True) + 1e-5)
     gated = (normed @ up_weights.T) * (gates := normed @ gate_weights.T) * expit(gates)
     check(plain @ up_weights.T)
     check(gated, norm, gate)

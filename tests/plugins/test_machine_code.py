@@ -16,7 +16,7 @@ from machine_code import disassemble, reachable_from, resources_in
 from treespec_trt import compiler, experts, norm, search, top_logits
 from treespec_trt.attention import HEAD_DIMS, Attention
 from treespec_trt.driver import blocks_for
-from treespec_trt.product import TILES
+from treespec_trt.matmul import TILES
 
 # A multiprocessor's shared memory in KB, by compute capability. All have the same number of registers.
 SHARED_KB = {75: 64, 80: 164, 86: 100, 87: 164, 89: 100, 90: 228, 120: 100}

@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("cuda.bindings")
 
 from treespec_trt.driver import Device
+from treespec_trt.matmul import TILES, Product, tiles_for
 from treespec_trt.matmul_check import (
     Quantized,
     _fused_multiply_add,
@@ -16,7 +17,6 @@ from treespec_trt.matmul_check import (
     matmul_error,
     run_matmul,
 )
-from treespec_trt.product import TILES, Product, tiles_for
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -16,10 +16,10 @@ from treespec_trt.attention import EXACT_DEPTH, Attention
 from treespec_trt.driver import Device
 from treespec_trt.experts import Experts
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, write_layout, write_mask
+from treespec_trt.matmul import Product
 from treespec_trt.matmul_check import Quantized
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.packing import Embed
-from treespec_trt.product import Product
 from treespec_trt.selfcheck import (
     TOLERANCE,
     VARIANTS,
@@ -28,7 +28,7 @@ from treespec_trt.selfcheck import (
     expected_attention,
     upload_layout_and_mask,
 )
-from treespec_trt.top_logits import MOST_TOKENS, TopLogits
+from treespec_trt.top_logits import MAX_VOCAB, TopLogits
 
 
 def floats(generator, *shape):
@@ -95,7 +95,7 @@ def test_tokens_are_looked_up_in_a_packed_or_a_plain_table_and_never_outside_it(
         np.testing.assert_allclose(found["embeddings"][0], expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("width", "top"), [(5, 5), (258, 64), (4097, 128), (49_152, 64), (MOST_TOKENS, 128)])
+@pytest.mark.parametrize(("width", "top"), [(5, 5), (258, 64), (4097, 128), (49_152, 64), (MAX_VOCAB, 128)])
 def test_top_logits_are_sorted_with_ties_to_the_lower_id(device, width, top):
     generator = np.random.default_rng(width)
     # A few threads get all the largest logits, which gives the most candidates to rank.
@@ -108,7 +108,7 @@ def test_top_logits_are_sorted_with_ties_to_the_lower_id(device, width, top):
         np.arange(width),
         crowded,
     ]
-    logits = np.array(rows[-2:] if width == MOST_TOKENS else rows, np.float32)
+    logits = np.array(rows[-2:] if width == MAX_VOCAB else rows, np.float32)
     logits[0, 1] = -0.0
     found = run_operation(
         device, TopLogits(width, top), len(logits), {"logits": logits, "temperature": np.float32([0.3])}

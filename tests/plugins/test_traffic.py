@@ -12,8 +12,8 @@ from treespec_trt.arrays import run_operation, to_device
 from treespec_trt.attention import Attention
 from treespec_trt.driver import Device, blocks_for
 from treespec_trt.experts import Experts
+from treespec_trt.matmul import TILES, Product
 from treespec_trt.packing import PANEL, packed_size, quantized_rows
-from treespec_trt.product import TILES, Product
 from treespec_trt.selfcheck import BatchCase, upload_layout_and_mask
 from treespec_trt.top_logits import TopLogits
 

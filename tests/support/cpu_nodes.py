@@ -46,7 +46,7 @@ def random_matrix(generator, outputs, inputs, bits):
     return packed, dequantized(integers, scales, [outputs, inputs], bits)
 
 
-def rounded_to_int8(values):
+def round_to_int8(values):
     """Quantize activations as the kernels do, in blocks of 64, and return the floats that the result stands for."""
     blocks = values.reshape(-1, 64)
     peaks = np.abs(blocks).max(axis=1, keepdims=True)

@@ -48,7 +48,7 @@ def kernel_work(shape: ModelDims, precision: str, rows: int, context: int) -> Ke
     attention_row += 2 * 8 * shape.heads * (1 + _SPLITS)  # the parts' best scores and weights, of empty ones too
     return KernelWork(
         launches,
-        product_bytes=shape.matrices_size(precision, rows=rows) + routers + rows * row_bytes,
+        product_bytes=shape.matrices_size(precision, batch_size=rows) + routers + rows * row_bytes,
         attention_bytes=shape.layers * (2 * 2 * keys * (context + rows) + rows * attention_row),
         int8_operations=2 * max(rows * sum(shape.matrix_weights(1)), _LEAST_ROWS * sum(shape.matrix_weights(rows))),
         fp16_operations=4 * shape.layers * queries * (context + rows) * rows,

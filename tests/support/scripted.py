@@ -29,7 +29,7 @@ from treespec.sampling.sampler import Sampler
 from treespec.text.prompts import PromptEncoder
 from treespec.utils.progress import no_progress
 
-SETUP = ProfileKey("test", 1, "scripted", "scripted", "fp32", ModelDims(1, 8, 8, 1, 1, 8, 258))
+PROFILE_KEY = ProfileKey("test", 1, "scripted", "scripted", "fp32", ModelDims(1, 8, 8, 1, 1, 8, 258))
 
 
 def logits_of(rows, temperature=1.0):
@@ -41,7 +41,9 @@ def logits_of(rows, temperature=1.0):
 def profile_of(milliseconds):
     """`milliseconds` is a function of the rows."""
     rows = list(range(1, 129))
-    return Profile(SETUP, "measured", "scripted", "test", rows, [0], [[float(milliseconds(count)) for count in rows]])
+    return Profile(
+        PROFILE_KEY, "measured", "scripted", "test", rows, [0], [[float(milliseconds(count)) for count in rows]]
+    )
 
 
 class Clock:
@@ -164,7 +166,7 @@ def scripted_model(script, drafter=None, context=512, tokenizer=None, template=T
     tokenizer = tokenizer or byte_tokenizer()
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     text = TextSettings(template, special, list(end_ids), tokenizer.get_vocab_size(), 8)
-    bundle = Bundle(None, Manifest("test", "fp32", SETUP.shape, context, context, None, text, {}, "head", {}, {}))
+    bundle = Bundle(None, Manifest("test", "fp32", PROFILE_KEY.shape, context, context, None, text, {}, "head", {}, {}))
     encoder, profile = PromptEncoder(tokenizer, text, context), profile_of(lambda tokens: 10 + tokens)
     backend = ScriptedBackend(script, context)
     decoder = SpeculativeDecoder(backend, WarmTable.empty(), lambda progress: profile, None)
@@ -172,7 +174,7 @@ def scripted_model(script, drafter=None, context=512, tokenizer=None, template=T
         decoder.strategies.choose = lambda rule, *_: Strategy(
             NoDrafter() if rule == "off" else drafter, FixedBudget(), 127
         )
-    return Model(Engine(LoadedModel(bundle, backend, decoder, SETUP, tokenizer, encoder, no_progress)))
+    return Model(Engine(LoadedModel(bundle, backend, decoder, PROFILE_KEY, tokenizer, encoder, no_progress)))
 
 
 def reciting_model(answer, **settings):

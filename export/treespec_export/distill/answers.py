@@ -57,7 +57,7 @@ def write_shard(path: Path, answers: list[LabelledAnswer]) -> Shard:
 
 def read_shard(workspace: Workspace, shard: Shard) -> list[LabelledAnswer]:
     """Load a shard's answers, sorted by length so that a batch of neighbours needs little padding."""
-    with workspace.explained():
+    with workspace.wrap_errors():
         stored = load_file(workspace.training / Path(shard.name).name)
     total_lengths, answer_lengths = stored["lengths"].T.tolist()
     parts = zip(

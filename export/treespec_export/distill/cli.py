@@ -51,11 +51,11 @@ def treespec_distill(model: str, output: Path, prompts: Path | None, minutes: fl
     progress = progress_bars() if is_first else no_progress
     with PromptPool(prompts) as pool:
         plan = make_plan(model, output, pool, progress, **choices)  # before the slow import of torch
-        from treespec_export.distill.job import distil
+        from treespec_export.distill.job import run_job
 
         record = plan.workspace.record
         record.budget = record.budget if minutes is None else 60 * minutes
-        is_done = distil(plan, pool, started, progress, say if is_first else lambda line: None)
+        is_done = run_job(plan, pool, started, progress, say if is_first else lambda line: None)
     if is_first and is_done:
         write(f"Held-out tokens a round, with a chain: {record.history[-1].tokens_per_round:.2f}\n")
         say(f"Wrote {output}. Name it with --drafter.")

@@ -25,7 +25,7 @@ _EVALUATIONS = 10  # spread evenly over the training time
 _LONGEST_UNSAVED_S = 300
 
 
-def distil(plan: Plan, prompts: PromptPool, started: float, progress: Progress, say: Callable[[str], None]) -> bool:
+def run_job(plan: Plan, prompts: PromptPool, started: float, progress: Progress, say: Callable[[str], None]) -> bool:
     """Run or resume a job. Return True if it finished, and False if it was interrupted.
 
     `started` is the `time.monotonic()` at which this run began.
@@ -37,7 +37,7 @@ def distil(plan: Plan, prompts: PromptPool, started: float, progress: Progress, 
         try:
             job = _Job(accelerator, clock, plan, progress, say)
             with clock.catch_signals():
-                workspace.is_done = job.write_answers(prompts) and job.train()
+                workspace.is_done = job.generate_answers(prompts) and job.train()
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
                 raise
@@ -59,7 +59,7 @@ class _Job:
         self._target = FrozenTarget(plan.target, device, _choose_dtype(device, plan.target.manifest.shape.hidden))
         torch.manual_seed(1000 * (record.prompts_used + record.steps) + accelerator.process_index)
 
-    def write_answers(self, prompts: PromptPool) -> bool:
+    def generate_answers(self, prompts: PromptPool) -> bool:
         """Run the first stage, unless an earlier run finished it. Return False if it was interrupted."""
         if self._record.training_began is not None:
             return True
@@ -80,7 +80,7 @@ class _Job:
         held_out = [TrainingBatch.of(answers[start : start + size], device) for start in range(0, len(answers), size)]
         trainer = Trainer(self._accelerator, self._target, plan.config, held_out[-1])
         if record.steps:
-            with plan.workspace.explained():
+            with plan.workspace.wrap_errors():
                 trainer.restore(load_file(plan.workspace.checkpoint))
         batches = shuffled_batches(plan.workspace, size, record.steps)
         assert record.training_began is not None
@@ -114,7 +114,7 @@ class _Job:
             workspace, state = self._plan.workspace, trainer.state() if trainer else {}
             write_atomically(workspace.checkpoint, memoryview(save(state, workspace.metadata())))
             if trainer:
-                workspace.write_drafter(self._plan.config, save(trainer.network.to_checkpoint(), {"format": "pt"}))
+                workspace.write_drafter(self._plan.config, save(trainer.drafter.to_checkpoint(), {"format": "pt"}))
 
 
 def _choose_dtype(device: torch.device, hidden: int) -> torch.dtype:

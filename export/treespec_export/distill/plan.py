@@ -12,7 +12,7 @@ from treespec.utils.paths import digest
 from treespec.utils.progress import Progress
 from treespec_export.distill.prompts import PromptPool
 from treespec_export.distill.workspace import Workspace
-from treespec_export.steps.sources import Source, read_source
+from treespec_export.steps.sources import ExportSource, read_source
 
 _NUM_TARGET_LAYERS = 5  # whose hidden states the drafter reads
 
@@ -21,7 +21,7 @@ _NUM_TARGET_LAYERS = 5  # whose hidden states the drafter reads
 class Plan:
     """What a job will train, and where."""
 
-    target: Source
+    target: ExportSource
     config: dict[str, Any]  # the drafter's config.json
     workspace: Workspace
     max_tokens: int

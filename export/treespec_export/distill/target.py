@@ -13,7 +13,7 @@ from transformers.masking_utils import sdpa_mask
 
 from treespec.bundle.manifest import TARGET
 from treespec_export.steps.reference_models import load_reference
-from treespec_export.steps.sources import Source
+from treespec_export.steps.sources import ExportSource
 
 LABELS = 4  # how many of the target model's likeliest tokens are kept for each position
 _TEMPERATURE, _TOP_K = 0.7, 32
@@ -32,7 +32,7 @@ class LabelledAnswer:
 class FrozenTarget:
     """The target model in transformers, without gradients."""
 
-    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, source: ExportSource, device: torch.device, dtype: torch.dtype) -> None:
         transformers.AttentionInterface.register("treespec", _attend)
         transformers.AttentionMaskInterface.register("treespec", sdpa_mask)
         self._model = load_reference(source.folder, dtype=dtype).to(device).requires_grad_(False)

@@ -24,26 +24,26 @@ class Trainer:
         self, accelerator: Accelerator, target: FrozenTarget, config: dict[str, Any], sample: TrainingBatch
     ) -> None:
         self._accelerator, self._target = accelerator, target
-        self.network = TrainableDrafter(config).to(target.device)
-        self.network.initialize_from_target(
-            target.hidden_states(sample.tokens, self.network.target_layers)[sample.is_answer], target.head
+        self.drafter = TrainableDrafter(config).to(target.device)
+        self.drafter.initialize_from_target(
+            target.hidden_states(sample.tokens, self.drafter.target_layers)[sample.is_answer], target.head
         )
         self._skipped = 0
         self._learning_rate = 0.05 / math.sqrt(config["hidden_size"])
-        named = dict(self.network.named_parameters())
+        named = dict(self.drafter.named_parameters())
         matrices = [named.pop(name) for name in list(named) if named[name].ndim == 2 and name != "embed_proj.2.weight"]
         self._optimizers = [
             torch.optim.Muon(matrices, self._learning_rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
             torch.optim.AdamW(named.values(), self._learning_rate, betas=(0.9, 0.98), weight_decay=0),
         ]
-        self._forward = accelerator.prepare(self.network)
+        self._forward = accelerator.prepare(self.drafter)
 
     def step(self, batch: TrainingBatch, done: float) -> int:
         """Take one step, and return the number of anchors. `done` is the share of training that has passed."""
         with self._autocast():
-            loss, anchors = compute_loss(self._forward, self.network, self._target, batch, done)
+            loss, anchors = compute_loss(self._forward, self.drafter, self._target, batch, done)
         self._accelerator.backward(loss)
-        is_finite = self._accelerator.clip_grad_norm_(self.network.parameters(), 1.0).isfinite()
+        is_finite = self._accelerator.clip_grad_norm_(self.drafter.parameters(), 1.0).isfinite()
         self._skipped = 0 if is_finite else self._skipped + 1
         if self._skipped > _MAX_SKIPPED_STEPS:
             raise TreespecError("The gradients are not finite. Check the checkpoint with treespec-export --verify.")
@@ -59,7 +59,7 @@ class Trainer:
         """Return the tokens a round that `--tree chain` would reach on these greedy answers."""
         with self._autocast():
             tokens, rounds = zip(
-                *(count_chain_rounds(self.network, self._target, batch) for batch in batches), strict=True
+                *(count_chain_rounds(self.drafter, self._target, batch) for batch in batches), strict=True
             )
         return float(sum(tokens) / sum(rounds))
 
@@ -69,7 +69,7 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """Return the drafter's and the optimizers' tensors. The drafter's keys have the stored prefix "network:"."""
-        tensors = {f"network:{name}": tensor for name, tensor in self.network.state_dict().items()}
+        tensors = {f"network:{name}": tensor for name, tensor in self.drafter.state_dict().items()}
         for number, optimizer in enumerate(self._optimizers):
             for index, parameter_state in optimizer.state_dict()["state"].items():
                 tensors |= {f"{number}:{index}:{name}": tensor for name, tensor in parameter_state.items()}
@@ -77,7 +77,7 @@ class Trainer:
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         """Load the tensors that `state` returned."""
-        self.network.load_state_dict({name: tensors.pop(f"network:{name}") for name in self.network.state_dict()})
+        self.drafter.load_state_dict({name: tensors.pop(f"network:{name}") for name in self.drafter.state_dict()})
         states = [optimizer.state_dict() for optimizer in self._optimizers]
         for key, tensor in tensors.items():
             number, index, name = key.split(":")

@@ -59,7 +59,7 @@ class Workspace:
         self.folder, self.training = folder, folder / "training"
         self.checkpoint = self.training / "checkpoint.safetensors"
         self.record, self.is_done = Record({}, 3600.0, 0.0, 0, 0, [], None, 0, 0, []), False
-        with self.explained():
+        with self.wrap_errors():
             if self.checkpoint.is_file():
                 self.record = self._read_record()
             elif (folder / RECORD).is_file():
@@ -85,7 +85,7 @@ class Workspace:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Lock the folder for this job. Afterwards remove `training/`, if the job is done or has nothing to resume."""
-        with self.explained():
+        with self.wrap_errors():
             self.training.mkdir(parents=True, exist_ok=True)
             try:
                 lock = FileLock(self.training / "lock").acquire(blocking=False)
@@ -116,7 +116,7 @@ class Workspace:
         )
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def wrap_errors(self) -> Iterator[None]:
         """Turn an error in reading or writing the folder into a TreespecError."""
         try:
             yield

@@ -113,7 +113,7 @@ _WRITERS: dict[tuple[type[BackendSpec], bool], type[GraphWriter]] = {
 }
 
 
-def writer_for(backend: str, manifest: Manifest) -> GraphWriter:
+def make_graph_writer(backend: str, manifest: Manifest) -> GraphWriter:
     """Return the writer of this model's graph for the named backend."""
     spec = SPECS[backend]
     return _WRITERS[type(spec), spec.uses_own_kernels(manifest)](spec, manifest)
@@ -123,7 +123,9 @@ def graph_refusals(manifest: Manifest, overflowing: Collection[str]) -> dict[str
     """Return the cause and the remedy for each backend that can have no graph of this model."""
     spec_refusals = {backend: model_refusal(backend, manifest) for backend in SPECS}
     causes = {
-        backend: writer_for(backend, manifest).refusal(overflowing) for backend in SPECS if not spec_refusals[backend]
+        backend: make_graph_writer(backend, manifest).refusal(overflowing)
+        for backend in SPECS
+        if not spec_refusals[backend]
     }
     served = [backend for backend, cause in causes.items() if not cause]
     # The cuda backend refuses a model only for its quantized experts, so an fp16 export can always use it.

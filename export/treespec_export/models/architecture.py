@@ -38,7 +38,7 @@ class Architecture:
     sliding_layers: frozenset[int]
     attention_scale: float
     attention_softcap: float  # attention's scaled scores become cap * tanh(score / cap); 0 is none
-    logit_cap: float  # the soft cap of the final logits; 0 is none
+    logit_softcap: float  # the soft cap of the final logits; 0 is none
     part: str = TARGET
     causal: bool = True  # if not, a token may attend to later tokens of its batch
     routing: Routing | None = None
@@ -146,7 +146,7 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
         sliding_layers=sliding_layers,
         attention_scale=(read_optional("query_pre_attn_scalar") or dims.head_dim) ** -0.5,
         attention_softcap=read_optional("attn_logit_softcapping"),
-        logit_cap=read_optional("final_logit_softcapping"),
+        logit_softcap=read_optional("final_logit_softcapping"),
         causal=not family.diffusion,
         routing=routing,
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from treespec.bundle.manifest import Experts
-from treespec_cpu import BLOCK, MOST_EXPERTS
+from treespec_cpu import BLOCK, MAX_EXPERTS
 from treespec_export.checkpoint.config import Config
 from treespec_export.models.families import Family
 
@@ -31,8 +31,8 @@ def read_experts(config: Config, family: Family, layers: int) -> tuple[Experts, 
         return None, None
     count = config.count("num_local_experts" if config.get("num_local_experts") else "num_experts")
     chosen, width = config.count("num_experts_per_tok"), config.count("moe_intermediate_size")
-    if count > MOST_EXPERTS:
-        config.reject("num_experts", f"at most {MOST_EXPERTS}")
+    if count > MAX_EXPERTS:
+        config.reject("num_experts", f"at most {MAX_EXPERTS}")
     if family.router == "softmax":
         routing, shared = _read_softmax_routing(config, layers, width), 0
     else:

@@ -15,7 +15,7 @@ from treespec.utils.arrays import Floats, Ints
 
 
 @dataclass
-class Answer:
+class GeneratedAnswer:
     """A prompt, the tokens that the model generated for it, and the top logits along the way."""
 
     prompt: list[int]
@@ -25,13 +25,13 @@ class Answer:
     logits: list[Floats] = field(default_factory=list)
 
 
-def write_answers(
+def generate_answers(
     backend: Backend,
     prompts: list[list[int]],
     max_tokens: int,
     end_ids: Collection[int],
     temperature: float = 0,
-) -> list[Answer]:
+) -> list[GeneratedAnswer]:
     """Generate an answer to each prompt. The backend's KV cache must hold all the prompts and answers together.
 
     With a temperature, tokens are sampled from the top logits alone, and the first prompt seeds the noise.
@@ -43,7 +43,7 @@ def write_answers(
     if prefix:
         backend.forward(Batch.causal(prefix, 0, logits_start=len(prefix) - 1), cache)
         cache.commit(range(len(prefix)))
-    answers = [Answer(prompt, logits_start=len(prefix)) for prompt in prompts]
+    answers = [GeneratedAnswer(prompt, logits_start=len(prefix)) for prompt in prompts]
     owners: list[int] = []  # the answer that each pending token belongs to
 
     def forward(entries: list[tuple[int, int, int]]) -> None:

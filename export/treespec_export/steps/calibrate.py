@@ -26,7 +26,7 @@ from treespec_export.graph.lowering.native import NativeLowering
 from treespec_export.graph.model_graphs import build_part
 from treespec_export.quantization.gptq import GptqQuantizer
 from treespec_export.quantization.rtn import pack_int4
-from treespec_export.steps.sources import Source
+from treespec_export.steps.sources import ExportSource
 from treespec_export.steps.warmup import answer_prompts, built_in_prompts
 from treespec_export.weights.mapping import PlannedTensor
 
@@ -61,7 +61,7 @@ class _RecordingNativeLowering(_RecordingLowering, NativeLowering):
     """The recording lowering for treespec's own CPU operators."""
 
 
-def calibrate_weights(bundle: Bundle, source: Source, progress: Progress) -> None:
+def calibrate_weights(bundle: Bundle, source: ExportSource, progress: Progress) -> None:
     """Replace the target model's int4 values in the weights file with GPTQ's. The scales stay as they are."""
     by_input: dict[str, list[PlannedTensor]] = {}  # matrices that share an input, by the name of the first
     for tensor in source.plan:

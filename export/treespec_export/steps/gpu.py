@@ -19,7 +19,7 @@ from treespec.bundle.manifest import REFERENCE, TARGET, Bundle, GpuGraphs, Manif
 from treespec.core.options import GPU_BACKENDS
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
-from treespec_export.graph.gpu_graphs import graph_refusals, writer_for
+from treespec_export.graph.gpu_graphs import graph_refusals, make_graph_writer
 from treespec_export.graph.rounding import ATTENTION
 from treespec_export.steps.numerics import measure_numerics
 
@@ -74,7 +74,7 @@ class GpuExport:
             backend: SPECS[backend].cache_type(manifest, ATTENTION in numerics.overflowing) for backend in backends
         }
         for (backend, cache_type), part in product(caches.items(), manifest.parts):
-            contents = writer_for(backend, manifest).serialize(part, cache_type, fp32_matrices)
+            contents = make_graph_writer(backend, manifest).serialize(part, cache_type, fp32_matrices)
             (bundle.folder / SPECS[backend].program_file(part)).write_bytes(contents)
         has_programs = any(SPECS[backend].uses_own_kernels(manifest) for backend in caches)
         return GpuGraphs(
@@ -109,7 +109,7 @@ class GpuExport:
             own = {gpu.capability} if gpu and backend in self._support.usable else set()
             groups = [sorted({*_PORTABLE_CAPABILITIES, *own} - {TURING}), [TURING]]
             return [each for each in groups if not refusal(backend, manifest, each[0])]
-        reason = self._support.obstacles.get(backend)
+        reason = self._support.skip_reasons.get(backend)
         if gpu is None or (reason := reason or find_refusal_or_shortage(backend, bundle, context, gpu)):
             logger.warning("The %s engine is left to be built where the bundle is first used. %s", backend, reason)
             return []

@@ -32,14 +32,14 @@ logger = logging.getLogger("treespec.export")
 
 
 @dataclass(frozen=True)
-class Source:
+class ExportSource:
     """All that goes into one bundle."""
 
     folder: Path
     plan: list[PlannedTensor]
     tokenizer: Tokenizer
     manifest: Manifest  # without tensors and files
-    draft_model: "Source | None" = None
+    draft_model: "ExportSource | None" = None
 
 
 class _Located(NamedTuple):
@@ -52,7 +52,7 @@ class _Located(NamedTuple):
 
 def read_source(
     model: str | Path, drafter: str | Path | None, precision: Precision, context: int | None, progress: Progress
-) -> Source:
+) -> ExportSource:
     """Read a model and any drafter, downloading them if need be. Raise if they cannot be exported."""
     if drafter is None:
         return _read_model(_locate(model, progress, read_architecture), precision, context)
@@ -102,7 +102,7 @@ def _check_drafter(folder: Path) -> object:
     return read_block_layout(config, folder.name) if is_block_drafter(config) else read_architecture(folder)
 
 
-def _read_model(checkpoint: _Located, precision: Precision, context: int | None) -> Source:
+def _read_model(checkpoint: _Located, precision: Precision, context: int | None) -> ExportSource:
     folder = checkpoint.folder
     architecture = read_architecture(folder, context)
     if architecture.max_context < (longest := read_config(folder).count("max_position_embeddings", 2)):
@@ -131,8 +131,8 @@ def _read_model(checkpoint: _Located, precision: Precision, context: int | None)
         diffusion=diffusion,
         layers=architecture.layer_specs(),
         embedding_scale=architecture.shape.hidden**0.5 if architecture.family.scales_embeddings else 1.0,
-        logit_softcap=architecture.logit_cap,
+        logit_softcap=architecture.logit_softcap,
         exporter_revision=EXPORTER_REVISION,
         hub_commits=checkpoint.hub_commits,
     )
-    return Source(folder, plan, tokenizer, manifest)
+    return ExportSource(folder, plan, tokenizer, manifest)

@@ -81,7 +81,7 @@ def bundle_logits(bundle: Bundle, ids: list[int], progress: Progress) -> Iterato
             progress("Verifying", start + len(chunk), len(ids))
 
 
-def agreement_of(reference: Floats, logits: Iterable[Floats]) -> Agreement:
+def measure_agreement(reference: Floats, logits: Iterable[Floats]) -> Agreement:
     """Compare two sets of logits. The reference is cut to the width of `logits`, which may omit padding tokens."""
     divergence, same = 0.0, 0
     for token_divergence, has_same_top in _compare_tokens(reference, logits):
@@ -107,7 +107,7 @@ def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress, all
     logits = [row.copy() for row in bundle_logits(bundle, ids, progress)]
     if manifest.precision != "fp32":
         _check_with_stored_weights(folder, bundle, ids, logits, allow_gptq)
-    agreement = agreement_of(reference_logits(folder, ids, manifest.max_context), logits)
+    agreement = measure_agreement(reference_logits(folder, ids, manifest.max_context), logits)
     if not agreement.divergence <= _MAX_DIVERGENCE[manifest.precision]:
         raise TreespecError(
             f"{agreement}. That is too far off for {manifest.precision}, so no bundle was written. "

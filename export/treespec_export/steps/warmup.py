@@ -21,7 +21,7 @@ from treespec.errors import InvalidRequestError
 from treespec.text.prompts import PromptEncoder
 from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import Progress
-from treespec_export.steps.batch_generate import Answer, write_answers
+from treespec_export.steps.batch_generate import GeneratedAnswer, generate_answers
 from treespec_export.steps.ngram_averages import NgramAverages
 
 _BATCH = 16
@@ -74,9 +74,9 @@ def with_earlier(prompt: str, answer: str) -> str:
 
 def answer_prompts(
     bundle: Bundle, tokenizer: Tokenizer, prompts: list[str], stage: str, progress: Progress, temperature: float = 0
-) -> list[Answer]:
+) -> list[GeneratedAnswer]:
     """Have the model answer the prompts on the CPU, in batches. Prompts that it cannot take are left out."""
-    manifest, answers = bundle.manifest, list[Answer]()
+    manifest, answers = bundle.manifest, list[GeneratedAnswer]()
     if not prompts:
         return answers
     answer_tokens = min(_ANSWER_TOKENS, manifest.max_context // 2)
@@ -94,12 +94,12 @@ def answer_prompts(
                     with suppress(InvalidRequestError):  # too long for this model, or beyond its tokenizer
                         batch.append(encoder.encode(text, options))
             if batch:
-                answers += write_answers(backend, batch, answer_tokens, manifest.text.end_ids, temperature)
+                answers += generate_answers(backend, batch, answer_tokens, manifest.text.end_ids, temperature)
     progress(stage, len(prompts), len(prompts))
     return answers
 
 
-def _replay(answer: Answer, drafter: AutoDrafter) -> None:
+def _replay(answer: GeneratedAnswer, drafter: AutoDrafter) -> None:
     """Take the drafter through the answer as if it were being decoded, one token in each round."""
 
     def logits_at(start: int, stop: int) -> HostLogits:

@@ -177,7 +177,7 @@ def plan_drafter(
     return drafter, [tensor for tensor in plan if tensor.name not in copies]
 
 
-def context_views(drafter: BlockDrafter, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+def make_kv_views(drafter: BlockDrafter, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Return each drafter layer's `kv` matrix, as a view of the key and value rows of its `qkv`.
 
     These rows project the target hidden states into the drafter's KV cache.

@@ -18,7 +18,7 @@ from treespec_export.weights.mapping import PlannedTensor
 _ALIGNMENT = 64
 
 
-def encoding_of(tensor: PlannedTensor, precision: Precision) -> Precision:
+def choose_encoding(tensor: PlannedTensor, precision: Precision) -> Precision:
     """Return the type in which a tensor is stored. Vectors, and matrices that cannot be quantized, stay fp32."""
     encoding = max(precision, tensor.min_precision, key=BYTES_PER_NUMBER.__getitem__)
     if len(tensor.shape) == 1 or (encoding.startswith("int") and not block_for(tensor.shape[1])):
@@ -28,7 +28,7 @@ def encoding_of(tensor: PlannedTensor, precision: Precision) -> Precision:
 
 def weights_size(plan: list[PlannedTensor], precision: Precision) -> int:
     """Estimate the size of the weights file in bytes, leaving out scales and padding."""
-    return int(sum(math.prod(tensor.shape) * BYTES_PER_NUMBER[encoding_of(tensor, precision)] for tensor in plan))
+    return int(sum(math.prod(tensor.shape) * BYTES_PER_NUMBER[choose_encoding(tensor, precision)] for tensor in plan))
 
 
 def write_weights(
@@ -46,7 +46,7 @@ def write_weights(
 
     with path.open("wb") as file:
         return {
-            tensor.name: _write_tensor(file, tensor, encoding_of(tensor, precision), read_with_progress(tensor))
+            tensor.name: _write_tensor(file, tensor, choose_encoding(tensor, precision), read_with_progress(tensor))
             for tensor in plan
         }
 

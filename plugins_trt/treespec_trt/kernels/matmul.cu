@@ -9,7 +9,7 @@
 // warps' totals are added in order. That order depends only on the number of inputs, so a result has the same bits
 // whatever the other rows, PANELS and GROUPS are.
 //
-// product.py defines PANELS, GROUPS, AHEAD (how many int4 tiles of each panel are being loaded at a time) and RESIDENT
+// matmul.py defines PANELS, GROUPS, AHEAD (how many int4 tiles of each panel are being loaded at a time) and RESIDENT
 // (how many thread blocks should fit on a multiprocessor). In the comments, a lane's number is 4g + t.
 
 #include "quantized.cuh"

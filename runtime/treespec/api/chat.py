@@ -16,7 +16,7 @@ from treespec.core.outputs import Event, Reply
 from treespec.engine.engine import Engine
 from treespec.engine.request import Request
 from treespec.errors import ContextOverflowError, InvalidRequestError
-from treespec.text.prompts import Prompt, checked_messages
+from treespec.text.prompts import Prompt, check_messages
 
 Messages = list[dict[str, Any]]
 
@@ -55,14 +55,14 @@ class Chat:
     def stream(self, text: Prompt, **options: Unpack[OptionArguments]) -> Stream:
         """Add a turn and stream its reply. A reply that is cut short stays in the history as far as it came."""
         if options.get("system") is not None:
-            raise InvalidRequestError("A chat's system text is set when it starts. Pass it to Model.chat.")
-        added = [{"role": "user", "content": text}] if isinstance(text, str) else checked_messages(text)
-        messages = checked_messages([*self.messages, *added])
+            raise InvalidRequestError("A chat's system prompt is set when it starts. Pass it to Model.chat.")
+        added = [{"role": "user", "content": text}] if isinstance(text, str) else check_messages(text)
+        messages = check_messages([*self.messages, *added])
         request, history = self._prepare(messages, self._resolve_options(self._options, options))
         return Stream(self._engine, request, self._make_recorder(history))
 
     def clear(self) -> None:
-        """Forget the turns and keep the system text."""
+        """Forget the turns and keep the system prompt."""
         del self.messages[_first_turn(self.messages) :], self._dropped[:]
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -71,7 +71,7 @@ class Chat:
         write_chat(Path(path), self._engine.name, [*self.messages[:first], *self._dropped, *self.messages[first:]])
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Replace the messages, the system text included, with those of a saved chat."""
+        """Replace the messages, the system prompt included, with those of a saved chat."""
         self.messages[:], self._dropped = read_chat(Path(path)), []
 
     def _resolve_options(self, *layers: Mapping[str, Any]) -> Options:
@@ -93,7 +93,7 @@ class Chat:
     def _truncate_history(self, messages: Messages, options: Options, max_tokens: float) -> _History:
         """Drop the fewest old turns that bring the prompt within `max_tokens`.
 
-        The system text and the newest turn always stay.
+        The system prompt and the newest turn always stay.
         """
         first = _first_turn(messages)
         starts = [first, *(at for at in range(first + 1, len(messages)) if messages[at].get("role") == "user")]
@@ -148,5 +148,5 @@ def _message_with_calls(reply: Reply) -> dict[str, Any]:
 
 
 def _first_turn(messages: Messages) -> int:
-    """Return the index of the first message after any system text."""
+    """Return the index of the first message after any system prompt."""
     return int(bool(messages) and messages[0].get("role") == "system")

@@ -1,4 +1,4 @@
-"""Saving and loading a chat's messages. docs/api.md gives the file's format."""
+"""Saving and loading a chat's messages. docs/chat.md gives the file's format."""
 
 import json
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 from treespec.errors import TreespecError
 from treespec.text.chat_template import Message
-from treespec.text.prompts import checked_messages
+from treespec.text.prompts import check_messages
 from treespec.utils.files import write_atomically
 from treespec.utils.records import FileFormat, read_versioned
 
@@ -34,7 +34,7 @@ def write_chat(path: Path, model: str, messages: Sequence[Message]) -> None:
         ) from None
     stored = _FORMAT.header | {"model": model}
     try:
-        text = json.dumps(stored | {"messages": messages and checked_messages(messages)}, indent=1, ensure_ascii=False)
+        text = json.dumps(stored | {"messages": messages and check_messages(messages)}, indent=1, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise TreespecError(f"The messages cannot be saved as JSON ({error}). Keep only plain data in them.") from None
     write_atomically(path, memoryview(f"{text}\n".encode(errors="backslashreplace")))
@@ -44,6 +44,6 @@ def read_chat(path: Path) -> list[dict[str, Any]]:
     """Return the messages of a saved chat."""
     messages = read_versioned(_SavedChat, path, _FORMAT, _REMEDY).messages
     try:
-        return checked_messages(messages) if messages else []
+        return check_messages(messages) if messages else []
     except TreespecError as error:
         raise TreespecError(f"{path} is damaged. {error}") from None

@@ -54,27 +54,27 @@ class ModelDims:
     vocab: int
     experts: Experts | None = None
 
-    def matrix_weights(self, rows: int | None = None) -> tuple[float, int]:
+    def matrix_weights(self, batch_size: int | None = None) -> tuple[float, int]:
         """Count the matrix weights in the layers, and those in the output head.
 
-        If `rows` is given, count only the experts that a batch of that many tokens is expected to read.
+        If `batch_size` is given, count only the experts that a batch of that many tokens is expected to read.
         """
         widths: float = self.layers * self.intermediate
         if experts := self.experts:
-            unused = (1 - experts.chosen / experts.count) ** rows if rows else 0
+            unused = (1 - experts.chosen / experts.count) ** batch_size if batch_size else 0
             widths += experts.layers * (
                 experts.count * (1 - unused) * experts.width + experts.shared - self.intermediate
             )
         attention = 2 * self.layers * (self.heads + self.kv_heads) * self.head_dim
         return self.hidden * (attention + 3 * widths), self.vocab * self.hidden
 
-    def matrices_size(self, precision: str, int8_bytes: int = 1, rows: int | None = None) -> float:
+    def matrices_size(self, precision: str, int8_bytes: int = 1, batch_size: int | None = None) -> float:
         """Estimate the bytes of the weights that `matrix_weights` counts.
 
         The output head and the value projections are at least int8. An int8 weight takes `int8_bytes`.
         """
         widths = {**BYTES_PER_NUMBER, "int4": 0.5 + 2 / 64, "int8": int8_bytes}
-        in_layers, in_head = self.matrix_weights(rows)
+        in_layers, in_head = self.matrix_weights(batch_size)
         in_values = self.layers * self.hidden * self.kv_heads * self.head_dim
         return (in_layers - in_values) * widths[precision] + (in_head + in_values) * max(widths[precision], int8_bytes)
 
@@ -162,7 +162,7 @@ class Diffusion:
 
 @dataclass(frozen=True)
 class Manifest:
-    """The contents of a bundle's manifest.json. docs/bundle.md describes each key."""
+    """The contents of a bundle's manifest.json. docs/reference/bundle.md describes each key."""
 
     source: str
     precision: Precision

@@ -12,7 +12,7 @@ import click
 from treespec.cli.bench_diffusion import compare_methods
 from treespec.cli.options import diffusion_options, load_model, loading_options
 from treespec.cli.plot import plot
-from treespec.cli.terminal import aligned, printable, progress_bars, write
+from treespec.cli.terminal import format_columns, printable, progress_bars, write
 from treespec.core.options import Options, check_number
 from treespec.diagnostics.bench import (
     ALL,
@@ -154,6 +154,4 @@ def _format_cells(
         *([printable(group), *(cell(line[name]) for name in contenders)] for group, line in groups.items()),
         *more,
     ]
-    return (
-        f"{aligned(lines)}\n\nEach cell: tokens/s without prefill, speed against {contenders[0]}, tokens per round.\n"
-    )
+    return f"{format_columns(lines)}\n\nEach cell: tokens/s without prefill, speed against {contenders[0]}, tokens per round.\n"

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from treespec.cli.terminal import aligned, progress_bars
+from treespec.cli.terminal import format_columns, progress_bars
 from treespec.core.options import REFINING_OPTIONS
 from treespec.diagnostics.bench import BenchPrompt, accuracy, take_turns
 
@@ -55,4 +55,4 @@ def compare_methods(model: "Model", prompts: Sequence[BenchPrompt], options: Map
     for name, own in figures.items():
         cells = zip(own.values(), (".2f", ".2f", ".2f", ".4f"), strict=True)
         lines.append([name, *("-" if value is None else format(value, form) for value, form in cells)])
-    return f"{aligned(lines)}\n\nMeans for a prompt, with the prefill. `a -> b` is a's draft, refined by b.\n"
+    return f"{format_columns(lines)}\n\nMeans for a prompt, with the prefill. `a -> b` is a's draft, refined by b.\n"

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from treespec.cli.options import complete_model
-from treespec.cli.terminal import aligned, say, write
+from treespec.cli.terminal import format_columns, say, write
 from treespec.errors import TreespecError
 
 
@@ -35,7 +35,7 @@ def list_bundles(as_json: bool) -> None:
         rows = [["MODEL", "DRAFTER", "PRECISION", "SIZE", "EXPORTED"]]
         for model, drafter, precision, size, day, _ in map(dict.values, entries):
             rows.append([model, drafter or "-", precision or "damaged", _format_megabytes(size), day])
-        write(aligned(rows, left_columns=3) + "\n")
+        write(format_columns(rows, left_columns=3) + "\n")
 
 
 @click.command()

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from treespec.cli.multiline import joined
+from treespec.cli.multiline import join_fenced_lines
 from treespec.cli.options import decoding_options, load_engine, loading_options
 from treespec.cli.terminal import say
 from treespec.errors import TreespecError
@@ -30,7 +30,7 @@ def chat(history: bool, **options: Any) -> int:
             say(f"Chatting with {engine.name} on {engine.device}. /help lists the commands, and Ctrl-D leaves.")
             lines = typed_lines(COMMANDS, history)
         else:
-            lines = joined(read_lines(sys.stdin.buffer, "Standard input"))
+            lines = join_fenced_lines(read_lines(sys.stdin.buffer, "Standard input"))
         for line in lines:
             try:
                 conversation.take(line)

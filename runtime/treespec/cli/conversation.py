@@ -10,21 +10,21 @@ from typing import Any
 import click
 
 from treespec import Model, Reply
-from treespec.cli.multiline import FENCE, is_unfinished, unfenced
+from treespec.cli.multiline import FENCE, is_unfinished, strip_fence
 from treespec.cli.output import draw, follow, statistics_line
 from treespec.cli.terminal import is_styled, say
 from treespec.core.options import CAUSAL_OPTIONS, DIFFUSION_OPTIONS, SPECS
 from treespec.engine.engine import Engine
 from treespec.errors import TreespecError
-from treespec.utils.files import read_text, trimmed
+from treespec.utils.files import read_text, strip_blank_lines
 
 # Each has a method of its name.
 COMMANDS = {
     "/help": ("", "Show this"),
-    "/clear": ("", "Forget the turns, and keep the system text"),
+    "/clear": ("", "Forget the turns, and keep the system prompt"),
     "/retry": ("", "Answer the last message again"),
     "/undo": ("", "Take back the last turn"),
-    "/system": ("[TEXT]", 'Show or set the system text. "" removes it'),
+    "/system": ("[TEXT]", 'Show or set the system prompt. "" removes it'),
     "/set": ("[NAME VALUE]", "Show the options, or set one. `default` resets it"),
     "/think": ("[on|off]", "Let the model think before it answers, or not"),
     "/file": ("PATH [TEXT]", "Attach a text file to TEXT, or to the next message"),
@@ -66,7 +66,7 @@ class Conversation:
             getattr(self, f"_{name[1:]}")(*[argument] * bool(usage))
         elif is_unfinished(line):
             raise TreespecError(f"A message begins with {FENCE} and never ends. Close it with another.")
-        elif text := unfenced(line).rstrip():
+        elif text := strip_fence(line).rstrip():
             self._send(text)
 
     def _send(self, text: str) -> None:
@@ -123,12 +123,12 @@ class Conversation:
         messages = self._chat.messages
         held = int(bool(messages) and messages[0]["role"] == "system")
         if not text:
-            say(messages[0]["content"] if held else "There is no system text.")
+            say(messages[0]["content"] if held else "There is no system prompt.")
             return
-        changed = [] if text in ('""', "''") else [{"role": "system", "content": unfenced(text)}]
-        self._model.tokenize([*changed, {"role": "user", "content": "?"}])  # some templates refuse system text
+        changed = [] if text in ('""', "''") else [{"role": "system", "content": strip_fence(text)}]
+        self._model.tokenize([*changed, {"role": "user", "content": "?"}])  # some templates refuse a system prompt
         messages[:held] = changed
-        say(f"The system text is {'set' if changed else 'removed'}.")
+        say(f"The system prompt is {'set' if changed else 'removed'}.")
 
     def _set(self, argument: str) -> None:
         word, *value = re.split(r"\s*=\s*|\s+", argument, maxsplit=1)
@@ -153,7 +153,7 @@ class Conversation:
 
     def _file(self, argument: str) -> None:
         name, text = _path_and_text(argument)
-        if not (content := trimmed(read_text(path := _path(name)))):
+        if not (content := strip_blank_lines(read_text(path := _path(name)))):
             raise TreespecError(f"{path} is empty. Attach a file with text in it.")
         system = [message for message in self._chat.messages[:1] if message["role"] == "system"]
         turn = {"role": "user", "content": "\n\n".join([text or "?", *self._attached, content])}

@@ -16,13 +16,13 @@ def _closes(line: str) -> bool:
     return line.rstrip().endswith(FENCE) and line.count(FENCE) % 2 == 1 and not line[0].isspace()
 
 
-def unfenced(text: str) -> str:
+def strip_fence(text: str) -> str:
     """Remove the triple quotes around a message, if it has them."""
     inner = text.rstrip().removeprefix(FENCE)
     return inner.removesuffix(FENCE).strip("\n") if text.startswith(FENCE) and inner.endswith(FENCE) else text
 
 
-def joined(lines: Iterable[str]) -> Iterator[str]:
+def join_fenced_lines(lines: Iterable[str]) -> Iterator[str]:
     """Yield each line as a message, but the lines between triple quotes as one."""
     block: list[str] = []
     for line in lines:

@@ -7,7 +7,7 @@ import click
 
 from treespec.cli.options import loading_options
 from treespec.cli.plot import plot
-from treespec.cli.terminal import aligned, progress_bars, say, write
+from treespec.cli.terminal import format_columns, progress_bars, say, write
 from treespec.utils.files import write_atomically
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _format_table(profile: "Profile") -> str:
     return (
         f"{profile.model}, {key.precision}, on {key.device}, {detail}\n"
         "Milliseconds for one forward pass, by tokens in the batch (down) and cached tokens (across)\n\n"
-        + aligned(cells, left_columns=0)
+        + format_columns(cells, left_columns=0)
     )
 
 

@@ -12,7 +12,7 @@ from treespec.cli.options import decoding_options, load_engine, loading_options
 from treespec.cli.output import draw, follow, statistics_line
 from treespec.cli.terminal import INTERRUPTED, is_styled, say, write
 from treespec.errors import TreespecError
-from treespec.utils.files import read_stream, read_text, trimmed, write_atomically
+from treespec.utils.files import read_stream, read_text, strip_blank_lines, write_atomically
 
 _JSON_FIELDS = ["text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens", "accepted", "tree_sizes"]
 _JSON_FIELDS += ["prefill_s", "decode_s", "backend", "thinking", "answer"]
@@ -62,7 +62,9 @@ def _read_prompt(prompt: str | None, file: Path | None, raw: bool) -> str:
     else:
         name = "Standard input" if file is None or str(file) == "-" else str(file)
         text = read_text(file) if file and str(file) != "-" else _read_standard_input()
-        text = text if raw else trimmed(text)  # a raw prompt's last line end is part of what the model continues
+        text = (
+            text if raw else strip_blank_lines(text)
+        )  # a raw prompt's last line end is part of what the model continues
     if not text:
         raise TreespecError(f"{name} is empty. Give a prompt as an argument, with --file, or on standard input.")
     return f"{prompt}\n\n{text}" if prompt else text

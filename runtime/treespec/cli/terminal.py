@@ -52,7 +52,7 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
-def aligned(lines: list[list[str]], left_columns: int = 1) -> str:
+def format_columns(lines: list[list[str]], left_columns: int = 1) -> str:
     """Format a table, with the first `left_columns` columns aligned to the left and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
 

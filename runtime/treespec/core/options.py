@@ -61,7 +61,7 @@ class Options:
     stop: tuple[str, ...] = _option(
         (), tuple, "End the reply before this text. May be repeated.", convert=convert_stops
     )
-    system: str | None = _option(None, str, "System text for the chat template.")
+    system: str | None = _option(None, str, "System prompt for the chat template.")
     raw: bool = _option(False, bool)
     think: bool | None = _option(
         None,
@@ -216,7 +216,7 @@ class Options:
             raise InvalidRequestError("Masks need at least one pass to become text. Raise refine-passes.")
         if self.raw and (self.system is not None or self.tools):
             raise InvalidRequestError(
-                "A raw prompt skips the chat template, so it takes no system text or tools. Drop one."
+                "A raw prompt skips the chat template, so it takes no system prompt or tools. Drop one."
             )
         if self.regex is not None and (self.schema is not None or self.tools):
             raise InvalidRequestError(

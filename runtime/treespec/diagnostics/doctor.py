@@ -14,8 +14,8 @@ from treespec.backends.nvidia.startup.support import GpuSupport, version_of
 from treespec.bundle.manifest import Bundle
 from treespec.core.options import GPU_BACKENDS
 from treespec.drafters.ngram.native import load_library
-from treespec.engine.backend_selection import Plan, cpu_setup, gpu_setup
-from treespec.engine.skip_reasons import Sized, describe_skipped
+from treespec.engine.backend_selection import Plan, cpu_profile_key, gpu_profile_key
+from treespec.engine.skip_reasons import BundleWithCapacity, describe_skipped
 from treespec.errors import TreespecError
 from treespec.profiling.profile import find_profile, needs_measuring, profiles_for
 from treespec.utils.cpu_info import cpu_name, default_threads
@@ -57,7 +57,7 @@ def describe_machine(support: GpuSupport) -> Iterator[Finding]:
     if support.machine_problem:
         yield Finding("GPU backends", support.machine_problem)
     for backend in (*GPU_BACKENDS, "cpu"):
-        reason = support.obstacles.get(backend)
+        reason = support.skip_reasons.get(backend)
         detail = "" if support.machine_problem else f". {reason}"
         yield Finding(f"Backend {backend}", f"unusable{detail}" if reason else "usable")
 
@@ -72,7 +72,7 @@ def describe_profiles(support: GpuSupport) -> Iterator[Finding]:
     yield from found or [Finding("Profile", f"none for {device}; the first run measures one")]
 
 
-def describe_model(support: GpuSupport, models: Sequence[Sized]) -> Iterator[Finding]:
+def describe_model(support: GpuSupport, models: Sequence[BundleWithCapacity]) -> Iterator[Finding]:
     """Report the backend that `--backend auto` would try first, and the profile by which it would size trees."""
     (bundle, capacity), gpu = models[0], support.gpu
     manifest = bundle.manifest
@@ -80,12 +80,12 @@ def describe_model(support: GpuSupport, models: Sequence[Sized]) -> Iterator[Fin
     if manifest.native_matrices is None:
         needs = "They need an int4 or int8 model whose attention does not overflow fp16"
         yield Finding("Model on cpu", f"has no graph for treespec's faster operators. {needs}")
-    key = cpu_setup(manifest, default_threads())
+    key = cpu_profile_key(manifest, default_threads())
     plan = Plan.of(support, support.usable, models)
     for line in describe_skipped({name: reason for name, reason in plan.skip_reasons.items() if reason}):
         yield Finding("Model on the GPU", line)
     if gpu and plan.candidates:
-        key = gpu_setup(plan.candidates[0], manifest, capacity, gpu)
+        key = gpu_profile_key(plan.candidates[0], manifest, capacity, gpu)
     why = plan.explain(key.backend)
     yield Finding("Backend in use", f"{key.backend}. {why}" if why else key.backend)
     if manifest.diffusion:

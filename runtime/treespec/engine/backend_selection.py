@@ -14,7 +14,13 @@ from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.support import GpuSupport, library_of, survey_machine
 from treespec.bundle.manifest import Manifest
 from treespec.core.options import BACKENDS, GPU_BACKENDS
-from treespec.engine.skip_reasons import Sized, SkipReason, describe_skipped, find_skip_reason, prefix_with_drafter
+from treespec.engine.skip_reasons import (
+    BundleWithCapacity,
+    SkipReason,
+    describe_skipped,
+    find_skip_reason,
+    prefix_with_drafter,
+)
 from treespec.errors import TreespecError
 from treespec.profiling.profile import ProfileKey
 from treespec.profiling.ranking import Ranking, find_ranking
@@ -32,20 +38,22 @@ class Plan:
     ranking: Ranking | None
 
     @classmethod
-    def of(cls, support: GpuSupport, backends: Sequence[str], models: Sequence[Sized], retry: bool = False) -> "Plan":
+    def of(
+        cls, support: GpuSupport, backends: Sequence[str], models: Sequence[BundleWithCapacity], retry: bool = False
+    ) -> "Plan":
         """Plan for `models`, the target and any draft model. Unless `retry`, a remembered failure skips a backend."""
         (bundle, capacity), gpu = models[0], support.gpu
         if gpu is None or support.machine_problem:
             return cls(
-                {name: SkipReason(support.machine_problem or support.obstacles[name]) for name in backends}, None
+                {name: SkipReason(support.machine_problem or support.skip_reasons[name]) for name in backends}, None
             )
         skip_reasons = {
-            name: SkipReason(support.obstacles[name])
-            if name in support.obstacles
+            name: SkipReason(support.skip_reasons[name])
+            if name in support.skip_reasons
             else find_skip_reason(name, models, gpu, retry)
             for name in backends
         }
-        keys = [gpu_setup(name, bundle.manifest, capacity, gpu) for name in backends if not skip_reasons[name]]
+        keys = [gpu_profile_key(name, bundle.manifest, capacity, gpu) for name in backends if not skip_reasons[name]]
         ranking = find_ranking(keys, capacity) if len(keys) > 1 else None
         timed = ranking.milliseconds if ranking else {}
         return cls({name: skip_reasons[name] for name in (*timed, *backends)}, ranking)
@@ -79,8 +87,8 @@ class Selection:
         self._asked = asked
         self._candidates = [backend for backend in GPU_BACKENDS if asked in ("auto", backend)]
         self.support = survey_machine() if self._candidates else GpuSupport(None, {}, False)
-        if asked in self.support.obstacles:
-            raise self._cannot_start(SkipReason(self.support.obstacles[asked]))
+        if asked in self.support.skip_reasons:
+            raise self._cannot_start(SkipReason(self.support.skip_reasons[asked]))
         self.wants_gpu = any(backend in self.support.usable for backend in self._candidates)
         if self.wants_gpu:
             from treespec.backends.nvidia.startup.check import (
@@ -89,7 +97,9 @@ class Selection:
 
             read_tolerance_override()  # an invalid value must stop the load, and not make it fall back
 
-    def start(self, models: Sequence[Sized], threads: int, progress: Progress) -> tuple[list[Backend], ProfileKey]:
+    def start(
+        self, models: Sequence[BundleWithCapacity], threads: int, progress: Progress
+    ) -> tuple[list[Backend], ProfileKey]:
         """Start the target and any draft model on one device. Return their backends and the target's profile key."""
         (bundle, capacity), gpu, skipped = models[0], self.support.gpu, dict[str, SkipReason]()
         drafter_note = ", and so does its neural drafter" if len(models) > 1 or bundle.manifest.block_drafter else ""
@@ -103,14 +113,14 @@ class Selection:
                     reason = SkipReason.from_error(error)
                 else:
                     self._announce(f"the {gpu.name} with {name}{drafter_note}", plan.explain(name), skipped)
-                    return backends, gpu_setup(name, bundle.manifest, capacity, gpu)
+                    return backends, gpu_profile_key(name, bundle.manifest, capacity, gpu)
             if self._asked == name:
                 raise self._cannot_start(reason)
             if not any(_predates(each.manifest, name) for each, _ in models):  # `advise_new_export` covers that
                 skipped[name] = reason
         backends = [CpuBackend(*model, threads) for model in models]
         self._announce(f"the CPU{drafter_note}", None, self._select_actionable(skipped))
-        return backends, cpu_setup(bundle.manifest, threads)
+        return backends, cpu_profile_key(bundle.manifest, threads)
 
     def _select_actionable(self, skipped: dict[str, SkipReason]) -> dict[str, SkipReason]:
         """Keep those of the reasons for a run on the CPU whose remedies are worth trying."""
@@ -138,7 +148,7 @@ def _predates(manifest: Manifest, backend: str) -> bool:
     return manifest.gpu is not None and backend not in manifest.gpu.caches | manifest.gpu.refusals
 
 
-def _start_on_gpu(name: str, models: Sequence[Sized], gpu: GpuInfo, progress: Progress) -> list[Backend]:
+def _start_on_gpu(name: str, models: Sequence[BundleWithCapacity], gpu: GpuInfo, progress: Progress) -> list[Backend]:
     """Prepare and check the backend for every model, and then load them all."""
     from treespec.backends.nvidia.startup.check import prepare_checked_backend
     from treespec.backends.nvidia.startup.memory import warn_if_nearly_full
@@ -156,12 +166,12 @@ def _start_on_gpu(name: str, models: Sequence[Sized], gpu: GpuInfo, progress: Pr
     return backends
 
 
-def cpu_setup(manifest: Manifest, threads: int) -> ProfileKey:
+def cpu_profile_key(manifest: Manifest, threads: int) -> ProfileKey:
     """Return the key of this model's profile on this machine's CPU."""
     return ProfileKey(cpu_name(), threads, CpuBackend.name, kernels_for(manifest), manifest.precision, manifest.shape)
 
 
-def gpu_setup(backend: str, manifest: Manifest, capacity: int, gpu: GpuInfo) -> ProfileKey:
+def gpu_profile_key(backend: str, manifest: Manifest, capacity: int, gpu: GpuInfo) -> ProfileKey:
     """Return the key of this model's profile on a GPU backend."""
     spec = SPECS[backend]
     operators = ["treespec's kernels"] if spec.uses_own_kernels(manifest) else []

@@ -22,7 +22,7 @@ from treespec.drafters.neural.draft_model import DraftModel
 from treespec.drafters.ngram.native import load_library as load_drafter_library
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.engine.backend_selection import Selection
-from treespec.engine.skip_reasons import Sized
+from treespec.engine.skip_reasons import BundleWithCapacity
 from treespec.errors import TreespecError
 from treespec.profiling.measure import measure_quick_profile
 from treespec.profiling.profile import Profile, ProfileKey, find_profile, needs_measuring
@@ -42,7 +42,7 @@ def choose_threads(asked: int | None) -> int:
 
 def open_models(
     model: Name, context: int | None, progress: Progress, for_gpu: bool, drafter: Name | None = None
-) -> list[Sized]:
+) -> list[BundleWithCapacity]:
     """Open the model's bundle, and that of any draft model, each with its context. Checkpoints are exported first."""
     if context is not None:
         check_number("context", context, int, 2)  # before an export, which may take minutes

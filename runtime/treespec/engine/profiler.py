@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.bundle.resolve import Name
-from treespec.engine.backend_selection import Plan, Selection, gpu_setup
+from treespec.engine.backend_selection import Plan, Selection, gpu_profile_key
 from treespec.engine.loader import choose_threads, open_models
-from treespec.engine.skip_reasons import Sized, SkipReason, describe_skipped
+from treespec.engine.skip_reasons import BundleWithCapacity, SkipReason, describe_skipped
 from treespec.errors import TreespecError
 from treespec.profiling.measure import measure_on_request
 from treespec.profiling.profile import Profile
@@ -53,7 +53,7 @@ def measure_backends(
 
 
 def _measure_on_gpu(
-    backend: str, models: Sequence[Sized], support: GpuSupport, quick: bool, progress: Progress
+    backend: str, models: Sequence[BundleWithCapacity], support: GpuSupport, quick: bool, progress: Progress
 ) -> Profile:
     from treespec.backends.nvidia.startup.check import (
         prepare_checked_backend,  # imported late, so that a run on the CPU starts sooner
@@ -63,4 +63,4 @@ def _measure_on_gpu(
     assert support.gpu
     bundle, capacity = models[0]
     prepared = prepare_checked_backend(backend, bundle, capacity, support.gpu, progress)
-    return measure_in_child(prepared, gpu_setup(backend, bundle.manifest, capacity, support.gpu), quick, progress)
+    return measure_in_child(prepared, gpu_profile_key(backend, bundle.manifest, capacity, support.gpu), quick, progress)

@@ -8,7 +8,7 @@ from treespec.backends.nvidia.startup.support import refusal
 from treespec.bundle.manifest import Bundle
 from treespec.errors import BackendError, ResourceError, TreespecError
 
-Sized = tuple[Bundle, int]  # a bundle, and the capacity of its KV cache in tokens
+BundleWithCapacity = tuple[Bundle, int]  # a bundle, and the capacity of its KV cache in tokens
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class SkipReason:
         return cls(str(error), is_failure=True, error_class=type(error))
 
 
-def find_skip_reason(backend: str, models: Sequence[Sized], gpu: GpuInfo, retry: bool) -> SkipReason | None:
+def find_skip_reason(
+    backend: str, models: Sequence[BundleWithCapacity], gpu: GpuInfo, retry: bool
+) -> SkipReason | None:
     """Return why the backend cannot run the target and any draft model, without building or running them.
 
     A remembered failure counts as a reason, unless `retry`.
@@ -34,14 +36,14 @@ def find_skip_reason(backend: str, models: Sequence[Sized], gpu: GpuInfo, retry:
     from treespec.backends.nvidia.startup.check import (
         recall_failure,  # imported late, so that a run on the CPU starts sooner
     )
-    from treespec.backends.nvidia.startup.prepared import find_refusal_or_shortage, memory_of
+    from treespec.backends.nvidia.startup.prepared import estimate_video_memory, find_refusal_or_shortage
 
     needed = 0.0
     for index, (bundle, capacity) in enumerate(models):
         if refused := refusal(backend, bundle.manifest, gpu.capability):
             return SkipReason(prefix_with_drafter(models, index, refused))
         remaining = replace(gpu, free_memory=gpu.free_memory - int(needed))
-        needed += memory_of(backend, bundle.manifest, capacity)
+        needed += estimate_video_memory(backend, bundle.manifest, capacity)
         if shortage := find_refusal_or_shortage(backend, bundle, capacity, remaining):
             return SkipReason(
                 prefix_with_drafter(models, index, shortage), needed_memory=needed, error_class=ResourceError
@@ -51,7 +53,7 @@ def find_skip_reason(backend: str, models: Sequence[Sized], gpu: GpuInfo, retry:
     return None
 
 
-def prefix_with_drafter(models: Sequence[Sized], index: int, text: str) -> str:
+def prefix_with_drafter(models: Sequence[BundleWithCapacity], index: int, text: str) -> str:
     """Name the draft model before a text that is about it. The model at index 0 is the target."""
     return f"For the drafter {models[index][0].manifest.source}: {text}" if index else text
 

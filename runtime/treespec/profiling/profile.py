@@ -1,6 +1,6 @@
 """Latency profiles: what a forward pass costs on one device, by batch size and context length.
 
-docs/profiles.md gives the format. The dataclasses' fields are its JSON keys, so none may be renamed.
+docs/reference/profiles.md gives the format. The dataclasses' fields are its JSON keys, so none may be renamed.
 """
 
 import json
@@ -77,9 +77,9 @@ class Profile:
     def seconds(self, context: int) -> Floats:
         """Return [MAX_BUDGET + 1] times, for batches of 1, 2, ... tokens after `context` cached tokens."""
         lines = _interpolate(np.array([context]), self.contexts, np.array(self.milliseconds))
-        return _interpolate(self.computed_rows(), self.rows, lines[0, :, None])[:, 0] / 1000
+        return _interpolate(self.padded_batch_sizes(), self.rows, lines[0, :, None])[:, 0] / 1000
 
-    def computed_rows(self) -> Ints:
+    def padded_batch_sizes(self) -> Ints:
         """Return [MAX_BUDGET + 1] sizes: those to which the device pads batches of 1, 2, ... tokens."""
         rows: Ints = np.arange(1, MAX_BUDGET + 2)
         if self.padded:

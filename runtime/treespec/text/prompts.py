@@ -70,10 +70,12 @@ class PromptEncoder:
         return self._template
 
     def _render(self, prompt: Prompt, options: Options) -> str:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else checked_messages(prompt)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else check_messages(prompt)
         if options.system is not None:
             if messages[0]["role"] == "system":
-                raise InvalidRequestError("The messages already begin with system text. Drop it or the system option.")
+                raise InvalidRequestError(
+                    "The messages already begin with a system prompt. Drop it or the system option."
+                )
             messages = [{"role": "system", "content": options.system}, *messages]
         think = (False if options.is_constrained else self._think) if options.think is None else options.think
         return self.require_template().render(messages, think, options.tools, options.chat_template_kwargs)
@@ -110,7 +112,7 @@ class PromptEncoder:
         )
 
 
-def checked_messages(messages: object) -> list[dict[str, Any]]:
+def check_messages(messages: object) -> list[dict[str, Any]]:
     """Check a list of messages, and return copies of them in the form that chat templates take."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError(f"A prompt must be a string or a list of messages, not {messages!r:.60}.")

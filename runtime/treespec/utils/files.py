@@ -111,7 +111,7 @@ def _refuse_null_character(path: Path) -> None:
         raise TreespecError(f"No file can be called {str(path)!r}. Take out the null character.")
 
 
-def trimmed(text: str) -> str:
+def strip_blank_lines(text: str) -> str:
     """Remove the blank lines that editors leave around a text. The first line keeps its indentation."""
     text = text.rstrip()
     return text[text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1 :]

@@ -10,7 +10,7 @@ from checkpoints import quick_export
 from gpu_models import wide_checkpoint
 from treespec.backends.nvidia.footprint import cache_and_logits_size
 from treespec.backends.nvidia.registry import SPECS, CudaSpec
-from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.bundle.manifest import TARGET, WEIGHTS, Experts
 from treespec.utils.progress import no_progress
@@ -50,5 +50,5 @@ def test_one_opener_serves_all_parts_of_a_model(simulate, drafted_story, monkeyp
 
     simulate()
     monkeypatch.setattr(CudaSpec, "opener", opener)
-    PreparedBackend.prepare("cuda", bundle, 4, find_card(), no_progress).open().close()
+    PreparedBackend.prepare("cuda", bundle, 4, find_gpu(), no_progress).open().close()
     assert calls == ["opener", "", "drafter."]

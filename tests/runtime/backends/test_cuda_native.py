@@ -25,7 +25,7 @@ from treespec.backends.nvidia.executors import kernel_model, weights
 from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.footprint import stored_weights_size
 from treespec.backends.nvidia.startup.check import tolerance_for
-from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import backend_error, largest_error
 from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
@@ -52,7 +52,7 @@ def story(data, tmp_path_factory):
 
 
 def opened(bundle, capacity=256):
-    return closing(PreparedBackend.prepare(NATIVE, bundle, capacity, find_card(), no_progress).open())
+    return closing(PreparedBackend.prepare(NATIVE, bundle, capacity, find_gpu(), no_progress).open())
 
 
 def run_tree(backend, tree):
@@ -82,15 +82,15 @@ def test_every_family_matches_transformers_at_the_nodes_of_trees(gpu, tmp_path, 
     bundle = quick_export(folder, precision, backends=[NATIVE])
     reference, text = model_with_stored_weights(folder, bundle), random_ids(40)
     with opened(bundle, 64) as backend:
-        scores = backend.forward(Batch.causal(text, 0, logits_start=39), cache_of(backend))
-        assert_close(scores.full(0), reference_logits(reference, text)[-1, :258])
+        output = backend.forward(Batch.causal(text, 0, logits_start=39), cache_of(backend))
+        assert_close(output.full(0), reference_logits(reference, text)[-1, :258])
         cache_of(backend).commit(range(40))
         for size in (13, 1, 5):
-            scores = run_tree(backend, tree := random_tree(generator, size))
+            output = run_tree(backend, tree := random_tree(generator, size))
             for node in range(size):
-                path, full = [tree.tokens[each] for each in path_to(tree, node)], scores.full(node)
+                path, full = [tree.tokens[each] for each in path_to(tree, node)], output.full(node)
                 assert_close(full, reference_logits(reference, text + path)[-1, :258])
-                assert scores.ids[node].tolist() == np.argsort(-full, kind="stable")[:64].tolist()
+                assert output.ids[node].tolist() == np.argsort(-full, kind="stable")[:64].tolist()
             cache_of(backend).commit(path_to(tree, size - 1))
             text += path
 
@@ -104,8 +104,8 @@ def test_a_mixture_matches_the_cpu_but_for_near_ties_between_experts(gpu, tmp_pa
     )
     expected = bundle_logits(bundle, ids := random_ids(30))
     with opened(bundle, 32) as backend:
-        scores = backend.forward(Batch.causal(ids, 0), cache_of(backend))
-        errors = np.array([np.sqrt(np.mean(np.square(scores.full(row) - expected[row]))) for row in range(30)])
+        output = backend.forward(Batch.causal(ids, 0), cache_of(backend))
+        errors = np.array([np.sqrt(np.mean(np.square(output.full(row) - expected[row]))) for row in range(30)])
     assert largest_error(errors, outliers=2) < 0.05 * expected.std()
 
 
@@ -120,17 +120,17 @@ def test_a_node_gets_the_very_logits_of_plain_decoding(gpu, tmp_path, family):
         backend.forward(Batch.causal(text, 0), cache_of(backend))
         cache_of(backend).commit(range(50))
         for size in (40, 3, 17, 9):
-            scores = run_tree(backend, tree := random_tree(generator, size))
+            output = run_tree(backend, tree := random_tree(generator, size))
             path = path_to(tree, int(np.argmax(tree.depths)))
-            in_trees += [(scores.full(node).tobytes(), scores.logsumexp(node)) for node in path]
+            in_trees += [(output.full(node).tobytes(), output.logsumexp(node)) for node in path]
             cache_of(backend).commit(path)
         text, plain = list(cache_of(backend).tokens), []
         cache_of(backend).truncate(7)  # so the prompt is cut into other chunks too
         backend.forward(Batch.causal(text[7:50], 7), cache_of(backend))
         cache_of(backend).commit(range(43))
         for position in range(50, len(text)):
-            scores = backend.forward(Batch.causal(text[position : position + 1], position), cache_of(backend))
-            plain.append((scores.full(0).tobytes(), scores.logsumexp(0)))
+            output = backend.forward(Batch.causal(text[position : position + 1], position), cache_of(backend))
+            plain.append((output.full(0).tobytes(), output.logsumexp(0)))
             cache_of(backend).commit([0])
     assert len(plain) > 15 and in_trees == plain
 
@@ -193,10 +193,10 @@ def test_a_block_drafter_passes_the_check_and_searches_as_the_host_does(gpu, tmp
         for search in [BeamSearchConfig(1, depth, 1), BeamSearchConfig(7, depth, 3), BeamSearchConfig(32, depth)] * (
             family != "dflash"
         ):
-            scores = backend.draft(3, search, cache_of(backend))
+            output = backend.draft(3, search, cache_of(backend))
             found, expected = (
-                scores.beams,
-                beam_search(3, search, CorrectionHead(bundle).expansion(scores, exact=False)),
+                output.beams,
+                beam_search(3, search, CorrectionHead(bundle).expansion(output, exact=False)),
             )
             alive = expected.scores > -1e8
             np.testing.assert_allclose(found.scores[:, : search.beams][alive], expected.scores[alive], atol=0.02)
@@ -299,7 +299,7 @@ def test_tiles_are_timed_once_and_change_no_bit(simulate, story, empty_home, mon
 
 def test_any_call_that_fails_is_reported_and_leaks_nothing(simulate, story):
     device = simulate()
-    target = PreparedBackend.prepare(NATIVE, story, 1, find_card(), no_progress)
+    target = PreparedBackend.prepare(NATIVE, story, 1, find_gpu(), no_progress)
     target.open().close()  # which times the tiles, so that each later start makes the same calls
     device.calls.clear()
     target.open().close()

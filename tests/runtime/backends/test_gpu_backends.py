@@ -17,7 +17,7 @@ from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends.base import Batch
 from treespec.backends.nvidia.registry import SPECS
-from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.support import survey_machine
 from treespec.core.options import GPU_BACKENDS
@@ -29,8 +29,8 @@ from treespec_export.pipeline import export
 def backend(request, gpu_kind):
     if gpu_kind == "simulated":
         request.getfixturevalue("simulate")()
-    if obstacle := survey_machine().obstacles.get(request.param):
-        pytest.skip(obstacle)
+    if reason := survey_machine().skip_reasons.get(request.param):
+        pytest.skip(reason)
     return request.param
 
 
@@ -43,7 +43,7 @@ def story_for(gpu_story_bundle, data, tmp_path_factory):
 
 
 def target_of(name, bundle, capacity=300):
-    return PreparedBackend.prepare(name, bundle, capacity, find_card(), no_progress)
+    return PreparedBackend.prepare(name, bundle, capacity, find_gpu(), no_progress)
 
 
 # cuda-native rounds its activations to int8, and meets every family in a test of its own.
@@ -67,11 +67,11 @@ def test_trees_commits_and_rewinds_match_transformers(backend, family, precision
     reference, text = model_with_stored_weights(folder, bundle), random_ids(131)
     tolerance = 1e-3 if bundle.manifest.gpu.caches[backend] == "fp32" else 0.15
 
-    def assert_right(scores, row, tokens):
-        full = scores.full(row)
+    def assert_right(output, row, tokens):
+        full = output.full(row)
         np.testing.assert_allclose(full, reference_logits(reference, tokens)[-1, :258], atol=tolerance)
-        assert scores.values[row].tolist() == full[scores.ids[row]].tolist() == sorted(full, reverse=True)[:64]
-        assert scores.logsumexp(row) == pytest.approx(logsumexp(full / 0.5), abs=1e-3)
+        assert output.values[row].tolist() == full[output.ids[row]].tolist() == sorted(full, reverse=True)[:64]
+        assert output.logsumexp(row) == pytest.approx(logsumexp(full / 0.5), abs=1e-3)
 
     with closing(target_of(backend, bundle, 256).open()) as gpu:
         assert_right(gpu.forward(Batch.causal(text, 0, logits_start=129, temperature=0.5), cache_of(gpu)), 1, text)
@@ -83,9 +83,9 @@ def test_trees_commits_and_rewinds_match_transformers(backend, family, precision
             tokens, positions, visible = np.array(tree.tokens), len(text) + np.array(tree.depths), tree.attention_mask()
             if split:  # two passes, the second of which attends to pending tokens
                 gpu.forward(Batch(tokens[:split], positions[:split], visible[:split, :split]), cache_of(gpu))
-            scores = gpu.forward(Batch(tokens[split:], positions[split:], visible[split:], 0, 0.5), cache_of(gpu))
+            output = gpu.forward(Batch(tokens[split:], positions[split:], visible[split:], 0, 0.5), cache_of(gpu))
             for node in {split, size - 1, int(generator.integers(split, size))}:
-                assert_right(scores, node - split, text + tokens[path_to(tree, node)].tolist())
+                assert_right(output, node - split, text + tokens[path_to(tree, node)].tolist())
             cache_of(gpu).commit(path_to(tree, size - 1))
             cache_of(gpu).commit([])
             text += tokens[path_to(tree, size - 1)].tolist()
@@ -108,8 +108,8 @@ def test_closing_gives_the_memory_back(backend, story_for, gpu_kind):
     for _ in range(20 if gpu_kind == "hardware" else 3):
         with closing(target.open()) as gpu:
             gpu.forward(Batch.causal([1, 2], 0), cache_of(gpu))
-            in_use = find_card().free_memory
-        free.append(find_card().free_memory)
+            in_use = find_gpu().free_memory
+        free.append(find_gpu().free_memory)
     assert in_use < free[-1] > free[1] - 20e6
 
 

@@ -13,11 +13,11 @@ from checkpoints import edit_json, quick_export
 from commands import run_export, run_treespec, succeeded
 from gpu_models import wide_checkpoint
 from treespec.backends.nvidia.startup import memory
-from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.support import refusal, survey_machine
 from treespec.bundle.manifest import Bundle
 from treespec.core.options import GPU_BACKENDS
-from treespec.engine.backend_selection import Plan, gpu_setup
+from treespec.engine.backend_selection import Plan, gpu_profile_key
 from treespec.engine.loader import open_models
 from treespec.errors import BackendError, ResourceError
 from treespec.profiling.profile import Profile
@@ -38,7 +38,7 @@ def backend_of(folder, **settings):
 
 
 def timed(bundle, backend, one_token, many_tokens, requested=True):
-    setup = gpu_setup(backend, bundle.manifest, 8, find_card())
+    setup = gpu_profile_key(backend, bundle.manifest, 8, find_gpu())
     return Profile(
         setup, "measured", "quick", "", [1, 32], [0, 1024], [[one_token, many_tokens]] * 2, requested=requested
     )

@@ -16,8 +16,8 @@ from treespec import TreespecError
 from treespec.backends.base import Batch
 from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.nvidia.startup.check import tolerance_for
-from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import PreparedBackend, memory_of
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
+from treespec.backends.nvidia.startup.prepared import PreparedBackend, estimate_video_memory
 from treespec.backends.nvidia.startup.reference import Reference, beam_search_error
 from treespec.backends.nvidia.startup.support import survey_machine
 from treespec.core.beam_search import BeamSearchConfig, beam_search
@@ -30,12 +30,12 @@ pytest.importorskip("tensorrt_rtx")
 def require(backend, gpu_kind, request):
     if gpu_kind == "simulated":
         request.getfixturevalue("simulate")()
-    if obstacle := survey_machine().obstacles.get(backend):
-        pytest.skip(obstacle)
+    if reason := survey_machine().skip_reasons.get(backend):
+        pytest.skip(reason)
 
 
 def opened(backend, bundle):
-    return closing(PreparedBackend.prepare(backend, bundle, 256, find_card(), no_progress).open())
+    return closing(PreparedBackend.prepare(backend, bundle, 256, find_gpu(), no_progress).open())
 
 
 @pytest.mark.parametrize(
@@ -78,12 +78,12 @@ def test_one_launch_builds_the_tree_of_the_plain_search(tmp_path, simulate, fami
             (BeamSearchConfig(12, depth), lambda lattice: prune_beams(3, lattice, 30, -0.2)),
         ]:
             device.calls.clear()
-            scores = gpu.draft(3, search, cache_of(gpu))
+            output = gpu.draft(3, search, cache_of(gpu))
             assert device.calls["cuStreamSynchronize"] == 1
             assert device.calls["cuGraphLaunch"] == (backend != "cuda")  # whose library launches its own
             tree, plain = (
-                build(scores.beams),
-                build(beam_search(3, search, CorrectionHead(bundle).expansion(scores, False))),
+                build(output.beams),
+                build(beam_search(3, search, CorrectionHead(bundle).expansion(output, False))),
             )
             assert (tree.tokens, tree.parents) == (plain.tokens, plain.parents)
             np.testing.assert_allclose(tree.probabilities, plain.probabilities, rtol=0.02)
@@ -120,7 +120,7 @@ def test_a_drafter_that_overflows_costs_no_more_than_its_drafts(drafted_story, s
 
 def test_video_memory_is_counted_for_the_drafter_too(drafted_story, simulate):
     block, pair = (drafted_story(name, "cuda") for name in ("domino", "itself"))
-    alone = memory_of("cuda", replace(block.manifest, block_drafter=None), 512)
+    alone = estimate_video_memory("cuda", replace(block.manifest, block_drafter=None), 512)
     simulate(memory=int(600e6 + 1.01 * alone))
     for bundle, words in [(block, "video memory"), (pair, "For the drafter storyteller: .* video memory")]:
         with pytest.raises(TreespecError, match=words):

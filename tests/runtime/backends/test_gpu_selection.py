@@ -15,8 +15,8 @@ from gpu_models import wide_checkpoint, without_own_kernels
 from treespec import TreespecError
 from treespec.backends.nvidia.startup import support
 from treespec.backends.nvidia.startup.check import check, tolerance_for
-from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine
-from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_card
+from treespec.backends.nvidia.startup.engines import EngineKey, find_engine_problem, provide_engine
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_gpu
 from treespec.backends.nvidia.startup.memory import describe_memory_shortage
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.bundle.manifest import Bundle
@@ -54,7 +54,7 @@ def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, em
         bundle = quick_export(wide_checkpoint(tmp_path / "model"), "int4", backends=["auto"])
         other = quick_export(wide_checkpoint(tmp_path / "other", rms_norm_eps=1e-3), "int8", "other-bundle", ["cuda"])
     assert sorted(path.name for path in bundle.folder.glob("*.engine")) == ["tensorrt-rtx.engine", "tensorrt.engine"]
-    engine, gpu = bundle.folder / "tensorrt.engine", find_card()
+    engine, gpu = bundle.folder / "tensorrt.engine", find_gpu()
     key = EngineKey.of("tensorrt", bundle, 512, gpu)
     assert provide_engine(key, bundle, no_progress) == engine
 
@@ -68,9 +68,9 @@ def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, em
         (replace(key, weights=others.weights), "other weights"),
         (replace(key, kernels="edited"), "another release"),
     ]:
-        assert cause in problem_with(engine, changed)
+        assert cause in find_engine_problem(engine, changed)
     edit_json(engine.with_name("tensorrt.engine.json"), format_version=2)
-    assert "another release" in problem_with(engine, key)
+    assert "another release" in find_engine_problem(engine, key)
     edit_json(engine.with_name("tensorrt.engine.json"), format_version=1)
 
     engine.write_bytes(engine.read_bytes()[:-1000])
@@ -93,7 +93,7 @@ def test_a_stale_or_damaged_engine_is_noticed_and_rebuilt(simulate, tmp_path, em
 )
 def test_rounding_is_well_within_the_tolerance_and_a_fault_is_well_outside(simulate, gpu_story_bundle, backend, fault):
     simulate(faults={backend: fault})
-    errors = check(PreparedBackend.prepare(backend, gpu_story_bundle, 512, find_card(), no_progress), no_progress)
+    errors = check(PreparedBackend.prepare(backend, gpu_story_bundle, 512, find_gpu(), no_progress), no_progress)
     tolerance = tolerance_for(backend, gpu_story_bundle)
     assert errors.replayed > 3 * tolerance if fault else 0 < errors.replayed < tolerance / 3
     assert (errors.launched < tolerance / 3) == (fault in (None, "empty graph"))
@@ -203,7 +203,7 @@ def test_a_model_that_will_not_fit_is_told_beforehand_which_context_would(simula
         load(tmp_path / "bundle", backend="cuda-native")
     manifest = Bundle.open(tmp_path / "bundle").manifest
     sizes = ("cuda-native", manifest, "fp16")
-    assert [bool(describe_memory_shortage(*sizes, context, find_card())) for context in (fitting, fitting + 1)] == [
+    assert [bool(describe_memory_shortage(*sizes, context, find_gpu())) for context in (fitting, fitting + 1)] == [
         False,
         True,
     ]
@@ -234,7 +234,7 @@ def test_the_gpu_graphs_of_format_version_1_still_pass_their_check(simulate, dat
 
 def test_a_jetson_is_known_by_its_memory(simulate):
     simulate(name="Orin", capability=87, memory=int(15.3 * 2**30))
-    assert (find_card().name, find_card().driver) == ("Orin 16 GB", "unknown")
+    assert (find_gpu().name, find_gpu().driver) == ("Orin 16 GB", "unknown")
 
 
 def test_the_self_test_reports_every_kernel_and_backend(gpu_kind, request, gpu_story_bundle):

@@ -12,7 +12,7 @@ from treespec.backends.base import Batch
 from treespec.backends.cache_pool import CachePool
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK
-from treespec.backends.nvidia.startup.gpu_info import find_card
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.utils.progress import no_progress
@@ -32,7 +32,7 @@ def backend(request, bundle):
     if request.param in ("native", "stock"):
         opened = CpuBackend(bundle, 128, 1, STOCK if request.param == "stock" else None)
     else:
-        opened = PreparedBackend.prepare("cuda-native", bundle, 128, find_card(), no_progress).open()
+        opened = PreparedBackend.prepare("cuda-native", bundle, 128, find_gpu(), no_progress).open()
     with closing(opened):
         yield opened
 

@@ -21,7 +21,7 @@ import simulated.tensorrt
 from caches import cache_of
 from simulated.driver import Misuse
 from treespec.backends.base import Batch
-from treespec.backends.nvidia.startup.gpu_info import find_card, has_driver
+from treespec.backends.nvidia.startup.gpu_info import find_gpu, has_driver
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.utils.progress import no_progress
 from treespec_trt import plugin
@@ -56,7 +56,7 @@ def test_each_faked_function_has_the_real_ones_parameters(double, real, prefix):
 def test_each_faked_name_of_tensorrt_is_real(simulate, gpu_story_bundle):
     simulate()
     module = import_module("tensorrt")
-    with closing(PreparedBackend.prepare("tensorrt", gpu_story_bundle, 1, find_card(), no_progress).open()) as gpu:
+    with closing(PreparedBackend.prepare("tensorrt", gpu_story_bundle, 1, find_gpu(), no_progress).open()) as gpu:
         (executor,) = gpu._executors.values()
         instances = [executor._engine, *executor._contexts.values(), module.OnnxParser(None, None), module]
         attributes = {type(each): set(vars(each)) for each in instances}
@@ -80,7 +80,9 @@ def test_each_faked_name_of_tensorrt_is_real(simulate, gpu_story_bundle):
 def test_the_plugins_methods_are_those_of_the_real_base_classes():
     documented = "".join(getattr(trt, name).__doc__ or "" for name in dir(trt) if name.startswith("IPluginV3"))
     plugin_class = plugin._plugin_class(trt)
-    methods = [name for each in (plugin_class, plugin._Methods) for name in vars(each) if not name.startswith("_")]
+    methods = [
+        name for each in (plugin_class, plugin._PluginMethods) for name in vars(each) if not name.startswith("_")
+    ]
     real = {name for base in plugin_class.__bases__[1:] for name in dir(base)}
     assert len(methods) == 12
     assert [name for name in methods if name not in real and name not in documented] == []
@@ -90,7 +92,7 @@ def test_the_plugins_methods_are_those_of_the_real_base_classes():
 def test_the_real_bindings_accept_the_arguments_of_every_driver_call(simulate, gpu_story_bundle):
     """They convert their arguments first, and only then miss the driver."""
     device = simulate()
-    with closing(PreparedBackend.prepare("tensorrt", gpu_story_bundle, 1, find_card(), no_progress).open()) as gpu:
+    with closing(PreparedBackend.prepare("tensorrt", gpu_story_bundle, 1, find_gpu(), no_progress).open()) as gpu:
         gpu.forward(Batch.causal([1], 0), cache_of(gpu))
         gpu._device.free_memory()
         gpu._device.copy(*[gpu._device.allocate(4)] * 2, 4)
@@ -109,7 +111,7 @@ def device(simulate):
 
 
 def test_a_read_before_the_wait_finds_poison(device):
-    pinned = device.pinned([4], np.float32)
+    pinned = device.allocate_pinned([4], np.float32)
     device.download(pinned, device.allocate(16))
     assert np.isnan(pinned).all()
     device.synchronize()
@@ -117,7 +119,7 @@ def test_a_read_before_the_wait_finds_poison(device):
 
 
 def changed_in_flight(device):
-    device.upload(device.allocate(4), pinned := device.pinned([1], np.int32))
+    device.upload(device.allocate(4), pinned := device.allocate_pinned([1], np.int32))
     pinned[0] = 1
 
 

@@ -26,8 +26,8 @@ from treespec.backends.nvidia.startup.check import (
     prepare_checked_backend,
     tolerance_for,
 )
-from treespec.backends.nvidia.startup.engines import EngineKey, problem_with, provide_engine, record_path
-from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_card
+from treespec.backends.nvidia.startup.engines import EngineKey, find_engine_problem, provide_engine, record_path
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.rewrites import rewrite_for_tensorrt
 from treespec.bundle.manifest import Bundle
@@ -124,7 +124,7 @@ def test_an_engine_that_fails_with_the_valid_length_is_built_without_it_from_the
         def passed(target):
             return Errors(0, 0)
 
-        target, _ = prepare_and_check("tensorrt-rtx", gpu_story_bundle, context, find_card(), no_progress, passed)
+        target, _ = prepare_and_check("tensorrt-rtx", gpu_story_bundle, context, find_gpu(), no_progress, passed)
         return b"used_slots" in target.programs[""].read_bytes()
 
     simulate(faults={"tensorrt-rtx": "wrong length"}, packages=RTX_ONLY)
@@ -138,7 +138,7 @@ def test_an_engine_that_fails_with_the_valid_length_is_built_without_it_from_the
 
 def test_a_portable_engine_of_the_first_release_serves_until_it_fails_its_check(simulate, data, empty_home, caplog):
     simulate()
-    bundle, gpu_info = Bundle.open(data / "format-1" / "gpu-bundle"), find_card()
+    bundle, gpu_info = Bundle.open(data / "format-1" / "gpu-bundle"), find_gpu()
     key = EngineKey.of("tensorrt-rtx", bundle, 256, gpu_info, valid_length=False)
     engine = provide_engine(replace(key, profiles=[[1, 32, 128], [129, 256, 256]]), bundle, no_progress)
     record = json.loads(record_path(engine).read_text())
@@ -152,11 +152,11 @@ def test_a_portable_engine_of_the_first_release_serves_until_it_fails_its_check(
 
     assert provide_engine(key, bundle, no_progress) == engine  # as after a failed check
     assert "was built for another release of treespec, so a new one is built" in caplog.text
-    assert problem_with(engine, key) is None
+    assert find_engine_problem(engine, key) is None
 
 
 def opened(bundle, capacity=4):
-    return closing(PreparedBackend.prepare("tensorrt", bundle, capacity, find_card(), no_progress).open())
+    return closing(PreparedBackend.prepare("tensorrt", bundle, capacity, find_gpu(), no_progress).open())
 
 
 def test_plain_steps_small_trees_large_trees_and_prefill_have_a_profile_each(simulate, gpu_story_bundle):

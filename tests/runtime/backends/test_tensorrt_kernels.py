@@ -22,8 +22,8 @@ from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup import builder
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.engines import EngineKey
-from treespec.backends.nvidia.startup.gpu_info import find_card
-from treespec.backends.nvidia.startup.prepared import PreparedBackend, memory_of
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
+from treespec.backends.nvidia.startup.prepared import PreparedBackend, estimate_video_memory
 from treespec.backends.nvidia.startup.reference import backend_error, beam_search_error
 from treespec.backends.nvidia.startup.support import survey_machine
 from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle
@@ -44,8 +44,8 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 
 def gpu(gpu_kind, request):
     if gpu_kind == "simulated":
         request.getfixturevalue("simulate")()
-    if obstacle := survey_machine().obstacles.get(TENSORRT):
-        pytest.skip(obstacle)
+    if reason := survey_machine().skip_reasons.get(TENSORRT):
+        pytest.skip(reason)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def drafted(tmp_path_factory):
 
 
 def opened(backend, bundle, capacity=32):
-    return closing(PreparedBackend.prepare(backend, bundle, capacity, find_card(), no_progress).open())
+    return closing(PreparedBackend.prepare(backend, bundle, capacity, find_gpu(), no_progress).open())
 
 
 def bits_of(backend, bundle):
@@ -70,15 +70,15 @@ def bits_of(backend, bundle):
         cache_of(gpu).commit(range(9))
         for size, gpu.replays in [(13, True), (1, True), (3, False)]:
             tree = random_tree(generator, size)
-            scores = gpu.forward(
+            output = gpu.forward(
                 Batch(np.array(tree.tokens), len(cache_of(gpu).tokens) + np.array(tree.depths), tree.attention_mask()),
                 cache_of(gpu),
             )
             results += [
-                scores.ids.copy(),
-                scores.values.copy(),
-                scores.logsumexp(size - 1),
-                *map(scores.full, range(size)),
+                output.ids.copy(),
+                output.values.copy(),
+                output.logsumexp(size - 1),
+                *map(output.full, range(size)),
             ]
             cache_of(gpu).commit(path_to(tree, size - 1))
         if drafter := bundle.manifest.block_drafter:
@@ -109,7 +109,7 @@ def test_a_block_drafter_and_its_search_give_the_very_bits_of_cuda_native(gpu, d
 
 def test_a_diffusion_model_runs_passes_of_more_tokens_than_a_prefill(gpu, data, tmp_path):
     bundle = quick_export(shutil.copytree(data / "sorters/small", tmp_path / "model"), "int8", backends=[NATIVE])
-    assert EngineKey.of(TENSORRT, bundle, 300, find_card()).profiles == [[1, 32, 640]]
+    assert EngineKey.of(TENSORRT, bundle, 300, find_gpu()).profiles == [[1, 32, 640]]
     tokens = np.array(random_ids(300)) % bundle.manifest.text.token_count
     rows, results = Batch(tokens, np.arange(300), np.ones((300, 300), np.bool_)), []
     for backend in (TENSORRT, NATIVE):
@@ -144,9 +144,9 @@ def test_the_engine_holds_no_weights_and_serves_every_model_of_its_shape(simulat
     edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].mul_(2))
     tuned = quick_export(folder, "int4", "tuned", backends=[NATIVE])
     assert tuned.manifest.files[WEIGHTS] != manifest.files[WEIGHTS]
-    assert EngineKey.of(TENSORRT, tuned, 8, find_card()) == EngineKey.of(TENSORRT, bundle, 8, find_card())
+    assert EngineKey.of(TENSORRT, tuned, 8, find_gpu()) == EngineKey.of(TENSORRT, bundle, 8, find_gpu())
     assert SPECS[TENSORRT].build_memory(manifest, TARGET) == 0
-    assert memory_of(TENSORRT, manifest, 512) == memory_of(NATIVE, manifest, 512)
+    assert estimate_video_memory(TENSORRT, manifest, 512) == estimate_video_memory(NATIVE, manifest, 512)
     assert tolerance_for(TENSORRT, bundle) == tolerance_for(NATIVE, bundle)
 
 
@@ -274,7 +274,7 @@ def reporting_class(trt):
     return made
 plugin._plugin_class = reporting_class
 logger = trt.Logger()
-with plugin.provided(trt, None):
+with plugin.provide_plugins(trt, None):
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)

@@ -9,7 +9,7 @@ from scripted import reciting_model
 from scripted_chat import answer
 from treespec import TreespecError
 from treespec.cli.conversation import COMMANDS, Conversation
-from treespec.cli.multiline import joined
+from treespec.cli.multiline import join_fenced_lines
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_file_goes_with_a_message(talk, tmp_path, encoding):
 
 def test_a_docstring_does_not_end_a_message_of_several_lines(talk):
     code = 'def f():\n    """One."""\ndef g():\n    """Two\n    """'
-    talk(*joined(f'"""\n{code}\n"""\n"""/etc"""'.split("\n")))
+    talk(*join_fenced_lines(f'"""\n{code}\n"""\n"""/etc"""'.split("\n")))
     assert talk.contents()[::2] == [code, "/etc"]
 
 

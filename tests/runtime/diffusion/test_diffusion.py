@@ -285,8 +285,8 @@ def test_the_tokenizer_names_the_mask_and_the_end_before_the_config_does(tmp_pat
 def test_the_cuda_backend_writes_what_the_cpu_does(request, gpu_kind, tmp_path, data):
     if gpu_kind == "simulated":
         request.getfixturevalue("simulate")()
-    if obstacle := survey_machine().obstacles.get("cuda"):
-        pytest.skip(obstacle)
+    if reason := survey_machine().skip_reasons.get("cuda"):
+        pytest.skip(reason)
     folders = [shutil.copytree(data / "sorters" / size, tmp_path / size) for size in ("large", "small")]
     for folder in folders:
         edit_json(folder / "config.json", max_position_embeddings=1024)

@@ -48,11 +48,11 @@ def test_logits_equal_the_authors(drafted_story, name, stories, expected, data):
         for index, story in enumerate(stories):
             commit(backend, story["prompt_ids"])
             path = [story["greedy_ids"][0], *expected[index][f"{name}_chain"]["first_draft"]]
-            scores = backend.draft(path[0], BeamSearchConfig(0, len(path) - 1), cache_of(backend))
-            base = [scores.full(depth) for depth in range(len(path) - 1)]
+            output = backend.draft(path[0], BeamSearchConfig(0, len(path) - 1), cache_of(backend))
+            base = [output.full(depth) for depth in range(len(path) - 1)]
             np.testing.assert_allclose(base, logits[f"{name}.base_logits.{index}"], atol=1e-4)
             if name != "dflash":
-                expand = CorrectionHead(bundle).expansion(scores, exact=True)
+                expand = CorrectionHead(bundle).expansion(output, exact=True)
                 for depth, row in enumerate(log_softmax(logits[f"{name}.corrected_logits.{index}"], axis=1)):
                     (ids,), (log_probs,) = expand(depth, np.array([0]), np.array(path[depth : depth + 1]))
                     assert ids.tolist() == np.argsort(-row)[: len(ids)].tolist()
@@ -136,8 +136,8 @@ def test_other_layouts_follow_commits_and_rewinds_and_give_the_tree_of_a_search_
         )
         cache_of(backend).commit([0, 2])
         hidden = reference.hidden(text)
-        scores = backend.draft(text[-1], BeamSearchConfig(0, len(hidden)), cache_of(backend))
-        np.testing.assert_allclose(scores.hidden(), hidden, atol=1e-4)
+        output = backend.draft(text[-1], BeamSearchConfig(0, len(hidden)), cache_of(backend))
+        np.testing.assert_allclose(output.hidden(), hidden, atol=1e-4)
         tree = first_tree(backend, bundle, "dominotree", text, 40)
 
     paths, waiting = [], [(0.0, text[-1:])]

@@ -49,7 +49,7 @@ def score_of(seed, path):
     return sum(log_probs_after(seed, path[:depth])[token] for depth, token in enumerate(path))
 
 
-def lattice_of(seed, search):
+def result_of(seed, search):
     paths = [()]
 
     def expand(depth, parents, tokens):
@@ -65,20 +65,20 @@ def paths_of(tree):
 
 
 @given(seed=st.integers(0, 999), nodes=st.integers(1, 40))
-def test_a_lane_for_each_node_gives_the_likeliest_paths(seed, nodes):
-    tree = grow_best_first(9, lattice_of(seed, BeamSearchConfig(nodes, DEPTH)), nodes, 8)
+def test_a_beam_for_each_node_gives_the_likeliest_paths(seed, nodes):
+    tree = grow_best_first(9, result_of(seed, BeamSearchConfig(nodes, DEPTH)), nodes, 8)
     every_path = [path for depth in range(DEPTH) for path in product(range(VOCABULARY), repeat=depth + 1)]
     assert paths_of(tree) == sorted(every_path, key=lambda path: -score_of(seed, path))[:nodes]
     assert tree.probabilities[1:] == pytest.approx([math.exp(score_of(seed, path)) for path in paths_of(tree)], 1e-4)
 
 
-@given(seed=st.integers(0, 999), nodes=st.integers(1, 40), lanes=st.integers(1, 12))
-def test_dartree_keeps_the_best_of_its_lanes_with_the_bonus(seed, nodes, lanes):
+@given(seed=st.integers(0, 999), nodes=st.integers(1, 40), beams=st.integers(1, 12))
+def test_dartree_keeps_the_best_of_its_beams_with_the_bonus(seed, nodes, beams):
     frontier, grown = [()], []
     for _ in range(DEPTH):
         children = [(*path, token) for path in frontier for token in range(VOCABULARY)]
-        grown += (frontier := sorted(children, key=lambda path: -score_of(seed, path))[:lanes])
+        grown += (frontier := sorted(children, key=lambda path: -score_of(seed, path))[:beams])
     kept = sorted(grown, key=lambda path: 0.2 * len(path) - score_of(seed, path))[:nodes]
-    assert paths_of(prune_beams(9, lattice_of(seed, BeamSearchConfig(lanes, DEPTH)), nodes, -0.2)) == sorted(
+    assert paths_of(prune_beams(9, result_of(seed, BeamSearchConfig(beams, DEPTH)), nodes, -0.2)) == sorted(
         kept, key=grown.index
     )

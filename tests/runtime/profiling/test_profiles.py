@@ -7,14 +7,14 @@ import pytest
 
 import treespec
 from checkpoints import edit_json
-from scripted import SETUP, ScriptedBackend, peak
+from scripted import PROFILE_KEY, ScriptedBackend, peak
 from treespec.profiling import measure
 from treespec.profiling import profile as latency
 from treespec.profiling.profile import Profile, find_profile
 from treespec.utils.progress import no_progress
 
 SHIPPED = Path(__file__).parents[3] / "profiles"
-PROFILE = Profile(SETUP, "measured", "test", "test", [1, 4, 8], [0, 1000], [[10, 16, 32], [20, 26, 50]])
+PROFILE = Profile(PROFILE_KEY, "measured", "test", "test", [1, 4, 8], [0, 1000], [[10, 16, 32], [20, 26, 50]])
 
 
 def test_a_table_is_interpolated_and_extended():
@@ -26,15 +26,15 @@ def test_a_table_is_interpolated_and_extended():
 def test_the_users_measurement_comes_first_and_an_estimate_last(tmp_path, monkeypatch):
     user, shipped = tmp_path / "user", tmp_path / "shipped"
     monkeypatch.setattr(latency, "_shipped_folders", lambda: [shipped])
-    replace(PROFILE, setup=replace(SETUP, threads=9)).save(user)
-    assert find_profile(SETUP, 1000, user) is None
+    replace(PROFILE, setup=replace(PROFILE_KEY, threads=9)).save(user)
+    assert find_profile(PROFILE_KEY, 1000, user) is None
     for profile, folder in [
         (replace(PROFILE, origin="estimated"), user),
         (replace(PROFILE, model="shipped"), shipped),
         (replace(PROFILE, model="user's"), user),
     ]:
         profile.save(folder)
-        assert find_profile(SETUP, 1000, user) == profile
+        assert find_profile(PROFILE_KEY, 1000, user) == profile
 
 
 @pytest.mark.parametrize(
@@ -51,16 +51,16 @@ def test_the_users_measurement_comes_first_and_an_estimate_last(tmp_path, monkey
 def test_a_damaged_profile_is_skipped_with_a_notice_and_can_be_replaced(tmp_path, caplog, change):
     path = PROFILE.save(tmp_path)
     edit_json(path, **change)
-    assert find_profile(SETUP, 1000, tmp_path) is None
+    assert find_profile(PROFILE_KEY, 1000, tmp_path) is None
     assert path.name in caplog.text
     assert PROFILE.save(tmp_path) == path
-    assert find_profile(SETUP, 1000, tmp_path) == PROFILE
+    assert find_profile(PROFILE_KEY, 1000, tmp_path) == PROFILE
 
 
 def test_a_table_from_a_small_cache_does_not_serve_a_large_one(tmp_path):
     small = replace(PROFILE, contexts=[0, 56])
     small.save(tmp_path)
-    assert [find_profile(SETUP, capacity, tmp_path) for capacity in (64, 65)] == [small, None]
+    assert [find_profile(PROFILE_KEY, capacity, tmp_path) for capacity in (64, 65)] == [small, None]
 
 
 def test_a_later_releases_profile_is_left_alone(tmp_path):
@@ -68,7 +68,7 @@ def test_a_later_releases_profile_is_left_alone(tmp_path):
     edit_json(path, format_version=2)
     PROFILE.save(tmp_path)
     assert json.loads(path.read_text())["format_version"] == 2
-    assert find_profile(SETUP, 1000, tmp_path) == PROFILE
+    assert find_profile(PROFILE_KEY, 1000, tmp_path) == PROFILE
 
 
 def test_every_shipped_profile_is_installed_and_found(tmp_path):
@@ -89,7 +89,7 @@ def timed_backend(monkeypatch, slowness):
 
 def test_measuring_recovers_the_devices_costs(monkeypatch):
     backend = timed_backend(monkeypatch, 1)
-    profile = measure.measure_profile(backend, SETUP, "test", no_progress)
+    profile = measure.measure_profile(backend, PROFILE_KEY, "test", no_progress)
     assert (profile.rows[-1], profile.contexts) == (128, [0, 256, 512, 972])
     assert 1000 * profile.seconds(700)[[0, 9, 127]] == pytest.approx([17, 35, 271])
 
@@ -97,7 +97,7 @@ def test_measuring_recovers_the_devices_costs(monkeypatch):
 @pytest.mark.parametrize("slowness", [0.1, 1, 5, 20])
 def test_a_quick_profile_takes_a_few_seconds_on_any_device(monkeypatch, slowness):
     backend = timed_backend(monkeypatch, slowness)
-    profile = measure.measure_quick_profile(backend, SETUP, "test", no_progress)
+    profile = measure.measure_quick_profile(backend, PROFILE_KEY, "test", no_progress)
     assert backend.clock.now < 5
     assert 1000 * profile.seconds(500)[7] == pytest.approx(29 * slowness, rel=0.01)
 
@@ -131,7 +131,7 @@ def test_a_backend_with_buckets_is_measured_at_those(monkeypatch):
     backend = timed_backend(monkeypatch, 0.1)
     backend.buckets = (1, 4, 32, 128)
     for measuring in (measure.measure_profile, measure.measure_quick_profile):
-        profile = measuring(backend, SETUP, "test", no_progress)
+        profile = measuring(backend, PROFILE_KEY, "test", no_progress)
         assert (profile.rows, profile.padded) == ([1, 4, 32, 128], True)
 
 

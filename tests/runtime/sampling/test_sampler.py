@@ -20,18 +20,18 @@ from treespec.sampling.sampler import Sampler
 
 def reference(logits, options, prompt=(0,), written=()):
     """The processed logits. Presence and frequency penalties follow OpenAI's definition."""
-    ids, scores = torch.tensor([[*prompt, *written]]), torch.tensor(np.array([logits], np.float64))
+    ids, output = torch.tensor([[*prompt, *written]]), torch.tensor(np.array([logits], np.float64))
     if options.repetition_penalty != 1:
-        scores = transformers.RepetitionPenaltyLogitsProcessor(options.repetition_penalty)(ids, scores)
+        output = transformers.RepetitionPenaltyLogitsProcessor(options.repetition_penalty)(ids, output)
     for token, count in Counter(written).items():
-        scores[0, token] -= options.presence_penalty + count * options.frequency_penalty
+        output[0, token] -= options.presence_penalty + count * options.frequency_penalty
     if options.temperature:
-        scores = transformers.TemperatureLogitsWarper(options.temperature)(ids, scores)
+        output = transformers.TemperatureLogitsWarper(options.temperature)(ids, output)
         if options.top_k:
-            scores = transformers.TopKLogitsWarper(options.top_k)(ids, scores)
-        scores = transformers.TopPLogitsWarper(options.top_p)(ids, scores)
-        scores = transformers.MinPLogitsWarper(options.min_p)(ids, scores)
-    return scores[0]
+            output = transformers.TopKLogitsWarper(options.top_k)(ids, output)
+        output = transformers.TopPLogitsWarper(options.top_p)(ids, output)
+        output = transformers.MinPLogitsWarper(options.min_p)(ids, output)
+    return output[0]
 
 
 def assert_drawn_from(counts, probabilities):
@@ -66,8 +66,8 @@ def test_draws_follow_the_processed_distribution(settings):
     logits = np.random.default_rng(1).normal(0, 1.2, 200).astype(np.float32)
     settings = {"temperature": 1.0} | settings
     prompt = [*np.argsort(logits)[-8:].tolist(), *range(20)]
-    scores = logits_of([logits], settings["temperature"])
-    draws = [Sampler(Options(**settings, seed=seed), prompt).choose(scores, 0) for seed in range(6000)]
+    output = logits_of([logits], settings["temperature"])
+    draws = [Sampler(Options(**settings, seed=seed), prompt).choose(output, 0) for seed in range(6000)]
     assert_drawn_from(
         np.bincount(draws, minlength=200), reference(logits, Options(**settings), prompt).softmax(0).numpy()
     )
@@ -76,8 +76,8 @@ def test_draws_follow_the_processed_distribution(settings):
 def test_a_wide_tail_is_drawn_exactly_whichever_tied_tokens_the_backend_puts_on_top():
     logits = np.random.default_rng(2).integers(0, 3, 700).astype(np.float32) / 2 + (np.arange(700) > 500)
     ids = np.argsort(logits, kind="stable")[::-1][None, :64]  # ties to the higher id
-    scores = HostLogits(ids, logits[ids], logits[None], 1.0)
-    draws = [Sampler(Options(temperature=1, seed=seed), [0]).choose(scores, 0) for seed in range(15_000)]
+    output = HostLogits(ids, logits[ids], logits[None], 1.0)
+    draws = [Sampler(Options(temperature=1, seed=seed), [0]).choose(output, 0) for seed in range(15_000)]
     assert_drawn_from(
         np.bincount(draws, minlength=700), np.exp(logits, dtype=float) / np.exp(logits, dtype=float).sum()
     )
@@ -128,10 +128,10 @@ def test_every_shortcut_gives_the_token_of_the_definition(vocabulary, options, s
 def test_a_full_row_is_rarely_fetched(settings, monkeypatch):
     logits = -1.6 * np.log(np.arange(1, 20_001))  # Zipf's law
     fetches, full = [], HostLogits.full
-    monkeypatch.setattr(HostLogits, "full", lambda scores, row: fetches.append(row) or full(scores, row))
-    sampler, scores = Sampler(Options(temperature=0.8, seed=0, **settings), [5, 6]), logits_of([logits], 0.8)
+    monkeypatch.setattr(HostLogits, "full", lambda output, row: fetches.append(row) or full(output, row))
+    sampler, output = Sampler(Options(temperature=0.8, seed=0, **settings), [5, 6]), logits_of([logits], 0.8)
     for _ in range(500):
-        sampler.choose(scores, 0)
+        sampler.choose(output, 0)
     assert len(fetches) <= 15
 
 
@@ -186,8 +186,8 @@ def test_a_node_is_penalised_for_its_ancestors_and_not_for_their_siblings():
 def test_a_candidate_comes_with_its_probability_after_the_filters(temperature, top_k, top_p, min_p, seed):
     options = Options(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
     logits, sampler = np.random.default_rng(seed).normal(0, 2, 300).astype(np.float32), Sampler(options, [0])
-    scores, expected = HostLogits.of_row(logits, sampler.temperature), reference(logits, options).softmax(0)
+    output, expected = HostLogits.of_row(logits, sampler.temperature), reference(logits, options).softmax(0)
     for _ in range(5):
-        token, probability = sampler.draw_candidate(scores, 0, barred=-1, current=-1)
+        token, probability = sampler.draw_candidate(output, 0, barred=-1, current=-1)
         assert probability == pytest.approx(float(expected[token]), rel=1e-4)
-        assert sampler.draw_candidate(scores, 0, barred=logits.argmax(), current=-1)[0] != logits.argmax()
+        assert sampler.draw_candidate(output, 0, barred=logits.argmax(), current=-1)[0] != logits.argmax()

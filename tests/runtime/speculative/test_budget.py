@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from scripted import SETUP, ScriptedBackend, ScriptedDrafter, decoded, peak, profile_of
+from scripted import PROFILE_KEY, ScriptedBackend, ScriptedDrafter, decoded, peak, profile_of
 from treespec.core.tree import Tree
 from treespec.decoding.speculative.budget import AdaptiveBudget, Timings
 from treespec.drafters.base import Draft, Limits, Verification
@@ -105,7 +105,9 @@ def test_trees_fill_the_bucket_that_they_pay_for(accuracy):
         return {1: 10, 4: 10.5, 8: 11.5, 16: 14, 128: 60}[min(each for each in (1, 4, 8, 16, 128) if each >= size)]
 
     buckets = [1, 4, 8, 16, 128]
-    profile = Profile(SETUP, "measured", "scripted", "test", buckets, [0], [list(map(costs, buckets))], padded=True)
+    profile = Profile(
+        PROFILE_KEY, "measured", "scripted", "test", buckets, [0], [list(map(costs, buckets))], padded=True
+    )
     speedup, rounds, _ = simulate(costs, lambda _: accuracy, profile=profile)
     assert {step.tree_size for step in rounds} <= {1, 4, 8, 16}
     assert speedup >= 0.95 * max(simulate(costs, lambda _: accuracy, fixed=size)[0] for size in (3, 7, 15))
@@ -127,7 +129,7 @@ def test_nodes_that_cost_more_to_draft_than_they_can_win_are_not_asked_for():
 @pytest.mark.parametrize("contexts", [[0], [64, 512], [0, 500, 2048]])
 def test_costs_begin_as_the_profile_has_them_at_any_context(contexts):
     table = [[(5 + size) * (1 + context**0.5 / 50) for size in (1, 8, 128)] for context in contexts]
-    profile = Profile(SETUP, "measured", "scripted", "test", [1, 8, 128], contexts, table)
+    profile = Profile(PROFILE_KEY, "measured", "scripted", "test", [1, 8, 128], contexts, table)
     costs = LatencyEstimator(profile)
     for context in (0, 32, 480, 512, 1024, 2048, 32_000, 96):
         assert costs.seconds(context) == pytest.approx(profile.seconds(context))

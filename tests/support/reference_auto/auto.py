@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from reference_auto import features
-from reference_auto.blend import CONDITIONAL, MARGINAL, Blend, Blended, Guesses
+from reference_auto.blend import CONDITIONAL, MARGINAL, Blend, Blended, NeuralPrediction
 from reference_auto.calibration import OTHER, Evidence, Prediction, likeliest_first
 from reference_auto.contexts import extended
 from reference_auto.matches import Matches
@@ -53,7 +53,7 @@ class ReferenceAutoDrafter:
         self._newest = tokens[-1]
 
     def propose(self, limits: Limits, results: Sequence[BeamSearchResult] = ()) -> Draft:
-        """`results` are a neural drafter's guesses. Each node heeds the first that has a beam for it."""
+        """`results` are a neural drafter's predictions. Each node heeds the first that has a beam for it."""
         tree, contexts, beams = Tree.root(self._newest), [self._matches.context], list[int | None]([0])
         predictions: Predictions = []
         waiting: list[list[tuple[int, float]]] = []  # each node's children that are not yet offered, best last
@@ -67,7 +67,7 @@ class ReferenceAutoDrafter:
         while True:
             node, depth = len(tree) - 1, tree.depths[-1]
             children = self._children(
-                predictions, contexts[node], depth, _guesses(results, depth, beams[node]), limits.noise
+                predictions, contexts[node], depth, _neural_prediction(results, depth, beams[node]), limits.noise
             )
             waiting.append(children if depth < limits.depth else [])
             offer_child_of(node)
@@ -77,8 +77,8 @@ class ReferenceAutoDrafter:
             sources = {
                 features.source_of(feature) for suggested, feature in predictions[parent][0] if suggested == token
             }
-            guesses = _guesses(results, tree.depths[parent], beams[parent])
-            sources.add(Source.NEURAL if guesses and token in guesses[1] else 0)
+            neural = _neural_prediction(results, tree.depths[parent], beams[parent])
+            sources.add(Source.NEURAL if neural and token in neural[1] else 0)
             tree.add(parent, token, -negated_probability, sum(sources))
             contexts.append(extended(contexts[parent], token))
             beams.append(_beam_after(results, tree.depths[parent], beams[parent], token))
@@ -86,11 +86,11 @@ class ReferenceAutoDrafter:
                 offer_child_of(parent)
 
     def _children(
-        self, predictions: Predictions, context: int, depth: int, guesses: Guesses | None, noise: Noise | None
+        self, predictions: Predictions, context: int, depth: int, neural: NeuralPrediction | None, noise: Noise | None
     ) -> list[tuple[int, float]]:
         evidence = self._evidence(context)
         prediction = self.calibration.predict(evidence)
-        blended = self._blend.predict(prediction, guesses, depth, noise) if guesses or noise else None
+        blended = self._blend.predict(prediction, neural, depth, noise) if neural or noise else None
         predictions.append((evidence, prediction, blended))
         return likeliest_first(blended.prediction if blended else prediction)[::-1]
 
@@ -126,7 +126,7 @@ class ReferenceAutoDrafter:
         pass
 
 
-def _guesses(results: Sequence[BeamSearchResult], depth: int, beam: int | None) -> Guesses | None:
+def _neural_prediction(results: Sequence[BeamSearchResult], depth: int, beam: int | None) -> NeuralPrediction | None:
     for result in results:
         source, own_beam = (MARGINAL, 0) if result.chosen is None else (CONDITIONAL, beam)
         if own_beam is not None and depth < len(result.ids):

@@ -1,7 +1,7 @@
-"""Joining a node's calibrated prediction with a neural drafter's guesses and with the sampler's noise.
+"""Joining a node's calibrated prediction with a neural drafter's predictions and with the sampler's noise.
 
 It is a second log-linear model, with few weights, so that a few rounds teach it how far to trust a drafter.
-Its result is mixed with the prediction itself, by how each has lately done, which silences a useless network at once.
+Its result is mixed with the prediction itself, by how each has lately done, which silences a useless drafter at once.
 """
 
 import math
@@ -35,7 +35,7 @@ _LARGEST_WEIGHT = 10.0
 _LEAST_LOG = -10.0  # a probability below this counts as no less likely, so that one source cannot veto the others
 _UNLISTED = 0.05  # the share that one token has of all that a source does not list
 
-Guesses = tuple[int, Prediction]  # CONDITIONAL or MARGINAL, and the probabilities of the tokens that it lists
+NeuralPrediction = tuple[int, Prediction]  # CONDITIONAL or MARGINAL, and the probabilities of the tokens that it lists
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,21 +53,23 @@ class Blend:
         self._belief = [_FIRST_BELIEF] * len(INITIAL_WEIGHTS)  # the log-odds of `own` in the mixture
         self._accumulators = [[_FIRST_ACCUMULATOR] * len(group) for group in INITIAL_WEIGHTS]
 
-    def predict(self, prediction: Prediction, guesses: Guesses | None, depth: int, noise: Noise | None) -> Blended:
-        source, guessed = guesses or (NO_DRAFTER, {})
-        candidates = list(dict(likeliest_first(prediction)[:_FORECAST_CANDIDATES]) | guessed)
+    def predict(
+        self, prediction: Prediction, neural: NeuralPrediction | None, depth: int, noise: Noise | None
+    ) -> Blended:
+        source, listed = neural or (NO_DRAFTER, {})
+        candidates = list(dict(likeliest_first(prediction)[:_FORECAST_CANDIDATES]) | listed)
         noises = dict(zip(candidates, noise.at(depth, np.array(candidates)).tolist(), strict=True)) if noise else {}
-        unguessed = max(1 - sum(guessed.values()), 0.0)
+        unlisted = max(1 - sum(listed.values()), 0.0)
         unforeseen = max(1 - sum(prediction.get(token, 0.0) for token in candidates), 0.0)
         deepness = min(depth, 8) / 8
 
         def features(token: int) -> tuple[float, ...]:
             if token == OTHER:
-                theirs, ours = unguessed, unforeseen
+                theirs, ours = unlisted, unforeseen
             else:
-                theirs, ours = guessed.get(token, unguessed * _UNLISTED), prediction.get(token, unforeseen * _UNLISTED)
-            network = (_log(theirs), _log(theirs) * deepness, theirs) if guesses else (0.0,) * 3
-            return (*network, _log(ours), ours, noises.get(token, 0.0), token == OTHER)
+                theirs, ours = listed.get(token, unlisted * _UNLISTED), prediction.get(token, unforeseen * _UNLISTED)
+            by_neural = (_log(theirs), _log(theirs) * deepness, theirs) if neural else (0.0,) * 3
+            return (*by_neural, _log(ours), ours, noises.get(token, 0.0), token == OTHER)
 
         group, table = 2 * source + (noise is not None), {token: features(token) for token in (*candidates, OTHER)}
         scores = [sum(map(mul, self.weights[group], row)) for row in table.values()]
@@ -92,7 +94,7 @@ class Blend:
         )
         step = _STEP * self._share(
             blended.group
-        )  # so that a silenced network is as it was when it becomes useful again
+        )  # so that a silenced drafter is as it was when it becomes useful again
         for index, value in enumerate(blended.features[outcome]):
             error = value - sum(blended.own[token] * row[index] for token, row in blended.features.items())
             accumulators[index] = min(accumulators[index] + error * error, _MAX_ACCUMULATOR)

@@ -1,4 +1,4 @@
-"""Guesses from the text itself: what followed its last tokens when they occurred before."""
+"""Candidates from the text itself: what followed its last tokens when they occurred before."""
 
 from reference_auto import features
 from reference_auto.calibration import OTHER, Evidence

@@ -9,7 +9,7 @@ from treespec.bundle.manifest import TARGET, StoredTensor
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.steps.sources import read_source
-from treespec_export.weights.writer import encoding_of
+from treespec_export.weights.writer import choose_encoding
 from treespec_trt.arrays import to_device
 from treespec_trt.driver import enqueue_all
 from treespec_trt.layout import write_layout, write_mask
@@ -22,7 +22,7 @@ def planned_model(checkpoint, precision):
     """Return the manifest and the program that an export would write, without reading a weight."""
     source, tensors = read_source(checkpoint, None, precision, None, no_progress), {}
     for tensor in source.plan:
-        encoding = encoding_of(tensor, precision)
+        encoding = choose_encoding(tensor, precision)
         block = {"int4": BLOCK, "int8": tensor.shape[-1]}.get(encoding)
         tensors[tensor.name] = StoredTensor(encoding, tensor.shape, 0, block)
     manifest = replace(source.manifest, tensors=tensors)

@@ -11,16 +11,16 @@ from functools import partial
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
 from treespec.backends.nvidia.buffers import buckets_for
 from treespec.backends.nvidia.executors.weights import BITS, weight_size
-from treespec.backends.nvidia.kernel_support import is_looked_up_on_card
+from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
 from treespec.bundle.manifest import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
 from treespec_export.graph.model_graphs import build_part
 from treespec_trt.attention import Attention
 from treespec_trt.experts import Experts
+from treespec_trt.matmul import Product
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.operation import ROWS, Operation, Tensor
 from treespec_trt.packing import BLOCK, Embed
-from treespec_trt.product import Product
 from treespec_trt.program import Program, Weight
 from treespec_trt.search import BeamSearch
 from treespec_trt.top_logits import TopLogits
@@ -58,7 +58,7 @@ class KernelLowering:
     def embed(self) -> Activations:
         manifest, drafter, hidden = self._manifest, self._manifest.block_drafter, self._spec.hidden
         table = drafter.embedding if drafter and self._spec.part == DRAFTER else manifest.embedding
-        if not is_looked_up_on_card(table, manifest):
+        if not is_looked_up_on_gpu(table, manifest):
             return Activations(hidden, self._input("embeddings", "float32", 1, ROWS, hidden))
         stored = self._tensors[table]
         embed = Embed(stored.shape[0], hidden, BITS[stored.encoding], self._spec.embedding_scale)

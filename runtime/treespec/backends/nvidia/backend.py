@@ -23,7 +23,7 @@ from treespec.utils.paths import home
 from treespec_trt import CudaError, CudaOutOfMemoryError
 from treespec_trt.cache import CacheKernels
 from treespec_trt.driver import Device
-from treespec_trt.layout import MAX_BATCH_TOKENS, clear_moves, write_layout, write_visible_bits
+from treespec_trt.layout import MAX_BATCH_TOKENS, clear_moves, write_layout, write_mask_bits
 
 
 class Executor(Protocol):
@@ -233,7 +233,7 @@ class GpuBackend:
         if "layout" in host:
             write_layout(host["layout"], committed, pending, positions)
         if "visible" in host:
-            write_visible_bits(host["visible"], mask)
+            write_mask_bits(host["visible"], mask)
         for name, value in (
             ("first_slot", committed + pending),
             ("used_slots", committed + pending + size),

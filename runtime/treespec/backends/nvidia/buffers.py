@@ -1,4 +1,4 @@
-"""A GPU graph's inputs and outputs, at fixed addresses for each batch size. docs/bundle.md lists them.
+"""A GPU graph's inputs and outputs, at fixed addresses for each batch size. docs/reference/bundle.md lists them.
 
 The graphs name their batch dimension `rows`, since a tensor has one row for each token, so the GPU code does too. Some
 stored names are older than the code's: `visible` is the attention mask as bits, `first_scored` is `logits_start`,
@@ -81,7 +81,7 @@ class _Block:
 
     def __init__(self, device: Device, specs: Mapping[str, _Spec], max_rows: int) -> None:
         self.specs, size = specs, sum(aligned(spec.size(max_rows)) for spec in specs.values())
-        self._pinned, self.address = device.pinned((size,), np.uint8), device.allocate(size)
+        self._pinned, self.address = device.allocate_pinned((size,), np.uint8), device.allocate(size)
 
     def _places(self, rows: int) -> Iterator[tuple[str, _Spec, int]]:
         offset = 0
@@ -155,7 +155,7 @@ class Buffers:
     def _add_logits(self, part: str, rows: int, tokens: int, top: int) -> dict[str, _Spec]:
         """Allocate the logits, and describe the results that each pass copies to the host."""
         self._allocate(f"{part}logits", _Spec(np.float32, (rows, tokens), is_batched=True))
-        self._fetched[f"{part}logits"] = self._device.pinned((tokens,), np.float32)
+        self._fetched[f"{part}logits"] = self._device.allocate_pinned((tokens,), np.float32)
         return {
             f"{part}top_ids": _Spec(np.int32, (rows, min(top, tokens)), is_batched=True),
             f"{part}top_logits": _Spec(np.float32, (rows, min(top, tokens)), is_batched=True),
@@ -166,7 +166,7 @@ class Buffers:
         depth, hidden = drafter.depth, drafter.shape.hidden
         results = self._add_logits(DRAFTER, depth, drafter.shape.vocab, DRAFT_LOGITS)
         self._allocate(f"{DRAFTER}hidden", _Spec(np.float32, (depth, hidden), is_batched=True))
-        self._fetched[f"{DRAFTER}hidden"] = self._device.pinned((depth, hidden), np.float32)
+        self._fetched[f"{DRAFTER}hidden"] = self._device.allocate_pinned((depth, hidden), np.float32)
         if drafter.correction != "none":
             results["lattice.ids"] = _Spec(np.int32, (depth, BEAMS, CHILDREN))
             results["lattice.log_probs"] = _Spec(np.float32, (depth, BEAMS, CHILDREN))

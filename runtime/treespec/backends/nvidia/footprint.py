@@ -3,7 +3,7 @@
 import math
 
 from treespec.backends.nvidia.buffers import buckets_for, cache_shape
-from treespec.backends.nvidia.kernel_support import is_looked_up_on_card
+from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
 from treespec.bundle.manifest import BYTES_PER_NUMBER, FloatType, Manifest
 from treespec_trt.layout import MAX_BATCH_TOKENS
 
@@ -36,7 +36,7 @@ def stored_weights_size(manifest: Manifest) -> float:
     return sum(
         math.prod(tensor.shape) * (BYTES_PER_NUMBER[tensor.encoding] + (2 / tensor.block if tensor.block else 0))
         for name, tensor in manifest.tensors.items()
-        if name not in embeddings or is_looked_up_on_card(name, manifest)
+        if name not in embeddings or is_looked_up_on_gpu(name, manifest)
     )
 
 

@@ -6,9 +6,9 @@ from treespec.bundle.manifest import DRAFTER, Manifest
 def kernel_refusal(manifest: Manifest) -> str | None:
     """Return a sentence on why the kernels cannot run a model of this precision and these dims, or None."""
     from treespec_trt.attention import HEAD_DIMS  # imported late, so that a run on the CPU starts sooner
+    from treespec_trt.matmul import MAX_FLOAT_OUTPUTS
     from treespec_trt.packing import BLOCK
-    from treespec_trt.product import MOST_FLOAT_OUTPUTS
-    from treespec_trt.top_logits import MOST_TOKENS
+    from treespec_trt.top_logits import MAX_VOCAB
 
     if manifest.precision not in ("int4", "int8"):
         return f"treespec's GPU kernels run int4 and int8, and this model is in {manifest.precision}."
@@ -16,7 +16,7 @@ def kernel_refusal(manifest: Manifest) -> str | None:
         refused = f"treespec's GPU kernels cannot run this {'drafter' if part == DRAFTER else 'model'}"
         if dims.head_dim not in HEAD_DIMS:
             return f"{refused}: the head size is {dims.head_dim}, not one of {', '.join(map(str, HEAD_DIMS))}."
-        if dims.vocab > (limit := MOST_FLOAT_OUTPUTS if dims.hidden % BLOCK else MOST_TOKENS):
+        if dims.vocab > (limit := MAX_FLOAT_OUTPUTS if dims.hidden % BLOCK else MAX_VOCAB):
             return f"{refused}: it has {dims.vocab:,} tokens, and the limit is {limit:,}."
         # A block drafter joins the target hidden states in whole blocks, and the norms load four numbers at a time.
         if dims.hidden % (step := BLOCK if part == DRAFTER else 4):
@@ -24,7 +24,7 @@ def kernel_refusal(manifest: Manifest) -> str | None:
     return None
 
 
-def is_looked_up_on_card(table: str, manifest: Manifest) -> bool:
+def is_looked_up_on_gpu(table: str, manifest: Manifest) -> bool:
     """Tell whether the kernels, and not the host, look tokens up in this embedding table.
 
     They do if the table is on the GPU anyway, as an output head or for a correction head, or if its rows must be

@@ -92,7 +92,7 @@ class CacheSwapper:
         shape, address = self._shapes[part], self._addresses[part]
         self._device.activate()
         with self._device.temporary():
-            pinned = self._device.pinned(slots.shape[1:], np.uint8)
+            pinned = self._device.allocate_pinned(slots.shape[1:], np.uint8)
             for index, tensor in enumerate(slots):
                 start = address + index * shape.tensor_size
                 yield tensor, pinned, range(start, start + shape.tensor_size, shape.tensor_size // shape.kv_heads)

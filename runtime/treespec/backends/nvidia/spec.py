@@ -19,7 +19,7 @@ Packages = Mapping[str, tuple[int, ...]]  # each package's name, and the oldest 
 TURING = 75  # the oldest compute capability that CUDA 13 serves
 KERNEL_PACKAGES: Packages = {"cuda-bindings": (13,), "nvidia-cuda-nvrtc": (13,)}
 
-# A tolerance is a multiple of an error that the export measured on the CPU. docs/gpu.md has the figures.
+# A tolerance is a multiple of an error that the export measured on the CPU. docs/internals/gpu-backends.md has more.
 _FP16_MARGIN = 10  # a library rounds to fp16 in more places than the export's measurement does
 _FP16_SUMS_MARGIN = 40  # sums in fp16 give 12 times that error at a width of 960, and more in wider models
 _INT8_MARGIN = 3  # treespec's kernels round activations to int8 in the same places as the measurement

@@ -14,7 +14,7 @@ from treespec.utils.paths import digest, home, wrap_os_errors
 from treespec.utils.records import FileFormat, read_versioned
 from treespec_trt.compiler import source_digest
 from treespec_trt.driver import Device
-from treespec_trt.product import TILES, Product, tiles_for
+from treespec_trt.matmul import TILES, Product, tiles_for
 from treespec_trt.program import Program
 from treespec_trt.tuning import time_tiles
 
@@ -78,7 +78,7 @@ class KernelModel:
 
 def _tiles_file(device: Device) -> Path:
     """Return the file of tuned tiles. Its name depends on the GPU, the kernels' source and the file's format."""
-    gpu = [device.text("cuDeviceGetName"), device.multiprocessors]
+    gpu = [device.query_string("cuDeviceGetName"), device.multiprocessors]
     return home() / "kernels" / f"tiles-{digest([_TILES_FORMAT.header, gpu, source_digest(), TILES])}.json"
 
 

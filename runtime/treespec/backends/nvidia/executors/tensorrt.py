@@ -81,7 +81,7 @@ class Library:
 
     def plugins_on(self, device: Device | None, faults: list[str]) -> AbstractContextManager[None]:
         """Return a context in which TensorRT can create treespec's plugins. They add their errors to `faults`."""
-        return nullcontext() if self.is_rtx or device is None else plugin.provided(self.trt, device, faults)
+        return nullcontext() if self.is_rtx or device is None else plugin.provide_plugins(self.trt, device, faults)
 
 
 def load_library(backend: str) -> Library:

@@ -53,7 +53,7 @@ class _Uploader:
 
     def __init__(self, file: BufferedReader, device: Device, size: int) -> None:
         self._file, self._device = file, device
-        self._pinned, self._staged = device.pinned((size,), np.uint8), device.allocate(size)
+        self._pinned, self._staged = device.allocate_pinned((size,), np.uint8), device.allocate(size)
         self._piece_size, self._used = size // _PIECES, 0
 
     def pack(self, sources: list[StoredTensor], interleaved: bool, address: int) -> None:

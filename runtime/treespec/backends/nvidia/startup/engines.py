@@ -144,17 +144,17 @@ def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
     if SPECS[key.backend].engine is Engine.PORTABLE and not is_second_attempt:
         suitable.append(replace(key, valid_length=False, builder=0))
     for wanted, engine in product(suitable, (bundled, cached)):
-        if not problem_with(engine, wanted):
+        if not find_engine_problem(engine, wanted):
             return engine
     with file_lock(name, "building the engine"):
-        if problem_with(cached, key):
+        if find_engine_problem(cached, key):
             if unsuited := next((engine for engine in (cached, bundled) if engine.exists()), None):
-                logger.warning("%s %s, so a new one is built.", unsuited, problem_with(unsuited, key))
+                logger.warning("%s %s, so a new one is built.", unsuited, find_engine_problem(unsuited, key))
             build_engine(key, bundle, cached, progress)
     return cached
 
 
-def problem_with(engine: Path, wanted: EngineKey) -> str | None:
+def find_engine_problem(engine: Path, wanted: EngineKey) -> str | None:
     """Return why the engine cannot serve, as words that follow its name, or None if it can."""
     try:
         record = read_versioned(EngineRecord, record_path(engine), _FORMAT)

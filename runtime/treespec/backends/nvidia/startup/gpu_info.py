@@ -21,10 +21,10 @@ class GpuInfo:
     multiprocessors: int = 0
 
 
-def find_card() -> GpuInfo:
+def find_gpu() -> GpuInfo:
     """Describe the GPU. Raise CudaError if there is no driver or GPU, and ImportError without cuda-bindings."""
     driver = Driver()
-    name, memory = driver.text("cuDeviceGetName"), int(driver.call("cuDeviceTotalMem", driver.handle))
+    name, memory = driver.query_string("cuDeviceGetName"), int(driver.call("cuDeviceTotalMem", driver.handle))
     if driver.attribute("INTEGRATED"):  # every Jetson module of a generation has one name
         name += f" {2 ** math.ceil(math.log2(memory / 2**30))} GB"
     version, free = _ask_nvml(driver) or ("unknown", memory)
@@ -41,7 +41,7 @@ def _ask_nvml(driver: Driver) -> tuple[str, int] | None:
     try:
         nvml.nvmlInit()
         try:  # look it up by its bus id, since NVML numbers GPUs differently from CUDA
-            handle = nvml.nvmlDeviceGetHandleByPciBusId(driver.text("cuDeviceGetPCIBusId"))
+            handle = nvml.nvmlDeviceGetHandleByPciBusId(driver.query_string("cuDeviceGetPCIBusId"))
             return str(nvml.nvmlSystemGetDriverVersion()), int(nvml.nvmlDeviceGetMemoryInfo(handle).free)
         finally:
             nvml.nvmlShutdown()

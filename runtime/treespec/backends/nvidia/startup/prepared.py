@@ -58,7 +58,7 @@ class PreparedBackend:
         return GpuBackend(self.backend, self.bundle, self.capacity, opener)
 
 
-def memory_of(backend: str, manifest: Manifest, capacity: int) -> float:
+def estimate_video_memory(backend: str, manifest: Manifest, capacity: int) -> float:
     """Estimate the bytes of video memory that the bundle takes on this backend."""
     assert manifest.gpu
     return SPECS[backend].video_memory(manifest, manifest.gpu.caches[backend], capacity)

@@ -11,7 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING
-from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_card, has_driver
+from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_gpu, has_driver
 from treespec.bundle.manifest import Manifest
 from treespec.core.options import GPU_BACKENDS
 from treespec_trt import CudaError
@@ -25,20 +25,20 @@ class GpuSupport:
     """This machine's GPU, and the reason for each backend that it cannot use."""
 
     gpu: GpuInfo | None
-    obstacles: dict[str, str]  # the skip reason of each unusable backend: its cause and its remedy
+    skip_reasons: dict[str, str]  # the skip reason of each unusable backend: its cause and its remedy
     expects_gpu: bool  # a driver or a GPU extra is installed, so a run on the CPU needs explaining
     machine_problem: str | None = None  # a skip reason that applies to every backend
 
     @property
     def usable(self) -> list[str]:
-        return [backend for backend in GPU_BACKENDS if backend not in self.obstacles]
+        return [backend for backend in GPU_BACKENDS if backend not in self.skip_reasons]
 
 
 def survey_machine() -> GpuSupport:
     """Find the GPU and check each backend's packages against it."""
     missing = {backend: problem for backend in GPU_BACKENDS if (problem := missing_package(backend))}
     try:
-        gpu = find_card()
+        gpu = find_gpu()
     except ImportError:
         reason = f"cuda-bindings is not installed. {_install_advice(_USUAL_EXTRA)}"
         return GpuSupport(None, dict.fromkeys(GPU_BACKENDS, reason) | missing, has_driver(), reason)

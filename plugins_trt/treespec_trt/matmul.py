@@ -16,7 +16,7 @@ GROUP_ROWS = 8  # the rows that one tensor core instruction takes
 _THREADS = 256
 _FLOAT_THREADS = 64  # few, so that a router's hundred or so outputs spread over the whole GPU
 # The fp32 kernel computes two outputs in each warp, and a grid's second dimension is limited to 65,535.
-MOST_FLOAT_OUTPUTS = 65_535 * _FLOAT_THREADS // 16
+MAX_FLOAT_OUTPUTS = 65_535 * _FLOAT_THREADS // 16
 _GATES = {"": 0, "silu": 1, "gelu": 2}
 
 
