@@ -20,7 +20,7 @@ STEPS = ["1-kernels", "2-bits", "3-models", "4-products", "5-attention", "6-pass
 def run(host_libraries, tmp_path):
     """Run a command on the simulated GPU, without the packages that a bare machine with PyTorch lacks."""
     (absent := tmp_path / "absent").mkdir()
-    for package in ("llguidance", "prompt_toolkit", "fastapi"):
+    for package in ("hatchling", "llguidance", "prompt_toolkit", "fastapi"):
         (absent / f"{package}.py").write_text("raise ImportError")
 
     def run(*command, **machine):

@@ -1,4 +1,4 @@
-"""Counts whole forward passes of small models on the simulated GPU, to check the estimated profiles' formulas."""
+"""Counts whole forward passes of small models on the simulated GPU, to check formulas for their traffic."""
 
 from contextlib import closing
 from importlib import import_module
@@ -9,9 +9,9 @@ import pytest
 pytest.importorskip("cuda.bindings")
 pytest.importorskip("treespec_export")
 
+from kernel_work import kernel_work
 from simulated.counted_pass import count_node, planned_model
 from simulated.traffic import Totals
-from treespec.profiling.roofline import kernel_work
 from treespec_trt.attention import Attention
 from treespec_trt.driver import Device
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from treespec.bundle.manifest import TOKENIZER, Diffusion, TextSettings
-from treespec.core.options import Options
+from treespec.core.options import SAMPLING_OPTIONS, Options
 from treespec.errors import TreespecError
 from treespec.text.chat_template import ChatTemplate
 from treespec.text.prompts import load_tokenizer
@@ -24,7 +24,8 @@ TEXT_FILES = (
 )
 
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
-_SAMPLING_KEYS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+# The temperature is read apart from these, since it depends on do_sample. A checkpoint has no say in the seed.
+_SAMPLING_KEYS = [name for name in SAMPLING_OPTIONS if name not in ("temperature", "seed")]
 # Defaults for generation that treespec has no option for, with the value that turns each off.
 _NOT_APPLIED = {
     "bad_words_ids": [],

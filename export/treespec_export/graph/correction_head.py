@@ -55,7 +55,7 @@ HEADS = {"gru": GruHead, "markov": MarkovHead}
 
 
 def build_correction_step(graph: Graph, linear: Linear, drafter: BlockDrafter) -> None:
-    """Build the graph of one step of the head, for a beam search on the CPU. docs/reference/bundle.md lists its inputs."""
+    """Build the graph of one step of the head, for a search on the CPU. docs/reference/bundle.md lists its inputs."""
     head = HEADS[drafter.correction](graph, linear)
     vocab, rank = graph.tensors[f"{DRAFTER}readout"].shape
     size = graph.tensors[f"{DRAFTER}gru_state"].shape[1] if drafter.correction == "gru" else rank

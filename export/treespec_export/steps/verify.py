@@ -97,7 +97,7 @@ def _compare_tokens(reference: Floats, logits: Iterable[Floats]) -> Iterator[tup
         yield float((np.exp(expected) * (expected - found)).sum()), bool(expected.argmax() == found.argmax())
 
 
-def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress, allow_gptq: bool = True) -> Agreement:
+def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress, allow_gptq: bool = False) -> Agreement:
     """Return the bundle's agreement with the checkpoint in `folder`. Raise if the bundle is wrong or too poor.
 
     Without `allow_gptq`, int4 weights must have been rounded to nearest, which is a much tighter check.

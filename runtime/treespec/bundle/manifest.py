@@ -1,6 +1,7 @@
 """Opening a bundle: reading its manifest, and checking its files against it.
 
-A bundle is the relocatable folder that an export writes and the runtime loads. docs/reference/bundle.md gives the format.
+A bundle is the relocatable folder that an export writes and the runtime loads. docs/reference/bundle.md gives
+its format.
 """
 
 from dataclasses import dataclass

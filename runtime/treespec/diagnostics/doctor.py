@@ -38,9 +38,7 @@ def describe_machine(support: GpuSupport) -> Iterator[Finding]:
     """Report the versions, the processors, the libraries, and which backends are usable."""
     yield Finding("treespec", f"{__version__}, Python {platform.python_version()}, {platform.platform()}")
     yield Finding("CPU", f"{cpu_name()}, {default_threads()} threads")
-    yield Finding(
-        "Drafter", "compiled" if load_library() else "in Python, which holds a GPU back. Install treespec again"
-    )
+    yield Finding("Drafter", "compiled" if load_library() else "prompt lookup, which is slower. Install treespec again")
     kernels, why_stock = choose_kernels()
     stock = f"ONNX Runtime's, which are slower: {why_stock}"
     yield Finding("CPU operators", stock if kernels == STOCK else f"treespec's, with {kernels} kernels")

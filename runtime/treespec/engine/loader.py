@@ -132,7 +132,7 @@ class LoadedModel:
                 on_failure.callback(each.close)
             decoder = _open_decoder([each for each, _ in models], backends, key, tokenizer, threads)
             for each_bundle, _ in models:
-                if Bundle.open(each_bundle.folder) != each_bundle:  # then some files may be from the new export
+                if not each_bundle.manifest_is_unchanged():  # then some files may be from the new export
                     raise TreespecError(
                         f"The bundle {each_bundle.folder} was replaced while it was loading. Load it again."
                     )

@@ -1,6 +1,6 @@
 """From evidence to probabilities: a log-linear model that learns from every token written.
 
-A source of candidates says only what *feature* of evidence it has for a token, such as "it followed the last four tokens
+A source says only which *features* it has for a token, such as "it followed the last four tokens
 before" or "it has half the weight in three recycled rows". Each feature has a weight. A candidate's score is the sum of
 its weights, and a softmax over the candidates and `OTHER` gives the chance that the model writes it.
 """

@@ -1,4 +1,4 @@
-"""Candidates from recycled logits: what the model expected after the same last tokens, in any row that it has computed."""
+"""Candidates from recycled logits: what the model expected after the same last tokens, wherever it computed them."""
 
 from bisect import bisect
 from collections.abc import Iterable, Iterator

@@ -17,7 +17,7 @@ from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buck
 from treespec.backends.nvidia.kv_cache import CacheSwapper, GpuKVCache
 from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
 from treespec.core.beam_search import BEAMS, BeamSearchConfig, BeamSearchResult
-from treespec.errors import BackendError, ResourceError, TreespecError
+from treespec.errors import BackendError, ResourceError
 from treespec.utils.arrays import Floats, Ints
 from treespec.utils.paths import home
 from treespec_trt import CudaError, CudaOutOfMemoryError
@@ -109,7 +109,7 @@ class GpuBackend:
         """Bind the executor to batches of this size, and record one as a CUDA graph."""
         tensors, executor = self._tensors[part, size], self._executors[part]
         if unknown := set(executor.names) - set(tensors):
-            raise TreespecError(f"The bundle's manifest does not fit its graph's {min(unknown)}. Export it again.")
+            raise BackendError(f"The bundle's manifest does not fit its graph's {min(unknown)}. Export it again.")
         executor.bind(size, {name: tensors[name] for name in executor.names})
         if executor.needs_warm_up:
             self._stage(part, size, 0, 0, [0], [0], [1])
