@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[2]
 BUILD = runpy.run_path(str(ROOT / "hatch_build.py"))
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O1"]
-OTHER_TARGETS = ["aarch64-windows-gnu", "aarch64-macos"]  # slow, since Zig first builds each target's C library
+# Each takes minutes, since Zig first builds the target's C library.
+SLOW_TO_LINK = ["x86_64-windows-gnu", "aarch64-windows-gnu", "aarch64-macos"]
 large = partial(pytest.param, marks=pytest.mark.large)
 
 
@@ -27,7 +28,7 @@ def cross_build(target, source, flags, output):
 
 
 def entry_point(source):
-    return b"observe_prompt" if "auto" in source else b"RegisterCustomOps"
+    return b"treespec_observe_prompt" if "auto" in source else b"RegisterCustomOps"
 
 
 @pytest.mark.parametrize("source", BUILD["SOURCES"])
@@ -38,7 +39,7 @@ def test_the_sources_compile_for_windows_without_warnings(source, tmp_path):
 
 
 @pytest.mark.parametrize("source", BUILD["SOURCES"])
-@pytest.mark.parametrize("target", ["x86_64-windows-gnu", "aarch64-linux-gnu", *map(large, OTHER_TARGETS)])
+@pytest.mark.parametrize("target", ["aarch64-linux-gnu", *map(large, SLOW_TO_LINK)])
 def test_the_sources_compile_and_link_for_other_systems_without_warnings(target, source, tmp_path):
     assert entry_point(source) in cross_build(target, source, BUILD["FLAGS"], tmp_path / "built.dll")
 

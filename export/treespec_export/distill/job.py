@@ -39,6 +39,7 @@ def run_job(plan: Plan, prompts: PromptPool, started: float, progress: Progress,
             with clock.catch_signals():
                 workspace.is_done = job.generate_answers(prompts) and job.train()
         except RuntimeError as error:
+            # On the CPU, torch has no error class for running out of memory, so only the message can tell.
             if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
                 raise
             raise TreespecError("The device ran out of memory. Run it again with a lower --batch-size.") from None

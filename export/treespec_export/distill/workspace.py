@@ -98,7 +98,8 @@ class Workspace:
                 yield
         finally:
             if self.is_done or len(self.record.shards) < 2:
-                self.checkpoint.unlink(missing_ok=True)  # first, since it is useless without the answers
+                # The checkpoint goes first, so that an interrupted clean-up cannot leave it without its answers.
+                self.checkpoint.unlink(missing_ok=True)
                 shutil.rmtree(self.training, ignore_errors=True)
 
     def metadata(self) -> dict[str, str]:

@@ -27,7 +27,8 @@ from treespec_export.steps.ngram_averages import NgramAverages
 _BATCH = 16
 _ANSWER_TOKENS = 96
 _LONGEST_PROMPT = 256
-_WEIGHTS_TIMES_PROMPTS = 240e9  # the default number of prompts is this over the model's number of weights
+# A larger model answers fewer prompts by default, so that the work, its weights times the prompts, stays near this.
+_WEIGHTS_TIMES_PROMPTS = 240e9
 EARLIER = "{earlier}"  # a placeholder for an earlier answer, so that some prompts hold a text to draw on
 
 logger = logging.getLogger("treespec.export")

@@ -12,7 +12,7 @@ from typing import Self
 from treespec.core.outputs import Event, Reply
 from treespec.engine.engine import Engine
 from treespec.engine.request import Request
-from treespec.engine.scheduler import Job, Observer
+from treespec.engine.scheduler import Job, Observer, Scheduler
 
 # On Windows, Ctrl-C does not interrupt a wait, so the waiting thread has to wake up now and then to notice it.
 _WAKE_S = 0.1 if sys.platform == "win32" else None
@@ -109,27 +109,31 @@ def run_to_end(engine: Engine, request: Request) -> Reply:
     return reply
 
 
+# A plain tuple is a report of progress, which the reader passes on. None wakes the reader after a cancellation.
+_Message = Event | BaseException | tuple[str, int, int] | None
+
+
+def _cancel(scheduler: Scheduler, job: Job, inbox: SimpleQueue[_Message]) -> None:
+    scheduler.cancel(job)
+    inbox.put(None)
+
+
 class _Client:
     """Submits one job, and receives what the scheduler sends back: each event on demand, or else only the last."""
 
     def __init__(self, engine: Engine, request: Request, observer: Observer | None, on_demand: bool) -> None:
-        self._engine = engine
-        # A callable is a report of progress, which is made on the reader's thread. None wakes the reader to cancel.
-        inbox: SimpleQueue[Event | BaseException | Callable[[], None] | None] = SimpleQueue()
-        progress = engine.progress
+        inbox: SimpleQueue[_Message] = SimpleQueue()
 
         def deliver_last(outcome: Event | BaseException) -> None:
             if not isinstance(outcome, Event) or outcome.reply:
                 inbox.put(outcome)
 
-        # The job must not refer to the engine, or the scheduler's thread would keep a dropped model alive.
+        # The scheduler's thread holds the job, and a finalizer holds `cancel`. So neither may refer to the engine or
+        # to the app's progress callback, or a model that is dropped would never be freed.
         deliver = inbox.put if on_demand else deliver_last
-        self._job = Job(request, deliver, lambda *report: inbox.put(partial(progress, *report)), observer, on_demand)
-        self._inbox = inbox
-
-    def cancel(self) -> None:
-        self._engine.scheduler.cancel(self._job)
-        self._inbox.put(None)
+        self._job = Job(request, deliver, lambda *report: inbox.put(report), observer, on_demand)
+        self.cancel = partial(_cancel, engine.scheduler, self._job, inbox)
+        self._engine, self._inbox = engine, inbox
 
     def next_event(self, reader: Hashable) -> Event:
         """Ask the scheduler for the next event and wait for it. `reader` is as for `Scheduler.submit`."""
@@ -149,11 +153,10 @@ class _Client:
                     return event
             return job.request.output.cancel()
 
-    @staticmethod
-    def _unpack(item: Event | BaseException | Callable[[], None] | None) -> Event | None:
-        if isinstance(item, BaseException):
-            raise item
-        if callable(item):
-            item()
+    def _unpack(self, message: _Message) -> Event | None:
+        if isinstance(message, BaseException):
+            raise message
+        if isinstance(message, tuple):
+            self._engine.progress(*message)
             return None
-        return item
+        return message

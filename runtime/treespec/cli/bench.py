@@ -154,4 +154,5 @@ def _format_cells(
         *([printable(group), *(cell(line[name]) for name in contenders)] for group, line in groups.items()),
         *more,
     ]
-    return f"{format_columns(lines)}\n\nEach cell: tokens/s without prefill, speed against {contenders[0]}, tokens per round.\n"
+    legend = f"Each cell: tokens/s without prefill, speed against {contenders[0]}, tokens per round."
+    return f"{format_columns(lines)}\n\n{legend}\n"

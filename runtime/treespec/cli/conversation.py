@@ -36,7 +36,7 @@ COMMANDS = {
 
 _KEYS = 'Ctrl-C stops a reply. For several lines, paste them, press Alt-Enter, or put them between """.'
 _COMMAND = re.compile(r"\s*(/[A-Za-z]+)(?:\s+(.*?))?\s*", re.DOTALL)
-_MOST_WORDS = 32  # the most that a path without quotes may have
+_MAX_PATH_WORDS = 32  # the most that a path without quotes may have
 # Every option that has a flag, except those that have a command of their own or need a file.
 _SETTABLE = [name for name, spec in SPECS.items() if spec.help and name not in ("system", "think", "schema")]
 
@@ -136,7 +136,7 @@ class Conversation:
         if name and name not in _SETTABLE:
             raise TreespecError(f"There is no option {word!r}. The options are {', '.join(_SETTABLE)}.")
         if value:
-            options: dict[str, Any] = self._options | {name: _parsed(name, value[0])}
+            options: dict[str, Any] = self._options | {name: _parse_value(name, value[0])}
             self._engine.check_options(options)
             self._options = options
         refused = CAUSAL_OPTIONS if self._model.is_diffusion else DIFFUSION_OPTIONS
@@ -152,12 +152,12 @@ class Conversation:
         say(f"Thinking is {'on' if self._options['think'] else 'off'}, for a model that can think.")
 
     def _file(self, argument: str) -> None:
-        name, text = _path_and_text(argument)
-        if not (content := strip_blank_lines(read_text(path := _path(name)))):
+        name, text = _split_path_from_text(argument)
+        if not (content := strip_blank_lines(read_text(path := _parse_path(name)))):
             raise TreespecError(f"{path} is empty. Attach a file with text in it.")
         system = [message for message in self._chat.messages[:1] if message["role"] == "system"]
         turn = {"role": "user", "content": "\n\n".join([text or "?", *self._attached, content])}
-        tokens = len(self._model.tokenize([*system, turn]))  # or it is refused
+        tokens = len(self._model.tokenize([*system, turn]))  # this refuses a file that is too long
         self._attached.append(content)
         if text:
             self._send(text)
@@ -165,11 +165,11 @@ class Conversation:
             say(f"{path.name} goes with your next message, whose prompt will have about {tokens:,} tokens.")
 
     def _save(self, argument: str) -> None:
-        self._chat.save(path := _path(argument))
+        self._chat.save(path := _parse_path(argument))
         say(f"The chat is saved in {path}.")
 
     def _load(self, argument: str) -> None:
-        self._chat.load(path := _path(argument))
+        self._chat.load(path := _parse_path(argument))
         self._attached.clear()
         say(f"{path} is loaded. Turns: {sum(message['role'] == 'user' for message in self._chat.messages)}.")
 
@@ -189,29 +189,35 @@ class Conversation:
         self.has_ended = True
 
 
-def _parsed(name: str, text: str) -> object:
+def _parse_value(name: str, text: str) -> object:
+    """Convert the value of a /set. Text that is no number is passed on as it is, for `Options.of` to refuse."""
     if text == "default":
         return None
-    for kind in () if name in ("stop", "regex", "tree") else (int, float):
+    for kind in (int, float) if SPECS[name].type in (int, float) else ():
         with suppress(ValueError):
             return kind(text)
-    return _unquoted(text)
+    return _unquote(text)
 
 
-def _unquoted(text: str) -> str:
+def _unquote(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "\"'" else text
 
 
-def _path_and_text(argument: str) -> tuple[str, str]:
-    """The longest run of words that names a file, or else the first word or quotation."""
-    ends = [word.end() for word in islice(re.finditer(r"\S+", argument), _MOST_WORDS)]
-    found = (end for end in reversed(ends) if os.path.isfile(_path(argument[:end])))  # noqa: PTH113 (never raises)
+def _split_path_from_text(argument: str) -> tuple[str, str]:
+    """Split the argument of /file into a path and the text after it.
+
+    A path may have spaces, so it is the longest run of words that names a file. If none does, it is the first word, or
+    the first quoted string.
+    """
+    ends = [word.end() for word in islice(re.finditer(r"\S+", argument), _MAX_PATH_WORDS)]
+    found = (end for end in reversed(ends) if os.path.isfile(_parse_path(argument[:end])))  # noqa: PTH113 (never raises)
     first = re.match(r"""("[^"]+"|'[^']+'|\S+)""", argument)
     end = next(found, first.end() if first else 0)
     return argument[:end], argument[end:].lstrip()
 
 
-def _path(text: str) -> Path:
-    """Terminals quote a file that is dropped on them, or escape its spaces. On Windows a backslash is no escape."""
+def _parse_path(text: str) -> Path:
+    """Read a path as a terminal writes it when a file is dropped there: quoted, or with its spaces escaped."""
+    # On Windows a backslash separates folders, and escapes nothing.
     text = text if os.sep == "\\" else re.sub(r"\\([ ()'&])", r"\1", text)
-    return Path(os.path.expanduser(_unquoted(text)))  # noqa: PTH111 (the method raises for an unknown user)
+    return Path(os.path.expanduser(_unquote(text)))  # noqa: PTH111 (the method raises for an unknown user)

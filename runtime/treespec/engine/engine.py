@@ -55,7 +55,7 @@ class Engine:
         self.scheduler.preempt_all(self.loaded.decoder.reset)
 
     def close(self) -> None:
-        """Fail all unfinished requests and free the model's memory. Closing twice is harmless."""
+        """Free the model's memory, once a running `generate` has ended. Other unfinished requests fail."""
         if loaded := self._loaded:
             self._loaded = None
             self.scheduler.close(loaded.close)

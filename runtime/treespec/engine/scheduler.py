@@ -6,6 +6,7 @@ The first is then paused and keeps its KV cache, so that it can go on without an
 """
 
 import atexit
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -52,6 +53,16 @@ class Job:
     step_s: float = 0.0  # spent on the present step so far
 
 
+class _CancelledError(Exception):
+    """Stops a measurement that a cancelled job began."""
+
+
+def _report_progress(job: Job, stage: str, done: int, total: int) -> None:
+    if job.is_cancelled:
+        raise _CancelledError
+    job.progress(stage, done, total)
+
+
 class Scheduler:
     """Any thread may call its public methods, which put commands into the queue."""
 
@@ -62,12 +73,12 @@ class Scheduler:
         self._thread = threading.Thread()  # `_send` starts the real one
         self._is_idle = False  # whether that thread is waiting for a command
         # The model and all the attributes below belong to the thread that holds this lock, which is `_owner`.
-        self._model_lock = threading.Lock()
+        self._model_lock = threading.RLock()
         self._owner: int | None = None
         self._jobs: list[Job] = []  # all that have not ended, in the order of their arrival
         self._started: list[Job] = []  # those that hold KV caches, the one that ran last at the end
         self._delivered_at = 0.0  # when the last event was delivered
-        self._is_serving, self._is_exiting = True, False
+        self._is_serving = True
 
     def submit(self, job: Job, reader: Hashable | None = None) -> None:
         """Ask for a job's events, or for its next one if it runs on demand. `reader` identifies who waits for it."""
@@ -85,19 +96,13 @@ class Scheduler:
         self._call(partial(self._preempt_all, then))
 
     def close(self, then: Callable[[], None]) -> None:
-        """Between two forward passes, fail all jobs and call `then`. Wait until that is done, and stop the thread."""
+        """Fail all jobs, call `then` and stop the thread. A job that is running to its end may finish first."""
         with suppress(ModelClosedError):
             self._call(partial(self._shut_down, then), closes=True)
 
     def abandon(self) -> None:
         """Let the thread end, once no client is left. Like `cancel`, a finalizer may call it."""
         self._commands.put(partial(self._shut_down, lambda: None))
-
-    def _stop_at_exit(self) -> None:
-        """Stop serving daemon threads, which are never answered again. Later exit handlers can still use the model."""
-        self._is_exiting = True
-        with suppress(ModelClosedError):
-            self.preempt_all(lambda: self._jobs.clear())
 
     def _call(self, function: Callable[[], None], closes: bool = False) -> None:
         """Have the scheduler's thread call a function, and wait for it."""
@@ -119,7 +124,14 @@ class Scheduler:
             if self._is_closed:
                 raise ModelClosedError
             self._is_closed = closes
-            if not self._thread.is_alive():  # at first, and again in the child of a fork
+            if not (is_running := self._thread.is_alive()):
+                # This is the first command, or the first in the child of a fork. There the parent's queue and lock
+                # may have been copied while its thread was using them.
+                self._commands, self._model_lock, self._is_idle = SimpleQueue(), threading.RLock(), False
+            if sys.is_finalizing() or (closes and not is_running):
+                self._carry_out(command)  # no thread can run any more, or none is worth starting
+                return
+            if not is_running:
                 self._thread = threading.Thread(target=self._serve, name="treespec-scheduler", daemon=True)
                 self._thread.start()
             self._commands.put(command)
@@ -130,35 +142,50 @@ class Scheduler:
         This is only a shortcut for a stream's reader. Waking the scheduler's thread and being woken by it would add
         two thread switches to every round, which a GPU would spend idle.
         """
-        if not (self._is_idle and self._commands.empty() and self._model_lock.acquire(blocking=False)):
+        if not (self._is_idle and self._owner is None and self._commands.empty()):
             return False
-        try:
-            self._owner, job.reader = threading.get_ident(), reader
+        thread, lock = threading.get_ident(), self._model_lock
+        try:  # the lock is acquired in here, so that a Ctrl-C just after that cannot leave it held
+            if not lock.acquire(blocking=False):
+                return False
+            self._owner, job.reader = thread, reader
             return bool(self._started) and self._started[-1] is job and self._advance(job)
         finally:
-            self._owner = None
-            self._model_lock.release()
+            if self._owner == thread:
+                self._owner = None
+            try:  # noqa: SIM105 (a Ctrl-C could strike within `suppress`)
+                lock.release()
+            except RuntimeError:  # it was not acquired
+                pass
 
     def _serve(self) -> None:
         """Carry out commands and advance jobs until the model is closed. This is the body of the scheduler's thread."""
-        # Python must not exit during a forward pass, since that would free the memory that the pass is using.
-        atexit.register(self._stop_at_exit)
+        atexit.register(self._wait_for_pass)
         timeout = None
         while self._is_serving:
-            command = self._wait_for_command(timeout)
-            with self._model_lock:
-                self._owner = threading.get_ident()
-                command()
-                job, timeout = self._choose_job()
-                while job and self._commands.empty():
-                    self._advance(job)
-                    job, timeout = self._choose_job()
-                self._owner = None
+            timeout = self._carry_out(self._wait_for_command(timeout))
         with self._sending:
             self._is_closed = True
         while not self._commands.empty():  # so that nobody is left waiting for an answer
             self._commands.get()()
-        atexit.unregister(self._stop_at_exit)
+        atexit.unregister(self._wait_for_pass)
+
+    def _carry_out(self, command: Callable[[], None]) -> float | None:
+        """Run a command, and then advance jobs until another arrives. Return how long to wait for the next one."""
+        with self._model_lock:
+            self._owner = threading.get_ident()
+            command()
+            job, timeout = self._choose_job()
+            while job and self._commands.empty():
+                self._advance(job)
+                job, timeout = self._choose_job()
+            self._owner = None
+            return timeout
+
+    def _wait_for_pass(self) -> None:
+        """At exit, let a cancelled job end its forward pass. Python would otherwise free the memory under it."""
+        with suppress(ModelClosedError):
+            self._call(lambda: None)
 
     def _wait_for_command(self, timeout: float | None) -> Callable[[], None]:
         self._is_idle = True
@@ -190,6 +217,8 @@ class Scheduler:
         with job.running:
             try:
                 outcome: Event | BaseException | None = None if job.is_cancelled else self._run_pass(job)
+            except _CancelledError:
+                outcome = None
             except BaseException as error:
                 outcome = error
             if outcome is not None:
@@ -222,12 +251,10 @@ class Scheduler:
         else:
             if len(self._started) == MAX_STARTED:
                 self._started.pop(0).request.sequence.release()
-            job.request.sequence.start(job.progress)
+            job.request.sequence.start(partial(_report_progress, job))
         self._started.append(job)
 
     def _want(self, job: Job, reader: Hashable | None) -> None:
-        if self._is_exiting and reader != threading.main_thread().ident:
-            return
         job.reader, job.is_wanted = reader, True
         if job not in self._jobs:
             self._jobs.append(job)
@@ -247,7 +274,11 @@ class Scheduler:
         then()
 
     def _shut_down(self, then: Callable[[], None]) -> None:
+        for job in [job for job in self._started if not job.on_demand]:
+            while job in self._jobs:
+                self._advance(job)
         for job in self._jobs:
-            job.deliver(ModelClosedError())
+            if job.is_wanted:
+                job.deliver(ModelClosedError())
         self._jobs, self._is_serving = [], False
         self._preempt_all(then)

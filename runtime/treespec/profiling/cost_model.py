@@ -43,7 +43,7 @@ class LatencyEstimator:
             profile.padded_batch_sizes() - 1
         ]  # sizes that are padded alike share a correction
         self._correction = np.zeros(len(_KNOTS))  # the filter's state
-        self._correction_by_size = np.zeros(MAX_BUDGET + 1)  # the same, interpolated
+        self._correction_by_size = np.zeros(MAX_BUDGET + 1)  # the state, interpolated to every batch size
         self._covariance = 0.3**2 + _SHAPE_COVARIANCE
 
     def seconds(self, context: int) -> Floats:
@@ -68,7 +68,8 @@ class LatencyEstimator:
         self._correction += cross_covariance * (min(max(residual, -limit), limit) / variance)
         self._correction_by_size = self._weights.dot(self._correction)
         self._covariance += _PROCESS_NOISE - cross_covariance[:, None].dot(cross_covariance[None]) / variance
-        if abs(residual) > limit:  # in case that was no stall, let the next passes move the estimates further
+        # A large residual may instead mean that the profile is wrong. More uncertainty lets later passes correct it.
+        if abs(residual) > limit:
             self._covariance += _SHAPE_COVARIANCE
 
     def _profiled_seconds(self, context: int) -> Floats:

@@ -21,7 +21,8 @@ from treespec.sampling.logprobs import Logprobs
 from treespec.utils.arrays import Bools, Floats, Ints
 
 _TAIL_BUCKET = -1  # the id under which the tail gets its noise. No token has it
-# Within the tail, a group of this many consecutive ids is drawn first. The groups' noise has the ids from -2 down.
+# Within the tail, a group of this many consecutive ids is drawn first, and then a token of that group. Group g
+# gets its noise under the id -2 - g, which no token has.
 _TAIL_GROUP = 256
 _MIN_TEMPERATURE = 1e-5  # a lower one means greedy decoding, since dividing by it would overflow
 

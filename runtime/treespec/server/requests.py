@@ -161,7 +161,9 @@ async def read_request(kind: type[Parsed], request: Request, max_body: int) -> P
             raise too_large
         body += chunk
     try:
-        return kind.model_validate(json.loads(body))
+        if not isinstance(fields := json.loads(body), dict):
+            raise ApiError(400, "The body must be a JSON object. Correct the request.")
+        return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         field = ".".join(map(str, first["loc"])) or None

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from commands import assert_one_error, run_treespec, succeeded
+from internals import engine_of
 from scripted import reciting_model
 from scripted_chat import answer
 from treespec import TreespecError
@@ -16,7 +17,7 @@ from treespec.cli.multiline import join_fenced_lines
 def talk(capsys, tmp_path, monkeypatch):
     """Call it with lines, for what they print. Its `contents()` are the history's."""
     monkeypatch.chdir(tmp_path)
-    conversation = Conversation(reciting_model(answer), {"system": None, "think": None}, interactive=False)
+    conversation = Conversation(engine_of(reciting_model(answer)), {"system": None, "think": None}, interactive=False)
 
     def talk(*lines):
         for line in lines:
@@ -43,7 +44,7 @@ def test_turns_can_be_undone_retried_and_cleared(talk):
 
 def test_think_reaches_the_template(capsys):
     model = reciting_model(lambda prompt: prompt, template="{{ enable_thinking }}[assistant]")
-    conversation = Conversation(model, {"system": None, "think": None}, interactive=False)
+    conversation = Conversation(engine_of(model), {"system": None, "think": None}, interactive=False)
     for line in ("/think", "a", "/think", "b", "/think ON", "c"):
         conversation.take(line)
     assert capsys.readouterr().out.split() == ["True", "False", "True"]
@@ -63,7 +64,7 @@ def test_a_docstring_does_not_end_a_message_of_several_lines(talk):
 
 
 def test_a_retry_that_is_stopped_at_once_keeps_the_earlier_reply(monkeypatch):
-    conversation = Conversation(reciting_model(answer), {"system": None, "think": None}, interactive=True)
+    conversation = Conversation(engine_of(reciting_model(answer)), {"system": None, "think": None}, interactive=True)
     conversation.take("one")
     monkeypatch.setattr("treespec.cli.conversation.follow", lambda stream: stream.cancel() or list(stream)[-1].reply)
     conversation.take("/retry")

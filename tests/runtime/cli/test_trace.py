@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 
 from byte_text import byte_tokenizer
 from commands import run_treespec, succeeded
+from internals import engine_of, generate_observed
 from scripted import peak, scripted_model
 from treespec.diagnostics.trace import Trace
 
@@ -39,15 +40,18 @@ def test_it_shows_each_rounds_tree_its_sources_and_the_accepted_path(drafted_sto
     written = [[node["text"] for node in nodes if node["kind"] in ("accepted", "sampled")] for nodes in rounds]
     assert list(map(len, written)) == reply["accepted"]
     assert (rounds[0][0]["text"] + "".join(map("".join, written))).replace("\N{OPEN BOX}", " ") == reply["text"]
-    guesses = [node["sources"] for nodes in rounds for node in nodes if node["kind"] in ("accepted", "rejected")]
-    assert all(guesses) and set().union(*guesses) == {"MATCH", "RECYCLED", "WARM", "NETWORK"}
+    drafted = [node["sources"] for nodes in rounds for node in nodes if node["kind"] in ("accepted", "rejected")]
+    assert all(drafted) and set().union(*drafted) == {"MATCH", "RECYCLED", "WARM", "NEURAL"}
 
 
 def test_text_stays_text():
     tokenizer, hostile = byte_tokenizer(), "</code><script>alert('$reply')</script><img src=x>\u202e\x1b"
     tokenizer.add_tokens([hostile])
     model = scripted_model(lambda text: peak(258, 259), tokenizer=tokenizer)
-    trace = Trace(model)
-    page = Page(trace.page(model.generate("Hi", max_tokens=6, budget=2), hostile))
+    trace = Trace(engine_of(model))
+    reply, steps = generate_observed(model, "Hi", max_tokens=6, budget=2)
+    for step in steps:
+        trace.record(step, 0.001)
+    page = Page(trace.page(reply, hostile))
     assert not page.tags.keys() & {"script", "img"}
     assert page.rounds[0][0]["text"] == "</code><script>alert('$reply')</script><img\N{OPEN BOX}src=x>\\u202e\\x1b"

@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
 
@@ -18,6 +20,7 @@ from internals import engine_of, loaded_of
 from scripted import babble, peak, scripted_model
 from servers import wait_until
 from treespec.engine import scheduler
+from treespec.errors import ResourceError
 
 LETTERS = "abcdefgh"
 
@@ -102,11 +105,10 @@ def test_a_stream_that_is_dropped_frees_the_model_for_other_threads(endless_pati
 def test_requests_run_in_the_order_of_their_arrival():
     order, may_run = [], threading.Event()
     model = scripted_model(lambda text: order.append(text[0]) or (may_run.wait(30) and peak(64)))
-    commands = engine_of(model).scheduler._commands
     with ThreadPoolExecutor(4) as pool:
         for count, letter in enumerate("abcd"):
             pool.submit(model.generate, letter, raw=True, max_tokens=2, tree="off")
-            wait_until(lambda count=count: order and commands.qsize() == count)
+            wait_until(lambda count=count: order and engine_of(model).scheduler._commands.qsize() == count)
         may_run.set()
     assert order == [model.tokenize(letter, raw=True)[0] for letter in "aabbccdd"]
 
@@ -167,33 +169,92 @@ def test_the_thread_ends_with_its_model(closes):
     assert not thread.is_alive()
 
 
-def test_closing_fails_the_requests_that_run_and_wait():
-    model = scripted_model(lambda text: peak(64), context=10**6)
+def test_a_dropped_app_frees_the_model_that_reports_progress_to_it(story_bundle):
+    class App:
+        def __init__(self):
+            self.model = treespec.load(story_bundle, progress=self.show)
+            self.model.generate("Hi", max_tokens=2)
+            next(stream := self.model.stream("Hi"))
+            self.stream = stream
+
+        def show(self, stage, done, total):
+            pass
+
+    engine = weakref.ref(engine_of(App().model))
+    gc.collect()
+    assert engine() is None
+
+
+def test_raising_from_progress_stops_the_measurement(story_bundle, empty_home):
+    def interrupt(stage, done, total):
+        if stage == "Measuring latency":
+            raise KeyError
+
+    with treespec.load(story_bundle, progress=interrupt) as model:
+        backend = loaded_of(model).backend
+        forward = backend.forward
+        backend.forward = lambda *given: time.sleep(0.02) or forward(*given)  # so that the caller is woken in time
+        with pytest.raises(KeyError):
+            model.generate("Hi")
+    assert not list(empty_home.glob("profiles/*"))
+
+
+def test_closing_lets_the_running_reply_end_and_fails_those_that_wait():
+    may_run = threading.Event()
+    model = scripted_model(lambda text: may_run.wait(30) and peak(64))
+    jobs, commands = engine_of(model).scheduler._jobs, lambda: engine_of(model).scheduler._commands.qsize()
     with ThreadPoolExecutor() as pool:
-        replies = [pool.submit(model.generate, "Hi", tree="off") for _ in range(2)]
-        wait_until(lambda: len(engine_of(model).scheduler._jobs) == 2)
-        model.close()
-        for reply in replies:
-            with pytest.raises(treespec.TreespecError, match="closed"):
-                reply.result(30)
+        running = pool.submit(model.generate, "a", raw=True, max_tokens=9, tree="off")
+        wait_until(lambda: jobs and jobs[0].running.locked())
+        waiting = pool.submit(model.generate, "b", raw=True)
+        wait_until(lambda: commands() == 1)
+        pool.submit(model.close)
+        wait_until(lambda: commands() == 2)
+        may_run.set()
+        assert running.result(30).text == "a" * 9
+        with pytest.raises(treespec.TreespecError, match="closed"):
+            waiting.result(30)
+
+
+def test_a_draft_model_without_room_for_a_cache_costs_only_speed(drafted_story, stories, caplog):
+    def refuse():
+        raise ResourceError("There is no room.")
+
+    with treespec.load(drafted_story("itself").folder) as model:
+        model.reset()
+        loaded_of(model).decoder.neural.caches._new_cache = refuse
+        for rule in ("auto", "chain"):
+            assert model.generate(stories[0]["prompt"], tree=rule, budget=7).token_ids == stories[0]["greedy_ids"]
+    assert caplog.text.count("The drafter failed") == 1
 
 
 ENDINGS = {
-    "a daemon thread is in the middle of a reply": """
-import time
-threading.Thread(target=lambda: [model.generate("Hi", temperature=9) for _ in range(999)], daemon=True).start()
-time.sleep(0.2)
-print("done")""",
+    "an exit handler waits for a daemon thread's request": """
+def flush():
+    (worker := threading.Thread(target=lambda: go.wait() and model.generate("Hi", max_tokens=2), daemon=True)).start()
+    atexit.register(lambda: (go.set(), worker.join(), print("done")))
+model, go = treespec.load(sys.argv[1], threads=1), threading.Event()
+flush()
+model.generate("Hi")""",
+    "the model is closed while Python is finalizing": """
+class App:
+    def __del__(self, model=model, write=os.write):
+        model.close()
+        write(1, b"done\\n")
+app = App()""",
     "a thread outlives the main one": """
 def late():
     threading.main_thread().join()
     print("done" * bool(model.generate("Hi", max_tokens=2).token_ids))
 threading.Thread(target=late).start()""",
-    "the process has forked": """
-if os.fork():
-    os.wait()
-else:
-    print("done" * bool(model.generate("Hi", max_tokens=2).token_ids))""",
+    "the process forks just after each reply": """
+for _ in range(20):
+    model.generate("Hi", max_tokens=2)
+    if not os.fork():
+        signal.alarm(30)
+        os._exit(not model.generate("Hi", max_tokens=2).token_ids)
+    assert os.wait()[1] == 0
+print("done")""",
 }
 
 
@@ -201,7 +262,8 @@ else:
 def test_a_program_ends_cleanly_when(ending, story_bundle):
     if "fork" in ending and not hasattr(os, "fork"):
         pytest.skip("needs fork")
-    start = "import os, sys, threading, treespec; model = treespec.load(sys.argv[1], threads=1); model.generate('Hi')"
+    start = "import atexit, os, signal, sys, threading, treespec\n"
+    start += "model = treespec.load(sys.argv[1], threads=1); model.generate('Hi')"
     command = [sys.executable, "-W", "ignore", "-c", start + ENDINGS[ending], story_bundle]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout, result.stderr) == (0, "done\n", "")

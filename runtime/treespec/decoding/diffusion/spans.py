@@ -34,7 +34,9 @@ class SpanCache:
         """Drop all spans from the first that differs from these. Return the number of tokens that remain."""
         same_edges = edges[: shared_length(self._edges, edges)]
         self._edges = edges[: bisect_right(same_edges, shared_length(self.tokens, tokens))]
-        return self._cache.truncate(self._edges[-1])
+        while (length := self._cache.truncate(self._edges[-1])) < self._edges[-1]:  # the cache restored fewer
+            self._edges = edges[: bisect_right(edges, length)]
+        return length
 
     def next_chunk(self, edges: Edges) -> Edges:
         """Return `edges` as far as one prefill chunk reaches after the committed spans. That is at least one span."""

@@ -18,8 +18,9 @@ from treespec.profiling.profile import Profile
 from treespec.utils.arrays import Floats
 
 _SMOOTHING = 0.1  # the weight of the newest round in each moving average
-_TRUST_DECAY = 0.95  # each round multiplies the earlier rounds' promised and accepted steps by this
-_TRUST_MARGIN = 1.25  # even a well calibrated drafter falls short of its promises by this factor, by chance alone
+# Trust is the ratio of the draft tokens that were accepted to those that the drafter's probabilities predicted. Older
+# rounds count for less, by the decay. The margin keeps ordinary bad luck from discounting a well calibrated drafter.
+_TRUST_DECAY, _TRUST_MARGIN = 0.95, 1.25
 _RECYCLING_GAIN = 0.003  # a verified node's logits are recycled, which is worth this many tokens to later drafts
 _RECYCLING_GAINS = _RECYCLING_GAIN * np.arange(MAX_BUDGET + 1)  # by tree size, leaving out the root
 _LOWEST_MIN_PROBABILITY = 0.005
@@ -156,11 +157,11 @@ class AdaptiveBudget(BastionBudget):
         self._round_cost = 1.0  # in plain decode steps
         self._saved_s = 0.0  # compared with plain decoding
         # Decaying sums of the draft tokens that the drafter expected to be accepted, and of those that were.
-        self._promised = self._accepted = 4.0
+        self._predicted = self._accepted = 4.0
 
     @property
     def _trust(self) -> float:
-        return _TRUST_MARGIN * (self._accepted + 0.5) / (self._promised + 0.5)
+        return _TRUST_MARGIN * (self._accepted + 0.5) / (self._predicted + 0.5)
 
     def plan(self, context: int, limits: Limits) -> Plan:
         forward_s = self._latency.seconds(context)
@@ -193,7 +194,7 @@ class AdaptiveBudget(BastionBudget):
         self._record_host_time(draft, timings)
         had_next_token = self._record_acceptance(draft.tree, verification)
         plain_s, forward_s = plan.costs.plain_s, plan.costs.forward_s.item(size - 1)
-        draft_s = timings.draft_s - draft.neural_s  # the neural drafter's time is its own throttle's business
+        draft_s = timings.draft_s - draft.neural_s  # a neural drafter is paused separately, by its throttle
         saved_s = tokens * plain_s - forward_s - draft_s
         self._saved_s += _SMOOTHING * (saved_s - self._saved_s)
         self._node_s += _SMOOTHING * (draft_s / len(draft.tree) - self._node_s)
@@ -208,11 +209,11 @@ class AdaptiveBudget(BastionBudget):
 
         Nodes that were cut off count too, so a drafter can regain trust while none of its nodes are being verified.
         """
-        path, visited, promised = verification.path, set(verification.path), 0.0
+        path, visited, predicted = verification.path, set(verification.path), 0.0
         for parent, probability in zip(tree.parents, tree.probabilities, strict=True):
             if parent in visited and probability:
-                promised += probability / tree.probabilities[parent]
+                predicted += probability / tree.probabilities[parent]
         had_next_token = tree.child(path[-1], verification.tokens[-1]) is not None
-        self._promised = _TRUST_DECAY * self._promised + promised
+        self._predicted = _TRUST_DECAY * self._predicted + predicted
         self._accepted = _TRUST_DECAY * self._accepted + len(path) - 1 + had_next_token
         return had_next_token

@@ -17,7 +17,7 @@ from treespec.backends.kv_cache import KVCache
 from treespec.core.beam_search import BEAMS, CHILDREN, DEAD, BeamSearchConfig, BeamSearchResult, beam_search
 from treespec.core.tree import Tree, shared_length
 from treespec.drafters.neural.pending_tree import PendingTree
-from treespec.errors import TreespecError
+from treespec.errors import ResourceError, TreespecError
 from treespec.utils.arrays import Floats, Ints
 
 _DEPTH = 8  # also the most forward passes for one draft, so that all their tokens fit a GPU's `max_batch_tokens`
@@ -51,17 +51,20 @@ class DraftModelDrafter:
 
     def __init__(self, model: DraftModel) -> None:
         self._model, self._backend = model, model.backend
+        self.cache = KVCache(0)  # `begin` replaces this, unless there is no memory for a cache
+        self._num_computed = 0  # the text's tokens that are either in the cache or have been left out
         self._pending: PendingTree | None = None  # of the last draft
         self._drafted_at = 0  # the text's length at that draft
         self.passes = 0
 
     def begin(self, prompt: Sequence[int]) -> None:
-        self.cache = self._model.caches.acquire(prompt)
-        # The number of the text's tokens that are either in the cache or have been left out.
-        self._num_computed = self.cache.truncate(shared_length(self.cache.tokens, prompt[:-1]))
+        with self._survive_failure(prompt):
+            self.cache = self._model.caches.acquire(prompt)
+            self._num_computed = self.cache.truncate(shared_length(self.cache.tokens, prompt[:-1]))
 
     def close(self) -> None:
-        self._model.caches.release(self.cache)
+        if self.cache.capacity:
+            self._model.caches.release(self.cache)
 
     def prefill(self, text: Sequence[int], length: int) -> None:
         with self._survive_failure(text):
@@ -143,6 +146,8 @@ class DraftModelDrafter:
 
     def _prefill_to(self, text: Sequence[int], length: int) -> None:
         cache = self.cache
+        if not cache.capacity:
+            raise ResourceError("It has no KV cache.")
         if len(cache.tokens) + len(text) - self._num_computed > cache.capacity:  # so start again from recent text
             cache.truncate(0)
             self._num_computed = max(len(text) - cache.capacity // 2, 0)

@@ -70,7 +70,8 @@ class KernelModel:
     def save_tiles(self) -> None:
         """Add the new choices to those that are stored for this GPU."""
         if any(self._stored_tiles.get(key) != tile for key, tile in self._device.tiles.items()):
-            self._stored_tiles = _read_tiles(self._tiles_file) | self._device.tiles  # with any from another process
+            # The file is read again, since another process may have added to it.
+            self._stored_tiles = _read_tiles(self._tiles_file) | self._device.tiles
             with suppress(TreespecError):  # then the next start times them again
                 stored = _TILES_FORMAT.header | {"tiles": self._stored_tiles}
                 write_atomically(self._tiles_file, json.dumps(stored, indent=1))

@@ -201,7 +201,7 @@ class KernelEngineExecutor(EngineExecutor):
         self.names = [name for name in self.names if name not in self._weights]
 
     def bind(self, rows: int, tensors: Mapping[str, Tensor]) -> None:
-        self._model.choose_tiles(self._part, rows)  # the plugins read the choice from the device
+        self._model.choose_tiles(self._part, rows)  # stored in `Device.tiles`, where the plugins look them up
         super().bind(rows, {**tensors, **self._weights})
 
     def save_caches(self) -> None:

@@ -138,7 +138,8 @@ def provide_engine(key: EngineKey, bundle: Bundle, progress: Progress) -> Path:
     name = f"{key.backend}-{digest([key.machine, key.capabilities, key.graph, key.weights, key.slots])}.engine"
     cached = home() / "engines" / name
     # A portable engine of the first release still serves, since a new build may need more RAM than this machine has.
-    # It is not offered again for the second attempt, without a valid length, that follows a failed check.
+    # But when an engine has failed its check, a second one is built without the valid-length input. The old engine
+    # may be the one that failed, so it does not count for that second attempt.
     is_second_attempt = not key.valid_length and can_take_valid_length(key.backend, bundle.manifest, key.part)
     suitable = [key]
     if SPECS[key.backend].engine is Engine.PORTABLE and not is_second_attempt:
