@@ -30,7 +30,7 @@ class ReplayingDevice:
     activate = synchronize = zero = upload = close = _nothing
 
     def __init__(self, recording: Recording) -> None:
-        self.seconds = 0.0  # spent in handing results back, which on a real device is not the host's work
+        self.seconds = 0.0  # of CPU time spent in handing results back, which on a real device is not the host's work
         self.enqueued: tuple[str, Mapping[str, Tensor]]  # the part and the tensors of the last pass
         self._passes, self._blocks = iter(recording.passes), iter(recording.blocks)
         self._free_address = 0
@@ -48,12 +48,12 @@ class ReplayingDevice:
         return _nothing
 
     def download(self, pinned: NDArray[Any], address: int) -> None:
-        started = time.process_time()
+        started = time.thread_time()
         if address in self._full_rows:
             pinned[:] = self._full_rows[address]
         else:
             self._copies.append((pinned, address))
-        self.seconds += time.process_time() - started
+        self.seconds += time.thread_time() - started
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         self._copies = []
@@ -65,9 +65,9 @@ class ReplayingDevice:
                     host[name] = np.ndarray(tensor.shape, tensor.dtype, pinned, offset)
 
         def launch() -> None:
-            started = time.process_time()
+            started = time.thread_time()
             self._hand_back_pass(host, tensors["logits"].address) if part == TARGET else self._hand_back_block(host)
-            self.seconds += time.process_time() - started
+            self.seconds += time.thread_time() - started
 
         return launch
 

@@ -26,6 +26,7 @@ from treespec.utils.progress import Progress
 # KV caches, and every started request holds one.
 PATIENCE_S = 0.5
 MAX_STARTED = 4  # the most requests that hold a KV cache. One more preempts the one that ran longest ago
+_EXIT_PAUSE_S = 1.0
 
 Observer = Callable[[Step, float], None]  # called with each step and its seconds
 
@@ -78,7 +79,7 @@ class Scheduler:
         self._jobs: list[Job] = []  # all that have not ended, in the order of their arrival
         self._started: list[Job] = []  # those that hold KV caches, the one that ran last at the end
         self._delivered_at = 0.0  # when the last event was delivered
-        self._is_serving = True
+        self._is_serving, self._pause_s = True, 0.0
 
     def submit(self, job: Job, reader: Hashable | None = None) -> None:
         """Ask for a job's events, or for its next one if it runs on demand. `reader` identifies who waits for it."""
@@ -129,6 +130,7 @@ class Scheduler:
                 # may have been copied while its thread was using them.
                 self._commands, self._model_lock, self._is_idle = SimpleQueue(), threading.RLock(), False
             if sys.is_finalizing() or (closes and not is_running):
+                self._pause_s = 0.0
                 self._carry_out(command)  # no thread can run any more, or none is worth starting
                 return
             if not is_running:
@@ -160,15 +162,18 @@ class Scheduler:
 
     def _serve(self) -> None:
         """Carry out commands and advance jobs until the model is closed. This is the body of the scheduler's thread."""
-        atexit.register(self._wait_for_pass)
+        atexit.register(self._pause_for_exit)
         timeout = None
         while self._is_serving:
             timeout = self._carry_out(self._wait_for_command(timeout))
+            if self._pause_s:
+                time.sleep(self._pause_s)
+                timeout = self._pause_s = 0.0
         with self._sending:
             self._is_closed = True
         while not self._commands.empty():  # so that nobody is left waiting for an answer
             self._commands.get()()
-        atexit.unregister(self._wait_for_pass)
+        atexit.unregister(self._pause_for_exit)
 
     def _carry_out(self, command: Callable[[], None]) -> float | None:
         """Run a command, and then advance jobs until another arrives. Return how long to wait for the next one."""
@@ -176,16 +181,23 @@ class Scheduler:
             self._owner = threading.get_ident()
             command()
             job, timeout = self._choose_job()
-            while job and self._commands.empty():
+            while job and self._commands.empty() and not self._pause_s:
                 self._advance(job)
                 job, timeout = self._choose_job()
             self._owner = None
             return timeout
 
-    def _wait_for_pass(self) -> None:
-        """At exit, let a cancelled job end its forward pass. Python would otherwise free the memory under it."""
+    def _pause_for_exit(self) -> None:
+        """Finish the present forward pass, and start no other for a moment, so that Python can exit in between.
+
+        Exiting during a pass aborts the process. It is only a pause, since a later exit handler may need the model.
+        """
+
+        def pause() -> None:
+            self._pause_s = _EXIT_PAUSE_S
+
         with suppress(ModelClosedError):
-            self._call(lambda: None)
+            self._call(pause)
 
     def _wait_for_command(self, timeout: float | None) -> Callable[[], None]:
         self._is_idle = True

@@ -229,6 +229,11 @@ def test_a_draft_model_without_room_for_a_cache_costs_only_speed(drafted_story, 
 
 
 ENDINGS = {
+    "a daemon thread is in the middle of a reply": """
+import time
+threading.Thread(target=lambda: [model.generate("Hi", temperature=9) for _ in range(9999)], daemon=True).start()
+time.sleep(0.2)
+print("done")""",
     "an exit handler waits for a daemon thread's request": """
 def flush():
     (worker := threading.Thread(target=lambda: go.wait() and model.generate("Hi", max_tokens=2), daemon=True)).start()
