@@ -51,6 +51,9 @@ class Tree:
         return len(self.tokens) - 1
 
     def prefix(self, size: int) -> "Tree":
+        """Return the tree of the first `size` nodes. If those are all of them, that is this tree itself."""
+        if size >= len(self.tokens):
+            return self
         shape = self.tokens[:size], self.parents[:size], self.depths[:size]
         return Tree(*shape, self.probabilities[:size], self.sources[:size])
 
@@ -83,9 +86,10 @@ class Tree:
 
     def ancestors(self) -> list[int]:
         """Return an integer for each node, in which its own bit and those of its ancestors are set."""
-        bits = [1]
-        for node, parent in enumerate(self.parents[1:], 1):
-            bits.append(bits[parent] | 1 << node)
+        bits, own = [1], 1
+        for parent in self.parents[1:]:
+            own += own
+            bits.append(bits[parent] + own)
         return bits
 
     def attention_mask(self) -> Bools:

@@ -51,6 +51,7 @@ class Job:
     # The rest belongs to the scheduler.
     reader: Hashable | None = None  # the thread or task that is waiting for it, or last was
     is_wanted: bool = False  # whether its client is waiting for an event
+    has_ended: bool = False
     step_s: float = 0.0  # spent on the present step so far
 
 
@@ -88,7 +89,7 @@ class Scheduler:
 
     def cancel(self, job: Job) -> None:
         """End a job after its present forward pass. It takes no lock, so signal handlers and finalizers may call it."""
-        if not job.is_cancelled:
+        if not (job.is_cancelled or job.has_ended):
             job.is_cancelled = True
             self._commands.put(partial(self._end, job))
 
@@ -151,7 +152,10 @@ class Scheduler:
             if not lock.acquire(blocking=False):
                 return False
             self._owner, job.reader = thread, reader
-            return bool(self._started) and self._started[-1] is job and self._advance(job)
+            has_delivered = bool(self._started) and self._started[-1] is job and self._advance(job)
+            if job.has_ended and self._jobs:
+                self._commands.put(lambda: None)  # this wakes the scheduler's thread for the next job
+            return has_delivered
         finally:
             if self._owner == thread:
                 self._owner = None
@@ -272,6 +276,7 @@ class Scheduler:
             self._jobs.append(job)
 
     def _end(self, job: Job) -> None:
+        job.has_ended = True
         if job in self._started:
             if job is self._started[-1]:
                 self._delivered_at = 0.0  # any job that is left was paused already, so nobody need wait for its reader

@@ -65,9 +65,10 @@ class LatencyEstimator:
         variance = float(cross_covariance.dot(weights)) + _MEASUREMENT_NOISE
         residual = math.log(max(seconds, 1e-9) / profiled) - self._correction_by_size.item(size - 1)
         limit = 3 * math.sqrt(variance)  # the residual is clipped, so that one stall cannot rewrite the estimates
-        self._correction += cross_covariance * (min(max(residual, -limit), limit) / variance)
+        gain = cross_covariance * (1 / variance)
+        self._correction += gain * min(max(residual, -limit), limit)
         self._correction_by_size = self._weights.dot(self._correction)
-        self._covariance += _PROCESS_NOISE - cross_covariance[:, None].dot(cross_covariance[None]) / variance
+        self._covariance += _PROCESS_NOISE - gain[:, None].dot(cross_covariance[None])
         # A large residual may instead mean that the profile is wrong. More uncertainty lets later passes correct it.
         if abs(residual) > limit:
             self._covariance += _SHAPE_COVARIANCE

@@ -3,9 +3,10 @@
 Those that use the device's profile follow Bastion's rule: verify the prefix with the most expected tokens per second.
 """
 
-from collections.abc import Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, compress, count
+from operator import add
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,7 +23,7 @@ _SMOOTHING = 0.1  # the weight of the newest round in each moving average
 # rounds count for less, by the decay. The margin keeps ordinary bad luck from discounting a well calibrated drafter.
 _TRUST_DECAY, _TRUST_MARGIN = 0.95, 1.25
 _RECYCLING_GAIN = 0.003  # a verified node's logits are recycled, which is worth this many tokens to later drafts
-_RECYCLING_GAINS = _RECYCLING_GAIN * np.arange(MAX_BUDGET + 1)  # by tree size, leaving out the root
+_RECYCLING_GAINS = [_RECYCLING_GAIN * nodes for nodes in range(MAX_BUDGET + 1)]  # by tree size, leaving out the root
 _LOWEST_MIN_PROBABILITY = 0.005
 _MAX_LOSS = 0.02  # the share of all time that a drafter may waste while it does not pay
 _LONGEST_PAUSE = 64  # in rounds
@@ -43,18 +44,23 @@ class RoundCosts(NamedTuple):
     def plain_s(self) -> float:
         return self.forward_s.item(0)
 
-    def expected_tokens(self, tree: Tree) -> Floats:
-        """Return the expected output of each prefix of the tree, in tokens."""
-        chances = tree.probabilities
+    def prefixes(self, tree: Tree) -> Iterator[tuple[float, float]]:
+        """Yield the expected tokens and the forward pass's seconds for each prefix of the tree, the smallest first.
+
+        This is plain Python, since NumPy's overhead for each call outweighs the work on a tree's few nodes.
+        """
+        chances: Iterable[float] = tree.probabilities
         if (trust := self.trust) < 1:
             chances = [chance * trust**depth for chance, depth in zip(chances, tree.depths, strict=True)]
-        tokens = np.fromiter(accumulate(chances), np.float64)
-        return tokens + _RECYCLING_GAINS[: len(chances)] if self.counts_recycling else tokens
+        tokens: Iterable[float] = accumulate(chances)
+        if self.counts_recycling:
+            tokens = map(add, tokens, _RECYCLING_GAINS)
+        return zip(tokens, self.forward_s.data, strict=False)
 
     def best_prefix(self, tree: Tree) -> tuple[int, float]:
-        worth_s = self.expected_tokens(tree) * self.token_s - self.forward_s[: len(tree)]
-        best = int(worth_s.argmax())
-        return best + 1, worth_s.item(best)
+        token_s = self.token_s
+        worth_s = [tokens * token_s - seconds for tokens, seconds in self.prefixes(tree)]
+        return worth_s.index(best := max(worth_s)) + 1, best
 
 
 class Plan(NamedTuple):
@@ -129,8 +135,9 @@ class BastionBudget:
     def size(self, plan: Plan, draft: Draft) -> int:
         # Every size is tried, since a measured curve has steps at which a greedy rule would stop too early.
         assert plan.costs
-        tokens = plan.costs.expected_tokens(draft.tree)
-        return int((tokens / (plan.costs.forward_s[: len(tokens)] + (self._host_s + draft.neural_s))).argmax()) + 1
+        other_s = self._host_s + draft.neural_s
+        speeds = [tokens / (seconds + other_s) for tokens, seconds in plan.costs.prefixes(draft.tree)]
+        return speeds.index(max(speeds)) + 1
 
     def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
         self._latency.record(plan.context, len(verification.tree), timings.forward_s)
@@ -209,10 +216,10 @@ class AdaptiveBudget(BastionBudget):
 
         Nodes that were cut off count too, so a drafter can regain trust while none of its nodes are being verified.
         """
-        path, visited, predicted = verification.path, set(verification.path), 0.0
-        for parent, probability in zip(tree.parents, tree.probabilities, strict=True):
-            if parent in visited and probability:
-                predicted += probability / tree.probabilities[parent]
+        path, parents, probabilities, predicted = verification.path, tree.parents, tree.probabilities, 0.0
+        for child in compress(count(), map(set(path).__contains__, parents)):  # the children of the path's nodes
+            if probabilities[child]:
+                predicted += probabilities[child] / probabilities[parents[child]]
         had_next_token = tree.child(path[-1], verification.tokens[-1]) is not None
         self._predicted = _TRUST_DECAY * self._predicted + predicted
         self._accepted = _TRUST_DECAY * self._accepted + len(path) - 1 + had_next_token
