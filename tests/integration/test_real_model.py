@@ -223,7 +223,7 @@ def test_one_command_exports_and_answers_and_the_warm_table_pays(exact, empty_ho
     def rounds_with(table):
         """In fp32, so that the text is the same with either table and on any processor."""
         loaded_of(model).decoder.warm_table, rounds = table, 0
-        for prompt in PROMPTS[:2]:
+        for prompt in [*PROMPTS[:2], "How do bees make honey?", "Give me some tips for a job interview."]:
             model.reset()
             rounds += len(model.generate(prompt, budget=7, max_tokens=64).accepted)
         return rounds
@@ -231,4 +231,4 @@ def test_one_command_exports_and_answers_and_the_warm_table_pays(exact, empty_ho
     with treespec.load(bundle.folder) as model:
         cold = derive_warm_table(bundle, None, 0, no_progress)
         warm = WarmTable.load(next(empty_home.glob("bundles/*/warm-table.npz")))
-        assert rounds_with(cold) > 1.05 * rounds_with(warm)
+        assert rounds_with(cold) > 1.1 * rounds_with(warm)

@@ -1,17 +1,21 @@
 """`auto` with a neural drafter, under a fake clock."""
 
 import random
+import shutil
 from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import treespec
+from checkpoints import edit_tensors
 from scripted import ScriptedBackend, peak, profile_of, steps_of
 from treespec.core.beam_search import BeamSearchResult
 from treespec.decoding.speculative.strategies import Strategies
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.sampling.sampler import Sampler
+from treespec_export.pipeline import export
 
 VOCABULARY, DEPTH, TOKENS = 258, 8, 500
 COSTS = {
@@ -96,16 +100,32 @@ def test_one_stall_does_not_pause_a_neural_drafter_that_pays(stalled):
     assert len(neural.runs) == rounds
 
 
-@pytest.mark.parametrize("name", ["dflash", "domino", "dspark"])
+@pytest.fixture(scope="module")
+def unfitted_bundle(data, tmp_path_factory):
+    """The storyteller with a noisy copy as its draft model. The blend's weights were not fitted to this one."""
+    folder, generator = tmp_path_factory.mktemp("unfitted"), torch.Generator().manual_seed(0)
+
+    def add_noise(tensors):
+        for name in sorted(name for name in tensors if "proj" in name):
+            tensors[name].add_(
+                0.6 * tensors[name].float().std() * torch.randn(tensors[name].shape, generator=generator)
+            )
+
+    edit_tensors(drafter := shutil.copytree(data / "storyteller", folder / "drafter"), add_noise)
+    return export(data / "storyteller", folder / "bundle", drafter=drafter, precision="fp32", backends=["cpu"])[0]
+
+
+@pytest.mark.parametrize("name", ["dflash", "domino", "dspark", "unfitted"])
 @pytest.mark.parametrize("budget", [16, 64])
-def test_it_accepts_more_than_any_single_rule(drafted_story, stories, name, budget):
-    with treespec.load(drafted_story(name).folder) as model:
+def test_it_takes_fewer_rounds_than_any_single_rule(drafted_story, unfitted_bundle, stories, name, budget):
+    with treespec.load((unfitted_bundle if name == "unfitted" else drafted_story(name)).folder) as model:
 
         def rounds(rule):
             replies = (model.reset() or model.generate(story["prompt"], tree=rule, budget=budget) for story in stories)
             return sum(len(reply.accepted) for reply in replies)
 
-        assert rounds("auto") <= min(map(rounds, ("chain", "ddtree", "dominotree", "dartree")))
+        margin = 0.9 if name == "unfitted" or budget == 64 else 1
+        assert rounds("auto") < margin * min(map(rounds, ("chain", "ddtree", "dominotree", "dartree")))
 
 
 def test_a_neural_drafter_that_knows_the_model_also_knows_its_draws(drafted_story, stories, monkeypatch):
