@@ -39,6 +39,7 @@ def test_an_installed_package_exports_and_answers(package, data, stories, tmp_pa
     source, site = tmp_path / "source", tmp_path / "site"
     built = ("auto-*", "operators-*")  # so that the install must compile both libraries itself
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "venv", "dist", "tests", *built))
+    shutil.copy(ROOT / ".gitignore", source)  # it lists the libraries, so they ship only if the build hook adds them
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"]
     check(*install, "--target", site, package(source))
     shutil.rmtree(source)
