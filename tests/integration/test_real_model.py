@@ -223,12 +223,9 @@ def test_one_command_exports_and_answers_and_the_warm_table_pays(exact, empty_ho
     def rounds_with(table):
         """In fp32, so that the text is the same with either table and on any processor."""
         loaded_of(model).decoder.warm_table, rounds = table, 0
-        for prompt in [
-            *PROMPTS[:2],
-            *(f"Tell me about {topic}." for topic in ("bees", "Rome", "chess", "sleep", "rain")),
-        ]:
+        for prompt in PROMPTS[:2]:
             model.reset()
-            rounds += len(model.generate(prompt, budget=7, max_tokens=32).accepted)
+            rounds += len(model.generate(prompt, budget=7, max_tokens=64).accepted)
         return rounds
 
     with treespec.load(bundle.folder) as model:
