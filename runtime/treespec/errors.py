@@ -39,5 +39,12 @@ class ResourceError(TreespecError):
     """Memory or disk space ran short. The same work may succeed later."""
 
 
+class ModelClosedError(TreespecError):
+    """A model was used after `close`."""
+
+    def __init__(self, message: str = "This model is closed. Load it again.") -> None:
+        super().__init__(message)
+
+
 class NewerFormatError(TreespecError):
     """A later release wrote this file, so it must be left as it is."""

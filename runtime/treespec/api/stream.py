@@ -11,8 +11,9 @@ from typing import Self
 
 from treespec.core.outputs import Event, Reply
 from treespec.engine.engine import Engine
+from treespec.engine.jobs import Job, Observer
 from treespec.engine.request import Request
-from treespec.engine.scheduler import Job, Observer, Scheduler
+from treespec.engine.scheduler import Scheduler
 
 # On Windows, Ctrl-C does not interrupt a wait, so the waiting thread has to wake up now and then to notice it.
 _WAKE_S = 0.1 if sys.platform == "win32" else None

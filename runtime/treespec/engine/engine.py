@@ -7,7 +7,8 @@ from typing import Any
 from treespec.core.options import CAUSAL_OPTIONS, Options, require_drafter_for
 from treespec.engine.loader import LoadedModel
 from treespec.engine.request import Request, prepare_request
-from treespec.engine.scheduler import ModelClosedError, Scheduler
+from treespec.engine.scheduler import Scheduler
+from treespec.errors import ModelClosedError
 from treespec.text.prompts import Prompt
 from treespec.utils.cpu_info import return_freed_memory
 

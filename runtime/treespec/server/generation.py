@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from treespec.core.outputs import Event
 from treespec.engine.engine import Engine
-from treespec.engine.scheduler import Job
+from treespec.engine.jobs import Job
 from treespec.server.errors import ApiError, error_body, error_response
 from treespec.server.responses import Responder
 from treespec.text.prompts import Prompt

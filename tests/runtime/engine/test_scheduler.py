@@ -19,7 +19,7 @@ import treespec
 from internals import engine_of, loaded_of
 from scripted import babble, peak, scripted_model
 from servers import wait_until
-from treespec.engine import scheduler
+from treespec.engine.jobs import MAX_STARTED
 from treespec.errors import ResourceError
 
 LETTERS = "abcdefgh"
@@ -40,10 +40,10 @@ def read_alternately(streams):
 @pytest.fixture
 def endless_patience(monkeypatch):
     """With it, a request that waits for an absent reader would hang, instead of being a little slow."""
-    monkeypatch.setattr(scheduler, "PATIENCE_S", 1000)
+    monkeypatch.setattr("treespec.engine.jobs.PATIENCE_S", 1000)
 
 
-@pytest.mark.parametrize("count", [2, scheduler.MAX_STARTED])
+@pytest.mark.parametrize("count", [2, MAX_STARTED])
 def test_streams_read_alternately_compute_each_prompt_once(count, endless_patience):
     model, options = model_that_never_stops(), {"raw": True, "max_tokens": 20, "tree": "off"}
     prompts = [letter * 300 for letter in LETTERS[:count]]
@@ -84,7 +84,7 @@ def test_more_streams_than_caches_are_preempted_and_still_right(endless_patience
     alone = [model.generate(letter * 20, **options).token_ids for letter in LETTERS]
     streams = [model.stream(letter * 20, **options) for letter in LETTERS]
     first = [next(stream) for stream in streams]
-    assert len(loaded_of(model).decoder.caches.caches) == scheduler.MAX_STARTED
+    assert len(loaded_of(model).decoder.caches.caches) == MAX_STARTED
     assert [event.token_ids + rest for event, rest in zip(first, read_alternately(streams), strict=True)] == alone
 
 
@@ -134,7 +134,7 @@ def test_whatever_the_other_streams_do_each_gets_a_prefix_of_its_own_reply(actio
         was_stopped = ("cancel", index) in actions or ("close", index) in actions
         assert ids == (alone[index][: len(ids)] if was_stopped else alone[index])
     model.reset()
-    assert not engine_of(model).scheduler._jobs
+    assert not engine_of(model).scheduler._jobs.unfinished
 
 
 def test_diffusion_streams_survive_preemption(sorter_bundle, endless_patience):
@@ -202,7 +202,7 @@ def test_raising_from_progress_stops_the_measurement(story_bundle, empty_home):
 def test_closing_lets_the_running_reply_end_and_fails_those_that_wait():
     may_run = threading.Event()
     model = scripted_model(lambda text: may_run.wait(30) and peak(64))
-    jobs, commands = engine_of(model).scheduler._jobs, lambda: engine_of(model).scheduler._commands.qsize()
+    jobs, commands = engine_of(model).scheduler._jobs.unfinished, lambda: engine_of(model).scheduler._commands.qsize()
     with ThreadPoolExecutor() as pool:
         running = pool.submit(model.generate, "a", raw=True, max_tokens=9, tree="off")
         wait_until(lambda: jobs and jobs[0].running.locked())

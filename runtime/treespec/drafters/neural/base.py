@@ -21,7 +21,7 @@ class NeuralDrafter(Protocol):
         """Compute the first `length` tokens now, so that the next draft need not."""
 
     def catch_up(self, text: Sequence[int]) -> None:
-        """After a pause, get to the end of the text at a bounded cost, leaving out older tokens if need be."""
+        """Get to the end of the text after a pause, at a bounded cost. Older tokens are left out if need be."""
 
     def predict(self, text: Sequence[int], search: BeamSearchConfig) -> list[BeamSearchResult]:
         """Return the result of a beam search after `text`, followed by the marginals if it has any."""
