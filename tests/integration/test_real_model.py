@@ -22,7 +22,7 @@ from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import Reference, backend_error
-from treespec.bundle.manifest import NATIVE, Bundle
+from treespec.bundle.manifest import Bundle
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import no_progress
@@ -200,7 +200,7 @@ def test_the_imitated_int8_activations_err_about_as_the_cpus_real_ones(checkpoin
     bundle, _ = export(checkpoint, tmp_path / "bundle", backends=["cpu"], warm_prompts=0)
     numerics = measure_numerics(bundle, no_progress)
     reference = numerics.reference
-    with closing(CpuBackend(bundle, 2048, default_threads(), NATIVE)) as cpu:
+    with closing(CpuBackend(bundle, 2048, default_threads())) as cpu:
         error = reference.error_of(cpu, cache_of(cpu))
         rows = (scores.full(row) for scores in reference.probe.run(cpu) for row in range(len(scores.ids)))
         real = np.array([logits[ids] for logits, ids in zip(rows, reference.ids, strict=True)])
