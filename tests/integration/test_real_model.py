@@ -202,7 +202,7 @@ def test_the_imitated_int8_activations_err_about_as_the_cpus_real_ones(checkpoin
     reference = numerics.reference
     with closing(CpuBackend(bundle, 2048, default_threads())) as cpu:
         error = reference.error_of(cpu, cache_of(cpu))
-        rows = (scores.full(row) for scores in reference.probe.run(cpu) for row in range(len(scores.ids)))
+        rows = (each.full(row) for each in reference.probe.run(cpu, cache_of(cpu)) for row in range(len(each.ids)))
         real = np.array([logits[ids] for logits, ids in zip(rows, reference.ids, strict=True)])
     imitated = run_probe(bundle, reference.probe, Int8Rounding(attention_overflows=False), reference.ids).wanted_logits
     medians = [np.median(np.sqrt(np.square(each - reference.logits).mean(axis=1))) for each in (imitated, real)]
