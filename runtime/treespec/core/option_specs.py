@@ -4,9 +4,8 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from treespec.errors import OptionError
 
@@ -19,8 +18,7 @@ _TYPE_NAMES = {bool: "True or False", str: "a string", dict: "a dict", list: "a 
 Group = Literal["general", "sampling", "diffusion", "refining"]
 
 
-@dataclass(frozen=True)
-class OptionSpec:
+class OptionSpec(NamedTuple):
     type: type
     help: str = ""  # for the command line. An option without it has no flag
     range: tuple[float, float] = (-math.inf, math.inf)  # of a number
