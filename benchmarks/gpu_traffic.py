@@ -21,7 +21,7 @@ import click
 from random_bundles import write_empty_checkpoint
 from random_checkpoints import QWEN3_4B, QWEN3_TOKENS
 
-from treespec.bundle.manifest import BYTES_PER_NUMBER, Manifest
+from treespec.bundle.schema import BYTES_PER_NUMBER, Manifest
 from treespec.cli.terminal import run_program, write
 from treespec.utils.paths import home
 from treespec_trt.attention import Attention

@@ -10,7 +10,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from random_checkpoints import qwen3_shapes, write_tokenizer
 
-from treespec.bundle.manifest import BYTES_PER_NUMBER, TARGET, WEIGHTS, Bundle, GpuGraphs, StoredTensor, graph_file
+from treespec.bundle.manifest import WEIGHTS, Bundle, graph_file
+from treespec.bundle.schema import BYTES_PER_NUMBER, TARGET, GpuGraphs, StoredTensor
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.steps.sources import read_source

@@ -17,7 +17,7 @@ from treespec.backends.nvidia.buffers import BUCKETS
 from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
-from treespec.bundle.manifest import TARGET
+from treespec.bundle.schema import TARGET
 from treespec.engine.backend_selection import gpu_profile_key
 from treespec.profiling.measure import measure_profile
 from treespec.utils.paths import home

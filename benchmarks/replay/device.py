@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 from replay.recording import VOCABULARY, Recording
 from treespec.backends.nvidia.backend import GpuBackend
 from treespec.backends.nvidia.buffers import Tensor
-from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.schema import DRAFTER, TARGET
 
 _INPUTS = ("tokens", "first_scored", "temperature", "layout", "visible")
 _RESULTS = ("top_ids", "top_logits", "log_totals")

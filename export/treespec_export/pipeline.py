@@ -10,18 +10,15 @@ from treespec.bundle.hashing import describe_file
 from treespec.bundle.manifest import (
     CORRECTION,
     DRAFT_MODEL,
-    DRAFTER,
     MANIFEST,
     NATIVE,
     TOKENIZER,
     WARM_TABLE,
     WEIGHTS,
     Bundle,
-    Manifest,
-    Precision,
     graph_file,
 )
-from treespec.bundle.schema import GPU_KERNELS
+from treespec.bundle.schema import DRAFTER, GPU_KERNELS, Manifest, Precision
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress, no_progress
 from treespec_cpu import MAX_HEAD_DIM

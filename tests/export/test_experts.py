@@ -32,7 +32,7 @@ from treespec import TreespecError
 from treespec.backends.base import Batch
 from treespec.backends.cpu import native as cpu_native
 from treespec.backends.cpu.backend import CpuBackend
-from treespec.bundle.manifest import Experts, ModelDims
+from treespec.bundle.schema import Experts, ModelDims
 from treespec_export.pipeline import export
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from treespec.bundle.manifest import ModelDims
+from treespec.bundle.schema import ModelDims
 
 _QUANTIZED = 1 + 4 / 64  # bytes of an int8 activation, with its share of a scale
 _LEAST_ROWS = 8  # that the tensor cores multiply by a matrix

@@ -12,7 +12,8 @@ from treespec.backends.base import TOP_LOGITS
 from treespec.backends.cache_pool import CachePool
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.logits import HostLogits
-from treespec.bundle.manifest import Bundle, Manifest, ModelDims, TextSettings
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.schema import Manifest, ModelDims, TextSettings
 from treespec.core.options import Options
 from treespec.core.tree import Tree
 from treespec.decoding.base import SequenceSpec

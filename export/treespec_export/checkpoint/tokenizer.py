@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
-from treespec.bundle.manifest import TOKENIZER, Diffusion, TextSettings
+from treespec.bundle.manifest import TOKENIZER
+from treespec.bundle.schema import Diffusion, TextSettings
 from treespec.core.options import SAMPLING_OPTIONS, Options
 from treespec.errors import TreespecError
 from treespec.text.chat_template import ChatTemplate

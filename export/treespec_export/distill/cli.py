@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from treespec._version import __version__
-from treespec.bundle.manifest import MAX_BLOCK_ROWS
+from treespec.bundle.schema import MAX_BLOCK_ROWS
 from treespec.cli.terminal import HELP, INTERRUPTED, progress_bars, run_program, say, write
-from treespec.core.options import check_number
+from treespec.core.option_specs import check_number
 from treespec.errors import TreespecError
 from treespec.utils.progress import no_progress
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from treespec.bundle.manifest import TARGET
+from treespec.bundle.schema import TARGET
 from treespec_export.steps.reference_models import load_reference
 from treespec_export.steps.sources import ExportSource
 

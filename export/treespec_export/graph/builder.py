@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from treespec.bundle.manifest import WEIGHTS, StoredTensor
+from treespec.bundle.manifest import WEIGHTS
+from treespec.bundle.schema import StoredTensor
 
 MICROSOFT = "com.microsoft"
 FLOAT, HALF, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64

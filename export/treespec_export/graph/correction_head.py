@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from treespec.bundle.manifest import DRAFTER, BlockDrafter
+from treespec.bundle.schema import DRAFTER, BlockDrafter
 from treespec_export.graph.builder import FLOAT, INT64, Graph
 from treespec_export.graph.operators import silu
 

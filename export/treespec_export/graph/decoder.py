@@ -7,7 +7,7 @@ hold in a narrower type within its own operations.
 from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
-from treespec.bundle.manifest import BlockDrafter, Manifest
+from treespec.bundle.schema import BlockDrafter, Manifest
 from treespec.core.layers import Activation
 
 Value = TypeVar("Value")

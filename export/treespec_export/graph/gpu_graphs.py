@@ -8,7 +8,7 @@ from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS, CudaNativeSpec, CudaSpec, TensorRtRtxSpec, TensorRtSpec
 from treespec.backends.nvidia.spec import BackendSpec
 from treespec.backends.nvidia.startup.support import model_refusal
-from treespec.bundle.manifest import DRAFTER, FloatType, Manifest
+from treespec.bundle.schema import DRAFTER, FloatType, Manifest
 from treespec_export.graph.builder import Graph
 from treespec_export.graph.lowering.gpu import CudaLowering, PluginLowering, StandardLowering, attention_settings
 from treespec_export.graph.lowering.kernels import build_program

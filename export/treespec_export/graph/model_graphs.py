@@ -6,7 +6,7 @@ the device, and committing or truncating the target's tokens does the same to th
 
 from collections.abc import Callable
 
-from treespec.bundle.manifest import DRAFTER, TARGET, Manifest
+from treespec.bundle.schema import DRAFTER, TARGET, Manifest
 from treespec_export.graph.decoder import Decoder, Lowering, Value
 
 

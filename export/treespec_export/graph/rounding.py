@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from treespec.bundle.manifest import StoredTensor
+from treespec.bundle.schema import StoredTensor
 from treespec.utils.arrays import Floats
 from treespec_cpu import BLOCK
 

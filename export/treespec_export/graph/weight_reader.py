@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.bundle.manifest import StoredTensor
+from treespec.bundle.schema import StoredTensor
 from treespec.utils.arrays import Floats
 
 _SLICE_ELEMENTS = 1 << 22

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from treespec.bundle.manifest import TARGET, ModelDims
+from treespec.bundle.schema import TARGET, ModelDims
 from treespec.core.layers import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config

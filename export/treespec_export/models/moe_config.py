@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treespec.bundle.manifest import Experts
+from treespec.bundle.schema import Experts
 from treespec_cpu import BLOCK, MAX_EXPERTS
 from treespec_export.checkpoint.config import Config
 from treespec_export.models.families import Family

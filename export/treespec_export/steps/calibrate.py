@@ -14,7 +14,8 @@ import psutil
 from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK, kernels_for
-from treespec.bundle.manifest import DRAFTER, WEIGHTS, Bundle
+from treespec.bundle.manifest import WEIGHTS, Bundle
+from treespec.bundle.schema import DRAFTER
 from treespec.core.layers import Activation
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats

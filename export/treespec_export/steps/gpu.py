@@ -15,7 +15,8 @@ from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.memory import describe_memory_shortage, require_memory_to_build
 from treespec.backends.nvidia.startup.prepared import find_refusal_or_shortage
 from treespec.backends.nvidia.startup.support import GpuSupport, missing_package, model_refusal, refusal, survey_machine
-from treespec.bundle.manifest import REFERENCE, TARGET, Bundle, GpuGraphs, Manifest
+from treespec.bundle.manifest import REFERENCE, Bundle
+from treespec.bundle.schema import TARGET, GpuGraphs, Manifest
 from treespec.core.options import GPU_BACKENDS
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress

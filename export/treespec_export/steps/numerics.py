@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from treespec.backends.base import TOP_LOGITS, Batch
 from treespec.backends.cpu.backend import CacheOverflowError, CpuBackend
 from treespec.backends.nvidia.startup.reference import MEASURED_OUTLIERS, TEMPERATURE, Probe, Reference, largest_error
-from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle
+from treespec.bundle.manifest import WEIGHTS, Bundle
+from treespec.bundle.schema import TARGET
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats, Ints
 from treespec.utils.cpu_info import default_threads

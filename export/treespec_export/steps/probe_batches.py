@@ -3,7 +3,7 @@
 import numpy as np
 
 from treespec.backends.nvidia.startup.reference import Probe
-from treespec.bundle.manifest import DRAFTER, TARGET, BlockDrafter
+from treespec.bundle.schema import DRAFTER, TARGET, BlockDrafter
 from treespec.utils.arrays import Bools, Ints
 from treespec_export.graph.lowering.eager import EagerBatch
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from treespec.bundle.compatibility import require_same_kind, require_same_tokens
-from treespec.bundle.manifest import TOKENIZER, Manifest, Precision
+from treespec.bundle.manifest import TOKENIZER
 from treespec.bundle.resolve import local_folder
-from treespec.bundle.schema import EXPORTER_REVISION
+from treespec.bundle.schema import EXPORTER_REVISION, Manifest, Precision
 from treespec.core.options import choose_context
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress

@@ -20,7 +20,8 @@ from filelock import FileLock
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING
 from treespec.backends.nvidia.startup.engines import bundled_engine, record_path
-from treespec.bundle.manifest import DRAFT_MODEL, DRAFTER, MANIFEST, TARGET, read_raw_manifest
+from treespec.bundle.manifest import DRAFT_MODEL, MANIFEST, read_raw_manifest
+from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.errors import NewerFormatError, ResourceError, TreespecError
 from treespec.utils.files import error_class_for, retry_rename
 

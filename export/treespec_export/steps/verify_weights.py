@@ -9,7 +9,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from treespec.bundle.manifest import WEIGHTS, Bundle, StoredTensor
+from treespec.bundle.manifest import WEIGHTS, Bundle
+from treespec.bundle.schema import StoredTensor
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.reader import Checkpoint

@@ -11,7 +11,8 @@ from tokenizers import Tokenizer
 
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.logits import HostLogits
-from treespec.bundle.manifest import Bundle, Manifest
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.schema import Manifest
 from treespec.core.options import Options
 from treespec.drafters.base import Limits, Verification
 from treespec.drafters.ngram.auto import AutoDrafter, NgramTables

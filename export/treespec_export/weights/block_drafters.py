@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn
 
-from treespec.bundle.manifest import DRAFTER, MAX_BLOCK_ROWS, BlockDrafter, ModelDims, Precision, StoredTensor
+from treespec.bundle.schema import DRAFTER, MAX_BLOCK_ROWS, BlockDrafter, ModelDims, Precision, StoredTensor
 from treespec.core.beam_search import CANDIDATES
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config

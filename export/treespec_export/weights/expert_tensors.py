@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treespec.bundle.manifest import Experts
+from treespec.bundle.schema import Experts
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.reader import Checkpoint
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from treespec.bundle.manifest import Precision
+from treespec.bundle.schema import Precision
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.reader import Checkpoint

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from treespec.bundle.manifest import BYTES_PER_NUMBER, Precision, StoredTensor
+from treespec.bundle.schema import BYTES_PER_NUMBER, Precision, StoredTensor
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec.utils.progress import Progress

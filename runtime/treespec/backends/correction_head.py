@@ -9,7 +9,8 @@ import numpy as np
 from treespec.backends.base import BlockLogits
 from treespec.backends.embedding import Embedding
 from treespec.backends.ort import open_cpu_session
-from treespec.bundle.manifest import CORRECTION, DRAFTER, Bundle
+from treespec.bundle.manifest import CORRECTION, Bundle
+from treespec.bundle.schema import DRAFTER
 from treespec.core.beam_search import CANDIDATES, CHILDREN, Expansion
 from treespec.utils.arrays import Floats, Ints
 

@@ -2,7 +2,7 @@
 
 from tokenizers import Tokenizer
 
-from treespec.bundle.manifest import Manifest
+from treespec.bundle.schema import Manifest
 from treespec.errors import TreespecError
 
 

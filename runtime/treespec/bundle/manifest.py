@@ -10,57 +10,14 @@ from typing import Any
 
 from treespec.bundle.hashing import describe_file, sampled_hash
 from treespec.bundle.schema import (
-    BYTES_PER_NUMBER,
-    CORRECTION_TENSORS,
-    DRAFTER,
     FEATURES,
     FORMAT,
-    MAX_BLOCK_ROWS,
     TARGET,
-    BlockDrafter,
-    Diffusion,
-    Experts,
-    FloatType,
-    GpuGraphs,
     Manifest,
-    ModelDims,
-    Precision,
-    StoredTensor,
-    TextSettings,
 )
 from treespec.bundle.validation import validate_manifest
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.records import parse_record, read_versioned
-
-# The schema's types can be imported from here too, so that code which works on a bundle needs one import.
-__all__ = [
-    "BYTES_PER_NUMBER",
-    "CORRECTION",
-    "CORRECTION_TENSORS",
-    "DRAFTER",
-    "DRAFT_MODEL",
-    "MANIFEST",
-    "MAX_BLOCK_ROWS",
-    "NATIVE",
-    "REFERENCE",
-    "TARGET",
-    "TOKENIZER",
-    "WARM_TABLE",
-    "WEIGHTS",
-    "BlockDrafter",
-    "Bundle",
-    "Diffusion",
-    "Experts",
-    "FloatType",
-    "GpuGraphs",
-    "Manifest",
-    "ModelDims",
-    "Precision",
-    "StoredTensor",
-    "TextSettings",
-    "graph_file",
-    "read_raw_manifest",
-]
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"

@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from treespec.bundle.bundle_cache import WITH, cache_label
-from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, Manifest, read_raw_manifest
+from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
+from treespec.bundle.schema import Manifest
 from treespec.bundle.updates import CHECKPOINT_SUFFIXES, find_update
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.paths import digest, file_lock, home, wrap_os_errors

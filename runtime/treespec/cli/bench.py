@@ -13,7 +13,8 @@ from treespec.cli.bench_diffusion import compare_methods
 from treespec.cli.options import diffusion_options, load_model, loading_options
 from treespec.cli.plot import plot
 from treespec.cli.terminal import format_columns, printable, progress_bars, write
-from treespec.core.options import Options, check_number
+from treespec.core.option_specs import check_number
+from treespec.core.options import Options
 from treespec.diagnostics.bench import (
     ALL,
     BUILT_IN_PROMPTS,

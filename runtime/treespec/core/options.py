@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
-from treespec.core.option_specs import OptionSpec, convert_stops, convert_tools, copy_json
-from treespec.core.option_specs import check_number as check_number
+from treespec.core.option_specs import OptionSpec, check_number, convert_stops, convert_tools, copy_json
 from treespec.errors import InvalidRequestError, OptionError
 
 MAX_BUDGET = 127

@@ -12,7 +12,7 @@ from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.support import GpuSupport, library_of, survey_machine
-from treespec.bundle.manifest import Manifest
+from treespec.bundle.schema import Manifest
 from treespec.core.options import BACKENDS, GPU_BACKENDS
 from treespec.engine.skip_reasons import (
     BundleWithCapacity,

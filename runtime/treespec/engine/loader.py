@@ -12,7 +12,8 @@ from treespec.bundle.compatibility import require_same_kind, require_same_tokens
 from treespec.bundle.manifest import TOKENIZER, WARM_TABLE, Bundle
 from treespec.bundle.resolve import Name, advise_new_export, is_bundle, open_bundle
 from treespec.core.beam_search import BeamSearchConfig
-from treespec.core.options import check_number, choose_context
+from treespec.core.option_specs import check_number
+from treespec.core.options import choose_context
 from treespec.decoding.base import Decoder
 from treespec.decoding.diffusion.decoder import DiffusionDecoder
 from treespec.decoding.speculative.decoder import SpeculativeDecoder

@@ -17,7 +17,7 @@ from typing import Literal
 
 import numpy as np
 
-from treespec.bundle.manifest import ModelDims
+from treespec.bundle.schema import ModelDims
 from treespec.core.options import MAX_BUDGET
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.arrays import Floats, Ints

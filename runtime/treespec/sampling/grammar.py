@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from treespec.bundle.manifest import TextSettings
+from treespec.bundle.schema import TextSettings
 from treespec.core.options import Options
 from treespec.errors import InvalidRequestError
 from treespec.text.output_parser import THINKING_TAGS

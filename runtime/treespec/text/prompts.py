@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from treespec.bundle.manifest import TextSettings
+from treespec.bundle.schema import TextSettings
 from treespec.core.options import Options
 from treespec.errors import ContextOverflowError, InvalidRequestError, TreespecError
 from treespec.text.chat_template import ChatTemplate, Message

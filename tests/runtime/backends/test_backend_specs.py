@@ -12,7 +12,8 @@ from treespec.backends.nvidia.footprint import cache_and_logits_size
 from treespec.backends.nvidia.registry import SPECS, CudaSpec
 from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
-from treespec.bundle.manifest import TARGET, WEIGHTS, Experts
+from treespec.bundle.manifest import WEIGHTS
+from treespec.bundle.schema import TARGET, Experts
 from treespec.utils.progress import no_progress
 
 

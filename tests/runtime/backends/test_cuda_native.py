@@ -28,7 +28,8 @@ from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import backend_error, largest_error
-from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.core.beam_search import BeamSearchConfig, beam_search
 from treespec.utils.progress import no_progress
 from treespec_export.pipeline import export

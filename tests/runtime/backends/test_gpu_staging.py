@@ -11,7 +11,7 @@ from treespec import TreespecError
 from treespec.backends.base import Batch, TreeBatch
 from treespec.backends.embedding import Embedding
 from treespec.backends.nvidia.backend import GpuBackend
-from treespec.bundle.manifest import DRAFTER, TARGET
+from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.tree import Tree
 

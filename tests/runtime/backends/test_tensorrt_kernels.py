@@ -26,7 +26,8 @@ from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend, estimate_video_memory
 from treespec.backends.nvidia.startup.reference import backend_error, beam_search_error
 from treespec.backends.nvidia.startup.support import survey_machine
-from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle
+from treespec.bundle.manifest import WEIGHTS, Bundle
+from treespec.bundle.schema import TARGET
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.utils.progress import no_progress
 from treespec_trt import CudaError, plugin

@@ -13,8 +13,8 @@ import pytest
 import treespec
 from checkpoints import edit_json, make_checkpoint, quick_export, reference_model
 from treespec import TreespecError
-from treespec.bundle.manifest import DRAFTER, TARGET, Bundle, graph_file
-from treespec.bundle.schema import GPU_KERNELS
+from treespec.bundle.manifest import Bundle, graph_file
+from treespec.bundle.schema import DRAFTER, GPU_KERNELS, TARGET
 from treespec.core.layers import MlpSpec, MoeSpec
 from treespec.errors import NewerFormatError
 from treespec_export.pipeline import export

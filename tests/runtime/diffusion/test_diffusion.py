@@ -18,7 +18,7 @@ from internals import loaded_of
 from treespec import TreespecError
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.nvidia.startup.support import survey_machine
-from treespec.bundle.manifest import Diffusion
+from treespec.bundle.schema import Diffusion
 from treespec.decoding.diffusion.spans import SpanCache
 from treespec_export.pipeline import export
 from treespec_export.steps.reference_models import load_reference

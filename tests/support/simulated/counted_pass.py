@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from simulated.traffic import Totals, counting
-from treespec.bundle.manifest import TARGET, StoredTensor
+from treespec.bundle.schema import TARGET, StoredTensor
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.steps.sources import read_source

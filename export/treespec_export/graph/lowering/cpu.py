@@ -9,7 +9,7 @@ from functools import cache, cached_property
 import numpy as np
 import onnx_ir as ir
 
-from treespec.bundle.manifest import Manifest
+from treespec.bundle.schema import Manifest
 from treespec.core.layers import RopeSpec
 from treespec_export.graph.builder import FLOAT, INT32, INT64, MICROSOFT, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering

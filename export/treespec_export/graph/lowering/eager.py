@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treespec.bundle.manifest import DRAFTER, BlockDrafter, Manifest
+from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation, AttentionSpec, MoeSpec
 from treespec.utils.arrays import Bools, Floats, Ints
 from treespec_export.graph.logit_summary import LogitSummary

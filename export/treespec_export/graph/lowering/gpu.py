@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
-from treespec.bundle.manifest import FloatType, Manifest
+from treespec.bundle.schema import FloatType, Manifest
 from treespec.core.layers import AttentionSpec, RopeSpec
 from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 import treespec_cpu
-from treespec.bundle.manifest import Manifest
+from treespec.bundle.schema import Manifest
 from treespec.core.layers import Activation
 from treespec_export.graph.builder import FLOAT, HALF, INT32, Graph
 from treespec_export.graph.lowering.cpu import CpuLowering

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
-from treespec.bundle.manifest import DRAFTER, BlockDrafter, Manifest
+from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
 from treespec_export.graph.operators import gelu, silu, soft_cap

@@ -16,7 +16,8 @@ from treespec.backends.embedding import Embedding
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.logits import HostLogits
 from treespec.backends.ort import open_cpu_session
-from treespec.bundle.manifest import DRAFTER, TARGET, Bundle, graph_file
+from treespec.bundle.manifest import Bundle, graph_file
+from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.options import MAX_BLOCK_LENGTH
 from treespec.errors import BackendError, TreespecError

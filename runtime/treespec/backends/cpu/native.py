@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache, allocate_weights
-from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle, Manifest, ModelDims, StoredTensor
+from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle
+from treespec.bundle.schema import Manifest, ModelDims, StoredTensor
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Bools, Ints
 from treespec_cpu import PANEL, TILE, Library, cache_shape, load_library, packed_shape

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache
-from treespec.bundle.manifest import Manifest, ModelDims
+from treespec.bundle.schema import Manifest, ModelDims
 from treespec.utils.arrays import Bools, Ints
 
 _MASKED = np.float32(-1e30)  # finite, so that a stretch of keys that are all masked cannot make a NaN

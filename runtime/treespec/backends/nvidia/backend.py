@@ -15,7 +15,8 @@ from treespec.backends.embedding import Embedding
 from treespec.backends.kv_cache import FILLER_TOKEN, KVCache
 from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape
 from treespec.backends.nvidia.kv_cache import CacheSwapper, GpuKVCache
-from treespec.bundle.manifest import DRAFTER, TARGET, Bundle
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.core.beam_search import BEAMS, BeamSearchConfig, BeamSearchResult
 from treespec.errors import BackendError, ResourceError
 from treespec.utils.arrays import Floats, Ints

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
-from treespec.bundle.manifest import DRAFTER, TARGET, BlockDrafter, FloatType, Manifest, ModelDims
+from treespec.bundle.schema import DRAFTER, TARGET, BlockDrafter, FloatType, Manifest, ModelDims
 from treespec.core.beam_search import BEAMS, CHILDREN
 from treespec_trt.cache import CacheShape
 from treespec_trt.driver import Device, aligned, blocks_for

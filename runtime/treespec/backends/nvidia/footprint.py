@@ -4,7 +4,7 @@ import math
 
 from treespec.backends.nvidia.buffers import buckets_for, cache_shape
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
-from treespec.bundle.manifest import BYTES_PER_NUMBER, FloatType, Manifest
+from treespec.bundle.schema import BYTES_PER_NUMBER, FloatType, Manifest
 from treespec_trt.layout import MAX_BATCH_TOKENS
 
 

@@ -1,6 +1,6 @@
 """What treespec's own GPU kernels can run, and what they leave to the host."""
 
-from treespec.bundle.manifest import DRAFTER, Manifest
+from treespec.bundle.schema import DRAFTER, Manifest
 
 
 def kernel_refusal(manifest: Manifest) -> str | None:

@@ -12,7 +12,8 @@ from treespec.backends.nvidia.buffers import buckets_for
 from treespec.backends.nvidia.footprint import cache_and_logits_size, graph_weights_size, standard_attention_size
 from treespec.backends.nvidia.kernel_support import kernel_refusal
 from treespec.backends.nvidia.spec import KERNEL_PACKAGES, TURING, BackendSpec, Engine, ExecutorOpener, Packages
-from treespec.bundle.manifest import Bundle, FloatType, Manifest
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.schema import FloatType, Manifest
 from treespec.core.options import GPU_BACKENDS
 
 _RTX_CAPABILITIES = (TURING, 80, 86, 89, 120, 121)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from treespec.backends.nvidia.footprint import kernel_buffers_size, stored_weights_size
-from treespec.bundle.manifest import Bundle, FloatType, Manifest, graph_file
+from treespec.bundle.manifest import Bundle, graph_file
+from treespec.bundle.schema import FloatType, Manifest
 
 if TYPE_CHECKING:
     from treespec.backends.nvidia.backend import Executor

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from treespec.backends.base import Backend
 from treespec.backends.cache_pool import CachePool
-from treespec.bundle.manifest import Diffusion
+from treespec.bundle.schema import Diffusion
 from treespec.core.options import MAX_BLOCK_LENGTH
 from treespec.decoding.base import SequenceSpec
 from treespec.decoding.diffusion.sequence import DiffusionModel, DiffusionSequence

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from treespec.backends.base import Backend, Logits
 from treespec.backends.cache_pool import CachePool
-from treespec.bundle.manifest import Diffusion
+from treespec.bundle.schema import Diffusion
 from treespec.core.outputs import MASK
 from treespec.decoding.base import ForwardPass, SequenceSpec, SequenceStatus, Step
 from treespec.decoding.diffusion.canvas import Canvas, DenoisingRule

@@ -14,7 +14,7 @@ import numpy as np
 from treespec.backends.nvidia.buffers import TREE_BUCKETS, Tensor, buckets_for
 from treespec.backends.nvidia.executors.kernel_model import KernelModel
 from treespec.bundle.hashing import sampled_hash
-from treespec.bundle.manifest import Manifest
+from treespec.bundle.schema import Manifest
 from treespec.errors import BackendError, TreespecError
 from treespec.utils.files import write_atomically
 from treespec.utils.paths import home

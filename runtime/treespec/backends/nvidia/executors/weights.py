@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.bundle.manifest import WEIGHTS, Bundle, StoredTensor
+from treespec.bundle.manifest import WEIGHTS, Bundle
+from treespec.bundle.schema import StoredTensor
 from treespec.errors import TreespecError
 from treespec.utils.paths import wrap_os_errors
 from treespec_trt.driver import ALIGNMENT, Device, aligned

@@ -20,7 +20,8 @@ from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.memory import require_memory_to_build
 from treespec.backends.nvidia.startup.support import library_of
 from treespec.bundle.hashing import StoredFile, describe_file, sampled_hash
-from treespec.bundle.manifest import TARGET, WEIGHTS, Bundle, Manifest
+from treespec.bundle.manifest import WEIGHTS, Bundle
+from treespec.bundle.schema import TARGET, Manifest
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.files import write_atomically
 from treespec.utils.paths import digest, file_lock, home

@@ -9,7 +9,7 @@ from treespec.backends.nvidia.buffers import SPARE_SLOTS
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.support import suggest_backend
-from treespec.bundle.manifest import FloatType, Manifest
+from treespec.bundle.schema import FloatType, Manifest
 from treespec.errors import ResourceError
 from treespec_trt import CudaError
 from treespec_trt.driver import Device

@@ -10,7 +10,8 @@ from treespec.backends.nvidia.startup.engines import EngineKey, provide_engine
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.memory import describe_memory_shortage
 from treespec.backends.nvidia.startup.support import refusal
-from treespec.bundle.manifest import Bundle, Manifest
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.schema import Manifest
 from treespec.utils.paths import wrap_os_errors
 from treespec.utils.progress import Progress
 

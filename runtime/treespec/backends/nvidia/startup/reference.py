@@ -13,7 +13,8 @@ from treespec.backends.base import Backend, Batch, BlockDraftingBackend, Logits
 from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.nvidia.buffers import BUCKETS
-from treespec.bundle.manifest import REFERENCE, Bundle, Manifest
+from treespec.bundle.manifest import REFERENCE, Bundle
+from treespec.bundle.schema import Manifest
 from treespec.core.beam_search import BEAMS, CHILDREN, BeamSearchConfig
 from treespec.core.tree import Tree
 from treespec.utils.arrays import Bools, Floats, Ints

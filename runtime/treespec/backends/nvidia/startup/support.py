@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_gpu, has_driver
-from treespec.bundle.manifest import Manifest
+from treespec.bundle.schema import Manifest
 from treespec.core.options import GPU_BACKENDS
 from treespec_trt import CudaError
 
