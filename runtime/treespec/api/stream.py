@@ -124,15 +124,9 @@ class _Client:
 
     def __init__(self, engine: Engine, request: Request, observer: Observer | None, on_demand: bool) -> None:
         inbox: SimpleQueue[_Message] = SimpleQueue()
-
-        def deliver_last(outcome: Event | BaseException) -> None:
-            if not isinstance(outcome, Event) or outcome.reply:
-                inbox.put(outcome)
-
         # The scheduler's thread holds the job, and a finalizer holds `cancel`. So neither may refer to the engine or
         # to the app's progress callback, or a model that is dropped would never be freed.
-        deliver = inbox.put if on_demand else deliver_last
-        self._job = Job(request, deliver, lambda *report: inbox.put(report), observer, on_demand)
+        self._job = Job(request, inbox.put, lambda *report: inbox.put(report), observer, on_demand, streams=on_demand)
         self.cancel = partial(_cancel, engine.scheduler, self._job, inbox)
         self._engine, self._inbox = engine, inbox
 

@@ -30,10 +30,11 @@ class Job:
     """A request in the scheduler, with the callbacks of the client that waits for it."""
 
     request: Request
-    deliver: Callable[[Event | BaseException], None]  # gets each event, or a final error. It must not block or raise
+    deliver: Callable[[Event | BaseException], None]  # gets the events, or a final error. It must not block or raise
     progress: Progress  # for the latency profile, which the first request on a new device has to measure
     observer: Observer | None = None
     on_demand: bool = False  # whether it runs only until its next event, and then waits to be submitted again
+    streams: bool = True  # False delivers only the last event, so that the client is not woken for each round
     is_cancelled: bool = False
     # Held during each forward pass for this job. Whoever holds it after a cancellation has the request to itself.
     running: threading.Lock = field(default_factory=threading.Lock)
@@ -77,7 +78,7 @@ class JobQueue:
         return waiting[0], None
 
     def advance(self, job: Job) -> bool:
-        """Run one forward pass for a job. Return whether that gave its client an event or an error."""
+        """Run one forward pass for a job. Return whether that made an event or failed."""
         with job.running:
             try:
                 outcome: Event | BaseException | None = None if job.is_cancelled else self._run_pass(job)
@@ -87,9 +88,10 @@ class JobQueue:
                 outcome = error
             if outcome is not None:
                 job.is_wanted, self._delivered_at = not job.on_demand, time.monotonic()
-            if job.is_cancelled or isinstance(outcome, BaseException) or (outcome and outcome.reply):
+            is_last = isinstance(outcome, BaseException) or (outcome is not None and outcome.reply is not None)
+            if job.is_cancelled or is_last:
                 self.end(job)
-            if outcome is not None:
+            if outcome is not None and (job.streams or is_last):
                 job.deliver(outcome)
             return outcome is not None
 

@@ -85,18 +85,16 @@ class GenerationResponse(Response):
     async def _submit(self) -> None:
         """Prepare the request on another thread, since a long prompt or a schema takes time, and then submit it."""
         engine, inbox, loop = self._engine, self._inbox, asyncio.get_running_loop()
-        streams = self._responder.streams
 
         def deliver(outcome: Event | BaseException) -> None:
-            if streams or not isinstance(outcome, Event) or outcome.reply:
-                with suppress(RuntimeError):  # the event loop has closed
-                    loop.call_soon_threadsafe(inbox.put_nowait, outcome)
+            with suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(inbox.put_nowait, outcome)
 
         try:
             request = await asyncio.to_thread(
                 lambda: engine.prepare(self._prompt, engine.resolve_options(self._options))
             )
-            self._job = Job(request, deliver, engine.progress)
+            self._job = Job(request, deliver, engine.progress, streams=self._responder.streams)
             engine.scheduler.submit(self._job)
         except Exception as error:
             inbox.put_nowait(error)
