@@ -19,14 +19,14 @@ from treespec import Model
 from treespec.backends.base import BlockDraftingBackend
 from treespec.backends.nvidia.buffers import TREE_BUCKETS
 from treespec.bundle.resolve import is_bundle, local_folder
-from treespec.decoding.speculative.budget import AdaptiveBudget, Plan
+from treespec.decoding.speculative.budget import AdaptiveBudget, RoundPlan
 from treespec.decoding.speculative.decoder import SpeculativeDecoder
 from treespec.diagnostics.bench import BUILT_IN_PROMPTS, read_prompts
 from treespec.drafters.base import Draft, Limits
 from treespec.drafters.neural.block_drafter import BlockDraftModel
 from treespec.drafters.neural.throttle import DrafterThrottle, DraftTiming
 from treespec.drafters.ngram.native import load_library
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.engine.loader import LoadedModel
 from treespec.profiling.profile import Profile
 from treespec.utils.progress import no_progress
@@ -44,12 +44,12 @@ REQUESTS = (
 class CostedBudget(AdaptiveBudget):
     """Does all the work of sizing a tree, and then takes the whole draft, so that every run has the same trees."""
 
-    def plan(self, context: int, limits: Limits) -> Plan:
+    def plan(self, context: int, limits: Limits) -> RoundPlan:
         self._paused_rounds = 0
         plan = super().plan(context, limits)
-        return Plan(Limits(limits.nodes, limits.depth, 0.0, limits.branches, limits.noise, plan.costs), *plan[1:])
+        return RoundPlan(Limits(limits.nodes, limits.depth, 0.0, limits.branches, limits.noise, plan.costs), *plan[1:])
 
-    def size(self, plan: Plan, draft: Draft) -> int:
+    def size(self, plan: RoundPlan, draft: Draft) -> int:
         self._rounds_since_plain = 0
         super().size(plan, draft)
         return len(draft.tree)
@@ -77,7 +77,7 @@ def answer_all(
     with mock.patch("treespec.drafters.neural.merged.DrafterThrottle", PayingThrottle):
         decoder = SpeculativeDecoder(backend, loaded.decoder.warm_table, lambda _: flat, neural)
     choose, budget = decoder.strategies.choose, CostedBudget(flat)
-    model, seconds, rounds = Model(Engine(replace(loaded, backend=backend, decoder=decoder))), 0.0, []
+    model, seconds, rounds = Model(LLMEngine(replace(loaded, backend=backend, decoder=decoder))), 0.0, []
     with mock.patch.object(decoder.strategies, "choose", lambda *given: replace(choose(*given), budget=budget)):
         for prompt in prompts:
             stream = model.stream(prompt, **options)

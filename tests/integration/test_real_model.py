@@ -79,10 +79,8 @@ def test_trees_give_the_ids_of_plain_decoding(exact, sampling):
         model.reset()
         reply = model.generate(PROMPTS[1], tree=tree, budget=budget, max_tokens=40, **sampling)
         assert reply.token_ids == plain.token_ids
-        assert max(reply.accepted) > 1 or (tree, budget) in [
-            ("auto", None),
-            ("bastion", 8),
-        ]  # which depend on the machine's speed
+        is_sized_by_timing = (tree, budget) in [("auto", None), ("bastion", 8)]
+        assert max(reply.accepted) > 1 or is_sized_by_timing
 
 
 def test_in_int4_every_tree_and_seed_gives_the_very_ids_of_plain_decoding(quantised):

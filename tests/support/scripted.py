@@ -23,7 +23,7 @@ from treespec.decoding.speculative.sequence import SpeculativeSequence
 from treespec.decoding.speculative.strategies import Strategy
 from treespec.drafters.base import Draft, NoDrafter
 from treespec.drafters.ngram.warm_table import WarmTable
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.engine.loader import LoadedModel
 from treespec.profiling.profile import Profile, ProfileKey
 from treespec.sampling.sampler import Sampler
@@ -175,7 +175,7 @@ def scripted_model(script, drafter=None, context=512, tokenizer=None, template=T
         decoder.strategies.choose = lambda rule, *_: Strategy(
             NoDrafter() if rule == "off" else drafter, FixedBudget(), 127
         )
-    return Model(Engine(LoadedModel(bundle, backend, decoder, PROFILE_KEY, tokenizer, encoder, no_progress)))
+    return Model(LLMEngine(LoadedModel(bundle, backend, decoder, PROFILE_KEY, tokenizer, encoder, no_progress)))
 
 
 def reciting_model(answer, **settings):

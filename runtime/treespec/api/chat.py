@@ -13,7 +13,7 @@ from treespec.api.chat_file import read_chat, write_chat
 from treespec.api.stream import Stream
 from treespec.core.options import OptionArguments, Options
 from treespec.core.outputs import Event, Reply
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.engine.request import Request
 from treespec.errors import ContextOverflowError, InvalidRequestError
 from treespec.text.prompts import Prompt, check_messages
@@ -38,7 +38,7 @@ class _History(NamedTuple):
 class Chat:
     """A conversation, which `Model.chat` makes. Its options apply to every turn, and a turn's own options win."""
 
-    def __init__(self, engine: Engine, options: OptionArguments) -> None:
+    def __init__(self, engine: LLMEngine, options: OptionArguments) -> None:
         engine.loaded.encoder.require_template()
         self._engine = engine
         system = self._resolve_options(options).system

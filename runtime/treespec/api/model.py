@@ -8,7 +8,7 @@ from treespec.api.chat import Chat
 from treespec.api.stream import Stream, run_to_end
 from treespec.core.options import OptionArguments, Options
 from treespec.core.outputs import Reply
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.engine.loader import LoadedModel
 from treespec.text.prompts import Prompt
 from treespec.utils.progress import Progress, no_progress
@@ -28,13 +28,13 @@ def load(
     `drafter` names a block drafter that was trained for the model, or a small model with its tokenizer.
     `progress` is called with a stage's name, the work done and the total, during anything that takes a while.
     """
-    return Model(Engine(LoadedModel.open(model, backend, context, threads, progress or no_progress, drafter)))
+    return Model(LLMEngine(LoadedModel.open(model, backend, context, threads, progress or no_progress, drafter)))
 
 
 class Model:
     """A loaded model, which `load` makes. Any number of threads and streams may use it, and they take turns."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LLMEngine) -> None:
         self.name = engine.name  # the model's id, or its folder's name
         self.drafter = engine.drafter_name  # the same for its neural drafter, if it has one
         self.context = engine.context  # the most tokens of prompt and reply together

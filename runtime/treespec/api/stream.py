@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Self
 
 from treespec.core.outputs import Event, Reply
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.engine.jobs import Job, Observer
 from treespec.engine.request import Request
 from treespec.engine.scheduler import Scheduler
@@ -27,7 +27,7 @@ class Stream:
 
     def __init__(
         self,
-        engine: Engine,
+        engine: LLMEngine,
         request: Request,
         on_event: Callable[[Event], None] | None = None,
         observer: Observer | None = None,
@@ -99,7 +99,7 @@ class Stream:
             return event
 
 
-def run_to_end(engine: Engine, request: Request) -> Reply:
+def run_to_end(engine: LLMEngine, request: Request) -> Reply:
     """Run a request and return its reply. This thread sleeps meanwhile, and is not woken for each event."""
     client = _Client(engine, request, None, on_demand=False)
     try:
@@ -122,7 +122,7 @@ def _cancel(scheduler: Scheduler, job: Job, inbox: SimpleQueue[_Message]) -> Non
 class _Client:
     """Submits one job, and receives what the scheduler sends back: each event on demand, or else only the last."""
 
-    def __init__(self, engine: Engine, request: Request, observer: Observer | None, on_demand: bool) -> None:
+    def __init__(self, engine: LLMEngine, request: Request, observer: Observer | None, on_demand: bool) -> None:
         inbox: SimpleQueue[_Message] = SimpleQueue()
         # The scheduler's thread holds the job, and a finalizer holds `cancel`. So neither may refer to the engine or
         # to the app's progress callback, or a model that is dropped would never be freed.

@@ -14,7 +14,7 @@ from treespec.cli.multiline import FENCE, is_unfinished, strip_fence
 from treespec.cli.output import draw, follow, statistics_line
 from treespec.cli.terminal import is_styled, say
 from treespec.core.options import CAUSAL_OPTIONS, DIFFUSION_OPTIONS, SPECS
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.errors import TreespecError
 from treespec.utils.files import read_text, strip_blank_lines
 
@@ -44,7 +44,7 @@ _SETTABLE = [name for name, spec in SPECS.items() if spec.help and name not in (
 class Conversation:
     """The state of `treespec chat`. Each command is carried out by the method of the same name."""
 
-    def __init__(self, engine: Engine, options: dict[str, Any], interactive: bool) -> None:
+    def __init__(self, engine: LLMEngine, options: dict[str, Any], interactive: bool) -> None:
         self.has_ended = False
         self._engine, self._model, self._interactive = engine, Model(engine), interactive
         self._chat = self._model.chat(system=options["system"])

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
     from treespec import Model
-    from treespec.engine.engine import Engine
+    from treespec.engine.engine import LLMEngine
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -92,7 +92,7 @@ def _decorate(command: Command, decorators: list[Any]) -> Command:
     return command
 
 
-def load_engine(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Engine":
+def load_engine(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "LLMEngine":
     """Load the model that a command's arguments name, and remove the loading options from `arguments`.
 
     The other options, and any further tree `rules`, are checked first, since an export can take minutes.
@@ -104,10 +104,10 @@ def load_engine(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Engine
 
         for rule in rules:
             require_drafter_for(rule, is_bundle(loading["model"]))  # a bundle may have a drafter of its own
-    from treespec.engine.engine import Engine
+    from treespec.engine.engine import LLMEngine
     from treespec.engine.loader import LoadedModel
 
-    return Engine(LoadedModel.open(**loading, progress=progress_bars()))
+    return LLMEngine(LoadedModel.open(**loading, progress=progress_bars()))
 
 
 def load_model(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Model":

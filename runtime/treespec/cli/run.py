@@ -62,9 +62,8 @@ def _read_prompt(prompt: str | None, file: Path | None, raw: bool) -> str:
     else:
         name = "Standard input" if file is None or str(file) == "-" else str(file)
         text = read_text(file) if file and str(file) != "-" else _read_standard_input()
-        text = (
-            text if raw else strip_blank_lines(text)
-        )  # a raw prompt's last line end is part of what the model continues
+        if not raw:  # a raw prompt's last line end is part of what the model continues
+            text = strip_blank_lines(text)
     if not text:
         raise TreespecError(f"{name} is empty. Give a prompt as an argument, with --file, or on standard input.")
     return f"{prompt}\n\n{text}" if prompt else text

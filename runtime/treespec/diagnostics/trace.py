@@ -8,7 +8,7 @@ from string import Template
 from treespec.core.outputs import Reply
 from treespec.core.tree import Source, Tree
 from treespec.decoding.base import Step
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.errors import TreespecError
 
 _SOURCES = {
@@ -24,7 +24,7 @@ _VISIBLE = {" ": "\N{OPEN BOX}", "\n": "\N{RETURN SYMBOL}", "\t": "\N{RIGHTWARDS
 class Trace:
     """Collects the rounds of one request, as the observer of its stream."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LLMEngine) -> None:
         if engine.is_diffusion:
             raise TreespecError("--trace shows trees, which a diffusion model has none of. Drop it.")
         self._rounds: list[tuple[Step, float]] = []

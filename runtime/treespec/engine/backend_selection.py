@@ -91,9 +91,8 @@ class Selection:
             raise self._cannot_start(SkipReason(self.support.skip_reasons[asked]))
         self.wants_gpu = any(backend in self.support.usable for backend in self._candidates)
         if self.wants_gpu:
-            from treespec.backends.nvidia.startup.check import (
-                read_tolerance_override,  # imported late, so that a run on the CPU starts sooner
-            )
+            # This is imported late, so that a run on the CPU starts sooner.
+            from treespec.backends.nvidia.startup.check import read_tolerance_override
 
             read_tolerance_override()  # an invalid value must stop the load, and not make it fall back
 

@@ -1,4 +1,4 @@
-"""`Engine`: a loaded model with its scheduler. The Python API, the commands and the server are all its clients."""
+"""`LLMEngine`: a loaded model with its scheduler. The Python API, the commands and the server are all its clients."""
 
 import weakref
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from treespec.text.prompts import Prompt
 from treespec.utils.cpu_info import return_freed_memory
 
 
-class Engine:
+class LLMEngine:
     """Any thread may call it. Requests are prepared on the caller's thread, and run by the scheduler."""
 
     def __init__(self, loaded: LoadedModel) -> None:

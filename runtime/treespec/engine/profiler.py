@@ -55,9 +55,8 @@ def measure_backends(
 def _measure_on_gpu(
     backend: str, models: Sequence[BundleWithCapacity], support: GpuSupport, quick: bool, progress: Progress
 ) -> Profile:
-    from treespec.backends.nvidia.startup.check import (
-        prepare_checked_backend,  # imported late, so that a run on the CPU starts sooner
-    )
+    # This is imported late, so that a run on the CPU starts sooner.
+    from treespec.backends.nvidia.startup.check import prepare_checked_backend
     from treespec.profiling.timing import measure_in_child
 
     assert support.gpu

@@ -33,9 +33,8 @@ def find_skip_reason(
 
     A remembered failure counts as a reason, unless `retry`.
     """
-    from treespec.backends.nvidia.startup.check import (
-        recall_failure,  # imported late, so that a run on the CPU starts sooner
-    )
+    # This is imported late, so that a run on the CPU starts sooner.
+    from treespec.backends.nvidia.startup.check import recall_failure
     from treespec.backends.nvidia.startup.prepared import estimate_video_memory, find_refusal_or_shortage
 
     needed = 0.0

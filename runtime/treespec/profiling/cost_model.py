@@ -39,9 +39,8 @@ class LatencyEstimator:
         self._slopes = np.diff(self._at_starts, axis=0) / np.diff(contexts)[:, None]
         self._last_looked_up = -1, self._at_starts[0]  # a context, and the profile's seconds there
         self._passes = 0
-        self._weights = _INTERPOLATION[
-            profile.padded_batch_sizes() - 1
-        ]  # sizes that are padded alike share a correction
+        # Batch sizes that are padded to the same size share a correction.
+        self._weights = _INTERPOLATION[profile.padded_batch_sizes() - 1]
         self._correction = np.zeros(len(_KNOTS))  # the filter's state
         self._correction_by_size = np.zeros(MAX_BUDGET + 1)  # the state, interpolated to every batch size
         self._covariance = 0.3**2 + _SHAPE_COVARIANCE

@@ -10,7 +10,7 @@ import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
 
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.errors import TreespecError
 from treespec.server.errors import HANDLED, ApiError, error_response
 from treespec.server.generation import GenerationResponse, OpenRequests
@@ -19,7 +19,9 @@ from treespec.server.requests import ChatRequest, CompletionRequest, read_reques
 from treespec.server.responses import ChatResponder, CompletionResponder
 
 
-def create_app(engine: Engine, defaults: Mapping[str, Any], access: Access, max_queue: int, max_body: int) -> FastAPI:
+def create_app(
+    engine: LLMEngine, defaults: Mapping[str, Any], access: Access, max_queue: int, max_body: int
+) -> FastAPI:
     """Make the app. `defaults` are options as for `Model.stream`, which each request may override."""
     app, open_requests = FastAPI(openapi_url=None), OpenRequests(max_queue)
     app.state.open_requests = open_requests

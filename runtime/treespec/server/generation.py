@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from treespec.core.outputs import Event
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.engine.jobs import Job
 from treespec.server.errors import ApiError, error_body, error_response
 from treespec.server.responses import Responder
@@ -50,7 +50,12 @@ class GenerationResponse(Response):
     """A response that runs the model while it is being sent. If its client disconnects, the request is cancelled."""
 
     def __init__(
-        self, engine: Engine, open_requests: OpenRequests, prompt: Prompt, options: dict[str, Any], responder: Responder
+        self,
+        engine: LLMEngine,
+        open_requests: OpenRequests,
+        prompt: Prompt,
+        options: dict[str, Any],
+        responder: Responder,
     ) -> None:
         super().__init__()
         self._engine, self._open_requests, self._responder = engine, open_requests, responder

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from treespec.core.outputs import Event, Logprob, Reply
-from treespec.engine.engine import Engine
+from treespec.engine.engine import LLMEngine
 from treespec.server.requests import ChatRequest, CommonRequest, CompletionRequest
 
 Json = dict[str, Any]
@@ -20,7 +20,7 @@ class Responder:
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, engine: Engine, request: CommonRequest) -> None:
+    def __init__(self, engine: LLMEngine, request: CommonRequest) -> None:
         self.streams = bool(request.stream)
         self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
         self._head = {
@@ -67,7 +67,7 @@ class Responder:
 class ChatResponder(Responder):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, engine: Engine, request: ChatRequest) -> None:
+    def __init__(self, engine: LLMEngine, request: ChatRequest) -> None:
         super().__init__(engine, request)
         self._gives_logprobs, self._has_begun = bool(request.logprobs), False
         self._max_calls = 1 if request.parallel_tool_calls is False else None
@@ -114,7 +114,7 @@ class ChatResponder(Responder):
 class CompletionResponder(Responder):
     id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, engine: Engine, request: CompletionRequest) -> None:
+    def __init__(self, engine: LLMEngine, request: CompletionRequest) -> None:
         super().__init__(engine, request)
         self._gives_logprobs, self._offset = request.logprobs is not None, len(request.prompt)
 

@@ -87,9 +87,8 @@ def test_one_launch_builds_the_tree_of_the_plain_search(tmp_path, simulate, fami
             )
             assert (tree.tokens, tree.parents) == (plain.tokens, plain.parents)
             np.testing.assert_allclose(tree.probabilities, plain.probabilities, rtol=0.02)
-        assert (
-            gpu.draft(3, BeamSearchConfig(33, depth), cache_of(gpu)).beams is None
-        )  # which leaves a wider search to the host
+        # A wider search is left to the host.
+        assert gpu.draft(3, BeamSearchConfig(33, depth), cache_of(gpu)).beams is None
 
 
 @pytest.mark.parametrize("fault", [None, "wrong block", "wrong search"])

@@ -15,7 +15,7 @@ from reference_auto.matches import Matches
 from reference_auto.recycled import RecycledLogits
 from reference_auto.warm_table import WarmLookup
 from scripted import ScriptedBackend, decoded, logits_of, peak
-from treespec.decoding.speculative.budget import FixedBudget, Plan
+from treespec.decoding.speculative.budget import FixedBudget, RoundPlan
 from treespec.drafters.base import Limits, Verification
 from treespec.drafters.ngram.auto import AutoDrafter, NgramTables
 from treespec.drafters.ngram.native import load_library
@@ -103,7 +103,7 @@ def test_expected_tokens_per_round_come_true(regularity):
         return peak((text[-1] * 7 + 1) % 40 if generator.random() < regularity else generator.randrange(40), 40)
 
     budget = FixedBudget()
-    budget.plan = lambda context, limits: Plan(Limits(7, limits.depth))
+    budget.plan = lambda context, limits: RoundPlan(Limits(7, limits.depth))
     _, rounds = decoded(ScriptedBackend(script), [0], 2000, cold_drafter(), budget)
     late = rounds[len(rounds) // 3 :]
     expected = sum(sum(step.tree.probabilities) for step in late)

@@ -28,8 +28,6 @@ Predictions = list[tuple[Evidence, Prediction, Blended | None]]  # one for each 
 class ReferenceAutoDrafter:
     """It is its own tables, so it may begin several texts, one after another."""
 
-    needs_prompt_logits = True
-
     def __init__(self, warm_table: WarmTable, max_ngrams: int = MAX_RECYCLED_NGRAMS) -> None:
         self._warm_rows = WarmLookup(warm_table)
         self._live_rows = RecycledLogits(features.RECYCLED, _LIVE_MEMORY, max_ngrams)
@@ -121,9 +119,6 @@ class ReferenceAutoDrafter:
         # Rejected rows count too, but the accepted ones go in last, where an average weighs them most.
         for node in [*(node for node in reversed(range(len(tree))) if node not in path), *path]:
             self._live_rows.add(contexts[node], rows[node])
-
-    def close(self) -> None:
-        pass
 
 
 def _neural_prediction(results: Sequence[BeamSearchResult], depth: int, beam: int | None) -> NeuralPrediction | None:

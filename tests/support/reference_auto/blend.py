@@ -92,9 +92,8 @@ class Blend:
         self._belief[blended.group] = min(
             max(self._belief[blended.group] + _BELIEF_STEP * lead, -_MOST_BELIEF), _MOST_BELIEF
         )
-        step = _STEP * self._share(
-            blended.group
-        )  # so that a silenced drafter is as it was when it becomes useful again
+        # The step shrinks with the share, so a silenced drafter is unchanged when it becomes useful again.
+        step = _STEP * self._share(blended.group)
         for index, value in enumerate(blended.features[outcome]):
             error = value - sum(blended.own[token] * row[index] for token, row in blended.features.items())
             accumulators[index] = min(accumulators[index] + error * error, _MAX_ACCUMULATOR)

@@ -63,7 +63,7 @@ class RoundCosts(NamedTuple):
         return worth_s.index(best := max(worth_s)) + 1, best
 
 
-class Plan(NamedTuple):
+class RoundPlan(NamedTuple):
     """A budget's decision before a round, which the sequence hands back to its other two methods."""
 
     limits: Limits | None  # what to ask of the drafter. None skips drafting
@@ -80,26 +80,26 @@ class Timings(NamedTuple):
 
 
 class Budget(Protocol):
-    def plan(self, context: int, limits: Limits) -> Plan:
+    def plan(self, context: int, limits: Limits) -> RoundPlan:
         """Decide what to ask of the drafter, within these limits."""
 
-    def size(self, plan: Plan, draft: Draft) -> int:
+    def size(self, plan: RoundPlan, draft: Draft) -> int:
         """Return how many of the draft's nodes to verify, the root included."""
 
-    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
+    def record(self, plan: RoundPlan, draft: Draft, verification: Verification, timings: Timings) -> None:
         """Learn from a round. This is the only method that changes a budget."""
 
 
 class FixedBudget:
     """Verifies all that the drafter proposes."""
 
-    def plan(self, context: int, limits: Limits) -> Plan:
-        return Plan(limits)
+    def plan(self, context: int, limits: Limits) -> RoundPlan:
+        return RoundPlan(limits)
 
-    def size(self, plan: Plan, draft: Draft) -> int:
+    def size(self, plan: RoundPlan, draft: Draft) -> int:
         return len(draft.tree)
 
-    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
+    def record(self, plan: RoundPlan, draft: Draft, verification: Verification, timings: Timings) -> None:
         pass
 
 
@@ -110,14 +110,14 @@ class JumpForwardBudget:
     budget: Budget
     forced: Sized  # the constraint's own queue of forced tokens
 
-    def plan(self, context: int, limits: Limits) -> Plan:
+    def plan(self, context: int, limits: Limits) -> RoundPlan:
         plan = self.budget.plan(context, limits)
         return plan._replace(limits=limits._replace(nodes=0)) if self.forced and plan.limits is None else plan
 
-    def size(self, plan: Plan, draft: Draft) -> int:
+    def size(self, plan: RoundPlan, draft: Draft) -> int:
         return max(self.budget.size(plan, draft), 1 + draft.tree.sources.count(Source.GRAMMAR))
 
-    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
+    def record(self, plan: RoundPlan, draft: Draft, verification: Verification, timings: Timings) -> None:
         self.budget.record(plan, draft, verification, timings)
 
 
@@ -128,18 +128,18 @@ class BastionBudget:
         self._latency = LatencyEstimator(profile)
         self._host_s = 0.0  # what a round costs besides its forward pass and its draft's `neural_s`
 
-    def plan(self, context: int, limits: Limits) -> Plan:
+    def plan(self, context: int, limits: Limits) -> RoundPlan:
         forward_s = self._latency.seconds(context)
-        return Plan(limits, context, RoundCosts(forward_s, forward_s.item(0)))
+        return RoundPlan(limits, context, RoundCosts(forward_s, forward_s.item(0)))
 
-    def size(self, plan: Plan, draft: Draft) -> int:
+    def size(self, plan: RoundPlan, draft: Draft) -> int:
         # Every size is tried, since a measured curve has steps at which a greedy rule would stop too early.
         assert plan.costs
         other_s = self._host_s + draft.neural_s
         speeds = [tokens / (seconds + other_s) for tokens, seconds in plan.costs.prefixes(draft.tree)]
         return speeds.index(max(speeds)) + 1
 
-    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
+    def record(self, plan: RoundPlan, draft: Draft, verification: Verification, timings: Timings) -> None:
         self._latency.record(plan.context, len(verification.tree), timings.forward_s)
         self._record_host_time(draft, timings)
 
@@ -170,24 +170,24 @@ class AdaptiveBudget(BastionBudget):
     def _trust(self) -> float:
         return _TRUST_MARGIN * (self._accepted + 0.5) / (self._predicted + 0.5)
 
-    def plan(self, context: int, limits: Limits) -> Plan:
+    def plan(self, context: int, limits: Limits) -> RoundPlan:
         forward_s = self._latency.seconds(context)
         plain_s = forward_s.item(0)
         costs = RoundCosts(forward_s, plain_s * min(self._round_cost / self._round_tokens, 1), self._trust, True)
         if self._paused_rounds:
-            return Plan(None, context, costs)
+            return RoundPlan(None, context, costs)
         # A node pays only if its probability exceeds its cost as a share of a plain round. That cost is the cheapest
         # extra token of a forward pass, plus the time to draft it. On a GPU the first is tiny, and the second decides.
         per_token_s = (forward_s[1:] - plain_s) / _DRAFT_TOKENS
         node_s = per_token_s.item(per_token_s.argmin()) + self._node_s * self._round_tokens
         min_probability = max(node_s / (plain_s + self._host_s) - _RECYCLING_GAIN, _LOWEST_MIN_PROBABILITY)
         nodes, depth, _, branches, noise, _ = limits
-        return Plan(Limits(nodes, depth, min_probability, branches, noise, costs), context, costs)
+        return RoundPlan(Limits(nodes, depth, min_probability, branches, noise, costs), context, costs)
 
-    def size(self, plan: Plan, draft: Draft) -> int:
+    def size(self, plan: RoundPlan, draft: Draft) -> int:
         return 1 if len(draft.tree) == 1 or self._rounds_since_plain >= _PLAIN_EVERY else super().size(plan, draft)
 
-    def record(self, plan: Plan, draft: Draft, verification: Verification, timings: Timings) -> None:
+    def record(self, plan: RoundPlan, draft: Draft, verification: Verification, timings: Timings) -> None:
         size, tokens = len(verification.tree), len(verification.tokens)
         self._latency.record(plan.context, size, timings.forward_s)
         if size == 1:

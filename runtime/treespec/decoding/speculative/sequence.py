@@ -12,7 +12,7 @@ from treespec.backends.cache_pool import CachePool
 from treespec.backends.kv_cache import KVCache
 from treespec.core.tree import Tree, shared_length
 from treespec.decoding.base import ForwardPass, SequenceSpec, SequenceStatus, Step
-from treespec.decoding.speculative.budget import Plan, Timings
+from treespec.decoding.speculative.budget import RoundPlan, Timings
 from treespec.decoding.speculative.strategies import Strategy
 from treespec.drafters.base import Draft, Limits, Verification
 from treespec.sampling.sampler import Sampler
@@ -22,7 +22,7 @@ from treespec.utils.progress import Progress
 class _Round(NamedTuple):
     """What `propose` leaves for `accept`."""
 
-    plan: Plan
+    plan: RoundPlan
     draft: Draft
     tree: Tree  # the prefix of the draft that is verified
     started_at: float
