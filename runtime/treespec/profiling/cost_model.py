@@ -45,10 +45,13 @@ class LatencyEstimator:
         self._correction_by_size = np.zeros(MAX_BUDGET + 1)  # the state, interpolated to every batch size
         self._covariance = 0.3**2 + _SHAPE_COVARIANCE
 
-    def seconds(self, context: int) -> Floats:
-        """Estimate the seconds of a forward pass over 1, 2, ..., MAX_BUDGET + 1 tokens, after `context` cached ones."""
+    def seconds(self, context: int, explores: bool = True) -> Floats:
+        """Estimate the seconds of a forward pass over 1, 2, ..., MAX_BUDGET + 1 tokens, after `context` cached ones.
+
+        With `explores`, the estimates are now and then too low on purpose, so that uncertain sizes get tried.
+        """
         correction = self._correction_by_size
-        if self._passes % _EXPLORE_EVERY == _EXPLORE_EVERY - 1:
+        if explores and self._passes % _EXPLORE_EVERY == _EXPLORE_EVERY - 1:
             correction = self._weights.dot(self._correction - _OPTIMISM * np.sqrt(self._covariance.diagonal()))
         corrected: Floats = self._profiled_seconds(context) * np.exp(correction)
         return corrected

@@ -88,8 +88,7 @@ def test_a_confident_drafter_that_is_wrong_costs_little_and_returns_when_it_is_r
     assert simulate(COSTS["gentle"], lambda _: 0, claim=0.95, tokens=300, draft_ms=draft_ms)[0] > 0.93
 
     _, rounds, _ = simulate(COSTS["gentle"], lambda position: position > 300, 0.95, tokens=800, draft_ms=draft_ms)
-    # Beyond the roots, it verifies only the few nodes with which it explores other sizes and probes the drafter.
-    assert sum(step.tree_size - 1 for step in rounds[100:290]) <= 16
+    assert sum(step.tree_size for step in rounds[100:290]) <= 1.05 * 190
     assert min(len(step.tokens) for step in rounds[-10:]) >= 8
 
 

@@ -22,6 +22,7 @@ _SMOOTHING = 0.1  # the weight of the newest round in each moving average
 # Trust is the ratio of the draft tokens that were accepted to those that the drafter's probabilities predicted. Older
 # rounds count for less, by the decay. The margin keeps ordinary bad luck from discounting a well calibrated drafter.
 _TRUST_DECAY, _TRUST_MARGIN = 0.95, 1.25
+_LEAST_TRUST_TO_EXPLORE = 0.2  # below it, drafts are too often wrong to be worth timing other tree sizes with
 _RECYCLING_GAIN = 0.003  # a verified node's logits are recycled, which is worth this many tokens to later drafts
 _RECYCLING_GAINS = [_RECYCLING_GAIN * nodes for nodes in range(MAX_BUDGET + 1)]  # by tree size, leaving out the root
 _LOWEST_MIN_PROBABILITY = 0.005
@@ -164,16 +165,17 @@ class AdaptiveBudget(BastionBudget):
         self._round_cost = 1.0  # in plain decode steps
         self._saved_s = 0.0  # compared with plain decoding
         # Decaying sums of the draft tokens that the drafter expected to be accepted, and of those that were.
-        self._predicted = self._accepted = 4.0
+        self._predicted = self._accepted = 0.0
 
     @property
     def _trust(self) -> float:
         return _TRUST_MARGIN * (self._accepted + 0.5) / (self._predicted + 0.5)
 
     def plan(self, context: int, limits: Limits) -> RoundPlan:
-        forward_s = self._latency.seconds(context)
+        trust = self._trust
+        forward_s = self._latency.seconds(context, explores=trust >= _LEAST_TRUST_TO_EXPLORE)
         plain_s = forward_s.item(0)
-        costs = RoundCosts(forward_s, plain_s * min(self._round_cost / self._round_tokens, 1), self._trust, True)
+        costs = RoundCosts(forward_s, plain_s * min(self._round_cost / self._round_tokens, 1), trust, True)
         if self._paused_rounds:
             return RoundPlan(None, context, costs)
         # A node pays only if its probability exceeds its cost as a share of a plain round. That cost is the cheapest
