@@ -210,11 +210,13 @@ def test_a_block_drafter_passes_the_check_and_searches_as_the_host_does(gpu, tmp
 def test_rounding_is_within_the_tolerance_and_a_planted_fault_is_outside(simulate, data, tmp_path, model):
     bundle = quick_export(shutil.copytree(data / model, tmp_path / "model"), "int4", backends=[NATIVE])
     faults = [None] if bundle.manifest.diffusion else [None, "wrong mask"]  # the second writes masks of 256 slots
+    # A tiny model's logits depend little on the mask. test_real_model.py holds both faults to twice the tolerance.
+    least_ratios = {"wrong mask": 1, "wrong position": 2}
     for fault in [*faults, "wrong position"]:
         simulate(faults={"kernels": fault})
         with opened(bundle) as backend:
             ratio = backend_error(backend, bundle) / tolerance_for(NATIVE, bundle)
-        assert ratio > 1 if fault else 0 < ratio < 0.6, (fault, ratio)
+        assert ratio > least_ratios[fault] if fault else 0 < ratio < 0.6, (fault, ratio)
 
 
 def test_outliers_are_left_out_of_an_error_but_never_one_that_is_not_finite():
