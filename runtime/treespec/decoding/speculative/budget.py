@@ -22,7 +22,8 @@ _SMOOTHING = 0.1  # the weight of the newest round in each moving average
 # Trust is the ratio of the draft tokens that were accepted to those that the drafter's probabilities predicted. Older
 # rounds count for less, by the decay. The margin keeps ordinary bad luck from discounting a well calibrated drafter.
 _TRUST_DECAY, _TRUST_MARGIN = 0.95, 1.25
-_LEAST_TRUST_TO_EXPLORE = 0.2  # below it, drafts are too often wrong to be worth timing other tree sizes with
+# Exploring verifies extra nodes to learn what other tree sizes cost. Below this trust, nearly all would be rejected.
+_LEAST_TRUST_TO_EXPLORE = 0.2
 _RECYCLING_GAIN = 0.003  # a verified node's logits are recycled, which is worth this many tokens to later drafts
 _RECYCLING_GAINS = [_RECYCLING_GAIN * nodes for nodes in range(MAX_BUDGET + 1)]  # by tree size, leaving out the root
 _LOWEST_MIN_PROBABILITY = 0.005
