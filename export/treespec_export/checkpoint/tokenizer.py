@@ -15,12 +15,14 @@ from treespec.text.prompts import load_tokenizer
 from treespec.utils.files import read_text
 from treespec_export.checkpoint.config import Config
 
+_TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TEXT_FILES = (
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    _TOOL_USE_TEMPLATE,
     "generation_config.json",
 )
 
@@ -97,8 +99,8 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer, embedding_rows: int) 
     special_tokens = _read_special_tokens(Config.read(folder / "special_tokens_map.json")) | _read_special_tokens(
         tokenizer_config
     )
-    template = _read_chat_template(folder, tokenizer_config)
-    if template is not None:
+    templates = _read_chat_templates(folder, tokenizer_config)
+    for template in templates.values():
         ChatTemplate(template, special_tokens)  # raises now if the template does not compile
 
     # Any of the three files may name an end token that the others omit, so all of them count.
@@ -108,11 +110,12 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer, embedding_rows: int) 
     if (end_token := special_tokens.get("eos_token")) in vocabulary:
         end_ids.add(vocabulary[end_token])
     return TextSettings(
-        chat_template=template,
+        chat_template=templates.get("default"),
         special_tokens=special_tokens,
         end_ids=sorted(end_ids),
         token_count=min(max([*vocabulary.values(), *end_ids]) + 1, embedding_rows),
         longest_token=max(1, *map(len, vocabulary)),
+        tool_use_template=templates.get("tool_use"),
     )
 
 
@@ -160,17 +163,24 @@ def _read_special_tokens(config: Config) -> dict[str, str]:
     return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
 
 
-def _read_chat_template(folder: Path, tokenizer_config: Config) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return read_text(folder / "chat_template.jinja")
+def _read_chat_templates(folder: Path, tokenizer_config: Config) -> dict[str, str]:
+    """Return the templates named `default` and `tool_use`. As in transformers, files win over the config."""
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / _TOOL_USE_TEMPLATE}
+    if files["default"].is_file():
+        return {name: read_text(path) for name, path in files.items() if path.is_file()}
     config = tokenizer_config if tokenizer_config.get("chat_template") else Config.read(folder / "chat_template.json")
-    template = config.get("chat_template")
-    if isinstance(template, list):  # a list of named templates
-        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-        template = next(named, {}).get("template", template)
-    if not isinstance(template, str | None):
+    stored = config.get("chat_template")
+    if stored is None:
+        return {}
+    if isinstance(stored, list):
+        stored = {str(entry.get("name")): entry.get("template") for entry in stored if isinstance(entry, dict)}
+    named = stored if isinstance(stored, dict) else {"default": stored}
+    if files["tool_use"].is_file():
+        named = named | {"tool_use": read_text(files["tool_use"])}
+    templates = {name: named[name] for name in files if name in named}
+    if "default" not in templates or not all(isinstance(each, str) for each in templates.values()):
         config.reject("chat_template", "a string, or a list with a template named default")
-    return template
+    return templates
 
 
 def _read_end_ids(config: Config) -> set[int]:

@@ -11,7 +11,7 @@ from treespec.utils.records import FileFormat
 FORMAT = FileFormat("treespec-bundle", 2, "a treespec manifest")  # version 2 adds the manifest's `requires`
 
 # Raise this whenever a fix changes what an export writes. Cached bundles of an older revision are then exported again.
-EXPORTER_REVISION = 1
+EXPORTER_REVISION = 2
 
 # The features that a manifest may require.
 GPU_KERNELS = "gpu-kernels"  # the bundle has programs for treespec's own GPU kernels
@@ -106,6 +106,7 @@ class TextSettings:
     end_ids: list[int]
     token_count: int  # logits past this are padding, and are never chosen
     longest_token: int  # in characters
+    tool_use_template: str | None = None  # takes the place of `chat_template` in a request that has tools
 
 
 @dataclass(frozen=True)
