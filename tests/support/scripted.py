@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from byte_text import EOS, TEMPLATE, byte_tokenizer
+from internals import loaded_of
 from treespec.api.model import Model
 from treespec.backends.base import TOP_LOGITS
 from treespec.backends.cache_pool import CachePool
@@ -162,11 +163,12 @@ def decoded(backend, prompt, count, drafter=None, budget=None, **options):
     return [token for step in steps for token in step.tokens][:count], steps[1:]
 
 
-def scripted_model(script, drafter=None, context=512, tokenizer=None, template=TEMPLATE, end_ids=(EOS,)):
+def scripted_model(script, drafter=None, context=512, tokenizer=None, template=TEMPLATE, end_ids=(EOS,), tool_use=None):
     """The real API over a scripted backend. A `drafter` takes the place of every rule but `off`."""
     tokenizer = tokenizer or byte_tokenizer()
     special = {"bos_token": "<s>", "eos_token": "</s>"}
-    text = TextSettings(template, special, list(end_ids), tokenizer.get_vocab_size(), 8)
+    longest = max(8, *map(len, tokenizer.get_vocab()))
+    text = TextSettings(template, special, list(end_ids), tokenizer.get_vocab_size(), longest, tool_use)
     bundle = Bundle(None, Manifest("test", "fp32", PROFILE_KEY.shape, context, context, None, text, {}, "head", {}, {}))
     encoder, profile = PromptEncoder(tokenizer, text, context), profile_of(lambda tokens: 10 + tokens)
     backend = ScriptedBackend(script, context)
@@ -192,3 +194,30 @@ def reciting_model(answer, **settings):
         return peak(reply_to(prompt)[len(written)] if found and len(written) < len(reply_to(prompt)) else EOS)
 
     return scripted_model(script, **settings)
+
+
+def saying_model(*pieces, added=(), special=(), otherwise=None, **settings):
+    """A scripted model that tries to say `pieces`. One that is an `added` or `special` token is that token, and any
+    other is spelled out byte by byte. Once a constraint has made it stray, its logits are random."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(list(added))
+    tokenizer.add_special_tokens(list(special))
+    size, spell = tokenizer.get_vocab_size(), byte_tokenizer().encode
+    said = [[tokenizer.token_to_id(each)] if each in (*added, *special) else spell(each).ids for each in pieces]
+    wanted, starts = [*(token for ids in said for token in ids), EOS], []
+    otherwise = otherwise or babble(size)
+
+    def script(text):
+        written = text[starts[-1] :]
+        is_on_track = len(written) < len(wanted) and written == wanted[: len(written)]
+        return otherwise(text) + (peak(wanted[len(written)], size) if is_on_track else 0)
+
+    model = scripted_model(script, tokenizer=tokenizer, **{"context": 4096, **settings})
+    decoder = loaded_of(model).decoder
+    new_sequence = decoder.new_sequence
+    decoder.new_sequence = lambda spec: starts.append(len(spec.prompt)) or new_sequence(spec)
+    return model
+
+
+def prompt_text(model, prompt, **options):
+    return loaded_of(model).tokenizer.decode(model.tokenize(prompt, **options), skip_special_tokens=False)

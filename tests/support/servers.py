@@ -1,12 +1,14 @@
 """Servers on loopback: the command as a user starts it, and the app in a thread around a scripted model."""
 
+import json
 import re
 import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 import openai
 import uvicorn
@@ -14,6 +16,22 @@ import uvicorn
 from internals import engine_of
 from treespec.server.app import create_app, listen, url_of
 from treespec.server.guard import Access
+
+BODY = json.dumps({"messages": [{"role": "user", "content": "Hi"}]})
+CHAT = "/v1/chat/completions"
+
+
+def sent(url, path=CHAT, body=BODY, method="POST", **headers):
+    connection = HTTPConnection(url.removeprefix("http://"), timeout=30)
+    connection.request(method, path, body, {name.replace("_", "-"): value for name, value in headers.items()})
+    return connection
+
+
+def answered(*arguments, **settings):
+    with closing(sent(*arguments, **settings)) as connection:
+        response = connection.getresponse()
+        text = response.read()
+        return response.status, json.loads(text) if text.startswith(b"{") else text, response.headers
 
 
 def client_of(url, key="unused"):

@@ -16,7 +16,8 @@ from treespec.core.outputs import Event, Reply
 from treespec.engine.engine import LLMEngine
 from treespec.engine.request import Request
 from treespec.errors import ContextOverflowError, InvalidRequestError
-from treespec.text.prompts import Prompt, check_messages
+from treespec.text.messages import check_messages
+from treespec.text.prompts import Prompt
 
 Messages = list[dict[str, Any]]
 
@@ -58,8 +59,11 @@ class Chat:
             raise InvalidRequestError("A chat's system prompt is set when it starts. Pass it to Model.chat.")
         added = [{"role": "user", "content": text}] if isinstance(text, str) else check_messages(text)
         messages = check_messages([*self.messages, *added])
-        request, history = self._prepare(messages, self._resolve_options(self._options, options))
-        return Stream(self._engine, request, self._make_recorder(history))
+        resolved = self._resolve_options(self._options, options)
+        if resolved.continue_final_message and messages[-1]["role"] != "assistant":
+            raise InvalidRequestError("A chat continues only an assistant's message. Send one last.")
+        request, history = self._prepare(messages, resolved)
+        return Stream(self._engine, request, self._make_recorder(history, resolved.continue_final_message))
 
     def clear(self) -> None:
         """Forget the turns and keep the system prompt."""
@@ -109,22 +113,23 @@ class Chat:
         turns = bisect_left(starts[:-1], True, key=fits)
         return _History(messages[:first] + messages[starts[turns] :], messages[first : starts[turns]], turns)
 
-    def _make_recorder(self, history: _History) -> Callable[[Event], None]:
+    def _make_recorder(self, history: _History, continues: bool) -> Callable[[Event], None]:
         """Return the callback that writes a turn into the chat as its events are read.
 
         Nothing changes before the first event, so a turn that fails early leaves the chat as it was.
         """
         before, answer = deepcopy(self.messages), dict[str, Any]()
+        begun = history.kept.pop() if continues else {"role": "assistant", "content": ""}
 
         def record(event: Event) -> None:
             if not answer:
                 if self.messages != before:
                     raise InvalidRequestError("The chat changed before this stream was read. Send the turn again.")
-                answer.update(role="assistant", content="")
+                answer.update(begun)
                 self._begin_turn(history, answer)
             answer["content"] += event.text
             if event.reply and event.reply.tool_calls:
-                answer.update(_message_with_calls(event.reply))
+                answer.update(_message_with_calls(event.reply), content=begun["content"] + event.reply.answer)
 
         return record
 
@@ -144,7 +149,7 @@ def _message_with_calls(reply: Reply) -> dict[str, Any]:
         for call in reply.tool_calls
     ]
     thinking = {"reasoning_content": reply.thinking} if reply.thinking else {}
-    return {"content": reply.answer, "tool_calls": calls, **thinking}
+    return {"tool_calls": calls, **thinking}
 
 
 def _first_turn(messages: Messages) -> int:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from treespec.errors import TreespecError
-from treespec.text.chat_template import Message
-from treespec.text.prompts import check_messages
+from treespec.text.messages import Message, check_messages
 from treespec.utils.files import write_atomically
 from treespec.utils.records import FileFormat, read_versioned
 

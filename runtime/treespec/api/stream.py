@@ -1,5 +1,6 @@
 """The Python API's side of a running request: waiting for its events, and cancelling it."""
 
+import logging
 import sys
 import threading
 import weakref
@@ -17,6 +18,8 @@ from treespec.engine.scheduler import Scheduler
 
 # On Windows, Ctrl-C does not interrupt a wait, so the waiting thread has to wake up now and then to notice it.
 _WAKE_S = 0.1 if sys.platform == "win32" else None
+
+logger = logging.getLogger(__name__)
 
 
 class Stream:
@@ -123,6 +126,8 @@ class _Client:
     """Submits one job, and receives what the scheduler sends back: each event on demand, or else only the last."""
 
     def __init__(self, engine: LLMEngine, request: Request, observer: Observer | None, on_demand: bool) -> None:
+        for warning in request.warnings:
+            logger.warning("%s", warning)
         inbox: SimpleQueue[_Message] = SimpleQueue()
         # The scheduler's thread holds the job, and a finalizer holds `cancel`. So neither may refer to the engine or
         # to the app's progress callback, or a model that is dropped would never be freed.

@@ -9,7 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
-from treespec.core.option_specs import OptionSpec, check_number, convert_stops, convert_tools, copy_json
+from treespec.core.option_specs import (
+    OptionSpec,
+    check_number,
+    convert_logit_bias,
+    convert_strings,
+    convert_token_ids,
+    convert_tools,
+    copy_json,
+)
 from treespec.errors import InvalidRequestError, OptionError
 
 MAX_BUDGET = 127
@@ -56,12 +64,20 @@ class Options:
         "The longest reply. For a diffusion model, the canvas's length.  "
         "[default: until the context is full, or 512 for a diffusion model]",
         range=(1, math.inf),
+        off=(-1,),
     )
     stop: tuple[str, ...] = _option(
-        (), tuple, "End the reply before this text. May be repeated.", convert=convert_stops
+        (), tuple, "End the reply before this text. May be repeated.", convert=convert_strings
     )
     system: str | None = _option(None, str, "System prompt for the chat template.")
     raw: bool = _option(False, bool)
+    parse_special: bool = _option(
+        False,
+        bool,
+        "Whether a special token's spelling in a message is that token, as it is in a raw prompt.  [default: off]",
+    )
+    continue_final_message: bool = _option(False, bool)
+    add_generation_prompt: bool = _option(True, bool)
     think: bool | None = _option(
         None,
         bool,
@@ -71,7 +87,9 @@ class Options:
     temperature: float = _option(
         0.0, float, "0 is greedy. The sampling defaults are the checkpoint's.", range=(0, 100), group="sampling"
     )
-    top_k: int = _option(0, int, "Sample among this many tokens. 0 is off.", range=(0, math.inf), group="sampling")
+    top_k: int = _option(
+        0, int, "Sample among this many tokens. 0 is off.", range=(0, math.inf), group="sampling", off=(-1,)
+    )
     top_p: float = _option(
         1.0, float, "Sample among the tokens that make up this probability. 1 is off.", range=(0, 1), group="sampling"
     )
@@ -101,11 +119,21 @@ class Options:
         None, int, "Makes sampling repeatable, whatever the tree.", range=(-(2**63), 2**64 - 1), group="sampling"
     )
 
+    logit_bias: Mapping[int, float] | None = _option(None, dict, is_causal=True, convert=convert_logit_bias)
+    allowed_token_ids: tuple[int, ...] = _option((), list, is_causal=True, convert=convert_token_ids)
+    bad_words: tuple[str, ...] = _option((), list, is_causal=True, convert=convert_strings)
+    min_tokens: int = _option(0, int, range=(0, math.inf), is_causal=True)
+    thinking_budget: int | None = _option(None, int, range=(0, math.inf), is_causal=True, off=(-1,))
+    stop_token_ids: tuple[int, ...] = _option((), list, convert=convert_token_ids)
+    include_stop_str_in_output: bool = _option(False, bool)
+
     logprobs: int | None = _option(None, int, range=(0, MAX_LOGPROBS), is_causal=True)
     schema: Mapping[str, Any] | None = _option(None, dict, "Reply in JSON that fits this schema.", is_causal=True)
     regex: str | None = _option(
         None, str, "Reply with text that matches this, from start to end.", is_causal=True, convert=copy_json
     )
+    grammar: str | None = _option(None, str, is_causal=True, convert=copy_json)
+    strict: bool | None = _option(None, bool)
     tools: tuple[Mapping[str, Any], ...] = _option((), list, convert=convert_tools)
     tool_choice: str = _option("auto", str)
     chat_template_kwargs: Mapping[str, Any] = _option({}, dict)
@@ -170,8 +198,16 @@ class Options:
 
     @property
     def is_constrained(self) -> bool:
-        """Whether a grammar restricts the reply."""
-        return self.schema is not None or self.regex is not None or self.must_call
+        """Whether a grammar restricts the whole answer."""
+        return self.must_call or any(each is not None for each in (self.schema, self.regex, self.grammar))
+
+    @property
+    def callable_tools(self) -> list[Mapping[str, Any]]:
+        """The functions among which the reply may choose."""
+        functions = [tool["function"] for tool in self.tools]
+        if self.tool_choice in ("auto", "required"):
+            return functions
+        return [each for each in functions if self.must_call and each["name"] == self.tool_choice]
 
     @classmethod
     def of(cls, *layers: Mapping[str, Any]) -> "Options":
@@ -181,8 +217,10 @@ class Options:
         for layer in layers:
             if unknown := [name for name in layer if name not in SPECS]:
                 raise InvalidRequestError(f"There is no option {unknown[0]!r}. The options are {', '.join(SPECS)}.")
-            given = {name: SPECS[name].check(name, value) for name, value in layer.items() if value is not None}
-            chosen |= given
+            off = [name for name, value in layer.items() if type(value) is int and value in SPECS[name].off]
+            given = {name: value for name, value in layer.items() if value is not None and name not in off}
+            chosen = {name: value for name, value in chosen.items() if name not in off}
+            chosen |= {name: SPECS[name].check(name, value) for name, value in given.items()}
             if "chat_template_kwargs" in given:
                 alias = chosen["chat_template_kwargs"].get("enable_thinking")
             elif "think" in given:
@@ -217,9 +255,12 @@ class Options:
             raise InvalidRequestError(
                 "A raw prompt skips the chat template, so it takes no system prompt or tools. Drop one."
             )
-        if self.regex is not None and (self.schema is not None or self.tools):
+        if self.raw and self.continue_final_message:
+            raise InvalidRequestError("A raw prompt has no messages, and is always continued. Drop one.")
+        patterns = [name for name in ("regex", "grammar") if getattr(self, name) is not None]
+        if patterns and (len(patterns) > 1 or self.schema is not None or self.must_call):
             raise InvalidRequestError(
-                "A regex describes the whole reply, so it goes with no schema or tools. Drop one."
+                f"A {patterns[0]} describes the whole reply, so it excludes other formats and forced calls. Drop one."
             )
         names = [tool["function"]["name"] for tool in self.tools]
         if len(set(names)) < len(names):
@@ -245,6 +286,9 @@ class OptionArguments(TypedDict, total=False):
     stop: str | Sequence[str] | None
     system: str | None
     raw: bool | None
+    parse_special: bool | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
     think: bool | None
     tree: str | None
     budget: int | None
@@ -256,9 +300,18 @@ class OptionArguments(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     seed: int | None
+    logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    min_tokens: int | None
+    thinking_budget: int | None
+    stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
     logprobs: int | None
     schema: Mapping[str, Any] | None
     regex: str | None
+    grammar: str | None
+    strict: bool | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | None
     chat_template_kwargs: Mapping[str, Any] | None

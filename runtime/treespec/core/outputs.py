@@ -53,6 +53,7 @@ class Reply:
     passes: int | None = None  # the forward passes that wrote the reply, or that refined its draft
     draft_passes: int | None = None  # those that wrote the draft
     draft: str | None = None  # the text before it was refined
+    thinking_tokens: int = 0  # how many of `token_ids` are thinking, with its tags
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from treespec.backends.base import Logits
 from treespec.core.options import MAX_BUDGET
 from treespec.core.tree import Source, Tree
 from treespec.drafters.base import Draft, Drafter, Limits, Verification
-from treespec.sampling.grammar import Constraint
+from treespec.sampling.constraint import Constraint
 
 
 class ConstrainedDrafter:

@@ -20,7 +20,7 @@ class LLMEngine:
         manifest = loaded.bundle.manifest
         self.name, self.drafter_name = manifest.source, loaded.drafter_name
         self.backend_name, self.device = loaded.backend.name, loaded.profile_key.device
-        self.context, self.end_ids = loaded.backend.capacity, manifest.text.end_ids
+        self.context, self.can_think = loaded.backend.capacity, loaded.encoder.can_think
         self.is_diffusion = manifest.diffusion is not None
         self.progress = loaded.progress
         self.scheduler = Scheduler()

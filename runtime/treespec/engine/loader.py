@@ -144,7 +144,10 @@ class LoadedModel:
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self.bundle.manifest.text)
+        encoder = self.encoder
+        return Grammars(
+            self.tokenizer, self.bundle.manifest.text.token_count, encoder.chat_end_ids, encoder.thinking_tags
+        )
 
     def close(self) -> None:
         with ExitStack() as stack:

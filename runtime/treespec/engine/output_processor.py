@@ -4,22 +4,15 @@ from collections.abc import Sequence
 
 from treespec.core.outputs import Event, Logprob, Reply
 from treespec.decoding.base import SequenceStatus, Step
-from treespec.text.output_parser import ReasoningAndToolParser
-from treespec.text.stop_checker import StopChecker
+from treespec.text.reply_reader import Parts, ReplyReader
 
 
 class OutputProcessor:
     def __init__(
-        self,
-        checker: StopChecker,
-        parser: ReasoningAndToolParser,
-        status: SequenceStatus,
-        logprobs: Sequence[Logprob],
-        prompt_tokens: int,
-        backend: str,
+        self, reader: ReplyReader, status: SequenceStatus, logprobs: Sequence[Logprob], prompt_tokens: int, backend: str
     ) -> None:
         """The sequence keeps `status` up to date, and its sampler appends to `logprobs`."""
-        self._checker, self._parser, self._status, self._logprobs = checker, parser, status, logprobs
+        self._reader, self._status, self._logprobs = reader, status, logprobs
         self._prompt_tokens, self._backend = prompt_tokens, backend
         self._accepted: list[int] = []
         self._tree_sizes: list[int] = []
@@ -35,33 +28,34 @@ class OutputProcessor:
 
     def process(self, step: Step) -> Event:
         """Return a step's event. If the step ends the reply, the event holds that too."""
-        text, token_ids = self._checker.add(step.tokens)
+        added = self._reader.add(step.tokens)
         if self._is_prefilled and step.tree_size:
-            self._accepted.append(len(token_ids))
+            self._accepted.append(len(added.token_ids))
             self._tree_sizes.append(step.tree_size)
         self._is_prefilled = True
-        return self._make_event(text, token_ids)
+        return self._make_event(added)
 
     def cancel(self) -> Event:
         """End the reply where it stands, and return its last event."""
-        return self._make_event(self._checker.cancel(), [])
+        return self._make_event(self._reader.cancel())
 
-    def _make_event(self, text: str, token_ids: list[int]) -> Event:
-        checker, status = self._checker, self._status
-        is_last, end = checker.finish_reason is not None, len(checker.token_ids)
-        thinking, answer = self._parser.add(text, is_last)
-        logprobs = list(self._logprobs[end - len(token_ids) : end])
-        provisional = "" if is_last or status.provisional is None else checker.held + status.provisional
+    def _make_event(self, added: Parts) -> Event:
+        reader, status = self._reader, self._status
+        is_last, end = reader.finish_reason is not None, len(reader.whole.token_ids)
+        logprobs = list(self._logprobs[end - len(added.token_ids) : end])
+        provisional = "" if is_last or status.provisional is None else reader.held + status.provisional
         reply = self._make_reply() if is_last else None
-        return Event(text, token_ids, reply, thinking, answer, logprobs, provisional, status.draft)
+        return Event(
+            added.text, added.token_ids, reply, added.thinking, added.answer, logprobs, provisional, status.draft
+        )
 
     def _make_reply(self) -> Reply:
-        checker, parser, status = self._checker, self._parser, self._status
-        assert checker.finish_reason
+        reader, whole, status = self._reader, self._reader.whole, self._status
+        assert reader.finish_reason
         return Reply(
-            text=checker.text,
-            token_ids=checker.token_ids,
-            finish_reason=checker.finish_reason,
+            text=whole.text,
+            token_ids=whole.token_ids,
+            finish_reason=reader.finish_reason,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=status.cached_tokens,
             accepted=self._accepted,
@@ -69,11 +63,12 @@ class OutputProcessor:
             prefill_s=self._prefill_s,
             decode_s=self._decode_s,
             backend=self._backend,
-            thinking=parser.thinking,
-            answer=parser.answer,
-            tool_calls=parser.calls,
-            logprobs=list(self._logprobs[: len(checker.token_ids)]),
+            thinking=whole.thinking,
+            answer=whole.answer,
+            tool_calls=whole.calls,
+            logprobs=list(self._logprobs[: len(whole.token_ids)]),
             passes=status.passes,
             draft_passes=status.draft_passes,
             draft=status.draft,
+            thinking_tokens=reader.thinking_tokens,
         )

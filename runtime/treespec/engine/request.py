@@ -1,20 +1,24 @@
 """Preparing a request: all that is worked out from a prompt and its options before the model runs."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from treespec.core.options import Options
 from treespec.decoding.base import DecodingSequence, SequenceSpec
 from treespec.engine.loader import LoadedModel
 from treespec.engine.output_processor import OutputProcessor
+from treespec.sampling.constraint import Constraint
+from treespec.sampling.logit_bias import LogitBias
 from treespec.sampling.logprobs import Logprobs
 from treespec.sampling.sampler import Sampler
+from treespec.text.call_parser import CallParser
+from treespec.text.call_syntax import CALL_TAGS
 from treespec.text.detokenizer import Detokenizer
-from treespec.text.output_parser import THINKING_TAGS, ReasoningAndToolParser
-from treespec.text.prompts import Prompt
+from treespec.text.output_parser import ReasoningAndToolParser, State
+from treespec.text.prompts import EncodedPrompt, Prompt
+from treespec.text.reply_reader import ReplyReader
 from treespec.text.stop_checker import StopChecker
-from treespec.text.tool_calls import CallFormat, callable_tools
-
-_THINKING_TAG_TOKENS = 12  # enough of a prompt's last tokens to hold a thinking tag and the white space after it
+from treespec.text.tags import Tags
 
 
 @dataclass(frozen=True)
@@ -22,34 +26,76 @@ class Request:
     """A request that has passed every check. It can be run once."""
 
     prompt_ids: list[int]
+    end_ids: Collection[int]
     sequence: DecodingSequence
     output: OutputProcessor
+    warnings: list[str]  # each names something that was asked for and will not be done
 
 
 def prepare_request(loaded: LoadedModel, prompt: Prompt, options: Options) -> Request:
     """Tokenize the prompt, compile any grammar, and set up sampling and output. Bad input is refused here."""
-    encoder, grammars = loaded.encoder, loaded.grammars
-    ids, is_raw = encoder.encode(prompt, options), encoder.is_raw(prompt, options)
-    ending = "" if is_raw else loaded.tokenizer.decode(ids[-_THINKING_TAG_TOKENS:])
-    is_thinking = ending.rstrip().endswith(THINKING_TAGS[0])  # some templates open the thinking block themselves
+    encoder, tokenizer, text = loaded.encoder, loaded.tokenizer, loaded.bundle.manifest.text
+    encoded = encoder.prepare(prompt, options)
+    constraint, warnings = None, []
+    if options.is_constrained or (_has_strict_tools(options) and not loaded.bundle.manifest.diffusion):
+        constraint, unenforced = loaded.grammars.compile(options, encoded)
+        if unenforced:
+            warnings.append(f"The schema's {', '.join(unenforced)} cannot be enforced, so the reply may not obey it.")
+    if options.thinking_budget and encoder.can_think and tokenizer.token_to_id(encoder.thinking_tags[1]) is None:
+        warnings.append("The thinking budget is ignored, since no single token ends this model's thinking.")
 
-    constraint = None
-    if options.is_constrained:
-        call_format = encoder.require_template().call_format if options.tools else CallFormat()
-        constraint = grammars.new_constraint(options, call_format, is_thinking)
-    logprobs = None if options.logprobs is None else Logprobs(options.logprobs, grammars.bytes_of)
-    sampler = Sampler(options, ids, constraint, logprobs)
+    tags = _tags_of(loaded, options, encoded)
+    # A special token never becomes text, and a tag is no part of the answer. So as a stop string, each goes by its id.
+    end_ids = {*encoder.special_ids(options.stop), *(tags.ids[stop] for stop in options.stop if stop in tags.ids)}
+    end_ids |= {*options.stop_token_ids, *(text.end_ids if encoded.is_raw and not constraint else encoder.chat_end_ids)}
 
-    # A special token never becomes text, so a stop string that spells one must be matched by its id.
-    end_ids = {*loaded.bundle.manifest.text.end_ids, *encoder.special_ids(options.stop)}
-    detokenizer = Detokenizer(loaded.tokenizer, ids if is_raw else ())
-    max_tokens = options.max_tokens or loaded.decoder.default_max_tokens
-    checker = StopChecker(detokenizer, end_ids, options.stop, max_tokens, loaded.backend.capacity - len(ids))
-    may_think = constraint.is_free if constraint else not is_raw
-    tool_names = [tool["name"] for tool in callable_tools(options)]
-    parser = ReasoningAndToolParser(may_think, may_think and is_thinking, tool_names)
+    logprobs = None if options.logprobs is None else Logprobs(options.logprobs, loaded.grammars.bytes_of)
+    bias = None
+    if LogitBias.is_needed(options):
+        bias = LogitBias(options, tokenizer, text.token_count, end_ids, encoder.thinking_tags, encoded.is_thinking)
+    sampler = Sampler(options, encoded.ids, constraint, logprobs, bias)
 
-    sequence = loaded.decoder.new_sequence(SequenceSpec(ids, checker.limit, end_ids, options, sampler))
+    reader = ReplyReader(
+        Detokenizer(tokenizer, encoded.ids if encoded.continues_text else ()),
+        tags,
+        _new_parser(loaded, options, encoded, tags, constraint),
+        StopChecker(options.stop, options.include_stop_str_in_output) if options.stop else None,
+        end_ids,
+        options.max_tokens or loaded.decoder.default_max_tokens,
+        loaded.backend.capacity - len(encoded.ids),
+    )
+    sequence = loaded.decoder.new_sequence(SequenceSpec(encoded.ids, reader.limit, end_ids, options, sampler))
     entries = logprobs.entries if logprobs else []
-    output = OutputProcessor(checker, parser, sequence.status, entries, len(ids), loaded.backend.name)
-    return Request(ids, sequence, output)
+    output = OutputProcessor(reader, sequence.status, entries, len(encoded.ids), loaded.backend.name)
+    return Request(encoded.ids, end_ids, sequence, output, warnings)
+
+
+def _has_strict_tools(options: Options) -> bool:
+    return any(tool.get("strict") is True for tool in options.callable_tools)
+
+
+def _tags_of(loaded: LoadedModel, options: Options, prompt: EncodedPrompt) -> Tags:
+    """Return the tags that mean something in this reply. Any other is text, or is dropped if it is a special token."""
+    names = [*loaded.encoder.thinking_tags * (not prompt.is_raw or options.is_constrained)]
+    names += CALL_TAGS * bool(options.callable_tools)
+    return Tags({name: token for name in names if (token := loaded.tokenizer.token_to_id(name)) is not None})
+
+
+def _new_parser(
+    loaded: LoadedModel, options: Options, prompt: EncodedPrompt, tags: Tags, constraint: Constraint | None
+) -> ReasoningAndToolParser:
+    calls = None
+    if tools := options.callable_tools:
+        needs_check = _has_strict_tools(options) and not options.must_call
+        is_valid = loaded.grammars.call_checker(tools) if needs_check else None
+        is_enforced = constraint is not None and options.regex is None and options.grammar is None
+        calls = CallParser(tools, tags, prompt.syntax.opener, is_valid, is_enforced)
+    state: State = "start of answer"
+    if constraint and options.is_constrained:
+        may_think = constraint.is_free
+    else:
+        may_think = prompt.is_thinking or not prompt.continues_text
+    if may_think:
+        state = "thinking" if prompt.is_thinking else "opening"
+    may_omit_opening = state == "opening" and loaded.encoder.can_think and not prompt.has_thought
+    return ReasoningAndToolParser(tags, loaded.encoder.thinking_tags, state, calls, may_omit_opening)

@@ -1,8 +1,8 @@
 """Choosing the next token, as a pure function of a row's logits, the text before it and keyed noise.
 
-The order is that of transformers: grammar, penalties, temperature, top-k, top-p, min-p. The draw uses the Gumbel-max
-trick over the top logits, plus one bucket that stands for all other tokens, the tail. So the logits of the whole
-vocabulary are needed only when that bucket may win.
+The order is that of transformers: grammar, biases, penalties, temperature, top-k, top-p, min-p. The draw uses the
+Gumbel-max trick over the top logits, plus one bucket that stands for all other tokens, the tail. So the logits of the
+whole vocabulary are needed only when that bucket may win.
 """
 
 import math
@@ -16,7 +16,8 @@ from treespec.backends.base import TOP_LOGITS, Logits
 from treespec.backends.logits import HostLogits, top_ids
 from treespec.core.gumbel import Noise, gumbel
 from treespec.core.options import Options
-from treespec.sampling.grammar import Constraint
+from treespec.sampling.constraint import Constraint
+from treespec.sampling.logit_bias import LogitBias
 from treespec.sampling.logprobs import Logprobs
 from treespec.utils.arrays import Bools, Floats, Ints
 
@@ -36,8 +37,9 @@ class Sampler:
         prompt: Sequence[int],
         constraint: Constraint | None = None,
         logprobs: Logprobs | None = None,
+        bias: LogitBias | None = None,
     ) -> None:
-        self._options, self.constraint, self._logprobs = options, constraint, logprobs
+        self._options, self.constraint, self._logprobs, self._bias = options, constraint, logprobs, bias
         self._greedy = options.temperature < _MIN_TEMPERATURE
         self.temperature = 1.0 if self._greedy else options.temperature
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
@@ -55,13 +57,18 @@ class Sampler:
 
     def choose(self, output: Logits, row: int) -> int:
         """Choose the reply's next token from a row of logits, and add it to the history."""
+        biased, at = output, row
+        if self._bias and (logits := self._bias.apply(output, row)) is not None:
+            biased, at = HostLogits.of_row(logits, self.temperature), 0
         if constraint := self.constraint:
             token = (
-                constraint.forced[0] if constraint.forced else self._choose_allowed(output, row, constraint.allowed())
+                constraint.forced[0] if constraint.forced else self._choose_allowed(biased, at, constraint.allowed())
             )
             constraint.accept(token)
         else:
-            token = self._choose_with_penalties(output, row) if self._penalizes else self._choose(output, row)
+            token = self._choose_with_penalties(biased, at) if self._penalizes else self._choose(biased, at)
+        if self._bias:
+            self._bias.accept(token)
         if self._logprobs:
             self._logprobs.record(output, row, self.temperature, token)
         self._position += 1
@@ -111,8 +118,9 @@ class Sampler:
 
     def _choose_allowed(self, output: Logits, row: int, allowed: Bools) -> int:
         """Choose among the tokens that a grammar allows."""
-        if self._greedy and not self._penalizes and len(ids := output.ids[row][allowed[output.ids[row]]]):
-            return int(ids[0])
+        best, needed = np.flatnonzero(allowed[output.ids[row]]), 1 if self._greedy else self._options.top_k
+        if not self._penalizes and 0 < needed <= len(best):  # then the top logits hold all that may be drawn
+            return self._draw_among(output.ids[row][best[:needed]], output.values[row][best[:needed]])
         logits = np.where(allowed, self._penalize_row(output, row), -np.inf)
         ids = np.flatnonzero(allowed)
         ids = ids[top_ids(logits[ids], TOP_LOGITS)]

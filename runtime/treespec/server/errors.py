@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
-from treespec.errors import ContextOverflowError, InvalidRequestError, OptionError, ResourceError, TreespecError
+from treespec.errors import InvalidRequestError, OptionError, ResourceError, TreespecError
 
 _TYPES = {
     401: "authentication_error",
@@ -52,8 +52,6 @@ def _classify(error: BaseException) -> ApiError:
         case OptionError():
             field = "response_format" if error.option == "schema" else error.option
             return ApiError(400, f"{field} {error.problem}", param=field)
-        case ContextOverflowError():
-            return ApiError(400, str(error), "context_length_exceeded")
         case InvalidRequestError() | ClientDisconnect():
             return ApiError(400, str(error))
         case HTTPException():

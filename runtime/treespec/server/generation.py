@@ -1,33 +1,57 @@
-"""Answering one request: submitting it to the engine's scheduler, and sending its events to the client."""
+"""Answering one request: preparing it, submitting it to the engine's scheduler, and sending its events."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from treespec.core.outputs import Event
+from treespec.core.outputs import Event, Reply
 from treespec.engine.engine import LLMEngine
 from treespec.engine.jobs import Job
+from treespec.engine.request import Request
+from treespec.errors import ContextOverflowError
+from treespec.server import body as client
 from treespec.server.errors import ApiError, error_body, error_response
+from treespec.server.requests import CommonRequest
 from treespec.server.responses import Responder
-from treespec.text.prompts import Prompt
+
+WARNING_HEADER = "X-Treespec-Warning"
+KEEP_ALIVE_S = 2.0  # a stream that is silent for this long gets a comment, so that no client or proxy gives up on it
 
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_MAX_WARNING_LENGTH = 2000  # of the header. Proxies refuse headers of more than 4 KB
+_MAX_REMEMBERED_WARNINGS = 1000
 
-# One request's events, or the error that ends them. They are buffered, so that a slow client holds nobody else up.
-Inbox = asyncio.Queue[Event | BaseException]
+logger = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    requests: list[Request]  # one for each prompt
+    responder: Responder
+    warnings: list[str]
+
+
+# What happens to one request: it is prepared, each of its prompts gives events, or an error ends it. These are
+# buffered, so that a slow client holds nobody else up.
+Inbox = asyncio.Queue[Prepared | tuple[int, Event] | BaseException]
 
 
 class OpenRequests:
-    """Counts the requests that are running or waiting, and refuses any beyond the limit. The scheduler orders them."""
+    """The requests that are running or waiting. It refuses any beyond the limit, and prepares the others in order."""
 
-    def __init__(self, max_waiting: int) -> None:
+    def __init__(self, engine: LLMEngine, defaults: Mapping[str, Any], max_waiting: int) -> None:
+        self.engine, self._defaults, self._max_waiting = engine, defaults, max_waiting
         self._inboxes: set[Inbox] = set()
-        self._max_waiting = max_waiting
+        # A long prompt or a schema takes time and memory, so it is prepared off the event loop, and one at a time.
+        self._preparing = ThreadPoolExecutor(1, "treespec-prepare")
+        self._logged: set[str] = set()
 
     @property
     def count(self) -> int:
@@ -45,30 +69,44 @@ class OpenRequests:
         for inbox in self._inboxes:
             inbox.put_nowait(error)
 
+    async def prepare(self, kind: type[CommonRequest], body: bytearray) -> Prepared:
+        """Parse and check a request. If this is cancelled while it waits its turn, none of that work is done."""
+        prepared = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, body))
+        # A client sends the same fields every time, so each warning is logged once.
+        for warning in prepared.warnings:
+            if warning not in self._logged and len(self._logged) < _MAX_REMEMBERED_WARNINGS:
+                self._logged.add(warning)
+                logger.warning("%s", warning)
+        return prepared
+
+    def _prepare(self, kind: type[CommonRequest], body: bytearray) -> Prepared:
+        engine, asked = self.engine, kind.parse(body)
+        prompts, options, warnings = asked.translate(engine, self._defaults)
+        resolved = engine.resolve_options(options)
+        try:
+            requests = [engine.prepare(prompt, resolved) for prompt in prompts]
+        except ContextOverflowError as error:  # some clients recognise it by the first words, which are OpenAI's
+            message = f"This model's maximum context length is {engine.context} tokens, as set by --context. {error}"
+            raise ApiError(400, message, "context_length_exceeded") from None
+        return Prepared(requests, Responder(engine.name, asked, prompts, requests), warnings + requests[0].warnings)
+
 
 class GenerationResponse(Response):
     """A response that runs the model while it is being sent. If its client disconnects, the request is cancelled."""
 
-    def __init__(
-        self,
-        engine: LLMEngine,
-        open_requests: OpenRequests,
-        prompt: Prompt,
-        options: dict[str, Any],
-        responder: Responder,
-    ) -> None:
+    def __init__(self, open_requests: OpenRequests, kind: type[CommonRequest], body: bytearray) -> None:
         super().__init__()
-        self._engine, self._open_requests, self._responder = engine, open_requests, responder
-        self._prompt, self._options = prompt, options
+        self._open_requests, self._kind, self._body = open_requests, kind, body
         self._inbox: Inbox = asyncio.Queue()
-        self._job: Job | None = None
+        self._jobs: list[Job] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_free_place(message: Message) -> None:
             # A client that has its whole answer may ask again at once, and must then find its place free.
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 self._open_requests.discard(self._inbox)
-            await send(message)
+            async with asyncio.timeout(client.CLIENT_TIMEOUT_S):
+                await send(message)
 
         self._open_requests.add(self._inbox)
         work = self._submit(), self._respond(scope, receive, send_and_free_place), _wait_for_disconnect(receive)
@@ -79,52 +117,78 @@ class GenerationResponse(Response):
             return  # the server is stopping
         finally:
             self._open_requests.discard(self._inbox)
-            if self._job:
-                self._engine.scheduler.cancel(self._job)
+            for job in self._jobs:
+                self._open_requests.engine.scheduler.cancel(job)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
         if not responding.cancelled():
-            responding.result()
+            with suppress(TimeoutError):  # the client has stopped reading, and returning closes its connection
+                responding.result()
 
     async def _submit(self) -> None:
-        """Prepare the request on another thread, since a long prompt or a schema takes time, and then submit it."""
-        engine, inbox, loop = self._engine, self._inbox, asyncio.get_running_loop()
+        engine, inbox, loop = self._open_requests.engine, self._inbox, asyncio.get_running_loop()
 
-        def deliver(outcome: Event | BaseException) -> None:
+        def deliver(index: int, outcome: Event | BaseException) -> None:
             with suppress(RuntimeError):  # the event loop has closed
-                loop.call_soon_threadsafe(inbox.put_nowait, outcome)
+                loop.call_soon_threadsafe(inbox.put_nowait, (index, outcome) if isinstance(outcome, Event) else outcome)
 
         try:
-            request = await asyncio.to_thread(
-                lambda: engine.prepare(self._prompt, engine.resolve_options(self._options))
-            )
-            self._job = Job(request, deliver, engine.progress, streams=self._responder.streams)
-            engine.scheduler.submit(self._job)
+            inbox.put_nowait(prepared := await self._open_requests.prepare(self._kind, self._body))
+            for index, request in enumerate(prepared.requests):
+                job = Job(request, partial(deliver, index), engine.progress, streams=prepared.responder.streams)
+                self._jobs.append(job)
+                engine.scheduler.submit(job)
         except Exception as error:
             inbox.put_nowait(error)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        first = await self._inbox.get()  # the status waits for this, so that a failed prefill still gets its own
-        if isinstance(first, BaseException):
-            await error_response(first)(scope, receive, send)
-        elif first.reply and not self._responder.streams:
-            await JSONResponse(self._responder.whole(first.reply))(scope, receive, send)
-        else:
-            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            async for data in self._iter_chunks(first):
-                await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True})
-            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        if not isinstance(prepared := await self._inbox.get(), Prepared):
+            assert isinstance(prepared, BaseException)
+            return await error_response(prepared)(scope, receive, send)
+        responder, warning = prepared.responder, " ".join(prepared.warnings)
+        warning = "".join(each if " " <= each <= "~" else "?" for each in warning[:_MAX_WARNING_LENGTH]).strip()
+        headers = {WARNING_HEADER.lower(): warning} if warning else {}
+        # The status waits for the first event, so that a failed prefill gets its own. A stream waits only briefly.
+        item = await self._next_item(KEEP_ALIVE_S if responder.streams else None)
+        replies: dict[int, Reply] = {}
+        while not responder.streams and isinstance(item, tuple) and item[1].reply:
+            replies[item[0]] = item[1].reply
+            if len(replies) == len(prepared.requests):
+                whole = responder.whole([replies[index] for index in sorted(replies)])
+                return await JSONResponse(whole, headers=headers)(scope, receive, send)
+            item = await self._next_item(None)
+        if isinstance(item, BaseException):
+            return await error_response(item)(scope, receive, send)
+        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS + raw_headers})
+        async for text in self._iter_server_sent_events(responder, item):
+            await send({"type": "http.response.body", "body": f"{text}\n\n".encode(), "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
-    async def _iter_chunks(self, item: Event | BaseException) -> AsyncIterator[str]:
-        """Yield each chunk as JSON. It is all ASCII, since some clients also split lines at Unicode's separators."""
-        while isinstance(item, Event):
-            for chunk in self._responder.chunks(item):
-                yield json.dumps(chunk)
-            if item.reply:
+    async def _iter_server_sent_events(
+        self, responder: Responder, item: tuple[int, Event] | BaseException | None
+    ) -> AsyncIterator[str]:
+        """Yield the chunks as JSON that is all ASCII, since some clients also split lines at Unicode's separators."""
+        clock = asyncio.get_running_loop().time
+        due = clock()  # when a comment is to be sent, unless a chunk is sent before
+        while not isinstance(item, BaseException):
+            texts = [f"data: {json.dumps(chunk)}" for chunk in (responder.chunks(*item) if item else ())]
+            for text in texts or [": keep-alive"] * (clock() >= due):
+                yield text
+                due = clock() + KEEP_ALIVE_S
+            if responder.has_ended:
                 return
-            item = await self._inbox.get()
-        yield json.dumps(error_body(item)[1])
+            item = await self._next_item(due - clock())
+        yield f"data: {json.dumps(error_body(item)[1])}"
+
+    async def _next_item(self, timeout_s: float | None) -> tuple[int, Event] | BaseException | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                item = await self._inbox.get()
+            assert not isinstance(item, Prepared)
+            return item
+        return None
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -1,33 +1,32 @@
 """Parsing OpenAI's requests into prompts and options. `Options.of` checks the options, as for the Python API."""
 
-import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
-from starlette.requests import Request
 
-from treespec.core.options import DIFFUSION_OPTIONS, SAMPLING_OPTIONS
+from treespec.engine.engine import LLMEngine
+from treespec.server.body import parse_json
 from treespec.server.errors import ApiError
+from treespec.server.fields import ExtraFields
 from treespec.text.prompts import Prompt
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _MAX_MESSAGES = 10_000
-# Fields that are not implemented, each with the values that are accepted because they change nothing. Ignoring any
-# other value would give a wrong reply. Unknown fields that are not listed here are ignored.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "logit_bias": ({},),
-    "echo": (False,),
-    "suffix": ("",),
-    "functions": ([],),
-    "modalities": (["text"],),
-}
+_MAX_PROMPTS = 64
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
+class Translation(NamedTuple):
+    """A request in the engine's terms. Each prompt gets a reply of its own."""
+
+    prompts: list[Prompt]
+    options: dict[str, Any]
+    warnings: list[str]
+
+
+# Every list has `fail_fast`, since describing each of a million bad items would take gigabytes.
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
@@ -37,136 +36,170 @@ class StreamOptions(_Strict):
 
 
 class JsonSchema(_Strict):
-    body: dict[str, Any] = Field(alias="schema")
+    body: dict[str, Any] | None = Field(None, alias="schema")
+    strict: bool | None = None
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(JsonSchema):
+    """llama.cpp also takes the schema at this level."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
-
-class TextPart(_Strict):
-    type: Literal["text"]
-    text: str
+    def as_options(self) -> dict[str, Any]:
+        if self.type == "text":
+            return {}
+        if self.type == "json_schema" and self.json_schema is None and self.body is None:
+            raise ApiError(400, "response_format lacks json_schema.schema. Add it.", param="response_format")
+        holder = self.json_schema or self
+        schema = holder.body if holder.body is not None else self.body
+        if schema is None and (holder.model_extra or {}).keys() & {"type", "properties", "anyOf", "$ref"}:
+            schema = holder.model_extra  # the schema itself, without OpenAI's wrapper
+        return {"schema": {"type": "object"} if schema is None else schema, "strict": holder.strict or self.strict}
 
 
 class Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[TextPart] | None = None
+    """The engine checks the rest of a message."""
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, content: object) -> object:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
 
     def as_dict(self) -> dict[str, Any]:
-        content = None if self.content is None else "\n".join(part.text for part in self.content)
-        given = {name: value for name, value in (self.model_extra or {}).items() if value not in (None, [])}
-        return given | {"role": self.role.replace("developer", "system"), "content": content}
+        given = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
+        if given.get("images") or given.get("audio"):
+            raise ApiError(400, "A message has images or audio, but treespec reads text alone. Leave them out.")
+        return given | {"role": self.role.replace("developer", "system")}
 
 
 class CommonRequest(_Strict):
-    """The fields of both routes. The sampling and diffusion options arrive as extra fields, under their own names."""
+    """The fields of both routes. All others arrive as extra fields, for fields.py."""
 
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
-    stop: list[Stop] | None = Field(None, max_length=16)
+    stop: Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | None = None
     response_format: ResponseFormat | None = None
     regex: str | None = None
+
+    @classmethod
+    def parse(cls, body: bytearray) -> Self:
+        if not isinstance(fields := parse_json(body), dict):
+            raise ApiError(400, "The body must be a JSON object. Correct the request.")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            field = ".".join(map(str, first["loc"]))[:100] or None
+            raise ApiError(400, f"{field or 'The body'}: {first['msg']}. Correct the request.", param=field) from None
 
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
+        return [stop] * bool(stop) if isinstance(stop, str) else stop
 
-    def _merge_options(self, defaults: Mapping[str, Any], **further: object) -> dict[str, Any]:
-        """Merge the request's options, and a route's `further` ones, over the server's defaults."""
-        for name, neutral in _UNSUPPORTED.items():
-            if (self.model_extra or {}).get(name) not in (None, *neutral):
-                raise ApiError(
-                    400, f"This server does not implement {name}. Leave it out.", "unsupported_parameter", name
-                )
-        own = self.model_dump(include={"max_tokens", "stop", "regex"})
-        own |= {name: (self.model_extra or {}).get(name) for name in (*SAMPLING_OPTIONS, *DIFFUSION_OPTIONS)}
+    def translate(self, engine: LLMEngine, defaults: Mapping[str, Any]) -> Translation:
+        """Merge the request's options over the server's `defaults`."""
+        raise NotImplementedError
+
+    def _translate(
+        self, engine: LLMEngine, prompts: list[Prompt], defaults: Mapping[str, Any], **further: object
+    ) -> Translation:
+        """`further` are the options of a route's own fields."""
+        own: dict[str, object] = {"max_tokens": self.max_tokens, "stop": self.stop, "regex": self.regex}
+        own |= self.response_format.as_options() if self.response_format else {}
         own |= {name: value for name, value in further.items() if value is not None}
-        options = {**defaults, **({"schema": None, "regex": None} if self.response_format or self.regex else {})}
-        options |= {name: value for name, value in own.items() if value is not None}
-        match self.response_format:
-            case ResponseFormat(type="json_object"):
-                options["schema"] = {"type": "object"}
-            case ResponseFormat(type="json_schema", json_schema=JsonSchema(body=body)):
-                options["schema"] = body
-            case ResponseFormat(type="json_schema"):
-                raise ApiError(400, "response_format lacks json_schema.schema. Add it.", param="response_format")
-        return options
+        extra = ExtraFields(self.model_extra or {}, engine, own)
+        extra.translate(is_chat=not further.get("raw"))
+        if self.response_format or extra.options.keys() & {"schema", "regex", "grammar"}:
+            defaults = {**defaults, "schema": None, "regex": None}
+        if defaults.get("schema") is None:  # OpenAI promises a client's schema only with `strict`
+            defaults = {**defaults, "strict": False}
+        return Translation(prompts, {**defaults, **extra.options}, extra.warnings)
 
 
 class ChatRequest(CommonRequest):
-    messages: list[Message] = Field(min_length=1, max_length=_MAX_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=_MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    include_reasoning: Any = None
 
-    def prompt_and_options(self, defaults: Mapping[str, Any]) -> tuple[Prompt, dict[str, Any]]:
+    @property
+    def custom_tools(self) -> list[Any]:
+        """The names of the tools that take free text. The model sees each as a function with one argument, `input`."""
+        return [tool["custom"].get("name") for tool in self.tools or () if isinstance(tool.get("custom"), dict)]
+
+    def translate(self, engine: LLMEngine, defaults: Mapping[str, Any]) -> Translation:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true. Set it.", param="top_logprobs")
-        messages, choice = [message.as_dict() for message in self.messages], self.tool_choice
-        match choice:
-            case {"function": {"name": str(name)}}:
-                choice = name
-        options = self._merge_options(
+        messages, warnings = [message.as_dict() for message in self.messages], list[str]()
+        tools, choice = _choose_tools([_as_function(tool, warnings) for tool in self.tools or ()], self.tool_choice)
+        translation = self._translate(
+            engine,
+            [messages],
             {**defaults, "system": None} if messages[0]["role"] == "system" else defaults,
             max_tokens=self.max_completion_tokens,
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
-            tools=self.tools,
+            tools=tools or None,
             tool_choice=choice,
             chat_template_kwargs=self.chat_template_kwargs,
         )
-        return messages, options
+        return translation._replace(warnings=translation.warnings + warnings[:1])
+
+
+def _as_function(tool: dict[str, Any], warnings: list[str]) -> dict[str, Any]:
+    if not isinstance(custom := tool.get("custom"), dict):
+        return tool
+    text: dict[str, object] = {"type": "string"}
+    match custom.get("format"):
+        case {"grammar": {"syntax": "regex", "definition": str(regex)}}:
+            text["pattern"] = f"^(?:{regex})$"
+        case {"grammar": {"definition": str(grammar)}}:
+            text["description"] = f"Text in this grammar:\n{grammar}"
+            warnings.append("A custom tool's Lark grammar is shown to the model, but not enforced.")
+    parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    described = {"name": custom.get("name"), "description": custom.get("description") or ""}
+    return {"type": "function", "function": described | {"parameters": parameters, "strict": True}}
+
+
+def _choose_tools(tools: list[dict[str, Any]], choice: object) -> tuple[list[dict[str, Any]], object]:
+    """Return the tools that the model is shown, and `tool_choice` as the Python API takes it."""
+    match choice:
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+            names = set(map(_name_of, allowed))
+            return [tool for tool in tools if _name_of(tool) in names], mode
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+            return tools, name
+        case "any" if "any" not in map(_name_of, tools):  # Mistral's word
+            return tools, "required"
+    return tools, choice
+
+
+def _name_of(tool: object) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None
 
 
 class CompletionRequest(CommonRequest):
-    prompt: str
+    prompt: Any
     logprobs: int | None = None
 
-    @field_validator("prompt", mode="before")
+    @field_validator("logprobs", mode="before")
     @classmethod
-    def _only_one(cls, prompt: object) -> object:
-        return prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+    def _false_is_off(cls, logprobs: object) -> object:
+        return None if logprobs is False else logprobs
 
-    def prompt_and_options(self, defaults: Mapping[str, Any]) -> tuple[Prompt, dict[str, Any]]:
+    def translate(self, engine: LLMEngine, defaults: Mapping[str, Any]) -> Translation:
+        is_batch = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if is_batch else [self.prompt]
+        if len(prompts) > _MAX_PROMPTS or not all(isinstance(prompt, str | list) for prompt in prompts):
+            message = f"prompt must be a string or a list of token ids, or a list of up to {_MAX_PROMPTS} of those."
+            raise ApiError(400, message, param="prompt")
         defaults = {**defaults, "system": None, "max_tokens": defaults.get("max_tokens") or _COMPLETION_TOKENS}
-        return self.prompt, self._merge_options(defaults, raw=True, logprobs=self.logprobs)
-
-
-Parsed = TypeVar("Parsed", bound=CommonRequest)
-
-
-async def read_request(kind: type[Parsed], request: Request, max_body: int) -> Parsed:
-    """Read and validate a request's body, refusing it as soon as it is over `max_body` bytes."""
-    too_large = ApiError(
-        413, f"The body is over {max_body:,} bytes. Shorten it, or raise --max-body.", "body_too_large"
-    )
-    if int(request.headers.get("content-length", 0)) > max_body:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        if len(body) + len(chunk) > max_body:
-            raise too_large
-        body += chunk
-    try:
-        if not isinstance(fields := json.loads(body), dict):
-            raise ApiError(400, "The body must be a JSON object. Correct the request.")
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        first = error.errors(include_url=False, include_input=False)[0]
-        field = ".".join(map(str, first["loc"])) or None
-        raise ApiError(400, f"{field or 'The body'}: {first['msg']}. Correct the request.", param=field) from None
-    except (RecursionError, ValueError) as error:
-        raise ApiError(400, f"The body is not valid JSON ({error}). Correct the request.") from None
+        return self._translate(engine, prompts, defaults, raw=True, logprobs=self.logprobs)

@@ -6,47 +6,72 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from treespec.core.outputs import Event, Logprob, Reply
-from treespec.engine.engine import LLMEngine
+from treespec.core.outputs import Event, Logprob, Reply, ToolCall
+from treespec.engine.request import Request
 from treespec.server.requests import ChatRequest, CommonRequest, CompletionRequest
+from treespec.text.prompts import Prompt
 
 Json = dict[str, Any]
 
 
 class Responder:
-    """Formats one request's reply, either whole or as the chunks of a stream. Each route has a subclass."""
+    """Formats the response to one request, either whole or as the chunks of a stream. Each prompt has a choice."""
+
+    def __init__(self, model: str, asked: CommonRequest, prompts: list[Prompt], requests: list[Request]) -> None:
+        self.streams = bool(asked.stream)
+        self._streams_usage = bool(asked.stream_options and asked.stream_options.include_usage)
+        self._choices: list[_Choice]
+        if isinstance(asked, ChatRequest):
+            self._choices = [_ChatChoice(asked, requests[0])]
+        else:
+            assert isinstance(asked, CompletionRequest)
+            self._choices = [_CompletionChoice(asked, *each) for each in zip(requests, prompts, strict=True)]
+        self._kind = type(self._choices[0])
+        self._head = {
+            "id": f"{self._kind.id_prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._streamed: list[Reply] = []
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the chunks of all choices have been given."""
+        return len(self._streamed) == len(self._choices)
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        choices = [
+            choice.whole(reply) | {"index": index, "finish_reason": _finish_reason(reply)}
+            for index, (choice, reply) in enumerate(zip(self._choices, replies, strict=True))
+        ]
+        return self._head | {"object": self._kind.whole_object, "choices": choices, "usage": _usage(replies)}
+
+    def chunks(self, index: int, event: Event) -> Iterator[Json]:
+        head = self._head | {"object": self._kind.chunk_object} | ({"usage": None} if self._streams_usage else {})
+        for choice in self._choices[index].chunks(event):
+            yield head | {"choices": [{"index": index, "logprobs": None, "finish_reason": None} | choice]}
+        if event.reply:
+            self._streamed.append(event.reply)
+        if self.has_ended and self._streams_usage:
+            yield head | {"choices": [], "usage": _usage(self._streamed)}
+
+
+class _Choice:
+    """Formats one reply. Each route has a subclass."""
 
     id_prefix: str
-    whole_kind: str
-    chunk_kind: str
+    whole_object: str
+    chunk_object: str
 
-    def __init__(self, engine: LLMEngine, request: CommonRequest) -> None:
-        self.streams = bool(request.stream)
-        self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
-        self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": engine.name,
-        }
-        self._end_ids = engine.end_ids
+    def __init__(self, request: Request) -> None:
+        self._end_ids = request.end_ids
         self._held: list[Logprob] = []  # log-probabilities whose text has not been sent yet
         self._bytes_ahead = 0  # the bytes of text that have been sent without their log-probabilities
 
     def whole(self, reply: Reply) -> Json:
-        choice = self._whole_choice(reply) | {"index": 0, "finish_reason": _finish_reason(reply)}
-        return self._head | {"object": self.whole_kind, "choices": [choice], "usage": _usage(reply)}
-
-    def chunks(self, event: Event) -> Iterator[Json]:
-        head = self._head | {"object": self.chunk_kind} | ({"usage": None} if self._streams_usage else {})
-        for choice in self._chunk_choices(event):
-            yield head | {"choices": [{"index": 0, "logprobs": None, "finish_reason": None} | choice]}
-        if event.reply and self._streams_usage:
-            yield head | {"choices": [], "usage": _usage(event.reply)}
-
-    def _whole_choice(self, reply: Reply) -> Json:
         raise NotImplementedError
 
-    def _chunk_choices(self, event: Event) -> Iterator[Json]:
+    def chunks(self, event: Event) -> Iterator[Json]:
         raise NotImplementedError
 
     def _release_logprobs(self, text: str, entries: Sequence[Logprob], reply: Reply | None) -> list[Logprob]:
@@ -64,17 +89,18 @@ class Responder:
         return written
 
 
-class ChatResponder(Responder):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class _ChatChoice(_Choice):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, engine: LLMEngine, request: ChatRequest) -> None:
-        super().__init__(engine, request)
-        self._gives_logprobs, self._has_begun = bool(request.logprobs), False
-        self._max_calls = 1 if request.parallel_tool_calls is False else None
+    def __init__(self, asked: ChatRequest, request: Request) -> None:
+        super().__init__(request)
+        self._gives_logprobs, self._has_begun = bool(asked.logprobs), False
+        self._gives_thinking = asked.include_reasoning is not False
+        self._max_calls, self._custom_tools = 1 if asked.parallel_tool_calls is False else None, asked.custom_tools
 
-    def _whole_choice(self, reply: Reply) -> Json:
+    def whole(self, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": reply.answer, "refusal": None}
-        if reply.thinking:
+        if reply.thinking and self._gives_thinking:
             message["reasoning_content"] = reply.thinking
         if reply.tool_calls:
             message |= {"content": reply.answer or None, "tool_calls": self._calls(reply)}
@@ -83,13 +109,12 @@ class ChatResponder(Responder):
             "logprobs": self._logprobs(self._release_logprobs(reply.text, reply.logprobs, reply)),
         }
 
-    def _chunk_choices(self, event: Event) -> Iterator[Json]:
+    def chunks(self, event: Event) -> Iterator[Json]:
         if not self._has_begun:
             self._has_begun = True
             yield {"delta": {"role": "assistant", "content": ""}}
-        delta = {
-            name: text for name, text in (("reasoning_content", event.thinking), ("content", event.answer)) if text
-        }
+        texts = {"reasoning_content": event.thinking * self._gives_thinking, "content": event.answer}
+        delta = {name: text for name, text in texts.items() if text}
         if (entries := self._release_logprobs(event.text, event.logprobs, event.reply)) or delta:
             yield {"delta": delta, "logprobs": self._logprobs(entries)}
         if event.reply:
@@ -98,10 +123,12 @@ class ChatResponder(Responder):
             yield {"delta": {}, "finish_reason": _finish_reason(event.reply)}
 
     def _calls(self, reply: Reply) -> list[Json]:
-        return [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _json(call.arguments)}}
-            for call in reply.tool_calls[: self._max_calls]
-        ]
+        return [{"id": call.id} | self._describe(call) for call in reply.tool_calls[: self._max_calls]]
+
+    def _describe(self, call: ToolCall) -> Json:
+        if call.name in self._custom_tools:
+            return {"type": "custom", "custom": {"name": call.name, "input": str(call.arguments.get("input", ""))}}
+        return {"type": "function", "function": {"name": call.name, "arguments": _json(call.arguments)}}
 
     def _logprobs(self, entries: Sequence[Logprob]) -> Json | None:
         def described(entry: Logprob) -> Json:
@@ -111,20 +138,20 @@ class ChatResponder(Responder):
         return {"content": content, "refusal": None} if self._gives_logprobs else None
 
 
-class CompletionResponder(Responder):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+class _CompletionChoice(_Choice):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, engine: LLMEngine, request: CompletionRequest) -> None:
-        super().__init__(engine, request)
-        self._gives_logprobs, self._offset = request.logprobs is not None, len(request.prompt)
+    def __init__(self, asked: CompletionRequest, request: Request, prompt: Prompt) -> None:
+        super().__init__(request)
+        self._gives_logprobs, self._offset = asked.logprobs is not None, len(prompt) if isinstance(prompt, str) else 0
 
-    def _whole_choice(self, reply: Reply) -> Json:
+    def whole(self, reply: Reply) -> Json:
         return {
             "text": reply.text,
             "logprobs": self._logprobs(self._release_logprobs(reply.text, reply.logprobs, reply)),
         }
 
-    def _chunk_choices(self, event: Event) -> Iterator[Json]:
+    def chunks(self, event: Event) -> Iterator[Json]:
         if (entries := self._release_logprobs(event.text, event.logprobs, event.reply)) or event.text or event.reply:
             reason = _finish_reason(event.reply) if event.reply else None
             yield {"text": event.text, "logprobs": self._logprobs(entries), "finish_reason": reason}
@@ -137,9 +164,11 @@ class CompletionResponder(Responder):
             offsets.append(self._offset)
             self._offset += sum(byte & 0xC0 != 0x80 for byte in entry.utf8)  # counts the first bytes of characters
         return {
-            "tokens": [entry.text for entry in entries],
+            "tokens": list(map(_token_name, entries)),
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{each.text: each.logprob for each in (*entry.top[::-1], entry)} for entry in entries],
+            "top_logprobs": [
+                {_token_name(each): each.logprob for each in (*entry.top[::-1], entry)} for entry in entries
+            ],
             "text_offset": offsets,
         }
 
@@ -152,10 +181,20 @@ def _finish_reason(reply: Reply) -> str:
     return "length" if reply.finish_reason != "stop" else "tool_calls" if reply.tool_calls else "stop"
 
 
-def _usage(reply: Reply) -> Json:
+def _token_name(entry: Logprob) -> str:
+    """Return a token's text. A part of a character is named by its bytes, as OpenAI does, so that no two are alike."""
+    try:
+        return entry.utf8.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in entry.utf8)
+
+
+def _usage(replies: Sequence[Reply]) -> Json:
+    prompt, completion = sum(each.prompt_tokens for each in replies), sum(len(each.token_ids) for each in replies)
     return {
-        "prompt_tokens": reply.prompt_tokens,
-        "completion_tokens": len(reply.token_ids),
-        "total_tokens": reply.prompt_tokens + len(reply.token_ids),
-        "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in replies)},
+        "completion_tokens_details": {"reasoning_tokens": sum(each.thinking_tokens for each in replies)},
     }

@@ -1,9 +1,12 @@
 """Chat templates, rendered as transformers renders them. They come from checkpoints, so they run sandboxed."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,17 +15,30 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from treespec.errors import InvalidRequestError, TreespecError
-from treespec.text.tool_calls import CALL_TAGS, CallFormat, describe_tools, write_calls_as_text
+from treespec.text.call_syntax import CallSyntax, syntax_of
+from treespec.text.conversation import (
+    REWRITES,
+    Conversation,
+    Rewrite,
+    describe_tools,
+    put_tools_in_system_message,
+    with_standard_names,
+    write_calls_as_text,
+)
+from treespec.text.messages import Message
 
-Message = Mapping[str, Any]
+Variables = Mapping[str, Any]
 
 _MARKER = "treespec_probe"
+_NUMBERED_MARKER = re.compile(rf"{_MARKER}\d+_")
 _QUESTION = {"role": "user", "content": "?"}
+_PARAMETERS = {"type": "object", "properties": {}}
+_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "", "parameters": _PARAMETERS}}]
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -31,6 +47,7 @@ class ChatTemplate:
             special_tokens,
             tools=None,
             documents=None,
+            add_generation_prompt=True,
             raise_exception=_refuse,
             strftime_now=lambda pattern: datetime.now().strftime(pattern),
         )
@@ -43,58 +60,108 @@ class ChatTemplate:
             ) from None
 
     @cached_property
-    def call_format(self) -> CallFormat:
+    def call_syntax(self) -> CallSyntax:
         """The syntax in which this model writes tool calls, judged by its template."""
-        if CALL_TAGS[0] in self._source or not self._renders_tools:
-            return CallFormat()
-        return CallFormat(False, "parameters" if '"parameters": ' in self._source else "arguments")
+        return syntax_of(self.source, self._shows_tools)
+
+    @cached_property
+    def turn_markup(self) -> tuple[str, str]:
+        """The text of a short conversation: what comes before an assistant's message, and what comes after it."""
+        before, _, after = self._probe([_QUESTION, {"role": "assistant", "content": _MARKER}, _QUESTION]).partition(
+            _MARKER
+        )
+        return before, after
 
     def render(
-        self,
-        messages: Sequence[Message],
-        think: bool | None = None,
-        tools: Sequence[Message] = (),
-        variables: Mapping[str, Any] | None = None,
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), variables: Variables | None = None
     ) -> str:
-        """Return the prompt that asks for the assistant's next turn.
+        """Return the prompt. The conversation is rewritten only as far as the template would refuse it or lose text."""
+        conversation, variables = Conversation(list(map(with_standard_names, messages)), tools), variables or {}
+        has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in conversation.messages)
+        if tools or has_calls:
+            conversation = replace(conversation, syntax=self.call_syntax)
+        if has_calls and not self._shows_calls:
+            conversation = write_calls_as_text(conversation)
+        if tools and not self._shows_tools:
+            conversation = (put_tools_in_system_message if self._takes_tools_in_system else describe_tools)(
+                conversation
+            )
+        if not (has_calls or any(message["role"] == "system" for message in conversation.messages)):
+            with suppress(InvalidRequestError):  # there is nothing that a template is known to drop
+                return self._render(conversation, variables)
+        return self._render(_apply(self._choose_rewrites(conversation, variables), conversation), variables)
 
-        If the template cannot show tools, calls or results, they are written into the messages' text.
+    def _choose_rewrites(self, conversation: Conversation, variables: Variables) -> list[Rewrite]:
+        """Return the fewest rewrites with which the template shows the tools, all system text and all results.
+
+        It starts from all of them, and leaves out each that proves unnecessary, the most drastic first. The trials have
+        a numbered marker for each text, which is quicker to render and cannot be mistaken for another.
         """
-        turns = list(map(dict, messages))
-        if any(turn["role"] == "tool" or turn.get("tool_calls") for turn in turns) and not self._renders_calls:
-            turns = write_calls_as_text(turns)
-        if tools and not self._renders_tools:
-            takes_system = self._renders_marker({"role": "system", "content": _MARKER}, _QUESTION)
-            turns, tools = describe_tools(turns, tools, "system" if takes_system else "user"), ()
-        chosen = ({} if think is None else {"enable_thinking": think}) | ({"tools": list(tools)} if tools else {})
-        return self._render(turns, {**(variables or {}), **chosen})
+        marked = [
+            {**message, "content": f"{_MARKER}{number}_"} if message["content"] else message
+            for number, message in enumerate(conversation.messages)
+        ]
+        wanted = {message["content"] for message in marked if message["role"] in ("system", "tool")} - {""}
+        trial = replace(conversation, messages=marked)
+        if conversation.tools:
+            first, name = conversation.tools[0], f"{_MARKER}{len(marked)}_"
+            trial = replace(trial, tools=[{**first, "function": {**first["function"], "name": name}}, *trial.tools[1:]])
+            wanted.add(name)
+
+        def losses(rewrites: Sequence[Rewrite]) -> float:
+            try:
+                return len(wanted - set(_NUMBERED_MARKER.findall(self._render(_apply(rewrites, trial), variables))))
+            except InvalidRequestError:
+                return float("inf")
+
+        if (unchanged := losses([])) == 0:
+            return []
+        chosen = list(REWRITES)
+        least = losses(chosen)
+        for rewrite in REWRITES:
+            fewer = [each for each in chosen if each is not rewrite]
+            if _apply(fewer, trial) == _apply(chosen, trial):
+                chosen = fewer
+            elif (lost := losses(fewer)) <= least and lost < float("inf"):
+                chosen, least = fewer, lost
+        return chosen if least < unchanged else []
 
     @cached_property
-    def _renders_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}}
-        tool = {"type": "function", "function": {"name": _MARKER, "description": "", "parameters": parameters}}
-        return self._renders_marker(_QUESTION, tools=[tool])
+    def _shows_tools(self) -> bool:
+        tool = {"type": "function", "function": {"name": _MARKER, "description": "", "parameters": _PARAMETERS}}
+        return _MARKER in self._probe([_QUESTION], [tool])
 
     @cached_property
-    def _renders_calls(self) -> bool:
+    def _takes_tools_in_system(self) -> bool:
+        return _MARKER in self._probe([{"role": "system", "content": "", "tools": _MARKER}, _QUESTION])
+
+    @cached_property
+    def _shows_calls(self) -> bool:
         call = {"id": "123456789", "type": "function", "function": {"name": _MARKER, "arguments": {}}}
         result = {"role": "tool", "content": "1", "tool_call_id": call["id"]}
-        return self._renders_marker(_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result)
+        return _MARKER in self._probe(
+            [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result], _TOOLS
+        )
 
-    def _renders_marker(self, *messages: Message, **variables: object) -> bool:
-        """Tell whether the marker, placed somewhere in these arguments, appears in the rendered prompt."""
+    def _probe(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> str:
+        """Render a conversation as it is. The result is empty if the template refuses it."""
         try:
-            return _MARKER in self._render(messages, variables)
+            return self._render(Conversation(messages, tools), {})
         except InvalidRequestError:
-            return False
+            return ""
 
-    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def _render(self, conversation: Conversation, variables: Variables) -> str:
+        tools = {"tools": list(conversation.tools)} if conversation.tools else {}
         try:
-            return self._template.render({**variables, "messages": list(messages), "add_generation_prompt": True})
+            return self._template.render({**variables, **tools, "messages": list(conversation.messages)})
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(
-                f"The model's chat template refused these messages: {error}. Change them, or send a raw prompt."
+                f"The model's chat template refused these messages: {error!s:.300}. Change them, or send a raw prompt."
             ) from None
+
+
+def _apply(rewrites: Sequence[Rewrite], conversation: Conversation) -> Conversation:
+    return reduce(lambda result, rewrite: rewrite(result), rewrites, conversation)
 
 
 class _GenerationTag(Extension):

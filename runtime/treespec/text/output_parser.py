@@ -1,62 +1,134 @@
 """Telling a reply's thinking, answer and tool calls apart while it is written."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from treespec.core.outputs import ToolCall
-from treespec.text.tool_calls import CALL_TAGS, read_calls
+from treespec.core.outputs import FinishReason, ToolCall
+from treespec.text.call_parser import CallParser, Piece
+from treespec.text.tags import Tags
 
-THINKING_TAGS = ("<think>", "</think>")
+# "markup" is all that belongs to neither the thinking nor the answer: tags, calls, and the white space around them.
+# "unopened" is a closing tag that shows that the answer so far was thinking, whose opening tag the model left out.
+Kind = Literal["thinking", "answer", "markup", "unopened"]
+State = Literal["opening", "thinking", "after thinking", "start of answer", "answer", "untagged", "calls"]
+
+
+class Span(NamedTuple):
+    kind: Kind
+    text: str
+    calls: Sequence[ToolCall] = ()
 
 
 class ReasoningAndToolParser:
-    """Splits a reply into its thinking, its answer and its tool calls.
+    """Splits a reply into spans that add up to all of its text.
 
     The result is the same however the text is cut into pieces, since text that may begin a tag is held back.
     """
 
-    def __init__(self, may_think: bool, is_thinking: bool = False, tool_names: Collection[str] = ()) -> None:
-        """`is_thinking` says that the prompt has opened a thinking block. Only calls of `tool_names` are read."""
-        self.thinking, self.answer, self.calls = "", "", list[ToolCall]()
-        self._state = "thinking" if is_thinking else "opening" if may_think else "answer"
-        self._names = tool_names
-        self._held = ""  # text that could still belong to more than one part
+    def __init__(
+        self,
+        tags: Tags,
+        thinking_tags: tuple[str, str],
+        state: State,
+        calls: CallParser | None = None,
+        may_omit_opening: bool = False,
+    ) -> None:
+        """`state` is "thinking" if the prompt has opened a thinking block, and "opening" if the model may open one."""
+        self.state, self._tags, self._calls = state, tags, calls
+        self._start, self._end = map(tags.mark, thinking_tags)
+        self._openers = calls.openers if calls else ()
+        self._may_omit_opening = may_omit_opening
+        self._has_thinking = False
+        self._held = ""  # text that could still belong to more than one kind of span
+        self._spans: list[Span] = []
 
-    def add(self, text: str, is_last: bool = False) -> tuple[str, str]:
-        """Take the next piece of text. Return what it adds to the thinking and to the answer."""
-        thought, answered, (start, end) = len(self.thinking), len(self.answer), THINKING_TAGS
-        self._held += text
-        if self._state == "opening":
-            if (opening := self._held.lstrip()).startswith(start):
-                self._state, self._held = "thinking", opening.removeprefix(start)
-            elif is_last or not start.startswith(opening):
-                self._state = "answer"
-        if self._state == "thinking":
-            self._held = self._held if self.thinking else self._held.lstrip()
-            self.thinking += self._take_before(end, is_last)
-            if self._held.lstrip().startswith(end):
-                self._state, self._held = "after thinking", self._held.partition(end)[2]
-        if self._state == "after thinking":
-            self._held = self._held.lstrip("\n")
-            self._state = "answer" if self._held else self._state
-        if self._state == "answer":
-            self._extend_answer(is_last)
-        return self.thinking[thought:], self.answer[answered:]
+    def add(self, text: str, finish_reason: FinishReason | None = None) -> list[Span]:
+        """Take the next piece of text, with its tags marked. Return the spans that are now certain."""
+        if self.state == "answer" and not (self._calls or self._may_omit_opening or self._held):
+            return [Span("answer", self._tags.spell(text))]
+        self._held, self._spans, is_last = self._held + text, [], finish_reason is not None
+        if self.state == "opening":
+            self._read_opening(is_last)
+        if self.state == "thinking":
+            self._read_thinking(finish_reason)
+        while self._read_answer(is_last):
+            pass
+        if is_last and self._calls and self.state in ("untagged", "calls"):
+            calls = self._calls.read_untagged(self._held) if self.state == "untagged" else []
+            self._emit_pieces([Piece(self._held, calls)] if calls else self._calls.read_tagged(self._held))
+        return self._spans
 
-    def _extend_answer(self, is_last: bool) -> None:
-        # With tools, an answer that begins like JSON is held to the end, since it may be a call without tags.
-        if self._names and (self.answer or not self._held.lstrip().startswith(("{", "["))):
-            self.answer += self._take_before(CALL_TAGS[0], is_last)
-        if self._names and is_last:
-            self._held, self.calls = read_calls(self._held, self._names)
-        if is_last or not self._names:
-            self.answer, self._held = self.answer + self._held, ""
+    def _read_opening(self, is_last: bool) -> None:
+        if (opening := self._held.lstrip()).startswith(self._start):
+            self._emit("markup", self._held.index(self._start) + len(self._start))
+            self.state, self._may_omit_opening = "thinking", False
+        elif is_last or not self._start.startswith(opening):
+            self.state = "start of answer"
 
-    def _take_before(self, tag: str, is_last: bool) -> str:
-        """Remove and return the held text that certainly comes before the tag, less any white space before the tag."""
+    def _read_thinking(self, finish_reason: FinishReason | None) -> None:
+        if not self._has_thinking:
+            self._emit("markup", len(self._held) - len(self._held.lstrip()))
+        # What looks like a call is held back. It is mere thinking if the closing tag follows, but some models go
+        # straight from a thought to a call.
+        is_closed = self._end in self._held
+        self._emit_before("thinking", (self._end,) if is_closed else (self._end, *self._openers), bool(finish_reason))
+        if is_closed:
+            self._emit("markup", self._held.index(self._end) + len(self._end))
+            self.state = "after thinking"
+        elif finish_reason:
+            pieces = self._calls.read_tagged(self._held) if self._calls and finish_reason == "stop" else []
+            if len(pieces) > 1 and not any(piece.text.strip() for piece in pieces if not piece.calls):
+                self._emit_pieces(pieces)
+            else:
+                self._emit("thinking", len(self._held.rstrip()))
+                self._emit("markup", len(self._held))
+
+    def _read_answer(self, is_last: bool) -> bool:
+        """Read on after any thinking. Return True if that proved to be thinking too, so that the answer starts anew."""
+        if self.state == "after thinking":
+            self._emit("markup", len(self._held) - len(self._held.lstrip("\n")))
+            self.state = "start of answer" if self._held else self.state
+        if self.state == "start of answer":
+            is_untagged = self._calls.may_be_untagged(self._held) if self._calls else False
+            if is_untagged is not None or is_last:
+                self.state = "untagged" if is_untagged else "answer"
+        if self.state != "answer":
+            return False
+        thinking_tags = (self._start, self._end) if self._may_omit_opening else ()
+        self._emit_before("answer", (*self._openers, *thinking_tags), is_last)
+        rest = self._held.lstrip()
+        if rest.startswith(self._openers):
+            self.state = "calls"
+        elif rest.startswith(thinking_tags):
+            self._may_omit_opening = False  # after an opening tag within the answer, both tags are mere text
+            if rest.startswith(self._end):
+                self._emit("unopened", self._held.index(self._end) + len(self._end))
+                self.state = "after thinking"
+            return True
+        elif is_last:
+            self._emit("answer", len(self._held))
+        return False
+
+    def _emit_before(self, kind: Kind, tags: Sequence[str], is_last: bool) -> None:
+        """Emit the held text that certainly comes before all of the tags, less the white space at its end."""
         held = self._held
-        if (stop := held.find(tag)) < 0:
-            starts = range(max(len(held) - len(tag), 0), 0 if is_last else len(held))
-            stop = next((at for at in starts if tag.startswith(held[at:])), len(held))
-        taken = held[:stop].rstrip()
-        self._held = held[len(taken) :]
-        return taken
+        stop = min((at for tag in tags if (at := held.find(tag)) >= 0), default=len(held))
+        if not is_last:
+            starts = range(max(len(held) - max(map(len, tags), default=0) + 1, 0), stop)
+            stop = next((at for at in starts if any(tag.startswith(held[at:]) for tag in tags)), stop)
+        keeps_space = kind == "answer" and not self._calls  # no call can follow, and a stop string may end in it
+        self._emit(kind, stop if keeps_space else len(held[:stop].rstrip()))
+
+    def _emit_pieces(self, pieces: list[Piece]) -> None:
+        """Emit all the held text, which these pieces make up."""
+        has_calls = any(piece.calls for piece in pieces)
+        for text, calls in pieces:
+            answer = 0 if calls else len(text.rstrip() if has_calls else text)
+            self._emit("answer", answer)
+            self._emit("markup", len(text) - answer, calls)
+
+    def _emit(self, kind: Kind, length: int, calls: Sequence[ToolCall] = ()) -> None:
+        if length:
+            self._spans.append(Span(kind, self._tags.spell(self._held[:length]), calls))
+            self._held = self._held[length:]
+            self._has_thinking |= kind == "thinking"

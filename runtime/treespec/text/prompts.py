@@ -1,20 +1,28 @@
 """From a caller's text or messages to token ids."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from treespec.bundle.schema import TextSettings
 from treespec.core.options import Options
-from treespec.errors import ContextOverflowError, InvalidRequestError, TreespecError
-from treespec.text.chat_template import ChatTemplate, Message
-from treespec.text.tool_calls import check_tool_calls
+from treespec.errors import ContextOverflowError, InvalidRequestError, OptionError, TreespecError
+from treespec.text.call_syntax import HERMES, CallSyntax
+from treespec.text.chat_template import ChatTemplate
+from treespec.text.messages import Message, check_messages
+from treespec.text.special_tokens import SpecialTokens
+from treespec.text.tags import THINKING_TAGS
 from treespec.utils.files import read_text
 
-Prompt = str | Sequence[Message]
+Prompt = str | Sequence[Message] | Sequence[int]
+
+_CHUNK = 16_384  # a longer text is counted this many characters at a time, before it is tokenized whole
+_CONTINUATION = "TREESPEC_CONTINUES_HERE "  # with a space, which shows whether the template trims a message
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +38,17 @@ def load_tokenizer(path: Path) -> Tokenizer:
     return tokenizer
 
 
+class EncodedPrompt(NamedTuple):
+    """A prompt's ids, and what they imply for the reply."""
+
+    ids: list[int]
+    is_raw: bool = True
+    continues_text: bool = True  # whether the reply goes on in the middle of a text, instead of starting a turn
+    is_thinking: bool = False  # whether the prompt leaves a thinking block open
+    has_thought: bool = False  # whether it ends with a closed one, as when thinking is switched off
+    syntax: CallSyntax = HERMES
+
+
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings, context: int, think: bool | None = None) -> None:
         """`think` is the default for requests that do not set it."""
@@ -37,30 +56,30 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._settings = settings
         self._context = context
-        self._template = None
-        if settings.chat_template is not None:
-            self._template = ChatTemplate(settings.chat_template, settings.special_tokens)
+        self._template, self._tool_use_template = (
+            None if source is None else ChatTemplate(source, settings.special_tokens)
+            for source in (settings.chat_template, settings.tool_use_template)
+        )
+        source = settings.chat_template or ""
+        known = [tags for tags in THINKING_TAGS if tags[1] in source]
+        known += [tags for tags in THINKING_TAGS if tokenizer.token_to_id(tags[1]) is not None]
+        self.thinking_tags = (known or THINKING_TAGS)[0]
+        self.can_think = bool(known) or self.thinking_tags[0] in source or self.reads("enable_thinking")
 
-    def is_raw(self, prompt: Prompt, options: Options) -> bool:
-        """Tell whether the prompt skips the chat template, as it must if the model has none."""
-        is_bare = isinstance(prompt, str) and options.system is None and not options.tools
-        return options.raw or (self._template is None and is_bare)
+    def reads(self, variable: str) -> bool:
+        """Tell whether the chat template mentions a variable."""
+        return any(variable in each.source for each in (self._template, self._tool_use_template) if each)
 
-    def encode(self, prompt: Prompt, options: Options) -> list[int]:
-        """Return the prompt's ids. A prompt that leaves no room for a reply is refused."""
-        if not self.is_raw(prompt, options):
-            return self._encode_text(self._render(prompt, options), add_special_tokens=False)
-        if not isinstance(prompt, str):
-            raise InvalidRequestError("A raw prompt must be a string. Pass text, or drop the raw option.")
-        if not options.raw:
-            logger.warning("This model has no chat template, so it continues the prompt as raw text.")
-        start = self._settings.special_tokens.get("bos_token")
-        return self._encode_text(prompt, add_special_tokens=not (start and prompt.startswith(start)))
+    @cached_property
+    def chat_end_ids(self) -> list[int]:
+        """The checkpoint's end tokens, and the one with which its template closes a turn, which fine-tunes forget."""
+        after = self._template.turn_markup[1].lstrip() if self._template else ""
+        closers = [token for text, token in self._special.ids.items() if after.startswith(text)]
+        return sorted({*self._settings.end_ids, *(token for token in closers if token < self._settings.token_count)})
 
     def special_ids(self, texts: Sequence[str]) -> list[int]:
         """Return the ids of those texts that spell a special token."""
-        added = self._tokenizer.get_added_tokens_decoder() if texts else {}
-        return [token_id for token_id, token in added.items() if token.special and token.content in texts]
+        return [self._special.ids[text] for text in texts if text in self._special.ids]
 
     def require_template(self) -> ChatTemplate:
         if self._template is None:
@@ -69,7 +88,41 @@ class PromptEncoder:
             )
         return self._template
 
-    def _render(self, prompt: Prompt, options: Options) -> str:
+    def encode(self, prompt: Prompt, options: Options) -> list[int]:
+        """Return the prompt's ids. A prompt that leaves no room for a reply is refused."""
+        return self.prepare(prompt, options).ids
+
+    def prepare(self, prompt: Prompt, options: Options) -> EncodedPrompt:
+        """Encode a prompt. It skips the chat template if it is raw, or if it is bare text and there is none."""
+        is_bare = isinstance(prompt, str) and options.system is None and not options.tools
+        if not (options.raw or (self._template is None and is_bare)):
+            return self._encode_messages(self._messages_of(prompt, options), options)
+        if not options.raw:
+            logger.warning("This model has no chat template, so it continues the prompt as raw text.")
+        if isinstance(prompt, str):
+            start = self._settings.special_tokens.get("bos_token")
+            self._refuse_if_far_too_long(prompt)
+            return EncodedPrompt(self._check(partial(self._tokenize, prompt, not (start and prompt.startswith(start)))))
+        ids: list[Any] = list(prompt[: self._context]) if isinstance(prompt, list | tuple) else [None]
+        if not all(type(token) is int and 0 <= token < self._settings.token_count for token in ids):
+            raise InvalidRequestError(
+                f"A raw prompt must be a string, or a list of token ids below {self._settings.token_count}. "
+                "Pass text, or drop the raw option."
+            )
+        if len(prompt) >= self._context:
+            raise self._overflow(str(len(prompt)))
+        return EncodedPrompt(self._check(lambda: ids))
+
+    @cached_property
+    def _special(self) -> SpecialTokens:
+        return SpecialTokens(
+            self._tokenizer, "".join(self._template.turn_markup if self._template else ()), self.thinking_tags
+        )
+
+    def _messages_of(self, prompt: Prompt, options: Options) -> list[dict[str, Any]]:
+        self.require_template()
+        if isinstance(prompt, list | tuple) and len(prompt) >= self._context:  # a message takes at least a token
+            raise self._overflow(f"at least {len(prompt)}")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else check_messages(prompt)
         if options.system is not None:
             if messages[0]["role"] == "system":
@@ -77,26 +130,75 @@ class PromptEncoder:
                     "The messages already begin with a system prompt. Drop it or the system option."
                 )
             messages = [{"role": "system", "content": options.system}, *messages]
-        think = (False if options.is_constrained else self._think) if options.think is None else options.think
-        return self.require_template().render(messages, think, options.tools, options.chat_template_kwargs)
+        # Templates drop an assistant's old thinking, so its text does not count here.
+        self._refuse_if_far_too_long(*(each["content"] for each in messages if each["role"] != "assistant"))
+        return messages
 
-    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
-        fewest_tokens = len(text) // self._settings.longest_token
-        if fewest_tokens >= self._context:  # so a huge prompt is refused without the seconds of tokenizing it
-            raise self._overflow(f"at least {fewest_tokens}")
+    def _encode_messages(self, messages: list[dict[str, Any]], options: Options) -> EncodedPrompt:
+        start, end = self.thinking_tags
+        begun = messages[-1]["content"] if options.continue_final_message else ""
+        text, template = self._render(messages, options)
+        self._refuse_if_far_too_long(self._special.unescape(text))
+        encode = partial(self._tokenize, text, False) if options.parse_special else partial(self._special.encode, text)
+        is_thinking = text.rstrip().endswith(start) or begun.rfind(start) > begun.rfind(end)
+        syntax = template.call_syntax if options.tools else HERMES
+        return EncodedPrompt(self._check(encode), False, bool(begun), is_thinking, text.rstrip().endswith(end), syntax)
+
+    def _render(self, messages: list[dict[str, Any]], options: Options) -> tuple[str, ChatTemplate]:
+        """Return the prompt's text with its special tokens escaped, and the template that wrote it."""
+        tools, variables = options.tools, dict(options.chat_template_kwargs)
+        if not options.parse_special:
+            escape, tokens = self._special.escape, self._settings.special_tokens
+            messages = [escape(message, keeps_thinking=message["role"] == "assistant") for message in messages]
+            tools = escape(tools)
+            variables = {name: value if name in tokens else escape(value) for name, value in variables.items()}
+        think = (False if options.is_constrained else self._think) if options.think is None else options.think
+        variables |= {} if think is None else {"enable_thinking": think}
+        variables["add_generation_prompt"] = options.add_generation_prompt and not options.continue_final_message
+        if options.continue_final_message:
+            if "tool_calls" in messages[-1]:
+                raise OptionError("continue_final_message", "needs a last message without tool calls. Drop one.")
+            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CONTINUATION}]
+        finish = _cut_at_continuation if options.continue_final_message else str
+        if tools and self._tool_use_template:
+            with suppress(InvalidRequestError):  # these templates fail on many schemas. The tools are then described
+                return finish(self._tool_use_template.render(messages, tools, variables)), self._tool_use_template
+        template = self.require_template()
+        return finish(template.render(messages, tools, variables)), template
+
+    def _refuse_if_far_too_long(self, *texts: str) -> None:
+        """Refuse text that is far past the context, without the seconds and the memory of tokenizing all of it."""
+        longest, characters = self._settings.longest_token, sum(map(len, texts))
+        fewest = characters // longest
+        if fewest < self._context and characters > max(_CHUNK, self._context // 4):
+            text, fewest = "".join(texts), 0
+            for start in range(0, characters, _CHUNK):
+                chunk = text[start : start + _CHUNK]
+                # Each end of a chunk may split what would have been one token.
+                fewest += len(self._guard(partial(self._tokenize, chunk, False))) - 2 * longest
+                if fewest >= self._context:
+                    break
+        if fewest >= self._context:
+            raise self._overflow(f"at least {fewest}")
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def _guard(self, tokenize: Callable[[], list[int]]) -> list[int]:
         try:
-            text.encode()
-        except UnicodeEncodeError:
+            return tokenize()
+        except (TypeError, UnicodeError):  # the library's answer to a lone surrogate
             raise InvalidRequestError(
                 "The prompt holds characters that are not valid Unicode. Pass it as UTF-8."
             ) from None
-        try:
-            ids: list[int] = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
         except Exception as error:  # the library raises plain exceptions
             raise InvalidRequestError(
                 f"The model's tokenizer cannot encode the prompt ({error}). Change the text."
             ) from None
-        if not ids:
+
+    def _check(self, tokenize: Callable[[], list[int]]) -> list[int]:
+        if not (ids := self._guard(tokenize)):
             raise InvalidRequestError("The prompt is empty. Give the model some text.")
         if len(ids) >= self._context:
             raise self._overflow(str(len(ids)))
@@ -112,19 +214,9 @@ class PromptEncoder:
         )
 
 
-def check_messages(messages: object) -> list[dict[str, Any]]:
-    """Check a list of messages, and return copies of them in the form that chat templates take."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidRequestError(f"A prompt must be a string or a list of messages, not {messages!r:.60}.")
-    checked = []
-    for number, message in enumerate(messages, 1):
-        if isinstance(message, Mapping) and (calls := message.get("tool_calls")):
-            message = {
-                **message,
-                "content": message.get("content") or "",
-                "tool_calls": check_tool_calls(calls, number),
-            }
-        if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
-            raise InvalidRequestError(f"Message {number} must be a dict with the strings 'role' and 'content'.")
-        checked.append(dict(message))
-    return checked
+def _cut_at_continuation(text: str) -> str:
+    """Cut a prompt at the end of its last message. If the template trims a message's white space, so does this."""
+    before, found, after = text.rpartition(_CONTINUATION.strip())
+    if not found:
+        raise OptionError("continue_final_message", "cannot be used, as the chat template drops that message. Drop it.")
+    return before if after.startswith(" ") else before.rstrip()

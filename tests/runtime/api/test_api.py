@@ -156,8 +156,8 @@ def test_a_turns_think_wins_over_the_chats_template_variable():
 
 
 def test_a_chat_turn_is_tokenized_once(monkeypatch):
-    chat, encode, prompts = scripted_model(babble()).chat(max_tokens=2), PromptEncoder.encode, []
-    monkeypatch.setattr(PromptEncoder, "encode", lambda *given: prompts.append(given[1]) or encode(*given))
+    chat, encode, prompts = scripted_model(babble()).chat(max_tokens=2), PromptEncoder.prepare, []
+    monkeypatch.setattr(PromptEncoder, "prepare", lambda *given: prompts.append(given[1]) or encode(*given))
     chat.send("Hi")
     assert len(prompts) == 1
 

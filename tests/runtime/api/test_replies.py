@@ -9,7 +9,10 @@ from byte_text import EOS, byte_tokenizer
 from scripted import ScriptedDrafter, peak, scripted_model
 from treespec.core.tree import Tree
 from treespec.text.detokenizer import Detokenizer
+from treespec.text.output_parser import ReasoningAndToolParser
+from treespec.text.reply_reader import ReplyReader
 from treespec.text.stop_checker import StopChecker
+from treespec.text.tags import THINKING_TAGS, Tags
 
 BYTES = byte_tokenizer()
 
@@ -91,11 +94,13 @@ def pieces_tokenizer(pieces, decoder):
     ("pieces", "text"), [(["okE", "ND"], "ok"), (["!END"], "!"), (["EN"], "EN"), (["E", "EN", "D."], "E")]
 )
 def test_stop_strings_across_tokens(pieces, text):
-    checker = StopChecker(Detokenizer(pieces_tokenizer(pieces, decoders.Fuse())), [99], ["END"], None, 100)
+    detokenizer = Detokenizer(pieces_tokenizer(pieces, decoders.Fuse()))
+    parser = ReasoningAndToolParser(Tags({}), THINKING_TAGS[0], "answer")
+    reader = ReplyReader(detokenizer, Tags({}), parser, StopChecker(["END"]), [99], None, 100)
     written = ""
     for token in [*range(len(pieces)), 99]:
-        written += "" if checker.finish_reason else checker.add([token])[0]
-    assert (written, checker.finish_reason) == (text, "stop")
+        written += "" if reader.finish_reason else reader.add([token]).text
+    assert (written, reader.finish_reason) == (text, "stop")
 
 
 @given(text=st.text("ab日", max_size=20), stops=st.lists(st.text("ab日", min_size=1, max_size=4), max_size=3))

@@ -3,9 +3,9 @@
 import json
 import socket
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from http.client import HTTPConnection
+from contextlib import ExitStack, closing
 
 import openai
 import pytest
@@ -15,26 +15,11 @@ from byte_text import EOS
 from commands import assert_one_error, run_treespec
 from internals import engine_of, loaded_of
 from scripted import peak, reciting_model, scripted_model
-from servers import client_of, serving, serving_app, wait_until
+from servers import BODY, answered, client_of, sent, serving, serving_app, wait_until
 from treespec.errors import BackendError, ResourceError, TreespecError
+from treespec.server import body as bodies
 from treespec.server.app import create_app, listen, run_app, url_of
 from treespec.server.guard import Access
-
-BODY = json.dumps({"messages": [{"role": "user", "content": "Hi"}]})
-CHAT = "/v1/chat/completions"
-
-
-def sent(url, path=CHAT, body=BODY, method="POST", **headers):
-    connection = HTTPConnection(url.removeprefix("http://"), timeout=30)
-    connection.request(method, path, body, {name.replace("_", "-"): value for name, value in headers.items()})
-    return connection
-
-
-def answered(*arguments, **settings):
-    with closing(sent(*arguments, **settings)) as connection:
-        response = connection.getresponse()
-        text = response.read()
-        return response.status, json.loads(text) if text.startswith(b"{") else text, response.headers
 
 
 def requests_at(url):
@@ -204,3 +189,83 @@ def test_a_server_that_stops_says_so_to_those_who_wait(monkeypatch):
             servers[0].should_exit = True
         status, body, _ = answer.result()
     assert (status, body["error"]["code"]) == (503, "stopping")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"messages": [{"role": "user", "content": [1] * 1_000_000}]}, "limit of 250,000 values"),
+        ({"messages": [{"role": "user", "content": [1] * 200_000}]}, "Message 1 has a part"),
+        ({"messages": [{}] * 9999, "tools": [1] * 100_000}, "messages.0.role"),
+        ({"metadata": [[]] * 900_000}, "limit of 250,000 values"),
+        ({"metadata": json.loads("[" * 101 + "]" * 101)}, "limit of 100 levels"),
+        ({"guided_json": json.dumps([[]] * 900_000)}, "guided_json has more than the limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_body_past_a_limit_is_refused_in_little_memory(fields, words):
+    body = json.dumps(json.loads(BODY) | fields)
+    with serving(reciting_model(lambda prompt: "ok"), max_body=4 << 20) as url:
+        tracemalloc.start()
+        try:
+            status, answer, _ = answered(url, body=body)
+            peak_bytes = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert (status, words in answer["error"]["message"], peak_bytes < 50 << 20) == (400, True, True), answer
+
+
+def test_punctuation_inside_strings_does_not_count_as_values():
+    text = '[{"a\\": ",'
+    with serving(reciting_model(lambda prompt: "ok"), max_body=8 << 20) as url:
+        assert answered(url, body=json.dumps(json.loads(BODY) | {"user": text * 300_000}))[0] == 200
+
+
+def test_requests_are_prepared_in_order_and_not_for_clients_that_have_left(monkeypatch):
+    model, may_go_on, prepared = reciting_model(lambda prompt: "ok"), threading.Event(), []
+    prepare = engine_of(model).prepare
+
+    def slowly(prompt, options):
+        prepared.append(prompt)
+        may_go_on.wait(30)
+        return prepare(prompt, options)
+
+    monkeypatch.setattr(engine_of(model), "prepare", slowly)
+    with serving(model) as url, ExitStack() as stack:
+        connections = []
+        for count, prompt in enumerate("abc", 1):
+            connections.append(
+                stack.enter_context(closing(sent(url, "/v1/completions", json.dumps({"prompt": prompt}))))
+            )
+            wait_until(lambda count=count: requests_at(url) == count)
+        connections[1].close()
+        wait_until(lambda: requests_at(url) == 2)
+        assert prepared == ["a"]
+        may_go_on.set()
+        assert (connections[2].getresponse().status, prepared) == (200, ["a", "c"])
+
+
+def test_a_body_that_stops_arriving_is_given_up(url, monkeypatch):
+    monkeypatch.setattr(bodies, "CLIENT_TIMEOUT_S", 0.05)
+    assert answered(url, body=BODY[:9], Content_Length=str(len(BODY)))[0] == 408
+
+
+def test_bodies_in_transit_share_a_limit_that_spares_small_ones(monkeypatch):
+    monkeypatch.setattr(bodies, "_BODIES_IN_TRANSIT", 0)
+
+    def in_pieces():
+        yield BODY[:9].encode()
+        assert answered(url, body=BODY.encode())[0] == 200  # by now the first piece has been received
+        yield BODY[9:].encode()
+
+    with serving(reciting_model(lambda prompt: "ok")) as url:
+        assert answered(url, body=in_pieces(), Content_Length=str(len(BODY)))[0] == 429
+
+
+def test_a_stream_that_is_never_read_loses_its_place(monkeypatch):
+    monkeypatch.setattr(bodies, "CLIENT_TIMEOUT_S", 0.2)
+    model = scripted_model(lambda text: peak(64), context=10**6)
+    engine_of(model).name = "m" * 100_000  # which is in every chunk, so that the socket's buffers soon fill
+    with serving(model, tree="off") as url, closing(sent(url, body=json.dumps(json.loads(BODY) | {"stream": True}))):
+        wait_until(lambda: loaded_of(model).backend.context > 20)
+        wait_until(lambda: requests_at(url) == 0)

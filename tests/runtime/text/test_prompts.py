@@ -137,7 +137,8 @@ def test_older_sentencepiece_files_encode_as_in_transformers(folder, settings):
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     with treespec.load(quick_export(folder).folder) as model:
         assert (
-            model.tokenize(messages) == reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+            model.tokenize(messages, parse_special=True)
+            == reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         )
 
 

@@ -1,16 +1,12 @@
-"""Tool calls and thinking: what reaches the template, and how a reply is told apart."""
+"""Tools: what reaches the template, and what may be called."""
 
 import json
-from itertools import pairwise
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from byte_text import byte_tokenizer
 from scripted import babble, reciting_model, scripted_model
 from treespec import TreespecError
-from treespec.text.output_parser import ReasoningAndToolParser
 
 WEATHER = {
     "name": "weather",
@@ -35,32 +31,6 @@ BARE_TEMPLATE = (
 
 def shown(model, prompt, **options):
     return byte_tokenizer().decode(model.tokenize(prompt, **options))
-
-
-@pytest.mark.parametrize(
-    ("text", "thinking", "answer", "calls"),
-    [
-        ("Hello <think>", "", "Hello <think>", 0),
-        ("<think>\nHm.\n</think>\n\nHello", "Hm.", "Hello", 0),
-        ("<think>Never done </thi", "Never done </thi", "", 0),
-        ("<thin", "", "<thin", 0),
-        (TAGGED, "", "", 1),
-        (f"<think>Look.</think>\nI will look.\n{TAGGED}\n{TAGGED}", "Look.", "I will look.", 2),
-        (CALL, "", "", 1),
-        (f"[Looking] now\n{TAGGED}", "", "[Looking] now", 1),
-        (f"[{CALL}, {CALL}]", "", "", 2),
-        ('{"city": "Oslo"}', "", '{"city": "Oslo"}', 0),
-        (TAGGED.replace("weather", "launch"), "", TAGGED.replace("weather", "launch"), 0),
-        (TAGGED[:30], "", TAGGED[:30], 0),
-    ],
-)
-@given(cuts=st.lists(st.integers(0, 200), max_size=30))
-def test_the_parts_are_the_same_however_the_text_arrives(text, thinking, answer, calls, cuts):
-    parts = ReasoningAndToolParser(True, tool_names=["weather"])
-    gained = [parts.add(text[start:stop]) for start, stop in pairwise([0, *sorted(cuts), None])]
-    gained.append(parts.add("", is_last=True))
-    assert list(map("".join, zip(*gained, strict=True))) == [parts.thinking, parts.answer] == [thinking, answer]
-    assert [(call.name, call.arguments) for call in parts.calls] == [("weather", {"city": "Köln"})] * calls
 
 
 def test_a_chat_calls_a_tool_and_reads_its_result():

@@ -1,0 +1,34 @@
+"""The limits on nested data from a caller, a client or a model. They are checked before anything recurses into it."""
+
+from collections.abc import Mapping
+
+MAX_DEPTH = 100
+MAX_VALUES = 250_000
+
+
+def check_nesting(value: object, max_characters: float = float("inf")) -> None:
+    """Raise a ValueError, which completes "The value ...", if nested dicts and lists are past the limits."""
+    level, count, characters = [value], 1, 0
+    for _ in range(MAX_DEPTH + 1):
+        below: list[object] = []
+        for each in level:
+            if isinstance(each, str):
+                characters += len(each)
+            elif isinstance(each, list | tuple | Mapping):
+                if (count := count + len(each)) > MAX_VALUES:
+                    raise ValueError(f"has more than the limit of {MAX_VALUES:,} values")
+                below += [*each, *each.values()] if isinstance(each, Mapping) else each
+        if characters > max_characters:
+            raise ValueError(f"is longer than the limit of {max_characters:,} characters")
+        if not (level := below):
+            return
+    raise ValueError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+
+
+def check_value_count(text: str) -> None:
+    """Raise as `check_nesting` does if JSON text has too many values. Parsed, each would take up to 100 bytes."""
+    # Without these two escapes, every quote begins or ends a string. An object's entry has up to two strings.
+    pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 4 * MAX_VALUES)
+    structure = "".join(pieces[::2])
+    if len(pieces) > 4 * MAX_VALUES or max(structure.count(","), sum(map(structure.count, "[{"))) > MAX_VALUES:
+        raise ValueError(f"has more than the limit of {MAX_VALUES:,} values")
