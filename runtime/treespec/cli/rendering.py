@@ -1,45 +1,68 @@
-"""Turning Markdown into lines for a terminal. Whatever the markup, no letter or digit of it is lost."""
+"""Turning Markdown into lines for a terminal. Whatever the markup, no letter or digit of it is lost.
 
-import re
+Prose is wrapped to the terminal's width. Code is not: the terminal wraps it, so that a long line is copied as one.
+"""
+
 from collections import Counter
+from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.markdown import CodeBlock, ListItem, Markdown, MarkdownElement, TableElement
 from rich.segment import Segment
-from rich.syntax import Syntax
 from rich.table import Table
-from rich.text import Text
+
+from treespec.cli.highlighting import highlight
+from treespec.cli.markdown_parser import parse
 
 Lines = list[list[Segment]]
 
-# The rules that could hide text or produce a control character are disabled.
-PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-PARSER.disable(["entity", "escape", "image", "reference"])
-
-_OPERAND = re.compile(r"[A-Za-z0-9)\]/\\.]\Z")  # a star after one of these is a product or a wildcard
+_MAX_NESTING = 12  # a quote is one level, and a list two
 
 
-def render_markdown(text: str, console: Console) -> tuple[Lines, bool]:
-    """Return the lines, and whether they show the text verbatim because rendering would have lost some of it."""
-    markdown = _Markdown(text)
-    lines = console.render_lines(markdown, pad=False)
-    shown = Counter("".join([*markdown.languages, *(segment.text for line in lines for segment in line)]))
-    is_verbatim = any(character.isalnum() for character in Counter(text) - shown)
-    lines = list(map(_strip_trailing_spaces, console.render_lines(Text(text), pad=False) if is_verbatim else lines))
-    filled = [at for at, line in enumerate(lines) if line]
-    return lines[filled[0] : filled[-1] + 1] if filled else [], is_verbatim
+def render_markdown(text: str, console: Console) -> Lines | None:
+    """Return the lines, or None if rendering would lose some of the text or take too long."""
+    tokens = parse(text)
+    cells = sum(token.type == "td_open" for token in tokens)  # short rows are padded with empty ones
+    if cells > len(text) or any(token.level > _MAX_NESTING for token in tokens):
+        return None
+    lines: Lines = []
+    for block in _split_blocks(tokens):
+        if rendered := _trim(_render_block(block, console)):
+            lines += [[], *rendered] if lines else rendered
+    languages = [token.info for token in tokens if token.type == "fence"]
+    shown = Counter("".join([*languages, *(segment.text for line in lines for segment in line)]))
+    return None if any(character.isalnum() for character in Counter(text) - shown) else lines
+
+
+def render_verbatim(text: str) -> Lines:
+    """Return the lines of a text as they are."""
+    return _trim([[Segment(line)] for line in text.split("\n")])
+
+
+def _split_blocks(tokens: list[Token]) -> Iterator[list[Token]]:
+    """Yield the tokens of each top-level block."""
+    start = 0
+    for at, token in enumerate(tokens):
+        if token.level == 0 and token.nesting <= 0:
+            yield tokens[start : at + 1]
+            start = at + 1
+
+
+def _render_block(tokens: list[Token], console: Console) -> Lines:
+    if tokens[0].type in ("fence", "code_block"):
+        code = highlight(tokens[0].content, tokens[0].info.strip().partition(" ")[0])
+        return list(Segment.split_lines(code.render(console)))
+    return console.render_lines(_Markdown(tokens), pad=False)
 
 
 class _Code(CodeBlock):
-    """A code block without padding or background, so that it can be copied and suits any colour scheme."""
+    """A code block in a list or a quote, without padding or background, so that it can be copied."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        code = Syntax("", self.lexer_name, theme="ansi_dark").highlight(str(self.text))
-        code.rstrip()
-        code.no_wrap, code.overflow, code.justify = False, "fold", "default"
+        code = highlight(str(self.text).rstrip(), self.lexer_name)
+        code.overflow, code.tab_size = "fold", 4
         yield code
 
 
@@ -79,25 +102,16 @@ class _Markdown(Markdown):
         "table_open": _Table,
     }
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, tokens: list[Token]) -> None:
         super().__init__("", hyperlinks=False)
-        self.parsed = PARSER.parse(text)
-        self.languages = [block.info for block in self.parsed if block.type == "fence"]
-        for block in self.parsed:
-            _fix_inline_markup(block.children or [])
+        self.parsed = tokens
 
 
-def _fix_inline_markup(tokens: list[Token]) -> None:
-    """Read inline markup as models mean it: a line end is a break, and `2*3*4` and `__init__` have no emphasis."""
-    are_text = []  # for each open emphasis, whether its markers are plain text
-    for before, token in zip([None, *tokens], tokens, strict=False):
-        if token.type == "softbreak":
-            token.type = "hardbreak"
-        elif token.tag in ("em", "strong"):
-            if token.nesting > 0:
-                are_text.append("_" in token.markup or bool(before and _OPERAND.search(before.content)))
-            if are_text[-1] if token.nesting > 0 else are_text.pop():
-                token.type, token.tag, token.nesting, token.content = "text", "", 0, token.markup
+def _trim(lines: Lines) -> Lines:
+    """Remove the spaces at the end of each line, and the blank lines at both ends."""
+    lines = list(map(_strip_trailing_spaces, lines))
+    filled = [at for at, line in enumerate(lines) if line]
+    return lines[filled[0] : filled[-1] + 1] if filled else []
 
 
 def _strip_trailing_spaces(line: list[Segment]) -> list[Segment]:

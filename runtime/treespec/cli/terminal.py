@@ -5,10 +5,12 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
@@ -22,7 +24,9 @@ HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 INTERRUPTED = 130
 
 # Without its control character, what is left of an escape sequence is harmless, however a stream splits it.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# The last two ranges are Unicode's bidirectional embeddings, overrides and isolates, which can make code read as other
+# code. The directional marks and the joiners stay, since ordinary Arabic, Hebrew and emoji need them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
@@ -132,6 +136,22 @@ class _Notices(logging.Handler):
         say(record.getMessage())
 
 
+class _PrintableRecord(logging.LogRecord):
+    """A log record without control characters. uvicorn and other libraries log through handlers of their own."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        if self.exc_info:  # formatters use this text if it is there
+            self.exc_text = printable(logging.Formatter().formatException(self.exc_info))
+
+    def getMessage(self) -> str:
+        return printable(super().getMessage())
+
+
+def _show_traceback(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    say("".join(traceback.format_exception(kind, error, frames)).rstrip())
+
+
 def run_program(command: click.Command) -> NoReturn:
     """Run a command so that a user's mistake gives one message and no traceback."""
     for name, mode in {"stdin": "r", "stdout": "w", "stderr": "w"}.items():
@@ -141,10 +161,13 @@ def run_program(command: click.Command) -> NoReturn:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
     logging.getLogger("treespec").addHandler(_Notices())
+    logging.setLogRecordFactory(_PrintableRecord)
+    sys.excepthook = _show_traceback
     try:
         sys.exit(command.main(standalone_mode=False, windows_expand_args=False))
     except click.ClickException as error:
-        error.show()
+        error.show(message := io.StringIO())
+        say(message.getvalue().rstrip())
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(INTERRUPTED)
