@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from treespec.cli.help import GenerationCommand
 from treespec.cli.multiline import join_fenced_lines
 from treespec.cli.options import decoding_options, load_engine, loading_options
 from treespec.cli.terminal import say
@@ -13,7 +14,7 @@ from treespec.errors import TreespecError
 from treespec.utils.files import read_lines
 
 
-@click.command()
+@click.command(cls=GenerationCommand)
 @loading_options
 @decoding_options
 @click.option("--history/--no-history", default=True, help="Keep typed lines for the arrow keys of later chats.")

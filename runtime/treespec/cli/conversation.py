@@ -11,7 +11,7 @@ import click
 
 from treespec import Model, Reply
 from treespec.cli.multiline import FENCE, is_unfinished, strip_fence
-from treespec.cli.output import draw, follow, statistics_line
+from treespec.cli.output import draw, follow, report_cut, statistics_line
 from treespec.cli.terminal import is_styled, say
 from treespec.core.options import CAUSAL_OPTIONS, DIFFUSION_OPTIONS, SPECS
 from treespec.engine.engine import LLMEngine
@@ -25,7 +25,7 @@ COMMANDS = {
     "/retry": ("", "Answer the last message again"),
     "/undo": ("", "Take back the last turn"),
     "/system": ("[TEXT]", 'Show or set the system prompt. "" removes it'),
-    "/set": ("[NAME VALUE]", "Show the options, or set one. `default` resets it"),
+    "/set": ("[NAME VALUE]", "Show the options in force, or set one. `default` resets it"),
     "/think": ("[on|off]", "Let the model think before it answers, or not"),
     "/file": ("PATH [TEXT]", "Attach a text file to TEXT, or to the next message"),
     "/save": ("PATH", "Write the chat to a file"),
@@ -80,6 +80,7 @@ class Conversation:
         stream = self._chat.stream(text, **self._options)
         reply = draw(stream) if is_styled() else follow(stream)
         self._replies.append(reply)
+        report_cut(reply, "/set max_tokens")
         if self._interactive:
             say(statistics_line(reply, self._model.context) + "\n", dim=True)
         elif reply.finish_reason == "cancelled":
@@ -133,23 +134,30 @@ class Conversation:
     def _set(self, argument: str) -> None:
         word, *value = re.split(r"\s*=\s*|\s+", argument, maxsplit=1)
         name = word.lower().lstrip("-").replace("-", "_")
+        refused = CAUSAL_OPTIONS if self._model.is_diffusion else DIFFUSION_OPTIONS
+        applicable = [each for each in _SETTABLE if each not in refused]
         if name and name not in _SETTABLE:
-            raise TreespecError(f"There is no option {word!r}. The options are {', '.join(_SETTABLE)}.")
+            raise TreespecError(f"There is no option {word!r}. The options are {', '.join(applicable)}.")
         if value:
             options: dict[str, Any] = self._options | {name: _parse_value(name, value[0])}
             self._engine.check_options(options)
             self._options = options
-        refused = CAUSAL_OPTIONS if self._model.is_diffusion else DIFFUSION_OPTIONS
-        for each in [name] if name else (each for each in _SETTABLE if each not in refused):
-            shown = self._options.get(each)
-            say(f"{each:<20}{'default' if shown in (None, ()) else shown}")
+        in_force = self._engine.resolve_options(self._options)
+        for each in [name] if name else applicable:
+            shown = (
+                _format_value(each, getattr(in_force, each)) if each in applicable else "does not apply to this model"
+            )
+            say(f"{each:<20}{shown}")
 
     def _think(self, argument: str) -> None:
         if argument.lower() not in ("", "on", "off"):
             raise TreespecError("Write it as: /think [on|off]")
         was_on = self._options["think"] or (self._options["think"] is None and any(r.thinking for r in self._replies))
         self._options["think"] = argument.lower() == "on" if argument else not was_on
-        say(f"Thinking is {'on' if self._options['think'] else 'off'}, for a model that can think.")
+        if self._engine.can_think:
+            say(f"Thinking is {'on' if self._options['think'] else 'off'}.")
+        else:
+            say("This model cannot think: its chat template has no thinking mode.")
 
     def _file(self, argument: str) -> None:
         name, text = _split_path_from_text(argument)
@@ -187,6 +195,13 @@ class Conversation:
 
     def _exit(self) -> None:
         self.has_ended = True
+
+
+def _format_value(name: str, value: object) -> str:
+    """Format an option's value for /set. An option without one is described as in its flag's help."""
+    if value in (None, ()):
+        return SPECS[name].help.partition("[default: ")[2].removesuffix("]") or "none"
+    return ", ".join(map(repr, value)) if isinstance(value, tuple) else str(value)
 
 
 def _parse_value(name: str, text: str) -> object:

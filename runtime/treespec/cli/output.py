@@ -11,6 +11,8 @@ from treespec.cli.terminal import say, without_echo, write
 if TYPE_CHECKING:
     from treespec import Event, Reply, Stream
 
+_ENDINGS = {"cancelled": ", stopped", "length": ", cut off", "context": ", cut off"}
+
 
 def write_plainly(event: "Event") -> None:
     write(event.text + "\n" * bool(event.reply))
@@ -22,8 +24,6 @@ def follow(stream: "Stream", show: Callable[["Event"], None] = write_plainly) ->
         for event in stream:
             show(event)
     assert event.reply is not None
-    if event.reply.finish_reason == "context":
-        say("The reply stopped because the context is full. A larger --context gives it more room.")
     return event.reply
 
 
@@ -39,6 +39,14 @@ def draw(stream: "Stream") -> "Reply":
     return reply
 
 
+def report_cut(reply: "Reply", limit_name: str) -> None:
+    """Say so if a limit cut the reply. `limit_name` is what the user types to set `max_tokens`."""
+    if reply.finish_reason == "length":
+        say(f"The reply was cut off at the token limit ({len(reply.token_ids):,}). Raise it with {limit_name}.")
+    elif reply.finish_reason == "context":
+        say("The reply was cut off because the context is full. A larger --context gives it more room.")
+
+
 def statistics_line(reply: "Reply", context: int) -> str:
     """Format a reply's length, speed and use of the context as one line."""
     parts = [f"{len(reply.token_ids)} tokens"]
@@ -52,7 +60,7 @@ def statistics_line(reply: "Reply", context: int) -> str:
         passes = f"{reply.draft_passes} + {reply.passes}" if reply.draft_passes else reply.passes
         parts += [f"{len(reply.token_ids) / (reply.decode_s or 1):.1f} tokens/s", f"{passes} passes"]
     parts.append(f"context {used:,}/{context:,}")
-    return f"[{', '.join(parts)}{', stopped' * (reply.finish_reason == 'cancelled')}]"
+    return f"[{', '.join(parts)}{_ENDINGS.get(reply.finish_reason, '')}]"
 
 
 @contextmanager

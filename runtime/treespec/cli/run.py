@@ -1,6 +1,7 @@
 """`treespec run`."""
 
 import json
+import os
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 import click
 
+from treespec.cli.help import GenerationCommand
 from treespec.cli.options import decoding_options, load_engine, loading_options
-from treespec.cli.output import draw, follow, statistics_line
+from treespec.cli.output import draw, follow, report_cut, statistics_line
+from treespec.cli.standard_input import is_standard_input, may_have_input
 from treespec.cli.terminal import INTERRUPTED, is_styled, say, write
 from treespec.errors import TreespecError
 from treespec.utils.files import read_stream, read_text, strip_blank_lines, write_atomically
@@ -19,7 +22,7 @@ _JSON_FIELDS += ["prefill_s", "decode_s", "backend", "thinking", "answer"]
 _FOR_DIFFUSION = {"accepted": "passes", "tree_sizes": "draft_passes"}
 
 
-@click.command()
+@click.command(cls=GenerationCommand)
 @loading_options
 @click.argument("prompt", required=False)
 @click.option("--file", type=click.Path(path_type=Path), help="Read the prompt from a file. It follows PROMPT, if any.")
@@ -36,6 +39,7 @@ _FOR_DIFFUSION = {"accepted": "passes", "tree_sizes": "draft_passes"}
 def run(prompt: str | None, file: Path | None, as_json: bool, page: Path | None, **options: Any) -> int:
     """Answer one prompt. Without PROMPT or --file, it is read from standard input."""
     text = _read_prompt(prompt, file, options["raw"])
+    _report_unread_input(prompt, file)
     with closing(load_engine(options)) as engine:
         from treespec.api.stream import Stream
         from treespec.diagnostics.trace import Trace
@@ -45,6 +49,7 @@ def run(prompt: str | None, file: Path | None, as_json: bool, page: Path | None,
         stream = Stream(engine, request, observer=trace.record if trace else None)
         show = draw if engine.is_diffusion and is_styled() else follow
         reply = follow(stream, lambda event: None) if as_json else show(stream)
+    report_cut(reply, "--max-tokens")
     if as_json:
         names = [_FOR_DIFFUSION.get(name, name) for name in _JSON_FIELDS] if engine.is_diffusion else _JSON_FIELDS
         names = [*names, "draft"] if reply.draft is not None else names
@@ -67,6 +72,16 @@ def _read_prompt(prompt: str | None, file: Path | None, raw: bool) -> str:
     if not text:
         raise TreespecError(f"{name} is empty. Give a prompt as an argument, with --file, or on standard input.")
     return f"{prompt}\n\n{text}" if prompt else text
+
+
+def _report_unread_input(prompt: str | None, file: Path | None) -> None:
+    """Say so if text is piped in beside the prompt. Reading it unasked would take the lines of a `while read` loop."""
+    was_read = prompt is None if file is None else str(file) == "-" or is_standard_input(file)
+    if not was_read and may_have_input():
+        say(
+            f"Standard input is not read beside {'--file PATH' if file else 'a prompt'}. To send it to the model, use "
+            f"--file -. To hide this notice, redirect it from {os.devnull}."
+        )
 
 
 def _read_standard_input() -> str:

@@ -1,9 +1,11 @@
 """The chat's commands, and the chat from a pipe."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
+import treespec
 from commands import assert_one_error, run_treespec, succeeded
 from internals import engine_of
 from scripted import reciting_model
@@ -34,12 +36,79 @@ def test_help_lists_every_command(talk):
 
 def test_turns_can_be_undone_retried_and_cleared(talk):
     talk("/system Be brief.", "one", "two", "/undo", "three", "/set max-tokens 2")
-    assert talk("/retry") == "TH\n"
+    assert talk("/retry").startswith("TH\nThe reply was cut off")
     assert talk.contents() == ["Be brief.", "one", "ONE", "three", "TH"]
     talk("/clear")
     assert talk("/system") == "Be brief.\n"
     talk('/system ""', "/set max_tokens default", "/usr/bin is a folder")
     assert talk.contents() == ["/usr/bin is a folder", "/USR/BIN IS A FOLDER"]
+
+
+def conversation_with(model):
+    return Conversation(engine_of(model), {"system": None, "think": None}, interactive=False)
+
+
+@pytest.mark.parametrize(
+    ("lines", "notice"),
+    [
+        (
+            ["/set max_tokens 3", "hello"],
+            "The reply was cut off at the token limit (3). Raise it with /set max_tokens.\n",
+        ),
+        (["endless"], "The reply was cut off because the context is full. A larger --context gives it more room.\n"),
+        (["/set max_tokens 6", "hello"], ""),
+        (["/set stop L", "hello"], ""),
+    ],
+)
+def test_a_piped_chat_says_on_stderr_when_a_limit_cut_the_reply(capsys, lines, notice):
+    conversation = conversation_with(reciting_model(answer, context=64))
+    for line in lines:
+        capsys.readouterr()
+        conversation.take(line)
+    output, errors = capsys.readouterr()
+    assert (errors, "cut" in output) == (notice, False)
+    conversation.take("/stats")
+    assert (", cut off]" in capsys.readouterr().err) == bool(notice)
+
+
+def test_set_shows_the_values_in_force(capsys):
+    model = reciting_model(answer)
+    engine_of(model)._defaults = {"temperature": 0.6, "top_p": 0.95}
+    conversation = conversation_with(model)
+    for line in ("/set top_p 0.5", "/set temperature 2", "/set temperature default", "/set stop END"):
+        conversation.take(line)
+    capsys.readouterr()
+    conversation.take("/set")
+    shown = dict(line.split(maxsplit=1) for line in capsys.readouterr().err.splitlines())
+    expected = {"temperature": "0.6", "top_p": "0.5", "top_k": "0", "tree": "auto", "stop": "'END'", "seed": "none"}
+    assert {name: shown[name] for name in expected} == expected
+    assert shown["max_tokens"].startswith("until the context is full")
+
+
+@pytest.mark.parametrize(("is_diffusion", "listed", "absent"), [(False, "tree", "refine"), (True, "refine", "tree")])
+def test_set_lists_only_the_options_that_apply(capsys, sorter_bundle, is_diffusion, listed, absent):
+    with treespec.load(sorter_bundle) if is_diffusion else nullcontext(reciting_model(answer)) as model:
+        conversation = conversation_with(model)
+        capsys.readouterr()
+        conversation.take("/set")
+        names = [line.split()[0] for line in capsys.readouterr().err.splitlines()]
+        assert (listed in names, absent in names) == (True, False)
+        with pytest.raises(TreespecError, match=f"The options are {', '.join(names)}.$"):
+            conversation.take("/set colour red")
+        conversation.take(f"/set {absent}")
+        assert "does not apply" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        ("{% if not enable_thinking %}<think></think>{% endif %}[assistant]", "Thinking is on."),
+        ("[assistant]", "cannot think"),
+    ],
+)
+def test_think_says_whether_the_model_can(capsys, template, words):
+    conversation_with(reciting_model(answer, template=template)).take("/think on")
+    assert words in capsys.readouterr().err
 
 
 def test_think_reaches_the_template(capsys):

@@ -13,6 +13,7 @@ from commands import assert_one_error, run_export, run_treespec, succeeded
 from treespec import TreespecError
 from treespec.bundle.manifest import Bundle
 from treespec.cli import terminal
+from treespec.core.options import DIFFUSION_OPTIONS
 from treespec.diagnostics.bench import BenchPrompt, Timing, summarise, take_turns
 from treespec.profiling.profile import Profile
 from treespec.utils.progress import no_progress
@@ -29,6 +30,20 @@ def text_of(story):
 
 def test_run_prints_the_reply_alone(story_bundle, stories):
     assert succeeded(run_treespec("run", story_bundle, stories[0]["prompt"])) == text_of(stories[0]) + "\n"
+
+
+def test_run_says_on_stderr_when_a_limit_cut_the_reply(story_bundle, stories):
+    result = run_treespec("run", story_bundle, stories[0]["prompt"], "--max-tokens", 3)
+    assert text_of(stories[0]).startswith(succeeded(result).removesuffix("\n"))
+    assert result.stderr.endswith("The reply was cut off at the token limit (3). Raise it with --max-tokens.\n")
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_help_lists_the_diffusion_options_apart(command):
+    everyday, diffusion = succeeded(run_treespec(command, "--help")).split("Options for diffusion models:")
+    flags = re.findall(r"^  --([a-z-]+)", diffusion, re.MULTILINE)
+    assert [flag.replace("-", "_") for flag in flags] == list(DIFFUSION_OPTIONS)
+    assert ("--temperature" in everyday, "--help" in everyday, "--refine" in everyday) == (True, True, False)
 
 
 def test_run_json_has_the_documented_fields(story_bundle, stories):
@@ -107,10 +122,33 @@ def test_closed_standard_streams_do_no_harm(story_bundle, descriptor, arguments)
 
 
 def test_control_characters_are_never_written(capsys):
-    hostile = "a\x1b]0;title\x07\x9b2J\rb\tc\n[red]"
+    hostile = "a\x1b]0;title\x07\x9b2J\r\u202eb\u2066\tc\n[red]"
     terminal.write(hostile)
     terminal.say(hostile)
     assert capsys.readouterr() == ("a]0;title2Jb\tc\n[red]", "a]0;title2Jb\tc\n[red]\n")
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "raise click.UsageError(text)",
+        "raise ValueError(text)",
+        "logging.getLogger('treespec').error('%s', text)",
+        "logging.getLogger('a.library').error('Failed', exc_info=ValueError(text))",
+        "logging.basicConfig(); logging.getLogger('a.library').error('%s', text)",
+    ],
+)
+def test_errors_and_logs_quote_text_without_its_control_characters(statement):
+    program = f"""
+import click, logging
+from treespec.cli.terminal import run_program
+text = "a" + chr(27) + "]0;" + chr(0x202E) + "b"
+@click.command()
+def command():
+    {statement}
+run_program(command)
+"""
+    assert b"a]0;b" in subprocess.run([sys.executable, "-c", program], capture_output=True, check=False).stderr
 
 
 @posix_only

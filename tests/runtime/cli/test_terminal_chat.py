@@ -64,6 +64,14 @@ def test_a_models_control_sequences_do_not_reach_the_terminal(chat):
     assert not re.search(rb"\x1b\]|\x07|\x1b\[2J|\xc2\x9b|\x1b\[31m", chat.received[before:])
 
 
+def test_a_reply_that_a_limit_cut_is_marked(chat):
+    chat.enter("/set max_tokens 6")
+    *_, reply, notice, status = chat.enter("endless").splitlines()
+    chat.enter("/set max_tokens default")
+    assert (reply, notice) == ("and on", "The reply was cut off at the token limit (6). Raise it with /set max_tokens.")
+    assert status.endswith(", cut off]")
+
+
 def test_lines_can_be_edited_pasted_and_completed(chat, tmp_path):
     chat.enter("orld\x01w\x05!")
     chat.enter("\x1b[200~one\r\rtwo\x1b[201~")
