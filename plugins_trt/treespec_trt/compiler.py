@@ -47,7 +47,9 @@ def cached_cubin(name: str, defines: Mapping[str, object], capability: int, fold
             partial.write_bytes(cubin + hashlib.sha256(cubin).digest())
             partial.replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            # A killed process leaves its temporary file. One that is still writing has the same cubin to store.
+            for leftover in folder.glob(f"{path.stem}.*.partial"):
+                leftover.unlink(missing_ok=True)
     return cubin
 
 

@@ -23,7 +23,7 @@ from treespec.backends.nvidia.startup.engines import bundled_engine, record_path
 from treespec.bundle.manifest import DRAFT_MODEL, MANIFEST, read_raw_manifest
 from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.errors import NewerFormatError, ResourceError, TreespecError
-from treespec.utils.files import error_class_for, retry_rename
+from treespec.utils.files import copy_permissions, error_class_for, retry_rename
 
 
 def check_destination(destination: Path) -> None:
@@ -102,11 +102,13 @@ def _swap(workspace: Path, destination: Path) -> None:
     new = workspace / "new"
     for path in filter(Path.is_file, new.rglob("*")):
         _sync(path)
+    written = list(new.rglob("*"))
 
     def rename_both() -> None:
         for kept in _files_to_carry_over(destination):
             _carry_over(kept, new / kept.name)
         if destination.exists():
+            _keep_permissions(destination, new, written)
             shutil.rmtree(workspace / "old", ignore_errors=True)
             destination.rename(workspace / "old")
         new.rename(destination)
@@ -115,6 +117,17 @@ def _swap(workspace: Path, destination: Path) -> None:
     if sys.platform != "win32":
         with suppress(OSError):  # not every file system syncs folders
             _sync(destination.parent)
+
+
+def _keep_permissions(old: Path, new: Path, written: list[Path]) -> None:
+    """Give the new bundle the permissions of the old one. A file that the old one lacks gets its manifest's."""
+    for path in written:
+        counterpart = old / path.relative_to(new)
+        if counterpart.exists() and counterpart.is_dir() == path.is_dir():
+            copy_permissions(counterpart, path)
+        elif path.is_file():
+            copy_permissions(old / MANIFEST, path)
+    copy_permissions(old, new)
 
 
 def _carry_over(source: Path, copy: Path) -> None:

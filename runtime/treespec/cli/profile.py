@@ -8,6 +8,7 @@ import click
 from treespec.cli.options import loading_options
 from treespec.cli.plot import plot
 from treespec.cli.terminal import format_columns, progress_bars, say, write
+from treespec.errors import TreespecError
 from treespec.utils.files import write_atomically
 
 if TYPE_CHECKING:
@@ -47,21 +48,31 @@ def profile(
     from treespec.utils.paths import home
 
     profiles: dict[str, Profile] = {}
+    not_saved: TreespecError | None = None
     for measured in measure_backends(model, backend, context, threads, progress_bars(), drafter, quick):
         if not as_json:
             write("\n" * bool(profiles) + f"{_format_table(measured)}\n\n{_plot(measured)}\n")
-        say(f"Saved to {measured.save(home() / 'profiles')}")
+        try:
+            say(f"Saved to {measured.save(home() / 'profiles')}")
+        except TreespecError as error:  # the measurement is still printed, and written to `output`
+            not_saved = error
         profiles[measured.setup.backend] = measured
         if output and output.is_dir():
             write_atomically(output / measured.setup.file_name(), measured.to_json())
     ranking = Ranking.of(profiles.values())
     if len(profiles) > 1:
-        verdict = f"{ranking.fastest} is the fastest, and --backend auto will take it: {ranking}."
+        choice = "" if not_saved else ", and --backend auto will take it"
+        verdict = f"{ranking.fastest} is the fastest{choice}: {ranking}."
         say(verdict) if as_json else write(f"\n{verdict}\n")
     if as_json:
         write(profiles[ranking.fastest].to_json())
     if output and not output.is_dir():
         write_atomically(output, profiles[ranking.fastest].to_json())
+    if not_saved:
+        message = f"Later runs will not use this profile. {not_saved} TREESPEC_HOME moves treespec's cache."
+        if not output:
+            raise type(not_saved)(message)
+        say(f"Saved to {output}. {message}")
 
 
 def _format_table(profile: "Profile") -> str:

@@ -6,6 +6,7 @@ docs/reference/profiles.md gives the format. The dataclasses' fields are its JSO
 import json
 import logging
 import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -99,7 +100,8 @@ class Profile:
         path = folder / self.setup.file_name()
         with suppress(TreespecError):  # a damaged file may be replaced, but not a later release's
             try:
-                Profile.read(path)
+                if os.path.isfile(path):  # noqa: PTH113 (the method may raise)
+                    Profile.read(path)
             except NewerFormatError:
                 path = path.with_suffix(f".v{FORMAT.version}.json")
         write_atomically(path, self.to_json())

@@ -1,15 +1,18 @@
 """Reading text and JSON as people save them, and writing files atomically."""
 
 import errno
+import glob
 import io
 import json
 import os
 import re
+import shutil
+import stat
 import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -20,6 +23,7 @@ MAX_TEXT_BYTES = 64 << 20
 _RESOURCE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM)
 _RACE_ERRNOS = (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.EBUSY)
 _PAUSES_S = (0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.2, 0.35)
+_NAME_IN_PARTIAL = 55  # characters of a name that its temporary file repeats, so that this one fits in 255 bytes too
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as the surrogateescape handler leaves it
 
 
@@ -159,20 +163,85 @@ def retry_rename(rename: Callable[[], object]) -> None:
 
 
 def write_atomically(path: Path, content: str | memoryview, mode: int = 0o666) -> None:
-    """Write a file under a temporary name and then rename it, so that no reader ever sees a part of it."""
+    """Write a file under a temporary name and then rename it, so that no reader ever sees a part of it.
+
+    A symbolic link is followed. An existing file keeps its permissions, and `mode` applies only to a new one. A
+    read-only file is refused, as is a folder, a pipe or a device. Temporary files that a killed process left are
+    removed.
+    """
     _refuse_null_character(path)
-    partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:8]}.partial"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
-                stream.write(content.encode() if isinstance(content, str) else content)
-                stream.flush()
-                os.fsync(stream.fileno())
-            retry_rename(lambda: partial.replace(path))
-        finally:
-            partial.unlink(missing_ok=True)
+        exists = _check_replaceable(path)
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        prefix = f".{target.name[:_NAME_IN_PARTIAL]}."
+        # One of these may belong to a write that is still going on. That write then starts again, and since it does not
+        # clear up a second time, two writers cannot hold each other up for ever.
+        for leftover in target.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 8}.partial"):
+            with suppress(OSError):
+                leftover.unlink()
+        is_written = False
+        while not is_written:
+            partial = target.with_name(f"{prefix}{uuid.uuid4().hex[:8]}.partial")
+            is_written = _write_and_rename(partial, target, content, None if exists else mode)
     except OSError as error:
-        raise error_class_for(error)(
-            f"Cannot write {path}: {error.strerror}. Free some space or choose another place."
-        ) from None
+        kind = error_class_for(error)
+        remedy = "Free some space" if kind is ResourceError else "Check the path and its permissions,"
+        raise kind(f"Cannot write {path}: {error.strerror}. {remedy} or choose another place.") from None
+
+
+def _check_replaceable(path: Path) -> bool:
+    """Tell whether there is a file at `path`. Raise if something is there that a rename must not replace."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return False
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe, a socket or a device"
+        raise TreespecError(f"Cannot write {path}: it is {kind}. Name a regular file.")
+    if not os.access(path, os.W_OK):  # a rename would need only the folder's permission
+        raise TreespecError(f"Cannot write {path}: it is read-only. Make it writable, or choose another name.")
+    return True
+
+
+def _write_and_rename(partial: Path, target: Path, content: str | memoryview, mode: int | None) -> bool:
+    """Write `partial` with `mode`, or else with the target's permissions, and rename it to `target`.
+
+    Return False if another writer removed it first.
+    """
+    is_renamed = False
+
+    def rename() -> None:
+        nonlocal is_renamed
+        with suppress(FileNotFoundError):
+            partial.replace(target)
+            is_renamed = True
+
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o600)) as stream:
+            if mode is None:
+                copy_permissions(target, partial)
+            stream.write(content.encode() if isinstance(content, str) else content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        retry_rename(rename)
+    finally:
+        partial.unlink(missing_ok=True)
+    return is_renamed
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Give a file or folder the owner, group, mode and access control list of the one that it is about to replace.
+
+    What this user may not set, or the file system does not store, is left out.
+    """
+    with suppress(OSError):
+        wanted, own = old.stat(), new.stat()
+        if sys.platform != "win32":
+            for owner, group in ((-1, wanted.st_gid), (wanted.st_uid, -1)):  # only root may do the second
+                with suppress(OSError):
+                    os.chown(new, owner, group)
+        shutil.copystat(old, new)
+        os.utime(new, ns=(own.st_atime_ns, own.st_mtime_ns))  # `copystat` copied the times too
+        if new.stat().st_gid != wanted.st_gid:  # the old group's rights must not go to another group
+            new.chmod(stat.S_IMODE(wanted.st_mode) & ~stat.S_IRWXG)

@@ -148,6 +148,18 @@ def test_a_bundle_is_replaced_and_a_users_files_in_it_are_kept(bundle, data):
     assert names(bundle.parent) == ["bundle"]
 
 
+@posix_only
+def test_a_bundle_that_is_replaced_through_a_link_keeps_the_link_and_its_modes(bundle, data, tmp_path):
+    for path in bundle.iterdir():
+        path.chmod(0o640 if path.name == "weights.bin" else 0o600)
+    bundle.chmod(0o750)
+    (tmp_path / "link").symlink_to(bundle)
+    export(data / "storyteller", tmp_path / "link", precision="int8", warm_prompts=0)
+    assert (tmp_path / "link").is_symlink() and Bundle.open(bundle).manifest.precision == "int8"
+    modes = {path.name: path.stat().st_mode & 0o777 for path in (bundle, *bundle.iterdir())}
+    assert modes == dict.fromkeys([*FILES, "native.onnx"], 0o600) | {"bundle": 0o750, "weights.bin": 0o640}
+
+
 @pytest.mark.parametrize("stage", ["Converting weights", "Warming the drafter"])
 def test_an_interrupted_export_leaves_the_old_bundle(bundle, data, stories, stage):
     def interrupt(current, done, total):

@@ -7,6 +7,7 @@ import pytest
 
 import treespec
 from checkpoints import edit_json
+from commands import run_treespec
 from scripted import PROFILE_KEY, ScriptedBackend, peak
 from treespec.profiling import measure
 from treespec.profiling import profile as latency
@@ -119,6 +120,16 @@ def test_a_home_that_cannot_be_written_does_not_stop_a_run(story_bundle, empty_h
     empty_home.write_text("a file in the way")
     assert measures(story_bundle)
     assert "measure again" in caplog.text
+
+
+def test_a_home_that_cannot_be_written_does_not_lose_a_requested_measurement(story_bundle, empty_home, tmp_path):
+    empty_home.write_text("a file in the way")
+    arguments = ["profile", story_bundle, "--quick", "--context", 16, "--json"]
+    written, printed = run_treespec(*arguments, "-o", tmp_path / "mine.json"), run_treespec(*arguments)
+    assert (written.returncode, printed.returncode) == (0, 1)
+    assert written.stdout == (tmp_path / "mine.json").read_text()
+    for result in (written, printed):
+        assert json.loads(result.stdout)["requested"] and "Later runs will not use" in result.stderr
 
 
 def test_a_padded_table_costs_each_size_as_the_next_bucket():
