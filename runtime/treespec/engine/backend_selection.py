@@ -118,8 +118,17 @@ class Selection:
             if not any(_predates(each.manifest, name) for each, _ in models):  # `advise_new_export` covers that
                 skipped[name] = reason
         backends = [CpuBackend(*model, threads) for model in models]
-        self._announce(f"the CPU{drafter_note}", None, self._select_actionable(skipped))
+        if gpu is None:  # then no backend has a reason of its own
+            self._announce(f"the CPU{drafter_note}", self._explain_missing_gpu(), {})
+        else:
+            self._announce(f"the CPU{drafter_note}", None, self._select_actionable(skipped))
         return backends, cpu_profile_key(bundle.manifest, threads)
+
+    def _explain_missing_gpu(self) -> str | None:
+        """Return why no GPU was found, if one was looked for. A machine without a driver most likely has none."""
+        if not self._candidates:
+            return None
+        return self.support.machine_problem if self.support.has_driver else "There is no NVIDIA driver."
 
     def _select_actionable(self, skipped: dict[str, SkipReason]) -> dict[str, SkipReason]:
         """Keep those of the reasons for a run on the CPU whose remedies are worth trying."""

@@ -14,7 +14,7 @@ from commands import run_export, run_treespec, succeeded
 from gpu_models import wide_checkpoint
 from treespec.backends.nvidia.startup import memory
 from treespec.backends.nvidia.startup.gpu_info import find_gpu
-from treespec.backends.nvidia.startup.support import refusal, survey_machine
+from treespec.backends.nvidia.startup.support import GpuSupport, refusal, survey_machine
 from treespec.bundle.manifest import Bundle
 from treespec.core.options import GPU_BACKENDS
 from treespec.engine.backend_selection import Plan, gpu_profile_key
@@ -123,7 +123,8 @@ def as_first_release(folder):
     """Take from a bundle's manifest what the first release did not write."""
     gpu = json.loads((folder / "manifest.json").read_text())["gpu"]
     del gpu["caches"]["cuda-native"], gpu["int8_rounding"]
-    edit_json(folder / "manifest.json", layers=None, requires=[], gpu=gpu, drop=["exporter_revision", "hub_commits"])
+    later_keys = ["exporter_revision", "hub_commits", "checksums"]
+    edit_json(folder / "manifest.json", layers=None, requires=[], gpu=gpu, drop=later_keys)
     return folder
 
 
@@ -187,3 +188,11 @@ def test_the_notice_mentions_a_neural_drafter_only_if_there_is_one(story_bundle,
         "The model runs on the CPU.",
         "The model runs on the CPU, and so does its neural drafter.",
     ]
+
+
+@pytest.mark.parametrize(("has_driver", "why"), [(False, "There is no NVIDIA driver."), (True, "No device.")])
+def test_without_a_gpu_no_backend_is_listed_as_skipped(story_bundle, monkeypatch, caplog, has_driver, why):
+    support = GpuSupport(None, dict.fromkeys(GPU_BACKENDS, "No device."), True, "No device.", has_driver)
+    monkeypatch.setattr("treespec.engine.backend_selection.survey_machine", lambda: support)
+    assert backend_of(story_bundle) == "cpu"
+    assert caplog.messages == [f"The model runs on the CPU. {why}"]

@@ -28,6 +28,7 @@ class GpuSupport:
     skip_reasons: dict[str, str]  # the skip reason of each unusable backend: its cause and its remedy
     expects_gpu: bool  # a driver or a GPU extra is installed, so a run on the CPU needs explaining
     machine_problem: str | None = None  # a skip reason that applies to every backend
+    has_driver: bool = True
 
     @property
     def usable(self) -> list[str]:
@@ -41,10 +42,12 @@ def survey_machine() -> GpuSupport:
         gpu = find_gpu()
     except ImportError:
         reason = f"cuda-bindings is not installed. {_install_advice(_USUAL_EXTRA)}"
-        return GpuSupport(None, dict.fromkeys(GPU_BACKENDS, reason) | missing, has_driver(), reason)
+        is_installed = has_driver()
+        return GpuSupport(None, dict.fromkeys(GPU_BACKENDS, reason) | missing, is_installed, reason, is_installed)
     except CudaError as error:
         reason = f"There is no usable GPU: {error}. treespec needs an NVIDIA GPU with driver R580 or later."
-        return GpuSupport(None, dict.fromkeys(GPU_BACKENDS, reason), len(missing) < len(GPU_BACKENDS), reason)
+        has_extra = len(missing) < len(GPU_BACKENDS)
+        return GpuSupport(None, dict.fromkeys(GPU_BACKENDS, reason), has_extra, reason, has_driver())
     if gpu.capability < TURING:
         reason = f"The {gpu.name} is too old for CUDA 13. It takes a GTX 16 or RTX 20 card, or a later one."
         return GpuSupport(gpu, dict.fromkeys(GPU_BACKENDS, reason), True, reason)
