@@ -20,10 +20,13 @@ from filelock import FileLock
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING
 from treespec.backends.nvidia.startup.engines import bundled_engine, record_path
-from treespec.bundle.manifest import DRAFT_MODEL, MANIFEST, read_raw_manifest
+from treespec.bundle.hashing import StoredFile
+from treespec.bundle.manifest import DRAFT_MODEL, MANIFEST, WEIGHTS, read_raw_manifest
 from treespec.bundle.schema import DRAFTER, TARGET
+from treespec.bundle.verification import FileStamp, record_verdict
 from treespec.errors import NewerFormatError, ResourceError, TreespecError
 from treespec.utils.files import copy_permissions, error_class_for, retry_rename
+from treespec.utils.records import parse_record
 
 
 def check_destination(destination: Path) -> None:
@@ -111,12 +114,24 @@ def _swap(workspace: Path, destination: Path) -> None:
             _keep_permissions(destination, new, written)
             shutil.rmtree(workspace / "old", ignore_errors=True)
             destination.rename(workspace / "old")
+        _record_weights(written)
         new.rename(destination)
 
     retry_rename(rename_both)  # another export may put its bundle in place between the two renames
     if sys.platform != "win32":
         with suppress(OSError):  # not every file system syncs folders
             _sync(destination.parent)
+
+
+def _record_weights(written: list[Path]) -> None:
+    """Record that the new weights match their hashes, which the export has just computed, so that no load repeats that.
+
+    It follows any change of their permissions, which would change their stamps. Renaming their folder does not.
+    """
+    for path in written:
+        if path.name == WEIGHTS:
+            expected = parse_record(StoredFile, read_raw_manifest(path.parent)["files"][WEIGHTS])
+            record_verdict(FileStamp.at(path), expected, matches=True)
 
 
 def _keep_permissions(old: Path, new: Path, written: list[Path]) -> None:

@@ -1,8 +1,14 @@
 """Hashing the files of a bundle and its engines, to notice one that is damaged or replaced."""
 
 import hashlib
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
+
+from treespec.utils.progress import Progress, no_progress
+
+_PIECE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -17,7 +23,17 @@ class StoredFile:
 def describe_file(path: Path) -> StoredFile:
     """Hash a whole file."""
     with path.open("rb") as stream:
-        return StoredFile(path.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest(), sampled_hash(path))
+        return StoredFile(path.stat().st_size, full_hash(stream, no_progress), sampled_hash(path))
+
+
+def full_hash(file: BinaryIO, progress: Progress) -> str:
+    """Hash an open file from its start."""
+    digest, size, done = hashlib.sha256(), os.fstat(file.fileno()).st_size, 0
+    file.seek(0)
+    while piece := file.read(_PIECE_BYTES):
+        digest.update(piece)
+        progress("Checking the weights", done := done + len(piece), size)
+    return digest.hexdigest()
 
 
 def sampled_hash(path: Path) -> str:

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+from treespec.bundle import checksums
 from treespec.bundle.hashing import StoredFile
 from treespec.core.layers import DecoderSpec, LayerSpec
 from treespec.utils.records import FileFormat
@@ -28,6 +29,7 @@ MAX_BLOCK_ROWS = 64  # the most tokens in a block drafter's block
 CORRECTION_TENSORS = {"none": (), "gru": ("gru_input", "gru_state", "mix", "readout"), "markov": ("markov", "readout")}
 
 BYTES_PER_NUMBER = {"int4": 0.5, "int8": 1, "fp16": 2, "fp32": 4}
+TENSOR_ALIGNMENT = 64  # offsets in the weights file are multiples of this
 
 
 @dataclass(frozen=True)
@@ -204,4 +206,6 @@ class Manifest:
     def to_json(self) -> str:
         # The first release ignores `requires`, so only a higher version makes it refuse the bundle.
         version = FORMAT.version if self.requires else 1
-        return json.dumps(FORMAT.header | {"format_version": version} | asdict(self), indent=1)
+        values = asdict(self)
+        values[checksums.KEY] = checksums.compute_checksums(values)
+        return json.dumps(FORMAT.header | {"format_version": version} | values, indent=1)

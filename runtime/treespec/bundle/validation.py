@@ -2,8 +2,20 @@
 
 import math
 
-from treespec.bundle.schema import CORRECTION_TENSORS, DRAFTER, MAX_BLOCK_ROWS, BlockDrafter, Manifest, ModelDims
+from treespec.bundle.schema import (
+    BYTES_PER_NUMBER,
+    CORRECTION_TENSORS,
+    DRAFTER,
+    MAX_BLOCK_ROWS,
+    TENSOR_ALIGNMENT,
+    BlockDrafter,
+    Manifest,
+    ModelDims,
+    StoredTensor,
+)
 from treespec.core.layers import LayerSpec, find_invalid_field
+
+_MAX_COUNT = 2**31 - 1  # graphs and kernels hold sizes and positions in int32
 
 
 def validate_manifest(manifest: Manifest) -> None:
@@ -14,6 +26,17 @@ def validate_manifest(manifest: Manifest) -> None:
     for name, count in {**counts, "window": 1 if manifest.window is None else manifest.window}.items():
         if count < 1:
             raise ValueError(f"{name} is too small")
+        if count > _MAX_COUNT:
+            raise ValueError(f"{name} is too large")
+    if dims.experts and not (0 <= dims.experts.shared <= _MAX_COUNT and dims.experts.chosen <= dims.experts.count):
+        raise ValueError("shape.experts is out of range")
+    if text.token_count > dims.vocab:
+        raise ValueError("token_count is larger than the vocabulary")
+    if not all(0 <= token <= _MAX_COUNT for token in text.end_ids):
+        raise ValueError("a token of end_ids is out of range")
+    weights = manifest.files.get("weights.bin")
+    for name, tensor in manifest.tensors.items():
+        _check_tensor(name, tensor, weights.size if weights else math.inf)
     if not embedding or embedding.shape != [dims.vocab, dims.hidden] or embedding.encoding == "int4":
         raise ValueError("the embedding does not fit the shape")
     if manifest.diffusion and not all(0 <= token < text.token_count for token in vars(manifest.diffusion).values()):
@@ -32,15 +55,59 @@ def validate_manifest(manifest: Manifest) -> None:
         stored = manifest.tensors.get(name)
         if not stored or len(stored.shape) != 2 or min(*stored.shape, stored.block or 0, stored.scales_offset or 0) < 1:
             raise ValueError(f"{name} is not a quantized matrix")
-        if stored.block and (stored.block % 64 or stored.shape[1] % stored.block):
+        if stored.block and stored.block % 64:
             raise ValueError(f"the block of {name} does not fit its shape")
     if manifest.block_drafter:
         _check_block_drafter(manifest.block_drafter, manifest)
 
 
+def _check_tensor(name: str, stored: StoredTensor, file_size: float) -> None:
+    """Check that a tensor's fields agree, and that it lies within the weights file."""
+    if len(stored.shape) not in (1, 2) or not all(0 < size <= _MAX_COUNT for size in stored.shape):
+        raise ValueError(f"the shape of {name} is out of range")
+    is_quantized = stored.encoding in ("int4", "int8")
+    if not is_quantized == (stored.block is not None) == (stored.scales_offset is not None):
+        raise ValueError(f"the encoding of {name} does not fit its scales")
+    if stored.block is not None and (len(stored.shape) != 2 or stored.block < 1 or stored.shape[1] % stored.block):
+        raise ValueError(f"the block of {name} does not fit its shape")
+    if not all(0 <= start < end <= file_size for start, end in _extents(stored)):
+        raise ValueError(f"{name} does not lie within the weights file")
+
+
+def validate_layout(manifest: Manifest, size: int) -> None:
+    """Raise a ValueError unless the tensors fill a weights file of `size` bytes, one after another.
+
+    In a manifest without checksums, this is how a changed offset, shape or encoding is noticed.
+    """
+    extents = []
+    for name, stored in manifest.tensors.items():
+        whole = manifest.tensors.get(name.replace(".kv", ".qkv")) if ".kv" in name else None
+        if whole is None:
+            extents += [(*extent, name) for extent in _extents(stored)]
+        elif [end for _, end in _extents(stored)] != [end for _, end in _extents(whole)]:
+            raise ValueError(f"{name} is not the last rows of its qkv")
+    filled, last = 0, ""
+    for start, end, name in sorted(extents):
+        if start != filled + -filled % TENSOR_ALIGNMENT:
+            raise ValueError(f"{name} does not begin where {last or 'the weights file'} {'ends' if last else 'does'}")
+        filled, last = end, name
+    if filled != size:
+        raise ValueError(f"{last} does not end where the weights file does")
+
+
+def _extents(stored: StoredTensor) -> list[tuple[int, int]]:
+    """Return the start and the end in bytes of a tensor's values, and of any scales."""
+    count = math.prod(stored.shape)
+    extents = [(stored.offset, stored.offset + count * int(8 * BYTES_PER_NUMBER[stored.encoding]) // 8)]
+    if stored.block and stored.scales_offset is not None:
+        extents.append((stored.scales_offset, stored.scales_offset + 2 * count // stored.block))
+    return extents
+
+
 def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
     vocab, hidden = manifest.shape.vocab, manifest.shape.hidden
-    if not 0 <= drafter.first_row < drafter.rows <= MAX_BLOCK_ROWS or min(drafter.shape.counts().values()) < 1:
+    are_sizes_valid = all(0 < count <= _MAX_COUNT for count in drafter.shape.counts().values())
+    if not are_sizes_valid or not 0 <= drafter.first_row < drafter.rows <= MAX_BLOCK_ROWS:
         raise ValueError("the sizes of block_drafter are out of range")
     if not 0 <= drafter.mask_token < vocab:
         raise ValueError("block_drafter.mask_token is out of range")
@@ -49,6 +116,10 @@ def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
             raise ValueError(f"the drafter has no usable {name}")
     if manifest.tensors[drafter.embedding].shape != [vocab, hidden]:
         raise ValueError("the drafter's embedding does not fit the shape")
+    if drafter.correction != "none":
+        tables = (manifest.tensors[name] for name in (drafter.correction_table, f"{DRAFTER}readout"))
+        if any(table.shape[:-1] != [vocab] for table in tables):
+            raise ValueError("a table of the drafter's correction head does not fit the shape")
     if (drafter.layers is None) != (manifest.layers is None):
         raise ValueError("layers and block_drafter.layers must both be present, or neither")
     if drafter.layers is not None:

@@ -18,15 +18,17 @@ _TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @click.command()
 @click.argument("model", required=False, shell_complete=complete_model)
 @click.option("--context", type=int, help="The context to plan MODEL for, as in `treespec run`.")
+@click.option("--threads", type=int, help="The CPU threads to plan MODEL for, as in `treespec run`.")
 @click.option(
     "--self-test", is_flag=True, help=f"Check the kernels and each backend on the GPU, with MODEL or {_TEST_MODEL}."
 )
-def doctor(model: str | None, context: int | None, self_test: bool) -> int:
-    """Report the GPU, driver, libraries, usable backends and profiles. With MODEL, say how it would run."""
+def doctor(model: str | None, context: int | None, threads: int | None, self_test: bool) -> int:
+    """Report the GPU, driver, libraries, usable backends and profiles. With MODEL, check it and say how it runs."""
     from treespec.backends.nvidia.startup.support import survey_machine
     from treespec.diagnostics import doctor as checks
-    from treespec.engine.loader import open_models
+    from treespec.engine.loader import choose_threads, open_models
 
+    threads = choose_threads(threads)
     support, progress = survey_machine(), progress_bars()
     _show(checks.describe_machine(support))
     if model is None:
@@ -36,7 +38,8 @@ def doctor(model: str | None, context: int | None, self_test: bool) -> int:
     failed = self_test and _show(checks.check_kernels(progress))
     if model is not None or (self_test and support.usable):
         models = open_models(_TEST_MODEL if model is None else model, context, progress, for_gpu=bool(support.usable))
-        _show(checks.describe_model(support, models))
+        _show(checks.describe_model(support, models, threads))
+        _show(checks.check_weights(models, progress))
         bundle, capacity = models[0]
         if self_test and (gpu := support.gpu):
             failed |= _show(checks.check_backend(each, bundle, capacity, gpu, progress) for each in support.usable)

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treespec._version import __version__
 from treespec.backends.cpu.native import STOCK, choose_kernels
@@ -17,7 +17,7 @@ from treespec.drafters.ngram.native import load_library
 from treespec.engine.backend_selection import Plan, cpu_profile_key, gpu_profile_key
 from treespec.engine.skip_reasons import BundleWithCapacity, describe_skipped
 from treespec.errors import TreespecError
-from treespec.profiling.profile import find_profile, needs_measuring, profiles_for
+from treespec.profiling.profile import Profile, ProfileKey, find_profile, needs_measuring, profiles_for
 from treespec.utils.cpu_info import cpu_name, default_threads
 from treespec.utils.paths import home
 from treespec.utils.progress import Progress
@@ -70,7 +70,7 @@ def describe_profiles(support: GpuSupport) -> Iterator[Finding]:
     yield from found or [Finding("Profile", f"none for {device}; the first run measures one")]
 
 
-def describe_model(support: GpuSupport, models: Sequence[BundleWithCapacity]) -> Iterator[Finding]:
+def describe_model(support: GpuSupport, models: Sequence[BundleWithCapacity], threads: int) -> Iterator[Finding]:
     """Report the backend that `--backend auto` would try first, and the profile by which it would size trees."""
     (bundle, capacity), gpu = models[0], support.gpu
     manifest = bundle.manifest
@@ -78,7 +78,7 @@ def describe_model(support: GpuSupport, models: Sequence[BundleWithCapacity]) ->
     if manifest.native_matrices is None:
         needs = "They need an int4 or int8 model whose attention does not overflow fp16"
         yield Finding("Model on cpu", f"has no graph for treespec's faster operators. {needs}")
-    key = cpu_profile_key(manifest, default_threads())
+    key = cpu_profile_key(manifest, threads)
     plan = Plan.of(support, support.usable, models)
     for line in describe_skipped({name: reason for name, reason in plan.skip_reasons.items() if reason}):
         yield Finding("Model on the GPU", line)
@@ -90,9 +90,33 @@ def describe_model(support: GpuSupport, models: Sequence[BundleWithCapacity]) ->
         yield Finding("Profile in use", f"{key.backend}: none, since a diffusion model has no trees to size")
         return
     profile = find_profile(key, capacity, home() / "profiles")
-    text = f"{profile.origin}, {1000 * profile.seconds(0)[0]:.3g} ms for one token" if profile else "none yet"
     later = "; the first run measures one" if needs_measuring(profile, capacity) else ""
-    yield Finding("Profile in use", f"{key.backend}: {text}{later}")
+    setting = f" (--threads {key.threads})" if key.threads else ""
+    yield Finding("Profile in use", f"{key.backend}: {_summarise(profile) if profile else 'none yet'}{later}{setting}")
+    for other in _profiles_with_other_threads(key):
+        yield Finding(f"Profile with --threads {other.setup.threads}", f"{key.backend}: {_summarise(other)}")
+
+
+def _summarise(profile: Profile) -> str:
+    return f"{profile.origin}, {1000 * profile.seconds(0)[0]:.3g} ms for one token"
+
+
+def _profiles_with_other_threads(key: ProfileKey) -> list[Profile]:
+    """Return the profiles that the user's runs of this model have measured with other numbers of threads."""
+    folder = home() / "profiles"
+    found = {
+        profile.setup.threads: profile
+        for path, profile in reversed(list(profiles_for(key.device, folder)))
+        if path.parent == folder and replace(profile.setup, threads=key.threads) == key and profile.setup != key
+    }
+    return [found[threads] for threads in sorted(found)]
+
+
+def check_weights(models: Sequence[BundleWithCapacity], progress: Progress) -> Iterator[Finding]:
+    """Hash the weights of the model and of any draft model in full. Raise if either is damaged."""
+    for subject, (bundle, _) in zip(("Weights", "Draft model's weights"), models, strict=False):
+        bundle.hash_weights(progress)
+        yield Finding(subject, "match their hash")
 
 
 def check_kernels(progress: Progress) -> Iterator[Finding]:
