@@ -49,7 +49,7 @@ def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter:
     """
     with wrap_os_errors(model):
         if is_bundle(model):
-            return Bundle.open(Path(model).expanduser())
+            return Bundle.open(Path(model).expanduser(), progress)
         sources = [
             _Source.of(name) for name in ([model] if drafter is None or is_bundle(drafter) else [model, drafter])
         ]
@@ -129,7 +129,7 @@ def _open_cached(sources: list[_Source], name: str, progress: Progress, for_gpu:
 
     cached = None
     with suppress(TreespecError):  # the usual case takes no lock, so a read-only cache works
-        cached = Bundle.open(folder)
+        cached = Bundle.open(folder, progress)
     if cached and is_usable(cached):
         return _update(cached, sources, progress)
     if cached:
