@@ -4,19 +4,24 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
+from treespec.bundle.hashing import describe_file
 from treespec.errors import TreespecError
 from treespec.utils.files import error_class_for, write_atomically
 from treespec.utils.records import FileFormat, read_versioned
 
 FORMAT = FileFormat("treespec-distillation", 1, "a distillation's checkpoint")
 RECORD = "distillation.json"
+
+_MAX_NUMBER = (
+    10**15
+)  # of seconds, steps or tokens. The job's random seed, a thousand times its steps, must fit in 64 bits
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,18 @@ class Record:
     steps: int
     trained_tokens: int
     history: list[Evaluation]
+    shard_hashes: dict[str, str] = field(default_factory=dict)  # by name. The first release did not store them
+
+    def __post_init__(self) -> None:
+        numbers = {name: getattr(self, name) for name in ("budget", "seconds", "held_out", "prompts_used", "steps")}
+        numbers |= {"training_began": self.training_began or 0, "trained_tokens": self.trained_tokens}
+        for name, number in numbers.items():
+            if not 0 <= number < _MAX_NUMBER:
+                raise ValueError(f"{name} is out of range")
+        if not all(0 < shard.tokens < _MAX_NUMBER for shard in self.shards):
+            raise ValueError("a shard's tokens are out of range")
+        if self.training_began is not None and (len(self.shards) < 2 or self.training_began > self.seconds):
+            raise ValueError("training_began does not fit the answers")
 
 
 class Workspace:
@@ -69,8 +86,19 @@ class Workspace:
 
     def _read_record(self) -> Record:
         with safe_open(self.checkpoint, "numpy") as file:
-            content = (file.metadata() or {}).get("record", "{}")
-        return read_versioned(Record, self.checkpoint, FORMAT, f"Delete {self.folder} to start again.", content)
+            content, has_tensors = (file.metadata() or {}).get("record", "{}"), bool(file.keys())
+        record = read_versioned(Record, self.checkpoint, FORMAT, f"Delete {self.folder} to start again.", content)
+        if record.steps and not has_tensors:
+            raise ValueError("the checkpoint has no tensors")
+        for shard in record.shards:
+            if not (path := self._shard_path(shard)).is_file():
+                raise ValueError(f"{path.name!r} is missing")
+            if shard.name in record.shard_hashes and describe_file(path).sha256 != record.shard_hashes[shard.name]:
+                raise ValueError(f"{path.name!r} is not the file that was written")
+        return record
+
+    def _shard_path(self, shard: Shard) -> Path:
+        return self.training / Path(shard.name).name
 
     def require_same(self, identity: dict[str, str]) -> None:
         """Raise unless an unfinished job in the folder had the same `identity`, and record it."""
@@ -103,7 +131,14 @@ class Workspace:
                 shutil.rmtree(self.training, ignore_errors=True)
 
     def metadata(self) -> dict[str, str]:
-        """Return the record as the checkpoint's metadata, so that it is replaced together with the tensors."""
+        """Return the record as the checkpoint's metadata, so that it is replaced together with the tensors.
+
+        New shards are hashed for it, so that a job which resumes notices if one is damaged.
+        """
+        with self.wrap_errors():
+            for shard in self.record.shards:
+                if shard.name not in self.record.shard_hashes:
+                    self.record.shard_hashes[shard.name] = describe_file(self._shard_path(shard)).sha256
         return {"record": json.dumps(FORMAT.header | asdict(self.record))}
 
     def write_drafter(self, config: dict[str, Any], tensors: bytes) -> None:
@@ -125,5 +160,5 @@ class Workspace:
             raise error_class_for(error)(
                 f"Cannot use {self.folder}: {error.strerror or error}. Choose another folder."
             ) from None
-        except (SafetensorError, ValueError) as error:
+        except (SafetensorError, ValueError, LookupError) as error:  # the last for a tensor that is missing
             raise TreespecError(f"{self.training} is damaged ({error}). Delete {self.folder} to start again.") from None

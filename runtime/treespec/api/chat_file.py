@@ -9,8 +9,8 @@ from typing import Any
 
 from treespec.errors import TreespecError
 from treespec.text.messages import Message, check_messages
-from treespec.utils.files import write_atomically
-from treespec.utils.records import FileFormat, read_versioned
+from treespec.utils.files import MAX_TEXT_BYTES, write_atomically
+from treespec.utils.records import FileFormat, check_depth, read_versioned
 
 _FORMAT = FileFormat("treespec-chat", 1, "a saved chat")
 _REMEDY = "Name a file that /save or Chat.save wrote."
@@ -25,7 +25,7 @@ def write_chat(path: Path, model: str, messages: Sequence[Message]) -> None:
     """Save the messages. An earlier saved chat at `path` is replaced, but any other file there is refused."""
     try:
         with suppress(OSError, ValueError):  # if the path is unusable, the write below reports it
-            if path.is_dir() or path.stat().st_size:
+            if path.is_dir() or (path.is_file() and path.stat().st_size):
                 read_chat(path)
     except TreespecError:
         raise TreespecError(
@@ -34,9 +34,13 @@ def write_chat(path: Path, model: str, messages: Sequence[Message]) -> None:
     stored = _FORMAT.header | {"model": model}
     try:
         text = json.dumps(stored | {"messages": messages and check_messages(messages)}, indent=1, ensure_ascii=False)
-    except (TypeError, ValueError) as error:
+        check_depth(json.loads(text))  # a chat that could not be loaded must not replace one that can
+    except (TypeError, ValueError, RecursionError) as error:
         raise TreespecError(f"The messages cannot be saved as JSON ({error}). Keep only plain data in them.") from None
-    write_atomically(path, memoryview(f"{text}\n".encode(errors="backslashreplace")))
+    content = f"{text}\n".encode(errors="backslashreplace")
+    if len(content) > MAX_TEXT_BYTES:
+        raise TreespecError(f"The chat is larger than the limit of {MAX_TEXT_BYTES >> 20} MB. Save fewer messages.")
+    write_atomically(path, memoryview(content))
 
 
 def read_chat(path: Path) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Benchmarking ways of decoding, called contenders, on the same prompts."""
 
 import json
+import math
 import re
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from treespec.utils.progress import Progress
 BUILT_IN_PROMPTS = Path(__file__).with_name("bench_prompts.jsonl")
 ALL = "all"
 
+_LINE_REMEDY = 'Write each prompt on one line, like {"prompt": "Why is the sky blue?"}'
 _NUMBER = re.compile(r"(?:(?<!\w)-)?[$€£]?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?", re.ASCII)
 
 
@@ -58,7 +60,8 @@ def read_prompts(path: Path) -> list[BenchPrompt]:
         group, answer = entry.get("group"), entry.get("answer")
         if not isinstance(group, str | None):
             raise TreespecError(f"Line {number} of {path} has a group that is not a string. Put it in quotes.")
-        if answer is not None and (type(answer) not in (str, int, float) or not _normalize(str(answer))):
+        is_number = type(answer) is int or (type(answer) is float and math.isfinite(answer))
+        if answer is not None and not is_number and not (isinstance(answer, str) and _normalize(answer)):
             raise TreespecError(f"Line {number} of {path} has an answer that is neither text nor a number. Correct it.")
         prompts.append(BenchPrompt(group or ALL, entry["prompt"], number, None if answer is None else str(answer)))
     return prompts
@@ -72,11 +75,11 @@ def parse_prompt_lines(lines: Iterable[str], path: Path) -> Iterator[tuple[int, 
             continue
         try:
             entry = json.loads(line)
-        except (ValueError, RecursionError):
-            entry = None
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise TreespecError(f"Line {number} of {path} is not valid JSON ({cause}). {_LINE_REMEDY}") from None
         if not (isinstance(entry, dict) and isinstance(entry.get("prompt"), str) and entry["prompt"].strip()):
-            example = '{"prompt": "Why is the sky blue?"}'
-            raise TreespecError(f"Line {number} of {path} is not a prompt. Write each on one line, like {example}")
+            raise TreespecError(f"Line {number} of {path} is not a prompt. {_LINE_REMEDY}")
         is_empty = False
         yield number, entry
     if is_empty:

@@ -133,9 +133,9 @@ class LoadedModel:
                 on_failure.callback(each.close)
             decoder = _open_decoder([each for each, _ in models], backends, key, tokenizer, threads)
             for each_bundle, _ in models:
-                if not each_bundle.manifest_is_unchanged():  # then some files may be from the new export
+                if not each_bundle.is_unchanged():  # then some of what was read may be from the new files
                     raise TreespecError(
-                        f"The bundle {each_bundle.folder} was replaced while it was loading. Load it again."
+                        f"The bundle {each_bundle.folder} was replaced or changed while it was loading. Load it again."
                     )
             progress(LOADING, 2, 2)
             on_failure.pop_all()
@@ -174,7 +174,11 @@ def _open_decoder(
         with closing(neural.new_drafter(backend.new_cache())) as warm_up:
             warm_up.begin([0])
             warm_up.predict([0], BeamSearchConfig(1, 1))
-    warm_table = WarmTable.load(bundles[0].folder / WARM_TABLE)
+    try:
+        warm_table = WarmTable.load(bundles[0].folder / WARM_TABLE, manifest.shape.vocab)
+    except TreespecError as error:
+        logger.warning("The warm table is not used, which only costs speed. %s", error)
+        warm_table = WarmTable.empty()
     return SpeculativeDecoder(backend, warm_table, ProfileSource(backend, key, manifest.source), neural)
 
 

@@ -5,7 +5,6 @@ docs/reference/profiles.md gives the format. The dataclasses' fields are its JSO
 
 import json
 import logging
-import math
 import os
 import re
 from collections.abc import Iterator
@@ -29,6 +28,11 @@ from treespec.utils.records import FileFormat, read_versioned
 FORMAT = FileFormat("treespec-profile", 1, "a treespec profile")
 
 MIN_PROFILE_CONTEXT = 1024  # a table that goes up to this context length may be extrapolated to any other
+
+# Far beyond any device, and near enough to 1 that ratios and products of times stay finite.
+_MIN_MILLISECONDS, _MAX_MILLISECONDS = 1e-6, 1e9
+_MAX_TOKENS = 2**31 - 1
+_MAX_AXIS = 256  # entries in `rows` or `contexts`. Loading a profile takes time quadratic in the latter
 
 logger = logging.getLogger(__name__)
 
@@ -68,12 +72,16 @@ class Profile:
     def __post_init__(self) -> None:
         if len(self.rows) < 2 or self.rows[0] != 1 or not self.contexts:
             raise ValueError("the table needs a context, and two batch sizes of which the first is 1")
+        if max(len(self.rows), len(self.contexts)) > _MAX_AXIS:
+            raise ValueError(f"rows and contexts may each have up to {_MAX_AXIS} entries")
+        if not all(0 <= tokens <= _MAX_TOKENS for tokens in (*self.rows, *self.contexts)):
+            raise ValueError(f"rows and contexts must be from 0 to {_MAX_TOKENS:,}")
         if any(before >= after for axis in (self.rows, self.contexts) for before, after in pairwise(axis)):
             raise ValueError("rows and contexts must rise")
         if [len(line) for line in self.milliseconds] != [len(self.rows)] * len(self.contexts):
             raise ValueError("milliseconds must hold a list for each context, with a time for each batch size")
-        if not all(0 < time < math.inf for line in self.milliseconds for time in line):
-            raise ValueError("times must be above zero")
+        if not all(_MIN_MILLISECONDS <= time <= _MAX_MILLISECONDS for line in self.milliseconds for time in line):
+            raise ValueError(f"times must be from {_MIN_MILLISECONDS:g} to {_MAX_MILLISECONDS:g} milliseconds")
 
     def seconds(self, context: int) -> Floats:
         """Return [MAX_BUDGET + 1] times, for batches of 1, 2, ... tokens after `context` cached tokens."""
@@ -151,10 +159,14 @@ def profiles_for(device: str, user_folder: Path) -> Iterator[tuple[Path, Profile
 
 
 def _newest_first(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.glob("*.json"), key=lambda path: -path.stat().st_mtime)
-    except OSError:
-        return []
+    """List the folder's JSON files. A broken link or a pipe among them is left out."""
+    times = {}
+    with suppress(OSError):
+        for path in folder.glob("*.json"):
+            with suppress(OSError):
+                if path.is_file():
+                    times[path] = path.stat().st_mtime
+    return sorted(times, key=lambda path: -times[path])
 
 
 def _shipped_folders() -> list[Path]:

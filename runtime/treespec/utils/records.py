@@ -1,8 +1,9 @@
 """Reading stored JSON back into dataclasses, with every field checked against its annotation."""
 
+import reprlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -10,6 +11,10 @@ from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.files import parse_json_object, read_json_object
 
 Record = TypeVar("Record")
+
+MAX_DEPTH = (
+    200  # of a stored file's lists and objects. Code that walks deeper ones would reach Python's recursion limit
+)
 
 
 @dataclass(frozen=True)
@@ -36,17 +41,32 @@ def read_versioned(
     """
     data = read_json_object(path, remedy) if content is None else parse_json_object(content, path, remedy)
     version = data.get("format_version")
-    if data.get("format") != file_format.name or type(version) is not int or version < 1:
+    if data.get("format") != file_format.name:
         raise TreespecError(f"{path} is not {file_format.description}. {remedy}")
+    if type(version) is not int or version < 1:
+        raise TreespecError(
+            f"{path} is not {file_format.description}: its format_version is {reprlib.repr(version)}. {remedy}"
+        )
     if version > file_format.version:
         raise NewerFormatError(
             f"{path} has format version {version}, and this treespec reads up to {file_format.version}. "
             "Upgrade treespec to use it."
         )
     try:
+        check_depth(data)
         return parse_record(kind, data)
     except ValueError as error:
         raise TreespecError(f"{path} is damaged: {error}. {remedy}") from None
+
+
+def check_depth(data: object) -> None:
+    """Raise a ValueError if JSON data is nested more than MAX_DEPTH deep."""
+    level: list[Any] = [data]
+    for _ in range(MAX_DEPTH + 1):
+        if not (containers := [each for each in level if isinstance(each, dict | list)]):
+            return
+        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
 def parse_record(kind: type[Record], data: object) -> Record:

@@ -1,15 +1,20 @@
 """The warm table: what export learns from a model's own answers, so that the n-gram drafter does not start cold."""
 
+import sys
+import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
 
+from treespec.drafters.ngram.native import load_library
+from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats, Ints
 
 WIDTH = 10  # the number of next tokens that are kept for each n-gram
 _LONGEST_NGRAM, _TOKEN_BITS = 3, 21
+_MAX_WEIGHT = 50  # far above any learned weight, and low enough that the exponential of a sum is finite
 
 
 @dataclass(frozen=True)
@@ -32,9 +37,36 @@ class WarmTable:
         return cls(*by_ngram, *by_token, np.zeros(0, np.float32), np.zeros(0, np.float32))
 
     @classmethod
-    def load(cls, path: Path) -> "WarmTable":
-        with np.load(path, allow_pickle=False) as arrays:
-            return cls(*(arrays[field.name] for field in fields(cls)))
+    def load(cls, path: Path, vocab: int = 1 << _TOKEN_BITS) -> "WarmTable":
+        """Read a table for a model with `vocab` tokens, and check all that the drafter's C++ relies on."""
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
+                    raise ValueError("it is compressed")  # so it could unpack to any size
+            with np.load(path, allow_pickle=False) as arrays:
+                table = cls(*(arrays[field.name] for field in fields(cls)))
+            table._validate(vocab)
+        except Exception as error:  # what zipfile and NumPy raise for a damaged file has no narrower base class
+            raise TreespecError(f"{path} is damaged: {error}. Export the model again.") from None
+        return table
+
+    def _validate(self, vocab: int) -> None:
+        """Raise a ValueError that names the first array whose type, shape or values are impossible."""
+        count, library = self.keys.size, load_library()
+        features = library.treespec_feature_count() if library and self.weights.size else self.weights.size
+        for name, kind, shape, lowest, highest in (
+            ("keys", "i", (count,), 0, 2**63 - 1),
+            ("counts", "i", (count,), 0, 2**31 - 1),
+            ("tokens", "i", (count, WIDTH), -1, vocab - 1),
+            ("shares", "f", (count, WIDTH), 0, 1),
+            ("weights", "f", (features,), -_MAX_WEIGHT, _MAX_WEIGHT),
+            ("experience", "f", (features,), sys.float_info.min, sys.float_info.max),
+        ):
+            array = getattr(self, name)
+            if (array.dtype.kind, array.shape) != (kind, shape):
+                raise ValueError(f"its {name} have the wrong type or shape")
+            if array.size and not lowest <= array.min().item() <= array.max().item() <= highest:
+                raise ValueError(f"its {name} are out of range")
 
     def save(self, path: Path) -> None:
         np.savez(path, allow_pickle=False, **vars(self))
