@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from treespec.errors import BackendError
 
 
@@ -34,8 +36,17 @@ def open_session(
     return session
 
 
-def open_cpu_session(graph: Path, threads: int, library: Path | None = None, serialized: bytes | None = None) -> Any:
-    """Load a graph on the CPU, with the custom operators in `library` if it is given."""
+def open_cpu_session(
+    graph: Path,
+    threads: int,
+    library: Path | None = None,
+    serialized: bytes | None = None,
+    initializers: Mapping[str, NDArray[Any]] | None = None,
+) -> Any:
+    """Load a graph on the CPU, with the custom operators in `library` if it is given.
+
+    The session uses `initializers` in place of the graph's own of the same names, without copying them.
+    """
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     # The higher levels optimise convolutions, so here they would only slow the start.
@@ -47,4 +58,9 @@ def open_cpu_session(graph: Path, threads: int, library: Path | None = None, ser
     if library:
         options.register_custom_ops_library(str(library))
     remedy = "Check that there is enough memory, or export the model again."
-    return open_session(graph, options, "CPUExecutionProvider", {}, remedy, serialized)
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in (initializers or {}).items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
+    session = open_session(graph, options, "CPUExecutionProvider", {}, remedy, serialized)
+    session.treespec_initializers = initializers, values  # ONNX Runtime has only their addresses
+    return session

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec.backends.base import Batch, BlockLogits, TreeBatch
+from treespec.backends.cpu.initializers import read_initializers
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.native import KERNELS_VARIABLE, STOCK, NativeOperators, kernels_for
 from treespec.backends.cpu.stock import StockOperators
@@ -18,6 +19,7 @@ from treespec.backends.logits import HostLogits
 from treespec.backends.ort import open_cpu_session
 from treespec.bundle.manifest import Bundle, graph_file
 from treespec.bundle.schema import DRAFTER, TARGET
+from treespec.bundle.weights_file import WeightsFile
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.options import MAX_BLOCK_LENGTH
 from treespec.errors import BackendError, TreespecError
@@ -73,8 +75,10 @@ class CpuBackend:
             StockOperators(manifest) if kernels == STOCK else NativeOperators(bundle, kernels, threads)
         )
         cache = self.new_cache()  # so that a context too large for memory is refused now, and the shapes are checked
+        self._weights = WeightsFile(bundle)
+        initializers = read_initializers(manifest, self._weights)
         self._sessions = {
-            part: _Session(bundle, part, self._operators, cache, threads, graphs[part] if graphs else None)
+            part: _Session(bundle, part, self._operators, initializers, cache, threads, (graphs or {}).get(part))
             for part in manifest.parts
         }
         self._embed = {TARGET: Embedding(bundle)}
@@ -113,10 +117,10 @@ class CpuBackend:
     def _run(
         self, part: str, cache: CpuKVCache, tokens: Ints, positions: Ints, mask: Bools, logits_start: int
     ) -> dict[str, NDArray[Any]]:
+        # On a processor for which ONNX Runtime has no packed format, its matrices stay mapped from the file.
+        self._weights.require_unchanged()
         inputs = self._operators.attention_inputs(part, len(cache.tokens), positions, mask)
         inputs |= {"embeddings": self._embed[part](tokens)[None], "first_scored": np.array([logits_start], np.int64)}
-        if len(tokens) == self.prefill_chunk:
-            self._embed[part].release()
         try:
             self.outputs = self._sessions[part].run(inputs, cache)
         except RuntimeError as error:
@@ -133,7 +137,7 @@ class CpuBackend:
         return self.outputs
 
     def close(self) -> None:
-        del self._sessions, self._operators, self._embed, self.outputs
+        del self._sessions, self._operators, self._embed, self._weights, self.outputs
 
 
 def _erase(cache: CpuKVCache, slots: int) -> None:
@@ -146,10 +150,17 @@ class _Session:
     """An ONNX Runtime session whose weights and KV cache stay bound from one forward pass to the next."""
 
     def __init__(
-        self, bundle: Bundle, part: str, operators: Operators, cache: CpuKVCache, threads: int, graph: bytes | None
+        self,
+        bundle: Bundle,
+        part: str,
+        operators: Operators,
+        initializers: Mapping[str, NDArray[Any]],
+        cache: CpuKVCache,
+        threads: int,
+        graph: bytes | None,
     ) -> None:
         path = bundle.folder / graph_file(operators.variant, part)
-        self._session = open_cpu_session(path, threads, operators.library, graph)
+        self._session = open_cpu_session(path, threads, operators.library, graph, initializers)
         self._inputs = {graph_input.name: graph_input.shape for graph_input in self._session.get_inputs()}
         self._outputs = [output.name for output in self._session.get_outputs() if "present_" not in output.name]
         arrays = operators.constant_inputs | cache.graph_inputs
