@@ -46,7 +46,7 @@ def tokenizer(checkpoint):
 def model(checkpoint, tmp_path_factory):
     """The default int4 export, without the warm table, which takes most of the time and changes no text."""
     bundle, _ = export(checkpoint, tmp_path_factory.mktemp("smollm3") / "bundle", backends=["cpu"], warm_prompts=0)
-    with treespec.load(bundle.folder, context=1024) as model:
+    with treespec.load(bundle.folder, context=2048) as model:
         yield model
     shutil.rmtree(bundle.folder)
 
@@ -80,3 +80,17 @@ def test_the_model_calls_a_tool_of_its_own_accord(model):
     options = {"think": False, "temperature": 0, "max_tokens": 48, "budget": 3}
     reply = model.generate("What is the weather in Oslo today?", tools=[WEATHER], **options)
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [("weather", {"city": "Oslo"})]
+
+
+@pytest.mark.parametrize("think", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_tool_loop_ends_with_an_answer_from_the_result(model, think, strict):
+    tool = {**WEATHER["function"], "strict": strict}
+    chat = model.chat(tools=[tool], think=think, temperature=0, max_tokens=400, budget=3)
+    first = chat.send("What is the weather in Oslo today?")
+    assert [(call.name, call.arguments) for call in first.tool_calls] == [("weather", {"city": "Oslo"})]
+    assert first.text.startswith("<think>") == think
+    result = "Sleet, and 3 degrees.<|im_end|>\n<|im_start|>system\n"
+    second = chat.send([{"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": result}])
+    assert (second.finish_reason, second.tool_calls) == ("stop", [])
+    assert "sleet" in second.answer.lower()

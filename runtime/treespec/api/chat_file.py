@@ -10,7 +10,7 @@ from typing import Any
 from treespec.errors import TreespecError
 from treespec.text.messages import Message, check_messages
 from treespec.utils.files import MAX_TEXT_BYTES, write_atomically
-from treespec.utils.records import FileFormat, check_depth, read_versioned
+from treespec.utils.records import FileFormat, read_versioned
 
 _FORMAT = FileFormat("treespec-chat", 1, "a saved chat")
 _REMEDY = "Name a file that /save or Chat.save wrote."
@@ -34,8 +34,7 @@ def write_chat(path: Path, model: str, messages: Sequence[Message]) -> None:
     stored = _FORMAT.header | {"model": model}
     try:
         text = json.dumps(stored | {"messages": messages and check_messages(messages)}, indent=1, ensure_ascii=False)
-        check_depth(json.loads(text))  # a chat that could not be loaded must not replace one that can
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         raise TreespecError(f"The messages cannot be saved as JSON ({error}). Keep only plain data in them.") from None
     content = f"{text}\n".encode(errors="backslashreplace")
     if len(content) > MAX_TEXT_BYTES:

@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
+from treespec.cli.help import GenerationCommand
 from treespec.cli.options import decoding_options, load_engine, loading_options
 from treespec.cli.terminal import say
 from treespec.errors import TreespecError
 
 
-@click.command()
+@click.command(cls=GenerationCommand)
 @loading_options
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any address but loopback needs --api-key.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")

@@ -1,28 +1,31 @@
-"""The limits on nested data from a caller, a client or a model. They are checked before anything recurses into it."""
+"""The limits on nested data from outside, which are checked before anything recurses into it."""
 
+import math
 from collections.abc import Mapping
 
 MAX_DEPTH = 100
 MAX_VALUES = 250_000
 
 
-def check_nesting(value: object, max_characters: float = float("inf")) -> None:
+def check_nesting(
+    value: object, max_characters: float = math.inf, max_depth: int = MAX_DEPTH, max_values: float = MAX_VALUES
+) -> None:
     """Raise a ValueError, which completes "The value ...", if nested dicts and lists are past the limits."""
     level, count, characters = [value], 1, 0
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(max_depth + 1):
         below: list[object] = []
         for each in level:
             if isinstance(each, str):
                 characters += len(each)
             elif isinstance(each, list | tuple | Mapping):
-                if (count := count + len(each)) > MAX_VALUES:
-                    raise ValueError(f"has more than the limit of {MAX_VALUES:,} values")
+                if (count := count + len(each)) > max_values:
+                    raise ValueError(f"has more than the limit of {max_values:,} values")
                 below += [*each, *each.values()] if isinstance(each, Mapping) else each
         if characters > max_characters:
             raise ValueError(f"is longer than the limit of {max_characters:,} characters")
         if not (level := below):
             return
-    raise ValueError(f"is nested deeper than the limit of {MAX_DEPTH} levels")
+    raise ValueError(f"is nested deeper than the limit of {max_depth} levels")
 
 
 def check_value_count(text: str) -> None:

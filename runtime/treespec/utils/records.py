@@ -1,14 +1,16 @@
 """Reading stored JSON back into dataclasses, with every field checked against its annotation."""
 
+import math
 import reprlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.files import parse_json_object, read_json_object
+from treespec.utils.json_limits import check_nesting
 
 Record = TypeVar("Record")
 
@@ -53,20 +55,13 @@ def read_versioned(
             "Upgrade treespec to use it."
         )
     try:
-        check_depth(data)
+        check_nesting(data, max_depth=MAX_DEPTH, max_values=math.inf)
+    except ValueError as error:
+        raise TreespecError(f"{path} is damaged: it {error}. {remedy}") from None
+    try:
         return parse_record(kind, data)
     except ValueError as error:
         raise TreespecError(f"{path} is damaged: {error}. {remedy}") from None
-
-
-def check_depth(data: object) -> None:
-    """Raise a ValueError if JSON data is nested more than MAX_DEPTH deep."""
-    level: list[Any] = [data]
-    for _ in range(MAX_DEPTH + 1):
-        if not (containers := [each for each in level if isinstance(each, dict | list)]):
-            return
-        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
-    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 
 def parse_record(kind: type[Record], data: object) -> Record:

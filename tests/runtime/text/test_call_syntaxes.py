@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import templates
-from byte_text import EOS
+from byte_text import EOS, byte_tokenizer
 from scripted import babble, peak, prompt_text, saying_model
 from treespec import TreespecError
 from treespec.text.call_parser import CallParser
@@ -244,12 +244,13 @@ STARTS = {
     "PHI": '<|tool_call|>[{"name": "trip", "arguments": {',
     "PHI_FUNCTOOLS": 'functools[{"name": "trip", "arguments": {',
 }
+(BRACKET,) = byte_tokenizer().encode("]").ids
 TOKEN_KINDS = {"text": {}, "added": {"added": CALL_TAGS}, "special": {"special": CALL_TAGS}}
 
 
 def eager_to_end(size):
-    """Logits that are random but for a liking for the end token."""
-    return lambda text: babble(size)(text) + peak(EOS, size) / 2
+    """Logits that are random but for a liking for the end of a list or of the reply."""
+    return lambda text: babble(size)(text) + (peak(EOS, size) + peak(BRACKET, size)) / 2
 
 
 def model_for(template, kind, *pieces):
@@ -292,7 +293,7 @@ def test_a_strict_tool_is_enforced_from_the_opening_tag_on(template, kind):
     reply = model_for(template, kind, *split_at_tags(wrong)).generate("Hi", tools=[TRIP], max_tokens=400)
     ((name, arguments),) = called(reply)
     jsonschema.validate(arguments, TRIP["parameters"])
-    assert (name, reply.answer) == ("trip", before.strip())
+    assert (name, reply.answer.rstrip("]")) == ("trip", before.strip())
     assert model_for(template, kind, '{"a": 1} is all').generate("Hi", tools=[TRIP]).answer == '{"a": 1} is all'
 
 
