@@ -44,7 +44,7 @@ def staged(destination: Path, size: int) -> Iterator[Path]:
         prefix = f".{destination.name}.partial-"
         _clear_up_after_others(prefix, destination)
         if size > (free := shutil.disk_usage(destination.parent).free):
-            raise OSError(errno.ENOSPC, f"it needs {size / 1e6:,.0f} MB, and the disk has {free / 1e6:,.0f} MB free")
+            raise OSError(errno.ENOSPC, _describe_shortage(size, free))
         workspace = destination.with_name(prefix + uuid.uuid4().hex[:8])
         try:
             with FileLock(workspace / "lock"):
@@ -53,6 +53,15 @@ def staged(destination: Path, size: int) -> Iterator[Path]:
                 _swap(workspace, destination)
         finally:
             _clear_up(workspace, destination)
+
+
+def _describe_shortage(size: int, free: int) -> str:
+    """Say how much space is needed and how much is free, in the largest unit that tells the two apart."""
+    units = (("MB", 10**6), ("KB", 10**3), ("bytes", 1))
+    unit, scale = next(
+        (unit, scale) for unit, scale in units if size - free >= scale and (size >= 10 * scale or scale == 1)
+    )
+    return f"it needs {-(-size // scale):,} {unit}, and the disk has {free // scale:,} {unit} free"
 
 
 @contextmanager
