@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from treespec.bundle.hub_names import parse_hub_name
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object, retry_rename
 from treespec.utils.paths import digest, file_lock, home, wrap_os_errors
@@ -36,6 +37,9 @@ def cache_label(model: str | os.PathLike[str]) -> str:
     """Return the start of the folder name of a checkpoint's cached bundle."""
     if os.path.isdir(path := os.path.expanduser(model)):  # noqa: PTH111, PTH112 (the methods may raise)
         return f"local-{digest(str(Path(path).resolve()))}"
+    with suppress(TreespecError):
+        if hub_model := parse_hub_name(str(model)):
+            return hub_model.label
     return str(model).replace("/", "--")
 
 
@@ -54,7 +58,7 @@ def find_cached(model: str, drafter: str | None) -> list[CachedBundle]:
 
     def is_named(name: str, label: str, listed: str | None) -> bool:
         own = cache_label(name)
-        is_folder = own != name.replace("/", "--")
+        is_folder = os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112 (the methods may raise)
         return label == own or label.startswith(f"{own}-") if is_folder else name == listed or label == own
 
     def matches(each: CachedBundle) -> bool:

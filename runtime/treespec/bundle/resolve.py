@@ -6,20 +6,29 @@ import re
 import shutil
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from treespec.bundle.bundle_cache import WITH, cache_label
+from treespec.bundle.bundle_cache import WITH, cache_label, cached_bundles
+from treespec.bundle.checkpoint_files import (
+    FolderState,
+    explain_missing_config,
+    find_local_base,
+    folder_state,
+    has_config,
+)
+from treespec.bundle.hub_cache import cached_snapshot
+from treespec.bundle.hub_names import NO_GGUF, HubModel, parse_hub_name
+from treespec.bundle.local_sources import LocalSources, hash_bases
 from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
 from treespec.bundle.schema import Manifest
-from treespec.bundle.updates import CHECKPOINT_SUFFIXES, find_update
+from treespec.bundle.updates import find_update
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.paths import digest, file_lock, home, wrap_os_errors
 from treespec.utils.progress import Progress
 from treespec.utils.subprocesses import run_child
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LONGEST_NAME = 210  # of a cached folder; the exporter's temporary names add to it, up to the limit of 255
 
 Name = str | os.PathLike[str]
@@ -27,18 +36,44 @@ Name = str | os.PathLike[str]
 logger = logging.getLogger(__name__)
 
 
-def local_folder(model: Name) -> Path | None:
-    """Return the folder that `model` names, or None if it is a Hugging Face id."""
+def locate(model: Name) -> Path | HubModel:
+    """Return what `model` names: a folder, or else a model that `treespec list` shows, or else one on the hub."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise TreespecError(f"A model is named by a folder or a Hugging Face id, not by {model!r}.")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (the method raises for an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (the method raises for a name that is too long)
         return path
     if os.path.exists(path):  # noqa: PTH110
-        raise TreespecError(f"{path} is a file. Pass the folder of a bundle or of a safetensors checkpoint.")
-    if isinstance(model, str) and _HUB_ID.fullmatch(model) and len(model) < 200:
-        return None
+        if path.suffix.lower() == ".gguf":
+            raise TreespecError(f"{path} is a GGUF file, and {NO_GGUF}")
+        raise TreespecError(f"{path} is a file. Pass the folder of a bundle, a safetensors checkpoint or a LoRA.")
+    if isinstance(model, str) and (found := _find_listed(model) or parse_hub_name(model)):
+        return found
     raise TreespecError(f"There is no folder {path}. Pass a bundle, a checkpoint folder or an id like owner/name.")
+
+
+def local_folder(model: Name) -> Path | None:
+    """Return the folder that `model` names, or None if it is on the Hugging Face hub."""
+    return found if isinstance(found := locate(model), Path) else None
+
+
+def _find_listed(name: str) -> Path | None:
+    """Return the checkpoint's folder that `treespec list` shows under this name, or its bundle if it is gone."""
+    if "/" in name:
+        return None
+    checkpoints: set[Path] = set()
+    bundles: dict[str, Path] = {}  # one for each checkpoint, without a drafter if there is a choice
+    for each in cached_bundles():
+        if name in (each.model, each.drafter):
+            sources, label = LocalSources.read(each.folder), each.folder.name.partition(WITH)[0]
+            folder = sources.model if name == each.model else sources.drafter
+            if folder and has_config(Path(folder)):
+                checkpoints.add(Path(folder))
+            elif name == each.model and label.startswith("local-"):
+                bundles.setdefault(label.split("-")[1], each.folder)
+    if len(found := checkpoints or set(bundles.values())) > 1:
+        raise TreespecError(f"Several models are listed as {name}. Pass one of {', '.join(sorted(map(str, found)))}.")
+    return next(iter(found), None)
 
 
 def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter: Name | None = None) -> Bundle:
@@ -49,7 +84,7 @@ def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter:
     """
     with wrap_os_errors(model):
         if is_bundle(model):
-            return Bundle.open(Path(model).expanduser(), progress)
+            return Bundle.open(local_folder(model) or Path(model), progress)
         sources = [
             _Source.of(name) for name in ([model] if drafter is None or is_bundle(drafter) else [model, drafter])
         ]
@@ -92,7 +127,7 @@ def is_bundle(model: Name) -> bool:
     """Tell whether `model` names a bundle, as opposed to a checkpoint's folder or a Hugging Face id."""
     folder = local_folder(model)
     with wrap_os_errors(model):
-        if folder is None or ((folder / "config.json").exists() and not (folder / WEIGHTS).exists()):
+        if folder is None or (has_config(folder) and not (folder / WEIGHTS).exists()):
             return False
         if (folder / MANIFEST).exists():
             return True
@@ -100,7 +135,7 @@ def is_bundle(model: Name) -> bool:
             raise TreespecError(
                 f"The bundle {folder} has lost its {MANIFEST}. Copy it again, or export the model again."
             )
-    raise TreespecError(f"{folder} has neither a bundle's {MANIFEST} nor a checkpoint's config.json. Check the path.")
+        raise TreespecError(explain_missing_config(folder))
 
 
 @dataclass(frozen=True)
@@ -109,35 +144,50 @@ class _Source:
 
     name: str  # as the exporter is given it
     label: str  # in the name of the cached folder
-    state: list[tuple[str, int, int]]  # the name, size and modification time of each file, if it is a local folder
+    state: FolderState  # empty for a model on the hub
+    place: Path | HubModel
 
     @classmethod
     def of(cls, model: Name) -> "_Source":
-        if (folder := local_folder(model)) is None:
-            return cls(str(model), cache_label(model), [])
-        files = [path for path in sorted(folder.iterdir()) if path.suffix in CHECKPOINT_SUFFIXES]
-        state = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if path.is_file()]
-        return cls(str(folder.resolve()), cache_label(folder), state)
+        if isinstance(place := locate(model), HubModel):
+            return cls(str(place), place.label, [], place)
+        return cls(str(place.resolve()), cache_label(place), folder_state(place), place)
+
+
+def _describe_sources(sources: list[_Source]) -> LocalSources:
+    """Return the sources' folders, and the present state of the local base of any adapter among them."""
+    folders = (each.place if isinstance(each.place, Path) else cached_snapshot(each.place) for each in sources)
+    model, drafter, *_ = (*(each.name if isinstance(each.place, Path) else None for each in sources), None)
+    return LocalSources(model, drafter, hash_bases([base for base in map(find_local_base, folders) if base]))
 
 
 def _open_cached(sources: list[_Source], name: str, progress: Progress, for_gpu: bool) -> Bundle:
     """Open the cached bundle of this name, after exporting it if it is missing, damaged or out of date."""
-    folder, source = home() / "bundles" / name, sources[0].name
+    folder, source, current = home() / "bundles" / name, sources[0].name, _describe_sources(sources)
+
+    def has_changed_base() -> bool:
+        return LocalSources.read(folder).has_changed_base(current.bases)
 
     def is_usable(bundle: Bundle | None) -> bool:
-        return bundle is not None and (bundle.manifest.gpu is not None or not for_gpu)
+        return bundle is not None and (bundle.manifest.gpu is not None or not for_gpu) and not has_changed_base()
 
     cached = None
     with suppress(TreespecError):  # the usual case takes no lock, so a read-only cache works
         cached = Bundle.open(folder, progress)
     if cached and is_usable(cached):
+        replace(current, bases=LocalSources.read(folder).bases).save(folder)  # the first release kept no record
         return _update(cached, sources, progress)
-    if cached:
+    if cached and has_changed_base():
+        logger.warning("The base model of %s has changed, so it is exported again.", source)
+        cached = None  # it is another model now, so it must not serve if the export fails
+    elif cached:
         logger.warning("The cached bundle of %s has no GPU graphs, so it is exported again.", source)
     try:
         with file_lock(name, f"exporting {source}"):  # a process that had to wait finds the other one's bundle
             if not is_usable(_open_if_intact(source, folder)):
                 _run_exporter(folder, progress, sources)
+                # A base's state from before the export wins. That of an adapter on the hub may be known only now.
+                replace(current, bases=_describe_sources(sources).bases | current.bases).save(folder)
             return Bundle.open(folder)
     except (TreespecError, OSError) as error:
         if cached is None:
@@ -164,8 +214,9 @@ def _update(cached: Bundle, sources: list[_Source], progress: Progress) -> Bundl
             error,
         )
         return cached
-    with suppress(OSError):
-        update.marker.unlink()
+    if find_update(updated) is None:  # if the newer commit was incomplete, the export took an older one
+        with suppress(OSError):
+            update.marker.unlink()
     return updated
 
 

@@ -1,16 +1,16 @@
 """Deciding when a cached bundle is out of date, from files on this machine alone."""
 
-import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from treespec.bundle.manifest import Bundle
+from treespec.bundle.checkpoint_files import checkpoint_files
+from treespec.bundle.hub_cache import cached_snapshot
+from treespec.bundle.hub_names import MAIN, HubModel
+from treespec.bundle.manifest import MANIFEST, Bundle
 from treespec.bundle.schema import EXPORTER_REVISION
 from treespec.utils.paths import digest, home
-
-CHECKPOINT_SUFFIXES = (".json", ".jinja", ".safetensors")  # of the files that an export reads
 
 _RETRY_AFTER_S = 7 * 24 * 3600
 
@@ -42,7 +42,7 @@ class Update:
 def find_update(bundle: Bundle) -> Update | None:
     """Return why a cached bundle should be exported again, or None if it is up to date."""
     manifest = bundle.manifest
-    commits = {model: _newer_commit(model, commit) for model, commit in manifest.hub_commits.items()}
+    commits = {model: _newer_commit(model, commit, bundle) for model, commit in manifest.hub_commits.items()}
     if manifest.exporter_revision < EXPORTER_REVISION:
         reason = "was written by an older treespec"
     elif changed := [model for model, commit in commits.items() if commit]:
@@ -52,30 +52,26 @@ def find_update(bundle: Bundle) -> Update | None:
     return Update(reason, home() / "updates" / digest([bundle.folder.name, EXPORTER_REVISION, commits]))
 
 
-def _newer_commit(model_id: str, exported: str) -> str | None:
+def _newer_commit(name: str, exported: str, bundle: Bundle) -> str | None:
     """Return the commit that the Hugging Face cache now has for the model, if exporting it would change the bundle."""
-    repository = _hub_cache() / f"models--{model_id.replace('/', '--')}"
+    repository, _, revision = name.partition("@")
+    latest = cached_snapshot(HubModel(repository, revision or MAIN))
     try:
-        latest = (repository / "refs" / "main").read_text("ascii").strip()
-        if latest == exported:
-            return None
-        old, new = (_snapshot_files(repository / "snapshots" / commit) for commit in (exported, latest))
+        new = checkpoint_files(latest)
+        if latest.name == exported:
+            # An offline export may have lacked a template, which has been downloaded since.
+            exported_at = (bundle.folder / MANIFEST).stat().st_mtime
+            templates = (path for path in new.values() if path.suffix == ".jinja")
+            return exported if any(path.lstat().st_mtime > exported_at for path in templates) else None
+        old = checkpoint_files(latest.with_name(exported)) if latest.with_name(exported).is_dir() else {}
     except (OSError, ValueError):
         return None
-    # Another program may have downloaded only a part of the commit. The exporter checks that all shards are there.
-    needed = {"config.json", *(name for name in old if not name.endswith(".safetensors"))}
+    # Another program may have downloaded only a part of the commit. The exporter makes the full check.
+    needed = {name for name in old if not name.endswith(".safetensors")}
     is_whole = needed <= new.keys() and any(name.endswith(".safetensors") for name in new)
-    return latest if is_whole and new != old else None
+    return latest.name if is_whole and _blobs(new) != _blobs(old) else None
 
 
-def _snapshot_files(snapshot: Path) -> dict[str, Path]:
-    """Map each file of a checkpoint to its blob. A file that a commit left unchanged has the same blob as before."""
-    return {path.name: path.resolve() for path in snapshot.glob("*") if path.suffix in CHECKPOINT_SUFFIXES}
-
-
-def _hub_cache() -> Path:
-    """Find the cache as huggingface_hub does. Importing that library would slow every start."""
-    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
-    default = f"{os.environ.get('HF_HOME', f'{caches}/huggingface')}/hub"
-    folder = os.environ.get("HF_HUB_CACHE", os.environ.get("HUGGINGFACE_HUB_CACHE", default))
-    return Path(os.path.expandvars(os.path.expanduser(folder)))  # noqa: PTH111 (the method raises for an unknown user)
+def _blobs(files: dict[str, Path]) -> dict[str, Path]:
+    """Map each file of a snapshot to its blob. A file that a commit left unchanged has the same blob as before."""
+    return {name: path.resolve() for name, path in files.items()}

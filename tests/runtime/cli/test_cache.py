@@ -54,6 +54,7 @@ def test_a_checkpoint_is_exported_with_progress_and_outlives_its_bundle(data, em
     assert len(last) > 2 and "Loading" in last
     assert all(done == total for done, total in last.values())
     assert "storyteller" in succeeded(run_treespec("list"))
+    assert "Ada" in succeeded(run_treespec("run", "storyteller", "Tell me about Ada and the cat.", "--max-tokens", 8))
     succeeded(run_treespec("rm", data / "storyteller"))
     assert (succeeded(run_treespec("list", "--json")), (data / "storyteller/config.json").exists()) == ("[]\n", True)
 

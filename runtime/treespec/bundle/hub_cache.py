@@ -1,0 +1,25 @@
+"""Finding files in the Hugging Face cache without huggingface_hub, whose import would slow every start."""
+
+import os
+from pathlib import Path
+
+from treespec.bundle.hub_names import HubModel
+
+
+def repository_folder(model: HubModel) -> Path:
+    """Return the repository's folder in the cache, which need not exist."""
+    caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    default = f"{os.environ.get('HF_HOME', f'{caches}/huggingface')}/hub"
+    folder = os.environ.get("HF_HUB_CACHE", os.environ.get("HUGGINGFACE_HUB_CACHE", default))
+    cache = Path(os.path.expandvars(os.path.expanduser(folder)))  # noqa: PTH111 (the method raises for an unknown user)
+    return cache / f"models--{model.repository.replace('/', '--')}"
+
+
+def cached_snapshot(model: HubModel) -> Path:
+    """Return the folder of the commit that the cache has for the model's revision. It may be partial or missing."""
+    repository = repository_folder(model)
+    try:
+        commit = (repository / "refs" / model.revision).read_text("ascii").strip()
+    except (OSError, ValueError):  # a commit has no such file
+        commit = model.revision
+    return repository / "snapshots" / commit
