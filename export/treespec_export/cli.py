@@ -43,7 +43,7 @@ from treespec.utils.subprocesses import reporting, unwind_when_terminated
 @click.option("--report-json", is_flag=True, hidden=True, help="Report to the runtime that started this export.")
 @click.version_option(__version__, prog_name="treespec-export")
 def treespec_export(report_json: bool, **arguments: Any) -> None:
-    """Turn MODEL, a checkpoint folder or a Hugging Face id, into a bundle that treespec runs."""
+    """Turn MODEL, a checkpoint or a LoRA in a folder or on Hugging Face, into a bundle that treespec runs."""
     unwind_when_terminated()
     with reporting() if report_json else nullcontext(progress_bars()) as progress:
         # The runtime builds just the engine that it needs, for the context that it was asked for.

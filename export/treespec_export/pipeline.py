@@ -108,7 +108,9 @@ def _write_bundle(
     unfinished = Bundle(folder, manifest)
     if calibrate:
         calibrate_weights(unfinished, source, progress)
-    agreement = compare_with_reference(source.folder, unfinished, progress, allow_gptq=calibrate) if verify else None
+    agreement = (
+        compare_with_reference(source.checkpoint, unfinished, progress, allow_gptq=calibrate) if verify else None
+    )
     graphs = gpu.write_graphs(unfinished, progress)
     manifest = replace(
         manifest, gpu=graphs, requires=[GPU_KERNELS] if graphs and graphs.int8_rounding is not None else []

@@ -169,7 +169,7 @@ def test_the_index_decides_which_shards_are_read(tmp_path):
     renamed = {name: "odd name.weights" if shard == shards[1] else shard for name, shard in index.items()}
     edit_json(folder / "model.safetensors.index.json", weight_map=renamed)
     edit_tensors(tmp_path / "whole", lambda tensors: [tensor.zero_() for tensor in tensors.values()])
-    for stray in ("model.safetensors", "consolidated.safetensors"):
+    for stray in ("model-00009-of-00009.safetensors", "consolidated.safetensors"):
         shutil.copy(tmp_path / "whole/model.safetensors", folder / stray)
 
     assert quick_export(folder).manifest.files == whole.manifest.files

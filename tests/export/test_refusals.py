@@ -39,7 +39,8 @@ def assert_refused(folder, *words):
         ({"attn_logit_softcapping": 50.0}, ["attn_logit_softcapping"]),
         ({"rope_interleaved": True}, ["rope_interleaved"]),
         ({"rope_parameters": {"rope_type": "longrope"}}, ["longrope"]),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["dynamic"]),
+        ({"architectures": ["LlamaForSequenceClassification"]}, ["LlamaForSequenceClassification"]),
+        ({"quantization": {"bits": 4}}, ["quantization", "unquantised"]),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, ["low_freq_factor", "missing"]),
         ({"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}, ["full_attention"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor", "0.5"]),
@@ -96,6 +97,7 @@ def test_pickled_weights(folder):
 
 @pytest.mark.parametrize("shard", ["../other/model.safetensors", "/model.safetensors", "C:model.safetensors", 7])
 def test_an_index_that_points_outside_the_checkpoint(folder, shard):
+    (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"lm_head.weight": shard}}))
     assert_refused(folder, "inside the checkpoint's folder")
 

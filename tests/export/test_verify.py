@@ -12,6 +12,7 @@ from gpu_models import FAMILIES, GEMMA, wide_checkpoint
 from stored_weights import edit_after_writing, inflate_scales, read_the_wrong_layer, shift_scales, swap_nibbles
 from treespec import TreespecError
 from treespec.bundle.manifest import Bundle
+from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.pipeline import export
 from treespec_export.steps import calibrate, sources
 from treespec_export.steps.verify_weights import read_checked_weights
@@ -85,15 +86,15 @@ def test_a_calibrated_bundle_passes_only_if_gptq_is_allowed(data, stories, tmp_p
     monkeypatch.setattr(calibrate, "built_in_prompts", lambda: [story["prompt"] for story in stories[:4]])
     assert verified(data / "storyteller", tmp_path, calibrate=True).same_top_token > 0.7
     with pytest.raises(TreespecError, match="rounding steps"):
-        read_checked_weights(data / "storyteller", Bundle.open(tmp_path / "bundle"), allow_gptq=False)
+        read_checked_weights(Checkpoint(data / "storyteller"), Bundle.open(tmp_path / "bundle"), allow_gptq=False)
 
 
 def test_one_wrong_byte_is_refused_if_gptq_is_not_allowed(tmp_path, monkeypatch):
     folder = make_checkpoint(tmp_path / "model")
-    read_checked_weights(folder, quick_export(folder, "int4"), allow_gptq=False)
+    read_checked_weights(Checkpoint(folder), quick_export(folder, "int4"), allow_gptq=False)
     edit_after_writing(monkeypatch, lambda integers, scales: np.put(integers, 99, integers[99] ^ 2))
     with pytest.raises(TreespecError, match=WRONG_WEIGHTS):
-        read_checked_weights(folder, quick_export(folder, "int4"), allow_gptq=False)
+        read_checked_weights(Checkpoint(folder), quick_export(folder, "int4"), allow_gptq=False)
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

@@ -10,6 +10,8 @@ from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object
 
 DOWNLOAD_AGAIN = "Download or copy the checkpoint again."
+MODELOPT_CONFIG = "hf_quant_config.json"  # the only sign that NVIDIA's ModelOpt has quantised a checkpoint
+_CORRECT = "Correct the file, or download or copy the checkpoint again."
 
 
 class Config:
@@ -22,7 +24,7 @@ class Config:
     @classmethod
     def read(cls, path: Path) -> "Config":
         """Read a JSON file. A file that does not exist reads as an empty object."""
-        return cls(read_json_object(path, DOWNLOAD_AGAIN) if path.exists() else {}, str(path))
+        return cls(read_json_object(path, _CORRECT) if path.exists() else {}, str(path))
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -68,3 +70,9 @@ class Config:
 
     def _format_value(self, key: str) -> str:
         return f"{json.dumps(self.values.get(key)):.120}"
+
+
+def is_block_drafter(config: Config) -> bool:
+    """Tell whether the config is a block drafter's, even if treespec does not support its layout."""
+    keys = ("dflash_config", "target_layer_ids", "num_target_layers", "transformer_layer_config", "draft_vocab_size")
+    return any(key in config.values for key in keys)

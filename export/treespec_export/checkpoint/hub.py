@@ -1,70 +1,139 @@
 """Downloading a checkpoint from the Hugging Face hub: configs, tokenizer and safetensors, never code or pickles."""
 
 import io
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from tqdm import tqdm
 
+from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, CONFIG
+from treespec.bundle.hub_cache import cached_snapshot, repository_folder
+from treespec.bundle.hub_names import HubModel, parse_hub_name
 from treespec.errors import TreespecError
-from treespec.utils.files import error_class_for
 from treespec.utils.progress import Progress
-from treespec_export.checkpoint.reader import INDEX, SINGLE_FILE, read_index, shard_names
-from treespec_export.checkpoint.tokenizer import TEXT_FILES
+from treespec_export.checkpoint import snapshots
+from treespec_export.checkpoint.config import MODELOPT_CONFIG
+from treespec_export.checkpoint.hub_errors import explain, status_of, with_retries
+from treespec_export.checkpoint.tokenizer import SLOW_TOKENIZER_FILES, TEXT_FILES
+from treespec_export.checkpoint.weights_files import ADAPTER_WEIGHTS, INDEX, PICKLED_ADAPTER, SINGLE_FILE, shard_names
 
 _TIMEOUT_S = 15
+# What is asked for by name if there is no listing. The pickles are never downloaded, but they explain a refusal.
+_USUAL_FILES = (CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG, SINGLE_FILE, INDEX, ADAPTER_WEIGHTS, *TEXT_FILES)
+_RARER_FILES = (*SLOW_TOKENIZER_FILES, PICKLED_ADAPTER, "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+Check = Callable[[Path], object]
+
+logger = logging.getLogger("treespec.export")
 
 
-def download_checkpoint(model_id: str, progress: Progress, check: Callable[[Path], object] | None = None) -> Path:
-    """Download a checkpoint, and return its folder in the hub's cache. Offline, a cached copy serves.
+def download_checkpoint(
+    name: str, progress: Progress, check: Check | None = None, check_text: Check | None = None
+) -> Path:
+    """Download a model or an adapter, and return its folder in the hub's cache. Offline, a whole cached copy serves.
 
-    `check` gets the folder as soon as it holds config.json, so that it can refuse the model before gigabytes arrive.
+    The checks can refuse it before gigabytes arrive. `check` gets the folder as soon as that holds the config, and
+    `check_text` as soon as it holds the tokenizer too.
     """
+    if (model := parse_hub_name(name)) is None:
+        raise TreespecError(f"{name} is not the name of a model on the Hugging Face hub. Pass an id like owner/name.")
     try:
         try:
-            # This request fails at once without a network, whereas a download would retry for half a minute.
-            files = {file.rfilename for file in model_info(model_id, timeout=_TIMEOUT_S).siblings or ()}
-        except Exception:
-            if folder := _find_cached_copy(model_id):
-                return folder
-            raise
-        return _download(model_id, files, progress, check)
+            commit, files = _list_files(model)
+        except Exception as error:
+            return _use_cached_copy(model, error)
+        return _download(model, commit, files, progress, check, check_text)
     except TreespecError:
         raise
     except Exception as error:  # the hub, its HTTP client and its transfer library each have their own errors
-        kind = error_class_for(error) if isinstance(error, OSError) else TreespecError
-        raise kind(_explain(model_id, error)) from None
+        raise explain(model, error) from None
 
 
-def _download(model_id: str, files: set[str], progress: Progress, check: Callable[[Path], object] | None) -> Path:
-    if "config.json" not in files or not files & {INDEX, SINGLE_FILE}:
+def _list_files(model: HubModel) -> tuple[str, set[str]]:
+    """Return the commit that the revision stands for, and its files."""
+    try:
+        # This request fails at once without a network, whereas a download would retry for half a minute.
+        info = with_retries(partial(HfApi().model_info, model.repository, revision=model.revision, timeout=_TIMEOUT_S))
+        if not (info.sha and info.sha.isalnum() and info.siblings):
+            raise ValueError("its listing has no commit or no files")
+        return info.sha, {file.rfilename for file in info.siblings}
+    except (errors.HfHubHTTPError, ValueError, TypeError, KeyError) as error:
+        is_answer = isinstance(error, errors.HfHubHTTPError) and "X-Error-Code" in error.response.headers
+        if not is_answer and (found := _ask_by_name(model)):
+            return found
+        raise
+
+
+def _ask_by_name(model: HubModel) -> tuple[str, set[str]] | None:
+    """List a commit by asking for each file, as a mirror without the API needs. Return None if it has no config."""
+    commit, files = None, set[str]()
+    for name in (*_USUAL_FILES, *_RARER_FILES):
+        if name not in (CONFIG, ADAPTER_CONFIG) and commit is None:
+            return None
+        address = hf_hub_url(model.repository, name, revision=commit or model.revision)
+        try:
+            found = with_retries(partial(get_hf_file_metadata, address, timeout=_TIMEOUT_S))
+        except errors.HfHubHTTPError as error:
+            if status_of(error) != 404 or isinstance(error, errors.RevisionNotFoundError):
+                raise
+            continue
+        if found.commit_hash and found.commit_hash.isalnum():  # a proxy's own page has none
+            commit = commit or found.commit_hash
+            files.add(name)
+    return (commit, files) if commit else None
+
+
+def _use_cached_copy(model: HubModel, error: Exception) -> Path:
+    """Return a whole copy from the cache. Without one, raise an error for the failure of the listing."""
+    failure, is_offline = explain(model, error), isinstance(error, errors.OfflineModeIsEnabled)
+    if snapshot := snapshots.find_whole_snapshot(model):
+        if not is_offline:
+            problem = f"answered HTTP {status}" if (status := status_of(error)) else "cannot be reached"
+            logger.warning("The Hugging Face hub %s, so the cached copy of %s is used.", problem, model)
+        return snapshot
+    if status_of(error) is None and (partial_copy := cached_snapshot(model)).is_dir():
+        missing = ", ".join(snapshots.missing_files(model, partial_copy))
+        remedy = "Unset HF_HUB_OFFLINE" if is_offline else "The hub cannot be reached. Check the network connection"
         raise TreespecError(
-            f"{model_id} lacks config.json or {SINGLE_FILE}, and treespec reads neither pickled nor GGUF weights. "
-            "Choose the repository of the original model."
-        )
+            f"The cached copy of {model} is incomplete without {missing}. "
+            f"{remedy} and try again. If the model needs no more, pass the folder {partial_copy}."
+        ) from None
+    raise failure from None
 
-    def download(name: str, revision: str) -> Path:
-        return Path(hf_hub_download(model_id, name, revision=revision, tqdm_class=_make_bar_class(name, progress)))
 
-    folder = download("config.json", "main").parent  # the folder is named after its commit
+def _download(
+    model: HubModel, commit: str, files: set[str], progress: Progress, check: Check | None, check_text: Check | None
+) -> Path:
+    """Download every file at `commit`. Asked for a branch, the library would answer a failure with an older file."""
+    snapshot = repository_folder(model) / "snapshots" / commit
+
+    def download(names: Iterable[str]) -> None:
+        for name in names:
+            settings = {
+                "revision": commit,
+                "cache_dir": snapshot.parents[2],
+                "tqdm_class": _make_bar_class(name, progress),
+            }
+            with_retries(partial(hf_hub_download, model.repository, name, **settings))
+
+    download(snapshots.config_files(model, files))
+    snapshots.record_listing(model, snapshot, files)
+    weights = snapshots.weights_file(model, files, snapshot)
     if check:
-        check(folder)
-    for name in sorted(files & {*TEXT_FILES, INDEX}):
-        download(name, folder.name)
-    for name in sorted(files.intersection(shard_names(read_index(folder)))):
-        download(name, folder.name)
-    return folder
-
-
-def _find_cached_copy(model_id: str) -> Path | None:
-    """Return the model's folder in the hub's cache, if the config and all the weights are there."""
-    config = try_to_load_from_cache(model_id, "config.json")
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    return folder if all((folder / name).is_file() for name in shard_names(read_index(folder))) else None
+        check(snapshot)
+    download(snapshots.text_files(files))
+    if check_text:
+        check_text(snapshot)
+    download([weights])
+    download(shard_names(snapshot, weights))
+    snapshots.record_download(model, snapshot)
+    if ADAPTER_CONFIG in files and not snapshots.is_adapter_only(files):
+        logger.warning("%s has both a whole model and an adapter. The model is used, and not the adapter.", model)
+    return snapshot
 
 
 def _make_bar_class(name: str, progress: Progress) -> Any:
@@ -79,28 +148,3 @@ def _make_bar_class(name: str, progress: Progress) -> Any:
                 progress(f"Downloading {name}", int(self.n), int(self.total))
 
     return Bar
-
-
-def _explain(model_id: str, error: Exception) -> str:
-    """Return a message that gives the cause of a failed download and the remedy."""
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-    if isinstance(cause, errors.GatedRepoError):
-        return (
-            f"{model_id} is gated. Accept its terms at https://huggingface.co/{model_id}, "
-            "then log in with `hf auth login` or set HF_TOKEN."
-        )
-    if isinstance(cause, errors.HFValidationError) or status in (401, 403, 404):
-        return (
-            f"{model_id} is neither a folder nor a model that the Hugging Face hub lets you see. "
-            "Check the spelling. For a private model, log in with `hf auth login`."
-        )
-    if isinstance(cause, errors.OfflineModeIsEnabled):
-        return f"{model_id} is not cached, and offline mode is on. Unset HF_HUB_OFFLINE, or pass a local folder."
-    if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ConnectionError | TimeoutError):
-        return f"Cannot store {model_id}: {cause.strerror}. Free some space, or point HF_HOME at another folder."
-    reason = f"HTTP {status}" if status else str(cause).partition("\n")[0] or type(cause).__name__
-    return (
-        f"{model_id} is not cached, and the Hugging Face hub cannot be reached ({reason}). "
-        "Check the network connection and try again, or pass a local folder."
-    )

@@ -1,23 +1,37 @@
 """Reading a checkpoint's tensors from safetensors files, a slice at a time."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (importing it registers bfloat16 with NumPy)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, CONFIG
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.config import DOWNLOAD_AGAIN, Config
+from treespec_export.checkpoint.weights_files import (
+    INDEX,
+    SINGLE_FILE,
+    list_files,
+    read_index,
+    require_weights,
+)
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
+FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")
 
 _SLICE_ELEMENTS = 1 << 20
+_LFS_POINTER = b"version https://git-lfs"
+# What the wrappers of PEFT, DistributedDataParallel, torch.compile and FSDP add to the names of a model's tensors.
+_WRAPPERS = re.compile(
+    r"^(?:base_model\.model\.|module\.|_orig_mod\.)+|\b(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module)\."
+)
 
 
 @dataclass(frozen=True)
@@ -25,50 +39,60 @@ class SourceTensor:
     """A tensor of the checkpoint, as the header of its safetensors file describes it."""
 
     path: Path
+    key: str  # its name in the file
     shape: list[int]
     dtype: str
 
 
 class Checkpoint:
-    """The tensors of a checkpoint folder. Only the files' headers are read until a tensor is asked for."""
+    """The tensors of a checkpoint folder. Only the files' headers are read until a tensor is asked for.
 
-    def __init__(self, folder: Path) -> None:
+    `weights` names the safetensors file or the index, if it is not the one that transformers would choose.
+    """
+
+    vocab: int | None = None  # set if an adapter decides the size of the vocabulary, in place of config.json
+
+    def __init__(self, folder: Path, weights: str | None = None) -> None:
         self.folder = folder
         self.tensors: dict[str, SourceTensor] = {}
-        index = read_index(folder)
-        for shard in shard_names(index):
+        files = list_files(folder)
+        weights = weights or require_weights(files, Config.read(folder / CONFIG), folder)
+        index = read_index(folder, weights)
+        for shard in sorted(set(index.values())) or [weights]:
             self._add_shard(shard, index)
-        if absent := index.keys() - self.tensors.keys():
+        if absent := index.keys() - {tensor.key for tensor in self.tensors.values()}:
             name = min(absent)
-            raise TreespecError(f"{folder / index[name]} lacks {name}, which {INDEX} places there. {DOWNLOAD_AGAIN}")
+            raise TreespecError(f"{folder / index[name]} lacks {name}, which {weights} places there. {DOWNLOAD_AGAIN}")
+        is_renamed = any(name != tensor.key for name, tensor in self.tensors.items())
+        # Whether transformers, given just the folder, loads these same tensors.
+        self.is_standard = weights in (SINGLE_FILE, INDEX) and not is_renamed and ADAPTER_CONFIG not in files
 
     def _add_shard(self, shard: str, index: dict[str, str]) -> None:
         path = self.folder / shard
         if not path.is_file():
-            if not index and any(any(self.folder.glob(pattern)) for pattern in ("*.bin", "*.pt", "*.pth", "*.gguf")):
-                raise TreespecError(
-                    f"{self.folder} has no {SINGLE_FILE}, and treespec reads neither pickled nor GGUF weights. "
-                    "Get the model's safetensors files."
-                )
             raise TreespecError(f"The weights file {path} is missing. {DOWNLOAD_AGAIN}")
         with _open_safetensors(path) as file:
-            for name in file.keys():  # noqa: SIM118 (the file cannot be iterated like a dict)
-                if index.get(name, shard) == shard:  # if two shards hold a tensor, the index says which counts
-                    view = file.get_slice(name)
-                    self.tensors[name] = SourceTensor(path, list(view.get_shape()), view.get_dtype())
+            for key in file.keys():  # noqa: SIM118 (the file cannot be iterated like a dict)
+                if index.get(key, shard) == shard:  # if two shards hold a tensor, the index says which counts
+                    view, name = file.get_slice(key), _WRAPPERS.sub("", key)
+                    if other := self.tensors.get(name):
+                        raise TreespecError(f"{self.folder} holds both {other.key} and {key}. Save the model again.")
+                    self.tensors[name] = SourceTensor(path, key, list(view.get_shape()), view.get_dtype())
 
     def slices(self, name: str, rows: range | None = None) -> Iterator[Floats]:
         """Yield the tensor, or the given `rows` of it, in float32 and a few whole rows at a time."""
         tensor = self.tensors[name]
-        rows = rows or range(tensor.shape[0])
-        step = max(1, _SLICE_ELEMENTS // tensor.shape[1]) if len(tensor.shape) > 1 else len(rows)
         with _open_safetensors(tensor.path) as file:  # reopened for each tensor, so that mapped pages do not pile up
-            view = file.get_slice(name)
-            for start in rows[::step]:
-                values = view[start : min(start + step, rows.stop)].astype(np.float32)
+            view = file.get_slice(tensor.key)
+            for each in row_ranges(tensor.shape, rows):
+                values = view[each.start : each.stop].astype(np.float32)
                 if not np.isfinite(values).all():
                     raise TreespecError(f"{name} in {tensor.path} holds values that are not finite. {DOWNLOAD_AGAIN}")
                 yield values
+
+    def read(self, name: str, rows: range | None = None) -> Floats:
+        """Return the tensor, or the given `rows` of it, in float32 and in one piece."""
+        return np.concatenate(list(self.slices(name, rows)))
 
     def are_equal(self, name: str, other: "Checkpoint", other_name: str) -> bool:
         """Tell whether a tensor has the same values as one of the `other` checkpoint, which may be this one."""
@@ -77,24 +101,16 @@ class Checkpoint:
         return all(map(np.array_equal, self.slices(name), other.slices(other_name)))
 
 
-def read_index(folder: Path) -> dict[str, str]:
-    """Return the shard that holds each tensor. The result is empty for a checkpoint in a single file."""
-    if not (folder / INDEX).exists():
-        return {}
-    config = Config.read(folder / INDEX)
-    index = dict(config.section("weight_map"))
-    if not index or not all(map(_is_inside_folder, index.values())):
-        config.reject("weight_map", "a map from tensors to files inside the checkpoint's folder")
-    return index
+def row_ranges(shape: list[int], rows: range | None = None) -> Iterator[range]:
+    """Split a tensor's rows, or the given `rows` of it, into the slices in which it is read."""
+    rows = rows or range(shape[0])
+    step = max(1, _SLICE_ELEMENTS // shape[1]) if len(shape) > 1 else len(rows)
+    return (range(start, min(start + step, rows.stop)) for start in rows[::step])
 
 
-def shard_names(index: dict[str, str]) -> list[str]:
-    return sorted(set(index.values())) or [SINGLE_FILE]
-
-
-def _is_inside_folder(name: object) -> bool:
-    # Windows' path rules are used on every system, because they recognise both separators and also drive letters.
-    return isinstance(name, str) and not PureWindowsPath(name).anchor and ".." not in PureWindowsPath(name).parts
+def name_in_text_model(name: str) -> str:
+    """Return a tensor's name without the prefixes that differ between a model's classes, such as `model.`."""
+    return re.sub(r"^(?:model\.|language_model\.)+", "", name)
 
 
 @contextmanager
@@ -103,4 +119,7 @@ def _open_safetensors(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="numpy") as file:
             yield file
     except (SafetensorError, OSError) as error:
+        with suppress(OSError), path.open("rb") as stream:
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise TreespecError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.") from None
         raise TreespecError(f"{path} is truncated or is not a safetensors file ({error}). {DOWNLOAD_AGAIN}") from None

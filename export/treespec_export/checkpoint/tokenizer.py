@@ -4,8 +4,9 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
 
+from treespec.bundle.checkpoint_files import TOOL_USE_TEMPLATE
 from treespec.bundle.manifest import TOKENIZER
 from treespec.bundle.schema import Diffusion, TextSettings
 from treespec.core.options import SAMPLING_OPTIONS, Options
@@ -14,18 +15,21 @@ from treespec.text.chat_template import ChatTemplate
 from treespec.text.prompts import load_tokenizer
 from treespec.utils.files import read_text
 from treespec_export.checkpoint.config import Config
+from treespec_export.checkpoint.vocabulary import MERGES, SENTENCEPIECE, VOCABULARY, build_byte_level_tokenizer
 
-_TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 TEXT_FILES = (
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    _TOOL_USE_TEMPLATE,
+    TOOL_USE_TEMPLATE,
     "generation_config.json",
 )
+SLOW_TOKENIZER_FILES = (VOCABULARY, MERGES, SENTENCEPIECE, "added_tokens.json")  # read only without tokenizer.json
 
+# In the order in which transformers gives ids to those that the vocabulary lacks.
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 # The temperature is read apart from these, since it depends on do_sample. A checkpoint has no say in the seed.
 _SAMPLING_KEYS = [name for name in SAMPLING_OPTIONS if name not in ("temperature", "seed")]
@@ -46,19 +50,63 @@ _END_OF_TURN = "<|role_end|>"
 logger = logging.getLogger("treespec.export")
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
-    """Load tokenizer.json, and apply the changes that transformers makes from tokenizer_config.json."""
-    if not (folder / TOKENIZER).is_file():
-        raise TreespecError(
-            f"{folder} has no {TOKENIZER}. Copy it from the base model, or write it with "
-            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder) in transformers."
-        )
-    tokenizer = load_tokenizer(folder / TOKENIZER)
-    config = Config.read(folder / "tokenizer_config.json")
+def has_vocabulary(folder: Path) -> bool:
+    """Tell whether a folder has a tokenizer of its own, in any format."""
+    return any((folder / name).is_file() for name in (TOKENIZER, VOCABULARY, SENTENCEPIECE))
+
+
+def read_tokenizer(folder: Path, adapter: Path | None = None) -> Tokenizer:
+    """Load the tokenizer, and apply the changes that transformers makes from tokenizer_config.json.
+
+    An adapter's tokenizer wins over that of its base, in `folder`. So does its tokenizer_config.json alone.
+    """
+    folder = adapter if adapter and has_vocabulary(adapter) else folder
+    settings = adapter if adapter and (adapter / "tokenizer_config.json").is_file() else folder
+    config, is_slow = Config.read(settings / "tokenizer_config.json"), not (folder / TOKENIZER).is_file()
+    tokenizer = build_byte_level_tokenizer(folder, config) if is_slow else load_tokenizer(folder / TOKENIZER)
+    named = _read_named_tokens(settings, config)
+    if is_slow and "added_tokens_decoder" not in config.values:
+        _add_legacy_tokens(tokenizer, Config.read(settings / "added_tokens.json"), named)
     _add_listed_tokens(tokenizer, config)
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokenizer.add_special_tokens([token for token in named if token not in added])
+    if is_slow:
+        _add_start_and_end_tokens(tokenizer, config)
     if config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
         _mark_spaces_as_transformers_does(tokenizer, config)
     return tokenizer
+
+
+def _read_named_tokens(folder: Path, config: Config) -> list[str]:
+    """Return the tokens that the configs call special. transformers adds any that the tokenizer lacks."""
+    values = dict(config.values)
+    if "added_tokens_decoder" not in values:  # the older layout
+        values |= Config.read(folder / "special_tokens_map.json").values
+    extra = values.get("extra_special_tokens") or values.get("additional_special_tokens")
+    extra = list(extra.values()) if isinstance(extra, dict) else extra if isinstance(extra, list) else []
+    tokens = (
+        each.get("content") if isinstance(each, dict) else each for each in (*map(values.get, _NAMED_TOKENS), *extra)
+    )
+    return [token for token in tokens if isinstance(token, str) and token]
+
+
+def _add_legacy_tokens(tokenizer: Tokenizer, listed: Config, special: list[str]) -> None:
+    """Add the tokens of added_tokens.json, which maps each to its id."""
+    for token_id, token in sorted((listed.count(token, minimum=0), token) for token in listed.values):
+        tokenizer.add_tokens([AddedToken(token, special=token in special, normalized=token not in special)])
+        if tokenizer.token_to_id(token) != token_id:
+            listed.reject(token, f"{tokenizer.token_to_id(token)}, to agree with {VOCABULARY}")
+
+
+def _add_start_and_end_tokens(tokenizer: Tokenizer, config: Config) -> None:
+    """Make the tokenizer follow add_bos_token and add_eos_token, which a tokenizer.json would have built in."""
+    tokens = _read_special_tokens(config)
+    start, end = (
+        [tokens[name]] if config.flag(f"add_{name}") and tokens.get(name) else [] for name in _NAMED_TOKENS[:2]
+    )
+    if start or end:
+        ids = [(token, tokenizer.token_to_id(token)) for token in (*start, *end)]
+        tokenizer.post_processor = processors.TemplateProcessing(single=[*start, "$A", *end], special_tokens=ids)
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, config: Config) -> None:
@@ -119,6 +167,16 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer, embedding_rows: int) 
     )
 
 
+def override_text_settings(base: TextSettings, adapter: TextSettings) -> TextSettings:
+    """Combine the settings of an adapter's folder with its base's. The adapter's templates and special tokens win."""
+    return replace(
+        adapter if adapter.chat_template else base,
+        special_tokens=base.special_tokens | adapter.special_tokens,
+        end_ids=sorted({*base.end_ids, *adapter.end_ids}),
+        token_count=max(base.token_count, adapter.token_count),
+    )
+
+
 def read_diffusion(
     folder: Path, tokenizer: Tokenizer, text: TextSettings, vocab: int
 ) -> tuple[Diffusion, TextSettings]:
@@ -142,9 +200,13 @@ def read_diffusion(
     return Diffusion(*ids), replace(text, end_ids=end_ids, token_count=max(text.token_count, max(ids) + 1))
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, float]:
-    """Return the sampling options that generation_config.json sets, and warn of those that treespec ignores."""
-    config = Config.read(folder / "generation_config.json")
+def read_sampling_defaults(folder: Path, adapter: Path | None = None) -> dict[str, float]:
+    """Return the sampling options that generation_config.json sets, and warn of those that treespec ignores.
+
+    An adapter's file wins over its base's. Without either, config.json is read, where older checkpoints have them.
+    """
+    paths = (each / "generation_config.json" for each in (adapter, folder) if each)
+    config = Config.read(next(filter(Path.is_file, paths), folder / "config.json"))
     defaults = {name: config.get(name) for name in _SAMPLING_KEYS}
     if ignored := [key for key, off in _NOT_APPLIED.items() if config.get(key, off) != off]:
         logger.warning("%s sets %s, which treespec does not apply.", config.origin, ", ".join(ignored))
@@ -165,7 +227,7 @@ def _read_special_tokens(config: Config) -> dict[str, str]:
 
 def _read_chat_templates(folder: Path, tokenizer_config: Config) -> dict[str, str]:
     """Return the templates named `default` and `tool_use`. As in transformers, files win over the config."""
-    files = {"default": folder / "chat_template.jinja", "tool_use": folder / _TOOL_USE_TEMPLATE}
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_USE_TEMPLATE}
     if files["default"].is_file():
         return {name: read_text(path) for name, path in files.items() if path.is_file()}
     config = tokenizer_config if tokenizer_config.get("chat_template") else Config.read(folder / "chat_template.json")

@@ -35,7 +35,7 @@ class FrozenTarget:
     def __init__(self, source: ExportSource, device: torch.device, dtype: torch.dtype) -> None:
         transformers.AttentionInterface.register("treespec", _attend)
         transformers.AttentionMaskInterface.register("treespec", sdpa_mask)
-        self._model = load_reference(source.folder, dtype=dtype).to(device).requires_grad_(False)
+        self._model = load_reference(source.checkpoint, dtype=dtype).to(device).requires_grad_(False)
         has_softcap = any(layer.attention.softcap for layer in source.manifest.decoder(TARGET).layers)
         self._model.set_attn_implementation("eager" if has_softcap else "treespec")
         # Later releases of transformers call the `past_key_values` argument `cache`.

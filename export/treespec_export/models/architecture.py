@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from treespec.bundle.checkpoint_files import CONFIG, explain_missing_config
+from treespec.bundle.manifest import WEIGHTS
 from treespec.bundle.schema import TARGET, ModelDims
 from treespec.core.layers import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec.errors import TreespecError
-from treespec_export.checkpoint.config import Config
+from treespec_export.checkpoint.config import MODELOPT_CONFIG, Config, is_block_drafter
 from treespec_export.models.families import FAMILIES, MULTIMODAL, Family
 from treespec_export.models.moe_config import Routing, read_experts
 from treespec_export.models.rope import NO_ROPE, Rope, read_rope
@@ -19,6 +21,7 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "rope_interleaved": (False,),
     "is_causal": (True,),
 }
+_UNQUANTISED = "Export the unquantised checkpoint; treespec quantises it itself."
 # For each activation: the config key that names it, and then the names that it may have there.
 _ACTIVATIONS = {"silu": ("hidden_act", "silu", "swish"), "gelu": ("hidden_activation", "gelu_pytorch_tanh")}
 
@@ -81,21 +84,18 @@ class Architecture:
 
 
 def read_config(folder: Path) -> Config:
-    if not (folder / "config.json").is_file():
-        raise TreespecError(f"{folder} has no config.json. Pass a Hugging Face checkpoint folder or a model id.")
-    return Config.read(folder / "config.json")
+    if (folder / CONFIG).is_file():
+        return Config.read(folder / CONFIG)
+    if (folder / WEIGHTS).is_file():
+        raise TreespecError(f"{folder} is a bundle, with no {CONFIG}. Name the checkpoint that it was exported from.")
+    raise TreespecError(explain_missing_config(folder))
 
 
-def is_block_drafter(config: Config) -> bool:
-    """Tell whether the config is a block drafter's, even if treespec does not support its layout."""
-    keys = ("dflash_config", "target_layer_ids", "num_target_layers", "transformer_layer_config", "draft_vocab_size")
-    return any(key in config.values for key in keys)
-
-
-def read_architecture(folder: Path, context: int | None = None) -> Architecture:
+def read_architecture(folder: Path, context: int | None = None, vocab: int | None = None) -> Architecture:
     """Read the architecture of a target or draft model, and refuse whatever treespec does not implement.
 
-    For a LongRoPE model, `context` chooses between the short and the long rotary factors.
+    For a LongRoPE model, `context` chooses between the short and the long rotary factors. `vocab` replaces the
+    config's vocab_size, for an adapter that has resized the vocabulary.
     """
     config = read_config(folder)
     if is_block_drafter(config):
@@ -103,19 +103,23 @@ def read_architecture(folder: Path, context: int | None = None) -> Architecture:
             f"{folder} is a drafter that reads another model's hidden states, so it runs only if it is exported with "
             "that model. Name that model's checkpoint, and not a bundle, as MODEL, and this one with --drafter."
         )
-    for name, text_model in MULTIMODAL.items():
-        if config.get("architectures") == [name]:
-            config = Config(
-                {**config.values, **config.section("text_config"), "architectures": [text_model]}, config.origin
-            )
+    if (folder / MODELOPT_CONFIG).is_file():
+        raise TreespecError(f"{folder} has {MODELOPT_CONFIG}, so it was quantised with ModelOpt. {_UNQUANTISED}")
+    for name, (model_type, text_architecture) in MULTIMODAL.items():
+        if config.get("architectures") == [name] or config.get("model_type") == model_type:
+            text = {"model_type": FAMILIES[text_architecture].model_type, **config.section("text_config")}
+            config = Config({**config.values, **text, "architectures": [text_architecture]}, config.origin)
+    if vocab:
+        config = Config({**config.values, "vocab_size": vocab}, config.origin)
     return parse_architecture(config, _find_family(config), context)
 
 
 def parse_architecture(config: Config, family: Family, context: int | None = None) -> Architecture:
     """Interpret a config as that of a model of the given family."""
     config = Config({**family.defaults, **config.values}, config.origin)
-    if config.get("quantization_config"):
-        config.refuse("quantization_config", "Export the unquantised checkpoint; treespec quantises it itself.")
+    for key in ("quantization_config", "quantization", "compression_config"):  # the last two: MLX, llm-compressor
+        if config.get(key):
+            config.refuse(key, _UNQUANTISED)
     activation_key, *activations = _ACTIVATIONS[family.activation]
     for key, values in {**_SUPPORTED_VALUES, activation_key: activations}.items():
         if key not in family.supported_keys and config.get(key) not in (None, *values):
@@ -153,15 +157,25 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
 
 
 def _find_family(config: Config) -> Family:
-    named = config.get("architectures")
-    candidates = [family for name, family in FAMILIES.items() if not named or named == [name]]
-    if not candidates:
-        config.refuse("architectures", f"The architectures are {', '.join([*FAMILIES, *MULTIMODAL])}.")
-    for family in candidates:
-        model_type = config.get("model_type", family.model_type if named else None)
-        if model_type in (family.model_type, f"{family.model_type}_veomni"):  # as LLaDA2's trainer has it
+    """Return the family that model_type names, as transformers does, unless `architectures` is unsupported."""
+    named, default = config.get("architectures"), None
+    if named:
+        first = named[0] if isinstance(named, list) else None
+        default = next((family.model_type for name, family in FAMILIES.items() if _is_class_of(first, name)), None)
+        if default is None:
+            config.refuse("architectures", f"The architectures are {', '.join([*FAMILIES, *MULTIMODAL])}.")
+    for family in FAMILIES.values():
+        # LLaDA2's trainer adds the suffix.
+        if config.get("model_type", default) in (family.model_type, f"{family.model_type}_veomni"):
             return family
-    config.refuse("model_type", f"Here it can be {', '.join(family.model_type for family in candidates)}.")
+    config.refuse("model_type", f"It can be {', '.join(family.model_type for family in FAMILIES.values())}.")
+
+
+def _is_class_of(name: object, architecture: str) -> bool:
+    """Tell whether a class is the architecture, its subclass from FSDP, or its model without the output head."""
+    stem = architecture.removesuffix("ForCausalLM")
+    spellings = (architecture, f"FSDP{architecture}", f"{stem}Model", f"{stem}TextModel")
+    return isinstance(name, str) and name.lower() in map(str.lower, spellings)  # early Llamas have LLaMAForCausalLM
 
 
 def _read_dims(config: Config) -> ModelDims:

@@ -1,7 +1,7 @@
 """Model families, as data: how each differs from Llama, and the defaults that transformers gives its config."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from treespec.core.layers import Activation
 
@@ -145,5 +145,15 @@ FAMILIES = {
     ),
 }
 
-# The text architecture of each model that also takes images. Only the text model is exported.
-MULTIMODAL = {"Gemma3ForConditionalGeneration": "Gemma3ForCausalLM"}
+
+class Multimodal(NamedTuple):
+    """A model that also takes images. Only its text model is exported."""
+
+    model_type: str
+    text_architecture: str
+
+
+MULTIMODAL = {
+    "Gemma3ForConditionalGeneration": Multimodal("gemma3", "Gemma3ForCausalLM"),
+    "Mistral3ForConditionalGeneration": Multimodal("mistral3", "MistralForCausalLM"),
+}

@@ -132,6 +132,7 @@ def _interpolate(frequencies: Floats, factor: float, share: Floats) -> Floats:
 
 _SCALINGS: dict[str, Callable[[Floats, Config, int], Rope]] = {
     "default": _compute_default,
+    "dynamic": _compute_default,  # it scales only past max_position_embeddings, where a bundle's context ends
     "linear": _compute_linear,
     "llama3": _compute_llama3,
     "yarn": _compute_yarn,

@@ -10,34 +10,64 @@ import transformers
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_cpu import BLOCK
-from treespec_export.checkpoint.reader import Checkpoint
+from treespec_export.checkpoint.reader import Checkpoint, name_in_text_model
 from treespec_export.graph.rounding import round_to_int8
 from treespec_export.models.architecture import Architecture, read_architecture
+from treespec_export.weights.mapping import plan_tensors
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def load_reference(
-    folder: Path, context: int = 0, dtype: torch.dtype = torch.float32, weights: Mapping[str, Floats] | None = None
+    checkpoint: Checkpoint | Path,
+    context: int = 0,
+    dtype: torch.dtype = torch.float32,
+    weights: Mapping[str, Floats] | None = None,
 ) -> Any:
-    """Load the checkpoint in transformers. `weights`, under the checkpoint's names, replace those in its files."""
+    """Load the checkpoint in transformers. `weights`, under the checkpoint's names, replace those in its files.
+
+    transformers reads the files itself wherever it can, so that it also checks how treespec read them.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    architecture = read_architecture(folder)
+    checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+    folder = checkpoint.folder
+    architecture = read_architecture(folder, None, checkpoint.vocab)
     try:
         if architecture.family.diffusion:
-            return _load_as_glm(folder, architecture, weights)
+            return _load_as_glm(checkpoint, architecture, weights)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         rope = getattr(config, "rope_parameters", None) or {}
         if "long_factor" in rope and context > rope["original_max_position_embeddings"]:
             rope["short_factor"] = rope["long_factor"]  # a bundle for this context uses the long factors throughout
-        if weights:
-            state = {name: torch.from_numpy(values) for name, values in weights.items()}
-            model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-            return model_class.from_pretrained(None, config=config, dtype=dtype, state_dict=state)
+        if weights or not checkpoint.is_standard or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return _load_text_model(config.get_text_config(), checkpoint, architecture, dtype, weights)
         return transformers.AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
         )
     except Exception as error:  # transformers has no error class of its own
         raise TreespecError(f"transformers cannot load {folder} ({error}). Try a later release of it.") from None
+
+
+def _load_text_model(
+    config: Any,
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    dtype: torch.dtype,
+    weights: Mapping[str, Floats] | None,
+) -> Any:
+    """Build the text model from `weights`, or else from the checkpoint's tensors as treespec reads them."""
+    state = {}
+    for name in weights or {
+        name for tensor in plan_tensors(architecture, checkpoint, "fp32") for name in tensor.sources
+    }:
+        values, inner = weights[name] if weights else checkpoint.read(name), name_in_text_model(name)
+        state[inner if inner == _HEAD else f"model.{inner}"] = torch.from_numpy(values).to(dtype)
+    config.vocab_size, config.tie_word_embeddings = architecture.shape.vocab, not {_EMBEDDING, _HEAD} <= state.keys()
+    if _EMBEDDING not in state:
+        state[_EMBEDDING] = state.pop(_HEAD)
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return model_class.from_pretrained(None, config=config, dtype=dtype, state_dict=state)
 
 
 def round_activations(model: Any) -> None:
@@ -54,9 +84,10 @@ def round_activations(model: Any) -> None:
             module.register_forward_pre_hook(round_inputs)
 
 
-def _load_as_glm(folder: Path, architecture: Architecture, weights: Mapping[str, Floats] | None) -> Any:
+def _load_as_glm(checkpoint: Checkpoint, architecture: Architecture, weights: Mapping[str, Floats] | None) -> Any:
     """Load LLaDA2, which transformers lacks, as a GLM-4 MoE, which computes the same function under other names."""
-    values = architecture.family.defaults | transformers.PretrainedConfig.get_config_dict(folder)[0]
+    values = architecture.family.defaults | transformers.PretrainedConfig.get_config_dict(checkpoint.folder)[0]
+    values["vocab_size"] = architecture.shape.vocab
     shared_keys = ["vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "num_hidden_layers"]
     shared_keys += ["num_attention_heads", "num_key_value_heads", "max_position_embeddings", "rms_norm_eps", "n_group"]
     shared_keys += ["topk_group", "num_experts_per_tok", "routed_scaling_factor", "first_k_dense_replace", "head_dim"]
@@ -69,12 +100,10 @@ def _load_as_glm(folder: Path, architecture: Architecture, weights: Mapping[str,
         use_qk_norm=True,
         rope_parameters=rope | (values.get("rope_scaling") or {}),
     )
-    model, checkpoint, dims = transformers.Glm4MoeForCausalLM(config).eval(), Checkpoint(folder), architecture.shape
+    model, dims = transformers.Glm4MoeForCausalLM(config).eval(), architecture.shape
 
     def read(name: str) -> Any:
-        if weights:
-            return torch.from_numpy(weights[name])
-        return torch.cat([torch.from_numpy(piece) for piece in checkpoint.slices(name)])
+        return torch.from_numpy(weights[name] if weights else checkpoint.read(name))
 
     def read_experts(prefix: str, name: str) -> Any:
         if f"{prefix}.{name}" in checkpoint.tensors:

@@ -1,10 +1,8 @@
-"""Finding the checkpoints to export, and reading their configs, tokenizers and tensors' headers."""
+"""Reading the configs, tokenizers and tensors' headers of the checkpoints to export."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -15,14 +13,19 @@ from treespec.bundle.schema import EXPORTER_REVISION, Manifest, Precision
 from treespec.core.options import choose_context
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
+from treespec_export.checkpoint.config import is_block_drafter
+from treespec_export.checkpoint.lora import MergedCheckpoint
+from treespec_export.checkpoint.lora_config import MERGE_IN_PEFT
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.checkpoint.tokenizer import (
+    override_text_settings,
     read_diffusion,
     read_sampling_defaults,
     read_text_settings,
     read_tokenizer,
 )
-from treespec_export.models.architecture import is_block_drafter, read_architecture, read_config
+from treespec_export.models.architecture import read_architecture, read_config
+from treespec_export.steps.locating import Located, locate_model
 from treespec_export.weights.block_drafters import plan_drafter, read_block_layout, require_fit
 from treespec_export.weights.mapping import PlannedTensor, plan_tensors
 
@@ -35,19 +38,11 @@ logger = logging.getLogger("treespec.export")
 class ExportSource:
     """All that goes into one bundle."""
 
-    folder: Path
+    checkpoint: Checkpoint
     plan: list[PlannedTensor]
     tokenizer: Tokenizer
     manifest: Manifest  # without tensors and files
     draft_model: "ExportSource | None" = None
-
-
-class _Located(NamedTuple):
-    """A checkpoint on this machine."""
-
-    folder: Path
-    name: str  # its Hugging Face id, or the name of its folder
-    hub_commits: dict[str, str]  # its id and commit, or nothing for a user's folder
 
 
 def read_source(
@@ -55,11 +50,12 @@ def read_source(
 ) -> ExportSource:
     """Read a model and any drafter, downloading them if need be. Raise if they cannot be exported."""
     if drafter is None:
-        return _read_model(_locate(model, progress, read_architecture), precision, context)
+        return _read_model(locate_model(model, progress, read_architecture), precision, context)
     local_folder(model)  # so that a misspelt path is reported before any download
-    folder, name, drafter_commits = located = _locate(drafter, progress, _check_drafter)
+    located = locate_model(drafter, progress, _check_drafter)
+    folder, name, drafter_commits = located.folder, located.name, located.hub_commits
     if not is_block_drafter(config := read_config(folder)):
-        target = _read_model(_locate(model, progress, read_architecture), precision, context)
+        target = _read_model(locate_model(model, progress, read_architecture), precision, context)
         own_context = min(target.manifest.default_context, read_architecture(folder).max_context)
         draft_model = _read_model(located, precision, own_context)
         require_same_kind(target.manifest, draft_model.manifest)
@@ -67,6 +63,8 @@ def read_source(
         manifest = replace(target.manifest, draft_model=name, hub_commits=target.manifest.hub_commits | drafter_commits)
         return replace(target, manifest=manifest, draft_model=draft_model)
 
+    if located.adapter:
+        raise TreespecError(f"{name} is a LoRA of a block drafter, which treespec does not merge. {MERGE_IN_PEFT}")
     layout = read_block_layout(config, name)
 
     def check_fit(target_folder: Path) -> None:
@@ -74,7 +72,7 @@ def read_source(
             raise TreespecError(f"{name} drafts trees, which a diffusion model has none of. Use a smaller LLaDA2.")
         require_fit(config, layout.drafter, architecture.shape)
 
-    target = _read_model(_locate(model, progress, check_fit), precision, context)
+    target = _read_model(locate_model(model, progress, check_fit), precision, context)
     if (folder / TOKENIZER).is_file():
         require_same_tokens(target.tokenizer, read_tokenizer(folder), name)
     block_drafter, plan = plan_drafter(layout, Checkpoint(folder), target.plan)
@@ -83,28 +81,20 @@ def read_source(
     return replace(target, plan=target.plan + plan, manifest=manifest)
 
 
-def _locate(model: str | Path, progress: Progress, check: Callable[[Path], object]) -> _Located:
-    """Find or download a checkpoint. `check` gets its folder as soon as the config is there, before any weights."""
-    if folder := local_folder(model):
-        located = _Located(folder, folder.resolve().name, {})
-    else:
-        from treespec_export.checkpoint.hub import download_checkpoint  # imported late, since it is slow to import
-
-        folder = download_checkpoint(str(model), progress, check)  # a snapshot, which is named after its commit
-        located = _Located(folder, str(model), {str(model): folder.name})
-    check(folder)
-    return located
-
-
 def _check_drafter(folder: Path) -> object:
     """Raise unless the config is that of a supported block drafter or draft model."""
     config = read_config(folder)
     return read_block_layout(config, folder.name) if is_block_drafter(config) else read_architecture(folder)
 
 
-def _read_model(checkpoint: _Located, precision: Precision, context: int | None) -> ExportSource:
-    folder = checkpoint.folder
-    architecture = read_architecture(folder, context)
+def _read_model(located: Located, precision: Precision, context: int | None) -> ExportSource:
+    folder, adapter = located.folder, located.adapter
+    architecture, checkpoint = read_architecture(folder, context), Checkpoint(folder)
+    if adapter:
+        plan_tensors(architecture, checkpoint, precision)  # so that a fault of the base is not blamed on the adapter
+        embedding = architecture.family.checkpoint_name("embed_tokens")
+        checkpoint = MergedCheckpoint(checkpoint, adapter, embedding, architecture.tied)
+        architecture = read_architecture(folder, context, checkpoint.vocab)
     if architecture.max_context < (longest := read_config(folder).count("max_position_embeddings", 2)):
         logger.warning(
             "This bundle holds up to %d tokens. For up to %d, with the model's rope for long texts, "
@@ -112,19 +102,21 @@ def _read_model(checkpoint: _Located, precision: Precision, context: int | None)
             architecture.max_context,
             longest,
         )
-    plan, tokenizer = plan_tensors(architecture, Checkpoint(folder), precision), read_tokenizer(folder)
+    plan, tokenizer = plan_tensors(architecture, checkpoint, precision), read_tokenizer(folder, adapter)
     diffusion, text = None, read_text_settings(folder, tokenizer, architecture.shape.vocab)
+    if adapter:
+        text = override_text_settings(text, read_text_settings(adapter, tokenizer, architecture.shape.vocab))
     if architecture.family.diffusion:
         diffusion, text = read_diffusion(folder, tokenizer, text, architecture.shape.vocab)
     manifest = Manifest(
-        source=checkpoint.name,
+        source=located.name,
         precision=precision,
         shape=architecture.shape,
         max_context=architecture.max_context,
         default_context=choose_context(context, DEFAULT_CONTEXT, architecture.max_context),
         window=architecture.window,
         text=text,
-        sampling=read_sampling_defaults(folder),
+        sampling=read_sampling_defaults(folder, adapter),
         embedding="embedding" if any(tensor.name == "embedding" for tensor in plan) else "head",
         tensors={},
         files={},
@@ -133,6 +125,6 @@ def _read_model(checkpoint: _Located, precision: Precision, context: int | None)
         embedding_scale=architecture.shape.hidden**0.5 if architecture.family.scales_embeddings else 1.0,
         logit_softcap=architecture.logit_softcap,
         exporter_revision=EXPORTER_REVISION,
-        hub_commits=checkpoint.hub_commits,
+        hub_commits=located.hub_commits,
     )
-    return ExportSource(folder, plan, tokenizer, manifest)
+    return ExportSource(checkpoint, plan, tokenizer, manifest)

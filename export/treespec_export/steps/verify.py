@@ -24,6 +24,7 @@ from treespec.text.prompts import load_tokenizer
 from treespec.utils.arrays import Floats
 from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import Progress
+from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.steps.verify_weights import read_checked_weights
 
 _MAX_TOKENS = 1024
@@ -97,8 +98,10 @@ def _compare_tokens(reference: Floats, logits: Iterable[Floats]) -> Iterator[tup
         yield float((np.exp(expected) * (expected - found)).sum()), bool(expected.argmax() == found.argmax())
 
 
-def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress, allow_gptq: bool = False) -> Agreement:
-    """Return the bundle's agreement with the checkpoint in `folder`. Raise if the bundle is wrong or too poor.
+def compare_with_reference(
+    checkpoint: Checkpoint, bundle: Bundle, progress: Progress, allow_gptq: bool = False
+) -> Agreement:
+    """Return the bundle's agreement with the checkpoint. Raise if the bundle is wrong or too poor.
 
     Without `allow_gptq`, int4 weights must have been rounded to nearest, which is a much tighter check.
     """
@@ -106,8 +109,8 @@ def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress, all
     progress("Verifying", 0, len(ids))
     logits = [row.copy() for row in bundle_logits(bundle, ids, progress)]
     if manifest.precision != "fp32":
-        _check_with_stored_weights(folder, bundle, ids, logits, allow_gptq)
-    agreement = measure_agreement(reference_logits(folder, ids, manifest.max_context), logits)
+        _check_with_stored_weights(checkpoint, bundle, ids, logits, allow_gptq)
+    agreement = measure_agreement(reference_logits(checkpoint, ids, manifest.max_context), logits)
     if not agreement.divergence <= _MAX_DIVERGENCE[manifest.precision]:
         raise TreespecError(
             f"{agreement}. That is too far off for {manifest.precision}, so no bundle was written. "
@@ -117,13 +120,15 @@ def compare_with_reference(folder: Path, bundle: Bundle, progress: Progress, all
 
 
 def _check_with_stored_weights(
-    folder: Path, bundle: Bundle, ids: list[int], logits: list[Floats], allow_gptq: bool
+    checkpoint: Checkpoint, bundle: Bundle, ids: list[int], logits: list[Floats], allow_gptq: bool
 ) -> None:
     """Raise unless the bundle's `logits` are those that transformers computes from the bundle's own weights."""
     from treespec_export.steps.reference_models import load_reference, round_activations
 
     manifest, limit = bundle.manifest, _MAX_DIVERGENCE["fp32"]
-    model = load_reference(folder, manifest.max_context, weights=read_checked_weights(folder, bundle, allow_gptq))
+    model = load_reference(
+        checkpoint, manifest.max_context, weights=read_checked_weights(checkpoint, bundle, allow_gptq)
+    )
     expected = _run(model, ids)
     counted = len(ids) - (int(_REROUTED_SHARE * len(ids)) if manifest.shape.experts else 0)
 
@@ -141,11 +146,11 @@ def _check_with_stored_weights(
         )
 
 
-def reference_logits(folder: Path, ids: list[int], context: int = 0) -> Floats:
+def reference_logits(checkpoint: Checkpoint | Path, ids: list[int], context: int = 0) -> Floats:
     """Return the logits that transformers computes from the checkpoint, one row for each token."""
     from treespec_export.steps.reference_models import load_reference
 
-    return _run(load_reference(folder, context), ids)
+    return _run(load_reference(checkpoint, context), ids)
 
 
 def _run(model: Any, ids: list[int]) -> Floats:

@@ -4,7 +4,6 @@ Errors are measured in rounding steps, the distance between two neighbouring val
 steps are worked out from the checkpoint, because the stored scales may be the thing that is wrong.
 """
 
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
@@ -27,16 +26,16 @@ _MAX_ERROR = 0.51  # rounding to nearest moves no weight by more than half a ste
 _MAX_MEAN_GPTQ_ERROR = 1.75
 
 
-def read_checked_weights(folder: Path, bundle: Bundle, allow_gptq: bool) -> dict[str, Floats]:
+def read_checked_weights(checkpoint: Checkpoint, bundle: Bundle, allow_gptq: bool) -> dict[str, Floats]:
     """Return the target model's dequantized weights, with the names and shapes that they have in the checkpoint.
 
     Raise if any is further from the checkpoint's than rounding can take it, or for int4 than GPTQ can, if allowed.
     """
-    checkpoint, manifest = Checkpoint(folder), bundle.manifest
+    architecture, manifest = read_architecture(checkpoint.folder, None, checkpoint.vocab), bundle.manifest
     weights: dict[str, Floats] = {}
     with (bundle.folder / WEIGHTS).open("rb") as file:
         reader = WeightReader(file, manifest.tensors)
-        for tensor in plan_tensors(read_architecture(folder), checkpoint, manifest.precision):
+        for tensor in plan_tensors(architecture, checkpoint, manifest.precision):
             stored = manifest.tensors[tensor.name]
             if stored.block:
                 _check_scales(tensor, reader)

@@ -8,19 +8,22 @@ import numpy as np
 from treespec.bundle.schema import Precision
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
-from treespec_export.checkpoint.reader import Checkpoint
+from treespec_export.checkpoint.reader import FLOAT_TYPES, VISION_PREFIXES, Checkpoint
 from treespec_export.models.architecture import Architecture
 from treespec_export.quantization.rtn import block_for
 from treespec_export.weights.expert_tensors import ExpertMatrices
 
-# Each prefix that the text model's tensors may have, and the output head's name with it. The last two are multimodal.
+# Each prefix that the text model's tensors may have, and the output head's name with it.
 _LAYOUTS = {
     "model.": "lm_head.weight",
-    "language_model.model.": "language_model.lm_head.weight",
+    "": "lm_head.weight",  # a model that was saved without its head, as AutoModel loads it
+    "language_model.model.": "language_model.lm_head.weight",  # this and the next are multimodal
     "model.language_model.": "lm_head.weight",
 }
-_VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")
-_ROTARY_BUFFER = "rotary_emb.inv_freq"  # older checkpoints store it, but it follows from the config
+# Parts of the names of tensors that do not affect the logits: buffers that follow from the config, TransformerEngine's
+# bookkeeping, and the value head of TRL's PPO.
+_UNUSED = ("rotary_emb.", "position_ids", "._extra_state", "v_head.")
+_QUANTIZED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".scales", ".absmax", ".SCB")
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def plan_tensors(architecture: Architecture, checkpoint: Checkpoint, precision: 
     dims = architecture.shape
     prefix = next((each for each in _LAYOUTS if f"{each}norm.weight" in checkpoint.tensors), "model.")
     embedding, head = architecture.family.checkpoint_name(f"{prefix}embed_tokens.weight"), _LAYOUTS[prefix]
-    ignored = _VISION_PREFIXES * (prefix != "model.")
+    ignored = VISION_PREFIXES * ("language_model" in prefix)
 
     def plan_table(name: str, source: str) -> PlannedTensor:
         # The embedding and the output head get at least int8, because their errors reach the logits directly.
@@ -191,16 +194,26 @@ def check_plan(plan: list[PlannedTensor], checkpoint: Checkpoint, *ignored: str)
     """
     expected = {name: shape for tensor in plan for name, shape in tensor.sources.items()}
     remedy = "Check that config.json and the weights belong to the same model."
+    for name in checkpoint.tensors:
+        if name.endswith(_QUANTIZED_SUFFIXES):
+            raise TreespecError(
+                f"{checkpoint.folder} holds {name}, so it is quantised. Export the original checkpoint."
+            )
+        if ".lora_A." in name:
+            raise TreespecError(
+                f"{checkpoint.folder} holds {name}, so it was saved with a LoRA that had not been merged. "
+                "Save either the adapter alone, or the result of PEFT's merge_and_unload."
+            )
     if missing := [name for name in expected if name not in checkpoint.tensors]:
         raise TreespecError(f"{checkpoint.folder} lacks {_format_names(missing)}. {remedy}")
     unused = (name for name in checkpoint.tensors if name not in expected)
-    if extra := [name for name in unused if not any(part in name for part in (_ROTARY_BUFFER, *ignored))]:
+    if extra := [name for name in unused if not any(part in name for part in (*_UNUSED, *ignored))]:
         raise TreespecError(
             f"{checkpoint.folder} holds {_format_names(extra)}, which its architecture does not use. {remedy}"
         )
     for name, shape in expected.items():
         found = checkpoint.tensors[name]
-        if found.dtype not in ("F32", "F16", "BF16"):
+        if found.dtype not in FLOAT_TYPES:
             raise TreespecError(f"{name} is stored as {found.dtype}. Export a checkpoint in F32, F16 or BF16.")
         if found.shape != shape:
             raise TreespecError(f"{name} has the shape {found.shape}, where config.json implies {shape}. {remedy}")

@@ -1,28 +1,29 @@
 """Models by name: the cache of bundles, and the hub, played by a server on loopback."""
 
-import hashlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import treespec
 from checkpoints import edit_json
 from commands import assert_one_error, run_export, run_treespec, succeeded
+from mock_hub import COMMIT, files_of, serve_hub, use_environment
 from treespec import TreespecError
+from treespec.bundle import resolve
 from treespec.bundle.manifest import Bundle
 from treespec.bundle.resolve import open_bundle
 from treespec.bundle.schema import EXPORTER_REVISION
 from treespec.utils.progress import no_progress
+from treespec_export.pipeline import export
 
-COMMIT = "1" * 40
 ASK = ("Tell me about Ada and the cat.", "--max-tokens", 8, "--budget", 3)
 
 
@@ -40,46 +41,9 @@ def hub(data, tmp_path, empty_home):
         "acme/mamba": files | {"config.json": b'{"architectures": ["MambaForCausalLM"]}'},
     }
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            server.requests += 1
-            path = self.path.partition("?")[0]
-            model = "/".join(path.removeprefix("/api/models").split("/")[1:3])
-            if model not in repositories:
-                self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
-            elif path.startswith("/api/"):
-                siblings = [{"rfilename": name} for name in repositories[model]]
-                self.answer(200, json.dumps({"id": model, "sha": server.commit, "siblings": siblings}).encode(), {})
-            elif model == "acme/gated":
-                self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
-            else:
-                server.downloads.add(name := path.rpartition("/")[2])
-                body = repositories[model][name]
-                self.answer(200, body, {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": server.commit})
-
-        do_HEAD = do_GET
-
-        def answer(self, status, body, headers):
-            self.send_response(status)
-            for name, value in {**headers, "Content-Length": len(body)}.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server, socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))  # ours, and never listening
-        server.downloads, server.requests, server.commit, server.repositories = set(), 0, COMMIT, repositories
-        shared = {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"), "HF_TOKEN": ""}
-        shared |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
-        server.online = shared | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        server.unreachable = shared | {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}"}
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with serve_hub(repositories, tmp_path / "hf") as server:
+        server.fail = lambda method, path: path.startswith("/acme/gated") and (401, {"X-Error-Code": "GatedRepo"})
         yield server
-        server.shutdown()
 
 
 def test_a_drafter_comes_from_the_hub_too_and_a_misfit_is_refused_before_the_model_is_downloaded(hub, tmp_path):
@@ -96,7 +60,7 @@ def test_a_drafter_comes_from_the_hub_too_and_a_misfit_is_refused_before_the_mod
 
 
 def test_a_hub_model_is_downloaded_once_and_then_runs_offline(hub, tmp_path, empty_home):
-    first = run_treespec("run", "acme/story", *ASK, env=hub.online)
+    first = run_treespec("run", "https://huggingface.co/acme/story/tree/main", *ASK, env=hub.online)
     assert "Ada" in succeeded(first)
     assert "Downloading model.safetensors" in first.stderr
     assert not hub.downloads & {"modeling.py", "pytorch_model.bin"}
@@ -115,6 +79,7 @@ def test_a_hub_model_is_downloaded_once_and_then_runs_offline(hub, tmp_path, emp
         ("acme/gated", ["gated", "huggingface.co/acme/gated", "HF_TOKEN"]),
         ("acme/pickled", ["safetensors"]),
         ("acme/mamba", ["MambaForCausalLM"]),
+        ("llama3.2", ["meta-llama/Llama-3.2", "models?search=llama3.2"]),
     ],
 )
 def test_what_the_hub_refuses_gets_one_message(hub, model, words):
@@ -140,6 +105,10 @@ def test_names_that_are_no_model(model, words):
 def test_a_folder_that_is_no_model(tmp_path):
     with pytest.raises(TreespecError, match="neither"):
         treespec.load(tmp_path)
+    (tmp_path / "story.gguf").write_bytes(b"GGUF")
+    for model in (tmp_path, tmp_path / "story.gguf"):
+        with pytest.raises(TreespecError, match="does not read GGUF"):
+            treespec.load(model)
 
 
 def exports(model):
@@ -240,3 +209,113 @@ def test_an_old_bundle_is_left_alone_in_a_users_folder_or_in_a_cache_that_cannot
     assert [path.name for path in empty_home.iterdir()] == ["bundles"]
     (empty_home / "updates").write_text("a file in the way")
     assert (open_bundle("acme/story", no_progress), caplog.messages) == (before, [])
+
+
+@pytest.fixture
+def exported(empty_home, monkeypatch):
+    """The models that the cache has exported. To save time, it does so in this process and with no warm table."""
+    names = []
+
+    def run_exporter(destination, progress, sources, replaces=None):
+        names.append(sources[0].name)
+        drafter = sources[1].name if sources[1:] else None
+        export(sources[0].name, destination, drafter=drafter, backends=["cpu"], warm_prompts=0)
+
+    monkeypatch.setattr(resolve, "_run_exporter", run_exporter)
+    return names
+
+
+def write_adapter(folder, base):
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": 1, "base_model_name_or_path": str(base)}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    name = "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight"
+    factors = {name.format("A"): np.full((1, 128), 0.01, "f"), name.format("B"): np.full((64, 1), 0.01, "f")}
+    save_file(factors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def test_a_lora_runs_as_a_model(data, tmp_path, empty_home):
+    assert "Ada" in succeeded(run_treespec("run", write_adapter(tmp_path / "tuned", data / "storyteller"), *ASK))
+
+
+@pytest.mark.parametrize("is_on_hub", [False, True])
+def test_a_lora_is_exported_again_when_its_local_base_changes(hub, data, tmp_path, exported, monkeypatch, is_on_hub):
+    base = shutil.copytree(data / "storyteller", tmp_path / "base")
+    adapter = write_adapter(tmp_path / "tuned", base)
+    hub.repositories["acme/tuned"] = files_of(adapter)
+    use_environment(monkeypatch, hub.online)
+
+    def load():
+        return open_bundle("acme/tuned" if is_on_hub else adapter, no_progress).manifest
+
+    assert (load() == load(), len(exported)) == (True, 1)
+    (base / "additional_chat_templates").mkdir()
+    (base / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    assert (load().text.tool_use_template, len(exported)) == ("tools", 2)
+    (base / "model.safetensors").write_bytes(b"half written")
+    with pytest.raises(TreespecError, match="truncated"):
+        load()
+    shutil.rmtree(base)  # as a download may be, to free the disk
+    assert load().text.tool_use_template == "tools"
+
+
+def test_a_lora_is_exported_again_when_it_or_its_base_on_the_hub_changes(hub, tmp_path, exported, monkeypatch):
+    use_environment(monkeypatch, hub.online)
+    adapter = write_adapter(tmp_path / "tuned", "acme/story")
+    first = open_bundle(adapter, no_progress).manifest
+    edit_json(adapter / "adapter_config.json", lora_alpha=99)
+    assert open_bundle(adapter, no_progress).manifest.files["weights.bin"] != first.files["weights.bin"]
+    hub.commit, hub.repositories["acme/story"]["additional_chat_templates/tool_use.jinja"] = "2" * 40, b"tools"
+    open_story()  # this downloads the newer commit
+    assert [open_bundle(adapter, no_progress).manifest.text.tool_use_template for _ in range(2)] == ["tools"] * 2
+    assert exported.count(str(adapter)) == 3
+
+
+def test_each_revision_has_a_bundle_of_its_own(hub, exported, empty_home, monkeypatch):
+    use_environment(monkeypatch, hub.online)
+    hub.revisions = {"refs/pr/3": ("2" * 40, hub.repositories["acme/story"])}
+    for name in ("acme/story", "acme/story@refs/pr/3", "acme/story@main", "hf.co/acme/story/tree/refs%2Fpr%2F3"):
+        open_bundle(name, no_progress)
+    assert exported == ["acme/story", "acme/story@refs/pr/3"]
+    assert "Removed acme/story@refs/pr/3" in run_treespec("rm", "hf.co/acme/story/tree/refs/pr/3").stderr
+    assert [path.name for path in (empty_home / "bundles").iterdir()] == ["acme--story"]
+
+
+def test_a_template_that_reaches_the_hubs_cache_after_the_export_counts(hub, exported, tmp_path, monkeypatch):
+    use_environment(monkeypatch, hub.online)
+    open_story()
+    hub.repositories["acme/story"]["additional_chat_templates/tool_use.jinja"] = b"tools"
+    huggingface_hub.hf_hub_download("acme/story", "additional_chat_templates/tool_use.jinja")
+    assert ([open_story().text.tool_use_template for _ in range(2)], len(exported)) == (["tools"] * 2, 2)
+
+
+def test_a_newer_commit_that_lacks_a_shard_is_not_tried_at_every_start(hub, exported, monkeypatch):
+    use_environment(monkeypatch, hub.online)
+    open_story()
+    hub.commit, files = "2" * 40, hub.repositories["acme/story"]
+    files["model-1.safetensors"] = files.pop("model.safetensors")
+    index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
+    files["model.safetensors.index.json"] = json.dumps(index).encode()
+    for name in files:
+        huggingface_hub.hf_hub_download("acme/story", name)
+    use_environment(monkeypatch, hub.online | {"HF_HUB_OFFLINE": "1"})
+    assert ([open_story().hub_commits for _ in range(3)], len(exported)) == ([{"acme/story": COMMIT}] * 3, 2)
+
+
+def test_a_name_from_the_list_stands_for_its_folder_and_then_for_its_bundle(data, tmp_path, exported):
+    checkpoint = shutil.copytree(data / "storyteller", tmp_path / "my teller")
+    drafter = shutil.copytree(data / "drafters/domino", tmp_path / "small")
+    alone, pair = open_bundle(checkpoint, no_progress), open_bundle(checkpoint, no_progress, drafter=drafter)
+    assert (open_bundle("my teller", no_progress), len(exported)) == (alone, 2)
+    assert open_bundle("my teller", no_progress, drafter="small") == pair
+    edit_json(checkpoint / "generation_config.json", top_k=5)
+    assert (changed := open_bundle("my teller", no_progress)).manifest.sampling["top_k"] == 5
+
+    namesake = shutil.copytree(checkpoint, tmp_path / "other" / "my teller")
+    other = open_bundle(namesake, no_progress)
+    with pytest.raises(TreespecError, match="Several models are listed as my teller"):
+        open_bundle("my teller", no_progress)
+    shutil.rmtree(other.folder)
+    shutil.rmtree(checkpoint)
+    assert open_bundle("my teller", no_progress) == changed

@@ -1,0 +1,52 @@
+"""Building a tokenizer from vocab.json and merges.txt, which is all that transformers' slow tokenizers saved."""
+
+from pathlib import Path
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from treespec.bundle.checkpoint_files import CONFIG
+from treespec.bundle.manifest import TOKENIZER
+from treespec.errors import TreespecError
+from treespec.utils.files import read_text
+from treespec_export.checkpoint.config import DOWNLOAD_AGAIN, Config
+
+VOCABULARY, MERGES, SENTENCEPIECE = "vocab.json", "merges.txt", "tokenizer.model"
+
+# How Qwen's tokenizers split a text into words. The files do not say, so it is part of the tokenizer's class.
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def build_byte_level_tokenizer(folder: Path, config: Config) -> Tokenizer:
+    """Build what transformers' Qwen2Tokenizer or GPT2Tokenizer does. Raise if the folder has any other tokenizer."""
+    is_qwen_model = str(Config.read(folder / CONFIG).get("model_type")).startswith("qwen")
+    kind = str(config.get("tokenizer_class", "Qwen2Tokenizer" if is_qwen_model else "")).removesuffix("Fast")
+    present = [name for name in (VOCABULARY, MERGES, SENTENCEPIECE, "tekken.json") if (folder / name).is_file()]
+    if not present:
+        raise TreespecError(
+            f"{folder} has no {TOKENIZER}. Copy the tokenizer's files from the model it was tuned from."
+        )
+    if kind not in ("Qwen2Tokenizer", "GPT2Tokenizer") or not {VOCABULARY, MERGES} <= set(present):
+        raise TreespecError(
+            f"{folder} has no {TOKENIZER}, and treespec cannot build one from {' and '.join(present)}. Write it with "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder) in transformers."
+        )
+    vocabulary, lines = dict(Config.read(folder / VOCABULARY).values), read_text(folder / MERGES).split("\n")
+    merges = [line.strip().partition(" ")[::2] for line in lines if line.strip() and not line.startswith("#version")]
+    mismatch = TreespecError(f"{VOCABULARY} and {MERGES} in {folder} are damaged or do not match. {DOWNLOAD_AGAIN}")
+    # The library takes an empty file for a vocabulary with no merges, and may panic over a merge that gives no token.
+    if not any(lines) or not all(left + right in vocabulary for left, right in merges):
+        raise mismatch
+    try:
+        tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    except Exception:  # the library raises plain exceptions
+        raise mismatch from None
+    is_qwen = kind == "Qwen2Tokenizer"
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=config.flag("add_prefix_space"), use_regex=not is_qwen)
+    tokenizer.pre_tokenizer, tokenizer.decoder = to_bytes, decoders.ByteLevel()
+    if is_qwen:
+        tokenizer.normalizer = normalizers.NFC()
+        words = pre_tokenizers.Split(Regex(_QWEN_WORDS), behavior="isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+    return tokenizer
