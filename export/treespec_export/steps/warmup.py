@@ -96,7 +96,7 @@ def answer_prompts(
                     with suppress(InvalidRequestError):  # too long for this model, or beyond its tokenizer
                         batch.append(encoder.encode(text, options))
             if batch:
-                answers += generate_answers(backend, batch, answer_tokens, manifest.text.end_ids, temperature)
+                answers += generate_answers(backend, batch, answer_tokens, encoder.chat_end_ids, temperature)
     progress(stage, len(prompts), len(prompts))
     return answers
 

@@ -26,8 +26,7 @@ def complete_model(context: click.Context, parameter: click.Parameter, typed: st
 
     from treespec.bundle.bundle_cache import cached_bundles
 
-    bundles = [each for each in cached_bundles() if context.command.name == "rm" or "/" in each.model]
-    names = dict.fromkeys(printable(each.model) for each in bundles if each.model.startswith(typed))
+    names = dict.fromkeys(printable(each.model) for each in cached_bundles() if each.model.startswith(typed))
     return [CompletionItem(name) for name in names] or [CompletionItem(typed, type="dir")]
 
 
