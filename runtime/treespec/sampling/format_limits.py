@@ -31,6 +31,7 @@ _MERGE_LESS = "Use less allOf, and fewer keywords beside $ref, anyOf and oneOf"
 MERGED_SUBSCHEMAS = Limit(40_000, "is past the limit of {} subschemas once they are merged", _MERGE_LESS)
 MERGED_NESTING = Limit(128, "is nested deeper than the limit of {} levels once its parts are merged", _MERGE_LESS)
 MERGED_TEXT = Limit(4_000_000, "is past the limit of {} bytes of names and values once they are merged", _MERGE_LESS)
+PROPERTIES = Limit(10_000, "is past the limit of {} properties in a request", "Use fewer properties or tools")
 VALUES = Limit(50_000, "is past the limit of {} enum and const values in a request", "List fewer values")
 OBJECT_SIZE = Limit(
     2_000,
@@ -50,6 +51,7 @@ REGEX_AMBIGUITY = Limit(
 )
 REQUIRED_TEXT = Limit(150_000, "has a part that needs more than the limit of {} bytes of text", "Ask for less")
 GRAMMAR_SYMBOLS = Limit(30_000, "is past the limit of {} symbols", "Use fewer rules, or lower its repetition counts")
+OPTIONAL_ITEMS = Limit(200, "has more than the limit of {} optional items in a row", "Use a repetition with a count")
 GRAMMAR_STEPS = Limit(200_000, "takes more than the limit of {} steps to analyse", "Use fewer recursive rules")
 
 

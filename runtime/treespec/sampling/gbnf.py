@@ -11,27 +11,37 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import reduce
 from graphlib import CycleError, TopologicalSorter
+from itertools import groupby
 from typing import NamedTuple
 
 from treespec.sampling import regex_cost
-from treespec.sampling.format_limits import GRAMMAR_STEPS, GRAMMAR_SYMBOLS, REQUIRED_TEXT, Budget
+from treespec.sampling.format_limits import (
+    GRAMMAR_STEPS,
+    GRAMMAR_SYMBOLS,
+    OPTIONAL_ITEMS,
+    REGEX_AMBIGUITY,
+    REQUIRED_TEXT,
+    Budget,
+)
 from treespec.sampling.gbnf_parser import CharacterSet, Item, Literal, Rules, parse_gbnf
 from treespec.sampling.matcher import refusal
 from treespec.sampling.regex_cost import Cost, character_set
 
 _LEXEME_DEPTH = 100  # of rules. A deeper lexeme could overflow the stack of the thread that computes masks
-_MANY = 20  # so many characters begin a large part of the vocabulary, and so many repetitions act like any number
+_MANY = 20  # so many characters begin a large part of the vocabulary
+_FEW = 3  # so few repetitions cannot divide a text in many ways
 
 
 def gbnf_to_lark(text: str) -> str:
     """Return the Lark grammar that admits the same replies. Refuse one that is wrong or past the limits."""
     budget = Budget("grammar")
     rules = parse_gbnf(text, budget)
-    with suppress(CycleError):
-        order = list(TopologicalSorter({name: set(_references(rules, name)) for name in rules}).static_order())
-        if _fits_one_lexeme(rules, order):
-            return _write_lexeme(rules)
-    _refuse_left_recursion(rules, _summarize(rules, budget))
+    if _fits_one_lexeme(rules):
+        return _write_lexeme(rules)
+    summaries = _summarize(rules, budget)
+    _refuse_left_recursion(rules, summaries)
+    _refuse_ambiguous_recursion(rules, summaries, budget)
+    _limit_optional_items(rules, summaries)
     rules = _remove_right_recursion(rules, budget)
     _refuse_ambiguous_repetition(rules, _summarize(rules, budget))
     return _write_rules(rules, budget)
@@ -41,8 +51,8 @@ def _references(rules: Rules, name: str) -> Iterator[str]:
     return (item.symbol for items in rules[name] for item in items if isinstance(item.symbol, str))
 
 
-def _fits_one_lexeme(rules: Rules, order: list[str]) -> bool:
-    """Tell whether a grammar without recursion is shallow enough, and refuse it if it is past a regex's limits."""
+def _fits_one_lexeme(rules: Rules) -> bool:
+    """Tell whether a grammar has no recursion, and is within the limits of a regex."""
     costs: dict[str, Cost] = {}
     depths: dict[str, int] = {}
 
@@ -55,13 +65,13 @@ def _fits_one_lexeme(rules: Rules, order: list[str]) -> bool:
             cost = regex_cost.one_of(character_set(*item.symbol))
         return cost if item.is_once else regex_cost.repeat(cost, item.least, item.most)
 
-    for name in order:
+    for name in _before_cycles({name: list(_references(rules, name)) for name in rules}):
         depths[name] = 1 + max((depths[each] for each in _references(rules, name)), default=0)
         if depths[name] > _LEXEME_DEPTH:
             return False
         costs[name] = regex_cost.alternatives([list(map(cost_of, items)) for items in rules[name]])
-        costs[name].check("grammar")
-    return True
+        REQUIRED_TEXT.check(costs[name].required, "grammar")
+    return "root" in costs and costs["root"].ambiguity <= REGEX_AMBIGUITY.most
 
 
 class _Summary(NamedTuple):
@@ -110,7 +120,7 @@ def _summarize_item(item: Item, summaries: Mapping[str, _Summary]) -> _Summary:
         summary = _Summary(1, frozenset([mask]), mask, mask)
     if item.is_once:
         return summary
-    running = summary.running | (_if_many(summary.single) if item.most is None or item.most >= _MANY else 0)
+    running = summary.running | (_if_many(summary.single) if item.most != item.least else 0)
     shortest, needs = (summary.shortest * item.least, summary.needs) if item.least else (0, frozenset())
     return _Summary(shortest, needs, summary.first, summary.single, running)
 
@@ -138,19 +148,58 @@ def _if_many(characters: int) -> int:
     return characters if characters.bit_count() >= _MANY else 0
 
 
+def _leading_rules(items: Iterable[Item], summaries: Mapping[str, _Summary]) -> Iterator[str]:
+    """Yield the rules that only optional items precede. A repeated one comes twice."""
+    for item in items:
+        if isinstance(item.symbol, str):
+            yield from [item.symbol] * (1 if item.is_once else 2)
+        if _summarize_item(item, summaries).shortest:
+            return
+
+
 def _refuse_left_recursion(rules: Rules, summaries: Mapping[str, _Summary]) -> None:
-    leading: dict[str, list[str]] = {name: [] for name in rules}
-    for name, options in rules.items():
-        for items in options:
-            for item in items:
-                leading[name] += [item.symbol] if isinstance(item.symbol, str) else []
-                if _summarize_item(item, summaries).shortest:
-                    break
+    heads = {name: [each for items in rules[name] for each in _leading_rules(items, summaries)] for name in rules}
     try:
-        TopologicalSorter(leading).prepare()
+        TopologicalSorter(heads).prepare()
     except CycleError as error:
         name = _written_name(error.args[1][0])
         raise refusal("grammar", f"the rule {name} is left-recursive, which GBNF does not allow") from None
+
+
+def _refuse_ambiguous_recursion(rules: Rules, summaries: Mapping[str, _Summary], budget: Budget) -> None:
+    """Refuse a rule like `sum ::= term ("+" sum)*`, whose cost grows with the square of the reply's length."""
+    endings = {name: [list(_leading_rules(items[::-1], summaries)) for items in rules[name]] for name in rules}
+    tails = {name: [each for ending in endings[name] for each in ending] for name in rules}
+    cyclic = _among_cycles(tails)
+
+    def leads_to(source: str, target: str) -> bool:
+        seen, pending = {source}, [source]
+        while pending and target not in seen:
+            budget.spend(GRAMMAR_STEPS, 1 + len(tails[pending[-1]]))
+            found = cyclic.intersection(tails[pending.pop()]) - seen
+            seen |= found
+            pending += sorted(found)
+        return target in seen
+
+    for name in filter(cyclic.__contains__, rules):
+        if any(len(ending) > 1 and sum(leads_to(each, name) for each in ending) > 1 for ending in endings[name]):
+            reason = f"the rule {_written_name(name)} can end with itself twice over, so a text fits it in many ways"
+            raise refusal("grammar", reason)
+
+
+def _limit_optional_items(rules: Rules, summaries: Mapping[str, _Summary]) -> None:
+    """Refuse a long row of optional items, also through rules and counts. Each character costs its square."""
+    counts: dict[str, int] = {}
+
+    def count_of(item: Item) -> int:
+        if isinstance(item.symbol, str) and not summaries[item.symbol].shortest:
+            return counts.get(item.symbol, 1) * (item.most or item.least or 1)
+        return int(item.least == 0)
+
+    for name in dict.fromkeys([*_before_cycles({name: list(_references(rules, name)) for name in rules}), *rules]):
+        rows = (sum(row) for items in rules[name] for _, row in groupby(map(count_of, items), bool))
+        counts[name] = max([1, *rows])
+        OPTIONAL_ITEMS.check(counts[name], "grammar")
 
 
 def _remove_right_recursion(rules: Rules, budget: Budget) -> Rules:
@@ -162,8 +211,8 @@ def _remove_right_recursion(rules: Rules, budget: Budget) -> Rules:
     def last_rule(items: tuple[Item, ...]) -> str | None:
         return items[-1].symbol if items and items[-1].is_once and isinstance(items[-1].symbol, str) else None
 
-    edges = [(name, last) for name, options in rules.items() for items in options if (last := last_rule(items))]
-    cyclic = _after_cycles(edges) & _after_cycles([(last, name) for name, last in edges])
+    tails = {name: [last for items in options if (last := last_rule(items))] for name, options in rules.items()}
+    cyclic = _among_cycles(tails)
     changed: Rules = {}
     pending = ["root"]
     while pending:
@@ -184,38 +233,36 @@ def _remove_right_recursion(rules: Rules, budget: Budget) -> Rules:
     return changed
 
 
-def _after_cycles(edges: list[tuple[str, str]]) -> set[str]:
-    """Return the nodes that are on a cycle, or that one leads to."""
-    sorter: TopologicalSorter[str] = TopologicalSorter()
-    for source, target in edges:
-        sorter.add(target, source)
+def _before_cycles(graph: Mapping[str, list[str]]) -> Iterator[str]:
+    """Yield the nodes that lead to no cycle, each after those that it leads to."""
+    sorter = TopologicalSorter(graph)
     with suppress(CycleError):
         sorter.prepare()
-    nodes = {node for edge in edges for node in edge}
     while ready := sorter.get_ready():
-        nodes.difference_update(ready)
+        yield from ready
         sorter.done(*ready)
-    return nodes
+
+
+def _among_cycles(graph: Mapping[str, list[str]]) -> set[str]:
+    """Return the nodes that are on a cycle, or between two."""
+    reverse: dict[str, list[str]] = {name: [] for name in graph}
+    for name, targets in graph.items():
+        for target in targets:
+            reverse[target].append(name)
+    return graph.keys() - _before_cycles(graph) - set(_before_cycles(reverse))
 
 
 def _refuse_ambiguous_repetition(rules: Rules, summaries: Mapping[str, _Summary]) -> None:
     """Refuse a repetition of many characters that can begin anywhere in another. Its cost would grow with the reply."""
-    for name, options in rules.items():
-        for items in options:
-            before = _Summary(0)
-            for item in items:
-                summary = _summarize_item(item, summaries)
-                again = (
-                    _summarize_item(Item(item.symbol), summaries).running if item.most is None or item.most > 3 else 0
-                )
-                if (
-                    summary.running
-                    and summary.first & (before.running | again)
-                    and _if_many(summary.running & (before.running | again))
-                ):
-                    reason = f"in the rule {_written_name(name)}, nothing separates one repetition from the next"
-                    raise refusal("grammar", reason)
-                before = _concatenate(before, summary)
+    for name, items in ((name, items) for name, options in rules.items() for items in options):
+        before = _Summary(0)
+        for item in items:
+            summary, once = _summarize_item(item, summaries), _summarize_item(Item(item.symbol), summaries)
+            running = before.running | (once.running if item.most is None or item.most > _FEW else 0)
+            if summary.first & running and _if_many(summary.running & running):
+                reason = f"in the rule {_written_name(name)}, nothing separates one repetition from the next"
+                raise refusal("grammar", reason)
+            before = _concatenate(before, summary)
 
 
 def _write_lexeme(rules: Rules) -> str:

@@ -207,7 +207,11 @@ class _Rewriter:
     def _fit_number(self, schema: dict[str, Any]) -> set[str]:
         """Narrow or remove the keywords of a number that llguidance fails on, and return what is then unenforced."""
         kind = "number" if "number" in types_of(schema) else "integer"
-        if self._compiles({"type": kind, **_only(schema, KEYWORDS_OF["number"])}):
+        keywords = _only(schema, KEYWORDS_OF["number"])
+        is_plain = "multipleOf" not in keywords and all(
+            isinstance(bound, int) and not _is_inexact(bound) for bound in keywords.values()
+        )
+        if is_plain or self._compiles({"type": kind, **keywords}):
             return set()
         self._is_narrowed = True
         for keyword in schema.keys() & BOUNDS:

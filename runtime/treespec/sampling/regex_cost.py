@@ -14,6 +14,8 @@ from treespec.sampling.format_limits import NESTING, REGEX_AMBIGUITY, REGEX_PART
 # A set of characters is a bit mask, with a bit for each ASCII character and one for all the others.
 _NON_ASCII = 1 << 128
 ANY_CHARACTER = 2 * _NON_ASCII - 1
+_UNSEPARATED = 4  # without a separator between repetitions, ordinary text reaches all their places at once
+_OPTIONAL_PLACES = 20  # a row of optional parts that are written out costs more than a counted repetition
 
 
 class Cost(NamedTuple):
@@ -26,6 +28,7 @@ class Cost(NamedTuple):
     required: int = 0  # the largest `shortest` of any part
     places: int = 0  # how many places it has, with its counted repetitions written out
     ambiguity: int = 0  # how many places inside repetitions one text can reach at once
+    uniform: int = ANY_CHARACTER  # the characters of which a run, perhaps an empty one, matches
 
     def check(self, subject: str) -> None:
         """Refuse an expression that would be slow to follow."""
@@ -43,7 +46,7 @@ def character_set(ranges: Iterable[tuple[int, int]], is_negated: bool = False) -
 
 def one_of(characters: int) -> Cost:
     """Return the cost of one character from a set."""
-    return Cost(characters, 0, characters, 1, 1, 1)
+    return Cost(characters, 0, characters, 1, 1, 1, 0, characters)
 
 
 def literal(text: str) -> Cost:
@@ -52,7 +55,9 @@ def literal(text: str) -> Cost:
         return Cost()
     size = len(text.encode(errors="replace"))
     alphabet = sum({1 << min(ord(character), 128) for character in set(text)})
-    return Cost(1 << min(ord(text[0]), 128), 0, alphabet, size, size, len(text))
+    return Cost(
+        1 << min(ord(text[0]), 128), 0, alphabet, size, size, len(text), 0, alphabet * (alphabet.bit_count() == 1)
+    )
 
 
 def alternatives(sequences: list[list[Cost]]) -> Cost:
@@ -64,12 +69,12 @@ def _concatenate(a: Cost, b: Cost) -> Cost:
     """Return the cost of `a` followed by `b`."""
     first, alphabet = a.first | (0 if a.shortest else b.first), a.alphabet | b.alphabet
     if a.following & b.first:  # `b` can begin at many points of one text, and be at any of its places
-        following, ambiguity = alphabet, a.ambiguity + b.places
+        following, ambiguity = alphabet, a.ambiguity + b.places + (0 if b.shortest else _OPTIONAL_PLACES)
     else:
         following, ambiguity = b.following | (0 if b.shortest else a.following), max(a.ambiguity, b.ambiguity)
     shortest = a.shortest + b.shortest
     required = max(a.required, b.required, shortest)
-    return Cost(first, following, alphabet, shortest, required, a.places + b.places, ambiguity)
+    return Cost(first, following, alphabet, shortest, required, a.places + b.places, ambiguity, a.uniform & b.uniform)
 
 
 def _alternate(a: Cost, b: Cost) -> Cost:
@@ -81,17 +86,20 @@ def _alternate(a: Cost, b: Cost) -> Cost:
         following, ambiguity = a.following | b.following | (0 if shortest else first), max(a.ambiguity, b.ambiguity)
     # Fixed words share their prefixes, so a list of them costs as much as the longest.
     places = a.places + b.places if a.ambiguity and b.ambiguity else max(a.places, b.places)
-    return Cost(first, following, alphabet, shortest, max(a.required, b.required), places, ambiguity)
+    return Cost(
+        first, following, alphabet, shortest, max(a.required, b.required), places, ambiguity, a.uniform | b.uniform
+    )
 
 
 def repeat(body: Cost, least: int, most: int | None) -> Cost:
     """Return the cost of `least` to `most` repetitions. None stands for any number."""
     places, shortest = body.places * (max(least, 1) if most is None else most), body.shortest * least
     if most != 1 and body.following & body.first:
-        following, ambiguity = body.alphabet, places
+        following, ambiguity = body.alphabet, places * (_UNSEPARATED if body.uniform & body.first else 1)
     else:
         following, ambiguity = body.following | (0 if least == most else body.first), max(body.ambiguity, most != 1)
-    return Cost(body.first, following, body.alphabet, shortest, max(body.required, shortest), places, ambiguity)
+    required, uniform = max(body.required, shortest), body.uniform if least else ANY_CHARACTER
+    return Cost(body.first, following, body.alphabet, shortest, required, places, ambiguity, uniform)
 
 
 _ESCAPE = r"\\(?:[pPxuU]\{[^}]{0,99}\}|[pP].|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)"

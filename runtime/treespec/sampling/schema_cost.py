@@ -15,6 +15,7 @@ from treespec.sampling.format_limits import Budget
 from treespec.sampling.matcher import refusal
 from treespec.sampling.regex_cost import measure_regex
 from treespec.sampling.schema_references import (
+    BOUNDS,
     COUNTS,
     KEYWORDS_OF,
     ROOT,
@@ -131,7 +132,11 @@ class SchemaCost:
             texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
             lengths = [len(text.encode(errors="replace")) + 1 for text in texts]
             self._budget.spend(limits.MERGED_TEXT, sum(lengths) * count // max(1, len(values)))
-            self._budget.spend(limits.VALUES, sum(text.count(",") for text in texts if text[:1] in ("[", "{")))
+            for text in (
+                text for text, value in zip(texts, values, strict=True) if isinstance(value, dict | list | tuple)
+            ):
+                self._budget.spend(limits.MERGED_SUBSCHEMAS, 4 + 2 * text.count(", "))  # it becomes a schema
+                self._budget.spend(limits.PROPERTIES, text.count('": '))
             limits.REQUIRED_TEXT.check(max(lengths, default=0), self._budget.subject)
             sizes += [length for length, value in zip(lengths, values, strict=True) if type_of(value) in types]
         others = [{name: part[name] for name in part.keys() - {"enum", "const", "type"}} for part in parts]
@@ -147,9 +152,14 @@ class SchemaCost:
         cost = _SCALAR_PARTS + sum(_KEYWORD_PARTS.get(keyword, 0) for keyword in keywords)
         cost += _INTERSECTION_PARTS * (len(keywords) - 1) * ("pattern" in keywords or "format" in keywords)
         cost += sum(_remainders(each["multipleOf"]) // 20 for each in constraints if "multipleOf" in each)
+        cost += sum(2 * len(f"{each[name]}"[:40]) for each in constraints for name in BOUNDS if name in each)
         self._budget.spend(limits.REGEX_PARTS, cost // (1 if kind == "string" else 2))  # a number is also an integer
         patterns = [measure_regex(each["pattern"], self._budget, True) for each in constraints if "pattern" in each]
-        if (len(keywords) > 1 or patterns) and not self._is_satisfiable({"type": kind, "allOf": constraints}):
+        if (
+            (len(keywords) > 1 or patterns)
+            and not _is_plain_range(constraints)
+            and not self._is_satisfiable({"type": kind, "allOf": constraints})
+        ):
             return math.inf
         return 2 + max([counts.get("minLength", 0), *(each.shortest for each in patterns)]) if kind == "string" else 1
 
@@ -165,6 +175,7 @@ class SchemaCost:
 
         *lengths, further = [2 + self._measure([*schemas_at(index)], depth) for index in range(prefix + 1)]
         least = counts.get("minItems", 0)
+        self._charge_count(counts.get("maxItems", least))
         if least > counts.get("maxItems", least):
             return math.inf
         return 2 + sum(lengths[:least]) + _times(further, least - prefix)
@@ -173,6 +184,7 @@ class SchemaCost:
         required = {name for part in parts for name in part.get("required", ())}
         names = required.union(*(part.get("properties", ()) for part in parts))
         patterns = [pattern for part in parts for pattern in part.get("patternProperties", ())]
+        self._budget.spend(limits.PROPERTIES, len(names))
         self._charge_square(len(names) - len(required) + len(required) // 3)
         self._budget.spend(limits.MERGED_TEXT, sum(map(len, names)) * (1 + len(patterns)))
         self._budget.spend(limits.REGEX_PARTS, len(patterns) ** 2 * _INTERSECTION_PARTS)  # they must be disjoint
@@ -195,15 +207,28 @@ class SchemaCost:
         unlisted = list(map(measure_unlisted, [None, *patterns]))
         lengths = {name: len(name) + 6 + self._measure([*schemas_of(name)], depth) for name in sorted(names)}
         least = counts.get("minProperties", 0)
+        self._charge_count(counts.get("maxProperties", least))
         if max(least, len(required)) > counts.get("maxProperties", math.inf):
             return math.inf
         optional = [lengths[name] for name in names - required] if least == len(required) + 1 else []
         return 2 + sum(lengths[name] for name in required) + _times(min(unlisted + optional), least - len(required))
 
+    def _charge_count(self, count: int) -> None:
+        """Charge a counted repetition, for which llguidance makes a few rules for each doubling."""
+        self._budget.spend(limits.MERGED_SUBSCHEMAS, 2 * min(count.bit_length(), 32))
+
     def _charge_square(self, count: int) -> None:
         """Charge what takes llguidance quadratic time."""
         self._squares += count**2
         limits.OBJECT_SIZE.check(math.isqrt(self._squares), self._budget.subject)
+
+
+def _is_plain_range(constraints: list[_Part]) -> bool:
+    """Tell whether these are just two inclusive bounds in the right order, which is too common to ask llguidance."""
+    match constraints:
+        case [{"minimum": int(low), "maximum": int(high), **rest}] | [{"minLength": low, "maxLength": high, **rest}]:
+            return not rest and low <= high
+    return False
 
 
 def _times(length: float, count: int) -> float:
