@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from treespec.errors import InvalidRequestError
-from treespec.sampling.format_limits import REGEX_AMBIGUITY, SCHEMAS, Budget, LimitError
+from treespec.sampling.format_limits import PROPERTIES, REGEX_AMBIGUITY, SCHEMAS, Budget, LimitError
 from treespec.sampling.matcher import describe_error, new_matcher, on_large_stack, refusal
 from treespec.sampling.one_of import make_exclusive
 from treespec.sampling.regex_cost import measure_regex
@@ -50,12 +50,15 @@ def check_schema_limits(schemas: Sequence[Mapping[str, Any]]) -> None:
     """Refuse the schemas of one request if they are past the limits together. This comes before all other work."""
 
     def charge() -> None:
-        budget = Budget("schema")
-        budget.spend(SCHEMAS, len(schemas))
-        cost, reading = SchemaCost(budget), Budget("schema")
+        written, compiler = Budget("schema"), _Compiler()
+        written.spend(SCHEMAS, len(schemas))
+        unmerged, merged = (
+            SchemaCost(budget, compiler.is_satisfiable, False) for budget in (written, Budget("schema"))
+        )
         for schema in schemas:
             try:
-                cost.charge(read_definitions(schema, reading))
+                unmerged.charge_unmerged(definitions := _read(schema, written))
+                merged.charge(definitions)
             except LimitError:
                 raise
             except InvalidRequestError:
@@ -70,7 +73,7 @@ def enforceable_schema(schema: Mapping[str, Any], strict: bool | None) -> tuple[
     With `strict` true such a keyword is refused, and with false it is ignored. None ignores only those that pydantic
     and zod write for ordinary types. A schema that is wrong, or that no value fits, is always refused.
     """
-    return on_large_stack(lambda: _Rewriter(read_definitions(schema, Budget("schema"))).rewrite(strict))
+    return on_large_stack(lambda: _Rewriter(_read(schema, Budget("schema"))).rewrite(strict))
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -78,12 +81,34 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, **_LAYOUT})}"
 
 
-class _Rewriter:
-    def __init__(self, definitions: Definitions) -> None:
+class _Compiler:
+    """Tries schemas on llguidance."""
+
+    def __init__(self) -> None:
         from llguidance import LLTokenizer
 
-        self._definitions, self._vocabulary = definitions, LLTokenizer("byte", slices=[])
+        self._vocabulary = LLTokenizer("byte", slices=[])
         self._errors: dict[str, str] = {}  # by a schema's text
+
+    def error_of(self, schema: Schema) -> str:
+        """Return why llguidance refuses a schema, or an empty string."""
+        if (text := json.dumps(schema)) not in self._errors:
+            matcher = new_matcher(self._vocabulary, f'{{"grammars": [{{"json_schema": {text}}}]}}', "schema")
+            self._errors[text] = describe_error(matcher) if matcher.is_error() else ""
+        return self._errors[text]
+
+    def is_satisfiable(self, schema: Schema) -> bool:
+        """Tell whether llguidance understands a schema, and some value fits it."""
+        return not self.error_of(schema)
+
+    def understands(self, schema: Schema) -> bool:
+        """Tell whether llguidance understands a schema, even if no value fits it."""
+        return self.is_satisfiable(schema) or self.error_of(schema).startswith("Unsatisfiable")
+
+
+class _Rewriter:
+    def __init__(self, definitions: Definitions) -> None:
+        self._definitions, self._compiler = definitions, _Compiler()
         self._failing: set[str] = set()  # the keywords that llguidance has refused in this schema
         self._unenforced: dict[str, set[str]] = {}  # by definition
         self._is_exclusive: dict[int, bool] = {}  # by the id of a oneOf's list
@@ -97,14 +122,14 @@ class _Rewriter:
                     f"The schema cannot be enforced, because of its {' and '.join(sorted(refused))}. Remove or "
                     "simplify that, or set strict to false to leave it unenforced."
                 )
-            SchemaCost(Budget("schema"), lambda schema: not self._error_of(schema)).charge(definitions)
+            SchemaCost(Budget("schema"), self._compiler.is_satisfiable, is_exact=True).charge(definitions)
             root = definitions.pop(ROOT)
             schema = dict(root) if isinstance(root, dict) else {}
             if definitions:
                 schema["$defs"] = {name.removeprefix("#/$defs/"): each for name, each in definitions.items()}
             if self._is_narrowed and "oneOf" not in self._failing and any(self._one_ofs()):
                 error = "oneOf constraints"  # llguidance might find options exclusive that were not before
-            elif not (error := self._error_of(schema)):
+            elif not (error := self._compiler.error_of(schema)):
                 return schema, sorted(unenforced)
             failing = {name for words, names in _FAILING_KEYWORDS.items() if words in error[:60] for name in names}
             if failing <= self._failing:
@@ -148,15 +173,13 @@ class _Rewriter:
                     added.append({"anyOf": self._rewrite_options(value, unenforced)})
                 else:
                     schema["anyOf"] = self._rewrite_options(value, unenforced)
-            elif keyword == "propertyNames":
-                added.append(self._rewrite(_restrict_names(original, self._definitions, unenforced), unenforced))
             elif keyword in UNSUPPORTED or keyword in self._failing:
                 unenforced.add(keyword)
             elif keyword in COUNTS:
                 schema[keyword] = min(int(value), _LARGEST_COUNT)
             else:
                 schema |= map_subschemas({keyword: value}, lambda subschema: self._rewrite(subschema, unenforced))
-        if added := [each for each in added if each is not True]:
+        if added:
             schema["allOf"] = [*schema.get("allOf", ()), *added]
         unenforced |= self._unenforced.get(schema.get("$ref", ""), set())
         if not all(map(self._supports_pattern, schema.get("patternProperties", ()))):
@@ -188,17 +211,17 @@ class _Rewriter:
     def _supports_pattern(self, pattern: str) -> bool:
         if measure_regex(pattern, Budget("schema"), is_search=True).ambiguity > REGEX_AMBIGUITY.most:
             return False
-        error = self._error_of({"type": "string", "pattern": pattern})
+        error = self._compiler.error_of({"type": "string", "pattern": pattern})
         if error.startswith(_INVALID_REGEX) or (error.startswith("unclosed character") and "]" not in pattern):
             raise refusal("schema", f"a pattern is no regex ({error})")
-        return self._compiles({"type": "string", "pattern": pattern})
+        return self._compiler.understands({"type": "string", "pattern": pattern})
 
     def _fit_string(self, schema: dict[str, Any]) -> set[str]:
         """Remove what llguidance cannot combine with a string's other keywords, and return what is then unenforced."""
         present = {"pattern", "format"} & schema.keys()
         unsupported = set() if "pattern" not in schema or self._supports_pattern(schema["pattern"]) else {"pattern"}
         for removed in (unsupported, unsupported | {"format"}, {"pattern"}, {"pattern", "format"}):
-            if self._compiles({"type": "string", **_only(schema, KEYWORDS_OF["string"] - removed)}):
+            if self._compiler.understands({"type": "string", **_only(schema, KEYWORDS_OF["string"] - removed)}):
                 break
         for keyword in removed & present:
             del schema[keyword]
@@ -211,7 +234,7 @@ class _Rewriter:
         is_plain = "multipleOf" not in keywords and all(
             isinstance(bound, int) and not _is_inexact(bound) for bound in keywords.values()
         )
-        if is_plain or self._compiles({"type": kind, **keywords}):
+        if is_plain or self._compiler.understands({"type": kind, **keywords}):
             return set()
         self._is_narrowed = True
         for keyword in schema.keys() & BOUNDS:
@@ -220,28 +243,27 @@ class _Rewriter:
                 min(schema[keyword], _LARGEST_INTEGER) if is_upper else max(schema[keyword], -_LARGEST_INTEGER)
             )
         for removed in (set(), {"multipleOf"}, KEYWORDS_OF["number"]):
-            if self._compiles({"type": kind, **_only(schema, KEYWORDS_OF["number"] - removed)}):
+            if self._compiler.understands({"type": kind, **_only(schema, KEYWORDS_OF["number"] - removed)}):
                 break
         removed = removed & schema.keys()
         for keyword in removed:
             del schema[keyword]
         return removed
 
-    def _compiles(self, schema: Schema) -> bool:
-        """Tell whether llguidance understands a schema, even if no value fits it."""
-        error = self._error_of(schema)
-        return not error or error.startswith("Unsatisfiable")
 
-    def _error_of(self, schema: Schema) -> str:
-        """Return why llguidance refuses a schema, or an empty string."""
-        if (text := json.dumps(schema)) not in self._errors:
-            matcher = new_matcher(self._vocabulary, f'{{"grammars": [{{"json_schema": {text}}}]}}', "schema")
-            self._errors[text] = describe_error(matcher) if matcher.is_error() else ""
-        return self._errors[text]
+def _read(schema: Mapping[str, Any], budget: Budget) -> Definitions:
+    """Return a schema's definitions, with other keywords in place of `propertyNames` where there are any."""
+    definitions = read_definitions(schema, budget)
+    for each in [each for definition in definitions.values() for each in subschemas(definition)]:
+        if "propertyNames" in each and (restriction := _restrict_names(each, definitions, budget)) is not None:
+            del each["propertyNames"]
+            if restriction is not True:
+                each["allOf"] = [*each.get("allOf", ()), restriction]
+    return definitions
 
 
-def _restrict_names(schema: dict[str, Any], definitions: Definitions, unenforced: set[str]) -> Schema:
-    """Return a schema of objects that says what `propertyNames` does, or else add that keyword to `unenforced`."""
+def _restrict_names(schema: dict[str, Any], definitions: Definitions, budget: Budget) -> Schema | None:
+    """Return a schema of objects that says what `propertyNames` does, if there is one."""
     names = schema["propertyNames"]
     if isinstance(names, dict) and names.keys() == {"$ref"}:
         names = definitions[names["$ref"]]
@@ -251,6 +273,7 @@ def _restrict_names(schema: dict[str, Any], definitions: Definitions, unenforced
     if "string" in types_of(names):
         if keywords in ({"enum"}, {"const"}):
             listed = [name for name in listed_values(names)[0] if isinstance(name, str)]
+            budget.spend(PROPERTIES, len(listed))
             return {"properties": dict.fromkeys(listed, True), "additionalProperties": False}
         if not keywords and names.get("format") not in _NAME_PATTERNS:
             return True
@@ -261,8 +284,7 @@ def _restrict_names(schema: dict[str, Any], definitions: Definitions, unenforced
             by_length = rf"^[\s\S]{{{least or 0},{most}}}$"
             pattern = names.get("pattern", by_length) if keywords else _NAME_PATTERNS[names["format"]]
             return {"patternProperties": {pattern: True}, "additionalProperties": False}
-    unenforced.add("propertyNames")
-    return True
+    return None
 
 
 def _only(schema: dict[str, Any], keywords: set[str]) -> dict[str, Any]:

@@ -6,8 +6,6 @@ from typing import Any
 from treespec.sampling.format_limits import MERGED_SUBSCHEMAS, VALUES, Budget
 from treespec.sampling.schema_references import Definitions, Schema, listed_values, type_of, types_of
 
-_DEPTH = 12  # of the unions and references that are looked through
-
 
 def make_exclusive(options: list[Schema], definitions: Definitions, budget: Budget) -> bool:
     """Tell whether the options differ in type, in listed values, or in the values of a discriminating property.
@@ -16,19 +14,21 @@ def make_exclusive(options: list[Schema], definitions: Definitions, budget: Budg
     yet cannot validate an object without it.
     """
 
-    def members(schema: Schema, depth: int = 0) -> Iterator[dict[str, Any]]:
+    def members(union: Schema) -> Iterator[dict[str, Any]]:
         """Yield schemas of which every value that fits this one fits at least one."""
-        budget.spend(MERGED_SUBSCHEMAS)
-        if isinstance(schema, bool):
-            yield from [{}] * schema
-            return
-        inner = [definitions[schema["$ref"]]] if "$ref" in schema else schema.get("anyOf", schema.get("oneOf"))
-        inner = schema.get("allOf", [])[-1:] if inner is None else inner
-        if not inner or depth == _DEPTH or schema.keys() & {"properties", "enum", "const"}:
-            yield schema
-        else:
-            for each in inner:
-                yield from members(each, depth + 1)
+        pending, seen = [union], set()
+        while pending:
+            budget.spend(MERGED_SUBSCHEMAS)
+            if (schema := pending.pop()) is True:
+                yield {}
+            elif isinstance(schema, dict) and id(schema) not in seen:
+                seen.add(id(schema))
+                inner = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf", [])[-1:]
+                inner = [definitions[schema["$ref"]]] if "$ref" in schema else inner
+                if inner and schema.keys().isdisjoint({"properties", "enum", "const"}):
+                    pending += inner
+                else:
+                    yield schema
 
     def are_disjoint(groups: list[list[dict[str, Any]]], ignored_type: str | None = None) -> bool:
         """Tell whether the groups share no type, except where all of them list different values of it."""

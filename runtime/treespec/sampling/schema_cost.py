@@ -23,6 +23,7 @@ from treespec.sampling.schema_references import (
     Definitions,
     Schema,
     listed_values,
+    subschemas,
     type_of,
     types_of,
 )
@@ -38,9 +39,13 @@ _SCALAR_PARTS, _INTERSECTION_PARTS = 8, 50
 class SchemaCost:
     """Charges schemas to one request's budget."""
 
-    def __init__(self, budget: Budget, is_satisfiable: Callable[[Schema], bool] = bool) -> None:
-        """`is_satisfiable` decides for a small schema with no `$ref`. By default, every such schema is."""
-        self._budget, self._is_satisfiable = budget, is_satisfiable
+    def __init__(self, budget: Budget, is_satisfiable: Callable[[Schema], bool], is_exact: bool) -> None:
+        """`is_satisfiable` decides for a small schema with no `$ref`.
+
+        Without `is_exact`, which is quicker, constraints on one string or number are taken to agree. The sizes are
+        right then, but the shortest value may be longer than it seems.
+        """
+        self._budget, self._is_satisfiable, self._is_exact = budget, is_satisfiable, is_exact
         self._definitions: Definitions = {}
         self._shortest: dict[str, float] = {}
         self._unknown_lengths = 0  # how often a `$ref` led to a definition that had no length yet
@@ -56,6 +61,18 @@ class SchemaCost:
             if endless and endless == before:
                 part = "it" if ROOT in endless else "one of its definitions"
                 raise refusal(self._budget.subject, f"no value fits {part}, or a $ref cycle has no way out")
+
+    def charge_unmerged(self, definitions: Definitions) -> None:
+        """Charge each string and number as it is written. They are tried alone, even where merging rules them out."""
+        for schema in (each for definition in definitions.values() for each in subschemas(definition)):
+            for kind in ("string", "number"):
+                if not KEYWORDS_OF[kind].isdisjoint(schema):
+                    self._measure_scalar([schema], kind, {})
+            for pattern in schema.get("patternProperties", ()):
+                self._measure_scalar([{"pattern": pattern}], "string", {})
+
+    def _may_fit(self, schema: Schema) -> bool:
+        return not self._is_exact or self._is_satisfiable(schema)
 
     def _settle(self, name: str) -> bool:
         """Measure a definition, and tell whether it and all that it refers to have a length."""
@@ -144,7 +161,7 @@ class SchemaCost:
             return min(sizes, default=math.inf)
         self._budget.spend(limits.MERGED_TEXT, count * len(json.dumps(others)))  # each value gets a copy
         self._budget.spend(limits.REGEX_PARTS, _SCALAR_PARTS)
-        return max(sizes) if sizes and self._is_satisfiable({"allOf": parts}) else math.inf
+        return max(sizes) if sizes and self._may_fit({"allOf": parts}) else math.inf
 
     def _measure_scalar(self, parts: list[_Part], kind: str, counts: dict[str, int]) -> float:
         constraints = [{name: part[name] for name in part if name in KEYWORDS_OF[kind]} for part in parts]
@@ -158,7 +175,7 @@ class SchemaCost:
         if (
             (len(keywords) > 1 or patterns)
             and not _is_plain_range(constraints)
-            and not self._is_satisfiable({"type": kind, "allOf": constraints})
+            and not self._may_fit({"type": kind, "allOf": constraints})
         ):
             return math.inf
         return 2 + max([counts.get("minLength", 0), *(each.shortest for each in patterns)]) if kind == "string" else 1
@@ -193,7 +210,8 @@ class SchemaCost:
             for part in parts:
                 found = [part["properties"][name]] if name in part.get("properties", ()) else []
                 for pattern, schema in part.get("patternProperties", {}).items():
-                    self._budget.spend(limits.REGEX_PARTS, _SCALAR_PARTS + len(pattern))
+                    self._budget.spend(limits.REGEX_PARTS, _SCALAR_PARTS)
+                    measure_regex(pattern, self._budget)
                     found += [schema] if self._is_satisfiable({"const": name, "pattern": pattern}) else []
                 yield from found or ([part["additionalProperties"]] if "additionalProperties" in part else [])
 

@@ -57,6 +57,10 @@ PAST_THE_LIMITS = {
     "List fewer values": lambda: [{"allOf": [{"enum": list(range(1000))}] * 2}],
     "50,000 parts": lambda: [{"patternProperties": {f"^{index}_": INTEGER for index in range(100)}}],
     "Unicode classes": lambda: [{"pattern": r"\p{L}" * 2000}],
+    "shorter patterns": lambda: [{"type": ["null"], "multipleOf": 999_999_937}] * 100,
+    "fewer properties": lambda: [
+        {"propertyNames": {"enum": list(map(str, range(200)))}, "additionalProperties": fields(200)}
+    ],
     "150,000 bytes": lambda: [{"properties": {"late": {"type": "array", "minItems": 10**9}}}],
     "Ask for less": lambda: [chain(40, lambda reference: required(a=reference, b=reference))],
 }

@@ -86,6 +86,11 @@ def validator(schema):
             [{"b": None, "a": None}],
             [{"a": None, "b": None}],
         ),
+        (
+            {**record(a=INTEGER), "patternProperties": {"^x": {"$ref": "#"}}},
+            [{"a": 1, "x": {"a": 2}}],
+            [{"a": 1, "x": 2}],
+        ),
         ({}, [None, [1], {"a": "b"}], []),
     ],
 )
