@@ -86,7 +86,7 @@ def test_the_model_calls_a_tool_of_its_own_accord(model):
 @pytest.mark.parametrize("strict", [False, True])
 def test_the_tool_loop_ends_with_an_answer_from_the_result(model, think, strict):
     tool = {**WEATHER["function"], "strict": strict}
-    chat = model.chat(tools=[tool], think=think, temperature=0, max_tokens=400, budget=3)
+    chat = model.chat(tools=[tool], think=think, temperature=0, max_tokens=1200, budget=3)
     first = chat.send("What is the weather in Oslo today?")
     assert [(call.name, call.arguments) for call in first.tool_calls] == [("weather", {"city": "Oslo"})]
     assert first.text.startswith("<think>") == think

@@ -12,6 +12,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from treespec.bundle.schema import TARGET
+from treespec.text.prompts import PromptEncoder
 from treespec_export.steps.reference_models import load_reference
 from treespec_export.steps.sources import ExportSource
 
@@ -42,6 +43,7 @@ class FrozenTarget:
         is_renamed = "cache" in inspect.signature(self._model.forward).parameters
         self._cache_keyword = "cache" if is_renamed else "past_key_values"
         self._text, self.device = source.manifest.text, device
+        self._end_ids = PromptEncoder(source.tokenizer, self._text, source.manifest.max_context).chat_end_ids
         self.embedding: Tensor = self._model.get_input_embeddings().weight
         self.head: Tensor = (head := self._model.get_output_embeddings()).weight
         # The sequences' last tokens are not contiguous, which would make torch copy the whole head once for each.
@@ -74,7 +76,7 @@ class FrozenTarget:
         )
         cache, active = transformers.DynamicCache(), torch.arange(len(prompts), device=device)
         noise = _TEMPERATURE * torch.tensor(samples, device=device)
-        end_ids = torch.tensor(self._text.end_ids, device=device)
+        end_ids = torch.tensor(self._end_ids, device=device)
         written = torch.full((len(prompts), max_tokens), -1, device=device)
         ids, logits = (
             torch.zeros(*written.shape, LABELS, dtype=kind, device=device) for kind in (torch.int32, torch.half)

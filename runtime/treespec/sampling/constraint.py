@@ -2,16 +2,12 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from treespec.errors import InvalidRequestError
-from treespec.sampling.matcher import describe_error
+from treespec.sampling.matcher import Matcher, describe_error
 from treespec.utils.arrays import Bools
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 
 class Constraint:
@@ -19,7 +15,7 @@ class Constraint:
 
     def __init__(
         self,
-        matcher: "LLMatcher",
+        matcher: Matcher,
         end_ids: Sequence[int],
         width: int,
         opening: Sequence[int] = (),

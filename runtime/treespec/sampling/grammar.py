@@ -17,7 +17,7 @@ from treespec.sampling.call_grammar import CallGrammar, arguments_schema
 from treespec.sampling.constraint import Constraint
 from treespec.sampling.gbnf import gbnf_to_lark
 from treespec.sampling.json_schema import check_schema_limits, enforceable_schema, json_rule
-from treespec.sampling.matcher import MatcherCache, compile_matcher, regex_grammar
+from treespec.sampling.matcher import compile_matcher, regex_grammar
 from treespec.text.call_parser import Tool
 from treespec.text.call_syntax import CALL_TAGS
 from treespec.text.prompts import EncodedPrompt
@@ -57,12 +57,13 @@ class Grammars:
             )
         unenforced: set[str] = set()
         if options.regex is not None:
-            matcher = self._matchers.compile(regex_grammar(options.regex), "regex")
+            grammar, subject = regex_grammar(options.regex), "regex"
         elif options.grammar is not None:
-            matcher = self._matchers.compile(gbnf_to_lark(options.grammar), "grammar")
+            grammar, subject = gbnf_to_lark(options.grammar), "grammar"
         else:
             grammar, unenforced = self._write_lark(options, prompt)
-            matcher = self._matchers.compile(grammar, "tool's schema" if options.schema is None else "schema")
+            subject = "tool's schema" if options.schema is None else "schema"
+        matcher = compile_matcher(self._literal_vocabulary, grammar, subject)
         start, end = self._thinking_ids
         thinks = options.is_constrained and None not in (start, end) and (prompt.is_thinking or options.think)
         thinks = thinks and (prompt.is_thinking or not prompt.continues_text or prompt.is_raw)
@@ -125,10 +126,6 @@ class Grammars:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         return LLTokenizer(TokenizerWrapper(self._literal), eos_token=self._eos)
-
-    @cached_property
-    def _matchers(self) -> MatcherCache:
-        return MatcherCache(self._literal_vocabulary)
 
 
 class _LiteralTokenizer:

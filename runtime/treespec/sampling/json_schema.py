@@ -73,7 +73,7 @@ def enforceable_schema(schema: Mapping[str, Any], strict: bool | None) -> tuple[
     With `strict` true such a keyword is refused, and with false it is ignored. None ignores only those that pydantic
     and zod write for ordinary types. A schema that is wrong, or that no value fits, is always refused.
     """
-    return on_large_stack(lambda: _Rewriter(_read(schema, Budget("schema"))).rewrite(strict))
+    return on_large_stack(lambda: _Rewriter(_read(schema, Budget("schema")), strict).rewrite())
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
@@ -107,17 +107,17 @@ class _Compiler:
 
 
 class _Rewriter:
-    def __init__(self, definitions: Definitions) -> None:
-        self._definitions, self._compiler = definitions, _Compiler()
+    def __init__(self, definitions: Definitions, strict: bool | None) -> None:
+        self._definitions, self._strict, self._compiler = definitions, strict, _Compiler()
         self._failing: set[str] = set()  # the keywords that llguidance has refused in this schema
         self._unenforced: dict[str, set[str]] = {}  # by definition
         self._is_exclusive: dict[int, bool] = {}  # by the id of a oneOf's list
         self._is_narrowed = False
 
-    def rewrite(self, strict: bool | None) -> tuple[dict[str, Any], list[str]]:
+    def rewrite(self) -> tuple[dict[str, Any], list[str]]:
         while True:
             definitions, unenforced = self._rewrite_definitions()
-            if strict is not False and (refused := unenforced - (set() if strict else _IGNORED_BY_DEFAULT)):
+            if refused := self._refused(unenforced):
                 raise InvalidRequestError(
                     f"The schema cannot be enforced, because of its {' and '.join(sorted(refused))}. Remove or "
                     "simplify that, or set strict to false to leave it unenforced."
@@ -140,6 +140,10 @@ class _Rewriter:
                 self._is_exclusive = {
                     id(each): make_exclusive(each, self._definitions, budget) for each in self._one_ofs()
                 }
+
+    def _refused(self, unenforced: set[str]) -> set[str]:
+        """Return those of these keywords that may not be ignored."""
+        return set() if self._strict is False else unenforced - (set() if self._strict else _IGNORED_BY_DEFAULT)
 
     def _one_ofs(self) -> Iterator[list[Schema]]:
         return (
@@ -198,15 +202,23 @@ class _Rewriter:
         return schema or True
 
     def _rewrite_options(self, options: list[Schema], unenforced: set[str]) -> list[Schema]:
-        """Return the options of an anyOf that can be enforced, or all of them if that would leave only null."""
+        """Return the options of an anyOf, less those that cannot be enforced, unless that would leave only null.
+
+        An option stays if its keywords may be ignored, since the reply may need it. A string is the exception: it is
+        mostly another spelling of the option beside it, as in pydantic's Decimal.
+        """
         keywords: list[set[str]] = [set() for _ in options]
         rewritten = list(map(self._rewrite, options, keywords))
-        kept = [option for option, missing in zip(rewritten, keywords, strict=True) if not missing]
-        if len(kept) < len(options) and any(option not in _NO_CHOICE for option in kept):
-            self._is_narrowed = True
-            return kept
-        unenforced.update(*keywords)
-        return rewritten
+        pairs = list(zip(rewritten, keywords, strict=True))
+        kept = [
+            (option, missing)
+            for option, missing in pairs
+            if not (self._refused(missing) or (missing and isinstance(option, dict) and option.get("type") == "string"))
+        ]
+        if len(kept) < len(options) and any(option not in _NO_CHOICE for option, _ in kept):
+            self._is_narrowed, pairs = True, kept
+        unenforced.update(*(missing for _, missing in pairs))
+        return [option for option, _ in pairs]
 
     def _supports_pattern(self, pattern: str) -> bool:
         if measure_regex(pattern, Budget("schema"), is_search=True).ambiguity > REGEX_AMBIGUITY.most:

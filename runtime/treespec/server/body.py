@@ -7,7 +7,7 @@ from typing import Any
 from starlette.requests import Request
 
 from treespec.server.errors import ApiError
-from treespec.utils.json_limits import check_nesting, check_value_count
+from treespec.utils.json_limits import MAX_VALUES, check_nesting, count_values
 
 CLIENT_TIMEOUT_S = 60.0  # how long a client may send nothing of its body, or read nothing of its reply
 _BODIES_IN_TRANSIT = 32  # the memory for bodies that are still arriving, in bodies of the largest size
@@ -50,14 +50,12 @@ def parse_json(text: str | bytearray, subject: str = "The body") -> Any:
     """Parse a client's JSON. Too many values are refused before they take any memory."""
     try:
         text = text if isinstance(text, str) else text.decode(json.detect_encoding(text), "surrogatepass")
-    except ValueError as error:
+        if count_values(text) > MAX_VALUES:
+            raise ApiError(400, f"{subject} has more than the limit of {MAX_VALUES:,} values. Simplify the request.")
+        value = json.loads(text)
+    except (RecursionError, ValueError) as error:
         raise ApiError(400, f"{subject} is not valid JSON ({error}). Correct the request.") from None
     try:
-        check_value_count(text)
-        try:
-            value = json.loads(text)
-        except (RecursionError, ValueError) as error:
-            raise ApiError(400, f"{subject} is not valid JSON ({error}). Correct the request.") from None
         check_nesting(value)
     except ValueError as error:
         raise ApiError(400, f"{subject} {error}. Simplify the request.") from None

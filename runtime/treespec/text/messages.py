@@ -1,12 +1,12 @@
 """Checking a caller's messages. Every conversation that OpenAI's API allows is accepted, as far as it is text."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from treespec.errors import InvalidRequestError
-from treespec.utils.json_limits import check_nesting, check_value_count
+from treespec.utils.json_limits import MAX_VALUES, check_nesting, count_values
 
 Message = Mapping[str, Any]
 
@@ -16,7 +16,28 @@ def check_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         kind = "an empty list" if isinstance(messages, list | tuple) else type(messages).__name__
         raise InvalidRequestError(f"A prompt must be a string or a list of messages, not {kind}.")
+    if sum(count_values(text) for text in _argument_texts(messages)) > MAX_VALUES:
+        raise InvalidRequestError(
+            f"Calls' arguments have more than the limit of {MAX_VALUES:,} values. Send fewer."
+        )
     return [_check_message(message, number) for number, message in enumerate(messages, 1)]
+
+
+def calls_in(messages: Iterable[object]) -> Iterator[object]:
+    """Yield the tool calls of messages that have not been checked yet."""
+    for message in messages:
+        match message:
+            case {"tool_calls": [_, *_] as calls}:
+                yield from calls
+            case {"function_call": {} as function}:
+                yield {"function": function}
+
+
+def _argument_texts(messages: Iterable[object]) -> Iterator[str]:
+    for call in calls_in(messages):
+        match call:
+            case {"function": {"arguments": str(text)}}:
+                yield text
 
 
 def _check_message(message: object, number: int) -> dict[str, Any]:
@@ -87,7 +108,6 @@ def _parse_arguments(arguments: object) -> dict[str, Any] | str:
             raise TypeError
         return dict(json.loads(json.dumps(arguments or {})))
     with suppress(RecursionError, ValueError):
-        check_value_count(arguments)
         parsed = json.loads(arguments.strip() or "{}")
         check_nesting([[[[parsed]]]])  # the depth that it has within a message
         if isinstance(parsed, dict | None):

@@ -14,7 +14,7 @@ from treespec.core.options import Options
 from treespec.errors import ContextOverflowError, InvalidRequestError, OptionError, TreespecError
 from treespec.text.call_syntax import HERMES, CallSyntax
 from treespec.text.chat_template import ChatTemplate
-from treespec.text.messages import Message, check_messages
+from treespec.text.messages import Message, calls_in, check_messages
 from treespec.text.special_tokens import SpecialTokens
 from treespec.text.tags import THINKING_TAGS
 from treespec.utils.files import read_text
@@ -121,8 +121,10 @@ class PromptEncoder:
 
     def _messages_of(self, prompt: Prompt, options: Options) -> list[dict[str, Any]]:
         self.require_template()
-        if isinstance(prompt, list | tuple) and len(prompt) >= self._context:  # a message takes at least a token
-            raise self._overflow(f"at least {len(prompt)}")
+        if isinstance(prompt, list | tuple):  # each message and each call takes at least a token
+            fewest = len(prompt) + sum(1 for _ in calls_in(prompt[: self._context]))
+            if fewest >= self._context:
+                raise self._overflow(f"at least {fewest}")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else check_messages(prompt)
         if options.system is not None:
             if messages[0]["role"] == "system":

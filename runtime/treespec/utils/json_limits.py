@@ -28,10 +28,9 @@ def check_nesting(
     raise ValueError(f"is nested deeper than the limit of {max_depth} levels")
 
 
-def check_value_count(text: str) -> None:
-    """Raise as `check_nesting` does if JSON text has too many values. Parsed, each would take up to 100 bytes."""
+def count_values(text: str) -> int:
+    """Count the values in JSON text, roughly, without parsing it. Parsed, each would take up to 100 bytes."""
     # Without these two escapes, every quote begins or ends a string. An object's entry has up to two strings.
     pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 4 * MAX_VALUES)
     structure = "".join(pieces[::2])
-    if len(pieces) > 4 * MAX_VALUES or max(structure.count(","), sum(map(structure.count, "[{"))) > MAX_VALUES:
-        raise ValueError(f"has more than the limit of {MAX_VALUES:,} values")
+    return max(len(pieces) // 4 + 1, structure.count(","), sum(map(structure.count, "[{")))

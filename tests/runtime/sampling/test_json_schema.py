@@ -108,6 +108,11 @@ def test_nullable_adds_null_as_in_openapi():
     assert set(random_replies(grammar, 20)) == {'"a"', "null"}
 
 
+def test_a_union_keeps_an_option_whose_keyword_may_be_ignored():
+    grammar, unenforced = schema_grammar({"anyOf": [INTEGER, record(x=SET)]}, None)
+    assert (admits(grammar, '{"x": [1]}'), unenforced) == (True, ["uniqueItems"])
+
+
 def test_a_client_cannot_change_the_layout():
     schema = {**record(a=INTEGER), "x-guidance": {"whitespace_flexible": True, "key_separator": "=", "lenient": True}}
     for grammar in (schema_grammar(schema)[0], f"start: {json_rule(schema)}"):

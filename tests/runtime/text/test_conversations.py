@@ -213,6 +213,8 @@ def nested(depth):
         ([user("A"), calls("1", arguments=7)], "tool_calls of message 2"),
         ([user("\ud800")], "not valid Unicode"),
         ([user("\ud800<s>")], "not valid Unicode"),
+        ([calls(*range(5000))], "at least 5001 tokens"),
+        ([calls(1, 2, arguments=json.dumps({"a": [[]] * 130_000}))], "arguments have more than the limit of 250,000"),
         ([user("A")] * 5000, "at least 5000 tokens"),
     ],
 )
