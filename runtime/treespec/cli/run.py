@@ -49,7 +49,8 @@ def run(prompt: str | None, file: Path | None, as_json: bool, page: Path | None,
         stream = Stream(engine, request, observer=trace.record if trace else None)
         show = draw if engine.is_diffusion and is_styled() else follow
         reply = follow(stream, lambda event: None) if as_json else show(stream)
-    report_cut(reply, "--max-tokens")
+    if reply.finish_reason == "context" or sys.stderr.isatty():  # a script that sets a limit expects to reach it
+        report_cut(reply, "--max-tokens")
     if as_json:
         names = [_FOR_DIFFUSION.get(name, name) for name in _JSON_FIELDS] if engine.is_diffusion else _JSON_FIELDS
         names = [*names, "draft"] if reply.draft is not None else names

@@ -86,10 +86,12 @@ def _new_parser(
 ) -> ReasoningAndToolParser:
     calls = None
     if tools := options.callable_tools:
+        is_compiled = constraint is not None and options.regex is None and options.grammar is None
         needs_check = _has_strict_tools(options) and not options.must_call
-        is_valid = loaded.grammars.call_checker(tools) if needs_check else None
-        is_enforced = constraint is not None and options.regex is None and options.grammar is None
-        calls = CallParser(tools, tags, prompt.syntax.opener, is_valid, is_enforced)
+        is_valid = loaded.grammars.call_checker(tools, is_compiled) if needs_check else None
+        # Without an opening tag, an answer that fits the schema could pass for a call.
+        is_enforced = is_compiled and (options.schema is None or bool(prompt.syntax.opener))
+        calls = CallParser(tools, tags, prompt.syntax, is_valid, is_enforced)
     state: State = "start of answer"
     if constraint and options.is_constrained:
         may_think = constraint.is_free
@@ -98,4 +100,4 @@ def _new_parser(
     if may_think:
         state = "thinking" if prompt.is_thinking else "opening"
     may_omit_opening = state == "opening" and loaded.encoder.can_think and not prompt.has_thought
-    return ReasoningAndToolParser(tags, loaded.encoder.thinking_tags, state, calls, may_omit_opening)
+    return ReasoningAndToolParser(tags, loaded.encoder.thinking_tags, state, calls, may_omit_opening, options.stop)

@@ -9,7 +9,14 @@ from treespec.errors import InvalidRequestError
 from treespec.sampling.json_schema import check_schema_limits, enforceable_schema, json_rule
 from treespec.text.call_parser import Tool
 from treespec.text.call_syntax import CALL_ID, CALL_TAGS, NAME, CallSyntax
-from treespec.text.xml_arguments import Schema, alternatives, follow_references, is_plain_text, type_names
+from treespec.text.xml_arguments import (
+    Schema,
+    alternatives,
+    follow_references,
+    is_plain_text,
+    listed_values,
+    type_names,
+)
 
 _PIECES = re.compile(f"({'|'.join(map(re.escape, (*CALL_TAGS, CALL_ID)))})")
 _ANY_TEXT = "/(?s:.*)/"
@@ -66,7 +73,9 @@ class CallGrammar:
         ]
         check_schema_limits(schemas)
         for index, (tool, schema) in enumerate(zip(tools, schemas, strict=True)):
-            strict = True if tool.get("strict") is True else self._strict
+            strict = self._strict
+            if tool.get("strict") is True:  # where the call is optional, what pydantic and zod write gets a warning
+                strict = True if enforces_all else strict or None
             try:
                 arguments = self._xml(schema, strict) if self._syntax.arguments == "xml" else self._json(schema, strict)
             except InvalidRequestError as error:
@@ -82,7 +91,7 @@ class CallGrammar:
 
     def _xml(self, parameters: Schema, strict: bool | None) -> str:
         """Return the rule of the `<parameter=...>` elements, in the schema's order."""
-        enforceable_schema(parameters, False)  # this refuses a schema that is wrong
+        self.unenforced.update(enforceable_schema(parameters, strict)[1])  # this refuses what cannot be enforced
         root = follow_references(parameters, parameters)
         if (ignored := root.keys() & _WHOLE_OBJECT_KEYWORDS) and strict is not False:
             raise InvalidRequestError(
@@ -147,7 +156,8 @@ def _text_pattern(schema: Schema) -> str:
     shortest, longest = int(schema.get("minLength", 0)), schema.get("maxLength")
     longest = None if longest is None else min(int(longest), _MAX_TEXT_LENGTH)
     if "const" in schema or "enum" in schema:
-        values = [schema["const"]] if "const" in schema else schema["enum"]
+        lengths = range(shortest, (_MAX_TEXT_LENGTH if longest is None else longest) + 1)
+        values = [value for value in listed_values(schema) if value is None or len(value) in lengths]
         return " | ".join(json.dumps("null" if value is None else value, ensure_ascii=False) for value in values)
     texts = [f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/"] if "string" in names else []
     return " | ".join(texts + ['"null"'] * ("null" in names))

@@ -5,7 +5,7 @@ llguidance is imported on first use, so that replies without a format work where
 
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenizers import Tokenizer
@@ -17,7 +17,7 @@ from treespec.sampling.call_grammar import CallGrammar, arguments_schema
 from treespec.sampling.constraint import Constraint
 from treespec.sampling.gbnf import gbnf_to_lark
 from treespec.sampling.json_schema import check_schema_limits, enforceable_schema, json_rule
-from treespec.sampling.matcher import compile_matcher, regex_grammar
+from treespec.sampling.matcher import Matcher, compile_matcher, regex_grammar
 from treespec.text.call_parser import Tool
 from treespec.text.call_syntax import CALL_TAGS
 from treespec.text.prompts import EncodedPrompt
@@ -71,20 +71,31 @@ class Grammars:
         constraint = Constraint(matcher, self._end_ids, self._token_count, opening, end if thinks else None)
         return Format(constraint, sorted(unenforced))
 
-    def call_checker(self, tools: Sequence[Tool]) -> Callable[[ToolCall], bool]:
-        """Return a test of whether a call fits its tool's schema, if that tool is strict."""
-        strict = {tool["name"]: tool for tool in tools if tool.get("strict") is True}
+    def call_checker(self, tools: Sequence[Tool], is_compiled: bool) -> Callable[[ToolCall], bool]:
+        """Return a test of whether a call fits its tool's schema, if that tool is strict.
+
+        A schema that cannot be enforced is refused here, unless the request's grammar `is_compiled` with the tools.
+        """
+        written = {tool["name"]: arguments_schema(tool) for tool in tools if tool.get("strict") is True}
+
+        @cache
+        def compiled(name: str) -> tuple[Collection[str], Matcher]:
+            schema, _ = enforceable_schema(written[name], None)
+            matcher = compile_matcher(self._literal_vocabulary, f"start: {json_rule(schema)}", "tool's schema")
+            return schema.get("properties", ()), matcher
 
         def is_valid(call: ToolCall) -> bool:
-            if call.name not in strict:
+            if call.name not in written:
                 return True
-            schema, _ = enforceable_schema(arguments_schema(strict[call.name]), True)
-            # The grammar takes properties in the schema's order.
-            arguments = {key: call.arguments[key] for key in schema.get("properties", ()) if key in call.arguments}
-            text = json.dumps(arguments | call.arguments, ensure_ascii=False)
-            matcher = compile_matcher(self._literal_vocabulary, f"start: {json_rule(schema)}", "tool's schema")
-            return matcher.consume_tokens(self._literal_vocabulary.tokenize_str(text)) and matcher.is_accepting()
+            order, matcher = compiled(call.name)  # the grammar takes properties in the schema's order
+            arguments = {key: call.arguments[key] for key in order if key in call.arguments} | call.arguments
+            tokens = [*self._literal_vocabulary.tokenize_str(json.dumps(arguments, ensure_ascii=False)), self._eos[0]]
+            return matcher.validate_tokens(tokens) == len(tokens)
 
+        if not is_compiled:
+            check_schema_limits(list(written.values()))
+            for schema in written.values():
+                enforceable_schema(schema, None)
         return is_valid
 
     def _write_lark(self, options: Options, prompt: EncodedPrompt) -> tuple[str, set[str]]:

@@ -14,18 +14,27 @@ from treespec.errors import InvalidRequestError
 from treespec.server.body import parse_json
 from treespec.server.errors import ApiError
 
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+
 _MAX_NAMED = 20  # the most ignored fields that a warning lists
 _MAX_TEXT_BIAS_CHARACTERS = 20_000  # of the texts in llama.cpp's form of logit_bias, since each is tokenized
 
-# These are options under their own names.
-_OPTIONS = (*SAMPLING_OPTIONS, *DIFFUSION_OPTIONS, "include_stop_str_in_output", "stop_token_ids")
-_CHAT_OPTIONS = ("add_generation_prompt", "continue_final_message", "parse_special")
-# These are options too, under their own names or others. If one cannot be applied, the request is served without it.
+# These are options under their own names. A wrong value is refused.
+_OPTIONS = (*SAMPLING_OPTIONS, *DIFFUSION_OPTIONS)
+# These are options too, under their own names or others. One whose value has the wrong type or range gets a warning.
 _SPELLINGS = {
     **dict.fromkeys(["max_completion_tokens", "n_predict", "num_predict"], "max_tokens"),
-    **dict.fromkeys(["thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"], "thinking_budget"),
-    **{name: name for name in ("allowed_token_ids", "bad_words", "min_tokens", "thinking_budget")},
+    **dict.fromkeys(["thinking_token_budget", "thinking_budget_tokens", "thinking_budget"], "thinking_budget"),
+    **dict.fromkeys(["reasoning_budget", "reasoning_budget_tokens"], "thinking_budget"),
+    **{name: name for name in ("allowed_token_ids", "bad_words", "min_tokens", "stop_token_ids")},
+    "include_stop_str_in_output": "include_stop_str_in_output",
     "repeat_penalty": "repetition_penalty",
+}
+_CHAT_OPTIONS = ("add_generation_prompt", "continue_final_message", "parse_special")
+_THINKING_FIELDS = ("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking")
+_SWITCHES = {
+    **dict.fromkeys(["false", "0", "off", "no", "none", "disable", "disabled"], False),
+    **dict.fromkeys(["true", "1", "on", "yes", "enable", "enabled", "adaptive"], True),
 }
 # Each spelling of a format, with what it holds.
 _FORMATS = {
@@ -65,15 +74,19 @@ _HARMLESS = frozenset(
     adaptive_decay length_penalty truncation_side guided_decoding_backend spaces_between_special_tokens
     """.split()  # noqa: SIM905
 )
-# Any other field gets a warning, unless it is empty, false or zero, or has its value here.
-_NEUTRAL: dict[str, object] = {
-    **dict.fromkeys(["typical_p", "tfs_z", "n_cmpl", "cfg_scale"], 1),
-    **dict.fromkeys(["top_n_sigma", "repeat_last_n", "adaptive_target", "t_max_predict_ms"], -1),
-    **dict.fromkeys(["reasoning_format", "function_call"], "auto"),
-    "skip_special_tokens": True,
-    "verbosity": "medium",
+# Any other field gets a warning, unless it is empty or has one of its values here. False counts as 0.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(["mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "top_a", "min_keep"], (0,)),
+    **dict.fromkeys(["n_probs", "n_indent", "post_sampling_probs", "return_tokens", "return_token_ids"], (0,)),
+    **dict.fromkeys(["use_beam_search", "grammar_lazy", "penalize_newline", "raw", "verbose", "top_logprobs"], (0,)),
+    **dict.fromkeys(["structured_outputs.json_object", "ignore_eos", "reasoning.exclude"], (0,)),
+    **dict.fromkeys(["typical_p", "tfs_z", "n_cmpl", "cfg_scale", "skip_special_tokens"], (1,)),
+    **dict.fromkeys(["top_n_sigma", "t_max_predict_ms"], (-1, 0)),
+    **dict.fromkeys(["repeat_last_n", "adaptive_target"], (-1,)),
+    "function_call": ("auto", "none"),
+    "reasoning_format": ("auto", "deepseek"),
+    "verbosity": ("medium",),
 }
-_MATTERS_WHEN_FALSE = ("skip_special_tokens", "add_special_tokens", "repeat_last_n")
 
 
 class ExtraFields:
@@ -92,14 +105,14 @@ class ExtraFields:
                 raise ApiError(
                     400, f"This server does not implement {name}. Leave it out.", "unsupported_parameter", name
                 )
-        for name in (*_OPTIONS, *_CHAT_OPTIONS * is_chat):
+        for name in _OPTIONS:
             if name in self._left:
                 self.options[name] = self._left.pop(name)
         self._take_ollama_options()
-        for field, name in _SPELLINGS.items():
+        for field, name in (_SPELLINGS | {name: name for name in _CHAT_OPTIONS * is_chat}).items():
             if field in self._left:
                 self._offer(field, name, self._left.pop(field))
-        if self._left.pop("ignore_eos", False):
+        if _as_switch(self._left.get("ignore_eos")) is not None and _as_switch(self._left.pop("ignore_eos")):
             self.options.pop("min_tokens", None)
             self._offer("ignore_eos", "min_tokens", self._engine.context)
         self._take_logit_bias()
@@ -112,6 +125,8 @@ class ExtraFields:
 
     def _offer(self, field: str, name: str, value: object) -> None:
         """Set an option from another spelling of it, unless it is set already or cannot take the value."""
+        if SPECS[name].type is bool and _as_switch(value) is not None:
+            value = _as_switch(value)
         try:
             self._engine.resolve_options({name: value})
         except InvalidRequestError as error:
@@ -125,10 +140,12 @@ class ExtraFields:
             return
         for field, value in _given(self._left.pop("options")).items():
             name = _SPELLINGS.get(field, field)
-            if value == [] or field in _HARMLESS or value == _NEUTRAL.get(field):
+            if value in ("", []):
                 continue
-            if name in (*SAMPLING_OPTIONS, "max_tokens", "stop"):
+            if name in (*SAMPLING_OPTIONS, "max_tokens") or (name == "stop" and _is_few_stops(value)):
                 self._offer(f"options.{field}", name, value)
+            elif name == "think":
+                self._left.setdefault(name, value)
             elif not (field == "num_ctx" and type(value) is int and value <= self._engine.context):
                 self._left[f"options.{field}"] = value
 
@@ -164,7 +181,9 @@ class ExtraFields:
         for field, kind in _FORMATS.items():
             if self._left.get(field) in (None, "", [], False) or (field == "grammar" and is_lazy):
                 continue
-            if field == "format" and not (self._left[field] == "json" or isinstance(self._left[field], dict)):
+            # These two words are so common that a client may mean something else by them.
+            is_format = isinstance(self._left[field], dict) or (field, self._left[field]) == ("format", "json")
+            if field in ("format", "schema") and not is_format:
                 continue
             name, value = _read_format(field, kind, self._left.pop(field))
             must_call = self.options.get("tool_choice", "auto") not in ("auto", "none")
@@ -175,26 +194,23 @@ class ExtraFields:
 
     def _take_thinking(self) -> None:
         """Take whether and how hard the model thinks. Each field is a switch, a level, or an object with those."""
-        for field in ("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking"):
-            match value := self._left.pop(field, None):
-                case {"enabled": False} | {"type": "disabled"} | {"effort": "none"} | "none" | "off" | False:
-                    self._switch_thinking(field, False)
-                case {"effort": str(level)} | str(level) if level:
-                    self._switch_thinking(field, True, level)
-                case {"enabled": True} | {"type": "enabled" | "adaptive"} | True:
-                    self._switch_thinking(field, True)
-                case {"max_tokens": _}:
-                    pass
-                case _:
-                    self._left[field] = value
-            match value:
-                case {"max_tokens": int(budget)} | {"budget_tokens": int(budget)}:
-                    self._offer(field, "thinking_budget", budget)
+        for field in _THINKING_FIELDS:
+            given = self._left.pop(field, None)
+            for key, value in given.items() if isinstance(given, dict) else [("", given)]:
+                name, switch = f"{field}.{key}".rstrip("."), _as_switch(value)
+                if key in ("max_tokens", "budget_tokens"):
+                    self._offer(name, "thinking_budget", value)
+                elif key in ("", "enabled", "type", "effort") and isinstance(switch, bool):
+                    self._switch_thinking(field, switch)
+                elif key in ("", "effort") and value and isinstance(value, str):
+                    self._switch_thinking(field, True, value)
+                elif value is not None:
+                    self._left[name] = value
 
     def _switch_thinking(self, field: str, is_on: bool, level: str | None = None) -> None:
         engine, reads = self._engine, self._engine.loaded.encoder.reads
-        chosen = self.options.get("chat_template_kwargs", {}).get("enable_thinking", self.options.get("think", is_on))
-        if chosen != is_on:
+        chosen = self.options.get("chat_template_kwargs", {}).get("enable_thinking"), self.options.get("think")
+        if (not is_on) in chosen:
             self.warnings.append(f"{field} is ignored, since another field switches thinking.")
         elif not is_on:
             self.options["think"] = False
@@ -217,7 +233,8 @@ class ExtraFields:
         ignored = [
             re.sub(r"[^\w.-]", "?", name[:60], flags=re.ASCII)
             for name, value in self._left.items()
-            if name not in _HARMLESS and value != _NEUTRAL.get(name) and (value or name in _MATTERS_WHEN_FALSE)
+            if (bare := name.removeprefix("options.")) not in _HARMLESS
+            and value not in ("", [], {}, *_NEUTRAL.get(bare, ()))
         ]
         if ignored:
             names = ", ".join(ignored[:_MAX_NAMED] + ["and more"] * (len(ignored) > _MAX_NAMED))
@@ -233,11 +250,23 @@ def _read_format(field: str, kind: str, value: object) -> tuple[str, object]:
             return "schema", parse_json(text, field)
         case "schema", {"name": str(), "schema": dict(schema)}:  # wrapped as in OpenAI's response_format
             return "schema", schema
+        case "grammar", {"type": "json" | "json_schema" | "regex" as nested, "value": held}:  # TGI's form
+            return _read_format(field, "regex" if nested == "regex" else "schema", held)
         case "choices", list(choices) if all(isinstance(choice, str) for choice in choices):
             return "regex", "|".join(re.sub(r"[\\.+*?()|\[\]{}^$#&~-]", r"\\\g<0>", choice) for choice in choices)
         case "choices", _:
             raise ApiError(400, f"{field} must be a list of strings. Correct it.", param=field)
     return (kind if kind in SPECS else "schema"), value
+
+
+def _as_switch(value: object) -> bool | None:
+    """Return whether a value says "on" or "off", in any usual spelling, or None if it says neither."""
+    return _SWITCHES.get(str(value).lower()) if value in (0, 1) or isinstance(value, str) else None
+
+
+def _is_few_stops(value: object) -> bool:
+    stops = value if isinstance(value, list) else [value]
+    return len(stops) <= MAX_STOPS and all(isinstance(stop, str) and len(stop) <= MAX_STOP_LENGTH for stop in stops)
 
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
@@ -29,11 +30,15 @@ _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 _MAX_WARNING_LENGTH = 2000  # of the header. Proxies refuse headers of more than 4 KB
 _MAX_REMEMBERED_WARNINGS = 1000
 
+T = TypeVar("T")
+
 logger = logging.getLogger(__name__)
 
 
 class Prepared(NamedTuple):
-    requests: list[Request]  # one for each prompt
+    first: Request
+    # For each further prompt. Its format takes time and memory, so it is compiled only when its turn comes.
+    later: list[Callable[[], Request]]
     responder: Responder
     warnings: list[str]
 
@@ -69,9 +74,19 @@ class OpenRequests:
         for inbox in self._inboxes:
             inbox.put_nowait(error)
 
-    async def prepare(self, kind: type[CommonRequest], body: bytearray) -> Prepared:
-        """Parse and check a request. If this is cancelled while it waits its turn, none of that work is done."""
-        prepared = await asyncio.wrap_future(self._preparing.submit(self._prepare, kind, body))
+    async def in_turn(self, inbox: Inbox, work: Callable[[], T]) -> T:
+        """Do some of a request's preparation when its turn comes, unless its client has left by then."""
+
+        def unless_gone() -> T:
+            if inbox not in self._inboxes:
+                raise ClientDisconnect
+            return work()
+
+        return await asyncio.wrap_future(self._preparing.submit(unless_gone))
+
+    async def prepare(self, inbox: Inbox, kind: type[CommonRequest], body: bytearray) -> Prepared:
+        """Parse and check a request."""
+        prepared = await self.in_turn(inbox, partial(self._prepare, kind, body))
         # A client sends the same fields every time, so each warning is logged once.
         for warning in prepared.warnings:
             if warning not in self._logged and len(self._logged) < _MAX_REMEMBERED_WARNINGS:
@@ -84,11 +99,16 @@ class OpenRequests:
         prompts, options, warnings = asked.translate(engine, self._defaults)
         resolved = engine.resolve_options(options)
         try:
-            requests = [engine.prepare(prompt, resolved) for prompt in prompts]
+            for prompt in prompts[1:]:
+                engine.loaded.encoder.encode(prompt, resolved)
+            first = engine.prepare(prompts[0], resolved)
         except ContextOverflowError as error:  # some clients recognise it by the first words, which are OpenAI's
             message = f"This model's maximum context length is {engine.context} tokens, as set by --context. {error}"
             raise ApiError(400, message, "context_length_exceeded") from None
-        return Prepared(requests, Responder(engine.name, asked, prompts, requests), warnings + requests[0].warnings)
+        later = [partial(engine.prepare, prompt, resolved) for prompt in prompts[1:]]
+        return Prepared(
+            first, [*later], Responder(engine.name, asked, prompts, first.end_ids), warnings + first.warnings
+        )
 
 
 class GenerationResponse(Response):
@@ -98,7 +118,7 @@ class GenerationResponse(Response):
         super().__init__()
         self._open_requests, self._kind, self._body = open_requests, kind, body
         self._inbox: Inbox = asyncio.Queue()
-        self._jobs: list[Job] = []
+        self._job: Job | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_free_place(message: Message) -> None:
@@ -117,8 +137,8 @@ class GenerationResponse(Response):
             return  # the server is stopping
         finally:
             self._open_requests.discard(self._inbox)
-            for job in self._jobs:
-                self._open_requests.engine.scheduler.cancel(job)
+            if self._job:
+                self._open_requests.engine.scheduler.cancel(self._job)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -127,20 +147,32 @@ class GenerationResponse(Response):
                 responding.result()
 
     async def _submit(self) -> None:
-        engine, inbox, loop = self._open_requests.engine, self._inbox, asyncio.get_running_loop()
-
-        def deliver(index: int, outcome: Event | BaseException) -> None:
-            with suppress(RuntimeError):  # the event loop has closed
-                loop.call_soon_threadsafe(inbox.put_nowait, (index, outcome) if isinstance(outcome, Event) else outcome)
-
+        """Prepare the request, and run its prompts one after another."""
+        open_requests, inbox = self._open_requests, self._inbox
         try:
-            inbox.put_nowait(prepared := await self._open_requests.prepare(self._kind, self._body))
-            for index, request in enumerate(prepared.requests):
-                job = Job(request, partial(deliver, index), engine.progress, streams=prepared.responder.streams)
-                self._jobs.append(job)
-                engine.scheduler.submit(job)
+            inbox.put_nowait(prepared := await open_requests.prepare(inbox, self._kind, self._body))
+            await self._run(0, prepared.first, prepared.responder.streams)
+            for index, prepare in enumerate(prepared.later, 1):
+                await self._run(index, await open_requests.in_turn(inbox, prepare), prepared.responder.streams)
         except Exception as error:
             inbox.put_nowait(error)
+
+    async def _run(self, index: int, request: Request, streams: bool) -> None:
+        """Submit one prompt, and wait until its reply is whole. If it fails, the response ends and cancels this."""
+        engine, loop, is_whole = self._open_requests.engine, asyncio.get_running_loop(), asyncio.Event()
+
+        def receive(outcome: Event | BaseException) -> None:
+            self._inbox.put_nowait((index, outcome) if isinstance(outcome, Event) else outcome)
+            if isinstance(outcome, Event) and outcome.reply:
+                is_whole.set()
+
+        def deliver(outcome: Event | BaseException) -> None:
+            with suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(receive, outcome)
+
+        self._job = Job(request, deliver, engine.progress, streams=streams)
+        engine.scheduler.submit(self._job)
+        await is_whole.wait()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not isinstance(prepared := await self._inbox.get(), Prepared):
@@ -154,7 +186,7 @@ class GenerationResponse(Response):
         replies: dict[int, Reply] = {}
         while not responder.streams and isinstance(item, tuple) and item[1].reply:
             replies[item[0]] = item[1].reply
-            if len(replies) == len(prepared.requests):
+            if len(replies) == 1 + len(prepared.later):
                 whole = responder.whole([replies[index] for index in sorted(replies)])
                 return await JSONResponse(whole, headers=headers)(scope, receive, send)
             item = await self._next_item(None)

@@ -8,14 +8,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from treespec.engine.engine import LLMEngine
 from treespec.server.body import parse_json
 from treespec.server.errors import ApiError
-from treespec.server.fields import ExtraFields
+from treespec.server.fields import MAX_STOP_LENGTH, MAX_STOPS, ExtraFields
 from treespec.text.prompts import Prompt
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _MAX_MESSAGES = 10_000
 _MAX_PROMPTS = 64
 
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
 class Translation(NamedTuple):
@@ -65,8 +65,6 @@ class Message(_Strict):
 
     def as_dict(self) -> dict[str, Any]:
         given = {name: value for name, value in (self.model_extra or {}).items() if value is not None}
-        if given.get("images") or given.get("audio"):
-            raise ApiError(400, "A message has images or audio, but treespec reads text alone. Leave them out.")
         return given | {"role": self.role.replace("developer", "system")}
 
 
@@ -77,7 +75,7 @@ class CommonRequest(_Strict):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
-    stop: Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | None = None
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] | None = None
     response_format: ResponseFormat | None = None
     regex: str | None = None
 
@@ -105,7 +103,7 @@ class CommonRequest(_Strict):
         self, engine: LLMEngine, prompts: list[Prompt], defaults: Mapping[str, Any], **further: object
     ) -> Translation:
         """`further` are the options of a route's own fields."""
-        own: dict[str, object] = {"max_tokens": self.max_tokens, "stop": self.stop, "regex": self.regex}
+        own: dict[str, object] = {"max_tokens": self.max_tokens, "stop": self.stop, "regex": self.regex or None}
         own |= self.response_format.as_options() if self.response_format else {}
         own |= {name: value for name, value in further.items() if value is not None}
         extra = ExtraFields(self.model_extra or {}, engine, own)
@@ -137,6 +135,9 @@ class ChatRequest(CommonRequest):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true. Set it.", param="top_logprobs")
         messages, warnings = [message.as_dict() for message in self.messages], list[str]()
+        if any(message.get("images") or message.get("audio") for message in messages):
+            warnings.append("The messages' images and audio are ignored, since treespec reads text alone.")
+        is_prefix = messages[-1]["role"] == "assistant" and (messages[-1].get("prefix") or messages[-1].get("partial"))
         tools, choice = _choose_tools([_as_function(tool, warnings) for tool in self.tools or ()], self.tool_choice)
         translation = self._translate(
             engine,
@@ -146,9 +147,10 @@ class ChatRequest(CommonRequest):
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
             tools=tools or None,
             tool_choice=choice,
+            continue_final_message=True if is_prefix else None,  # as Mistral and Moonshot ask for it
             chat_template_kwargs=self.chat_template_kwargs,
         )
-        return translation._replace(warnings=translation.warnings + warnings[:1])
+        return translation._replace(warnings=translation.warnings + list(dict.fromkeys(warnings)))
 
 
 def _as_function(tool: dict[str, Any], warnings: list[str]) -> dict[str, Any]:

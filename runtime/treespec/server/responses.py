@@ -3,11 +3,10 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from treespec.core.outputs import Event, Logprob, Reply, ToolCall
-from treespec.engine.request import Request
 from treespec.server.requests import ChatRequest, CommonRequest, CompletionRequest
 from treespec.text.prompts import Prompt
 
@@ -17,15 +16,15 @@ Json = dict[str, Any]
 class Responder:
     """Formats the response to one request, either whole or as the chunks of a stream. Each prompt has a choice."""
 
-    def __init__(self, model: str, asked: CommonRequest, prompts: list[Prompt], requests: list[Request]) -> None:
+    def __init__(self, model: str, asked: CommonRequest, prompts: list[Prompt], end_ids: Collection[int]) -> None:
         self.streams = bool(asked.stream)
         self._streams_usage = bool(asked.stream_options and asked.stream_options.include_usage)
         self._choices: list[_Choice]
         if isinstance(asked, ChatRequest):
-            self._choices = [_ChatChoice(asked, requests[0])]
+            self._choices = [_ChatChoice(asked, end_ids)]
         else:
             assert isinstance(asked, CompletionRequest)
-            self._choices = [_CompletionChoice(asked, *each) for each in zip(requests, prompts, strict=True)]
+            self._choices = [_CompletionChoice(asked, end_ids, prompt) for prompt in prompts]
         self._kind = type(self._choices[0])
         self._head = {
             "id": f"{self._kind.id_prefix}-{secrets.token_hex(12)}",
@@ -63,8 +62,8 @@ class _Choice:
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: Request) -> None:
-        self._end_ids = request.end_ids
+    def __init__(self, end_ids: Collection[int]) -> None:
+        self._end_ids = end_ids
         self._held: list[Logprob] = []  # log-probabilities whose text has not been sent yet
         self._bytes_ahead = 0  # the bytes of text that have been sent without their log-probabilities
 
@@ -92,8 +91,8 @@ class _Choice:
 class _ChatChoice(_Choice):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, asked: ChatRequest, request: Request) -> None:
-        super().__init__(request)
+    def __init__(self, asked: ChatRequest, end_ids: Collection[int]) -> None:
+        super().__init__(end_ids)
         self._gives_logprobs, self._has_begun = bool(asked.logprobs), False
         self._gives_thinking = asked.include_reasoning is not False
         self._max_calls, self._custom_tools = 1 if asked.parallel_tool_calls is False else None, asked.custom_tools
@@ -141,8 +140,8 @@ class _ChatChoice(_Choice):
 class _CompletionChoice(_Choice):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, asked: CompletionRequest, request: Request, prompt: Prompt) -> None:
-        super().__init__(request)
+    def __init__(self, asked: CompletionRequest, end_ids: Collection[int], prompt: Prompt) -> None:
+        super().__init__(end_ids)
         self._gives_logprobs, self._offset = asked.logprobs is not None, len(prompt) if isinstance(prompt, str) else 0
 
     def whole(self, reply: Reply) -> Json:

@@ -12,9 +12,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from treespec.core.outputs import ToolCall
+from treespec.text.call_syntax import CALL_TAGS, HERMES, NAME, CallSyntax
 from treespec.text.python_calls import python_calls_as_json
 from treespec.text.tags import Tags
-from treespec.text.xml_arguments import read_value
+from treespec.text.xml_arguments import is_plain_text, read_value, schemas_of
 from treespec.utils.json_limits import check_nesting
 
 Tool = Mapping[str, Any]  # a function: its name, and perhaps its parameters
@@ -22,6 +23,7 @@ _Call = tuple[str, Any]  # a name and arguments, as they were written
 
 _MALFORMED = (AttributeError, KeyError, RecursionError, TypeError, ValueError)
 _FENCES = ("```json", "```tool_code", "```tool_call", "```")
+_LONGEST_ATOM = 12  # an error this near the end of JSON may be only an unfinished literal or escape
 _SPACE = re.compile(r"\s*")
 _NAME = re.compile(r"[\w.-]+", re.ASCII)
 _XML_KEY = re.compile(r"([^>\n]+)>\n?")
@@ -44,13 +46,13 @@ class CallParser:
         self,
         tools: Sequence[Tool],
         tags: Tags,
-        own_opener: str = "",
+        syntax: CallSyntax = HERMES,
         is_valid: Callable[[ToolCall], bool] | None = None,
         is_enforced: bool = False,
     ) -> None:
-        """`is_valid` checks each call, unless it begins with the model's `own_opener` and its syntax `is_enforced`."""
+        """`is_valid` checks each call, unless it is in the model's own `syntax` and that `is_enforced` by a grammar."""
         self._tools = {tool["name"]: tool for tool in tools}
-        self._tags, self._own_opener, self._is_valid, self._is_enforced = tags, own_opener, is_valid, is_enforced
+        self._tags, self._syntax, self._is_valid, self._is_enforced = tags, syntax, is_valid, is_enforced
         self._tag_of = {tags.mark(tag): tag for tag in _READERS}
         self.openers = tuple(self._tag_of)
         self._opener = re.compile("|".join(map(re.escape, self.openers)))
@@ -63,7 +65,7 @@ class CallParser:
             return True
         return None if any(start.startswith(text) for start in starts) else False
 
-    def read_untagged(self, text: str) -> list[ToolCall]:
+    def read_untagged(self, text: str, is_whole_reply: bool = False) -> list[ToolCall]:
         """Return the calls of an answer that consists of nothing else: JSON or Python, perhaps in a code fence."""
         body = text.strip()
         if fence := next((fence for fence in _FENCES if body.startswith(fence) and body.endswith("```")), None):
@@ -72,8 +74,32 @@ class CallParser:
             reader = _Reader(body, 0, self._tags, self._tools)
             calls = reader.json_or_python()
             if not body[reader.at :].strip():
-                return self._check(calls, is_enforced=False)
+                is_own = not self._syntax.opener and text.startswith(self._syntax.head.partition(NAME)[0])
+                return self._check(calls, self._is_enforced and is_own and is_whole_reply)
         return []
+
+    def start_of_answer(self, text: str, is_untagged: bool) -> int | None:
+        """Return from where on the text of an unfinished reply is certainly no call, or None if it is too early."""
+        if not is_untagged:
+            *before, last = self.read_tagged(text)
+            rest = last.text.strip()
+            may_go_on = any(self._tags.mark(tag).startswith(rest) for tag in (*CALL_TAGS, *_READERS))
+            return None if not before or may_go_on or rest[0] in "{;," else len(text) - len(last.text)
+        start = len(text) - len(text.lstrip())
+        if text.startswith("```", start):
+            if (end := text.find("\n```", start)) < 0:
+                return None
+            end += len("\n```")
+        elif text[start + 1 :].lstrip()[:1].isalpha() and text[start] == "[":
+            end = max((found.end() for found in re.finditer(r"\)\s*\]", text)), default=0)
+            return end if self.read_untagged(text[:end]) else None
+        else:
+            try:
+                end = _JSON.raw_decode(text, start)[1]
+            except (RecursionError, ValueError) as error:  # it is no JSON, unless the fault is that it is unfinished
+                is_early = getattr(error, "pos", 0) < len(text.rstrip()) - _LONGEST_ATOM
+                return 0 if is_early and not str(error).startswith("Unterminated") else None
+        return end if self.read_untagged(text[:end]) else 0
 
     def read_tagged(self, text: str) -> list[Piece]:
         """Split text into calls and the rest. If a call is malformed or unknown, all of it stays text."""
@@ -82,9 +108,9 @@ class CallParser:
             tag, at = self._tag_of[found[0]], found.end()
             reader = _Reader(text, at, self._tags, self._tools)
             try:
-                calls = self._check(_READERS[tag](reader), is_enforced=self._is_enforced and tag == self._own_opener)
+                calls = self._check(_READERS[tag](reader), is_enforced=self._is_enforced and tag == self._syntax.opener)
             except _MALFORMED:
-                if tag in (self._own_opener, "<tool_call>"):
+                if tag in (self._syntax.opener, "<tool_call>"):
                     return [Piece(text)]
                 continue  # the tag of another model is more likely to be mere text
             pieces += [Piece(text[start : found.start()]), Piece(text[found.start() : reader.at], calls)]
@@ -127,10 +153,14 @@ class _Reader:
         arguments = self._json() if self._sees("{") else {}
         while self._take("<parameter="):
             key, start = self._tags.spell(self._match(_XML_KEY)[1]), self.at
-            if not (end := _XML_VALUE_END.search(self.text, start)):
+            parameters, search_from = self._tools[name].get("parameters") or {}, start
+            if not is_plain_text(schemas_of(key, parameters)):
+                with suppress(ValueError):  # a string within JSON may spell the closing tags
+                    search_from = _JSON.raw_decode(self.text, start)[1]
+            if not (end := _XML_VALUE_END.search(self.text, search_from)):
                 raise ValueError
             value, self.at = self._tags.spell(self.text[start : end.start()]), end.end()
-            arguments[key] = read_value(value, key, self._tools[name].get("parameters") or {})
+            arguments[key] = read_value(value, schemas_of(key, parameters))
         self._expect("</function>")
         self._take("</tool_call>")  # Qwen3-Coder sometimes omits the opening tag alone
         return [(name, arguments)]

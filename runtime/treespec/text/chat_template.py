@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them. They come from checkpoints, so they run sandboxed."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -36,9 +37,14 @@ _PARAMETERS = {"type": "object", "properties": {}}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "", "parameters": _PARAMETERS}}]
 
 
+class TextTooLongError(Exception):
+    """A prompt's text is too long for any tokenization of it to fit the context."""
+
+
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
+    def __init__(self, source: str, special_tokens: Mapping[str, str], max_characters: float = math.inf) -> None:
+        """Rendering stops with a `TextTooLongError` past `max_characters`, since a template can repeat its input."""
+        self.source, self._max_characters = source, max_characters
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -66,11 +72,11 @@ class ChatTemplate:
 
     @cached_property
     def turn_markup(self) -> tuple[str, str]:
-        """The text of a short conversation: what comes before an assistant's message, and what comes after it."""
+        """The text of short conversations: what comes before an assistant's message, and what comes after it."""
         before, _, after = self._probe([_QUESTION, {"role": "assistant", "content": _MARKER}, _QUESTION]).partition(
             _MARKER
         )
-        return before, after
+        return self._probe([{"role": "system", "content": "?"}, _QUESTION]) + before, after
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Message] = (), variables: Variables | None = None
@@ -147,13 +153,20 @@ class ChatTemplate:
         """Render a conversation as it is. The result is empty if the template refuses it."""
         try:
             return self._render(Conversation(messages, tools), {})
-        except InvalidRequestError:
+        except (InvalidRequestError, TextTooLongError):
             return ""
 
     def _render(self, conversation: Conversation, variables: Variables) -> str:
         tools = {"tools": list(conversation.tools)} if conversation.tools else {}
+        pieces, length = [], 0
         try:
-            return self._template.render({**variables, **tools, "messages": list(conversation.messages)})
+            for piece in self._template.generate({**variables, **tools, "messages": list(conversation.messages)}):
+                if (length := length + len(piece)) > self._max_characters:
+                    raise TextTooLongError
+                pieces.append(piece)
+            return "".join(pieces)
+        except TextTooLongError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequestError(
                 f"The model's chat template refused these messages: {error!s:.300}. Change them, or send a raw prompt."

@@ -36,7 +36,7 @@ def with_standard_names(message: Message) -> Message:
     """Give a message the role that templates know, and its thinking under both names that they read."""
     if message["role"] in _ROLES:
         message = {**message, "role": _ROLES[message["role"]]}
-    thinking = next((message[key] for key in _THINKING_KEYS if message.get(key) is not None), None)
+    thinking = next((message[key] for key in _THINKING_KEYS if isinstance(message.get(key), str)), None)
     return message if thinking is None else {"thinking": thinking, **message, "reasoning_content": thinking}
 
 

@@ -17,9 +17,7 @@ def check_messages(messages: object) -> list[dict[str, Any]]:
         kind = "an empty list" if isinstance(messages, list | tuple) else type(messages).__name__
         raise InvalidRequestError(f"A prompt must be a string or a list of messages, not {kind}.")
     if sum(count_values(text) for text in _argument_texts(messages)) > MAX_VALUES:
-        raise InvalidRequestError(
-            f"Calls' arguments have more than the limit of {MAX_VALUES:,} values. Send fewer."
-        )
+        raise InvalidRequestError(f"Calls' arguments have more than the limit of {MAX_VALUES:,} values. Send fewer.")
     return [_check_message(message, number) for number, message in enumerate(messages, 1)]
 
 
@@ -57,7 +55,7 @@ def _check_message(message: object, number: int) -> dict[str, Any]:
         raise _not_a_message(number)
     if calls := checked.pop("tool_calls", None):  # some templates take even an empty list for a call
         checked["tool_calls"] = _check_calls(calls, number)
-    elif call := checked.pop("function_call", None):  # the older form
+    elif isinstance(call := checked.pop("function_call", None), Mapping) and call.get("name"):  # the older form
         checked["tool_calls"] = _check_calls([{"function": call}], number)
     return checked
 

@@ -12,6 +12,8 @@ from treespec.text.tags import Tags
 Kind = Literal["thinking", "answer", "markup", "unopened"]
 State = Literal["opening", "thinking", "after thinking", "start of answer", "answer", "untagged", "calls"]
 
+_BEFORE_A_QUOTE = tuple(" \"'`(")  # a closing tag after one of these is being talked about
+
 
 class Span(NamedTuple):
     kind: Kind
@@ -32,12 +34,14 @@ class ReasoningAndToolParser:
         state: State,
         calls: CallParser | None = None,
         may_omit_opening: bool = False,
+        stops: Sequence[str] = (),
     ) -> None:
         """`state` is "thinking" if the prompt has opened a thinking block, and "opening" if the model may open one."""
         self.state, self._tags, self._calls = state, tags, calls
         self._start, self._end = map(tags.mark, thinking_tags)
         self._openers = calls.openers if calls else ()
-        self._may_omit_opening = may_omit_opening
+        self._may_omit_opening, self._stops = may_omit_opening, stops
+        self._last = ""  # the last character that was emitted
         self._has_thinking = False
         self._held = ""  # text that could still belong to more than one kind of span
         self._spans: list[Span] = []
@@ -53,10 +57,21 @@ class ReasoningAndToolParser:
             self._read_thinking(finish_reason)
         while self._read_answer(is_last):
             pass
-        if is_last and self._calls and self.state in ("untagged", "calls"):
-            calls = self._calls.read_untagged(self._held) if self.state == "untagged" else []
-            self._emit_pieces([Piece(self._held, calls)] if calls else self._calls.read_tagged(self._held))
+        if self._calls and self.state in ("untagged", "calls"):
+            self._read_calls(self._calls, is_last)
         return self._spans
+
+    def _read_calls(self, parser: CallParser, is_last: bool) -> None:
+        """Read the held text once the reply has ended, or has reached a stop string that is in no call."""
+        held, end = self._held, None
+        if any(stop in held for stop in self._stops):
+            start = parser.start_of_answer(held, self.state == "untagged")
+            found = [] if start is None else [at for stop in self._stops if (at := held.find(stop, start)) >= 0]
+            end = min(found, default=None)
+        if is_last or end is not None:
+            calls = parser.read_untagged(held[:end], is_whole_reply=not self._last) if self.state == "untagged" else []
+            self._emit_pieces([Piece(held[:end], calls)] if calls else parser.read_tagged(held[:end]))
+            self._emit("answer", len(self._held))  # it begins with the stop string
 
     def _read_opening(self, is_last: bool) -> None:
         if (opening := self._held.lstrip()).startswith(self._start):
@@ -101,7 +116,7 @@ class ReasoningAndToolParser:
             self.state = "calls"
         elif rest.startswith(thinking_tags):
             self._may_omit_opening = False  # after an opening tag within the answer, both tags are mere text
-            if rest.startswith(self._end):
+            if rest.startswith(self._end) and (self._last + self._held[: -len(rest)])[-1:] not in _BEFORE_A_QUOTE:
                 self._emit("unopened", self._held.index(self._end) + len(self._end))
                 self.state = "after thinking"
             return True
@@ -120,7 +135,7 @@ class ReasoningAndToolParser:
         self._emit(kind, stop if keeps_space else len(held[:stop].rstrip()))
 
     def _emit_pieces(self, pieces: list[Piece]) -> None:
-        """Emit all the held text, which these pieces make up."""
+        """Emit the held text that these pieces make up."""
         has_calls = any(piece.calls for piece in pieces)
         for text, calls in pieces:
             answer = 0 if calls else len(text.rstrip() if has_calls else text)
@@ -129,6 +144,7 @@ class ReasoningAndToolParser:
 
     def _emit(self, kind: Kind, length: int, calls: Sequence[ToolCall] = ()) -> None:
         if length:
+            self._last = self._held[length - 1]
             self._spans.append(Span(kind, self._tags.spell(self._held[:length]), calls))
             self._held = self._held[length:]
             self._has_thinking |= kind == "thinking"

@@ -1,5 +1,6 @@
 """From a caller's text or messages to token ids."""
 
+import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,15 +14,16 @@ from treespec.bundle.schema import TextSettings
 from treespec.core.options import Options
 from treespec.errors import ContextOverflowError, InvalidRequestError, OptionError, TreespecError
 from treespec.text.call_syntax import HERMES, CallSyntax
-from treespec.text.chat_template import ChatTemplate
+from treespec.text.chat_template import ChatTemplate, TextTooLongError
 from treespec.text.messages import Message, calls_in, check_messages
-from treespec.text.special_tokens import SpecialTokens
+from treespec.text.special_tokens import Escape, SpecialTokens, map_strings
 from treespec.text.tags import THINKING_TAGS
 from treespec.utils.files import read_text
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
 _CHUNK = 16_384  # a longer text is counted this many characters at a time, before it is tokenized whole
+_ROOM_FOR_MARKERS = 32  # characters that escaping, or a trial of the template, may add for each token
 _CONTINUATION = "TREESPEC_CONTINUES_HERE "  # with a space, which shows whether the template trims a message
 
 logger = logging.getLogger(__name__)
@@ -56,8 +58,9 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._settings = settings
         self._context = context
+        max_characters = _CHUNK + context * (settings.longest_token + _ROOM_FOR_MARKERS)
         self._template, self._tool_use_template = (
-            None if source is None else ChatTemplate(source, settings.special_tokens)
+            None if source is None else ChatTemplate(source, settings.special_tokens, max_characters)
             for source in (settings.chat_template, settings.tool_use_template)
         )
         source = settings.chat_template or ""
@@ -116,7 +119,10 @@ class PromptEncoder:
     @cached_property
     def _special(self) -> SpecialTokens:
         return SpecialTokens(
-            self._tokenizer, "".join(self._template.turn_markup if self._template else ()), self.thinking_tags
+            self._tokenizer,
+            "".join(self._template.turn_markup if self._template else ()),
+            self.thinking_tags,
+            self._context,
         )
 
     def _messages_of(self, prompt: Prompt, options: Options) -> list[dict[str, Any]]:
@@ -132,28 +138,43 @@ class PromptEncoder:
                     "The messages already begin with a system prompt. Drop it or the system option."
                 )
             messages = [{"role": "system", "content": options.system}, *messages]
-        # Templates drop an assistant's old thinking, so its text does not count here.
-        self._refuse_if_far_too_long(*(each["content"] for each in messages if each["role"] != "assistant"))
+        # Templates drop an assistant's old thinking and may summarize a schema, so those count little or nothing here.
+        tools = json.dumps(options.tools, ensure_ascii=False) if options.tools else ""
+        texts = [each["content"] for each in messages if each["role"] != "assistant"]
+        self._refuse_if_far_too_long(*texts, tools[: len(tools) // 4])
         return messages
 
     def _encode_messages(self, messages: list[dict[str, Any]], options: Options) -> EncodedPrompt:
         start, end = self.thinking_tags
         begun = messages[-1]["content"] if options.continue_final_message else ""
-        text, template = self._render(messages, options)
-        self._refuse_if_far_too_long(self._special.unescape(text))
+        try:
+            text, template = self._render_safely(messages, options)
+        except TextTooLongError:
+            raise self._overflow(f"at least {self._context}") from None
         encode = partial(self._tokenize, text, False) if options.parse_special else partial(self._special.encode, text)
         is_thinking = text.rstrip().endswith(start) or begun.rfind(start) > begun.rfind(end)
         syntax = template.call_syntax if options.tools else HERMES
         return EncodedPrompt(self._check(encode), False, bool(begun), is_thinking, text.rstrip().endswith(end), syntax)
 
-    def _render(self, messages: list[dict[str, Any]], options: Options) -> tuple[str, ChatTemplate]:
-        """Return the prompt's text with its special tokens escaped, and the template that wrote it."""
-        tools, variables = options.tools, dict(options.chat_template_kwargs)
-        if not options.parse_special:
-            escape, tokens = self._special.escape, self._settings.special_tokens
-            messages = [escape(message, keeps_thinking=message["role"] == "assistant") for message in messages]
-            tools = escape(tools)
-            variables = {name: value if name in tokens else escape(value) for name, value in variables.items()}
+    def _render_safely(self, messages: list[dict[str, Any]], options: Options) -> tuple[str, ChatTemplate]:
+        """Return the prompt's text, in which only the template's own special tokens are whole, and that template."""
+        special = self._special
+        text, template = self._render(
+            messages, options, (lambda text, _: text) if options.parse_special else special.escape
+        )
+        self._refuse_if_far_too_long(special.unescape(text))
+        if not options.parse_special and special.has_brackets([messages, options.tools, options.chat_template_kwargs]):
+            with suppress(InvalidRequestError):
+                if special.count(text) > special.count(self._render(messages, options, special.without_brackets)[0]):
+                    return self._render(messages, options, special.escape_brackets)
+        return text, template
+
+    def _render(self, messages: list[dict[str, Any]], options: Options, escape: Escape) -> tuple[str, ChatTemplate]:
+        messages = [map_strings(escape, message, message["role"] == "assistant") for message in messages]
+        tools, variables = map_strings(escape, options.tools), dict(options.chat_template_kwargs)
+        variables |= map_strings(
+            escape, {key: variables[key] for key in variables.keys() - self._settings.special_tokens}
+        )
         think = (False if options.is_constrained else self._think) if options.think is None else options.think
         variables |= {} if think is None else {"enable_thinking": think}
         variables["add_generation_prompt"] = options.add_generation_prompt and not options.continue_final_message

@@ -3,22 +3,31 @@
 A template returns one string, in which its own special tokens and those that a message spells look alike. So each
 spelling in a message is first broken by a secret number, which passes through any template unchanged. Only the
 spellings that are still whole afterwards become special tokens.
+
+A template can also make a spelling of text that has none, as when it puts `<` and `>` around a schema's key. That shows
+as a spelling which vanishes if the text has no brackets, and then every bracket is broken too.
 """
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from treespec.text.chat_template import TextTooLongError
+
+Escape = Callable[[str, bool], str]  # from a string, and whether it is an assistant's
+
+_BRACKETS = "<>[]|\N{FULLWIDTH VERTICAL LINE}"
+
 
 class SpecialTokens:
-    def __init__(self, tokenizer: Tokenizer, markup: str, thinking_tags: Collection[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, markup: str, thinking_tags: Collection[str], context: int) -> None:
         """An added token in `markup`, the template's text around turns, counts as special even if its file does not."""
-        self._tokenizer, self._thinking_tags = tokenizer, tuple(thinking_tags)
+        self._tokenizer, self._thinking_tags, self._context = tokenizer, tuple(thinking_tags), context
         self._added: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
         self.ids = {
             token.content: token_id
@@ -29,13 +38,38 @@ class SpecialTokens:
         self._id_set = set(self.ids.values())
         self._break, self._alias = (str(10**15 + secrets.randbelow(9 * 10**15)) for _ in range(2))
 
-    def escape(self, value: Any, keeps_thinking: bool = False) -> Any:
-        """Break each spelling in the strings of nested data. An assistant's text `keeps_thinking` tags whole."""
+    def escape(self, text: str, keeps_thinking: bool) -> str:
+        """Break each spelling in a text. An assistant's text `keeps_thinking` tags whole."""
+        if not self._spelling.search(text):
+            return text
+        kept = self._thinking_tags if keeps_thinking else ()
+        # One spelling may begin inside another, so the pattern consumes only the first character.
+        escaped, count = self._first_character.subn(
+            lambda found: found[0] + ("" if text.startswith(kept, found.start()) else self._break), text, self._context
+        )
+        if count == self._context:
+            raise TextTooLongError
+        return escaped
+
+    def has_brackets(self, value: Any) -> bool:
+        """Tell whether any string in nested data has a character with which a template could complete a spelling."""
         if isinstance(value, str):
-            return self._escape_text(value, self._thinking_tags if keeps_thinking else ())
-        if isinstance(value, Mapping):
-            return {self.escape(key): self.escape(each, keeps_thinking) for key, each in value.items()}
-        return [self.escape(each) for each in value] if isinstance(value, list | tuple) else value
+            return any(bracket in value for bracket in _BRACKETS)
+        items = [*value, *value.values()] if isinstance(value, Mapping) else value
+        return isinstance(items, list | tuple) and any(map(self.has_brackets, items))
+
+    def without_brackets(self, text: str, keeps_thinking: bool) -> str:
+        return self.escape(text.translate(dict.fromkeys(map(ord, _BRACKETS), "?")), False)
+
+    def escape_brackets(self, text: str, keeps_thinking: bool) -> str:
+        """Break a text on both sides of every bracket. The template may then miss tags that it looks for."""
+        if sum(map(text.count, _BRACKETS)) > self._context * 4:
+            raise TextTooLongError
+        return self.escape(text.translate({ord(each): self._break + each + self._break for each in _BRACKETS}), False)
+
+    def count(self, text: str) -> int:
+        """Count the whole spellings in a rendered prompt, apart from thinking tags."""
+        return sum(found not in self._thinking_tags for found in self._spelling.findall(text))
 
     def unescape(self, text: str) -> str:
         return text.replace(self._break, "")
@@ -54,14 +88,6 @@ class SpecialTokens:
             ids += [real_ids[token]] if token in real_ids else self._as_ordinary(token)
         return ids
 
-    def _escape_text(self, text: str, kept: tuple[str, ...]) -> str:
-        if not self._spelling.search(text):
-            return text
-        # One spelling may begin inside another, so the pattern consumes only the first character.
-        return self._first_character.sub(
-            lambda found: found[0] + ("" if text.startswith(kept, found.start()) else self._break), text
-        )
-
     def _as_ordinary(self, token: int) -> list[int]:
         """Split a special token that the tokenizer's model itself has formed from ordinary text, as Unigram does."""
         model = self._tokenizer.model
@@ -74,7 +100,10 @@ class SpecialTokens:
 
     @cached_property
     def _spelling(self) -> re.Pattern[str]:
-        return re.compile(f"{_longest_of(self.ids)}(?!{self._break})" if self.ids else "(?!)")
+        # The break follows a spelling's first character, so only one of a single character stays whole.
+        singles = "".join(re.escape(text) for text in self.ids if len(text) == 1)
+        after_one = f"(?!(?<=[{singles}]){self._break})" if singles else ""
+        return re.compile(f"{_longest_of(self.ids)}{after_one}" if self.ids else "(?!)")
 
     @cached_property
     def _first_character(self) -> re.Pattern[str]:
@@ -93,6 +122,15 @@ class SpecialTokens:
         plain.add_tokens(list(tokens.values()))
         plain_ids = {token.content: token_id for token_id, token in plain.get_added_tokens_decoder().items()}
         return plain, {plain_ids[token.content]: token_id for token_id, token in tokens.items()}
+
+
+def map_strings(escape: Escape, value: Any, keeps_thinking: bool = False) -> Any:
+    """Copy nested data with each string escaped, keys included."""
+    if isinstance(value, str):
+        return escape(value, keeps_thinking)
+    if isinstance(value, Mapping):
+        return {map_strings(escape, key): map_strings(escape, each, keeps_thinking) for key, each in value.items()}
+    return [map_strings(escape, each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def _longest_of(texts: Iterable[str]) -> str:

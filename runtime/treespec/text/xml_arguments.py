@@ -10,7 +10,7 @@ _MAX_VISITS = 100  # of subschemas for one argument, since references can form a
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template prints values as Python does
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 # A string that has one of these is written as JSON where a call is enforced, since llguidance enforces them only so.
-_NEEDS_QUOTES = ("pattern", "format", "allOf", "anyOf", "oneOf", "$ref")
+_NEEDS_QUOTES = ("pattern", "format", "allOf", "anyOf", "oneOf", "$ref", "not", "if")
 
 
 def alternatives(schema: object, root: Schema) -> list[Schema]:
@@ -20,7 +20,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
     while pending and len(found) + len(pending) < _MAX_VISITS:
         each = follow_references(pending.pop(), root)
         key = next((key for key in ("anyOf", "oneOf") if isinstance(each.get(key), list)), None)
-        if key and not each.keys() & {"type", "enum", "const", "minLength", "maxLength", "pattern", "format"}:
+        if key and each.keys() & {*_NEEDS_QUOTES, "type", "enum", "const", "minLength", "maxLength"} == {key}:
             pending += each[key][:_MAX_VISITS]
             found.append({"enum": []})  # it admits nothing, and counts the visit
         else:
@@ -51,15 +51,20 @@ def follow_references(schema: object, root: Schema) -> Schema:
 def type_names(schema: Schema) -> set[str]:
     """Return the JSON types that a schema names. An integer counts as a number."""
     match schema:
-        case {"const": value}:
-            return {_type_name(value)}
-        case {"enum": list(values)}:
-            return set(map(_type_name, values))
+        case {"const": _} | {"enum": list()}:
+            return set(map(_type_name, listed_values(schema)))
         case {"type": str(name)}:
             return {name.replace("integer", "number")}
         case {"type": list(names)}:
             return {str(name).replace("integer", "number") for name in names}
     return {"any"}
+
+
+def listed_values(schema: Schema) -> list[Any]:
+    """Return the values of a schema's `const` or `enum` that fit its `type`."""
+    values = [schema["const"]] if "const" in schema else schema["enum"]
+    names = type_names({"type": schema.get("type")})
+    return [value for value in values if names & {_type_name(value), "any"}]
 
 
 def is_plain_text(schemas: list[Schema]) -> bool:
@@ -68,17 +73,20 @@ def is_plain_text(schemas: list[Schema]) -> bool:
     return names - {"null"} == {"string"} and not any(key in each for each in schemas for key in _NEEDS_QUOTES)
 
 
-def read_value(text: str, key: str, parameters: Schema) -> object:
-    """Return the value of the argument `key`. Text that does not fit its type is returned as it is."""
+def schemas_of(key: str, parameters: Schema) -> list[Schema]:
+    """Return the alternatives of a tool's argument."""
     root = follow_references(parameters, parameters)
     listed = root["properties"] if isinstance(root.get("properties"), Mapping) else {}
-    schemas = alternatives(listed.get(key, root.get("additionalProperties")), parameters)
+    return alternatives(listed.get(key, root.get("additionalProperties")), parameters)
+
+
+def read_value(text: str, schemas: list[Schema]) -> object:
+    """Return the value of an argument with these alternatives. Text that does not fit their types stays text."""
     names = set[str]().union(*map(type_names, schemas))
     if is_plain_text(schemas):
         return None if "null" in names and text in ("null", "None") else text
     try:
-        value = json.loads(_PYTHON_CONSTANTS.get(text.strip(), text), strict=False)
-        json.dumps(value, allow_nan=False)
+        value = json.loads(_PYTHON_CONSTANTS.get(text.strip(), text), strict=False, parse_constant=str)
     except ValueError:
         return text
     return text if "string" in names and not names & {_type_name(value), "any"} else value

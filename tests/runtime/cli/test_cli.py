@@ -32,10 +32,12 @@ def test_run_prints_the_reply_alone(story_bundle, stories):
     assert succeeded(run_treespec("run", story_bundle, stories[0]["prompt"])) == text_of(stories[0]) + "\n"
 
 
-def test_run_says_on_stderr_when_a_limit_cut_the_reply(story_bundle, stories):
+def test_run_tells_a_script_only_of_a_cut_that_it_did_not_ask_for(story_bundle, stories):
     result = run_treespec("run", story_bundle, stories[0]["prompt"], "--max-tokens", 3)
     assert text_of(stories[0]).startswith(succeeded(result).removesuffix("\n"))
-    assert result.stderr.endswith("The reply was cut off at the token limit (3). Raise it with --max-tokens.\n")
+    assert "cut off" not in result.stderr
+    result = run_treespec("run", story_bundle, stories[0]["prompt"], "--context", len(stories[0]["prompt_ids"]) + 3)
+    assert "cut off because the context is full" in result.stderr
 
 
 @pytest.mark.parametrize("command", ["run", "chat"])

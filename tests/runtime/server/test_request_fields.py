@@ -64,6 +64,8 @@ def url():
         ({"grammar": 'root ::= "A" "B"+'}, "AB"),
         ({"grammar": 'root ::= "A"', "tools": [TOOL]}, "A"),
         ({"guided_grammar": 'root ::= "A"'}, "A"),
+        ({"grammar": {"type": "regex", "value": "a"}}, "a"),
+        ({"regex": "", "ignore_eos": "false", "add_generation_prompt": 1, "options": {"stop": ""}}, "Hello"),
         ({"guided_regex": "a{2}"}, "aa"),
         ({"guided_choice": ["x (a+b)", "no"]}, "x (a+b)"),
         ({"structured_outputs": {"choice": ["He.", "no"]}}, "He."),
@@ -101,6 +103,11 @@ def test_a_field_that_constrains_the_reply_is_obeyed(url, asked, content):
     [
         ({"typical_p": 0.5, "mirostat": 2}, "typical_p, mirostat"),
         ({"options": {"repeat_last_n": 64}}, "options.repeat_last_n"),
+        ({"do_sample": False, "schema": "public"}, "do_sample, schema"),
+        ({"stop_token_ids": 2}, "stop_token_ids is ignored"),
+        ({"reasoning": {"exclude": True}}, "reasoning.exclude"),
+        ({"options": {"stop": ["z"] * 17}}, "options.stop"),
+        ({"messages": [{**HI[0], "images": ["AAAA"]}]}, "images and audio"),
         ({"skip_special_tokens": False}, "skip_special_tokens"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"new\r\nknob é": 1}, "new??knob??"),
@@ -145,6 +152,10 @@ def test_off_overrides_the_servers_defaults():
         ({"reasoning": {"enabled": False}}, "False"),
         ({"think": False}, "False"),
         ({"think": True}, "True"),
+        ({"think": "false"}, "False"),
+        ({"enable_thinking": 0}, "False"),
+        ({"options": {"think": False}}, "False"),
+        ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": None}}, "False"),
         ({"thinking": {"type": "disabled"}}, "False"),
         ({"enable_thinking": False}, "False"),
     ],
@@ -175,6 +186,7 @@ def test_the_last_message_is_continued():
     with serving(reciting_model(lambda prompt: "Monday, Tuesday")) as url:
         messages = [*HI, {"role": "assistant", "content": "Monday,"}]
         assert message_of(url, messages=messages, continue_final_message=True)["content"] == " Tuesday"
+        assert message_of(url, messages=[*HI, {**messages[1], "prefix": True}])["content"] == " Tuesday"
         assert message_of(url, messages=messages)["content"] == "Monday, Tuesday"
 
 

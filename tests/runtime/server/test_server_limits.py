@@ -269,3 +269,14 @@ def test_a_stream_that_is_never_read_loses_its_place(monkeypatch):
     with serving(model, tree="off") as url, closing(sent(url, body=json.dumps(json.loads(BODY) | {"stream": True}))):
         wait_until(lambda: loaded_of(model).backend.context > 20)
         wait_until(lambda: requests_at(url) == 0)
+
+
+def test_the_later_prompts_of_a_batch_are_not_prepared_for_a_client_that_has_left(monkeypatch):
+    model, prepared = scripted_model(lambda text: peak(64), context=10**6), []
+    prepare = engine_of(model).prepare
+    monkeypatch.setattr(engine_of(model), "prepare", lambda *given: prepared.append(given[0]) or prepare(*given))
+    with serving(model, tree="off") as url:
+        with closing(sent(url, "/v1/completions", json.dumps({"prompt": ["a", "b"], "max_tokens": -1}))):
+            wait_until(lambda: loaded_of(model).backend.context > 5)
+        assert answered(url, "/v1/completions", json.dumps({"prompt": "c"}))[0] == 200
+    assert prepared == ["a", "c"]

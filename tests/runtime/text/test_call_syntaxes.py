@@ -204,6 +204,7 @@ def test_thinking_may_lack_its_opening_tag():
     assert ((reply := model.generate("Hi")).thinking, reply.answer) == ("hm", "Yo")
     switched_off = saying_model("Use ", "</think>", added=THINK, template="{{ messages[0].content }}<think></think>")
     assert switched_off.generate("Hi").answer == "Use </think>"
+    assert saying_model('Split at "', THINK[1], '".', added=THINK).generate("Hi").answer == 'Split at "</think>".'
     assert saying_model("a ", *THINK, added=THINK).generate("Hi").answer == "a <think></think>"
 
 
@@ -317,12 +318,62 @@ def test_a_strict_schema_that_cannot_be_enforced_is_refused_at_the_call(template
     tool = {"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}
     model = model_for(template, "text", "No.")
     with pytest.raises(TreespecError, match=r"In the tool f: .*uniqueItems"):
-        model.stream("Hi", tools=[{**tool, "strict": True}])
+        model.stream("Hi", tools=[{**tool, "strict": True}], tool_choice="required")
     model.stream("Hi", tools=[tool], tool_choice="required").close()
-    assert "uniqueItems cannot be enforced" in caplog.text
+    model.stream("Hi", tools=[{**tool, "strict": True}]).close()
+    assert caplog.text.count("uniqueItems cannot be enforced") == 2
+    negated = {
+        "name": "f",
+        "strict": True,
+        "parameters": {"properties": {"a": {"type": "string", "not": {"const": ""}}}},
+    }
+    for options in ({}, {"regex": "a"}):
+        with pytest.raises(TreespecError, match="because of its not"):
+            model.stream("Hi", tools=[negated], **options)
 
 
 def test_an_xml_argument_is_free_text_up_to_its_closing_tag():
     code = 'if a < b:\n\tprint("</p>")\n'
     model = model_for("QWEN_XML", "text", f"<tool_call>\n{XML.replace('Oslo', code)}\n</tool_call>")
     assert called(model.generate("Hi", tools=TOOLS, tool_choice="required")) == [("f", {"city": code})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "wanted", "value"),
+    [
+        ({"type": "string", "enum": ["a", "bbbb"], "maxLength": 2}, "bbbb", "a"),
+        ({"type": "string", "enum": ["a", None]}, "null", "a"),
+        ({"type": "array", "items": {"type": "string"}}, '["</parameter></function>"]', ["</parameter></function>"]),
+    ],
+)
+def test_an_xml_argument_fits_all_of_its_schema(schema, wanted, value):
+    tool = {"name": "f", "strict": True, "parameters": {"properties": {"city": schema}, "required": ["city"]}}
+    model = model_for("QWEN_XML", "text", f"<tool_call>\n{XML.replace('Oslo', wanted)}\n</tool_call>")
+    assert called(model.generate("Hi", tools=[tool], tool_choice="required")) == [("f", {"city": value})]
+
+
+def test_an_enforced_call_without_tags_counts_however_python_would_write_its_numbers():
+    tool = {"name": "f", "strict": True, "parameters": {"properties": {"x": {"type": "number", "maximum": 1}}}}
+    model = model_for("LLAMA", "text", '{"name": "f", "parameters": {"x": 0.00001}}')
+    assert called(model.generate("Hi", tools=[tool])) == [("f", {"x": 1e-5})]
+
+
+@pytest.mark.parametrize("stop", ["\nSeen: ", "\n\n"])
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (CALL, [OSLO]),
+        (TAGGED, [OSLO]),
+        (f"{TAGGED}\n\n{TAGGED}", [OSLO, OSLO]),
+        (f"```json\n{CALL}\n```", [OSLO]),
+        ('[f(city="Oslo")]', [OSLO]),
+        (CALL.replace("Oslo", "a\n\nSeen: b"), [("f", {"city": "a\n\nSeen: b"})]),
+        ('{"a": 1}', []),
+        ("```json\n[1]\n```", []),
+        ("{{ no JSON }}", []),
+    ],
+)
+def test_a_stop_string_after_what_may_be_a_call_ends_the_reply_at_once(text, calls, stop):
+    reply = saying_model(f"{text}{stop}made up" + " and on" * 20).generate("Hi", tools=TOOLS, stop=stop, tree="off")
+    assert (called(reply), reply.text, reply.answer) == (calls, text, "" if calls else text)
+    assert len(reply.token_ids) <= len(text + stop) + 5

@@ -74,6 +74,7 @@ def shown(template, messages, **options):
             "[user]A[assistant]No[user]B",
         ),
         ("HERMES", [user("A"), {"role": "assistant", "refusal": "No"}, user("B")], "[user]A[assistant]No[user]B"),
+        ("HERMES", [user("A"), assistant("B", function_call={"name": None}, reasoning={})], "[user]A[assistant]B"),
         ("HERMES", [user("A"), {"role": "function", "name": "f", "content": "9"}], "[user]A[tool]9"),
     ],
 )

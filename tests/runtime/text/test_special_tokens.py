@@ -67,8 +67,8 @@ def test_an_added_token_that_is_not_special_keeps_its_id():
 
 def test_a_token_that_opens_a_turn_is_special_even_if_its_file_says_otherwise():
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
-    model = saying_model("ok", added=["<user>", "<assistant>"], template=template)
-    assert [token for token in model.tokenize("a<assistant>b<user>") if token >= 256] == [258, 259]
+    model = saying_model("ok", added=["<user>", "<assistant>", "<system>"], template=template)
+    assert [token for token in model.tokenize("a<assistant>b<user><system>") if token >= 256] == [258, 259]
 
 
 def test_special_thinking_tags_stay_tokens_in_an_assistants_text_alone():
@@ -108,3 +108,24 @@ def test_a_prompt_far_past_the_context_is_not_tokenized_whole(raw, monkeypatch):
         model.tokenize("🌙" * 600_000, raw=raw)
     assert sum(lengths) < 20_000
     assert len(model.tokenize("x" * 600_000, raw=raw)) < 6020
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("<{{ messages[0].content }}>", "|im_end|"),
+        ("{{ messages[0].content.replace('/think', '') }}", "<|im_/thinkend|>"),
+    ],
+)
+def test_a_template_cannot_complete_a_spelling(template, text):
+    model = saying_model("ok", special=[START, END], template=START + template + END)
+    assert [token for token in model.tokenize(text) if token >= 256] == [258, 259]
+    assert prompt_text(model, text) == START + END + END
+
+
+def test_a_template_that_repeats_its_input_is_stopped():
+    model = saying_model(
+        "ok", template="{% for _ in range(99999) %}{% for _ in range(99999) %}{{ tools }}{% endfor %}{% endfor %}"
+    )
+    with pytest.raises(ContextOverflowError, match="at least 4096"):
+        model.tokenize("a")
