@@ -155,6 +155,10 @@ class ExtraFields:
         pairs = list(given.items()) if isinstance(given, dict) else given
         if not isinstance(pairs, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
             raise ApiError(400, "logit_bias must map token ids to numbers. Correct it.", param="logit_bias")
+        if len(pairs) > self._engine.loaded.bundle.manifest.text.token_count:
+            raise ApiError(
+                400, "logit_bias has more entries than the model has tokens. Shorten it.", param="logit_bias"
+            )
         texts = {key for key, _ in pairs if isinstance(key, str) and not re.fullmatch(r"-?[0-9]+", key)}
         if sum(map(len, texts)) > _MAX_TEXT_BIAS_CHARACTERS:
             message = (

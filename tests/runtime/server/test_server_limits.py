@@ -197,6 +197,7 @@ def test_a_server_that_stops_says_so_to_those_who_wait(monkeypatch):
         ({"messages": [{"role": "user", "content": [1] * 1_000_000}]}, "limit of 250,000 values"),
         ({"messages": [{"role": "user", "content": [1] * 200_000}]}, "Message 1 has a part"),
         ({"messages": [{}] * 9999, "tools": [1] * 100_000}, "messages.0.role"),
+        ({"logit_bias": dict.fromkeys(range(259), 1)}, "more entries than the model has tokens"),
         ({"metadata": [[]] * 900_000}, "limit of 250,000 values"),
         ({"metadata": json.loads("[" * 101 + "]" * 101)}, "limit of 100 levels"),
         ({"guided_json": json.dumps([[]] * 900_000)}, "guided_json has more than the limit"),
