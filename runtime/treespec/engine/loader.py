@@ -1,38 +1,28 @@
 """Loading a model: from its name to its bundle, and on to a backend and a decoder."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 
 from tokenizers import Tokenizer
 
-from treespec.backends.base import Backend, BlockDraftingBackend
+from treespec.backends.base import Backend
 from treespec.bundle.compatibility import require_same_kind, require_same_tokens
-from treespec.bundle.manifest import TOKENIZER, WARM_TABLE, Bundle
+from treespec.bundle.manifest import TOKENIZER, Bundle
 from treespec.bundle.resolve import Name, advise_new_export, is_bundle, open_bundle
-from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.option_specs import check_number
 from treespec.core.options import choose_context
 from treespec.decoding.base import Decoder
-from treespec.decoding.diffusion.decoder import DiffusionDecoder
-from treespec.decoding.speculative.decoder import SpeculativeDecoder
-from treespec.drafters.neural.base import NeuralDraftModel
-from treespec.drafters.neural.block_drafter import BlockDraftModel
-from treespec.drafters.neural.draft_model import DraftModel
-from treespec.drafters.ngram.native import load_library as load_drafter_library
-from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.engine.backend_selection import Selection
+from treespec.engine.decoders import open_decoder
 from treespec.engine.skip_reasons import BundleWithCapacity
 from treespec.errors import TreespecError
-from treespec.profiling.measure import measure_quick_profile
-from treespec.profiling.profile import Profile, ProfileKey, find_profile, needs_measuring
+from treespec.profiling.profile import ProfileKey
 from treespec.sampling.grammar import Grammars
 from treespec.text.prompts import PromptEncoder, load_tokenizer
 from treespec.utils.cpu_info import MAX_THREADS, default_threads
-from treespec.utils.paths import home
 from treespec.utils.progress import LOADING, Progress
-from treespec_cpu import load_library as load_operator_library
 
 logger = logging.getLogger(__name__)
 
@@ -68,25 +58,6 @@ def open_models(
 def _has_own_bundle(model: Name, drafter: Name | None) -> bool:
     """Tell whether the drafter has a bundle of its own, instead of being exported with the model."""
     return drafter is not None and (is_bundle(model) or is_bundle(drafter))
-
-
-class ProfileSource:
-    """Finds the latency profile of a model on its device, or measures one the first time that it is needed."""
-
-    def __init__(self, backend: Backend, key: ProfileKey, model_name: str) -> None:
-        self._backend, self._key, self._model_name = backend, key, model_name
-        self._profile: Profile | None = None
-
-    def __call__(self, progress: Progress) -> Profile:
-        capacity, folder = self._backend.capacity, home() / "profiles"
-        self._profile = self._profile or find_profile(self._key, capacity, folder)
-        if self._profile is None or needs_measuring(self._profile, capacity):
-            self._profile = measure_quick_profile(self._backend, self._key, self._model_name, progress)
-            try:
-                self._profile.save(folder)
-            except TreespecError as error:
-                logger.warning("The next run will have to measure again. %s", error)
-        return self._profile
 
 
 @dataclass
@@ -131,7 +102,7 @@ class LoadedModel:
         with ExitStack() as on_failure:
             for each in backends:
                 on_failure.callback(each.close)
-            decoder = _open_decoder([each for each, _ in models], backends, key, tokenizer, threads)
+            decoder = open_decoder([each for each, _ in models], backends, key, tokenizer, threads)
             for each_bundle, _ in models:
                 if not each_bundle.is_unchanged():  # then some of what was read may be from the new files
                     raise TreespecError(
@@ -154,41 +125,3 @@ class LoadedModel:
             for backend in filter(None, (self.backend, self.draft_backend)):
                 stack.callback(backend.close)
             self.decoder.close()
-
-
-def _open_decoder(
-    bundles: list[Bundle], backends: list[Backend], key: ProfileKey, tokenizer: Tokenizer, threads: int
-) -> Decoder:
-    """Make the decoder for a model. Both lists hold the target's entry, and then any draft model's."""
-    manifest, backend, draft_backend = bundles[0].manifest, backends[0], backends[1] if len(backends) > 1 else None
-    _warn_if_not_compiled(backend)
-    if manifest.diffusion:
-        return DiffusionDecoder(backend, draft_backend, manifest.diffusion, tokenizer)
-    neural: NeuralDraftModel | None = None
-    if draft_backend:
-        neural = DraftModel(draft_backend, bundles[1].manifest.text.token_count, manifest.text.token_count)
-    elif manifest.block_drafter:
-        assert isinstance(backend, BlockDraftingBackend)
-        neural = BlockDraftModel(backend, bundles[0], threads)
-    if neural:  # its first forward pass is slow, and its throttle would hold that against it
-        with closing(neural.new_drafter(backend.new_cache())) as warm_up:
-            warm_up.begin([0])
-            warm_up.predict([0], BeamSearchConfig(1, 1))
-    try:
-        warm_table = WarmTable.load(bundles[0].folder / WARM_TABLE, manifest.shape.vocab)
-    except TreespecError as error:
-        logger.warning("The warm table is not used, which only costs speed. %s", error)
-        warm_table = WarmTable.empty()
-    return SpeculativeDecoder(backend, warm_table, ProfileSource(backend, key, manifest.source), neural)
-
-
-def _warn_if_not_compiled(backend: Backend) -> None:
-    slower = []
-    if load_drafter_library() is None:
-        slower.append("`--tree auto` uses a simpler drafter, whose tokens are accepted less often")
-    if backend.name == "cpu" and load_operator_library() is None:
-        slower.append("the model runs on ONNX Runtime's slower operators")
-    if slower:
-        logger.warning(
-            "treespec's C++ is not compiled, so %s. Installing treespec again retries.", ", and ".join(slower)
-        )

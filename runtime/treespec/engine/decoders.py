@@ -1,0 +1,62 @@
+"""Making the decoder for a model whose backends have started."""
+
+import logging
+from contextlib import closing
+
+from tokenizers import Tokenizer
+
+from treespec.backends.base import Backend, BlockDraftingBackend
+from treespec.bundle.manifest import WARM_TABLE, Bundle
+from treespec.core.beam_search import BeamSearchConfig
+from treespec.decoding.base import Decoder
+from treespec.decoding.diffusion.decoder import DiffusionDecoder
+from treespec.decoding.speculative.decoder import SpeculativeDecoder
+from treespec.drafters.neural.base import NeuralDraftModel
+from treespec.drafters.neural.block_drafter import BlockDraftModel
+from treespec.drafters.neural.draft_model import DraftModel
+from treespec.drafters.ngram.native import load_library as load_drafter_library
+from treespec.drafters.ngram.warm_table import WarmTable
+from treespec.errors import TreespecError
+from treespec.profiling.profile import ProfileKey
+from treespec.profiling.source import ProfileSource
+from treespec_cpu import load_library as load_operator_library
+
+logger = logging.getLogger(__name__)
+
+
+def open_decoder(
+    bundles: list[Bundle], backends: list[Backend], key: ProfileKey, tokenizer: Tokenizer, threads: int
+) -> Decoder:
+    """Make the decoder for a model. Both lists hold the target's entry, and then any draft model's."""
+    manifest, backend, draft_backend = bundles[0].manifest, backends[0], backends[1] if len(backends) > 1 else None
+    _warn_if_not_compiled(backend)
+    if manifest.diffusion:
+        return DiffusionDecoder(backend, draft_backend, manifest.diffusion, tokenizer)
+    neural: NeuralDraftModel | None = None
+    if draft_backend:
+        neural = DraftModel(draft_backend, bundles[1].manifest.text.token_count, manifest.text.token_count)
+    elif manifest.block_drafter:
+        assert isinstance(backend, BlockDraftingBackend)
+        neural = BlockDraftModel(backend, bundles[0], threads)
+    if neural:  # its first forward pass is slow, and its throttle would hold that against it
+        with closing(neural.new_drafter(backend.new_cache())) as warm_up:
+            warm_up.begin([0])
+            warm_up.predict([0], BeamSearchConfig(1, 1))
+    try:
+        warm_table = WarmTable.load(bundles[0].folder / WARM_TABLE, manifest.shape.vocab)
+    except TreespecError as error:
+        logger.warning("The warm table is not used, which only costs speed. %s", error)
+        warm_table = WarmTable.empty()
+    return SpeculativeDecoder(backend, warm_table, ProfileSource(backend, key, manifest.source), neural)
+
+
+def _warn_if_not_compiled(backend: Backend) -> None:
+    slower = []
+    if load_drafter_library() is None:
+        slower.append("`--tree auto` uses a simpler drafter, whose tokens are accepted less often")
+    if backend.name == "cpu" and load_operator_library() is None:
+        slower.append("the model runs on ONNX Runtime's slower operators")
+    if slower:
+        logger.warning(
+            "treespec's C++ is not compiled, so %s. Installing treespec again retries.", ", and ".join(slower)
+        )
