@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from treespec.backends.forward_pass import build_part
 from treespec.bundle.hashing import describe_file
 from treespec.bundle.manifest import (
     CORRECTION,
@@ -26,7 +27,6 @@ from treespec_export.graph.builder import Graph
 from treespec_export.graph.correction_head import build_correction_step
 from treespec_export.graph.lowering.cpu import CpuLowering
 from treespec_export.graph.lowering.native import NativeLowering
-from treespec_export.graph.model_graphs import build_part
 from treespec_export.steps.calibrate import calibrate_weights
 from treespec_export.steps.gpu import GpuExport
 from treespec_export.steps.numerics import overflows_native_cache

@@ -1,9 +1,10 @@
-"""Custom operators for ONNX Runtime's CPU provider, which make a forward pass over a small tree cheap.
+"""CPU kernels that make a forward pass over a small tree cheap. They run as programs, or as ONNX Runtime operators.
 
 `pip install` compiles them from source/. docs/internals/cpu.md describes them.
 """
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
@@ -16,7 +17,7 @@ from treespec_cpu.library import library_path
 
 DOMAIN = "treespec.cpu"
 SOURCE = Path(__file__).with_name("source") / "operators.cpp"
-PANEL, BLOCK, TILE, MAX_HEAD_DIM = 32, 64, 32, 512  # these must match source/jobs.h
+PANEL, BLOCK, TILE, MAX_HEAD_DIM, MAX_SLOTS = 32, 64, 32, 512, 1 << 19  # these must match source/jobs.h
 MAX_EXPERTS = 1024  # must match source/experts.h
 
 
@@ -24,11 +25,12 @@ class Library:
     """The compiled operators, loaded through ctypes. ONNX Runtime loads the same file from `path`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._functions = path, ctypes.CDLL(str(path))
-        self._functions.kernels_name.restype = ctypes.c_char_p
-        self._functions.pack.restype = None
-        self._functions.pack.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int] * 3, ctypes.c_void_p]
-        names = takewhile(lambda name: name is not None, map(self._functions.kernels_name, count()))
+        self.path, self.functions = path, ctypes.CDLL(str(path))
+        self.functions.kernels_name.restype = ctypes.c_char_p
+        for name in ("pack", "compact_cache", "serve", "dismiss"):
+            getattr(self.functions, name).restype = None
+        self.functions.pack.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int] * 3, ctypes.c_void_p]
+        names = takewhile(lambda name: name is not None, map(self.functions.kernels_name, count()))
         # The ISA variants that this CPU can run, fastest first. Each name maps to the value that selects the variant in
         # an operator's `kernels` input.
         self.kernels: dict[str, int] = {name.decode(): index for index, name in enumerate(names) if name}
@@ -49,9 +51,16 @@ class Library:
             raise ValueError(f"the packed matrix must be {packed_shape(outputs, inputs, bits)}, not {packed.shape}")
         if not all(array.flags.c_contiguous and array.dtype == dtype for array, dtype in arrays):
             raise ValueError("the arrays must be contiguous, with integers and packed in uint8 and scales in float16")
-        self._functions.pack(
+        self.functions.pack(
             bits, integers.ctypes.data, scales.ctypes.data, outputs, inputs, inputs_per_scale, packed.ctypes.data
         )
+
+    def compact_cache(self, cache: NDArray[np.float16], start: int, path: Sequence[int]) -> None:
+        """Move each slot `start + path[index]` to `start + index`. `cache` is all layers, each of `cache_shape`."""
+        layers, _, kv_heads, tiles, numbers = cache.shape
+        assert start + max(path) < tiles * TILE
+        address, sources = ctypes.c_void_p(cache.ctypes.data), (ctypes.c_int32 * len(path))(*path)
+        self.functions.compact_cache(address, layers, kv_heads, tiles, numbers // TILE, start, sources, len(path))
 
 
 @cache
@@ -66,6 +75,19 @@ def load_library() -> Library | None:
 def packed_shape(outputs: int, inputs: int, bits: int) -> tuple[int, int, int]:
     """Return the shape of a packed matrix: [panels of outputs, blocks of inputs, bytes]."""
     return -(-outputs // PANEL), inputs // BLOCK, PANEL * (BLOCK * bits // 8 + 2)
+
+
+def copy_outputs(source: NDArray[np.uint8], outputs: Sequence[int], destination: NDArray[np.uint8], first: int) -> None:
+    """Copy some outputs' weights from one packed matrix to another, where they become the outputs from `first` on."""
+
+    def split(packed: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return views of the scales [panels, blocks, 2, 16] and of the words [panels, blocks, 2, 16, steps]."""
+        scales, words = packed[..., : 2 * PANEL].view(np.uint16), packed[..., 2 * PANEL :].view(np.uint32)
+        return scales.reshape(*packed.shape[:2], 2, 16), words.reshape(*packed.shape[:2], 2, -1, 16).swapaxes(3, 4)
+
+    at, to = np.array(outputs), first + np.arange(len(outputs))
+    for read, written in zip(split(source), split(destination), strict=True):
+        written[to // PANEL, :, to // 16 % 2, to % 16] = read[at // PANEL, :, at // 16 % 2, at % 16]
 
 
 def cache_shape(kv_heads: int, head_dim: int, slots: int) -> tuple[int, int, int, int]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from functools import partial
 
+from treespec.backends.forward_pass import build_part
 from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS, CudaNativeSpec, CudaSpec, TensorRtRtxSpec, TensorRtSpec
 from treespec.backends.nvidia.spec import BackendSpec
@@ -12,7 +13,6 @@ from treespec.bundle.schema import DRAFTER, FloatType, Manifest
 from treespec_export.graph.builder import Graph
 from treespec_export.graph.lowering.gpu import CudaLowering, PluginLowering, StandardLowering, attention_settings
 from treespec_export.graph.lowering.kernels import build_program
-from treespec_export.graph.model_graphs import build_part
 from treespec_export.graph.plugin_graph import add_program
 from treespec_export.graph.rounding import ATTENTION
 

@@ -14,6 +14,7 @@ import psutil
 from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK, kernels_for
+from treespec.backends.forward_pass import build_part
 from treespec.bundle.manifest import WEIGHTS, Bundle
 from treespec.bundle.schema import DRAFTER
 from treespec.core.layers import Activation
@@ -24,7 +25,6 @@ from treespec.utils.progress import Progress
 from treespec_export.graph.builder import FLOAT, Graph
 from treespec_export.graph.lowering.cpu import CpuLowering
 from treespec_export.graph.lowering.native import NativeLowering
-from treespec_export.graph.model_graphs import build_part
 from treespec_export.quantization.gptq import GptqQuantizer
 from treespec_export.quantization.rtn import pack_int4
 from treespec_export.steps.sources import ExportSource

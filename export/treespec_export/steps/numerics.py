@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from treespec.backends.base import TOP_LOGITS, Batch
 from treespec.backends.cpu.backend import CacheOverflowError, CpuBackend
+from treespec.backends.forward_pass import build_part
 from treespec.backends.nvidia.startup.reference import MEASURED_OUTLIERS, TEMPERATURE, Probe, Reference, largest_error
 from treespec.bundle.manifest import WEIGHTS, Bundle
 from treespec.bundle.schema import TARGET
@@ -20,7 +21,6 @@ from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import Progress
 from treespec_export.graph.logit_summary import LogitSummary
 from treespec_export.graph.lowering.eager import EagerLowering
-from treespec_export.graph.model_graphs import build_part
 from treespec_export.graph.rounding import ATTENTION, Fp16Rounding, Int8Rounding, OverflowDetector, Rounding
 from treespec_export.graph.weight_reader import WeightReader
 from treespec_export.steps.probe_batches import flatten_probe

@@ -91,59 +91,75 @@ void multiply_by_tile(Rows left, int count, const _Float16* right, int depth, in
 // Returns the first position within a token's sliding window.
 inline int window_start(const Attention& job, int row) { return job.window ? max_of(job.positions[job.pending + row] - job.window + 1, 0) : 0; }
 
-// Sets a token's score to MASKED for each slot in [first, last) that it must not attend to: one that is before its
-// window, excluded by the attention mask, or not in use.
-inline void apply_mask(const Attention& job, int row, int first, int last, float* scores) {
-    const int start = window_start(job, row), uncommitted = job.pending + job.rows;
-    for (int slot = first; slot < min_of(start, job.committed); ++slot) scores[slot] = MASKED;
-    for (int word = 0; word * 32 < uncommitted; ++word) {
-        const uint32_t bits = job.mask[size_t(row) * job.mask_words + word];
-        for (int index = word * 32; index < min_of(word * 32 + 32, uncommitted); ++index) {
-            const bool attends = (bits >> index % 32 & 1) & (job.positions[index] >= start);
-            scores[job.committed + index] = attends ? scores[job.committed + index] : MASKED;
-        }
+// Returns a bit for each slot of a tile, which is set if the token attends to it: the slot is in use, within the
+// token's window, and not excluded by the attention mask.
+inline uint32_t visible_slots(const Attention& job, int row, int tile) {
+    const auto below = [&](int slot) { return uint32_t((uint64_t{1} << min_of(max_of(slot - tile * TILE, 0), TILE)) - 1); };
+    const int start = window_start(job, row), first = tile * TILE - job.committed;  // `first` indexes the mask
+    const uint32_t* mask = job.mask + size_t(row) * job.mask_words;
+    uint32_t uncommitted = first <= -TILE ? 0 : first < 0 ? mask[0] << -first : mask[first / 32] >> first % 32;
+    if (first > 0 && first % 32 && first / 32 + 1 < job.mask_words) uncommitted |= mask[first / 32 + 1] << (32 - first % 32);
+    uncommitted &= below(job.end());
+    for (int bit = 0; start && bit < TILE; ++bit) {
+        if (uncommitted >> bit & 1 && job.positions[first + bit] < start) uncommitted ^= 1u << bit;
     }
-    for (int slot = job.end(); slot < last; ++slot) scores[slot] = MASKED;
+    return (below(job.committed) & ~below(start)) | uncommitted;
 }
 
-// Replaces each score with softcap * tanh(score / softcap).
-inline void apply_softcap(float* scores, int count, float softcap) {
-    for (int at = 0; at < count; at += LANES) {
-        const Floats doubled = clamp(load<Floats>(scores + at) * (2 / softcap), 80);
-        store(scores + at, softcap - 2 * softcap / (1.0f + exponential(doubled)));
+// Soft-caps and masks one query's scores for a tile, and raises `peaks` to them.
+inline void finish_scores(float* scores, float softcap, uint32_t visible, float* peaks) {
+    Ints lanes;
+    UNROLLED for (int lane = 0; lane < LANES; ++lane) lanes[lane] = 1 << lane;
+    Floats best = load<Floats>(peaks);
+    UNROLLED for (int at = 0; at < TILE; at += LANES) {
+        Floats some = load<Floats>(scores + at);
+        if (softcap) store(scores + at, some = soft_cap(some, softcap));
+        if (~visible) store(scores + at, some = (lanes & int(visible >> at)) != 0 ? some : MASKED);
+        best = larger(best, some);
     }
+    store(peaks, best);
 }
 
-// Turns scores into unnormalized softmax weights, of which the largest is 1, and returns their sum.
-inline float exponentiate_scores(float* scores, int count) {
-    Floats best = MASKED;
-    for (int at = 0; at < count; at += LANES) best = larger(best, load<Floats>(scores + at));
-    const float peak = largest(best);
-    Vector<uint32_t, LANES> upper = 0, lower = 0;  // the high and low 14 bits of the fixed-point weights
-    for (int at = 0; at < count; at += LANES) {
-        const Floats score = load<Floats>(scores + at) - peak;
-        const Floats weights = score < MIN_SCORE ? 0.0f : exponential(score);
-        store(scores + at, weights);
+// The softmax's denominator for one query, in fixed point. Each lane has the sums of the high and the low 14 bits.
+struct Denominator {
+    Vector<uint32_t, LANES> upper, lower;
+
+    void add(Floats weights) {
         const auto fixed = __builtin_bit_cast(Vector<uint32_t, LANES>, __builtin_convertvector(larger(weights, 0.0f) * 0x1p28f, Ints));
         upper += fixed >> 14, lower += fixed & 0x3FFF;
     }
-    uint64_t total = 0;
-    for (int lane = 0; lane < LANES; ++lane) total += (uint64_t{upper[lane]} << 14) + lower[lane];
-    return float(total) * 0x1p-28f;
+
+    float total() const {
+        uint64_t total = 0;
+        for (int lane = 0; lane < LANES; ++lane) total += (uint64_t{upper[lane]} << 14) + lower[lane];
+        return float(total) * 0x1p-28f;
+    }
+};
+
+// Turns one query's scores for a tile into unnormalized softmax weights, of which the largest over all tiles is 1.
+inline void exponentiate_scores(const float* scores, float peak, float* weights, Denominator& denominator) {
+    UNROLLED for (int at = 0; at < TILE; at += LANES) {
+        const Floats score = load<Floats>(scores + at) - peak, some = score < MIN_SCORE ? 0.0f : exponential(score);
+        store(weights + at, some), denominator.add(some);
+    }
 }
 
 // Computes attention for `count` queries of one KV head. A query is one head of one token. A KV head's queries are
 // numbered token by token, and within a token by query head.
+//
+// The scores of a long text do not fit the CPU's cache. So they are stored tile by tile, written once and read once, in
+// order: the first sweep also finds their maximum, and the second exponentiates them just before they are used.
 void attend(const Attention& job, int head, int first_query, int count, float* scratch) {
     const int group = job.group(), width = job.width(), last_tile = blocks_for(job.end(), TILE);
-    const Rows queries = {scratch, size_t(width)}, sums = {queries[count], size_t(width)};
-    // The rows of scores are padded, since rows a power of two apart would compete for the same sets of the CPU's cache.
-    const Rows scores = {sums[count], size_t(last_tile) * TILE + TILE / 2};
-    int first_tile = job.committed / TILE;
+    const Rows queries = {scratch, size_t(width)}, sums = {queries[count], size_t(width)}, weights = {sums[count], TILE};
+    const auto scores_of = [&](size_t tile) { return Rows{weights[count] + tile * count * TILE, TILE}; };
+    int first_tile = job.committed / TILE, latest_start = 0;
+    float peaks[TASK_QUERIES][LANES];
     for (int query = 0; query < count; ++query) {
         const int row = (first_query + query) / group;
         rotate(job, row, head * group + (first_query + query) % group, job.scale, queries[query]);
-        first_tile = min_of(first_tile, window_start(job, row) / TILE);
+        first_tile = min_of(first_tile, window_start(job, row) / TILE), latest_start = max_of(latest_start, window_start(job, row));
+        store(peaks[query], Floats(MASKED));
     }
     // Prefetching treats the tiles as one sequence: this head's keys, its values, and then the keys of the next head,
     // which this thread is likely to get next.
@@ -152,22 +168,24 @@ void attend(const Attention& job, int head, int first_query, int count, float* s
         return job.tile(step / tiles % 2, min_of(head + step / tiles / 2, job.kv_heads - 1), first_tile + step % tiles);
     };
     for (int tile = first_tile; tile < last_tile; ++tile) {
-        const Rows own_scores = {scores.first + tile * TILE, scores.stride};
-        multiply_by_tile<false>(queries, count, job.tile(0, head, tile), job.head_dim, TILE, own_scores, tile_to_prefetch(0, tile));
+        const Rows scores = scores_of(tile);
+        const bool is_all_visible = tile * TILE >= latest_start && (tile + 1) * TILE <= job.committed;
+        multiply_by_tile<false>(queries, count, job.tile(0, head, tile), job.head_dim, TILE, scores, tile_to_prefetch(0, tile));
+        for (int query = 0; query < count; ++query) {
+            finish_scores(scores[query], job.softcap, is_all_visible ? ~0u : visible_slots(job, (first_query + query) / group, tile), peaks[query]);
+        }
     }
-    float totals[TASK_QUERIES];
-    for (int query = 0; query < count; ++query) {
-        if (job.softcap) apply_softcap(scores[query] + first_tile * TILE, (last_tile - first_tile) * TILE, job.softcap);
-        apply_mask(job, (first_query + query) / group, first_tile * TILE, last_tile * TILE, scores[query]);
-        totals[query] = exponentiate_scores(scores[query] + first_tile * TILE, (last_tile - first_tile) * TILE);
-    }
+    Denominator denominators[TASK_QUERIES];
+    for (int query = 0; query < count; ++query) peaks[query][0] = largest(load<Floats>(peaks[query])), denominators[query] = {};
     memset(sums.first, 0, sizeof(float) * count * width);
     for (int tile = first_tile; tile < last_tile; ++tile) {
-        multiply_by_tile<true>({scores.first + tile * TILE, scores.stride}, count, job.tile(1, head, tile), TILE, width, sums, tile_to_prefetch(1, tile));
+        for (int query = 0; query < count; ++query) exponentiate_scores(scores_of(tile)[query], peaks[query][0], weights[query], denominators[query]);
+        multiply_by_tile<true>(weights, count, job.tile(1, head, tile), TILE, width, sums, tile_to_prefetch(1, tile));
     }
     for (int query = 0; query < count; ++query) {
         const int row = (first_query + query) / group, own_head = head * group + (first_query + query) % group;
         float* attended = job.attended + (size_t(row) * job.heads + own_head) * job.head_dim;
-        for (int at = 0; at < job.head_dim; ++at) attended[at] = sums[query][at] * (1 / totals[query]);
+        const float factor = 1 / denominators[query].total();
+        for (int at = 0; at < job.head_dim; ++at) attended[at] = sums[query][at] * factor;
     }
 }

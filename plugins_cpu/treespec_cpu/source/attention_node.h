@@ -1,4 +1,4 @@
-// The TreeAttention operator: it validates its inputs, and divides the work of attention.h among the threads.
+// The ONNX operator "TreeAttention". It validates its inputs, and calls the launchers.
 #pragma once
 #include "node.h"
 
@@ -28,13 +28,6 @@ ort::Status* describe_attention(const Node& node, const Tensor (&inputs)[6], Att
     return nullptr;
 }
 
-// Returns how many queries one task takes. A task normally has all queries of a KV head, up to TASK_QUERIES. If there
-// are few KV heads and the cache is long, the queries are divided further, so that no thread is idle.
-int task_size(const Attention& job, int queries) {
-    const int wanted = job.end() < LONG_CACHE ? 1 : min_of(blocks_for(MIN_TASKS, job.kv_heads), queries / MAX_SERIAL_ROWS);
-    return max_of(blocks_for(queries, max_of(max_of(wanted, 1), blocks_for(queries, TASK_QUERIES))), 1);
-}
-
 ort::Status* attend(void* state, ort::Context* context) {
     const Node& node = *static_cast<Node*>(state);
     Tensor inputs[6];
@@ -45,32 +38,9 @@ ort::Status* attend(void* state, ort::Context* context) {
     TRY(make_output(node, context, job.rows, job.heads * job.head_dim, job.attended));
     const Scratch<float> rotation(size_t(job.rows) * 2 * job.pairs);
     REQUIRE(job.rotation = rotation.items, "out of memory");
-    TRY(for_each(node, context, job.rows, job.rows > MAX_SERIAL_ROWS, [&](int row) {
-        for (int pair = 0; pair < job.pairs; ++pair) {
-            const float angle = float(job.positions[job.pending + row]) * static_cast<const float*>(inputs[5].data)[pair];
-            rotation.items[size_t(2 * row) * job.pairs + pair] = node.amplitude * cosf(angle);
-            rotation.items[size_t(2 * row + 1) * job.pairs + pair] = node.amplitude * sinf(angle);
-        }
-    }));
-
-    // A task that has all the queries of its KV head also writes that head's keys and values, so that they are still in
-    // the CPU's cache when it reads them. Otherwise they must be written before any task starts.
-    const int queries = job.rows * job.group(), size = task_size(job, queries), parts = blocks_for(queries, size);
-    bool overflows = false, out_of_memory = false;
-    const auto store_head = [&](int head) {
-        if (!kernels->store_head(job, head)) __atomic_store_n(&overflows, true, __ATOMIC_RELAXED);
-    };
-    if (parts != 1) TRY(for_each(node, context, job.kv_heads, true, store_head));
-    TRY(for_each(node, context, job.kv_heads * parts, parts > 0, [&](int task) {
-        const int head = task / parts, first = task % parts * size, count = min_of(size, queries - first);
-        const Scratch<float> scratch(job.scratch_size(count));
-        if (!scratch.items) return __atomic_store_n(&out_of_memory, true, __ATOMIC_RELAXED);
-        if (parts == 1) store_head(head);
-        kernels->attend(job, head, first, count, scratch.items);
-    }));
-    REQUIRE(!out_of_memory, "out of memory");
-    REQUIRE(!overflows, "keys or values overflow fp16");
-    return nullptr;
+    Threads threads = {node, context};
+    launch_rotation(threads, job.rows, job.positions + job.pending, static_cast<const float*>(inputs[5].data), job.pairs, node.amplitude, rotation.items);
+    return threads.report(launch_attention(threads, *kernels, job));
 }
 
 ort::Status* read_attention(Node& node, const ort::Info* info) {

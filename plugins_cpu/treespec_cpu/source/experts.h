@@ -12,6 +12,15 @@ struct Routing {
     float scale;
 };
 
+// A mixture of experts, each a SiLU-gated MLP. In `gate_up`, the rows of an expert's gate and up matrices alternate.
+struct Experts {
+    const float *activations, *router, *bias;  // [rows, hidden], [experts, hidden], and [experts] or null
+    float* results;                            // [rows, hidden]
+    PackedMatrix gate_up, down;                // those of all experts, one after another
+    int hidden, width;
+    Routing routing;
+};
+
 // One of the experts that one token has chosen.
 struct Choice {
     int expert;

@@ -20,6 +20,11 @@ constexpr int PANEL = 32, BLOCK = 64;
 constexpr int block_bytes(int bits) { return PANEL * (BLOCK * bits / 8 + 2); }
 constexpr int word_offset(int bits, int step, int output) { return 2 * PANEL + output / 16 * 2 * BLOCK * bits + 64 * step + output % 16 * 4; }
 
+struct PackedMatrix {
+    const uint8_t* packed;
+    int outputs, bits;
+};
+
 // BLOCK activations of one row, quantized to int8. The sums serve to cancel the weights' offset.
 struct QuantizedBlock {
     int32_t words[BLOCK / 4];
@@ -89,6 +94,10 @@ struct Kernels {
     void (*quantize_row)(const QuantizedMatMul&, int row);
     void (*multiply_panel)(const QuantizedMatMul&, int panel);
     float (*dot_floats)(const float*, const float*, int count);  // `count` is a multiple of BLOCK
+    void (*normalize)(const float* values, const float* weights, int count, float epsilon, float* results);
     bool (*store_head)(const Attention&, int head);  // returns false if fp16 overflows
     void (*attend)(const Attention&, int head, int first_query, int queries, float* scratch);
+    void (*cap_logits)(float* logits, int count, float softcap);
+    void (*find_top)(const float* logits, int count, int top, int32_t* ids, float* values);
+    float (*logsumexp)(const float* logits, int count, float peak);
 };

@@ -2,5 +2,6 @@
 #include "vectors.h"
 #include "matmul.h"
 #include "attention.h"
+#include "logits.h"
 
-constexpr Kernels KERNELS = {NAME, is_supported, quantize_row, multiply_panel, dot_floats, store_head, attend};
+constexpr Kernels KERNELS = {NAME, is_supported, quantize_row, multiply_panel, dot_floats, normalize, store_head, attend, cap_logits, find_top, logsumexp};

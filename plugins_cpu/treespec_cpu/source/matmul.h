@@ -15,12 +15,19 @@ float dot_floats(const float* left, const float* right, int count) {
             sums[half] = multiply_add(load<Floats>(left + at + half * LANES), load<Floats>(right + at + half * LANES), sums[half]);
         }
     }
-    float total = 0;
-    for (int lane = 0; lane < LANES; ++lane) total += sums[0][lane] + sums[1][lane];
-    return total;
+    return sum_of(sums[0] + sums[1]);
 }
 
 inline float inverse_rms(const float* values, int count, float epsilon) { return 1 / sqrtf(dot_floats(values, values, count) / count + epsilon); }
+
+// Applies the RMS norm to any number of values.
+void normalize(const float* values, const float* weights, int count, float epsilon, float* results) {
+    const int whole = count / BLOCK * BLOCK;
+    float squares = dot_floats(values, values, whole);
+    for (int at = whole; at < count; ++at) squares += values[at] * values[at];
+    const float factor = 1 / sqrtf(squares / count + epsilon);
+    for (int at = 0; at < count; ++at) results[at] = values[at] * factor * weights[at];
+}
 
 // Applies the RMS norm to one row, if the job has one, and quantizes the row to int8 with a scale for each block.
 void quantize_row(const QuantizedMatMul& job, int row) {

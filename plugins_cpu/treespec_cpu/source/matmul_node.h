@@ -1,12 +1,9 @@
-// The operator "Product", a quantized matmul: it validates its inputs, and divides the work of matmul.h among the
-// threads.
+// The ONNX operator "Product", a quantized matmul. It validates its inputs, and calls the launcher.
 #pragma once
 #include "node.h"
 
 namespace {
 
-// Computes the operator. A second matrix, which the ONNX graph calls `further`, shares the quantized activations of the
-// first. It may have another precision, as the values' projection does beside that of the queries and keys.
 ort::Status* multiply(void* state, ort::Context* context) {
     const Node& node = *static_cast<Node*>(state);
     Tensor inputs[7];
@@ -22,23 +19,14 @@ ort::Status* multiply(void* state, ort::Context* context) {
     REQUIRE(!norm.is_given || (norm.rank == 1 && norm.sizes[0] == job.inputs), "norm must be [inputs]");
     const bool addend_fits = addend.rank == 3 && addend.sizes[0] == 1 && addend.sizes[1] == job.rows && addend.sizes[2] == job.stride;
     REQUIRE(!addend.is_given || addend_fits, "addend must have the output's shape");
-    TRY(bind_matrix(node, matrix, job));
+    PackedMatrix first, further = {};
+    TRY(read_matrix(node, matrix, job.inputs, job.outputs, first));
     REQUIRE(!gate.is_given || (gate.rank == 3 && !memcmp(gate.sizes, matrix.sizes, sizeof gate.sizes)), "the gate does not fit the matrix");
+    if (second_matrix.is_given || node.second_outputs) TRY(read_matrix(node, second_matrix, job.inputs, int(node.second_outputs), further));
+    job.matrix = first.packed, job.bits = first.bits, job.gate = static_cast<const uint8_t*>(gate.data);
     TRY(make_output(node, context, job.rows, job.stride, job.results));
-    const Scratch<QuantizedBlock> quantized(size_t(job.rows) * (job.inputs / BLOCK));
-    REQUIRE(job.quantized = quantized.items, "out of memory");
-
-    QuantizedMatMul second = job;  // in each row, its outputs follow those of the first matrix
-    second.outputs = int(node.second_outputs), job.gate = static_cast<const uint8_t*>(gate.data);
-    if (second_matrix.is_given || second.outputs) TRY(bind_matrix(node, second_matrix, second));
-    if (!job.rows) return nullptr;
-    second.results += job.outputs, second.addend += job.addend ? job.outputs : 0;
-
-    const bool is_large = int64_t{job.rows} * (job.inputs / BLOCK) > MAX_SERIAL_BLOCKS;
-    TRY(for_each(node, context, job.rows, is_large, [&](int row) { kernels->quantize_row(job, row); }));
-    return for_each(node, context, job.panels() + second.panels(), true, [&](int task) {
-        task < job.panels() ? kernels->multiply_panel(job, task) : kernels->multiply_panel(second, task - job.panels());
-    });
+    Threads threads = {node, context};
+    return threads.report(launch_matmul(threads, *kernels, job, further));
 }
 
 ort::Status* read_matmul(Node& node, const ort::Info* info) {

@@ -1,7 +1,6 @@
-// What the operators share: their attributes, reading their inputs, and dividing work among ONNX Runtime's threads.
+// What the ONNX operators share: their attributes, reading their inputs, and running tasks on ONNX Runtime's threads.
 #pragma once
-#include "experts.h"
-#include "isa_variants.h"
+#include "launchers.h"
 #include "onnxruntime.h"
 
 #define TRY(call) \
@@ -12,10 +11,6 @@
 namespace {
 
 constexpr int64_t MAX_AXIS_SIZE = 1 << 24;  // so that every size fits an int
-// Up to this much input is prepared on one thread, since waking the others would take longer.
-constexpr int MAX_SERIAL_ROWS = 8, MAX_SERIAL_BLOCKS = 256;
-// Work is divided into at least about MIN_TASKS tasks. Attention does so only from LONG_CACHE slots on.
-constexpr int MIN_TASKS = 6, LONG_CACHE = 128;
 
 // One ONNX node's attributes. Each operator uses only some of the fields.
 struct Node {
@@ -31,14 +26,6 @@ struct Tensor {
     void* data;
     size_t rank;
     int64_t sizes[4];
-};
-
-// An uninitialized heap array. `items` is null if there was no memory for it.
-template <typename Item>
-struct Scratch {
-    Item* items;
-    explicit Scratch(size_t count) : items(static_cast<Item*>(malloc(sizeof(Item) * (count + 1)))) {}
-    ~Scratch() { free(items); }
 };
 
 // Reads all inputs of a node. The first input of every operator is an index into ISA_VARIANTS, which selects `kernels`.
@@ -72,18 +59,32 @@ ort::Status* make_output(const Node& node, ort::Context* context, int64_t rows, 
     return node.api->data(value, reinterpret_cast<void**>(&data));
 }
 
-// Calls `task(index)` for each index below `count`, on ONNX Runtime's threads if `in_parallel` is set.
-template <typename Task>
-ort::Status* for_each(const Node& node, ort::Context* context, int count, bool in_parallel, Task task) {
-    if (in_parallel) return node.api->parallel_for(context, [](void* task, size_t index) { (*static_cast<Task*>(task))(int(index)); }, count, &task);
-    for (int index = 0; index < count; ++index) task(index);
-    return nullptr;
-}
+// ONNX Runtime's thread pool, as the launchers take it.
+struct Threads {
+    const Node& node;
+    ort::Context* context;
+    ort::Status* status = nullptr;
 
-// Points `job` at a packed matrix, after checking its shape. The size of a block tells int4 from int8.
-ort::Status* bind_matrix(const Node& node, const Tensor& packed, QuantizedMatMul& job) {
-    job.bits = packed.sizes[2] == block_bytes(4) ? 4 : 8, job.matrix = static_cast<const uint8_t*>(packed.data);
-    const bool fits = packed.sizes[0] == job.panels() && packed.sizes[1] == job.inputs / BLOCK && packed.sizes[2] == block_bytes(job.bits);
+    int size() const { return 6; }  // a guess, which only decides how finely work is divided
+
+    template <typename Task>
+    void for_each(int count, Task task) {
+        if (count && !status) status = node.api->parallel_for(context, [](void* task, size_t index) { (*static_cast<Task*>(task))(int(index)); }, count, &task);
+    }
+
+    // Returns the node's status, given what its launcher has returned.
+    ort::Status* report(Failure failure) const {
+        if (status) return status;
+        REQUIRE(failure != OUT_OF_MEMORY, "out of memory");
+        REQUIRE(failure != FP16_OVERFLOW, "keys or values overflow fp16");
+        return nullptr;
+    }
+};
+
+// Describes a packed matrix, after checking its shape. The size of a block tells int4 from int8.
+ort::Status* read_matrix(const Node& node, const Tensor& packed, int inputs, int outputs, PackedMatrix& matrix) {
+    matrix = {static_cast<const uint8_t*>(packed.data), outputs, packed.sizes[2] == block_bytes(4) ? 4 : 8};
+    const bool fits = packed.sizes[0] == blocks_for(outputs, PANEL) && packed.sizes[1] == inputs / BLOCK && packed.sizes[2] == block_bytes(matrix.bits);
     REQUIRE(packed.rank == 3 && fits, "the packed matrix does not fit the inputs and outputs");
     return nullptr;
 }

@@ -4,6 +4,7 @@
 #include "experts_node.h"
 #include "matmul_node.h"
 #include "packing.h"
+#include "program.h"
 
 #ifdef _WIN32
 #define EXPORTED extern "C" __declspec(dllexport)
@@ -72,4 +73,33 @@ EXPORTED const char* kernels_name(int variant) {
 
 EXPORTED void pack(int bits, const uint8_t* integers, const uint16_t* scales, int outputs, int inputs, int inputs_per_scale, uint8_t* packed) {
     (bits == 4 ? pack_panels<4> : pack_panels<8>)(integers, scales, outputs, inputs, inputs_per_scale, packed);
+}
+
+// Moves the slots `start + path[index]` to `start + index`. `cache` is [layers, 2, kv_heads, tiles, TILE * width].
+EXPORTED void compact_cache(_Float16* cache, int layers, int kv_heads, int tiles, int width, int start, const int32_t* path, int count) {
+    for (int head = 0; head < 2 * layers * kv_heads; ++head, cache += size_t(tiles) * TILE * width) {
+        const bool is_values = head / kv_heads % 2;
+        const auto slot_at = [&](size_t slot) { return cache + (is_values ? slot * width : slot / TILE * TILE * width + slot % TILE); };
+        // No source lies before its destination, so copying in order overwrites nothing that is still needed.
+        for (int index = 0; index < count; ++index) {
+            _Float16 *to = slot_at(start + index), *from = slot_at(start + path[index]);
+            if (to == from) continue;
+            if (is_values) memcpy(to, from, sizeof *to * width);
+            else for (int at = 0; at < width * TILE; at += TILE) to[at] = from[at];
+        }
+    }
+}
+
+EXPORTED int thread_pool_size() { return sizeof(ThreadPool); }
+EXPORTED void serve(ThreadPool* pool, int thread) { pool->serve(thread); }
+EXPORTED void dismiss(ThreadPool* pool) { pool->begin(1), pool->end(); }
+
+// Runs a program and then its output head, on the caller's thread and on `threads - 1` others that are in `serve`.
+EXPORTED Failure run_program(ThreadPool* pool, int threads, int variant, const Operation* operations, int count, const Pass* pass, const Head* head) {
+    pool->begin(threads);
+    Failure failure = run_operations(*pool, *ISA_VARIANTS[variant], operations, count, *pass);
+    pool->expect(nullptr, 0);
+    if (!failure) failure = head->launch(*pool, *ISA_VARIANTS[variant]);
+    pool->end();
+    return failure;
 }

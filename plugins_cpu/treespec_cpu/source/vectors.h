@@ -21,6 +21,12 @@ inline float largest(Floats values) {
     return best;
 }
 
+inline float sum_of(Floats values) {
+    float total = 0;
+    for (int lane = 0; lane < LANES; ++lane) total += values[lane];
+    return total;
+}
+
 inline Floats clamp(Floats values, float limit) { return -larger(-larger(values, -limit), -limit); }
 
 // Adding this to a float below 2^22 in magnitude rounds it to an integer, and leaves that in the sum's lowest bits.
@@ -36,3 +42,6 @@ inline Floats exponential(Floats x) {
     for (float factor : Series{1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}.factors) series = multiply_add(series, rest, factor);
     return series * __builtin_bit_cast(Floats, (__builtin_bit_cast(Vector<uint32_t, LANES>, sum) + 127) << 23);
 }
+
+// Returns limit * tanh(x / limit).
+inline Floats soft_cap(Floats x, float limit) { return limit - 2 * limit / (1.0f + exponential(clamp(x * (2 / limit), 80))); }

@@ -25,6 +25,9 @@ class Batch(NamedTuple):
     attention_mask: Bools  # [tokens, pending + tokens]: the pending and new tokens that each token attends to
     logits_start: int = 0  # tokens before this index skip the output head, and get no logits
     temperature: float = 1.0  # for `Logits.logsumexp`, which a GPU computes within the pass
+    # Lets the backend score only the frequent tokens and those that the cache has seen, which suits a drafter. Only the
+    # `ids` and `values` of such logits may be read.
+    reduced_head: bool = False
 
     @classmethod
     def causal(cls, tokens: Sequence[int], start: int, logits_start: int = 0, temperature: float = 1.0) -> "Batch":
@@ -45,6 +48,7 @@ class TreeBatch(NamedTuple):
     start: int  # the root's position
     temperature: float
     logits_start: int = 0
+    reduced_head: bool = False
 
     @property
     def tokens(self) -> Ints:

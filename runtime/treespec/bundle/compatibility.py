@@ -21,17 +21,26 @@ def require_same_kind(target: Manifest, drafter: Manifest) -> None:
         )
 
 
-def require_same_tokens(target: Tokenizer, drafter: Tokenizer, name: str) -> None:
-    """Raise unless both tokenizers give each id the same token. `name` is the drafter's.
+def find_different_token(target: Tokenizer, drafter: Tokenizer) -> int | None:
+    """Return the lowest id that the two tokenizers give different tokens, if there is one.
 
     Either may have added tokens at ids that the other leaves unused.
     """
-    own, other = ({index: token for token, index in each.get_vocab().items()} for each in (target, drafter))
     added = target.get_added_tokens_decoder().keys() | drafter.get_added_tokens_decoder().keys()
-    differing = {index for index, _ in own.items() ^ other.items()} - (added - (own.keys() & other.keys()))
-    if differing:
-        index = min(differing)
-        found, wanted = (repr(tokens[index]) if index in tokens else "no token" for tokens in (other, own))
+    for index in range(max(target.get_vocab_size(), drafter.get_vocab_size(), max(added, default=0) + 1)):
+        own, other = target.id_to_token(index), drafter.id_to_token(index)
+        if own != other and not (index in added and None in (own, other)):
+            return index
+    return None
+
+
+def require_same_tokens(target: Tokenizer, drafter: Tokenizer, name: str) -> None:
+    """Raise unless both tokenizers give each id the same token. `name` is the drafter's."""
+    if (index := find_different_token(target, drafter)) is not None:
+        found, wanted = (
+            "no token" if each is None else repr(each)
+            for each in (drafter.id_to_token(index), target.id_to_token(index))
+        )
         raise TreespecError(
             f"The drafter {name} has another vocabulary than the model: its id {index} is {found}, and the model's is "
             f"{wanted}. Use a drafter with the model's tokenizer."

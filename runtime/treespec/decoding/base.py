@@ -13,6 +13,7 @@ from treespec.backends.kv_cache import KVCache
 from treespec.core.options import Options
 from treespec.core.tree import Tree
 from treespec.sampling.sampler import Sampler
+from treespec.text.prompts import EncodedPrompt, Prompt
 from treespec.utils.progress import Progress
 
 
@@ -25,6 +26,9 @@ class SequenceSpec:
     end_ids: Collection[int]
     options: Options
     sampler: Sampler
+    source: tuple[Prompt, EncodedPrompt] | None = (
+        None  # what `prompt` was made from, for a drafter with its own template
+    )
 
 
 class ForwardPass(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from treespec.backends.base import Logits
 from treespec.core.gumbel import Noise
 from treespec.core.tree import Tree
+from treespec.utils.arrays import Floats, Ints
 
 
 class CostModel(Protocol):
@@ -40,6 +41,22 @@ class Draft(NamedTuple):
     tree: Tree
     state: Any = None  # private to the drafter. None in a round in which the drafter was not asked
     neural_s: float = 0.0  # the part of the drafting time that a neural drafter took, if it has its own throttle
+
+
+class DraftPrompt(NamedTuple):
+    """A prompt as a draft model with another vocabulary reads it."""
+
+    ids: list[int]
+    target_length: int  # how many of the target model's tokens these stand for
+
+
+class TreePredictions(NamedTuple):
+    """A draft model's prediction at each node of a tree. Node 0 is the root, and parents come before their children."""
+
+    tokens: list[int]
+    parents: list[int]
+    ids: Ints  # int32 [nodes, children]: the likeliest next tokens, best first
+    log_probs: Floats  # float32, of the same shape
 
 
 class Verification(NamedTuple):

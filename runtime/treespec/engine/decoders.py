@@ -6,19 +6,23 @@ from contextlib import closing
 from tokenizers import Tokenizer
 
 from treespec.backends.base import Backend, BlockDraftingBackend
-from treespec.bundle.manifest import WARM_TABLE, Bundle
+from treespec.bundle.compatibility import find_different_token
+from treespec.bundle.manifest import TOKENIZER, WARM_TABLE, Bundle
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.decoding.base import Decoder
 from treespec.decoding.diffusion.decoder import DiffusionDecoder
 from treespec.decoding.speculative.decoder import SpeculativeDecoder
 from treespec.drafters.neural.base import NeuralDraftModel
 from treespec.drafters.neural.block_drafter import BlockDraftModel
+from treespec.drafters.neural.cross_vocabulary import CrossVocabularyDraftModel
 from treespec.drafters.neural.draft_model import DraftModel
 from treespec.drafters.ngram.native import load_library as load_drafter_library
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.errors import TreespecError
 from treespec.profiling.profile import ProfileKey
 from treespec.profiling.source import ProfileSource
+from treespec.text.prompts import load_tokenizer
+from treespec.text.vocabulary import Vocabulary
 from treespec_cpu import load_library as load_operator_library
 
 logger = logging.getLogger(__name__)
@@ -34,7 +38,7 @@ def open_decoder(
         return DiffusionDecoder(backend, draft_backend, manifest.diffusion, tokenizer)
     neural: NeuralDraftModel | None = None
     if draft_backend:
-        neural = DraftModel(draft_backend, bundles[1].manifest.text.token_count, manifest.text.token_count)
+        neural = _open_draft_model(bundles[1], draft_backend, tokenizer, manifest.text.token_count, backend.capacity)
     elif manifest.block_drafter:
         assert isinstance(backend, BlockDraftingBackend)
         neural = BlockDraftModel(backend, bundles[0], threads)
@@ -48,6 +52,15 @@ def open_decoder(
         logger.warning("The warm table is not used, which only costs speed. %s", error)
         warm_table = WarmTable.empty()
     return SpeculativeDecoder(backend, warm_table, ProfileSource(backend, key, manifest.source), neural)
+
+
+def _open_draft_model(
+    bundle: Bundle, backend: Backend, target_tokenizer: Tokenizer, target_tokens: int, context: int
+) -> NeuralDraftModel:
+    text, tokenizer = bundle.manifest.text, load_tokenizer(bundle.folder / TOKENIZER)
+    if find_different_token(target_tokenizer, tokenizer) is None:
+        return DraftModel(backend, text.token_count, target_tokens)
+    return CrossVocabularyDraftModel(backend, tokenizer, text, Vocabulary(target_tokenizer, target_tokens), context)
 
 
 def _warn_if_not_compiled(backend: Backend) -> None:

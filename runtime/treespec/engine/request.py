@@ -64,7 +64,8 @@ def prepare_request(loaded: LoadedModel, prompt: Prompt, options: Options) -> Re
         options.max_tokens or loaded.decoder.default_max_tokens,
         loaded.backend.capacity - len(encoded.ids),
     )
-    sequence = loaded.decoder.new_sequence(SequenceSpec(encoded.ids, reader.limit, end_ids, options, sampler))
+    spec = SequenceSpec(encoded.ids, reader.limit, end_ids, options, sampler, (prompt, encoded))
+    sequence = loaded.decoder.new_sequence(spec)
     entries = logprobs.entries if logprobs else []
     output = OutputProcessor(reader, sequence.status, entries, len(encoded.ids), loaded.backend.name)
     return Request(encoded.ids, end_ids, sequence, output, warnings)

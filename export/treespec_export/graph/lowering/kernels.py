@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
+from treespec.backends.forward_pass import build_part
 from treespec.backends.nvidia.buffers import buckets_for
 from treespec.backends.nvidia.executors.weights import BITS, weight_size
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
 from treespec.bundle.schema import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
-from treespec_export.graph.model_graphs import build_part
 from treespec_trt.attention import Attention
 from treespec_trt.experts import Experts
 from treespec_trt.matmul import Product

@@ -1,6 +1,5 @@
 """A KV cache in host memory. The two sets of CPU operators lay it out differently, so each has a subclass."""
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 from numpy.typing import NDArray
@@ -19,10 +18,6 @@ class CpuKVCache(KVCache):
         """Tell whether a key or value in the first `count` slots was too large for the cache's type."""
         return False
 
-    def _move(self, source: int, destination: int) -> None:
-        """Copy one slot to another, in all layers."""
-        raise NotImplementedError
-
     def overwrite(self, count: int, value: float) -> None:
         """Set every key and value in the first `count` slots."""
         for slots in self.first_slots(count):
@@ -32,14 +27,6 @@ class CpuKVCache(KVCache):
         super().fill(length)
         # The system maps all untouched pages to one page of zeros, which would be unrealistically quick to read.
         self.overwrite(length, 0.01)
-
-    def _compact(self, path: Sequence[int]) -> None:
-        # Keys were rotated for their position, which is the slot that they move to. No source lies before its
-        # destination, so copying in order overwrites nothing that is still needed.
-        start = len(self.tokens)
-        for destination, source in enumerate(path):
-            if destination != source:
-                self._move(start + source, start + destination)
 
     def _copy_slots(self, source: Self, count: int) -> None:
         for own, other in zip(self.first_slots(count), source.first_slots(count), strict=True):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache, allocate_weights
+from treespec.backends.cpu.reduced_head import ReducedHead
 from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle
 from treespec.bundle.schema import Manifest, ModelDims, StoredTensor
 from treespec.errors import TreespecError
@@ -53,33 +54,42 @@ class NativeOperators:
         library = load_library()
         assert library
         self.library: Path | None = library.path
-        self._parts = bundle.manifest.parts
-        self.constant_inputs = {f"packed.{name}": matrix for name, matrix in _pack(library, bundle, threads).items()}
-        self.constant_inputs["kernels"] = np.array([library.kernels[kernels]], np.int32)
+        self._library, self._parts = library, bundle.manifest.parts
+        self.matrices, self.variant_index = _pack(library, bundle, threads), library.kernels[kernels]
+        self.constant_inputs = {f"packed.{name}": matrix for name, matrix in self.matrices.items()}
+        self.constant_inputs["kernels"] = np.array([self.variant_index], np.int32)
 
     def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
-        return _NativeKVCache(self._parts, capacity, slots)
+        return NativeKVCache(self._library, self._parts, capacity, slots)
 
     def attention_inputs(self, part: str, committed: int, positions: Ints, mask: Bools) -> dict[str, NDArray[Any]]:
-        count, uncommitted = mask.shape
-        bits = np.zeros((count, -(-uncommitted // 32) * 4), np.uint8)
-        bits[:, : -(-uncommitted // 8)] = np.packbits(mask, axis=1, bitorder="little")
-        layout = np.concatenate([(committed, uncommitted - count), positions]).astype(np.int32)
-        return {"layout": layout, "visible": bits.view(np.int32)}
+        layout = np.concatenate([(committed, len(positions) - len(mask)), positions]).astype(np.int32)
+        return {"layout": layout, "visible": pack_mask(mask)}
 
 
-class _NativeKVCache(CpuKVCache):
+def pack_mask(mask: Bools) -> NDArray[np.int32]:
+    """Return an attention mask as [tokens, words], with a bit for each entry."""
+    count, uncommitted = mask.shape
+    bits = np.zeros((count, -(-uncommitted // 32) * 4), np.uint8)
+    bits[:, : -(-uncommitted // 8)] = np.packbits(mask, axis=1, bitorder="little")
+    return bits.view(np.int32)
+
+
+class NativeKVCache(CpuKVCache):
     """Each part has one float16 array: [layers, keys and values, kv_heads, tiles, TILE * padded head_dim].
 
     A tile holds TILE slots. Its keys are stored transposed, so one slot's key is spread over the whole tile.
     """
 
-    def __init__(self, parts: Mapping[str, ModelDims], capacity: int, slots: int) -> None:
+    def __init__(self, library: Library, parts: Mapping[str, ModelDims], capacity: int, slots: int) -> None:
         super().__init__(capacity)
         self._arrays = [
             allocate_cache((dims.layers, *cache_shape(dims.kv_heads, dims.head_dim, slots)), np.float16)
             for dims in parts.values()
         ]
+        self._library, self.slots, self.tiles = library, slots, -(-slots // TILE)
+        self.addresses = tuple(array.ctypes.data for array in self._arrays)
+        self.reduced_head: ReducedHead | None = None  # made for the first pass that asks for one
         self.graph_inputs = {
             f"cache.{part}{layer}": tensor
             for part, array in zip(parts, self._arrays, strict=True)
@@ -93,16 +103,10 @@ class _NativeKVCache(CpuKVCache):
         # The attention operator stores a number that does not fit as the largest float16, and then fails the pass.
         return any((layer == np.finfo(np.float16).max).any() for slots in self.first_slots(count) for layer in slots)
 
-    def _move(self, source: int, destination: int) -> None:
-        for array in self._arrays:
-            for to, at in zip(_slot(array, destination), _slot(array, source), strict=True):
-                to[...] = at
-
-
-def _slot(array: NDArray[Any], slot: int) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return views of one slot's keys and of its values, in all layers."""
-    (tile, index), width = divmod(slot, TILE), array.shape[-1] // TILE
-    return array[:, 0, :, tile, index::TILE], array[:, 1, :, tile, index * width : (index + 1) * width]
+    def _compact(self, path: Sequence[int]) -> None:
+        if path and path[-1] >= len(path):
+            for array in self._arrays:
+                self._library.compact_cache(array, len(self.tokens), path)
 
 
 def _pack(library: Library, bundle: Bundle, threads: int) -> dict[str, NDArray[Any]]:

@@ -1,6 +1,6 @@
 """The KV cache and the attention masks that ONNX Runtime's own operators take."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,10 @@ class _StockKVCache(CpuKVCache):
     def first_slots(self, count: int) -> list[NDArray[Any]]:
         return [array[..., :count, :] for array in self._arrays]
 
-    def _move(self, source: int, destination: int) -> None:
-        for array in self._arrays:
-            array[..., destination, :] = array[..., source, :]
+    def _compact(self, path: Sequence[int]) -> None:
+        # Keys were rotated for their position, which is the slot that they move to. No source lies before its
+        # destination, so copying in order overwrites nothing that is still needed.
+        start = len(self.tokens)
+        for destination, source in enumerate(path):
+            for array in self._arrays if destination != source else ():
+                array[..., start + destination, :] = array[..., start + source, :]

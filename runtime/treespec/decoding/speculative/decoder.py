@@ -11,8 +11,10 @@ from treespec.decoding.base import SequenceSpec
 from treespec.decoding.speculative.budget import JumpForwardBudget
 from treespec.decoding.speculative.sequence import SpeculativeSequence
 from treespec.decoding.speculative.strategies import Strategies, Strategy
+from treespec.drafters.base import DraftPrompt
 from treespec.drafters.constrained import ConstrainedDrafter
 from treespec.drafters.neural.base import NeuralDraftModel
+from treespec.drafters.neural.cross_vocabulary import CrossVocabularyDraftModel
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.profiling.profile import Profile
 from treespec.utils.progress import Progress
@@ -34,10 +36,15 @@ class SpeculativeDecoder:
         self.reset()
 
     def new_sequence(self, spec: SequenceSpec) -> SpeculativeSequence:
-        return SpeculativeSequence(spec, self._backend, self.caches, partial(self._new_strategy, spec))
+        draft_prompt = None
+        if isinstance(self.neural, CrossVocabularyDraftModel) and spec.source and spec.options.tree != "off":
+            draft_prompt = self.neural.encode(*spec.source, spec.options)
+        return SpeculativeSequence(spec, self._backend, self.caches, partial(self._new_strategy, spec, draft_prompt))
 
-    def _new_strategy(self, spec: SequenceSpec, cache: KVCache, progress: Progress) -> Strategy:
-        strategy = self.strategies.choose(spec.options.tree, spec.options.budget, cache, progress)
+    def _new_strategy(
+        self, spec: SequenceSpec, draft_prompt: DraftPrompt | None, cache: KVCache, progress: Progress
+    ) -> Strategy:
+        strategy = self.strategies.choose(spec.options.tree, spec.options.budget, cache, progress, draft_prompt)
         if (constraint := spec.sampler.constraint) and strategy.nodes:
             drafter = ConstrainedDrafter(strategy.drafter, constraint, cache.capacity)
             return replace(strategy, drafter=drafter, budget=JumpForwardBudget(strategy.budget, constraint.forced))

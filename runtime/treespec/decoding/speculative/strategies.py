@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from treespec.backends.kv_cache import KVCache
 from treespec.core.options import MAX_BUDGET
 from treespec.decoding.speculative.budget import AdaptiveBudget, BastionBudget, Budget, FixedBudget
-from treespec.drafters.base import Drafter, NoDrafter
+from treespec.drafters.base import Drafter, DraftPrompt, NoDrafter
 from treespec.drafters.goose import GooseDrafter, GooseHistory
 from treespec.drafters.neural.base import NeuralDraftModel
 from treespec.drafters.neural.merged import MergedDrafter, MergeHistory
@@ -47,7 +47,9 @@ class Strategies:
         self._goose_history = GooseHistory()
         self._budgets: dict[Callable[[Profile], Budget], Budget] = {}
 
-    def choose(self, rule: str, budget: int | None, cache: KVCache, progress: Progress) -> Strategy:
+    def choose(
+        self, rule: str, budget: int | None, cache: KVCache, progress: Progress, prompt: DraftPrompt | None = None
+    ) -> Strategy:
         """Make the strategy for a request's `tree` and `budget` options. `cache` is its target model's."""
         nodes = MAX_BUDGET if budget is None else budget
         if rule == "off" or nodes == 0:
@@ -57,15 +59,15 @@ class Strategies:
         if self._neural and rule in RULES:
             sizes = self._shared_budget(BastionBudget, progress) if rule == "bastion" else FixedBudget()
             return Strategy(
-                RuleDrafter(self._neural.new_drafter(cache), RULES[rule]), sizes, budget or RULES[rule].nodes
+                RuleDrafter(self._neural.new_drafter(cache, prompt), RULES[rule]), sizes, budget or RULES[rule].nodes
             )
         # This is `auto`. Without a neural drafter, its drafter also serves `chain` and `bastion`.
         is_fixed = budget is not None and rule != "bastion"
         sizes = FixedBudget() if is_fixed else self._shared_budget(AdaptiveBudget, progress)
-        return Strategy(self._new_auto_drafter(cache), sizes, nodes, branches=rule != "chain")
+        return Strategy(self._new_auto_drafter(cache, prompt), sizes, nodes, branches=rule != "chain")
 
-    def _new_auto_drafter(self, cache: KVCache) -> Drafter:
-        neural = self._neural.new_drafter(cache) if self._neural else None
+    def _new_auto_drafter(self, cache: KVCache, prompt: DraftPrompt | None) -> Drafter:
+        neural = self._neural.new_drafter(cache, prompt) if self._neural else None
         if self._ngram_tables is None:  # the C++ could not be compiled
             return RuleDrafter(neural, RULES["bastion"]) if neural else PromptLookupDrafter()
         ngram = AutoDrafter(self._ngram_tables)

@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 from treespec.backends.kv_cache import KVCache
 from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult
 from treespec.core.tree import Tree
+from treespec.drafters.base import DraftPrompt, TreePredictions
 
 
 class NeuralDrafter(Protocol):
@@ -38,7 +39,7 @@ class AutoregressiveDrafter(Protocol):
     several tokens deep.
     """
 
-    def evaluate(self, text: Sequence[int], tree: Tree) -> list[BeamSearchResult]:
+    def evaluate(self, text: Sequence[int], tree: Tree) -> list[TreePredictions]:
         """Run one forward pass over nodes of the tree that it has not seen. Return all its predictions after `text`."""
 
     def expected_gain(self, tree: Tree) -> float:
@@ -50,8 +51,11 @@ class NeuralDraftModel(Protocol):
 
     depth: int
 
-    def new_drafter(self, target_cache: KVCache) -> NeuralDrafter:
-        """Make the drafter for a sequence whose target model has this cache."""
+    def new_drafter(self, target_cache: KVCache, prompt: DraftPrompt | None = None) -> NeuralDrafter:
+        """Make the drafter for a sequence whose target model has this cache.
+
+        `prompt` is for a draft model with another vocabulary.
+        """
 
     def reset(self) -> None:
         """Forget all cached text."""

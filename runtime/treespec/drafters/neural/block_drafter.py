@@ -10,6 +10,7 @@ from treespec.backends.correction_head import CorrectionHead, marginal_children
 from treespec.backends.kv_cache import KVCache
 from treespec.bundle.manifest import Bundle
 from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult, beam_search
+from treespec.drafters.base import DraftPrompt
 
 
 class BlockDraftModel:
@@ -25,7 +26,7 @@ class BlockDraftModel:
     def _correction_head(self) -> CorrectionHead:
         return CorrectionHead(self._bundle, self._threads)
 
-    def new_drafter(self, target_cache: KVCache) -> "_BlockDrafter":
+    def new_drafter(self, target_cache: KVCache, prompt: DraftPrompt | None = None) -> "_BlockDrafter":
         return _BlockDrafter(self, target_cache)
 
     def reset(self) -> None:

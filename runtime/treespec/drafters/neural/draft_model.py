@@ -1,104 +1,171 @@
-"""A small ordinary model as the drafter.
+"""A small ordinary model as the drafter. cross_vocabulary.py extends it to one with another tokenizer."""
 
-Its KV cache may leave out a stretch of the text, after a pause or when its context is shorter than the target's. That
-only makes its predictions worse.
-"""
-
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
-from treespec.backends.base import Backend, Batch, Logits
-from treespec.backends.cache_pool import CachePool
+from treespec.backends.base import Backend
 from treespec.backends.kv_cache import KVCache
 from treespec.core.beam_search import BEAMS, CHILDREN, DEAD, BeamSearchConfig, BeamSearchResult, beam_search
-from treespec.core.tree import Tree, shared_length
+from treespec.core.tree import Tree
+from treespec.drafters.base import DraftPrompt, TreePredictions
 from treespec.drafters.neural.pending_tree import PendingTree
-from treespec.errors import ResourceError, TreespecError
+from treespec.drafters.neural.runner import DEPTH, DraftRunner, LoadedDraftModel
 from treespec.utils.arrays import Floats, Ints
 
-_DEPTH = 8  # also the most forward passes for one draft, so that all their tokens fit a GPU's `max_batch_tokens`
-_MAX_CATCH_UP = 32  # the tokens that it computes after a pause. It leaves out any before those
-_TAIL = 3  # at most this many of the text's last tokens share a forward pass with draft tokens
-_MAX_EVALUATED = 16  # the most nodes of a given tree in one forward pass
-
-logger = logging.getLogger(__name__)
+_MAX_PASSES = 12  # for one draft under `auto`
+_MAX_EVALUATED = 16  # the most of the draft model's tokens that a given tree adds to one forward pass
 
 
-class DraftModel:
-    depth = _DEPTH
+class DraftModel(LoadedDraftModel):
+    """A draft model with the target model's tokenizer."""
 
     def __init__(self, backend: Backend, vocab_size: int, target_vocab_size: int) -> None:
         """The two sizes may differ by added tokens, but each id must mean the same to both models."""
-        self.backend, self.vocab_size, self.target_vocab_size = backend, vocab_size, target_vocab_size
-        self.caches = CachePool(backend.new_cache)
-        self.has_failed = False  # so that only the first failure is reported
+        super().__init__(backend)
+        self.vocab_size, self.target_vocab_size = vocab_size, target_vocab_size
 
-    def new_drafter(self, target_cache: KVCache) -> "DraftModelDrafter":
-        return DraftModelDrafter(self)
+    def new_drafter(self, target_cache: KVCache, prompt: DraftPrompt | None = None) -> "DraftModelDrafter":
+        return DraftModelDrafter(DraftRunner(self, scored=1), _SameTokens(self))
 
-    def reset(self) -> None:
-        self.caches.clear()
+
+class Translator(Protocol):
+    """Converts between the target model's tokens and the draft model's own, for one sequence."""
+
+    joins_tokens: bool  # whether one of the target's tokens may be several of the draft model's
+
+    def translate(self, text: Sequence[int]) -> list[int]:
+        """Return the text in the draft model's tokens. It must begin with the text of the call before."""
+
+    def add(self, pending: PendingTree, node: int, token: int) -> int | None:
+        """Return the pending node that the target's `token` leads to from `node`, as `pending.add` does."""
+
+    def predict(self, pending: PendingTree, nodes: list[int], tokens: list[int]) -> tuple[Ints, Floats]:
+        """Return the target's likeliest next tokens and their log-probabilities, both [nodes, CHILDREN].
+
+        `nodes` are computed nodes, and `tokens` are the target's tokens that end at them.
+        """
+
+
+class _SameTokens:
+    """The `Translator` between two models whose ids mean the same."""
+
+    joins_tokens = False
+
+    def __init__(self, model: DraftModel) -> None:
+        self._last_id, self._target_vocab_size = model.vocab_size - 1, model.target_vocab_size
+        self._text: list[int] = []
+
+    def translate(self, text: Sequence[int]) -> list[int]:
+        self._text += [min(token, self._last_id) for token in text[len(self._text) :]]
+        return self._text
+
+    def add(self, pending: PendingTree, node: int, token: int) -> int | None:
+        return pending.add(node, [min(token, self._last_id)])
+
+    def predict(self, pending: PendingTree, nodes: list[int], tokens: list[int]) -> tuple[Ints, Floats]:
+        ids, log_probs = pending.ids.take(nodes, axis=0), pending.log_probs.take(nodes, axis=0)
+        if self._last_id >= self._target_vocab_size:
+            log_probs[ids >= self._target_vocab_size] = DEAD
+        return ids, log_probs
+
+
+class _Draft:
+    """The target model's nodes that one draft has visited, with the draft model's node and prediction for each."""
+
+    def __init__(self, text: Sequence[int], pending: PendingTree, translator: Translator) -> None:
+        self.text_length, self.pending, self._translator = len(text), pending, translator
+        self.tokens, self.parents, self._pending_nodes = [text[-1]], [-1], [pending.root]
+        self.nodes: dict[tuple[int, int], int] = {}  # by parent and token
+        self.ids: Ints = np.zeros((0, CHILDREN), np.int32)
+        self.log_probs: Floats = np.zeros((0, CHILDREN), np.float32)
+
+    def visit(self, parent: int, token: int) -> int | None:
+        """Return a node's child, which the next forward pass will compute if it is new. None means a full cache."""
+        if (parent, token) not in self.nodes:
+            if (own := self._translator.add(self.pending, self._pending_nodes[parent], token)) is None:
+                return None
+            self.nodes[parent, token] = len(self.tokens)
+            self.tokens.append(token)
+            self.parents.append(parent)
+            self._pending_nodes.append(own)
+        return self.nodes[parent, token]
+
+    def update(self) -> None:
+        """Add the predictions at the nodes that have been visited and computed since the last update."""
+        known = len(self.ids)
+        nodes = list(range(known, len(self.tokens)))
+        if self._translator.joins_tokens:  # then a child's prediction also says more about its parent's
+            nodes += {parent for parent in self.parents[known:] if 0 <= parent < known}
+        own_nodes, tokens = [self._pending_nodes[node] for node in nodes], [self.tokens[node] for node in nodes]
+        ids, log_probs = self._translator.predict(self.pending, own_nodes, tokens)
+        added = len(self.tokens) - known
+        self.ids, self.log_probs = (
+            np.concatenate([self.ids, ids[:added]]),
+            np.concatenate([self.log_probs, log_probs[:added]]),
+        )
+        if len(nodes) > added:
+            self.ids[nodes[added:]], self.log_probs[nodes[added:]] = ids[added:], log_probs[added:]
 
 
 class DraftModelDrafter:
-    """Runs a draft model along one sequence."""
+    """Drafts with a draft model for one sequence. Its arguments and results are in the target model's tokens."""
 
-    depth, is_conditional = _DEPTH, True
+    depth, is_conditional = DEPTH, True
 
-    def __init__(self, model: DraftModel) -> None:
-        self._model, self._backend = model, model.backend
-        self.cache = KVCache(0)  # `begin` replaces this, unless there is no memory for a cache
-        self._num_computed = 0  # the text's tokens that are either in the cache or have been left out
-        self._pending: PendingTree | None = None  # of the last draft
-        self._drafted_at = 0  # the text's length at that draft
-        self.passes = 0
+    def __init__(self, runner: DraftRunner, translator: Translator) -> None:
+        self.runner, self._translator = runner, translator
+        self._draft: _Draft | None = None
+
+    @property
+    def passes(self) -> int:
+        return self.runner.passes
 
     def begin(self, prompt: Sequence[int]) -> None:
-        with self._survive_failure(prompt):
-            self.cache = self._model.caches.acquire(prompt)
-            self._num_computed = self.cache.truncate(shared_length(self.cache.tokens, prompt[:-1]))
+        self.runner.begin(self._translator.translate(prompt))
 
     def close(self) -> None:
-        if self.cache.capacity:
-            self._model.caches.release(self.cache)
+        self.runner.close()
 
     def prefill(self, text: Sequence[int], length: int) -> None:
-        with self._survive_failure(text):
-            self._commit_accepted(text)
-            self._prefill_to(text, min(length, len(text) - 1))  # the last token waits, since a draft needs its logits
+        # A script that the draft model hardly knows takes it many tokens, and it will draft that badly anyway.
+        own = self._translator.translate(text)
+        self.runner.prefill(own, len(own) * length // len(text), limit=2 * len(text) + 64)
 
     def catch_up(self, text: Sequence[int]) -> None:
-        self._commit_accepted(text)
-        self._num_computed = max(self._num_computed, len(text) - _MAX_CATCH_UP)
-        self.prefill(text, len(text))
+        self.runner.catch_up(self._translator.translate(text))
 
     def predict(self, text: Sequence[int], search: BeamSearchConfig) -> list[BeamSearchResult]:
         """Run a beam search, with a forward pass for each depth."""
-        with self._survive_failure(text):
-            pending = self._begin_draft(text)
-            beams, beam_nodes = min(search.beams or CHILDREN, BEAMS), [pending.root]
+        with self.runner.survive_failure(own := self._translator.translate(text)):
+            draft = _Draft(text, self.runner.begin_draft(own), self._translator)
+            beam_nodes: list[int | None] = [0]
 
             def expand(depth: int, parents: Ints, tokens: Ints) -> tuple[Ints, Floats]:
                 if depth:
-                    steps = zip(parents.tolist(), tokens.tolist(), strict=True)
-                    beam_nodes[:] = [pending.tree.add(beam_nodes[parent], token, 0) for parent, token in steps]
-                return self._forward(pending)
+                    steps = zip([beam_nodes[parent] for parent in parents.tolist()], tokens.tolist(), strict=True)
+                    beam_nodes[:] = [None if node is None else draft.visit(node, token) for node, token in steps]
+                return self._expand(draft, beam_nodes)
 
-            depth = min(search.depth, 1 + pending.room // beams)
+            beams = min(search.beams or CHILDREN, BEAMS)
+            depth = min(search.depth, 1 + draft.pending.room // beams)
             return [beam_search(text[-1], replace(search, beams=beams, depth=depth), expand)]
         return []
 
-    def evaluate(self, text: Sequence[int], tree: Tree) -> list[BeamSearchResult]:
-        with self._survive_failure(text):
-            pending = self._pending if self._pending and self._drafted_at == len(text) else self._begin_draft(text)
-            pending.add_missing(tree, min(_MAX_EVALUATED, pending.room))
-            if pending.num_computed < len(pending.tree):
-                self._forward(pending)
-            return [pending.as_beams()]
+    def evaluate(self, text: Sequence[int], tree: Tree) -> list[TreePredictions]:
+        with self.runner.survive_failure(own := self._translator.translate(text)):
+            draft = self._draft
+            if not draft or draft.pending is not self.runner.pending or draft.text_length != len(text):
+                draft = self._draft = _Draft(text, self.runner.begin_draft(own), self._translator)
+            limit, nodes = len(draft.pending.tree) + _MAX_EVALUATED, list[int | None]([0])
+            for parent, token in zip(tree.parents[1:], tree.tokens[1:], strict=True):
+                if len(draft.pending.tree) >= limit:
+                    break
+                nodes.append(None if (above := nodes[parent]) is None else draft.visit(above, token))
+            self._compute(draft, reduced_head=True)
+            return [TreePredictions(draft.tokens[:], draft.parents[:], draft.ids, draft.log_probs)]
         return []
 
     def expected_gain(self, tree: Tree) -> float:
@@ -107,75 +174,29 @@ class DraftModelDrafter:
         New children would push the least likely nodes out of the tree, so half the last node's probability is
         subtracted for each.
         """
-        if self._pending is None or not self._pending.room or self.passes == self.depth:
+        if not (draft := self._draft) or not draft.pending.room or self.passes >= _MAX_PASSES:
             return 0.0
-        stops, displaced = list(tree.probabilities), tree.probabilities[-1] / 2
-        for parent, probability in zip(tree.parents[1:], tree.probabilities[1:], strict=True):
+        stops, displaced, nodes = list(tree.probabilities), tree.probabilities[-1] / 2, [0]
+        for parent, token, probability in zip(tree.parents[1:], tree.tokens[1:], tree.probabilities[1:], strict=True):
             stops[parent] -= probability
-        nodes = self._pending.locate(tree)
-        return sum(max(stop - displaced, 0) for stop, node in zip(stops, nodes, strict=True) if node is None)
+            nodes.append(draft.nodes.get((nodes[parent], token), -1))
+        return sum(max(stop - displaced, 0) for stop, node in zip(stops, nodes, strict=True) if node < 0)
 
-    @contextmanager
-    def _survive_failure(self, text: Sequence[int]) -> Iterator[None]:
-        """Turn a failure of the backend into a notice and an empty cache. The reply does not depend on the drafter."""
-        try:
-            yield
-        except TreespecError as error:
-            if not self._model.has_failed:
-                logger.warning("The drafter failed, which only costs speed. %s", error)
-            self.cache.truncate(0)
-            self._num_computed, self._pending, self._model.has_failed = len(text) - 1, None, True
+    def _compute(self, draft: _Draft, reduced_head: bool = False) -> None:
+        self.runner.forward(draft.pending, reduced_head)
+        draft.update()
 
-    def _begin_draft(self, text: Sequence[int]) -> PendingTree:
-        self.passes, self._drafted_at = 0, len(text)
-        self._commit_accepted(text)
-        self._prefill_to(text, len(text) - _TAIL)
-        self._pending = PendingTree(text[self._num_computed :], self.cache.capacity - len(self.cache.tokens))
-        return self._pending
-
-    def _commit_accepted(self, text: Sequence[int]) -> None:
-        """Commit the last draft's tokens as far as the text has followed them, so that they are not computed again."""
-        path: list[int] = []
-        node = 0 if self._pending else None
-        while self._pending and node is not None and self._num_computed < len(text) - 1:
-            path.append(node)
-            self._num_computed += 1
-            node = self._pending.tree.child(node, text[self._num_computed])
-        self.cache.commit(path)
-        self._pending = None
-
-    def _prefill_to(self, text: Sequence[int], length: int) -> None:
-        cache = self.cache
-        if not cache.capacity:
-            raise ResourceError("It has no KV cache.")
-        if len(cache.tokens) + len(text) - self._num_computed > cache.capacity:  # so start again from recent text
-            cache.truncate(0)
-            self._num_computed = max(len(text) - cache.capacity // 2, 0)
-        while chunk := text[self._num_computed : min(length, self._num_computed + self._backend.prefill_chunk)]:
-            tokens = [min(token, self._model.vocab_size - 1) for token in chunk]
-            self._backend.forward(Batch.causal(tokens, len(cache.tokens), len(chunk) - 1), cache)
-            cache.commit(range(len(chunk)))
-            self._num_computed += len(chunk)
-
-    def _forward(self, pending: PendingTree) -> tuple[Ints, Floats]:
-        """Compute the nodes that no forward pass has seen. Return the children of those from the root on."""
-        tree, first = pending.tree, pending.num_computed
-        tokens = np.minimum(tree.tokens[first:], self._model.vocab_size - 1)
-        positions = len(self.cache.tokens) + np.array(tree.depths[first:])
-        batch = Batch(tokens, positions, tree.attention_mask()[first:], max(pending.root - first, 0))
-        children = self._top_children(self._backend.forward(batch, self.cache))
-        self.passes += 1
-        pending.record(*children)
-        return children
-
-    def _top_children(self, logits: Logits) -> tuple[Ints, Floats]:
-        """Return the likeliest ids and their log-probabilities.
-
-        The softmax is over the top logits alone, since one over the whole vocabulary would cost more than the search.
-        """
-        shifted = logits.values - logits.values[:, :1]
-        ids = logits.ids[:, :CHILDREN]
-        log_probs = shifted[:, :CHILDREN] - np.log(np.exp(shifted).sum(1, keepdims=True))
-        if self._model.vocab_size > self._model.target_vocab_size:
-            log_probs = np.where(ids < self._model.target_vocab_size, log_probs, DEAD)
-        return ids, log_probs
+    def _expand(self, draft: _Draft, beam_nodes: list[int | None]) -> tuple[Ints, Floats]:
+        """Return the children of a beam search's nodes. One for which there was no room gets none."""
+        nodes = [node or 0 for node in beam_nodes]
+        self._compute(draft)
+        # The best child may be only the start of the target model's token, which shows once it has been computed.
+        for _ in range(DEPTH * self._translator.joins_tokens):
+            if (nodes[0], draft.ids.item(nodes[0], 0)) in draft.nodes:
+                break
+            for node in nodes:
+                draft.visit(node, draft.ids.item(node, 0))
+            self._compute(draft)
+        log_probs = draft.log_probs[nodes]
+        log_probs[[node is None for node in beam_nodes]] = DEAD
+        return draft.ids[nodes], log_probs

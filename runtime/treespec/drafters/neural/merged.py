@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from treespec.backends.base import Logits
-from treespec.core.beam_search import BeamSearchConfig, BeamSearchResult
+from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.gumbel import Noise
 from treespec.drafters.base import CostModel, Draft, Limits, Verification
 from treespec.drafters.neural.base import AutoregressiveDrafter, NeuralDrafter
 from treespec.drafters.neural.throttle import DrafterThrottle, DraftTiming
-from treespec.drafters.ngram.auto import AutoDrafter
+from treespec.drafters.ngram.auto import AutoDrafter, NeuralResult
 from treespec.utils.arrays import Floats, Ints
 
 _BEAMS = 16
@@ -91,7 +91,7 @@ class MergedDrafter:
             return self._merge(limits, [], was_paused=True)
         return self._propose_timed(limits, limits.costs, throttle)
 
-    def _merge(self, limits: Limits, predictions: list[BeamSearchResult], was_paused: bool = False) -> Draft:
+    def _merge(self, limits: Limits, predictions: Sequence[NeuralResult], was_paused: bool = False) -> Draft:
         draft = self._ngram.propose(limits, predictions)
         return Draft(draft.tree, _DraftState(draft.state, None, was_paused))
 
@@ -114,7 +114,7 @@ class MergedDrafter:
         measurement = _Measurement(throttle, timing, size, max(draft.tree.depths[:size]))
         return Draft(draft.tree, _DraftState(draft.state, measurement), neural_s)
 
-    def _predict(self, limits: Limits, nodes: int, depth: int, min_gain: float) -> list[BeamSearchResult]:
+    def _predict(self, limits: Limits, nodes: int, depth: int, min_gain: float) -> Sequence[NeuralResult]:
         """Run the neural drafter for a tree of which about `nodes` will be verified.
 
         An autoregressive drafter evaluates the merged tree as it stands, again and again, for as long as another pass
@@ -130,7 +130,9 @@ class MergedDrafter:
             return predictions
         beams = min(_BEAMS, limits.nodes) if self._neural.is_conditional else 0
         rescore = partial(_estimate_acceptance, limits.noise)
-        search = BeamSearchConfig(beams, depth, min_probability=limits.min_probability, rescore=rescore)
+        search = BeamSearchConfig(
+            beams, depth, reduced_head=True, min_probability=limits.min_probability, rescore=rescore
+        )
         return self._neural.predict(self._text, search)
 
     def observe(self, draft: Draft, verification: Verification) -> None:

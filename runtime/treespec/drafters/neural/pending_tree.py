@@ -1,11 +1,11 @@
 """The tokens that a draft model has computed for one draft, and what it predicts after each."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from treespec.core.beam_search import DEAD, BeamSearchResult
+from treespec.backends.base import Batch
+from treespec.core.beam_search import CHILDREN, DEAD
 from treespec.core.tree import Tree
 from treespec.utils.arrays import Floats, Ints
 
@@ -16,53 +16,48 @@ class PendingTree:
     It begins as a chain of the text's last few tokens. The last of those is `root`, and draft tokens grow below it.
     """
 
-    def __init__(self, tail: Sequence[int], capacity: int) -> None:
+    def __init__(self, tail: Sequence[int], scored: int, capacity: int) -> None:
+        """The last `scored` tokens of `tail` get predictions, as all later nodes do."""
         self.tree, self.root, self._capacity = Tree.root(tail[0]), len(tail) - 1, capacity
+        self.nodes: dict[tuple[int, int], int] = {}  # by parent and token
         for parent, token in enumerate(tail[1:]):
-            self.tree.add(parent, token, 0)
+            self.nodes[parent, token] = self.tree.add(parent, token, 0)
         self.num_computed = 0  # the nodes before this index have been through a forward pass
-        self._children: list[tuple[Ints, Floats]] = []  # the prediction at each computed node, from `root` on
+        self._first_scored = max(len(tail) - scored, 0)
+        self.ids: Ints = np.zeros((capacity, CHILDREN), np.int32)  # the likeliest tokens after each computed node
+        self.log_probs: Floats = np.full((capacity, CHILDREN), DEAD, np.float32)
 
     @property
     def room(self) -> int:
         """How many more nodes the cache can take."""
         return self._capacity - len(self.tree)
 
-    def locate(self, draft: Tree) -> list[int | None]:
-        """Return the index here of each of a draft's nodes, or None for one that is not here."""
-        nodes: list[int | None] = [self.root]
-        for parent, token in zip(draft.parents[1:], draft.tokens[1:], strict=True):
-            nodes.append(None if (above := nodes[parent]) is None else self.tree.child(above, token))
-        return nodes
+    @property
+    def num_waiting(self) -> int:
+        """How many nodes the next forward pass would compute."""
+        return len(self.tree) - self.num_computed
 
-    def add_missing(self, draft: Tree, limit: int) -> None:
-        """Add the first `limit` of a draft's nodes that are not here yet."""
-        nodes = self.locate(draft)
-        for missing in [index for index, node in enumerate(nodes) if node is None][:limit]:
-            parent = nodes[draft.parents[missing]]
-            assert parent is not None
-            nodes[missing] = self.tree.add(parent, draft.tokens[missing], 0)
+    def add(self, node: int, tokens: Sequence[int]) -> int | None:
+        """Return the node that these tokens lead to from `node`. Missing ones are added, if there is room."""
+        for token in tokens:
+            if (node, token) not in self.nodes:
+                if not self.room:
+                    return None
+                self.nodes[node, token] = self.tree.add(node, token, 0)
+            node = self.nodes[node, token]
+        return node
+
+    def next_batch(self, committed: int, reduced_head: bool) -> Batch:
+        """Return the batch of the nodes that no forward pass has seen, after this many committed tokens."""
+        tree, first = self.tree, self.num_computed
+        positions = np.array([committed + depth for depth in tree.depths[first:]])
+        logits_start = max(self._first_scored - first, 0)
+        return Batch(
+            np.array(tree.tokens[first:]), positions, tree.attention_mask()[first:], logits_start, 1.0, reduced_head
+        )
 
     def record(self, ids: Ints, log_probs: Floats) -> None:
-        """Store the predictions of a forward pass over all the nodes that were not yet computed."""
-        self._children += zip(ids, log_probs, strict=True)
-        self.num_computed = len(self.tree)
-
-    def as_beams(self) -> BeamSearchResult:
-        """Return the predictions as if a beam search had made them, with a beam for each node from `root` on.
-
-        A node whose token is not among its parent's listed children gets a beam that nothing leads to.
-        """
-        tree, root = self.tree, self.root
-        widths = Counter(tree.depths[root:])
-        shape = (len(widths), max(widths.values()), len(self._children[0][0]))
-        ids, log_probs = np.zeros(shape, np.int32), np.full(shape, DEAD, np.float32)
-        chosen = np.full(shape[:2], -1, np.int32)
-        beams: dict[int, int] = {}
-        for node, children in enumerate(self._children, root):
-            widths[tree.depths[node]] -= 1
-            depth, beams[node] = tree.depths[node] - root, widths[tree.depths[node]]
-            ids[depth, beams[node]], log_probs[depth, beams[node]] = children
-            if depth and tree.tokens[node] in (listed := ids[depth - 1, beams[tree.parents[node]]].tolist()):
-                chosen[depth - 1, beams[node]] = beams[tree.parents[node]] * shape[2] + listed.index(tree.tokens[node])
-        return BeamSearchResult(ids, log_probs, chosen)
+        """Store the predictions of the forward pass over `next_batch`."""
+        self.num_computed = end = len(self.tree)
+        rows, listed = ids.shape
+        self.ids[end - rows : end, :listed], self.log_probs[end - rows : end, :listed] = ids, log_probs

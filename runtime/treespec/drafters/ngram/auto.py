@@ -15,11 +15,13 @@ import numpy as np
 from treespec.backends.base import Logits
 from treespec.core.beam_search import BeamSearchResult
 from treespec.core.tree import Tree
-from treespec.drafters.base import Draft, Limits, Verification
+from treespec.drafters.base import Draft, Limits, TreePredictions, Verification
 from treespec.drafters.ngram.warm_table import WIDTH, WarmTable
 from treespec.utils.arrays import Floats
 
 MAX_RECYCLED_NGRAMS = 60_000  # beyond this many, the older half of the recycled logits is forgotten
+
+NeuralResult = BeamSearchResult | TreePredictions
 
 _MAX_NODES = 128
 # The library's `Limits`: nodes, depth, branches and min_probability, and then the noise's seed, position and scale.
@@ -31,7 +33,7 @@ class _Tree(ctypes.Structure):
 
 
 class _BeamSearchResult(ctypes.Structure):
-    _fields_ = (*((name, c_char_p) for name in ("ids", "log_probs", "chosen")), ("shape", c_int * 3))
+    _fields_ = (*((name, c_char_p) for name in ("ids", "log_probs", "chosen", "tree")), ("shape", c_int * 3))
 
 
 class NgramTables:
@@ -107,7 +109,7 @@ class AutoDrafter:
     def extend(self, tokens: Sequence[int]) -> None:
         self._library.treespec_extend_text(self._text, _pack(tokens), len(tokens))
 
-    def propose(self, limits: Limits, neural: Sequence[BeamSearchResult] = ()) -> Draft:
+    def propose(self, limits: Limits, neural: Sequence[NeuralResult] = ()) -> Draft:
         """Propose a tree. Each node also weighs the first of a neural drafter's results that has a beam for it."""
         noise, depth = limits.noise, min(limits.depth, _MAX_NODES)
         noise_fields = (noise.seed % 2**64, noise.position, noise.scale) if noise else (0, 0, 0)
@@ -133,12 +135,17 @@ class AutoDrafter:
         pass
 
 
-def _pack_result(result: BeamSearchResult) -> _BeamSearchResult:
-    ids, log_probs, chosen = result.ids, result.log_probs, result.chosen
+def _pack_result(result: NeuralResult) -> _BeamSearchResult:
+    ids, log_probs = result.ids, result.log_probs
     assert ids.dtype == np.int32 and log_probs.dtype == np.float32 and log_probs.shape == ids.shape
+    if isinstance(result, TreePredictions):
+        assert len(result.tokens) == len(result.parents) == len(ids)
+        tree = _pack(result.tokens + result.parents)
+        return _BeamSearchResult(ids.tobytes(), log_probs.tobytes(), None, tree, (1, *ids.shape))
+    chosen = result.chosen
     assert chosen is None or (chosen.dtype == np.int32 and chosen.shape == ids.shape[:2])
     packed_chosen = None if chosen is None else chosen.tobytes()
-    return _BeamSearchResult(ids.tobytes(), log_probs.tobytes(), packed_chosen, ids.shape)
+    return _BeamSearchResult(ids.tobytes(), log_probs.tobytes(), packed_chosen, None, ids.shape)
 
 
 def _pack(integers: Sequence[int]) -> bytes:

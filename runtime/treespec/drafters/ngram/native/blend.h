@@ -40,23 +40,28 @@ struct NeuralPrediction {
     const float* log_probs;
 };
 
-// As in core/beam_search.py.
+// As in core/beam_search.py. It can also hold the `TreePredictions` of drafters/base.py, with a beam for each node.
 struct BeamSearchResult {
     const int* ids;
     const float* log_probs;
     const int* chosen;  // null for marginals
+    const int* tree;    // for `TreePredictions`, [2, beams]: the nodes' tokens and their parents. Otherwise null
     int depths, beams, children;
 
     // Returns whether the result covers a node. `beam` is -1 for a node whose path the search did not follow.
     bool prediction_for(NeuralPrediction& neural, int depth, int beam) const {
-        if (depth >= depths || (chosen && beam < 0)) return false;
-        const int first = (depth * beams + (chosen ? beam : 0)) * children;
-        neural = {chosen ? CONDITIONAL : MARGINAL, children < CHILDREN ? children : CHILDREN, ids + first, log_probs + first};
+        const bool follows_paths = chosen || tree;
+        if ((!tree && depth >= depths) || (follows_paths && beam < 0)) return false;
+        const int first = ((tree ? 0 : depth * beams) + (follows_paths ? beam : 0)) * children;
+        neural = {follows_paths ? CONDITIONAL : MARGINAL, children < CHILDREN ? children : CHILDREN, ids + first, log_probs + first};
         return true;
     }
 
     // Returns the beam that continues `beam` with `token`, or -1.
     int beam_after(int depth, int beam, int token) const {
+        for (int next = beam + 1; tree && beam >= 0 && next < beams; ++next) {
+            if (tree[next] == token && tree[beams + next] == beam) return next;
+        }
         if (!chosen || beam < 0 || depth + 1 >= depths) return -1;
         int child = beam * children;
         while (child < (beam + 1) * children && ids[depth * beams * children + child] != token) ++child;

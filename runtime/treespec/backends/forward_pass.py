@@ -4,10 +4,10 @@ The decoder never looks inside a value. Each value stands for float32 activation
 hold in a narrower type within its own operations.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
-from treespec.bundle.schema import BlockDrafter, Manifest
+from treespec.bundle.schema import DRAFTER, TARGET, BlockDrafter, Manifest
 from treespec.core.layers import Activation
 
 Value = TypeVar("Value")
@@ -117,3 +117,21 @@ class Decoder(Generic[Value]):
             update = self.lowering.experts(inputs, layer, update)
         assert update is not None
         return update
+
+
+def build_part(manifest: Manifest, part: str, lower: Callable[[str], Lowering[Value]]) -> None:
+    """Call the operations of one part's forward pass.
+
+    `lower` returns the lowering for a given part. The target model's pass may ask it for the drafter's too,
+    since it also writes a block drafter's KV cache, from the target hidden states. So those states never leave the
+    device, and committing or truncating the target's tokens does the same to the drafter's.
+    """
+    decoder, drafter = Decoder(manifest, part, lower(part)), manifest.block_drafter
+    normed, target_states = decoder.hidden_states(drafter.taps if drafter and part == TARGET else ())
+    if part == TARGET:
+        decoder.lowering.compute_logits(normed)
+        if drafter:
+            Decoder(manifest, DRAFTER, lower(DRAFTER)).store_target_states(target_states)
+    else:
+        assert drafter
+        decoder.lowering.compute_draft_logits(normed, drafter)

@@ -1,0 +1,96 @@
+"""Programs: forward passes that launch the kernels directly. The structures mirror those of source/program.h."""
+
+from collections.abc import Sequence
+from ctypes import Structure, addressof, c_float, c_int, c_int64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+
+def _fields(kind: type, names: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class Failure(IntEnum):
+    OUT_OF_MEMORY = 1
+    FP16_OVERFLOW = 2
+
+
+class PackedMatrix(Structure):
+    _fields_ = _fields(c_void_p, "packed") + _fields(c_int, "outputs bits")
+
+
+class MatMul(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "activations norm addend results"),
+        *_fields(PackedMatrix, "matrix further"),
+        *_fields(c_void_p, "gate"),
+        *_fields(c_int, "inputs gelu"),
+        *_fields(c_float, "epsilon"),
+    )
+
+
+class Rotation(Structure):
+    _fields_ = _fields(c_void_p, "frequencies results") + _fields(c_int, "pairs") + _fields(c_float, "amplitude")
+
+
+class TreeAttention(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "packed rotation results"),
+        *_fields(c_int, "part layer heads kv_heads head_dim window pairs"),
+        *_fields(c_float, "scale softcap"),
+    )
+
+
+class Experts(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "activations router bias results"),
+        *_fields(PackedMatrix, "gate_up down"),
+        *_fields(c_int, "hidden width"),
+        *_fields(c_int64, "experts chosen groups kept_groups sigmoid normalizes"),
+        *_fields(c_float, "scale"),
+    )
+
+
+class Norm(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "activations weights results"),
+        *_fields(c_int, "stride groups size"),
+        *_fields(c_float, "epsilon"),
+    )
+
+
+class Add(Structure):
+    _fields_ = _fields(c_void_p, "left right results") + _fields(c_int, "width right_stride results_stride")
+
+
+class Head(Structure):
+    _fields_ = (
+        *_fields(MatMul, "matmul"),
+        *_fields(c_void_p, "ids values logsumexps"),
+        *_fields(c_int, "rows top"),
+        *_fields(c_float, "softcap"),
+    )
+
+
+class Pass(Structure):
+    _fields_ = (
+        *_fields(c_int, "rows committed pending mask_words tiles"),
+        *_fields(c_void_p, "positions mask"),
+        *_fields(c_void_p * 2, "caches"),
+    )
+
+
+class _Operation(Structure):
+    _fields_ = _fields(c_int, "kind") + _fields(c_void_p, "arguments")
+
+
+_KINDS = (MatMul, Rotation, TreeAttention, Experts, Norm, Add)
+
+
+class Program:
+    """Operations in launch order. The caller keeps alive all the memory that they point to."""
+
+    def __init__(self, operations: Sequence[Structure]) -> None:
+        self._arguments = list(operations)
+        listed = (_Operation(_KINDS.index(type(each)), addressof(each)) for each in operations)
+        self.operations = (_Operation * len(operations))(*listed)

@@ -1,0 +1,147 @@
+// Dividing each operation into tasks for the kernels. The ONNX operators and programs both call these launchers.
+//
+// `Threads` has `size()`, and `for_each(count, task)`, which calls `task(index)` for each index below `count`.
+#pragma once
+#include "experts.h"
+#include "isa_variants.h"
+
+enum Failure { NO_FAILURE, OUT_OF_MEMORY, FP16_OVERFLOW };
+
+// Up to this much input is prepared on one thread, since handing it out would take longer.
+constexpr int MAX_SERIAL_ROWS = 8, MAX_SERIAL_BLOCKS = 64;
+constexpr int LONG_CACHE = 128;  // from this many slots on, the queries of one KV head may be divided among threads
+
+// An uninitialized heap array that begins at a cache line. `items` is null if there was no memory for it.
+template <typename Item>
+struct Scratch {
+    void* memory;
+    Item* items;
+    explicit Scratch(size_t count) : memory(malloc(sizeof(Item) * count + 64)), items(reinterpret_cast<Item*>((uintptr_t(memory) + 63) & ~uintptr_t{63})) {}
+    ~Scratch() { free(memory); }
+};
+
+template <typename Threads, typename Task>
+void for_each_if(bool in_parallel, Threads& threads, int count, Task task) {
+    if (in_parallel) return threads.for_each(count, task);
+    for (int index = 0; index < count; ++index) task(index);
+}
+
+// Runs a matmul. A second matrix shares the quantized activations of the first, and in each row its outputs follow the
+// first's. It may have another precision, as the values' projection does beside that of the queries and keys.
+template <typename Threads>
+Failure launch_matmul(Threads& threads, const Kernels& kernels, QuantizedMatMul job, const PackedMatrix& further) {
+    if (!job.rows) return NO_FAILURE;
+    const Scratch<QuantizedBlock> quantized(size_t(job.rows) * (job.inputs / BLOCK));
+    if (!(job.quantized = quantized.items)) return OUT_OF_MEMORY;
+    QuantizedMatMul second = job;
+    second.matrix = further.packed, second.outputs = further.outputs, second.bits = further.bits, second.gate = nullptr;
+    second.results += job.outputs, second.addend += job.addend ? job.outputs : 0;
+    const bool is_large = int64_t{job.rows} * (job.inputs / BLOCK) > MAX_SERIAL_BLOCKS;
+    for_each_if(is_large, threads, job.rows, [&](int row) { kernels.quantize_row(job, row); });
+    threads.for_each(job.panels() + second.panels(), [&](int task) {
+        task < job.panels() ? kernels.multiply_panel(job, task) : kernels.multiply_panel(second, task - job.panels());
+    });
+    return NO_FAILURE;
+}
+
+// Fills `rotation` [rows, 2, pairs] with the cosines and sines of the rotary embedding at these positions.
+template <typename Threads>
+void launch_rotation(Threads& threads, int rows, const int32_t* positions, const float* frequencies, int pairs, float amplitude, float* rotation) {
+    for_each_if(rows > MAX_SERIAL_ROWS, threads, rows, [&](int row) {
+        for (int pair = 0; pair < pairs; ++pair) {
+            const float angle = float(positions[row]) * frequencies[pair];
+            rotation[size_t(2 * row) * pairs + pair] = amplitude * cosf(angle);
+            rotation[size_t(2 * row + 1) * pairs + pair] = amplitude * sinf(angle);
+        }
+    });
+}
+
+// Returns how many queries one task takes. A task normally has all queries of a KV head, up to TASK_QUERIES. If there
+// are few KV heads and the cache is long, the queries are divided further, so that no thread is idle.
+inline int task_size(const Attention& job, int queries, int threads) {
+    const bool is_even = job.kv_heads % threads == 0 || job.end() < LONG_CACHE;
+    const int wanted = is_even ? 1 : min_of(blocks_for(3 * threads, job.kv_heads), queries / MAX_SERIAL_ROWS);
+    return max_of(blocks_for(queries, max_of(max_of(wanted, 1), blocks_for(queries, TASK_QUERIES))), 1);
+}
+
+template <typename Threads>
+Failure launch_attention(Threads& threads, const Kernels& kernels, const Attention& job) {
+    const int queries = job.rows * job.group(), size = task_size(job, queries, threads.size()), parts = blocks_for(queries, size);
+    int failure = NO_FAILURE;
+    const auto store_head = [&](int head) {
+        if (!kernels.store_head(job, head)) __atomic_store_n(&failure, FP16_OVERFLOW, __ATOMIC_RELAXED);
+    };
+    // A task that has all the queries of its KV head also writes that head's keys and values, so that they are still in
+    // the CPU's cache when it reads them. Otherwise they must be written before any task starts.
+    if (parts != 1) threads.for_each(job.kv_heads, store_head);
+    threads.for_each(job.kv_heads * parts, [&](int task) {
+        const int head = task / parts, first = task % parts * size, count = min_of(size, queries - first);
+        const Scratch<float> scratch(job.scratch_size(count));
+        if (!scratch.items) return __atomic_store_n(&failure, OUT_OF_MEMORY, __ATOMIC_RELAXED);
+        if (parts == 1) store_head(head);
+        kernels.attend(job, head, first, count, scratch.items);
+    });
+    return Failure(failure);
+}
+
+// Multiplies the rows of each span by that span's expert. `all` has a row for each sorted choice, the stacked matrices
+// of all experts, and the `outputs` of one expert. `prepare_row(place)` writes a row's activations just before they are
+// quantized.
+template <typename Threads, typename Source>
+void multiply_by_experts(Threads& threads, const Kernels& kernels, const QuantizedMatMul& all, const ExpertSpan* spans, int used, Source prepare_row) {
+    const int blocks = all.inputs / BLOCK, pieces = min_of(blocks_for(12 * threads.size(), max_of(used, 1)), all.panels());
+    const auto job_of = [&](const ExpertSpan& span) {
+        QuantizedMatMul job = all;
+        job.rows = span.count, job.matrix += size_t(span.expert) * all.panels() * blocks * block_bytes(all.bits);
+        job.activations += size_t(span.first) * all.inputs, job.results += size_t(span.first) * all.outputs;
+        return job.quantized += size_t(span.first) * blocks, job;
+    };
+    threads.for_each(used, [&](int index) {
+        for (int row = 0; row < spans[index].count; ++row) prepare_row(spans[index].first + row), kernels.quantize_row(job_of(spans[index]), row);
+    });
+    threads.for_each(used * pieces, [&](int task) {
+        const QuantizedMatMul job = job_of(spans[task / pieces]);
+        for (int panel = task % pieces * job.panels() / pieces; panel < (task % pieces + 1) * job.panels() / pieces; ++panel) kernels.multiply_panel(job, panel);
+    });
+}
+
+// Runs a mixture of experts, reading each chosen expert's weights once.
+template <typename Threads>
+Failure launch_experts(Threads& threads, const Kernels& kernels, const Experts& job, int rows) {
+    const int hidden = job.hidden, width = job.width, chosen = int(job.routing.chosen), places = rows * chosen;
+    const Scratch<Choice> choices(places);
+    const Scratch<int> row_at(places);
+    // These have a row for each choice. `hidden_rows` holds first the experts' inputs and then their outputs.
+    const Scratch<float> hidden_rows(size_t(places) * hidden), gate_up(size_t(places) * 2 * width), gated(size_t(places) * width);
+    const Scratch<QuantizedBlock> quantized(size_t(places) * (max_of(hidden, width) / BLOCK));
+    if (!choices.items || !row_at.items || !hidden_rows.items || !gate_up.items || !gated.items || !quantized.items) return OUT_OF_MEMORY;
+    const QuantizedMatMul up = {places, hidden, 2 * width, job.gate_up.bits, hidden_rows.items, job.gate_up.packed, nullptr, quantized.items, gate_up.items, 2 * width};
+    const QuantizedMatMul down = {places, width, hidden, job.down.bits, gated.items, job.down.packed, nullptr, quantized.items, hidden_rows.items, hidden};
+
+    threads.for_each(rows, [&](size_t row) {
+        float scores[MAX_EXPERTS];
+        for (size_t expert = 0; expert < size_t(job.routing.experts); ++expert) {
+            scores[expert] = kernels.dot_floats(job.activations + row * hidden, job.router + expert * hidden, hidden);
+        }
+        choose_experts(job.routing, scores, job.bias, choices.items + row * chosen);
+    });
+    ExpertSpan spans[MAX_EXPERTS];
+    const int used = sort_choices(choices.items, places, spans);
+    for (int at = 0; at < places; ++at) row_at.items[choices.items[at].place] = at / chosen;
+    multiply_by_experts(threads, kernels, up, spans, used, [&](size_t place) {
+        memcpy(hidden_rows.items + place * hidden, job.activations + size_t(row_at.items[place]) * hidden, sizeof(float) * hidden);
+    });
+    multiply_by_experts(threads, kernels, down, spans, used, [&](size_t place) {
+        for (size_t at = place * width; at < (place + 1) * width; ++at) {
+            gated.items[at] = gate_up.items[2 * at] / (1 + expf(-gate_up.items[2 * at])) * gate_up.items[2 * at + 1];
+        }
+    });
+    for_each_if(rows > MAX_SERIAL_ROWS, threads, rows, [&](size_t row) {
+        float* sums = static_cast<float*>(memset(job.results + row * hidden, 0, sizeof(float) * hidden));
+        for (int rank = 0; rank < chosen; ++rank) {
+            const Choice choice = choices.items[row * chosen + rank];
+            for (int at = 0; at < hidden; ++at) sums[at] += choice.weight * hidden_rows.items[size_t(choice.place) * hidden + at];
+        }
+    });
+    return NO_FAILURE;
+}

@@ -1,0 +1,120 @@
+// The threads of a forward pass. Python starts them, and puts them to sleep between passes. Within a pass they spin,
+// since a small model's operation takes less time than waking a thread does.
+//
+// Each thread gets a range of consecutive tasks, so that it reads its weights in order. A thread that runs out steals
+// from the others. So a slower core does less of the work, and nothing waits for a thread that has not woken up.
+#pragma once
+#include "jobs.h"
+
+#ifdef _WIN32
+extern "C" __declspec(dllimport) int SwitchToThread();
+inline void yield_core() { SwitchToThread(); }
+#else
+#include <sched.h>
+inline void yield_core() { sched_yield(); }
+#endif
+
+constexpr int MAX_THREADS = 256;
+
+// A value that several threads use, alone in its cache line.
+template <typename Value>
+struct alignas(128) Shared {
+    Value value;
+
+    Value load() const { return __atomic_load_n(&value, __ATOMIC_ACQUIRE); }
+    void store(Value stored) { __atomic_store_n(&value, stored, __ATOMIC_RELEASE); }
+    void add(Value added) { __atomic_fetch_add(&value, added, __ATOMIC_RELEASE); }
+    bool replace(Value& expected, Value stored) { return __atomic_compare_exchange_n(&value, &expected, stored, true, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE); }
+};
+
+// All zeros is a valid pool. Thread 0 is the one that calls `begin`, `for_each` and `end`.
+class ThreadPool {
+public:
+    void begin(int threads) { threads_.store(threads), is_running_.store(true); }
+    void end() { is_running_.store(false); }
+    int size() const { return threads_.load(); }
+
+    // Names the weights that the next matmul will read. Threads prefetch their shares of them while they wait.
+    void expect(const uint8_t* weights, size_t bytes) { next_weights_.store(uintptr_t(weights)), next_bytes_.store(bytes); }
+
+    // Calls `task(index)` for each index below `count`, and returns when all have finished.
+    template <typename Task>
+    void for_each(int count, Task task) {
+        const int threads = size();
+        if (threads == 1 || count <= 1) {
+            for (int index = 0; index < count; ++index) task(index);
+            return;
+        }
+        job_ = {[](void* task, int index) { (*static_cast<Task*>(task))(index); }, &task};
+        unfinished_.store(count);
+        for (int thread = 0; thread < threads; ++thread) {
+            ranges_[thread].store(uint64_t(int64_t{count} * (thread + 1) / threads) << 32 | int64_t{count} * thread / threads);
+        }
+        jobs_.add(1);
+        run_tasks(0);
+        wait(0, [&](int) { return !unfinished_.load(); });
+    }
+
+    // Works as thread number `thread`, until that is not wanted or no pass has run for about a millisecond.
+    void serve(int thread) {
+        for (bool is_wanted = true; is_wanted;) {
+            const uint32_t seen = jobs_.load();
+            run_tasks(thread);
+            wait(thread, [&](int spins) {
+                is_wanted = thread < size() && (spins < IDLE_SPINS || is_running_.load());
+                return jobs_.load() != seen || !is_wanted;
+            });
+        }
+    }
+
+private:
+    static constexpr int BUSY_SPINS = 4000, IDLE_SPINS = BUSY_SPINS + 4000;  // each spin after the busy ones yields
+    static constexpr size_t MAX_PREFETCHED = 256 << 10;                      // well within a core's L2 cache
+
+    // A thread reads `job_` only after it has claimed a task. The job cannot end before that task has, so even a thread
+    // that comes late never sees half of one job and half of the next.
+    void run_tasks(int thread) {
+        int finished = 0;
+        for (int threads = size(), step = 0; step < threads && thread < threads; ++step) {
+            Shared<uint64_t>& shared = ranges_[(thread + step) % threads];
+            for (uint64_t range = shared.load(); uint32_t(range) < range >> 32;) {
+                if (shared.replace(range, range + 1)) job_.run(job_.task, int(uint32_t(range))), ++finished, range = shared.load();
+            }
+        }
+        if (finished) unfinished_.add(-finished);
+    }
+
+    template <typename Condition>
+    void wait(int thread, Condition is_over) {
+        const size_t share = next_bytes_.load() / max_of(size(), 1);
+        uintptr_t line = next_weights_.load() + share * thread;
+        const uintptr_t last = line + (share < MAX_PREFETCHED ? share : MAX_PREFETCHED);
+        for (int spins = 0; !is_over(spins); spins += spins < IDLE_SPINS) {
+            if (line < last) {
+                for (int count = 0; count < 8; ++count, line += 64) __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+            } else if (spins < BUSY_SPINS) {
+                pause();
+            } else {
+                yield_core();  // the thread that is waited for may need this very core
+            }
+        }
+    }
+
+    static void pause() {
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("isb");
+#endif
+    }
+
+    struct {
+        void (*run)(void* task, int index);
+        void* task;
+    } job_;
+    Shared<int> threads_, is_running_, unfinished_;
+    Shared<uint32_t> jobs_;  // counts the calls of `for_each`
+    Shared<uintptr_t> next_weights_;
+    Shared<size_t> next_bytes_;
+    Shared<uint64_t> ranges_[MAX_THREADS];  // the end of a thread's tasks in the high half, and the next in the low half
+};

@@ -1,0 +1,82 @@
+"""Running a forward pass as a program, which launches treespec's CPU kernels without ONNX Runtime.
+
+ONNX Runtime spends microseconds on each node and on waking its threads, which is half of a small model's pass.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
+from treespec.backends.cpu.executor import PassInputs
+from treespec.backends.cpu.kv_cache import CpuKVCache
+from treespec.backends.cpu.lowering import LoweredPart
+from treespec.backends.cpu.native import NativeKVCache, NativeOperators, pack_mask
+from treespec.backends.cpu.reduced_head import ReducedHead
+from treespec.backends.cpu.threads import CpuThreads
+from treespec.bundle.schema import DRAFTER, Manifest
+from treespec.utils.arrays import Floats
+from treespec_cpu import MAX_SLOTS
+from treespec_cpu.program import Head, Pass
+
+_FIRST_ROWS = 128  # a part is lowered for batches of this many tokens, and again when a larger one comes
+
+
+class DirectExecutor:
+    def __init__(
+        self, manifest: Manifest, operators: NativeOperators, floats: Mapping[str, Floats], threads: CpuThreads
+    ) -> None:
+        """`floats` are the fp32 tensors. An `UnsupportedModelError` means that the model needs its ONNX graphs."""
+        self._manifest, self._variant, self._threads = manifest, operators.variant_index, threads
+        self._weights: dict[str, NDArray[Any]] = {**operators.matrices, **floats}
+        self._parts = {part: LoweredPart(manifest, part, self._weights, _FIRST_ROWS) for part in manifest.parts}
+
+    def run(self, part: str, inputs: PassInputs, cache: CpuKVCache) -> Mapping[str, NDArray[Any]]:
+        assert isinstance(cache, NativeKVCache)
+        manifest, (rows, uncommitted) = self._manifest, inputs.attention_mask.shape
+        if len(cache.tokens) + uncommitted > min(cache.slots, MAX_SLOTS):
+            raise RuntimeError("the tokens do not fit the cache")
+        if rows > self._parts[part].rows:
+            self._parts[part] = LoweredPart(manifest, part, self._weights, 1 << (rows - 1).bit_length())
+        lowered, drafter = self._parts[part], manifest.block_drafter if part == DRAFTER else None
+        np.multiply(inputs.embeddings, 1 if drafter else manifest.embedding_scale, out=lowered.embeddings[:rows])
+        positions, mask = inputs.positions.astype(np.int32), pack_mask(inputs.attention_mask)
+        assert len(positions) == uncommitted >= rows
+        sizes = rows, len(cache.tokens), uncommitted - rows, mask.shape[1], cache.tiles
+        batch = Pass(*sizes, positions.ctypes.data, mask.ctypes.data, cache.addresses)
+
+        hidden = lowered.hidden[drafter.first_row if drafter else inputs.logits_start : rows]
+        head, reduced = Head(lowered.head), self._update_reduced_head(part, inputs, cache)
+        if reduced:
+            reduced.apply(head.matmul)
+        logits = np.empty((len(hidden), head.matmul.matrix.outputs + head.matmul.further.outputs), np.float32)
+        head.rows, head.top = len(hidden), min(DRAFT_LOGITS if drafter else TOP_LOGITS, logits.shape[1])
+        ids, values = np.empty((head.rows, head.top), np.int32), np.empty((head.rows, head.top), np.float32)
+        head.matmul.activations, head.matmul.results = hidden.ctypes.data, logits.ctypes.data
+        head.ids, head.values = ids.ctypes.data, values.ctypes.data
+        if drafter:
+            logsumexps = np.empty((head.rows, 1), np.float32)
+            head.logsumexps = logsumexps.ctypes.data
+        else:
+            head.softcap = manifest.logit_softcap
+
+        if failure := self._threads.run(self._variant, lowered.program, batch, head):
+            raise RuntimeError(failure.name.lower().replace("_", " "))
+        outputs = {"top_ids": reduced.token_ids[ids] if reduced else ids, "top_logits": values, "logits": logits}
+        if drafter:
+            outputs |= {"log_totals": logsumexps, "hidden": hidden.copy()}
+        return {part + name: array for name, array in outputs.items()}
+
+    def _update_reduced_head(self, part: str, inputs: PassInputs, cache: NativeKVCache) -> ReducedHead | None:
+        """Add the batch's tokens to the cache's reduced head, and return that if this pass should use it."""
+        if cache.reduced_head is None:
+            if not inputs.reduced_head:
+                return None
+            drafter = self._manifest.block_drafter if part == DRAFTER else None
+            packed = self._weights[drafter.head if drafter else "head"]
+            cache.reduced_head = ReducedHead(packed, self._parts[part].head.matrix.outputs)
+            cache.reduced_head.add(cache.tokens)
+        cache.reduced_head.add(inputs.tokens.tolist())
+        return cache.reduced_head if inputs.reduced_head and cache.reduced_head.suits(cache.tokens) else None

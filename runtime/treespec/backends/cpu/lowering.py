@@ -1,0 +1,226 @@
+"""The decoder's operations as a program for treespec's CPU kernels."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from ctypes import Structure
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treespec.backends.forward_pass import build_part
+from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
+from treespec.core.layers import Activation, RopeSpec
+from treespec.utils.arrays import Floats
+from treespec_cpu import MAX_EXPERTS, MAX_HEAD_DIM, packed_shape
+from treespec_cpu.program import Add, Experts, MatMul, Norm, PackedMatrix, Program, Rotation, TreeAttention
+
+_LINE = 16  # floats in a cache line
+
+
+class UnsupportedModelError(Exception):
+    """The model needs an operation that programs lack, such as a product with a matrix that is not quantized."""
+
+
+@dataclass
+class _Value:
+    array: Floats  # [rows, width]
+    # If these are set, the value is the RMS norm of `source`, which has not been computed. A matmul does that itself.
+    norm: int | None = None  # the address of the norm's weights
+    source: "_Value | None" = None
+
+    @property
+    def address(self) -> int:
+        return int(self.array.ctypes.data)
+
+    @property
+    def width(self) -> int:
+        return int(self.array.shape[1])
+
+
+class LoweredPart:
+    """One part's program, with the memory for a batch of up to `rows` tokens. The output head is left to the caller."""
+
+    def __init__(self, manifest: Manifest, part: str, weights: Mapping[str, NDArray[Any]], rows: int) -> None:
+        """`weights` holds the packed matrices and the fp32 tensors, by their names in the manifest."""
+        self.manifest, self.weights, self.rows = manifest, weights, rows
+        self.operations: list[Structure] = []
+        self.arrays: list[NDArray[Any]] = []  # all that the operations point to, besides the weights
+        self._free: defaultdict[int, list[Floats]] = defaultdict(list)  # by width
+        self.embeddings: Floats  # the input
+        self.hidden: Floats  # the output
+        self.head: MatMul  # its activations and results are for the caller to set
+        build_part(manifest, part, partial(_Lowering, self))
+        self.program = Program(self.operations)
+
+    def new_value(self, width: int) -> _Value:
+        """Return memory for a result. It is used again once the decoder drops the value, so it stays in the cache."""
+        free = self._free[width]
+        if not free:
+            memory = np.empty(self.rows * width + _LINE, np.float32)
+            free.append(memory[-memory.ctypes.data // 4 % _LINE :][: self.rows * width].reshape(self.rows, width))
+            self.arrays.append(memory)
+        value = _Value(free.pop())
+        weakref.finalize(value, free.append, value.array).atexit = False
+        return value
+
+
+class _Lowering:
+    """A `Lowering` that appends one part's operations to a program. The kernels trust it to check every size."""
+
+    def __init__(self, lowered: LoweredPart, part: str) -> None:
+        self._lowered, self._manifest, self._spec = lowered, lowered.manifest, lowered.manifest.decoder(part)
+        self._new_value, self._emit = lowered.new_value, lowered.operations.append
+        self._rotations: dict[RopeSpec, _Value] = {}
+
+    def embed(self) -> _Value:
+        value = self._new_value(self._spec.hidden)
+        self._lowered.embeddings = value.array
+        return value
+
+    def norm(self, inputs: _Value, name: str) -> _Value:
+        source = self._computed(inputs)
+        return _Value(source.array, self._vector(name, source.width), source)
+
+    def add_and_norm(
+        self, residual: _Value, update: _Value, name: str, update_norm: str | None
+    ) -> tuple[_Value, _Value]:
+        total = self._add(self._computed(self.norm(update, update_norm)) if update_norm else update, residual)
+        return total, self.norm(total, name)
+
+    def linear(self, inputs: _Value, *names: str) -> _Value:
+        matmul = self._matmul(inputs, *names)
+        result = self._launch(matmul)
+        if any(f"{name}.bias" in self._manifest.tensors for name in names):
+            for name, matrix in zip(names, (matmul.matrix, matmul.further), strict=False):
+                self._vector(f"{name}.bias", matrix.outputs)
+            bias = self._keep(np.concatenate([self._lowered.weights[f"{name}.bias"] for name in names]))
+            self._emit(Add(result.address, bias, result.address, result.width, 0, result.width))
+        return result
+
+    def gated_linear(self, inputs: _Value, gate: str, up: str, activation: Activation) -> _Value:
+        matmul, gates = self._matmul(inputs, up), self._matrix(gate, inputs.width)
+        self._require((gates.outputs, gates.bits) == (matmul.matrix.outputs, matmul.matrix.bits))
+        self._require(not {f"{gate}.bias", f"{up}.bias"} & self._manifest.tensors.keys())
+        matmul.gate, matmul.gelu = gates.packed, activation == "gelu"
+        return self._launch(matmul)
+
+    def attention(self, layer: int, packed: _Value) -> _Value:
+        return self._attend(layer, packed, self._spec.layers[layer].attention.heads)
+
+    def store_kv(self, layer: int, packed: _Value) -> None:
+        self._attend(layer, packed, heads=0)
+
+    def experts(self, inputs: _Value, layer: int, shared: _Value | None) -> _Value:
+        spec, inputs, tensor = (
+            self._spec.layers[layer].experts,
+            self._computed(inputs),
+            partial(self._spec.tensor, layer),
+        )
+        assert spec
+        gate_up, down = (
+            self._matrix(tensor("experts.gate_up"), inputs.width),
+            self._matrix(tensor("experts.down"), spec.width),
+        )
+        self._require((gate_up.outputs, down.outputs) == (spec.count * 2 * spec.width, spec.count * inputs.width))
+        self._require(spec.count <= MAX_EXPERTS and (spec.groups == 1 or spec.count > spec.groups))
+        router, is_sigmoid = self._vector(tensor("router"), spec.count * inputs.width), spec.scoring == "sigmoid"
+        bias = self._vector(tensor("expert_bias"), spec.count) if is_sigmoid else None
+        result = self._new_value(inputs.width)
+        routing = (spec.count, spec.chosen, spec.groups, spec.kept_groups, is_sigmoid, spec.normalize, spec.scale)
+        self._emit(
+            Experts(inputs.address, router, bias, result.address, gate_up, down, inputs.width, spec.width, *routing)
+        )
+        return result if shared is None else self._add(result, shared)
+
+    def fuse_target_states(self, states: Sequence[_Value]) -> _Value:
+        hidden = self._manifest.shape.hidden
+        joined = self._new_value(len(states) * hidden)
+        for index, state in enumerate(map(self._computed, states)):
+            self._emit(Add(state.address, None, joined.address + 4 * index * hidden, hidden, 0, joined.width))
+        return self.linear(joined, f"{DRAFTER}fuse")
+
+    def compute_logits(self, normed: _Value) -> None:
+        self._output(normed, "head", self._manifest.text.token_count)
+
+    def compute_draft_logits(self, normed: _Value, drafter: BlockDrafter) -> None:
+        self._output(self._computed(normed), drafter.head, drafter.shape.vocab)  # a correction head reads them too
+
+    def _output(self, hidden: _Value, head: str, tokens: int) -> None:
+        matmul = self._matmul(hidden, head)
+        self._require(tokens <= matmul.matrix.outputs and f"{head}.bias" not in self._manifest.tensors)
+        matmul.matrix.outputs = tokens
+        self._lowered.hidden, self._lowered.head = hidden.array, matmul
+
+    def _attend(self, layer: int, packed: _Value, heads: int) -> _Value:
+        spec, tensor = self._spec.layers[layer].attention, partial(self._spec.tensor, layer)
+        size, pairs = spec.head_dim, len(spec.rope.frequencies)
+        self._require(packed.width == (heads + 2 * spec.kv_heads) * size and size <= MAX_HEAD_DIM)
+        self._require(heads % spec.kv_heads == 0)
+        for name, first, count in (("q_norm", 0, heads), ("k_norm", heads, spec.kv_heads)):
+            if spec.qk_norm and count:
+                start, weights = packed.address + 4 * first * size, self._vector(tensor(name), size)
+                self._emit(Norm(start, weights, start, packed.width, count, size, self._spec.norm_epsilon))
+        if spec.rope not in self._rotations:
+            self._rotations[spec.rope] = tables = self._new_value(2 * pairs)
+            frequencies = self._keep(np.array(spec.rope.frequencies, np.float32))
+            self._emit(Rotation(frequencies, tables.address, pairs, spec.rope.attention_factor))
+        result = self._new_value(heads * size)
+        addresses = packed.address, self._rotations[spec.rope].address, result.address
+        sizes = self._spec.part == DRAFTER, layer, heads, spec.kv_heads, size, spec.window, pairs
+        self._emit(TreeAttention(*addresses, *sizes, spec.scale, spec.softcap))
+        return result
+
+    def _matmul(self, inputs: _Value, *names: str) -> MatMul:
+        matrices = (self._matrix(name, inputs.width) for name in names)
+        matmul = MatMul(inputs.address, inputs.norm, None, None, *matrices)
+        matmul.inputs, matmul.epsilon = inputs.width, self._spec.norm_epsilon
+        return matmul
+
+    def _launch(self, matmul: MatMul) -> _Value:
+        result = self._new_value(matmul.matrix.outputs + matmul.further.outputs)
+        matmul.results = result.address
+        self._emit(matmul)
+        return result
+
+    def _add(self, update: _Value, other: _Value) -> _Value:
+        """Add `other` to `update` in place. If a matmul has just made `update`, that matmul does it."""
+        self._require(update.width == other.width)
+        last = self._lowered.operations[-1]
+        if isinstance(last, MatMul) and last.results == update.address and not last.addend:
+            last.addend = other.address
+        else:
+            self._emit(Add(update.address, other.address, update.address, *[update.width] * 3))
+        return update
+
+    def _computed(self, value: _Value) -> _Value:
+        if value.norm is None:
+            return value
+        result, width = self._new_value(value.width), value.width
+        self._emit(Norm(value.address, value.norm, result.address, width, 1, width, self._spec.norm_epsilon))
+        return result
+
+    def _matrix(self, name: str, inputs: int) -> PackedMatrix:
+        stored, packed = self._manifest.tensors.get(name), self._lowered.weights.get(name)
+        if stored is None or packed is None or stored.block is None or stored.shape[1] != inputs:
+            raise UnsupportedModelError
+        bits = 4 if stored.encoding == "int4" else 8
+        assert packed.shape == packed_shape(stored.shape[0], inputs, bits)
+        return PackedMatrix(packed.ctypes.data, stored.shape[0], bits)
+
+    def _vector(self, name: str, size: int) -> int:
+        array = self._lowered.weights.get(name)
+        if array is None or array.dtype != np.float32 or array.size != size:
+            raise UnsupportedModelError
+        return int(array.ctypes.data)
+
+    def _keep(self, array: Floats) -> int:
+        self._lowered.arrays.append(array)
+        return int(array.ctypes.data)
+
+    def _require(self, condition: bool) -> None:
+        if not condition:
+            raise UnsupportedModelError
