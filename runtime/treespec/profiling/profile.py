@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -33,6 +34,7 @@ MIN_PROFILE_CONTEXT = 1024  # a table that goes up to this context length may be
 _MIN_MILLISECONDS, _MAX_MILLISECONDS = 1e-6, 1e9
 _MAX_TOKENS = 2**31 - 1
 _MAX_AXIS = 256  # entries in `rows` or `contexts`. Loading a profile takes time quadratic in the latter
+_UNCHECKED_METHOD = "quick"  # of the first release's quick profiles, which may have been measured under load
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +70,8 @@ class Profile:
     milliseconds: list[list[float]]  # [contexts][rows]
     padded: bool = False  # whether a batch is padded to the next size in `rows`, and costs as much
     requested: bool = False  # measured by `treespec profile`, as opposed to automatically by a first run
+    under_load: int = 0  # how many quick measurements in a row, up to this one, found the machine busy
+    expires: int | None = None  # the Unix time from which a run measures again
 
     def __post_init__(self) -> None:
         if len(self.rows) < 2 or self.rows[0] != 1 or not self.contexts:
@@ -80,8 +84,16 @@ class Profile:
             raise ValueError("rows and contexts must rise")
         if [len(line) for line in self.milliseconds] != [len(self.rows)] * len(self.contexts):
             raise ValueError("milliseconds must hold a list for each context, with a time for each batch size")
-        if not all(_MIN_MILLISECONDS <= time <= _MAX_MILLISECONDS for line in self.milliseconds for time in line):
+        if not all(_MIN_MILLISECONDS <= each <= _MAX_MILLISECONDS for line in self.milliseconds for each in line):
             raise ValueError(f"times must be from {_MIN_MILLISECONDS:g} to {_MAX_MILLISECONDS:g} milliseconds")
+        if self.under_load < 0:
+            raise ValueError("under_load must not be negative")
+
+    def has_expired(self) -> bool:
+        """Tell whether this is a first run's measurement that is due to be replaced."""
+        if self.requested:
+            return False
+        return self.method == _UNCHECKED_METHOD or (self.expires is not None and self.expires <= time.time())
 
     def seconds(self, context: int) -> Floats:
         """Return [MAX_BUDGET + 1] times, for batches of 1, 2, ... tokens after `context` cached tokens."""
@@ -137,12 +149,14 @@ def find_profile(key: ProfileKey, capacity: int, user_folder: Path, requested_on
             continue
         if profile.setup == key and profile.contexts[-1] + profile.rows[-1] >= min(capacity, MIN_PROFILE_CONTEXT):
             matches.append(profile)
-    return min(matches, key=lambda profile: profile.origin != "measured", default=None)
+    return min(matches, key=lambda profile: (profile.origin != "measured", profile.has_expired()), default=None)
 
 
 def needs_measuring(profile: Profile | None, capacity: int) -> bool:
     """Tell whether to measure a profile. An estimate serves only if the KV cache is too small to time every size."""
-    return profile is None or (profile.origin == "estimated" and capacity >= 2 * (MAX_BUDGET + 1))
+    if profile is None or profile.has_expired():
+        return True
+    return profile.origin == "estimated" and capacity >= 2 * (MAX_BUDGET + 1)
 
 
 def profiles_for(device: str, user_folder: Path) -> Iterator[tuple[Path, Profile]]:

@@ -1,5 +1,6 @@
 import json
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,7 +85,7 @@ def test_every_shipped_profile_is_installed_and_found(tmp_path):
 def timed_backend(monkeypatch, slowness):
     backend = ScriptedBackend(lambda text: peak(0, 2), capacity=1100)
     backend.milliseconds = lambda rows: slowness * (8 + 2 * rows + backend.context / 100)
-    monkeypatch.setattr(measure.time, "perf_counter", backend.clock)
+    monkeypatch.setattr(time, "perf_counter", backend.clock)
     return backend
 
 
