@@ -5,13 +5,14 @@ import re
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import click
 
 from treespec import Model, Reply
 from treespec.cli.multiline import FENCE, is_unfinished, strip_fence
-from treespec.cli.output import draw, follow, report_cut, statistics_line
+from treespec.cli.output import draw, follow, format_speedup, report_cut, statistics_line
 from treespec.cli.terminal import is_styled, say
 from treespec.core.options import CAUSAL_OPTIONS, DIFFUSION_OPTIONS, SPECS
 from treespec.engine.engine import LLMEngine
@@ -191,6 +192,8 @@ class Conversation:
         say(f"Its prompt: {replies[-1].prompt_tokens:,} tokens, of which {replies[-1].cached_tokens:,} were cached")
         rounds, seconds = [each for reply in replies for each in reply.accepted], sum(r.decode_s for r in replies)
         speed = f", {sum(rounds) / seconds:.1f} tokens/s, {sum(rounds) / len(rounds):.2f} per round" if rounds else ""
+        if estimated := [(each.estimated_speedup, each.decode_s) for each in replies if each.estimated_speedup]:
+            speed += f", {format_speedup(fmean(*zip(*estimated, strict=True)))}"  # each weighted by its time
         say(f"All {len(replies)}: {sum(len(reply.token_ids) for reply in replies):,} tokens{speed}")
 
     def _exit(self) -> None:

@@ -53,6 +53,8 @@ def statistics_line(reply: "Reply", context: int) -> str:
     if reply.accepted:
         decoded = sum(reply.accepted)
         parts += [f"{decoded / reply.decode_s:.1f} tokens/s", f"{decoded / len(reply.accepted):.2f} per round"]
+    if reply.estimated_speedup is not None:
+        parts.append(format_speedup(reply.estimated_speedup))
     used = reply.prompt_tokens + len(reply.token_ids)
     if reply.passes is None:
         parts.append(f"first after {reply.prefill_s:.2f} s")
@@ -61,6 +63,10 @@ def statistics_line(reply: "Reply", context: int) -> str:
         parts += [f"{len(reply.token_ids) / (reply.decode_s or 1):.1f} tokens/s", f"{passes} passes"]
     parts.append(f"context {used:,}/{context:,}")
     return f"[{', '.join(parts)}{_ENDINGS.get(reply.finish_reason, '')}]"
+
+
+def format_speedup(estimate: float) -> str:
+    return f"est. {estimate:.1f}x plain"
 
 
 @contextmanager

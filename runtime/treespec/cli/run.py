@@ -19,6 +19,7 @@ from treespec.utils.files import read_stream, read_text, strip_blank_lines, writ
 
 _JSON_FIELDS = ["text", "token_ids", "finish_reason", "prompt_tokens", "cached_tokens", "accepted", "tree_sizes"]
 _JSON_FIELDS += ["prefill_s", "decode_s", "backend", "thinking", "answer"]
+_OPTIONAL_JSON_FIELDS = ["draft", "estimated_speedup"]
 _FOR_DIFFUSION = {"accepted": "passes", "tree_sizes": "draft_passes"}
 
 
@@ -28,6 +29,7 @@ _FOR_DIFFUSION = {"accepted": "passes", "tree_sizes": "draft_passes"}
 @click.option("--file", type=click.Path(path_type=Path), help="Read the prompt from a file. It follows PROMPT, if any.")
 @click.option("--raw", is_flag=True, help="Continue the text itself, without the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object with the reply and its statistics.")
+@click.option("--stats", is_flag=True, help="Print the speed on standard error, even if that is not a terminal.")
 @click.option(
     "--trace",
     "page",
@@ -36,7 +38,7 @@ _FOR_DIFFUSION = {"accepted": "passes", "tree_sizes": "draft_passes"}
     help="Write a page that shows each round's tree.",
 )
 @decoding_options
-def run(prompt: str | None, file: Path | None, as_json: bool, page: Path | None, **options: Any) -> int:
+def run(prompt: str | None, file: Path | None, as_json: bool, stats: bool, page: Path | None, **options: Any) -> int:
     """Answer one prompt. Without PROMPT or --file, it is read from standard input."""
     text = _read_prompt(prompt, file, options["raw"])
     _report_unread_input(prompt, file)
@@ -53,9 +55,9 @@ def run(prompt: str | None, file: Path | None, as_json: bool, page: Path | None,
         report_cut(reply, "--max-tokens")
     if as_json:
         names = [_FOR_DIFFUSION.get(name, name) for name in _JSON_FIELDS] if engine.is_diffusion else _JSON_FIELDS
-        names = [*names, "draft"] if reply.draft is not None else names
+        names = names + [name for name in _OPTIONAL_JSON_FIELDS if getattr(reply, name) is not None]
         write(json.dumps({name: getattr(reply, name) for name in names}) + "\n")
-    elif sys.stderr.isatty():
+    if stats or (sys.stderr.isatty() and not as_json):
         say(statistics_line(reply, engine.context), dim=True)
     if page and trace:
         write_atomically(page, trace.page(reply, statistics_line(reply, engine.context)))

@@ -54,6 +54,7 @@ class Reply:
     draft_passes: int | None = None  # those that wrote the draft
     draft: str | None = None  # the text before it was refined
     thinking_tokens: int = 0  # how many of `token_ids` are thinking, with its tags
+    estimated_speedup: float | None = None  # the time that plain decoding would have taken, over `decode_s`
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,10 @@ class Step(NamedTuple):
 
 @dataclass
 class SequenceStatus:
-    """What a sequence reports besides its tokens. The fields are those of `Reply` and `Event` with the same names."""
+    """What a sequence reports besides its tokens. Most fields are those of `Reply` and `Event` with the same names."""
 
     cached_tokens: int = 0
+    plain_token_s: float | None = None  # an estimate of the mean time of a token under plain decoding
     # Only a diffusion model sets these.
     provisional: str | None = None
     draft: str | None = None

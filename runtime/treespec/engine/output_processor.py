@@ -52,6 +52,7 @@ class OutputProcessor:
     def _make_reply(self) -> Reply:
         reader, whole, status = self._reader, self._reader.whole, self._status
         assert reader.finish_reason
+        plain_s = sum(self._accepted) * (status.plain_token_s or 0.0)
         return Reply(
             text=whole.text,
             token_ids=whole.token_ids,
@@ -71,4 +72,5 @@ class OutputProcessor:
             draft_passes=status.draft_passes,
             draft=status.draft,
             thinking_tokens=reader.thinking_tokens,
+            estimated_speedup=plain_s / self._decode_s if plain_s and self._decode_s else None,
         )

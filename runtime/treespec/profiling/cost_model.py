@@ -16,14 +16,19 @@ _CONTEXT_STEP = 32  # the context is rounded down to a multiple of this, so that
 # neighbouring knots together, and slowly.
 _KNOTS = np.log2([1, 2, 3, 4, 6, 8, 16, 32, 64, 128])
 _SHAPE_COVARIANCE = 0.1**2 * (np.minimum.outer(_KNOTS, _KNOTS) + np.outer(_KNOTS, _KNOTS))
+_SHAPE_COVARIANCE[0, 0] = 0.35**2  # one token may take other kernels than a batch, so its time can be wrong by itself
+_FIRST_COVARIANCE = 2.0**2 + _SHAPE_COVARIANCE  # the load may be quite unlike that when the profile was measured
 _PROCESS_NOISE = 0.03**2 + _SHAPE_COVARIANCE / 500
-_MEASUREMENT_NOISE = 0.1**2
+_LOAD_CHANGE = 0.3**2
+_OUTLIER = 2  # in standard deviations
+# The variance of a pass's time is learned too, since it is far larger on a busy machine.
+_FIRST_NOISE, _LEAST_NOISE = 0.1**2, 0.07**2
+_NOISE_SMOOTHING, _MAX_NOISE_RATIO = 0.05, 9
 # [batch size - 1, knots]: the weights that interpolate between the knots.
 _INTERPOLATION = np.stack(
     [np.interp(np.log2(np.arange(1, MAX_BUDGET + 2)), _KNOTS, unit) for unit in np.eye(len(_KNOTS))], axis=1
 )
 
-_AGREEMENT = 0.1  # a smaller correction than this counts as agreeing with the profile
 # A size that is never tried is never corrected. So once in this many passes, every estimate is lowered by this many
 # standard deviations, which favours the sizes whose cost is least certain.
 _EXPLORE_EVERY, _OPTIMISM = 12, 3
@@ -43,7 +48,9 @@ class LatencyEstimator:
         self._weights = _INTERPOLATION[profile.padded_batch_sizes() - 1]
         self._correction = np.zeros(len(_KNOTS))  # the filter's state
         self._correction_by_size = np.zeros(MAX_BUDGET + 1)  # the state, interpolated to every batch size
-        self._covariance = 0.3**2 + _SHAPE_COVARIANCE
+        self._covariance = _FIRST_COVARIANCE.copy()
+        self._noise = _FIRST_NOISE
+        self._last_deviations = 0.0  # the last pass's residual, in standard deviations
 
     def seconds(self, context: int, explores: bool = True) -> Floats:
         """Estimate the seconds of a forward pass over 1, 2, ..., MAX_BUDGET + 1 tokens, after `context` cached ones.
@@ -52,28 +59,33 @@ class LatencyEstimator:
         """
         correction = self._correction_by_size
         if explores and self._passes % _EXPLORE_EVERY == _EXPLORE_EVERY - 1:
-            correction = self._weights.dot(self._correction - _OPTIMISM * np.sqrt(self._covariance.diagonal()))
+            deviations = np.sqrt(self._covariance.diagonal())
+            deviations[0] = deviations[:2].min()  # a budget tries one token at times of its own choosing
+            correction = self._weights.dot(self._correction - _OPTIMISM * deviations)
         corrected: Floats = self._profiled_seconds(context) * np.exp(correction)
         return corrected
 
-    def agrees_with_profile(self, size: int) -> bool:
-        return abs(self._correction_by_size.item(size - 1)) < _AGREEMENT
-
-    def record(self, context: int, size: int, seconds: float) -> None:
-        """Update the correction with the time of one forward pass over `size` tokens."""
+    def record(self, context: int, size: int, seconds: float) -> bool:
+        """Update the correction with the time of one pass over `size` tokens. Return whether it was as estimated."""
         self._passes += 1
         weights, profiled = self._weights[size - 1], self._profiled_seconds(context).item(size - 1)
-        cross_covariance = self._covariance.dot(weights)  # for arrays this small, `dot` is faster than `@`
-        variance = float(cross_covariance.dot(weights)) + _MEASUREMENT_NOISE
         residual = math.log(max(seconds, 1e-9) / profiled) - self._correction_by_size.item(size - 1)
-        limit = 3 * math.sqrt(variance)  # the residual is clipped, so that one stall cannot rewrite the estimates
-        gain = cross_covariance * (1 / variance)
-        self._correction += gain * min(max(residual, -limit), limit)
+        cross_covariance = self._covariance.dot(weights)  # for arrays this small, `dot` is faster than `@`
+        variance = float(cross_covariance.dot(weights)) + self._noise
+        deviations = residual / math.sqrt(variance)
+        self._noise *= 1 + _NOISE_SMOOTHING * (min(deviations**2, _MAX_NOISE_RATIO) - 1)
+        self._noise = max(self._noise, _LEAST_NOISE)
+        # One outlier is a stall. Two in a row on the same side mean that the load has changed.
+        if deviations * self._last_deviations > 0 and min(abs(deviations), abs(self._last_deviations)) > _OUTLIER:
+            self._covariance += _LOAD_CHANGE
+            cross_covariance, variance = cross_covariance + _LOAD_CHANGE, variance + _LOAD_CHANGE
+        self._last_deviations = deviations
+        # The further out a residual lies, the less it counts, so that a stall cannot rewrite the estimates.
+        gain = cross_covariance * (1 / max(variance, (residual / _OUTLIER) ** 2))
+        self._correction += gain * residual
         self._correction_by_size = self._weights.dot(self._correction)
         self._covariance += _PROCESS_NOISE - gain[:, None].dot(cross_covariance[None])
-        # A large residual may instead mean that the profile is wrong. More uncertainty lets later passes correct it.
-        if abs(residual) > limit:
-            self._covariance += _SHAPE_COVARIANCE
+        return residual**2 <= _OUTLIER**2 * self._noise
 
     def _profiled_seconds(self, context: int) -> Floats:
         context -= context % _CONTEXT_STEP

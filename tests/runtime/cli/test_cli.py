@@ -48,7 +48,7 @@ def test_help_lists_the_diffusion_options_apart(command):
     assert ("--temperature" in everyday, "--help" in everyday, "--refine" in everyday) == (True, True, False)
 
 
-def test_run_json_has_the_documented_fields(story_bundle, stories):
+def test_run_json_has_the_documented_fields(story_bundle, stories, empty_home):
     arguments = ["--json", "--tree", "goose", "--budget", 7, "--stop", "zebra", "--stop", " green", "--no-think"]
     reply = json.loads(succeeded(run_treespec("run", story_bundle, stories[0]["prompt"], *arguments)))
     assert " ".join(reply) == (
@@ -57,6 +57,18 @@ def test_run_json_has_the_documented_fields(story_bundle, stories):
     )
     assert (reply["text"], reply["finish_reason"]) == (text_of(stories[0]).partition(" green")[0], "stop")
     assert max(reply["tree_sizes"]) == 8
+
+
+def test_run_reports_its_estimated_speedup_wherever_a_profile_is_at_hand(story_bundle, empty_home):
+    def reported(*options):
+        result = run_treespec("run", story_bundle, "Hi", "--max-tokens", 20, "--json", "--stats", *options)
+        reply, shown = json.loads(result.stdout), re.findall(r"est\. ([\d.]+)x plain", result.stderr)
+        assert " tokens/s" in result.stderr
+        assert shown == ([f"{reply['estimated_speedup']:.1f}"] if "estimated_speedup" in reply else [])
+        return bool(shown)
+
+    assert not reported("--budget", 3) and not (empty_home / "profiles").exists()
+    assert [reported(), reported("--budget", 3), reported("--tree", "off")] == [True, True, False]
 
 
 def test_every_sampling_flag_reaches_the_sampler(story_bundle, storyteller):

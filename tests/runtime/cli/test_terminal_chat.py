@@ -8,9 +8,12 @@ import pytest
 
 pytest.importorskip("termios")
 
-from terminals import Terminal
+from terminals import COLUMNS, Terminal
 
-STATUS = r"\[\d+ tokens, [\d.]+ tokens/s, [\d.]+ per round, first after [\d.]+ s, context [\d,]+/[\d,]+\]"
+STATUS = (
+    r"\[\d+ tokens, [\d.]+ tokens/s, [\d.]+ per round, est\. [\d.]+x plain, first after [\d.]+ s, "
+    r"context [\d,]+/[\d,]+\]"
+)
 
 
 def scripted_chat(*arguments, **settings):
@@ -31,6 +34,11 @@ def chat(_chat):
     return _chat
 
 
+def unwrapped(text):
+    """Join a status line that is wider than the terminal."""
+    return re.sub(r"(\[\d+ tokens[^\]\n]*)\n", lambda row: row[1].ljust(COLUMNS), text)
+
+
 def saved(terminal, folder):
     terminal.enter(f"/save {folder / 'chat.json'}")
     return [message["content"] for message in json.loads((folder / "chat.json").read_bytes())["messages"]]
@@ -39,7 +47,7 @@ def saved(terminal, folder):
 def test_a_real_model_answers_and_the_next_chat_remembers_what_was_typed(story_bundle, stories, empty_home):
     for keys in (stories[0]["prompt"], "\x1b[A"):
         with Terminal("-m", "treespec", "chat", story_bundle) as terminal:
-            shown = " ".join(terminal.enter(keys).split())
+            shown = " ".join(unwrapped(terminal.enter(keys)).split())
             assert stories[0]["greedy_text"].removesuffix("<|im_end|>") in shown
             assert re.search(STATUS, shown)
             assert terminal.leave() == 0
@@ -47,7 +55,7 @@ def test_a_real_model_answers_and_the_next_chat_remembers_what_was_typed(story_b
 
 
 def test_markdown_is_drawn_and_thinking_is_set_apart(chat):
-    *lines, status = [line.strip() for line in chat.enter("markdown").splitlines() if line.strip()]
+    *lines, status = [line.strip() for line in unwrapped(chat.enter("markdown")).splitlines() if line.strip()]
     assert lines == ["markdown", "│ Let me see.", "Title", "Some bold [red]text.", "x = 1", "• 日本 🙂"]
     assert re.fullmatch(STATUS, status)
     (row,) = (row for row in chat.rows if "".join(cell.data for cell in row).startswith("Some bold"))
@@ -66,7 +74,7 @@ def test_a_models_control_sequences_do_not_reach_the_terminal(chat):
 
 def test_a_reply_that_a_limit_cut_is_marked(chat):
     chat.enter("/set max_tokens 6")
-    *_, reply, notice, status = chat.enter("endless").splitlines()
+    *_, reply, notice, status = unwrapped(chat.enter("endless")).splitlines()
     chat.enter("/set max_tokens default")
     assert (reply, notice) == ("and on", "The reply was cut off at the token limit (6). Raise it with /set max_tokens.")
     assert status.endswith(", cut off]")

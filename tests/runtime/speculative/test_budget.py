@@ -1,6 +1,7 @@
 """Tree sizes under a fake clock."""
 
 import random
+import statistics
 
 import pytest
 
@@ -132,3 +133,35 @@ def test_costs_begin_as_the_profile_has_them_at_any_context(contexts):
     costs = LatencyEstimator(profile)
     for context in (0, 32, 480, 512, 1024, 2048, 32_000, 96):
         assert costs.seconds(context) == pytest.approx(profile.seconds(context))
+
+
+def test_a_wrong_cost_of_one_token_is_corrected_though_all_others_are_right():
+    def costs(size):
+        return 10 if size == 1 else 30 + size
+
+    informed = simulate(costs, lambda _: 0.5, tokens=1000)[0]
+    assert simulate(costs, lambda _: 0.5, tokens=1000, profile=lambda size: 30 + size)[0] >= 0.92 * informed
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_erratic_load_bends_a_right_profile_little(seed):
+    generator, latency = random.Random(seed), LatencyEstimator(profile_of(COSTS["gentle"]))
+    shares = []
+    for _ in range(600):
+        size = generator.choice([1, 4, 6, 8])
+        latency.record(0, size, COSTS["gentle"](size) / 1000 * generator.choice([1, 1, 1, 2, 4]))
+        seconds = latency.seconds(0, explores=False)
+        shares.append(seconds[0] / seconds[7])
+    assert statistics.fmean(abs(share / (10 / 17) - 1) for share in shares) < 0.25
+
+
+def test_a_change_of_load_is_followed_within_a_few_passes_and_a_stall_is_not():
+    latency = LatencyEstimator(profile_of(COSTS["gentle"]))
+
+    def one_token_after(*factors):
+        for factor in factors:
+            latency.record(0, 8, factor * 0.017)
+        return 1000 * latency.seconds(0, explores=False)[0]
+
+    assert one_token_after(*[1] * 30, 10) == pytest.approx(10, rel=0.05)
+    assert one_token_after(*[1] * 30, *[2] * 5) == pytest.approx(20, rel=0.1)

@@ -29,8 +29,11 @@ _RECYCLING_GAINS = [_RECYCLING_GAIN * nodes for nodes in range(MAX_BUDGET + 1)] 
 _LOWEST_MIN_PROBABILITY = 0.005
 _MAX_LOSS = 0.02  # the share of all time that a drafter may waste while it does not pay
 _LONGEST_PAUSE = 64  # in rounds
-# After this many rounds that disagree with the profile, decode one token without a draft to measure the baseline again.
-_PLAIN_EVERY = 128
+# Trees say nothing of what one token costs, so after this many rounds one is decoded without a draft. That is done
+# sooner at the start, and after a plain pass that did not take the estimated time.
+_PLAIN_EVERY, _FIRST_PLAIN_AFTER, _PLAIN_AGAIN_AFTER = 128, 16, 8
+# That round waits a while for a draft that promises few tokens, so that little is lost by dropping it.
+_WEAK_DRAFT_TOKENS, _LONGEST_DELAY = 1.75, 24
 _DRAFT_TOKENS = np.arange(1.0, MAX_BUDGET + 1)
 
 
@@ -82,6 +85,10 @@ class Timings(NamedTuple):
 
 
 class Budget(Protocol):
+    @property
+    def latency(self) -> LatencyEstimator | None:
+        """What forward passes cost, as `record` has corrected it. None without a profile."""
+
     def plan(self, context: int, limits: Limits) -> RoundPlan:
         """Decide what to ask of the drafter, within these limits."""
 
@@ -93,16 +100,20 @@ class Budget(Protocol):
 
 
 class FixedBudget:
-    """Verifies all that the drafter proposes."""
+    """Verifies all that the drafter proposes. With a profile it follows what passes cost, though only to report it."""
+
+    def __init__(self, profile: Profile | None = None) -> None:
+        self.latency = LatencyEstimator(profile) if profile else None
 
     def plan(self, context: int, limits: Limits) -> RoundPlan:
-        return RoundPlan(limits)
+        return RoundPlan(limits, context)
 
     def size(self, plan: RoundPlan, draft: Draft) -> int:
         return len(draft.tree)
 
     def record(self, plan: RoundPlan, draft: Draft, verification: Verification, timings: Timings) -> None:
-        pass
+        if self.latency:
+            self.latency.record(plan.context, len(verification.tree), timings.forward_s)
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,10 @@ class JumpForwardBudget:
 
     budget: Budget
     forced: Sized  # the constraint's own queue of forced tokens
+
+    @property
+    def latency(self) -> LatencyEstimator | None:
+        return self.budget.latency
 
     def plan(self, context: int, limits: Limits) -> RoundPlan:
         plan = self.budget.plan(context, limits)
@@ -127,11 +142,11 @@ class BastionBudget:
     """Bastion's rule as published, which takes the drafter's probabilities at face value."""
 
     def __init__(self, profile: Profile) -> None:
-        self._latency = LatencyEstimator(profile)
+        self.latency = LatencyEstimator(profile)
         self._host_s = 0.0  # what a round costs besides its forward pass and its draft's `neural_s`
 
     def plan(self, context: int, limits: Limits) -> RoundPlan:
-        forward_s = self._latency.seconds(context)
+        forward_s = self.latency.seconds(context)
         return RoundPlan(limits, context, RoundCosts(forward_s, forward_s.item(0)))
 
     def size(self, plan: RoundPlan, draft: Draft) -> int:
@@ -142,7 +157,7 @@ class BastionBudget:
         return speeds.index(max(speeds)) + 1
 
     def record(self, plan: RoundPlan, draft: Draft, verification: Verification, timings: Timings) -> None:
-        self._latency.record(plan.context, len(verification.tree), timings.forward_s)
+        self.latency.record(plan.context, len(verification.tree), timings.forward_s)
         self._record_host_time(draft, timings)
 
     def _record_host_time(self, draft: Draft, timings: Timings) -> None:
@@ -158,7 +173,7 @@ class AdaptiveBudget(BastionBudget):
 
     def __init__(self, profile: Profile) -> None:
         super().__init__(profile)
-        self._rounds_since_plain = _PLAIN_EVERY - 16  # so that a wrong profile gets its first check early
+        self._rounds_until_plain = _FIRST_PLAIN_AFTER
         self._paused_rounds = 0  # still to go
         # Moving averages over the rounds that had a draft.
         self._node_s = 0.0  # the time to draft one node
@@ -174,7 +189,7 @@ class AdaptiveBudget(BastionBudget):
 
     def plan(self, context: int, limits: Limits) -> RoundPlan:
         trust = self._trust
-        forward_s = self._latency.seconds(context, explores=trust >= _LEAST_TRUST_TO_EXPLORE)
+        forward_s = self.latency.seconds(context, explores=trust >= _LEAST_TRUST_TO_EXPLORE)
         plain_s = forward_s.item(0)
         costs = RoundCosts(forward_s, plain_s * min(self._round_cost / self._round_tokens, 1), trust, True)
         if self._paused_rounds:
@@ -188,15 +203,18 @@ class AdaptiveBudget(BastionBudget):
         return RoundPlan(Limits(nodes, depth, min_probability, branches, noise, costs), context, costs)
 
     def size(self, plan: RoundPlan, draft: Draft) -> int:
-        return 1 if len(draft.tree) == 1 or self._rounds_since_plain >= _PLAIN_EVERY else super().size(plan, draft)
+        size = 1 if len(draft.tree) == 1 else super().size(plan, draft)
+        if self._rounds_until_plain > 0:
+            return size
+        is_weak = sum(draft.tree.probabilities[:size]) < _WEAK_DRAFT_TOKENS
+        return 1 if is_weak or self._rounds_until_plain <= -_LONGEST_DELAY else size
 
     def record(self, plan: RoundPlan, draft: Draft, verification: Verification, timings: Timings) -> None:
         size, tokens = len(verification.tree), len(verification.tokens)
-        self._latency.record(plan.context, size, timings.forward_s)
+        was_as_estimated = self.latency.record(plan.context, size, timings.forward_s)
+        self._rounds_until_plain -= 1
         if size == 1:
-            self._rounds_since_plain = 0
-        elif not self._latency.agrees_with_profile(size):
-            self._rounds_since_plain += 1
+            self._rounds_until_plain = _PLAIN_EVERY if was_as_estimated else _PLAIN_AGAIN_AFTER
         if self._paused_rounds:
             self._paused_rounds -= 1
             return

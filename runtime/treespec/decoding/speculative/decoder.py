@@ -1,6 +1,5 @@
 """The `Decoder` for models that write from left to right."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +15,7 @@ from treespec.drafters.constrained import ConstrainedDrafter
 from treespec.drafters.neural.base import NeuralDraftModel
 from treespec.drafters.neural.cross_vocabulary import CrossVocabularyDraftModel
 from treespec.drafters.ngram.warm_table import WarmTable
-from treespec.profiling.profile import Profile
+from treespec.profiling.source import GetProfile
 from treespec.utils.progress import Progress
 
 
@@ -27,7 +26,7 @@ class SpeculativeDecoder:
         self,
         backend: Backend,
         warm_table: WarmTable,
-        get_profile: Callable[[Progress], Profile],
+        get_profile: GetProfile,
         neural: NeuralDraftModel | None,
     ) -> None:
         self.caches = CachePool(backend.new_cache)

@@ -12,6 +12,7 @@ from treespec.backends.cache_pool import CachePool
 from treespec.backends.kv_cache import KVCache
 from treespec.core.tree import Tree, shared_length
 from treespec.decoding.base import ForwardPass, SequenceSpec, SequenceStatus, Step
+from treespec.decoding.speculative.baseline import PlainBaseline
 from treespec.decoding.speculative.budget import RoundPlan, Timings
 from treespec.decoding.speculative.strategies import Strategy
 from treespec.drafters.base import Draft, Limits, Verification
@@ -41,6 +42,7 @@ class SpeculativeSequence:
         self.status = SequenceStatus()
         self._backend, self._caches, self._new_strategy, self._clock = backend, caches, new_strategy, clock
         self._sampler = spec.sampler
+        self._baseline = PlainBaseline()
         self._text = list(spec.prompt)  # and the reply so far. After the prefill, the cache lacks only its last token
         self._prompt_length, self._max_length = len(spec.prompt), len(spec.prompt) + spec.max_tokens
 
@@ -76,6 +78,7 @@ class SpeculativeSequence:
         plan, draft, tree, started_at, drafted_at = self._round
         del self._round
         path, tokens = accept_tokens(tree, logits, self._sampler)
+        sampled_at = self._clock()
         verification = Verification(tree, logits, path, tokens)
         strategy.drafter.observe(draft, verification)
         strategy.drafter.extend(tokens)
@@ -83,6 +86,10 @@ class SpeculativeSequence:
         self._text += tokens
         timings = Timings(drafted_at - started_at, verified_at - drafted_at, self._clock() - verified_at)
         strategy.budget.record(plan, draft, verification, timings)
+        if latency := strategy.budget.latency:
+            estimates_s = latency.seconds(plan.context, explores=False)
+            self._baseline.record(estimates_s, len(tree), len(tokens), timings.forward_s, sampled_at - verified_at)
+            self.status.plain_token_s = self._baseline.token_s
         return Step(tokens, len(tree), tree, path)
 
     def release(self) -> None:

@@ -17,6 +17,7 @@ from treespec.drafters.ngram.native import load_library
 from treespec.drafters.ngram.prompt_lookup import PromptLookupDrafter
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.profiling.profile import Profile
+from treespec.profiling.source import GetProfile
 from treespec.utils.progress import Progress
 
 
@@ -36,7 +37,7 @@ class Strategies:
     def __init__(
         self,
         warm_table: WarmTable,
-        get_profile: Callable[[Progress], Profile],
+        get_profile: GetProfile,
         neural: NeuralDraftModel | None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
@@ -55,15 +56,16 @@ class Strategies:
         if rule == "off" or nodes == 0:
             return Strategy(NoDrafter(), FixedBudget(), 0)
         if rule == "goose":
-            return Strategy(GooseDrafter(self._goose_history), FixedBudget(), nodes)
+            return Strategy(GooseDrafter(self._goose_history), self._shared_budget(FixedBudget), nodes)
         if self._neural and rule in RULES:
-            sizes = self._shared_budget(BastionBudget, progress) if rule == "bastion" else FixedBudget()
+            is_sized = rule == "bastion"
+            sizes = self._shared_budget(BastionBudget, progress) if is_sized else self._shared_budget(FixedBudget)
             return Strategy(
                 RuleDrafter(self._neural.new_drafter(cache, prompt), RULES[rule]), sizes, budget or RULES[rule].nodes
             )
         # This is `auto`. Without a neural drafter, its drafter also serves `chain` and `bastion`.
         is_fixed = budget is not None and rule != "bastion"
-        sizes = FixedBudget() if is_fixed else self._shared_budget(AdaptiveBudget, progress)
+        sizes = self._shared_budget(FixedBudget) if is_fixed else self._shared_budget(AdaptiveBudget, progress)
         return Strategy(self._new_auto_drafter(cache, prompt), sizes, nodes, branches=rule != "chain")
 
     def _new_auto_drafter(self, cache: KVCache, prompt: DraftPrompt | None) -> Drafter:
@@ -73,7 +75,8 @@ class Strategies:
         ngram = AutoDrafter(self._ngram_tables)
         return MergedDrafter(ngram, neural, self._merge_history) if neural else ngram
 
-    def _shared_budget(self, kind: Callable[[Profile], Budget], progress: Progress) -> Budget:
-        if kind not in self._budgets:
-            self._budgets[kind] = kind(self._get_profile(progress))
-        return self._budgets[kind]
+    def _shared_budget(self, kind: Callable[[Profile], Budget], progress: Progress | None = None) -> Budget:
+        """Return the one budget of a kind. Without `progress` no profile is measured, so there may be none to use."""
+        if kind not in self._budgets and (profile := self._get_profile(progress)):
+            self._budgets[kind] = kind(profile)
+        return self._budgets.get(kind) or FixedBudget()
