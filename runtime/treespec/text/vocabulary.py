@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Sequence
 from functools import lru_cache
 
 from tokenizers import Tokenizer
@@ -31,13 +32,23 @@ class Vocabulary:
         self._sentinel = "" if self._join(self._tokenize("a")) == b"a" else _SENTINEL
         self.encode = lru_cache(_CACHED)(self._encode)
         self.begins_token = lru_cache(_CACHED)(self._begins_token)
+        self.append = lru_cache(_CACHED)(self._append)
 
-    def append(self, last: int, data: bytes) -> tuple[int, ...]:
-        """Return the tokens that replace a text's last token when `data` is appended. The first is often `last`."""
-        own = self.bytes_of[last]
-        if own and data and self.begins_token(own + data[:1]):
-            return self.encode(own + data)
-        return last, *self.encode(data)
+    def _append(self, tail: tuple[int, ...], data: bytes) -> tuple[int, ...]:
+        """Return the tokens that replace a text's last few when `data` is appended. They often begin with those."""
+        for start in range(len(tail)):
+            own = self._join(tail[start:])
+            if all(self.bytes_of[token] for token in tail[start:]) and (
+                own.isspace() or self.begins_token(own + data[:1])
+            ):
+                return tail[:start] + self._encode_end(own + data)
+        return tail + self._encode_end(data)
+
+    def _encode_end(self, data: bytes) -> tuple[int, ...]:
+        """Tokenize the end of a text. How line breaks are grouped depends on what follows, and a word is likeliest."""
+        if data.endswith(b"\n") and self.bytes_of[(tokens := self.encode(data + b"a") or (0,))[-1]] == b"a":
+            return tokens[:-1]
+        return self.encode(data)
 
     def _begins_token(self, data: bytes) -> bool:
         """Tell whether any token starts with these bytes."""
@@ -69,7 +80,7 @@ class Vocabulary:
             return []
         return [token for token in tokens if token < len(self.bytes_of)]
 
-    def _join(self, tokens: list[int]) -> bytes:
+    def _join(self, tokens: Sequence[int]) -> bytes:
         return b"".join([self.bytes_of[token] for token in tokens])
 
 

@@ -26,6 +26,7 @@ from treespec.text.vocabulary import Vocabulary
 from treespec.utils.arrays import Floats, Ints
 
 _MIN_PROBABILITY = 0.004  # a less likely continuation is not translated
+_UNSETTLED = 2  # appending bytes may change this many of the draft model's last tokens
 _MAX_TOKEN_RATIO = 8  # a prompt that takes the draft model this many times the target's context is read as bare text
 
 # One of the draft model's likely next tokens: its probability, its bytes and its id.
@@ -61,14 +62,14 @@ class CrossVocabularyDraftModel(LoadedDraftModel):
 
     def new_drafter(self, target_cache: KVCache, prompt: DraftPrompt | None = None) -> DraftModelDrafter:
         translator = ByteTranslator(self._own, self._target, prompt or DraftPrompt([0], 0))
-        return DraftModelDrafter(DraftRunner(self, scored=2), translator)
+        return DraftModelDrafter(DraftRunner(self, scored=_UNSETTLED + 1), translator)
 
 
 class ByteTranslator:
     """The `Translator` between two vocabularies.
 
-    Appending bytes may change the draft model's last token, as when a line break is followed by an indentation. So a
-    prediction also reads the one before that token, for longer tokens that begin with it. This is token healing.
+    Appending bytes may change the draft model's last tokens, as when a line break is followed by an indentation. So a
+    prediction also reads those before these tokens, for longer tokens that begin with them. This is token healing.
     """
 
     joins_tokens = True
@@ -76,20 +77,29 @@ class ByteTranslator:
     def __init__(self, own: Vocabulary, target: Vocabulary, prompt: DraftPrompt) -> None:
         self._own, self._target = own, target
         self._text, self._translated = list(prompt.ids), prompt.target_length
+        self._settled = 0  # the tokens of `_text` that will not change
         self._pending: PendingTree | None = None
         self._children: dict[int, list[_Child]] = {}  # of that tree's nodes
 
     def translate(self, text: Sequence[int]) -> list[int]:
         for token in text[self._translated :]:
-            self._text[-1:] = self._own.append(self._text[-1], self._target.bytes_of[token])
+            self._settled = start = max(self._settled, len(self._text) - _UNSETTLED)
+            tail = tuple(self._text[start:])
+            self._text[start:] = self._own.append(tail, self._target.bytes_of[token]) or tail
         self._translated = len(text)
         return self._text
 
     def add(self, pending: PendingTree, node: int, token: int) -> int | None:
-        last, parent, data = pending.tree.tokens[node], pending.tree.parents[node], self._target.bytes_of[token]
-        if parent < 0:
-            return pending.add(node, self._own.encode(data))
-        return pending.add(parent, self._own.append(last, data))
+        start, tail = _tail_of(pending, node, _UNSETTLED)
+        if (end := pending.add(start, self._own.append(tail, self._target.bytes_of[token]))) is not None:
+            self.prepare(pending, end)
+        return end
+
+    def prepare(self, pending: PendingTree, node: int) -> None:
+        """Add the other spelling of two tokens that are also one, such as two line breaks. The text may go on from either."""
+        start, tail = _tail_of(pending, node, 2)
+        if len(tail) == 2 and (joined := self._own.ids.get(b"".join(self._own.bytes_of[each] for each in tail))):
+            pending.add(start, [joined])
 
     def predict(self, pending: PendingTree, nodes: list[int], tokens: list[int]) -> tuple[Ints, Floats]:
         if pending is not self._pending:
@@ -106,19 +116,28 @@ class ByteTranslator:
 
     def _continuations(self, pending: PendingTree, node: int, token: int) -> list[tuple[float, bytes, int | None]]:
         """List the bytes that may follow the target's `token`, each with its probability and the node where it ends."""
-        last, parent, nodes = pending.tree.tokens[node], pending.tree.parents[node], pending.nodes
-        written, found, chance = self._own.bytes_of[last], [], 1.0  # `chance` is that the text's last token ends here
-        if parent >= 0 and written and (siblings := self._children_of(pending, parent)):
-            chance = siblings[-1][0] / 2
+        # Going down the last tokens, `chance` is the probability of those so far, and `rest` is the bytes of the others.
+        (at, tail), nodes, found = _tail_of(pending, node, _UNSETTLED), pending.nodes, []
+        chance, total, rest, ends = 1.0, 0.0, b"".join([self._own.bytes_of[each] for each in tail]), []
+        for written in tail:
+            siblings = self._children_of(pending, at)
+            share = siblings[-1][0] / 2 if siblings else 1
             for probability, data, sibling in siblings:
-                if sibling == last:
-                    chance = probability
-                elif data.startswith(written) and data != written:
-                    found.append((probability, data[len(written) :], nodes.get((parent, sibling))))
-        total = chance + sum(each[0] for each in found)
-        found += [
-            (chance * each, data, nodes.get((node, child))) for each, data, child in self._children_of(pending, node)
-        ]
+                if sibling == written:
+                    share = probability
+                elif rest and data.startswith(rest):
+                    end = nodes.get((at, sibling))
+                    if data != rest:
+                        found.append((chance * probability, data[len(rest) :], end))
+                        total += chance * probability
+                    elif end is not None:
+                        ends.append((chance * probability, end))
+            chance, rest, at = chance * share, rest[len(self._own.bytes_of[written]) :], nodes[at, written]
+        for weight, end in (*ends, (chance, node)):
+            total += weight
+            found += [
+                (weight * each, data, nodes.get((end, child))) for each, data, child in self._children_of(pending, end)
+            ]
         # Bytes that would have become part of the target's token cannot follow it.
         kept, target, spelling = [], self._target, self._target.bytes_of[token]
         for probability, data, end in found:
@@ -154,3 +173,11 @@ class ByteTranslator:
                 (each, bytes_of[token], token) for each, token in listed if each and bytes_of[token]
             ]
         return self._children[node]
+
+
+def _tail_of(pending: PendingTree, node: int, length: int) -> tuple[int, tuple[int, ...]]:
+    """Return the ancestor that is up to `length` tokens before a node, and the tokens from there to the node."""
+    tail: tuple[int, ...] = ()
+    while len(tail) < length and node > pending.first_scored:
+        tail, node = (pending.tree.tokens[node], *tail), pending.tree.parents[node]
+    return node, tail

@@ -42,6 +42,9 @@ class Translator(Protocol):
     def add(self, pending: PendingTree, node: int, token: int) -> int | None:
         """Return the pending node that the target's `token` leads to from `node`, as `pending.add` does."""
 
+    def prepare(self, pending: PendingTree, node: int) -> None:
+        """Add any other nodes that the prediction at `node` should read. `add` does this itself."""
+
     def predict(self, pending: PendingTree, nodes: list[int], tokens: list[int]) -> tuple[Ints, Floats]:
         """Return the target's likeliest next tokens and their log-probabilities, both [nodes, CHILDREN].
 
@@ -65,6 +68,9 @@ class _SameTokens:
     def add(self, pending: PendingTree, node: int, token: int) -> int | None:
         return pending.add(node, [min(token, self._last_id)])
 
+    def prepare(self, pending: PendingTree, node: int) -> None:
+        pass
+
     def predict(self, pending: PendingTree, nodes: list[int], tokens: list[int]) -> tuple[Ints, Floats]:
         ids, log_probs = pending.ids.take(nodes, axis=0), pending.log_probs.take(nodes, axis=0)
         if self._last_id >= self._target_vocab_size:
@@ -81,6 +87,7 @@ class _Draft:
         self.nodes: dict[tuple[int, int], int] = {}  # by parent and token
         self.ids: Ints = np.zeros((0, CHILDREN), np.int32)
         self.log_probs: Floats = np.zeros((0, CHILDREN), np.float32)
+        translator.prepare(pending, pending.root)
 
     def visit(self, parent: int, token: int) -> int | None:
         """Return a node's child, which the next forward pass will compute if it is new. None means a full cache."""

@@ -23,7 +23,7 @@ class PendingTree:
         for parent, token in enumerate(tail[1:]):
             self.nodes[parent, token] = self.tree.add(parent, token, 0)
         self.num_computed = 0  # the nodes before this index have been through a forward pass
-        self._first_scored = max(len(tail) - scored, 0)
+        self.first_scored = max(len(tail) - scored, 0)
         self.ids: Ints = np.zeros((capacity, CHILDREN), np.int32)  # the likeliest tokens after each computed node
         self.log_probs: Floats = np.full((capacity, CHILDREN), DEAD, np.float32)
 
@@ -51,7 +51,7 @@ class PendingTree:
         """Return the batch of the nodes that no forward pass has seen, after this many committed tokens."""
         tree, first = self.tree, self.num_computed
         positions = np.array([committed + depth for depth in tree.depths[first:]])
-        logits_start = max(self._first_scored - first, 0)
+        logits_start = max(self.first_scored - first, 0)
         return Batch(
             np.array(tree.tokens[first:]), positions, tree.attention_mask()[first:], logits_start, 1.0, reduced_head
         )
