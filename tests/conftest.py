@@ -90,7 +90,7 @@ def drafted_story(tmp_path_factory):
     @cache
     def bundle(name, backend="cpu"):
         drafter = DATA / "storyteller" if name == "itself" else DATA / "drafters" / name
-        settings = {"drafter": drafter, "precision": "fp32", "backends": [backend]}
+        settings = {"drafter": drafter, "precision": "fp32", "backends": [backend], "warm_prompts": 16}
         return export(DATA / "storyteller", tmp_path_factory.mktemp(name) / "bundle", **settings)[0]
 
     return bundle

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from treespec._version import __version__
 from treespec.cli.terminal import HELP, progress_bars, run_program, say, write
@@ -15,11 +16,12 @@ from treespec.utils.subprocesses import reporting, unwind_when_terminated
 
 @click.command(context_settings=HELP)
 @click.argument("model")
-@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="The bundle's folder.")
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="The bundle's folder.  [required]")
 @click.option(
     "--drafter",
     metavar="MODEL",
-    help="A DFlash, Domino or DSpark drafter that was trained for the model, or a small model with its tokenizer.",
+    help="A DFlash, Domino or DSpark drafter that was trained for the model, a small model, "
+    "or auto for the catalogue's choice.  [default: none]",
 )
 @click.option("--precision", type=click.Choice(["int4", "int8", "fp16", "fp32"]), default="int4", show_default=True)
 @click.option(
@@ -36,18 +38,35 @@ from treespec.utils.subprocesses import reporting, unwind_when_terminated
     type=click.IntRange(0, 128),
     help="How many built-in prompts the model answers to fill the n-gram drafter's warm table. "
     "With fewer, the export is faster and decoding is slower.  "
-    "[default: 128, and fewer above two billion weights]",
+    "[default: 128, fewer above two billion weights, and 0 with a drafter]",
 )
+@click.option("--warm-only", is_flag=True, help="Add a warm table to MODEL's cached bundle, or to the bundle MODEL.")
 @click.option("--calibrate", is_flag=True, help="Quantize to int4 by GPTQ on the model's own text: slower, but closer.")
 @click.option("--verify", is_flag=True, help="Compare with transformers, and report KL and top-token agreement.")
 @click.option("--report-json", is_flag=True, hidden=True, help="Report to the runtime that started this export.")
 @click.version_option(__version__, prog_name="treespec-export")
-def treespec_export(report_json: bool, **arguments: Any) -> None:
+def treespec_export(report_json: bool, warm_only: bool, **arguments: Any) -> None:
     """Turn MODEL, a checkpoint or a LoRA in a folder or on Hugging Face, into a bundle that treespec runs."""
     unwind_when_terminated()
+    if warm_only:
+        _warm(**arguments)
+        return
+    if arguments["output"] is None:
+        raise click.UsageError("Missing option '-o' / '--output'.")
     with reporting() if report_json else nullcontext(progress_bars()) as progress:
         # The runtime builds just the engine that it needs, for the context that it was asked for.
-        _export(progress=progress, engines=not report_json, **arguments)
+        _export(progress=progress, engines=not report_json, on_first_use=report_json, **arguments)
+
+
+def _warm(model: str, warm_prompts: int | None, **others: Any) -> None:
+    if any(click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE for name in others):
+        raise click.UsageError("--warm-only converts nothing, and takes no option but --warm-prompts.")
+    from treespec.bundle.resolve import open_bundle
+    from treespec_export.steps.warming import add_warm_table
+
+    progress = progress_bars()
+    add_warm_table(bundle := open_bundle(model, progress), warm_prompts, progress)
+    say(f"Wrote the warm table of {bundle.folder}.")
 
 
 def _export(model: str, output: Path, progress: Progress, **settings: Any) -> None:

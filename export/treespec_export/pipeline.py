@@ -18,7 +18,10 @@ from treespec.bundle.manifest import (
     Bundle,
     graph_file,
 )
+from treespec.bundle.resolve import join_command
 from treespec.bundle.schema import DRAFTER, GPU_KERNELS, Manifest, Precision
+from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
+from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress, no_progress
 from treespec_cpu import MAX_HEAD_DIM
@@ -27,13 +30,14 @@ from treespec_export.graph.correction_head import build_correction_step
 from treespec_export.graph.lowering.cpu import CpuLowering
 from treespec_export.graph.lowering.native import NativeLowering
 from treespec_export.graph.model_graphs import build_part
+from treespec_export.steps.auto_drafter import read_with_auto_drafter, suggest_drafter
 from treespec_export.steps.calibrate import calibrate_weights
 from treespec_export.steps.gpu import GpuExport
 from treespec_export.steps.numerics import overflows_native_cache
 from treespec_export.steps.sources import ExportSource, read_source
 from treespec_export.steps.staging import check_destination, staged
 from treespec_export.steps.verify import Agreement, compare_with_reference, require_reference
-from treespec_export.steps.warmup import derive_warm_table
+from treespec_export.steps.warming import Warming
 from treespec_export.weights.block_drafters import make_kv_views
 from treespec_export.weights.writer import weights_size, write_weights
 
@@ -52,11 +56,13 @@ def export(
     warm_prompts: int | None = None,
     calibrate: bool = False,
     verify: bool = False,
+    on_first_use: bool = False,
     progress: Progress = no_progress,
 ) -> tuple[Bundle, Agreement | None]:
     """Export a checkpoint to `destination`. Return the bundle, and with `verify` its agreement with transformers.
 
     Every fault that the configs and the tensors' headers reveal is reported before anything is written.
+    `on_first_use` marks an export that a reply is waiting for. It derives no warm table, and names no drafter.
     """
     if calibrate and precision != "int4":
         raise TreespecError(f"--calibrate improves int4, and {precision} has no need of it. Drop one of the two.")
@@ -64,7 +70,10 @@ def export(
         require_reference()
     check_destination(destination)
     gpu = GpuExport(backends, engines)
-    source = read_source(model, drafter, precision, context, progress)
+    if drafter == AUTO_DRAFTER:
+        source = read_with_auto_drafter(model, precision, context, gpu.free_video_memory, progress)
+    else:
+        source = read_source(model, None if drafter == NO_DRAFTER else drafter, precision, context, progress)
     if calibrate and source.manifest.shape.experts:
         raise TreespecError("--calibrate does not reach experts, which are most of this model. Export without it.")
     if source.manifest.diffusion and warm_prompts:
@@ -73,12 +82,28 @@ def export(
     for each in sources:
         gpu.check_beforehand(each.manifest)
 
+    has_drafter = source.draft_model or source.manifest.block_drafter
+    # A neural drafter predicts most of what a warm table would.
+    is_cold = source.manifest.diffusion or (warm_prompts is None and (on_first_use or has_drafter))
+    warming = Warming(0 if is_cold else warm_prompts, destination, keeps_old_table=on_first_use)
+    tries_cache = warm_prompts != 0 or calibrate or verify  # otherwise the export never loads the model
+
     with staged(destination, sum(weights_size(each.plan, precision) for each in sources)) as staging:
-        manifest, agreement = _write_bundle(staging, source, gpu, progress, warm_prompts, calibrate, verify)
+        draft_bundles = []
         if source.draft_model:
-            (staging / DRAFT_MODEL).mkdir()
-            _write_bundle(staging / DRAFT_MODEL, source.draft_model, gpu, progress, warm_prompts=0)
-    return Bundle(destination, manifest), agreement
+            (folder := staging / DRAFT_MODEL).mkdir()
+            draft_bundles.append(_write_bundle(folder, source.draft_model, gpu, progress, None, tries_cache)[0])
+        bundle, agreement = _write_bundle(staging, source, gpu, progress, warming, tries_cache, calibrate, verify)
+        if not warming.was_interrupted:  # otherwise the first load builds them
+            for written in (bundle, *draft_bundles):
+                gpu.build_engines(written, progress)
+    if warming.was_interrupted:
+        command = join_command("treespec-export", destination, "--warm-only")
+        logger.warning("Wrote %s without a warm table. To add one, run: %s", destination, command)
+        raise KeyboardInterrupt
+    if drafter is None and not on_first_use:
+        suggest_drafter(model, source.manifest, gpu.free_video_memory)
+    return Bundle(destination, bundle.manifest), agreement
 
 
 def _write_bundle(
@@ -86,21 +111,20 @@ def _write_bundle(
     source: ExportSource,
     gpu: GpuExport,
     progress: Progress,
-    warm_prompts: int | None,
+    warming: Warming | None,
+    tries_cache: bool,
     calibrate: bool = False,
     verify: bool = False,
-) -> tuple[Manifest, Agreement | None]:
-    """Write one model's weights, graphs, tokenizer, warm table, manifest and engines into `folder`."""
+) -> tuple[Bundle, Agreement | None]:
+    """Write one model's weights, graphs, tokenizer, warm table and manifest into `folder`."""
     manifest = source.manifest
-    warm_prompts = 0 if manifest.diffusion else warm_prompts
     tensors = write_weights(folder / WEIGHTS, source.plan, manifest.precision, progress)
     if manifest.block_drafter:
         tensors |= make_kv_views(manifest.block_drafter, tensors)
     manifest = replace(manifest, tensors=tensors)
     manifest = replace(manifest, native_matrices=_write_cpu_graphs(folder, manifest))
     (folder / TOKENIZER).write_bytes(source.tokenizer.to_str().encode())
-    runs_anyway = warm_prompts != 0 or calibrate or verify  # otherwise the export never loads the model
-    if runs_anyway and manifest.native_matrices is not None and overflows_native_cache(Bundle(folder, manifest)):
+    if tries_cache and manifest.native_matrices is not None and overflows_native_cache(Bundle(folder, manifest)):
         logger.warning("This model's attention overflows fp16, so on the CPU it gets ONNX Runtime's slower operators.")
         manifest = replace(manifest, native_matrices=None)
         for part in manifest.parts:
@@ -115,11 +139,12 @@ def _write_bundle(
     manifest = replace(
         manifest, gpu=graphs, requires=[GPU_KERNELS] if graphs and graphs.int8_rounding is not None else []
     )
-    derive_warm_table(unfinished, source.tokenizer, warm_prompts, progress).save(folder / WARM_TABLE)
-    manifest = replace(manifest, files={path.name: describe_file(path) for path in sorted(folder.iterdir())})
+    table = warming.make_table(unfinished, source.tokenizer, progress) if warming else WarmTable.empty()
+    table.save(folder / WARM_TABLE)
+    paths = sorted(filter(Path.is_file, folder.iterdir()))
+    manifest = replace(manifest, files={path.name: describe_file(path) for path in paths})
     (folder / MANIFEST).write_bytes(manifest.to_json().encode())
-    gpu.build_engines(Bundle(folder, manifest), progress)
-    return manifest, agreement
+    return Bundle(folder, manifest), agreement
 
 
 def _write_cpu_graphs(folder: Path, manifest: Manifest) -> list[str] | None:

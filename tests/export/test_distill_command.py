@@ -56,6 +56,7 @@ def test_a_job_goes_on_after_a_kill_and_after_ctrl_c(arguments, data, stories, t
     assert_one_error(run_module(MODULE, *arguments, "--no-head"), "unfinished job", "drafter's sizes")
     result = run_module(MODULE, *arguments, "--minutes", 0.01)
     assert "Held-out tokens a round" in succeeded(result) and f"and {record.steps} steps" in result.stderr
+    assert "An estimate" in result.stderr.splitlines()[-1]
     assert history_of(folder)[-1]["trained_tokens"] > record.trained_tokens
     assert sorted(path.name for path in folder.iterdir()) == ["config.json", "distillation.json", "model.safetensors"]
     assert_one_error(run_module(MODULE, *arguments), "already holds a finished drafter")

@@ -8,6 +8,7 @@ import pytest
 import treespec
 from checkpoints import edit_json, edit_tensors, make_checkpoint, quick_export
 from commands import assert_one_error, run_export, run_treespec
+from drafter_checkpoints import make_drafter
 from treespec import TreespecError
 from treespec.bundle.manifest import DRAFT_MODEL, Bundle
 from treespec_export.checkpoint.config import Config
@@ -101,16 +102,21 @@ def test_target_layers_that_are_not_listed_are_spread_evenly(data, layers, layer
     assert read_block_layout(Config(values | {"layer_types": None}, "config"), "name").drafter.taps == layer_ids
 
 
-def test_two_swapped_ids_are_refused_at_export_and_at_load(data, tmp_path):
+def test_two_swapped_ids_are_refused_in_a_block_drafter_and_not_in_a_draft_model(data, tmp_path):
     target, drafter = (make_checkpoint(tmp_path / name) for name in ("target", "drafter"))
     tokenizer = json.loads((drafter / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["z"] = vocabulary["z"], vocabulary["a"]
     (drafter / "tokenizer.json").write_text(json.dumps(tokenizer))
     named = f"its id {vocabulary['z']} is 'z', and the model's is 'a'"
-    assert named in refusal(data, tmp_path, drafter, target)
-    with pytest.raises(TreespecError, match=named):
-        treespec.load(quick_export(target).folder, drafter=quick_export(drafter, name="small").folder)
+    block_drafter = make_drafter(tmp_path / "block", target, "dflash")
+    shutil.copy(drafter / "tokenizer.json", block_drafter)
+    assert named in refusal(data, tmp_path, block_drafter, target)
+    alone, small = quick_export(target).folder, quick_export(drafter, name="small").folder
+    for bundle, separate in [(quick_export(target, name="pair", drafter=drafter).folder, None), (alone, small)]:
+        with treespec.load(bundle, drafter=separate) as model:
+            plain, drafted = (model.generate("az", tree=rule, max_tokens=12) for rule in ("off", "chain"))
+            assert (model.drafter, drafted.token_ids) == ("drafter", plain.token_ids)
 
 
 def test_a_damaged_drafter_is_noticed_and_a_new_export_drops_it(drafted_story, data, tmp_path):

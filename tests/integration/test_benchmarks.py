@@ -31,6 +31,11 @@ def test_a_crowd_with_bad_and_dropped_requests_gets_what_each_would_alone(story_
     assert re.search(r"'dropped': \d+.*\n  0 answers differ", output)
 
 
+def test_the_first_reply_benchmark_times_both_contenders(data):
+    output = output_of("first_reply.py", data / "storyteller", "--repeats=1")
+    assert re.search(r"bare conversion +[\d.]+ s.*\nfirst reply +[\d.]+ s.*\n.* [\d.]+ times", output)
+
+
 def test_the_traffic_benchmark_counts_a_small_model(host_libraries):
     settings = ["--small", "--context=300", "--multiprocessors=2"]
     output = output_of("gpu_traffic.py", "one-row", *settings)

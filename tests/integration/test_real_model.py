@@ -12,7 +12,7 @@ import transformers
 import treespec
 from caches import cache_of
 from checkpoints import bundle_logits, reference_logits, reference_model
-from commands import run_treespec, succeeded
+from commands import run_export, run_treespec, succeeded
 from gpu_models import logits_on_cpu
 from internals import loaded_of
 from stored_weights import model_with_stored_weights
@@ -217,6 +217,7 @@ def test_one_command_exports_and_answers_and_the_warm_table_pays(exact, empty_ho
         succeeded(run_treespec("run", MODEL, "What is the capital of France?", "--json", "--max-tokens", 30))
     )
     assert "Paris" in reply["text"]
+    succeeded(run_export(MODEL, "--warm-only"))
 
     def rounds_with(table):
         """In fp32, so that the text is the same with either table and on any processor."""

@@ -45,6 +45,7 @@ def treespec_distill(model: str, output: Path, prompts: Path | None, minutes: fl
         check_number("minutes", minutes, float, 0.01, 1e6)
     if not all(map(find_spec, ("torch", "transformers", "accelerate"))):
         raise TreespecError('Distilling needs torch, transformers and accelerate. Run: pip install ".[train]"')
+    from treespec_export.distill.comparison import compare_with_catalogue
     from treespec_export.distill.plan import make_plan
     from treespec_export.distill.prompts import PromptPool
 
@@ -57,8 +58,10 @@ def treespec_distill(model: str, output: Path, prompts: Path | None, minutes: fl
         record.budget = record.budget if minutes is None else 60 * minutes
         is_done = run_job(plan, pool, started, progress, say if is_first else lambda line: None)
     if is_first and is_done:
-        write(f"Held-out tokens a round, with a chain: {record.history[-1].tokens_per_round:.2f}\n")
+        tokens_per_round = record.history[-1].tokens_per_round
+        write(f"Held-out tokens a round, with a chain: {tokens_per_round:.2f}\n")
         say(f"Wrote {output}. Name it with --drafter.")
+        say(compare_with_catalogue(model, plan.target.manifest, plan.config, tokens_per_round))
     elif is_first:
         is_saved = plan.workspace.checkpoint.exists()
         say(f"Stopped. The same command goes on from {output}." if is_saved else "Stopped, with nothing yet to save.")

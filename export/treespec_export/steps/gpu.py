@@ -42,6 +42,12 @@ class GpuExport:
             if SPECS[backend].engine is Engine.PORTABLE and (missing := missing_package(backend)):
                 raise TreespecError(f"--backend {backend} builds an engine, and {missing}")
 
+    @property
+    def free_video_memory(self) -> int | None:
+        """The free memory of this machine's GPU, or None unless the export is for a backend that works on it."""
+        gpu = self._support.gpu
+        return gpu.free_memory if gpu and set(self._wanted) & set(self._support.usable) else None
+
     def check_beforehand(self, manifest: Manifest) -> None:
         """Before anything is written, raise if a named backend cannot work, and warn if the model will not fit."""
         self._require_named(refusals := graph_refusals(manifest, overflowing=()))

@@ -59,7 +59,8 @@ def read_source(
         own_context = min(target.manifest.default_context, read_architecture(folder).max_context)
         draft_model = _read_model(located, precision, own_context)
         require_same_kind(target.manifest, draft_model.manifest)
-        require_same_tokens(target.tokenizer, draft_model.tokenizer, name)
+        if target.manifest.diffusion:
+            require_same_tokens(target.tokenizer, draft_model.tokenizer, name)
         manifest = replace(target.manifest, draft_model=name, hub_commits=target.manifest.hub_commits | drafter_commits)
         return replace(target, manifest=manifest, draft_model=draft_model)
 

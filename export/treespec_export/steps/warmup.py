@@ -40,7 +40,7 @@ def derive_warm_table(bundle: Bundle, tokenizer: Tokenizer, count: int | None, p
     if (library := load_library()) is None:
         logger.warning(
             "treespec's C++ is not compiled, so this bundle gets an empty warm table, and its replies will begin more "
-            "slowly. Install treespec again, and then export again."
+            "slowly. Install treespec again, and then run treespec-export with --warm-only."
         )
         return WarmTable.empty()
     prompts = built_in_prompts()[: _default_count(bundle.manifest) if count is None else count]

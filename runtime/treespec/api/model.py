@@ -17,7 +17,7 @@ from treespec.utils.progress import Progress, no_progress
 def load(
     model: str | os.PathLike[str],
     *,
-    drafter: str | os.PathLike[str] | None = None,
+    drafter: str | os.PathLike[str] | None = "auto",
     backend: str = "auto",
     context: int | None = None,
     threads: int | None = None,
@@ -25,7 +25,8 @@ def load(
 ) -> "Model":
     """Load a bundle, a checkpoint folder or a Hugging Face id. The last two are exported once and then cached.
 
-    `drafter` names a block drafter that was trained for the model, or a small model with its tokenizer.
+    `drafter` names a block drafter that was trained for the model, or a small model. "auto" takes a bundle's own, and
+    for a checkpoint downloads the catalogue's choice. None takes only a bundle's own, and "none" not even that.
     `progress` is called with a stage's name, the work done and the total, during anything that takes a while.
     """
     return Model(LLMEngine(LoadedModel.open(model, backend, context, threads, progress or no_progress, drafter)))

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from treespec.bundle.drafter_record import DrafterRecord, remove_record
 from treespec.bundle.hub_names import parse_hub_name
+from treespec.core.options import NO_DRAFTER
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object, retry_rename
 from treespec.utils.paths import digest, file_lock, home, wrap_os_errors
@@ -32,6 +34,12 @@ class CachedBundle:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
 
+    @property
+    def auto_drafter(self) -> str | None:
+        """The draft model that `--drafter auto` last chose for it, while that has a cached bundle of its own."""
+        chosen = None if self.drafter else DrafterRecord.read(self.model).chosen
+        return chosen if chosen and self.folder.with_name(cache_label(chosen)).is_dir() else None
+
 
 def cache_label(model: str | os.PathLike[str]) -> str:
     """Return the start of the folder name of a checkpoint's cached bundle."""
@@ -51,7 +59,7 @@ def cached_bundles() -> list[CachedBundle]:
 
 
 def find_cached(model: str, drafter: str | None) -> list[CachedBundle]:
-    """Return the cached bundles of `model`: all of them, or only the one with `drafter`.
+    """Return the cached bundles of `model`: all of them, or only the one with `drafter`, which may be "none".
 
     Each of the two may be named as it was for the export, or as `treespec list` shows it.
     """
@@ -63,6 +71,8 @@ def find_cached(model: str, drafter: str | None) -> list[CachedBundle]:
 
     def matches(each: CachedBundle) -> bool:
         label, _, drafter_label = each.folder.name.partition(WITH)
+        if drafter == NO_DRAFTER:
+            return is_named(model, label, each.model) and each.drafter is None
         return is_named(model, label, each.model) and (not drafter or is_named(drafter, drafter_label, each.drafter))
 
     return [each for each in cached_bundles() if matches(each) or each.folder.name == model]
@@ -80,6 +90,8 @@ def remove_cached(bundle: CachedBundle) -> int:
             *bundles.glob(f".{glob.escape(bundle.folder.name)}.partial-*"),
         ):
             shutil.rmtree(leftover, ignore_errors=True)
+        if all(other.model != bundle.model for other in cached_bundles()):
+            remove_record(bundle.model)
         weights -= {each for other in cached_bundles() for each in _weight_hashes(other.folder)}
         for record in (home() / "engines").glob("*.engine.json"):
             if _field(_read(record), "key", "weights") in weights:

@@ -1,5 +1,6 @@
 """Finding the bundle for a model's name. A checkpoint is exported on first use, by a child process, and cached."""
 
+import glob
 import logging
 import os
 import re
@@ -27,6 +28,7 @@ from treespec.bundle.updates import find_update
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.paths import digest, file_lock, home, wrap_os_errors
 from treespec.utils.progress import Progress
+from treespec.utils.records import parse_record
 from treespec.utils.subprocesses import run_child
 
 _LONGEST_NAME = 210  # of a cached folder; the exporter's temporary names add to it, up to the limit of 255
@@ -85,20 +87,39 @@ def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter:
     with wrap_os_errors(model):
         if is_bundle(model):
             return Bundle.open(local_folder(model) or Path(model), progress)
-        sources = [
-            _Source.of(name) for name in ([model] if drafter is None or is_bundle(drafter) else [model, drafter])
-        ]
-        # The folder's name includes a hash of the local files' state, so a changed checkpoint is exported again.
-        stem, states = WITH.join(source.label for source in sources), [source.state for source in sources]
-        if len(stem) > _LONGEST_NAME:
-            stem = digest(stem)
-        if not any(states):
-            return _open_cached(sources, stem, progress, for_gpu)
-        bundle = _open_cached(sources, f"{stem}-{digest(states if len(states) > 1 else states[0])}", progress, for_gpu)
-        for outdated in bundle.folder.parent.glob(f"{stem}-{'[0-9a-f]' * 12}"):
+        sources = _sources_of(model, drafter)
+        stem, name = _cached_names(sources)
+        bundle = _open_cached(sources, name, progress, for_gpu)
+        for outdated in bundle.folder.parent.glob(f"{stem}-{'[0-9a-f]' * 12}") if name != stem else ():
             if outdated != bundle.folder:
                 shutil.rmtree(outdated, ignore_errors=True)
         return bundle
+
+
+def is_cached(model: Name, drafter: Name | None = None) -> bool:
+    """Tell whether a checkpoint has a cached bundle, alone or with `drafter`. The bundle's files are not checked."""
+    with wrap_os_errors(model):
+        return (_cached_folder(model, drafter) / MANIFEST).is_file()
+
+
+def is_downloaded(model: Name) -> bool:
+    """Tell whether weights of a checkpoint are on this machine."""
+    place = locate(model)
+    return isinstance(place, Path) or any(cached_snapshot(place).glob("*.safetensors"))
+
+
+def describe_checkpoint(model: Name, progress: Progress) -> Manifest:
+    """Return the manifest of a cached bundle of a checkpoint, or else the one that an export would begin with.
+
+    For the second, the checkpoint is downloaded and its headers are checked, but nothing is converted.
+    """
+    with wrap_os_errors(model):
+        pairs = (home() / "bundles").glob(f"{glob.escape(_Source.of(model).label)}{WITH}*")
+        for folder in (_cached_folder(model), *sorted(pairs)):
+            with suppress(TreespecError, ValueError):
+                return parse_record(Manifest, read_raw_manifest(folder))
+        source = _Source.of(model).name
+        return parse_record(Manifest, _run_child("treespec_export.describe", source, [], progress))
 
 
 def advise_new_export(bundle: Bundle, model: Name, drafter: Name | None) -> None:
@@ -109,18 +130,27 @@ def advise_new_export(bundle: Bundle, model: Name, drafter: Name | None) -> None
     manifest = bundle.manifest
     if manifest.layers is not None or manifest.precision not in ("int4", "int8"):
         return
-    exported_with = manifest.block_drafter.source if manifest.block_drafter else manifest.draft_model
-    if is_bundle(model):
-        model, drafter = manifest.source, exported_with
-    words: list[object] = ["treespec-export", model, "-o", bundle.folder, "--backend", "cuda-native"]
-    words += ["--precision", manifest.precision, "--context", manifest.default_context]
-    words += ["--drafter", drafter] if exported_with else []
     logger.warning(
         "The bundle of %s is from treespec's first release. A new export would also run on the cuda-native backend, "
         "which builds no engine. To replace it, run: %s",
         manifest.source,
-        " ".join(word if re.fullmatch(r"[\w./:~-]+", word) else f'"{word}"' for word in map(str, words)),
+        export_command(bundle, model, drafter, "--backend", "cuda-native", "--precision", manifest.precision),
     )
+
+
+def export_command(bundle: Bundle, model: Name, drafter: Name | None, *flags: str) -> str:
+    """Return the command that replaces a bundle by a new export with these flags, and the same context and drafter."""
+    manifest = bundle.manifest
+    exported_with = manifest.block_drafter.source if manifest.block_drafter else manifest.draft_model
+    if is_bundle(model):
+        model, drafter = manifest.source, exported_with
+    words = ["treespec-export", model, "-o", bundle.folder, *flags, "--context", manifest.default_context]
+    return join_command(*words, *(["--drafter", drafter] if exported_with else []))
+
+
+def join_command(*words: object) -> str:
+    """Join the words of a command for a message, quoted in the way that the shells of all systems share."""
+    return " ".join(word if re.fullmatch(r"[\w./:~-]+", word) else f'"{word}"' for word in map(str, words))
 
 
 def is_bundle(model: Name) -> bool:
@@ -152,6 +182,25 @@ class _Source:
         if isinstance(place := locate(model), HubModel):
             return cls(str(place), place.label, [], place)
         return cls(str(place.resolve()), cache_label(place), folder_state(place), place)
+
+
+def _sources_of(model: Name, drafter: Name | None) -> list[_Source]:
+    return [_Source.of(name) for name in ([model] if drafter is None or is_bundle(drafter) else [model, drafter])]
+
+
+def _cached_names(sources: list[_Source]) -> tuple[str, str]:
+    """Return the stem of the cached folder's name, and the whole name.
+
+    The name includes a hash of any local files' state, so a changed checkpoint is exported again.
+    """
+    stem, states = WITH.join(source.label for source in sources), [source.state for source in sources]
+    if len(stem) > _LONGEST_NAME:
+        stem = digest(stem)
+    return stem, f"{stem}-{digest(states if len(states) > 1 else states[0])}" if any(states) else stem
+
+
+def _cached_folder(model: Name, drafter: Name | None = None) -> Path:
+    return home() / "bundles" / _cached_names(_sources_of(model, drafter))[1]
 
 
 def _describe_sources(sources: list[_Source]) -> LocalSources:
@@ -245,14 +294,20 @@ def _run_exporter(
     `replaces` is the manifest of a working bundle that is being updated. Its precision and context are kept, and
     nothing is downloaded, since a user who starts a cached model expects neither traffic nor a wait for gigabytes.
     """
-    source = sources[0].name
-    if getattr(sys, "frozen", False) or find_spec("treespec_export") is None:
-        raise TreespecError(f"{source} needs exporting, and this installation has no exporter. Pass a bundle.")
-    arguments, variables = [source, "-o", str(destination), "--report-json"], {}
+    arguments, variables = ["-o", str(destination), "--report-json"], {}
     if len(sources) > 1:
         arguments += ["--drafter", sources[1].name]
     if replaces:
         arguments += ["--precision", replaces.precision, "--context", str(replaces.default_context)]
         variables["HF_HUB_OFFLINE"] = "1"
+    _run_child("treespec_export", sources[0].name, arguments, progress, variables)
+
+
+def _run_child(
+    module: str, source: str, arguments: list[str], progress: Progress, variables: dict[str, str] | None = None
+) -> object:
+    """Run a module of the exporter on the checkpoint `source`, and return its result."""
+    if getattr(sys, "frozen", False) or find_spec("treespec_export") is None:
+        raise TreespecError(f"{source} needs exporting, and this installation has no exporter. Pass a bundle.")
     remedy = "Run treespec-export on it to see more."
-    run_child("treespec_export", arguments, progress, f"The export of {source}", remedy, variables)
+    return run_child(module, [source, *arguments], progress, f"The export of {source}", remedy, variables)

@@ -143,6 +143,7 @@ class BlockDrafter:
     embedding: str
     head: str
     layers: list[LayerSpec] | None = None  # None in bundles of the first release
+    is_automatic: bool = False  # `--drafter auto` chose it, so it leaves the default of thinking as it is
 
     @property
     def depth(self) -> int:

@@ -23,10 +23,17 @@ _TEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
     "--self-test", is_flag=True, help=f"Check the kernels and each backend on the GPU, with MODEL or {_TEST_MODEL}."
 )
 def doctor(model: str | None, context: int | None, threads: int | None, self_test: bool) -> int:
-    """Report the GPU, driver, libraries, usable backends and profiles. With MODEL, check it and say how it runs."""
+    """Report the GPU, driver, libraries, usable backends and profiles.
+
+    With MODEL, check it, and say how it runs and what would make it faster.
+    """
     from treespec.backends.nvidia.startup.support import survey_machine
+    from treespec.bundle.resolve import is_bundle, is_cached
+    from treespec.diagnostics import advice
     from treespec.diagnostics import doctor as checks
-    from treespec.engine.loader import choose_threads, open_models
+    from treespec.engine.auto_drafter import AutoDrafter
+    from treespec.engine.loader import choose_threads
+    from treespec.engine.models import open_models
 
     threads = choose_threads(threads)
     support, progress = survey_machine(), progress_bars()
@@ -37,8 +44,16 @@ def doctor(model: str | None, context: int | None, threads: int | None, self_tes
         raise TreespecError(f"The self-test needs a GPU. {support.machine_problem}")
     failed = self_test and _show(checks.check_kernels(progress))
     if model is not None or (self_test and support.usable):
-        models = open_models(_TEST_MODEL if model is None else model, context, progress, for_gpu=bool(support.usable))
+        name = _TEST_MODEL if model is None else model
+        auto = None if is_bundle(name) else AutoDrafter(name, context, support, "auto", progress)
+        models = auto.preview() if auto else None
+        if auto and auto.chosen and auto.chosen.is_block and not (models or is_cached(name) or self_test):
+            # The first run exports the model with its block drafter, so a bundle without one would go unused.
+            _show(advice.describe_drafters(name, auto))
+            return 0
+        models = models or open_models(name, context, progress, for_gpu=bool(support.usable))
         _show(checks.describe_model(support, models, threads))
+        _show(advice.suggest_speedups(name, models, auto, support))
         _show(checks.check_weights(models, progress))
         bundle, capacity = models[0]
         if self_test and (gpu := support.gpu):

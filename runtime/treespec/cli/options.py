@@ -8,8 +8,18 @@ import click
 
 import treespec
 from treespec.cli.terminal import printable, progress_bars
-from treespec.core.options import BACKENDS, DIFFUSION_OPTIONS, NEURAL_RULES, SPECS, Options, require_drafter_for
+from treespec.core.options import (
+    AUTO_DRAFTER,
+    BACKENDS,
+    DIFFUSION_OPTIONS,
+    NEURAL_RULES,
+    NO_DRAFTER,
+    SPECS,
+    Options,
+    require_drafter_for,
+)
 from treespec.utils.files import read_json_object
+from treespec.utils.progress import Progress
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -39,8 +49,10 @@ _LOADING = [
     click.option(
         "--drafter",
         metavar="MODEL",
+        default=AUTO_DRAFTER,
         shell_complete=complete_model,
-        help="A block drafter trained for MODEL, or a small model with its tokenizer.  [default: the bundle's]",
+        help="A block drafter trained for MODEL, a small model, or none.  "
+        "[default: auto, which is a bundle's own, or else the catalogue's choice]",
     ),
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="Where the model runs."),
     click.option(
@@ -98,15 +110,25 @@ def load_engine(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "LLMEng
     """
     loading = {name: arguments.pop(name) for name in ("model", "drafter", "backend", "context", "threads")}
     rules = [Options.of(arguments).tree, *rules]
-    if set(rules) & set(NEURAL_RULES) and loading["drafter"] is None:
-        from treespec.bundle.resolve import is_bundle
-
-        for rule in rules:
-            require_drafter_for(rule, is_bundle(loading["model"]))  # a bundle may have a drafter of its own
+    progress = progress_bars()
+    for rule in sorted(set(rules) & set(NEURAL_RULES))[:1]:
+        require_drafter_for(rule, _may_have_drafter(loading["model"], loading["drafter"], progress))
     from treespec.engine.engine import LLMEngine
     from treespec.engine.loader import LoadedModel
 
-    return LLMEngine(LoadedModel.open(**loading, progress=progress_bars()))
+    return LLMEngine(LoadedModel.open(**loading, progress=progress))
+
+
+def _may_have_drafter(model: str, drafter: str, progress: Progress) -> bool:
+    """Tell whether a load could have a neural drafter, without exporting anything."""
+    from treespec.bundle.catalogue import find_drafters
+    from treespec.bundle.drafter_costs import Target
+    from treespec.bundle.resolve import describe_checkpoint, is_bundle, locate
+
+    if drafter != AUTO_DRAFTER or is_bundle(model):  # a bundle may have a drafter of its own
+        return drafter != NO_DRAFTER
+    on_cpu = Target.of(describe_checkpoint(model, progress), None, None)  # where the most drafters pay
+    return any(map(on_cpu.promises_gain, find_drafters(locate(model))))
 
 
 def load_model(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Model":

@@ -27,6 +27,8 @@ MAX_BLOCK_LENGTH = 128
 # import.
 GPU_BACKENDS = ("cuda-native", "tensorrt", "tensorrt-rtx", "cuda")
 BACKENDS = ("auto", *GPU_BACKENDS, "cpu")
+# What `drafter` takes besides a name: the catalogue's choice, and no neural drafter at all.
+AUTO_DRAFTER, NO_DRAFTER = "auto", "none"
 NEURAL_RULES = ("ddtree", "dominotree", "dartree")  # the tree rules that need a neural drafter
 TREE_RULES = ("auto", "off", "chain", "goose", "bastion", *NEURAL_RULES)
 

@@ -1,22 +1,25 @@
 """Loading a model: from its name to its bundle, and on to a backend and a decoder."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from tokenizers import Tokenizer
 
 from treespec.backends.base import Backend
-from treespec.bundle.compatibility import require_same_kind, require_same_tokens
+from treespec.bundle.compatibility import require_same_tokens
+from treespec.bundle.drafter_record import forget_failure
 from treespec.bundle.manifest import TOKENIZER, Bundle
-from treespec.bundle.resolve import Name, advise_new_export, is_bundle, open_bundle
+from treespec.bundle.resolve import Name, is_bundle
 from treespec.core.option_specs import check_number
-from treespec.core.options import choose_context
+from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
 from treespec.decoding.base import Decoder
+from treespec.engine.auto_drafter import AutoDrafter
 from treespec.engine.backend_selection import Selection
 from treespec.engine.decoders import open_decoder
-from treespec.engine.skip_reasons import BundleWithCapacity
+from treespec.engine.models import Models, open_models, without_block_drafter
 from treespec.errors import TreespecError
 from treespec.profiling.profile import ProfileKey
 from treespec.sampling.grammar import Grammars
@@ -29,35 +32,6 @@ logger = logging.getLogger(__name__)
 
 def choose_threads(asked: int | None) -> int:
     return default_threads() if asked is None else int(check_number("threads", asked, int, 1, MAX_THREADS))
-
-
-def open_models(
-    model: Name, context: int | None, progress: Progress, for_gpu: bool, drafter: Name | None = None
-) -> list[BundleWithCapacity]:
-    """Open the model's bundle, and that of any draft model, each with its context. Checkpoints are exported first."""
-    if context is not None:
-        check_number("context", context, int, 2)  # before an export, which may take minutes
-    is_separate = _has_own_bundle(model, drafter)
-    bundle = open_bundle(model, progress, for_gpu, drafter)
-    manifest = bundle.manifest
-    context = choose_context(context, manifest.default_context, manifest.max_context)
-    if for_gpu:
-        advise_new_export(bundle, model, drafter)
-    if drafter is not None and is_separate:
-        draft_bundle = open_bundle(drafter, progress, for_gpu)
-        require_same_kind(manifest, draft_bundle.manifest)
-        if for_gpu:
-            advise_new_export(draft_bundle, drafter, None)
-    elif manifest.draft_model is not None:
-        draft_bundle = bundle.open_draft_model()
-    else:
-        return [(bundle, context)]
-    return [(bundle, context), (draft_bundle, min(context, draft_bundle.manifest.max_context))]
-
-
-def _has_own_bundle(model: Name, drafter: Name | None) -> bool:
-    """Tell whether the drafter has a bundle of its own, instead of being exported with the model."""
-    return drafter is not None and (is_bundle(model) or is_bundle(drafter))
 
 
 @dataclass
@@ -87,22 +61,46 @@ class LoadedModel:
         """Load a model, exporting it first if need be. The arguments are those of `treespec.load`."""
         threads = choose_threads(threads)
         selection = Selection(backend)
-        models = open_models(model, context, progress, selection.wants_gpu, drafter)
+        start = partial(cls._start, selection=selection, threads=threads, progress=progress)
+        if drafter == AUTO_DRAFTER and not is_bundle(model):
+            return _start_with_auto_drafter(AutoDrafter(model, context, selection.support, backend, progress), start)
+        named = None if drafter in (AUTO_DRAFTER, NO_DRAFTER) else drafter
+        models = open_models(model, context, progress, selection.wants_gpu, named)
+        if drafter == NO_DRAFTER:
+            return start(models[:1], uses_block_drafter=False)
+        loaded = start(models)
+        if named and loaded.drafter_name:
+            forget_failure(loaded.bundle.manifest.source, loaded.drafter_name)
+        return loaded
+
+    @classmethod
+    def _start(
+        cls,
+        models: Models,
+        selection: Selection,
+        threads: int,
+        progress: Progress,
+        uses_block_drafter: bool = True,
+        is_automatic: bool = False,
+    ) -> "LoadedModel":
+        """Start bundles that are open. `is_automatic` says that the user did not name the drafter."""
         progress(LOADING, 0, 2)
         (bundle, context), draft_bundle = models[0], models[1][0] if len(models) > 1 else None
         manifest, tokenizer = bundle.manifest, load_tokenizer(bundle.folder / TOKENIZER)
-        if draft_bundle and _has_own_bundle(model, drafter):
+        if draft_bundle and manifest.diffusion:
             draft_tokenizer = load_tokenizer(draft_bundle.folder / TOKENIZER)
             require_same_tokens(tokenizer, draft_tokenizer, draft_bundle.manifest.source)
-        block_drafter = None if draft_bundle else manifest.block_drafter
-        # Block drafters are trained on replies without thinking, so with one, thinking is off by default.
-        encoder = PromptEncoder(tokenizer, manifest.text, context, False if block_drafter else None)
+        block_drafter = manifest.block_drafter if uses_block_drafter and not draft_bundle else None
+        # Block drafters are trained on replies without thinking, so one that the user named turns it off by default.
+        is_named = block_drafter is not None and not (is_automatic or block_drafter.is_automatic)
+        encoder = PromptEncoder(tokenizer, manifest.text, context, False if is_named else None)
         progress(LOADING, 1, 2)
         backends, key = selection.start(models, threads, progress)
         with ExitStack() as on_failure:
             for each in backends:
                 on_failure.callback(each.close)
-            decoder = open_decoder([each for each, _ in models], backends, key, tokenizer, threads)
+            bundles = [each if uses_block_drafter else without_block_drafter(each) for each, _ in models]
+            decoder = open_decoder(bundles, backends, key, tokenizer, threads)
             for each_bundle, _ in models:
                 if not each_bundle.is_unchanged():  # then some of what was read may be from the new files
                     raise TreespecError(
@@ -125,3 +123,23 @@ class LoadedModel:
             for backend in filter(None, (self.backend, self.draft_backend)):
                 stack.callback(backend.close)
             self.decoder.close()
+
+
+def _start_with_auto_drafter(auto: AutoDrafter, start: Callable[..., LoadedModel]) -> LoadedModel:
+    """Start a model with the catalogue's drafter, or alone if it does not start with it where it would without."""
+    models, loaded = auto.open(), None
+    if auto.chosen:
+        try:
+            loaded = start(models, is_automatic=True)
+        except (TreespecError, MemoryError) as error:
+            reason = str(error) or "There is not enough memory."
+        if loaded and auto.gpu_backend not in (None, loaded.backend.name):
+            loaded.close()
+            loaded, reason = None, f"With it, the model did not start on the {auto.gpu_backend} backend."
+        if loaded is None:
+            loaded = start(auto.drop(reason))
+            if auto.gpu_backend not in (None, loaded.backend.name):  # so the fault was not the drafter's
+                return loaded
+    loaded = loaded or start(models)
+    auto.finish()
+    return loaded

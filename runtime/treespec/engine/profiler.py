@@ -5,9 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from treespec.backends.nvidia.startup.support import GpuSupport
-from treespec.bundle.resolve import Name
+from treespec.bundle.resolve import Name, is_bundle
+from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
+from treespec.engine.auto_drafter import AutoDrafter
 from treespec.engine.backend_selection import Plan, Selection, gpu_profile_key
-from treespec.engine.loader import choose_threads, open_models
+from treespec.engine.loader import choose_threads
+from treespec.engine.models import Models, open_models
 from treespec.engine.skip_reasons import BundleWithCapacity, SkipReason, describe_skipped
 from treespec.errors import TreespecError
 from treespec.profiling.measure import measure_on_request
@@ -32,7 +35,7 @@ def measure_backends(
     """
     threads = choose_threads(threads)
     selection = Selection(backend)
-    models, support = open_models(model, context, progress, selection.wants_gpu, drafter), selection.support
+    models, support = _open_as_a_load_would(model, backend, context, progress, drafter, selection), selection.support
     if backend == "auto" and len(support.usable) > 1:
         plan, failures = Plan.of(support, support.usable, models, retry=True), dict[str, SkipReason]()
         for name in plan.candidates:
@@ -50,6 +53,19 @@ def measure_backends(
             started.callback(each.close)
         profile = measure_on_request(backends[0], key, models[0][0].manifest.source, quick, progress)
     yield profile
+
+
+def _open_as_a_load_would(
+    model: Name, backend: str, context: int | None, progress: Progress, drafter: Name | None, selection: Selection
+) -> Models:
+    if drafter == AUTO_DRAFTER and not is_bundle(model):
+        auto = AutoDrafter(model, context, selection.support, backend, progress)
+        models = auto.open()
+        auto.finish()
+        return models
+    named = None if drafter in (AUTO_DRAFTER, NO_DRAFTER) else drafter
+    models = open_models(model, context, progress, selection.wants_gpu, named)
+    return models[:1] if drafter == NO_DRAFTER else models
 
 
 def _measure_on_gpu(

@@ -18,7 +18,7 @@ from treespec.backends.nvidia.startup.support import GpuSupport, refusal, survey
 from treespec.bundle.manifest import Bundle
 from treespec.core.options import GPU_BACKENDS
 from treespec.engine.backend_selection import Plan, gpu_profile_key
-from treespec.engine.loader import open_models
+from treespec.engine.models import open_models
 from treespec.errors import BackendError, ResourceError
 from treespec.profiling.profile import Profile
 from treespec.profiling.ranking import Ranking

@@ -1,0 +1,108 @@
+"""The catalogue: from a model's name to its drafters, in order of preference. The data is in catalogue.toml."""
+
+import json
+import re
+import tomllib
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, BASE_KEY, find_local_base
+from treespec.bundle.hub_cache import cached_snapshot
+from treespec.bundle.hub_names import HubModel
+from treespec.bundle.schema import ModelDims
+from treespec.errors import TreespecError
+from treespec.utils.files import read_json_object, read_text
+from treespec.utils.records import FileFormat, read_versioned
+
+PATH = Path(__file__).with_name("catalogue.toml")
+
+_FORMAT = FileFormat("treespec-catalogue", 1, "a catalogue of drafters")
+_SNAPSHOT = re.compile(r".*/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/[^/]+")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A drafter in the catalogue."""
+
+    kind: Literal["block", "model"]  # a block drafter, or a draft model
+    thinking: Literal["on", "off", "both"]  # the mode of the replies that it predicts well
+    download_mb: int
+    shape: ModelDims
+    name: str = ""  # its Hugging Face id
+    has_run: bool = False  # whether it has been run with the model that it was looked up for
+
+    @property
+    def is_block(self) -> bool:
+        return self.kind == "block"
+
+    @property
+    def download(self) -> str:
+        """The size of its download, for a message."""
+        return f"about {self.download_mb} MB" if self.download_mb < 1000 else f"about {self.download_mb / 1000:.1f} GB"
+
+
+@dataclass(frozen=True)
+class _Models:
+    names: list[str]  # Hugging Face ids, in which * stands for any text
+    drafters: list[str]
+    thinks: bool = False  # by default
+    run_with: list[str] = field(default_factory=list)  # the drafters that have been run with these models
+
+    def matches(self, name: str) -> bool:
+        """Tell whether this is for `name`. A folder's name has no owner, and so matches that of any owner."""
+        patterns = self.names if "/" in name else [pattern.rpartition("/")[2] for pattern in self.names]
+        return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
+
+
+@dataclass(frozen=True)
+class _Catalogue:
+    models: list[_Models]
+    drafters: dict[str, Entry]
+
+
+def find_drafters(model: Path | HubModel) -> list[Entry]:
+    """Return a checkpoint's drafters, with those first whose thinking mode is the model's default.
+
+    An adapter gets the draft models of its base. A block drafter has learned the hidden states of the base alone.
+    """
+    catalogue, base = _read_catalogue(), _base_name(model)
+    found = [each for each in catalogue.models if each.matches(base or _name_of(model))]
+    have_run = set() if base else {name for each in found for name in each.run_with}
+    names = dict.fromkeys(name for each in found for name in each.drafters)
+    entries = [replace(catalogue.drafters[name], name=name, has_run=name in have_run) for name in names]
+    other_mode = "off" if found and found[0].thinks else "on"
+    usable = (each for each in entries if not (base and each.is_block))
+    return sorted(usable, key=lambda each: each.thinking == other_mode)
+
+
+def is_draft_model(model: Path | HubModel) -> bool:
+    """Tell whether the catalogue knows this model on the hub as a draft model."""
+    names = (name.lower() for name, entry in _read_catalogue().drafters.items() if not entry.is_block)
+    return isinstance(model, HubModel) and model.repository.lower() in names
+
+
+def _read_catalogue() -> _Catalogue:
+    content = json.dumps(tomllib.loads(read_text(PATH)))
+    return read_versioned(_Catalogue, PATH, _FORMAT, "Install treespec again.", content)
+
+
+def _name_of(model: Path | HubModel) -> str:
+    """Return a model's id, without a revision. A folder outside Hugging Face's cache has only its own name."""
+    if isinstance(model, HubModel):
+        return model.repository
+    snapshot = _SNAPSHOT.fullmatch(model.resolve().as_posix())
+    return f"{snapshot['owner']}/{snapshot['name']}" if snapshot else model.resolve().name
+
+
+def _base_name(model: Path | HubModel) -> str | None:
+    """Return the name of an adapter's base, or None for a whole model and for one that is not downloaded yet."""
+    folder = model if isinstance(model, Path) else cached_snapshot(model)
+    if local := find_local_base(folder):
+        return _name_of(local)
+    with suppress(TreespecError):
+        if isinstance(name := read_json_object(folder / ADAPTER_CONFIG, "").get(BASE_KEY), str):
+            return name
+    return None

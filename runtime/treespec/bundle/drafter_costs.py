@@ -1,0 +1,71 @@
+"""Estimating what a drafter would cost in time and memory, from sizes alone, before it is downloaded."""
+
+from dataclasses import dataclass
+
+import psutil
+
+from treespec.bundle.catalogue import Entry
+from treespec.bundle.schema import BYTES_PER_NUMBER, Manifest, ModelDims, Precision
+
+MAX_PASS_SHARE = 1 / 6  # of the target model's pass. A draft model that costs more is not expected to pay
+
+# On a GPU, a layer's ten launches of about 3 µs take as long as reading this many bytes at 500 GB/s. It is an estimate.
+_LAUNCH_BYTES = 15e6
+_OVERHEAD = 600e6  # an allowance for the libraries and the activations
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model on the device that it is expected to run on."""
+
+    manifest: Manifest
+    context: int
+    free_video_memory: int | None  # None on the CPU
+
+    @classmethod
+    def of(cls, manifest: Manifest, context: int | None, free_video_memory: int | None) -> "Target":
+        """Place the model on the GPU, if there is a usable one and the model fits in its free memory."""
+        context = context or manifest.default_context
+        needed = _OVERHEAD + _size(manifest.shape, manifest.precision, context)
+        return cls(manifest, context, free_video_memory if needed <= (free_video_memory or 0) else None)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.free_video_memory is not None
+
+    def pass_share(self, drafter: ModelDims, precision: Precision, is_block: bool = False) -> float:
+        """Estimate the time of a drafter's forward pass over one token, as a share of this model's."""
+        with_head = self.is_on_gpu or is_block  # on the CPU, a draft model's pass goes by its layers alone
+
+        def cost(dims: ModelDims, precision: Precision) -> float:
+            in_layers, in_head = dims.matrix_weights(batch_size=1)
+            width = BYTES_PER_NUMBER[precision]
+            read = in_layers * width + with_head * in_head * max(width, 1)
+            return read + self.is_on_gpu * dims.layers * _LAUNCH_BYTES
+
+        return cost(drafter, precision) / cost(self.manifest.shape, self.manifest.precision)
+
+    def promises_gain(self, drafter: Entry, precision: Precision = "int4") -> bool:
+        """Tell whether a drafter is likely to pay. A block drafter is, since one pass gives its whole draft."""
+        if self.manifest.diffusion:  # its drafter would change the text
+            return False
+        return drafter.is_block or self.pass_share(drafter.shape, precision) <= MAX_PASS_SHARE
+
+    def describe_shortage(self, drafter: Entry) -> str | None:
+        """Return sentences on why the drafter does not fit in free memory beside this model, or None if it does."""
+        # On the CPU, a KV cache takes memory only as it fills.
+        context = self.context if self.is_on_gpu else 0
+        needed = _OVERHEAD + _size(self.manifest.shape, self.manifest.precision, context)
+        needed += _size(drafter.shape, "int4", self.context)
+        free = psutil.virtual_memory().available if self.free_video_memory is None else self.free_video_memory
+        if needed <= free:
+            return None
+        return (
+            f"With it, the model needs about {needed / 1e9:.1f} GB of {'video ' * self.is_on_gpu}memory, and "
+            f"{free / 1e9:.1f} GB are free. Close other programs, or choose a smaller --context."
+        )
+
+
+def _size(dims: ModelDims, precision: Precision, context: int) -> float:
+    """Estimate the bytes of a model's weights, and of a KV cache in fp16."""
+    return dims.matrices_size(precision) + 4 * dims.layers * dims.kv_heads * dims.head_dim * context

@@ -1,0 +1,66 @@
+"""Opening the bundles of a model and of a drafter that the user named, each with its context."""
+
+from dataclasses import replace
+
+from treespec.bundle.catalogue import is_draft_model
+from treespec.bundle.compatibility import require_same_kind
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.resolve import Name, advise_new_export, is_bundle, is_cached, locate, open_bundle
+from treespec.bundle.schema import DRAFTER
+from treespec.core.option_specs import check_number
+from treespec.core.options import choose_context
+from treespec.engine.skip_reasons import BundleWithCapacity
+from treespec.utils.progress import Progress
+
+Models = list[BundleWithCapacity]  # the target model, and then any draft model
+
+
+def check_context(context: int | None) -> None:
+    """Refuse a context that no model could have, before an export that may take minutes."""
+    if context is not None:
+        check_number("context", context, int, 2)
+
+
+def open_models(
+    model: Name, context: int | None, progress: Progress, for_gpu: bool, drafter: Name | None = None
+) -> Models:
+    """Open the model's bundle, and that of any draft model. Checkpoints are exported first.
+
+    Without `drafter`, a bundle brings the draft model that it was exported with.
+    """
+    check_context(context)
+    separate = drafter if drafter is not None and _has_own_bundle(model, drafter) else None
+    bundle = open_bundle(model, progress, for_gpu, None if separate else drafter)
+    manifest = bundle.manifest
+    context = choose_context(context, manifest.default_context, manifest.max_context)
+    if for_gpu:
+        advise_new_export(bundle, model, drafter)
+    if separate:
+        return add_draft_model((bundle, context), separate, progress, for_gpu)
+    if manifest.draft_model is not None:
+        return _pair((bundle, context), bundle.open_draft_model())
+    return [(bundle, context)]
+
+
+def add_draft_model(target: BundleWithCapacity, drafter: Name, progress: Progress, for_gpu: bool) -> Models:
+    """Open a draft model that has a bundle of its own, which any number of models may share."""
+    draft_bundle = open_bundle(drafter, progress, for_gpu)
+    require_same_kind(target[0].manifest, draft_bundle.manifest)
+    if for_gpu:
+        advise_new_export(draft_bundle, drafter, None)
+    return _pair(target, draft_bundle)
+
+
+def without_block_drafter(bundle: Bundle) -> Bundle:
+    """Describe a bundle as if it had no block drafter. Its graphs still have one, so no backend can start this."""
+    tensors = {name: tensor for name, tensor in bundle.manifest.tensors.items() if not name.startswith(DRAFTER)}
+    return replace(bundle, manifest=replace(bundle.manifest, block_drafter=None, tensors=tensors))
+
+
+def _pair(target: BundleWithCapacity, draft_bundle: Bundle) -> Models:
+    return [target, (draft_bundle, min(target[1], draft_bundle.manifest.max_context))]
+
+
+def _has_own_bundle(model: Name, drafter: Name) -> bool:
+    """Tell whether the drafter has a bundle of its own. One that may be a block drafter is exported with the model."""
+    return is_bundle(model) or is_bundle(drafter) or (is_draft_model(locate(drafter)) and not is_cached(model, drafter))

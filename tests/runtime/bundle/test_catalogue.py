@@ -1,0 +1,123 @@
+"""The shipped catalogue: which drafters a name gets, and which of them promise a gain on a device."""
+
+import json
+import tomllib
+from dataclasses import replace
+
+import pytest
+
+from treespec.bundle import catalogue
+from treespec.bundle.catalogue import find_drafters
+from treespec.bundle.drafter_costs import Target
+from treespec.bundle.hub_names import HubModel, parse_hub_name
+from treespec.bundle.manifest import Bundle
+from treespec.bundle.schema import Diffusion, Experts, ModelDims
+from treespec.errors import NewerFormatError
+from treespec_export.distill.comparison import compare_with_catalogue
+from treespec_export.distill.plan import drafter_config
+
+SMOL, SIBLING = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-0.6B"
+DIMS = {
+    SMOL: ModelDims(30, 576, 1536, 9, 3, 64, 49152),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": ModelDims(32, 960, 2560, 15, 5, 64, 49152),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": ModelDims(24, 2048, 8192, 32, 32, 64, 49152),
+    "HuggingFaceTB/SmolLM3-3B": ModelDims(36, 2048, 11008, 16, 4, 128, 128256),
+    "Qwen/Qwen3-1.7B": ModelDims(28, 2048, 6144, 16, 8, 128, 151936),
+    "Qwen/Qwen3-4B": ModelDims(36, 2560, 9728, 32, 8, 128, 151936),
+    "acme/7B": ModelDims(32, 4096, 14336, 32, 8, 128, 32000),
+    "acme/3B-A0.3B": ModelDims(24, 1024, 512, 16, 8, 64, 49152, Experts(24, 64, 4, 512, 0)),
+}
+
+
+@pytest.fixture
+def manifest_of(data):
+    manifest = Bundle.open(data / "format-1/bundle").manifest
+    return lambda name, **changes: replace(
+        manifest, **{"shape": DIMS[name], "precision": "int4", "default_context": 8192, **changes}
+    )
+
+
+def names(model):
+    return [each.name for each in find_drafters(model)]
+
+
+def test_every_drafter_is_described_and_used_and_only_two_pairs_have_been_run():
+    values = tomllib.loads(catalogue.PATH.read_text())
+    assert {name for each in values["models"] for name in each["drafters"]} == set(values["drafters"])
+    assert all(parse_hub_name(name) == HubModel(name) for name in values["drafters"])
+    models = [name for each in values["models"] for name in each["names"]]
+    assert {(name, each.name) for name in models for each in find_drafters(HubModel(name)) if each.has_run} == {
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL),
+        ("HuggingFaceTB/SmolLM3-3B", SMOL),
+    }
+
+
+def test_a_published_drafter_precedes_the_sibling_unless_its_thinking_mode_is_not_the_models():
+    coder = HubModel("Qwen/Qwen3-Coder-30B-A3B-Instruct")
+    assert names(coder) == ["z-lab/Qwen3-Coder-30B-A3B-DFlash", SIBLING, SMOL]
+    assert names(HubModel("Qwen/Qwen3-14B")) == [SIBLING, "deepseek-ai/dspark_qwen3_14b_block7", SMOL]
+    assert names(HubModel("acme/Qwen3-14B")) == [SMOL]
+
+
+def test_a_model_is_known_in_any_case_at_any_revision_and_by_its_folder(tmp_path):
+    expected = names(HubModel("Qwen/Qwen3-8B"))
+    snapshot = tmp_path / "models--Qwen--Qwen3-8B" / "snapshots" / "1a2b"
+    for model in (HubModel("qwen/QWEN3-8b"), HubModel("Qwen/Qwen3-8B", "v2"), snapshot, tmp_path / "qwen3-8b"):
+        assert names(model) == expected
+    assert (len(expected), names(tmp_path / "checkpoint-500")) == (5, [SMOL])
+
+
+def test_an_adapter_gets_the_draft_models_of_its_base(tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": "Qwen/Qwen3-8B"}))
+    assert names(tmp_path) == [SIBLING, SMOL]
+
+
+def test_a_catalogue_of_a_later_format_is_refused(tmp_path, monkeypatch):
+    (later := tmp_path / "later.toml").write_text('format = "treespec-catalogue"\nformat_version = 2')
+    monkeypatch.setattr(catalogue, "PATH", later)
+    with pytest.raises(NewerFormatError):
+        find_drafters(HubModel(SMOL))
+
+
+@pytest.mark.parametrize(
+    ("model", "on_cpu", "on_gpu"),
+    [
+        (SMOL, None, None),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", None, None),
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL, None),
+        ("HuggingFaceTB/SmolLM3-3B", SMOL, None),
+        ("Qwen/Qwen3-1.7B", SMOL, None),
+        ("Qwen/Qwen3-4B", SIBLING, "z-lab/Qwen3-4B-DFlash-b16"),
+        ("acme/7B", SMOL, SMOL),
+        ("acme/3B-A0.3B", None, None),
+    ],
+)
+def test_the_first_drafter_that_promises_a_gain(manifest_of, model, on_cpu, on_gpu):
+    def first(free_video_memory, **changes):
+        target = Target.of(manifest_of(model, **changes), None, free_video_memory)
+        return next((each.name for each in find_drafters(HubModel(model)) if target.promises_gain(each)), None)
+
+    assert (first(None), first(24 << 30)) == (on_cpu, on_gpu)
+    assert first(500 << 20) == on_cpu  # the model does not fit on this GPU
+    assert first(None, diffusion=Diffusion(1, 2)) is None
+
+
+def test_a_drafter_must_fit_in_video_memory_beside_the_model_and_both_caches(manifest_of):
+    (drafter,), manifest = find_drafters(HubModel("acme/7B")), manifest_of("acme/7B")
+    assert "video memory" in Target.of(manifest, None, int(5.7e9)).describe_shortage(drafter)
+    assert Target.of(manifest, 2048, int(5.7e9)).describe_shortage(drafter) is None
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens_per_round", "words"),
+    [
+        ("HuggingFaceTB/SmolLM3-3B", 1.4, "is unlikely to beat"),
+        ("HuggingFaceTB/SmolLM3-3B", 6.0, "is likely to beat"),
+        (SMOL, 1.4, "has no drafter"),
+    ],
+)
+def test_a_distilled_drafter_is_compared_with_the_catalogues(manifest_of, model, tokens_per_round, words, monkeypatch):
+    monkeypatch.setattr(Target, "is_on_gpu", False)
+    manifest = manifest_of(model)
+    verdict = compare_with_catalogue(model, manifest, drafter_config(manifest, True, None, None), tokens_per_round)
+    assert (verdict.startswith("An estimate"), words in verdict, SMOL in verdict) == (True, True, model != SMOL)

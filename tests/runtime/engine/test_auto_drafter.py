@@ -1,0 +1,309 @@
+"""`--drafter auto`, with a catalogue of tiny models and the hub played by a server on loopback."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+import treespec
+from commands import run_treespec, succeeded
+from mock_hub import files_of, serve_hub, use_environment
+from treespec import TreespecError, cli
+from treespec.backends.cpu.backend import CpuBackend
+from treespec.backends.nvidia.startup import check
+from treespec.backends.nvidia.startup.prepared import PreparedBackend, estimate_video_memory
+from treespec.bundle import catalogue, drafter_costs, resolve
+from treespec.bundle.manifest import Bundle
+from treespec.errors import BackendError, ResourceError
+from treespec_export.pipeline import export
+
+CATALOGUE = """
+format = "treespec-catalogue"
+format_version = 1
+models = [
+    { names = ["acme/blocked"], drafters = ["acme/dflash", "acme/domino"] },
+    { names = ["acme/story", "acme/other"], drafters = ["acme/large", "acme/small", "acme/spare"] },
+]
+[drafters]
+"""
+SHAPE = "{{ layers = {}, hidden = 64, intermediate = 8, heads = 1, kv_heads = 1, head_dim = 16, vocab = 512 }}"
+# The draft models are copies of the storyteller, which the catalogue passes off as smaller or larger.
+DRAFTERS = {"dflash": 1, "domino": 1, "large": 400, "small": 1, "spare": 1}
+PROMPT = "Tell me about Ada and the cat."
+
+
+@pytest.fixture
+def hub(data, tmp_path, empty_home, monkeypatch):
+    """The hub. Its `exports` lists the folders that the cache has exported, in this process to save time."""
+    entries = (
+        f'"acme/{name}" = {{ kind = "{"block" if name[0] == "d" else "model"}", thinking = "off", download_mb = 12, '
+        f"shape = {SHAPE.format(layers)} }}"
+        for name, layers in DRAFTERS.items()
+    )
+    (tmp_path / "catalogue.toml").write_text(CATALOGUE + "\n".join(entries))
+    monkeypatch.setattr(catalogue, "PATH", tmp_path / "catalogue.toml")
+    story = files_of(data / "storyteller")
+    repositories = {f"acme/{name}": story for name in ("story", "other", "large", "small")}
+    repositories |= {f"acme/{name}": files_of(data / "drafters" / name) for name in ("dflash", "domino")}
+    repositories["acme/blocked"] = story | {"chat_template.jinja": b"{{ enable_thinking | default('Ada') }}"}
+
+    def run_exporter(destination, progress, sources, replaces=None):
+        model, drafter, *_ = (*(each.name for each in sources), None)
+        export(model, destination, drafter=drafter, engines=False, on_first_use=True, progress=progress)
+        server.exports.append(destination.name)
+
+    monkeypatch.setattr(resolve, "_run_exporter", run_exporter)
+    with serve_hub(repositories, tmp_path / "hf") as server:
+        server.exports = []
+        use_environment(monkeypatch, server.online)
+        yield server
+
+
+def drafter_of(model, backend="cpu", **settings):
+    with treespec.load(model, backend=backend, **settings) as loaded:
+        return loaded.drafter
+
+
+def notices(caplog):
+    """Return the notices of drafters that are not used, since the last call."""
+    found = [message for message in caplog.messages if "is not used" in message]
+    caplog.clear()
+    return found
+
+
+def command(*arguments):
+    result = CliRunner().invoke(cli.treespec, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_a_draft_model_is_announced_and_shared_and_leaves_the_models_bundle_and_text_alone(hub, caplog):
+    with treespec.load("acme/story", drafter="none", backend="cpu") as alone:
+        assert (alone.drafter, drafter_of("acme/story", drafter=None), hub.exports) == (None, None, ["acme--story"])
+        with treespec.load("acme/story", backend="cpu") as model:
+            texts = [each.generate(PROMPT, budget=3, max_tokens=20).text for each in (alone, model)]
+    assert (model.drafter, texts[0]) == ("acme/small", texts[1])
+    assert drafter_of("acme/other") == drafter_of("acme/other", drafter="acme/small") == "acme/small"
+    assert hub.exports == ["acme--story", "acme--small", "acme--other"]
+    (notice,) = caplog.messages
+    assert "Downloading about 12 MB for the drafter acme/small" in notice
+    hub.requests = 0
+    assert (drafter_of("acme/story"), hub.requests) == ("acme/small", 0)
+
+
+def test_a_bundles_path_downloads_nothing_and_none_switches_its_own_drafter_off(hub, empty_home, drafted_story):
+    drafter_of("acme/story", drafter="none")
+    hub.requests = 0
+    assert (drafter_of(empty_home / "bundles/acme--story"), hub.requests) == (None, 0)
+    for name in ("itself", "dflash"):
+        folder = drafted_story(name).folder
+        assert drafter_of(folder) == drafter_of(folder, drafter=None) != drafter_of(folder, drafter="none")
+        with treespec.load(folder, drafter="none", backend="cpu") as model:
+            assert max(model.generate(PROMPT, tree="chain", max_tokens=6).accepted) < 5
+            with pytest.raises(TreespecError, match="needs a block drafter"):
+                model.generate(PROMPT, tree="ddtree")
+
+
+def test_a_folder_called_auto_needs_a_path(hub, story_bundle, tmp_path, monkeypatch):
+    shutil.copytree(story_bundle, tmp_path / "auto")
+    monkeypatch.chdir(tmp_path)
+    found = [drafter_of(story_bundle, drafter=name) for name in ("auto", "./auto", Path("auto"))]
+    assert found == [None, "storyteller", "storyteller"]
+
+
+def test_missing_drafters_cost_one_notice_until_a_week_has_passed(hub, empty_home, caplog):
+    small = hub.repositories.pop("acme/small")
+    assert drafter_of("acme/story") is None
+    (notice,) = notices(caplog)
+    assert all(words in notice for words in ("acme/small", "spelling", "in a week", "acme/spare"))
+    hub.requests, hub.repositories["acme/small"] = 0, small
+    assert (drafter_of("acme/story"), hub.requests, caplog.messages) == (None, 0, [])
+
+    (path,) = (empty_home / "drafters").iterdir()
+    record = json.loads(path.read_text())
+    record["failures"]["acme/small"]["time"] = time.time() - 8 * 24 * 3600
+    path.write_text(json.dumps(record))
+    assert (record["format_version"], drafter_of("acme/story")) == (1, "acme/small")
+    path.write_text("{")
+    assert (drafter_of("acme/story"), notices(caplog)) == ("acme/small", [])
+
+
+def test_offline_the_model_loads_and_a_drafter_that_another_model_fetches_is_used(hub, monkeypatch, caplog):
+    drafter_of("acme/story", drafter="none")
+    use_environment(monkeypatch, hub.unreachable)
+    assert (drafter_of("acme/story"), "cannot be reached" in notices(caplog)[0]) == (None, True)
+    use_environment(monkeypatch, hub.online)
+    assert [drafter_of(model) for model in ("acme/story", "acme/other", "acme/story")] == [None, *["acme/small"] * 2]
+
+
+def test_a_drafter_that_does_not_start_is_dropped_until_it_is_named(hub, monkeypatch, caplog):
+    start, started = CpuBackend.__init__, []
+
+    def failing(self, bundle, *arguments, **settings):
+        if bundle.folder.name == "acme--small":
+            started.append(bundle)
+            raise BackendError("It is broken.")
+        start(self, bundle, *arguments, **settings)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuBackend, "__init__", failing)
+        assert (drafter_of("acme/story"), "It is broken." in notices(caplog)[0]) == (None, True)
+        assert (drafter_of("acme/story"), len(started)) == (None, 1)
+    assert drafter_of("acme/story", drafter="acme/small") == drafter_of("acme/story") == "acme/small"
+
+
+def test_a_fault_of_the_model_is_not_blamed_on_the_drafter(hub, monkeypatch, caplog):
+    def failing(*arguments):
+        raise BackendError("It is broken.")
+
+    with monkeypatch.context() as patch, pytest.raises(BackendError):
+        patch.setattr("treespec.engine.loader.open_decoder", failing)
+        drafter_of("acme/story")
+    with pytest.raises(TreespecError, match="context must be"):
+        drafter_of("acme/blocked", context=10**6)
+    assert (drafter_of("acme/story"), drafter_of("acme/blocked"), notices(caplog)) == ("acme/small", "acme/dflash", [])
+
+
+def test_too_little_memory_costs_one_notice_and_no_download_while_it_lasts(hub, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr(drafter_costs.psutil, "virtual_memory", lambda: SimpleNamespace(available=10**8))
+        assert [drafter_of("acme/story") for _ in range(2)] == [None, None]
+    (notice,) = notices(caplog)
+    assert ("0.1 GB are free" in notice, hub.exports) == (True, ["acme--story"])
+    assert drafter_of("acme/story") == "acme/small"
+
+
+@pytest.mark.parametrize("stage", ["Downloading model.safetensors", "Converting weights"])
+def test_ctrl_c_during_the_drafters_turn_keeps_the_models_bundle(hub, stage):
+    def interrupt(current, done, total):
+        if current == stage and hub.exports:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        drafter_of("acme/story", progress=interrupt)
+    assert (drafter_of("acme/story"), hub.exports) == ("acme/small", ["acme--story", "acme--small"])
+
+
+def test_a_block_drafter_is_exported_once_with_its_model_and_turns_thinking_off_only_if_named(hub, tmp_path):
+    chosen = export("acme/blocked", tmp_path / "chosen", drafter="auto", backends=["cpu"])[0].folder
+    for name, drafter, prompt in [("acme/blocked", "auto", "Ada"), ("acme/blocked", "acme/dflash", "False")]:
+        with treespec.load(name, drafter=drafter, backend="cpu") as model:
+            assert (model.drafter, model.tokenize("Hi")) == ("acme/dflash", model.tokenize(prompt, raw=True))
+    with treespec.load(chosen, backend="cpu") as model:
+        assert (model.drafter, model.tokenize("Hi")) == ("acme/dflash", model.tokenize("Ada", raw=True))
+    assert hub.exports == ["acme--blocked--with--acme--dflash"]
+
+
+def test_a_block_drafter_that_the_user_has_exported_is_preferred(hub):
+    assert drafter_of("acme/blocked", drafter="acme/domino") == drafter_of("acme/blocked") == "acme/domino"
+    assert len(hub.exports) == 1
+
+
+def test_refused_block_drafters_leave_the_model_alone(hub, caplog):
+    del hub.repositories["acme/domino"]
+    files = hub.repositories["acme/dflash"]
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"hidden_size": 128}).encode()
+    assert [drafter_of("acme/blocked") for _ in range(2)] == [None, None]
+    (notice,) = notices(caplog)
+    assert ("width is 64" in notice, hub.exports) == (True, ["acme--blocked"])
+
+
+def test_a_block_drafter_neither_changes_a_cached_models_precision_nor_fetches_its_checkpoint(hub, empty_home):
+    folder = empty_home / "bundles/acme--blocked"
+    export("acme/blocked", folder, precision="int8", backends=["cpu"], warm_prompts=0)
+    assert drafter_of("acme/blocked") is None
+    export("acme/blocked", folder, backends=["cpu"], warm_prompts=0)
+    shutil.rmtree(hub.online["HF_HUB_CACHE"])
+    hub.requests = 0
+    assert (drafter_of("acme/blocked"), hub.requests) == (None, 0)
+
+
+def test_an_export_takes_the_catalogues_drafter_or_names_it(hub, tmp_path, caplog):
+    def exported(**settings):
+        caplog.clear()
+        return export("acme/story", tmp_path / "out", backends=["cpu"], warm_prompts=0, **settings)[0].manifest
+
+    assert (exported().draft_model, "acme/small (about 12 MB)" in caplog.text) == (None, True)
+    assert (exported(drafter="none").draft_model, caplog.messages) == (None, [])
+    assert exported(drafter="auto").draft_model == "acme/small"
+    hub.repositories["acme/spare"] = hub.repositories["acme/small"]
+    hub.commit, hub.repositories["acme/small"] = "2" * 40, {"config.json": b"{}"}
+    assert (exported(drafter="auto").draft_model, len(notices(caplog))) == ("acme/spare", 1)
+
+
+def test_list_and_rm_know_which_models_share_a_drafter(hub, empty_home):
+    assert drafter_of("acme/story") == drafter_of("acme/other") == "acme/small"
+    rows = [line.split()[:3] for line in command("list").splitlines()[1:]]
+    assert rows == [
+        ["acme/other", "acme/small", "(auto)"],
+        ["acme/small", "-", "int4"],
+        ["acme/story", "acme/small", "(auto)"],
+    ]
+    assert "acme/small" not in command("rm", "acme/other")
+    assert "`treespec rm acme/small`" in command("rm", "acme/story", "--drafter", "none")
+    assert not any((empty_home / "drafters").iterdir())
+
+
+def test_doctor_explains_the_choice_without_downloading_a_drafter(hub, empty_home):
+    report = command("doctor", "acme/story")
+    assert "acme/large. On the CPU, its pass costs an estimated" in report
+    assert "acme/small (untested with this model). The next run downloads it (about 12 MB)" in report
+    assert "Pass --drafter acme/small" in command("doctor", empty_home / "bundles/acme--story")
+    assert "acme/dflash (untested with this model). The next run" in command("doctor", "acme/blocked")
+    assert (hub.exports, "warm table" in report) == (["acme--story"], False)
+
+    small = hub.repositories.pop("acme/small")
+    drafter_of("acme/story")
+    report = command("doctor", "acme/story")
+    assert all(words in report for words in ("spelling", "--drafter acme/small tries", "acme/story --warm-only"))
+    hub.repositories["acme/small"] = small
+    command("profile", "acme/other", "--quick", "--backend", "cpu", "--context", 16)
+    report = command("doctor", "acme/story")
+    assert ("Draft model's weights" in report, "Faster" in report) == (True, False)
+
+
+def test_doctor_names_int4_and_a_new_export(data, story_bundle):
+    report = command("doctor", story_bundle)
+    assert ("Faster in int4" in report, "warm table" in report, "first release" in report) == (True, False, False)
+    assert "first release" in command("doctor", data / "format-1/drafted-bundle")
+
+
+def test_the_commands_use_the_shipped_catalogue_by_default(data, tmp_path, empty_home):
+    model, drafter = "Qwen/Qwen3-4B", "z-lab/Qwen3-4B-DFlash-b16"
+    repositories = {model: files_of(data / "storyteller"), drafter: files_of(data / "drafters/dflash")}
+    with serve_hub(repositories, tmp_path / "hf") as hub:
+        result = run_treespec("run", model, PROMPT, "--tree", "ddtree", "--max-tokens", 8, env=hub.online)
+    assert ("Ada" in succeeded(result), f"about 1.1 GB for the drafter {drafter}" in result.stderr) == (True, True)
+    assert len(list((empty_home / "bundles").iterdir())) == 1
+
+
+@pytest.mark.parametrize("model", ["acme/story", "acme/blocked"])
+@pytest.mark.parametrize("fault", [None, "memory", "check", "start"])
+def test_a_drafter_never_moves_the_model_off_the_gpu(hub, simulate, empty_home, monkeypatch, caplog, model, fault):
+    def has_drafter(bundle):
+        return bundle.folder.name == "acme--small" or bundle.manifest.block_drafter
+
+    def check_logits(prepared, progress):
+        return check.Errors(*[99.0 if fault == "check" and has_drafter(prepared.bundle) else 0.0] * 2)
+
+    def start(prepared, start=PreparedBackend.open):
+        if fault == "start" and has_drafter(prepared.bundle):
+            raise ResourceError("The GPU is out of memory.")
+        return start(prepared)
+
+    monkeypatch.setattr(check, "check", check_logits)
+    monkeypatch.setattr(PreparedBackend, "open", start)
+    monkeypatch.setattr(drafter_costs, "_LAUNCH_BYTES", 0)
+    monkeypatch.setattr(drafter_costs, "_OVERHEAD", 0)  # so that only the backend's own estimate finds the shortage
+    simulate(packages={})
+    if fault == "memory":
+        resolve.open_bundle(model, lambda *_: None, for_gpu=True)
+        manifest = Bundle.open(empty_home / "bundles" / model.replace("/", "--")).manifest
+        simulate(packages={}, memory=int(600e6 + 1.01 * estimate_video_memory("cuda-native", manifest, 64)))
+    with treespec.load(model, context=64) as loaded:
+        assert (loaded.backend, loaded.drafter is None) == ("cuda-native", bool(fault))
+    assert len(notices(caplog)) == bool(fault)
