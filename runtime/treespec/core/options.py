@@ -83,7 +83,7 @@ class Options:
     think: bool | None = _option(
         None,
         bool,
-        "Whether the model thinks before it answers.  [default: the template's, and off with a block drafter]",
+        "Whether the model thinks before it answers.  [default: the template's, and off with a named block drafter]",
     )
 
     temperature: float = _option(

@@ -30,7 +30,7 @@ models = [
 ]
 [drafters]
 """
-SHAPE = "{{ layers = {}, hidden = 64, intermediate = 8, heads = 1, kv_heads = 1, head_dim = 16, vocab = 512 }}"
+SHAPE = "{{ layers = {}, hidden = 64, intermediate = 8, heads = 1, kv_heads = 1, head_dim = 16, vocab = 8 }}"
 # The draft models are copies of the storyteller, which the catalogue passes off as smaller or larger.
 DRAFTERS = {"dflash": 1, "domino": 1, "large": 400, "small": 1, "spare": 1}
 PROMPT = "Tell me about Ada and the cat."
@@ -47,7 +47,9 @@ def hub(data, tmp_path, empty_home, monkeypatch):
     (tmp_path / "catalogue.toml").write_text(CATALOGUE + "\n".join(entries))
     monkeypatch.setattr(catalogue, "PATH", tmp_path / "catalogue.toml")
     story = files_of(data / "storyteller")
-    repositories = {f"acme/{name}": story for name in ("story", "other", "large", "small")}
+    repositories = {f"acme/{name}": story for name in ("story", "other", "large")}
+    # Its last weight differs, since the verdict of a GPU's check is remembered by the hash of the weights.
+    repositories["acme/small"] = story | {"model.safetensors": story["model.safetensors"][:-2] + b"\0\0"}
     repositories |= {f"acme/{name}": files_of(data / "drafters" / name) for name in ("dflash", "domino")}
     repositories["acme/blocked"] = story | {"chat_template.jinja": b"{{ enable_thinking | default('Ada') }}"}
 
