@@ -51,7 +51,7 @@ def test_a_checkpoint_is_exported_with_progress_and_outlives_its_bundle(data, em
     reports = []
     treespec.load(data / "storyteller", backend="cpu", progress=lambda *report: reports.append(report)).close()
     last = {stage: (done, total) for stage, done, total in reports}
-    assert len(last) > 2 and "Loading" in last
+    assert set(last) == {"Converting weights", "Loading"}  # nothing optional comes before the first reply
     assert all(done == total for done, total in last.values())
     assert "storyteller" in succeeded(run_treespec("list"))
     assert "Ada" in succeeded(run_treespec("run", "storyteller", "Tell me about Ada and the cat.", "--max-tokens", 8))
