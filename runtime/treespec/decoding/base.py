@@ -13,6 +13,7 @@ from treespec.backends.kv_cache import KVCache
 from treespec.core.options import Options
 from treespec.core.tree import Tree
 from treespec.sampling.sampler import Sampler
+from treespec.text.prompts import EncodedPrompt, Prompt
 from treespec.utils.progress import Progress
 
 
@@ -25,6 +26,9 @@ class SequenceSpec:
     end_ids: Collection[int]
     options: Options
     sampler: Sampler
+    source: tuple[Prompt, EncodedPrompt] | None = (
+        None  # what `prompt` was made from, for a drafter with its own template
+    )
 
 
 class ForwardPass(NamedTuple):
@@ -46,9 +50,10 @@ class Step(NamedTuple):
 
 @dataclass
 class SequenceStatus:
-    """What a sequence reports besides its tokens. The fields are those of `Reply` and `Event` with the same names."""
+    """What a sequence reports besides its tokens. Most fields are those of `Reply` and `Event` with the same names."""
 
     cached_tokens: int = 0
+    plain_token_s: float | None = None  # an estimate of the mean time of a token under plain decoding
     # Only a diffusion model sets these.
     provisional: str | None = None
     draft: str | None = None

@@ -1,6 +1,5 @@
 """The `Decoder` for models that write from left to right."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -11,10 +10,12 @@ from treespec.decoding.base import SequenceSpec
 from treespec.decoding.speculative.budget import JumpForwardBudget
 from treespec.decoding.speculative.sequence import SpeculativeSequence
 from treespec.decoding.speculative.strategies import Strategies, Strategy
+from treespec.drafters.base import DraftPrompt
 from treespec.drafters.constrained import ConstrainedDrafter
 from treespec.drafters.neural.base import NeuralDraftModel
+from treespec.drafters.neural.cross_vocabulary import CrossVocabularyDraftModel
 from treespec.drafters.ngram.warm_table import WarmTable
-from treespec.profiling.profile import Profile
+from treespec.profiling.source import GetProfile
 from treespec.utils.progress import Progress
 
 
@@ -25,7 +26,7 @@ class SpeculativeDecoder:
         self,
         backend: Backend,
         warm_table: WarmTable,
-        get_profile: Callable[[Progress], Profile],
+        get_profile: GetProfile,
         neural: NeuralDraftModel | None,
     ) -> None:
         self.caches = CachePool(backend.new_cache)
@@ -34,10 +35,15 @@ class SpeculativeDecoder:
         self.reset()
 
     def new_sequence(self, spec: SequenceSpec) -> SpeculativeSequence:
-        return SpeculativeSequence(spec, self._backend, self.caches, partial(self._new_strategy, spec))
+        draft_prompt = None
+        if isinstance(self.neural, CrossVocabularyDraftModel) and spec.source and spec.options.tree != "off":
+            draft_prompt = self.neural.encode(*spec.source, spec.options)
+        return SpeculativeSequence(spec, self._backend, self.caches, partial(self._new_strategy, spec, draft_prompt))
 
-    def _new_strategy(self, spec: SequenceSpec, cache: KVCache, progress: Progress) -> Strategy:
-        strategy = self.strategies.choose(spec.options.tree, spec.options.budget, cache, progress)
+    def _new_strategy(
+        self, spec: SequenceSpec, draft_prompt: DraftPrompt | None, cache: KVCache, progress: Progress
+    ) -> Strategy:
+        strategy = self.strategies.choose(spec.options.tree, spec.options.budget, cache, progress, draft_prompt)
         if (constraint := spec.sampler.constraint) and strategy.nodes:
             drafter = ConstrainedDrafter(strategy.drafter, constraint, cache.capacity)
             return replace(strategy, drafter=drafter, budget=JumpForwardBudget(strategy.budget, constraint.forced))

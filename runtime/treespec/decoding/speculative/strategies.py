@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from treespec.backends.kv_cache import KVCache
 from treespec.core.options import MAX_BUDGET
 from treespec.decoding.speculative.budget import AdaptiveBudget, BastionBudget, Budget, FixedBudget
-from treespec.drafters.base import Drafter, NoDrafter
+from treespec.drafters.base import Drafter, DraftPrompt, NoDrafter
 from treespec.drafters.goose import GooseDrafter, GooseHistory
 from treespec.drafters.neural.base import NeuralDraftModel
 from treespec.drafters.neural.merged import MergedDrafter, MergeHistory
@@ -17,6 +17,7 @@ from treespec.drafters.ngram.native import load_library
 from treespec.drafters.ngram.prompt_lookup import PromptLookupDrafter
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.profiling.profile import Profile
+from treespec.profiling.source import GetProfile
 from treespec.utils.progress import Progress
 
 
@@ -36,7 +37,7 @@ class Strategies:
     def __init__(
         self,
         warm_table: WarmTable,
-        get_profile: Callable[[Progress], Profile],
+        get_profile: GetProfile,
         neural: NeuralDraftModel | None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
@@ -47,31 +48,35 @@ class Strategies:
         self._goose_history = GooseHistory()
         self._budgets: dict[Callable[[Profile], Budget], Budget] = {}
 
-    def choose(self, rule: str, budget: int | None, cache: KVCache, progress: Progress) -> Strategy:
+    def choose(
+        self, rule: str, budget: int | None, cache: KVCache, progress: Progress, prompt: DraftPrompt | None = None
+    ) -> Strategy:
         """Make the strategy for a request's `tree` and `budget` options. `cache` is its target model's."""
         nodes = MAX_BUDGET if budget is None else budget
         if rule == "off" or nodes == 0:
             return Strategy(NoDrafter(), FixedBudget(), 0)
         if rule == "goose":
-            return Strategy(GooseDrafter(self._goose_history), FixedBudget(), nodes)
+            return Strategy(GooseDrafter(self._goose_history), self._shared_budget(FixedBudget), nodes)
         if self._neural and rule in RULES:
-            sizes = self._shared_budget(BastionBudget, progress) if rule == "bastion" else FixedBudget()
+            is_sized = rule == "bastion"
+            sizes = self._shared_budget(BastionBudget, progress) if is_sized else self._shared_budget(FixedBudget)
             return Strategy(
-                RuleDrafter(self._neural.new_drafter(cache), RULES[rule]), sizes, budget or RULES[rule].nodes
+                RuleDrafter(self._neural.new_drafter(cache, prompt), RULES[rule]), sizes, budget or RULES[rule].nodes
             )
         # This is `auto`. Without a neural drafter, its drafter also serves `chain` and `bastion`.
         is_fixed = budget is not None and rule != "bastion"
-        sizes = FixedBudget() if is_fixed else self._shared_budget(AdaptiveBudget, progress)
-        return Strategy(self._new_auto_drafter(cache), sizes, nodes, branches=rule != "chain")
+        sizes = self._shared_budget(FixedBudget) if is_fixed else self._shared_budget(AdaptiveBudget, progress)
+        return Strategy(self._new_auto_drafter(cache, prompt), sizes, nodes, branches=rule != "chain")
 
-    def _new_auto_drafter(self, cache: KVCache) -> Drafter:
-        neural = self._neural.new_drafter(cache) if self._neural else None
+    def _new_auto_drafter(self, cache: KVCache, prompt: DraftPrompt | None) -> Drafter:
+        neural = self._neural.new_drafter(cache, prompt) if self._neural else None
         if self._ngram_tables is None:  # the C++ could not be compiled
             return RuleDrafter(neural, RULES["bastion"]) if neural else PromptLookupDrafter()
         ngram = AutoDrafter(self._ngram_tables)
         return MergedDrafter(ngram, neural, self._merge_history) if neural else ngram
 
-    def _shared_budget(self, kind: Callable[[Profile], Budget], progress: Progress) -> Budget:
-        if kind not in self._budgets:
-            self._budgets[kind] = kind(self._get_profile(progress))
-        return self._budgets[kind]
+    def _shared_budget(self, kind: Callable[[Profile], Budget], progress: Progress | None = None) -> Budget:
+        """Return the one budget of a kind. Without `progress` no profile is measured, so there may be none to use."""
+        if kind not in self._budgets and (profile := self._get_profile(progress)):
+            self._budgets[kind] = kind(profile)
+        return self._budgets.get(kind) or FixedBudget()
