@@ -27,6 +27,8 @@ MAX_BLOCK_LENGTH = 128
 # import.
 GPU_BACKENDS = ("cuda-native", "tensorrt", "tensorrt-rtx", "cuda")
 BACKENDS = ("auto", *GPU_BACKENDS, "cpu")
+# What `drafter` takes besides a name: the catalogue's choice, and no neural drafter at all.
+AUTO_DRAFTER, NO_DRAFTER = "auto", "none"
 NEURAL_RULES = ("ddtree", "dominotree", "dartree")  # the tree rules that need a neural drafter
 TREE_RULES = ("auto", "off", "chain", "goose", "bastion", *NEURAL_RULES)
 
@@ -81,7 +83,7 @@ class Options:
     think: bool | None = _option(
         None,
         bool,
-        "Whether the model thinks before it answers.  [default: the template's, and off with a block drafter]",
+        "Whether the model thinks before it answers.  [default: the template's, and off with a named block drafter]",
     )
 
     temperature: float = _option(
