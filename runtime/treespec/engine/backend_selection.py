@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from treespec.backends.base import Backend
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import choose_kernels, kernels_for
+from treespec.backends.cpu.threads import CpuThreads
 from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
@@ -97,11 +98,14 @@ class Selection:
             read_tolerance_override()  # an invalid value must stop the load, and not make it fall back
 
     def start(
-        self, models: Sequence[BundleWithCapacity], threads: int, progress: Progress
+        self, models: Sequence[BundleWithCapacity], threads: int | None, progress: Progress, has_drafter: bool = False
     ) -> tuple[list[Backend], ProfileKey]:
-        """Start the target and any draft model on one device. Return their backends and the target's profile key."""
+        """Start the target and any draft model on one device. Return their backends and the target's profile key.
+
+        With `threads` of None, the CPU backend uses as many cores as are free from moment to moment.
+        """
         (bundle, capacity), gpu, skipped = models[0], self.support.gpu, dict[str, SkipReason]()
-        drafter_note = ", and so does its neural drafter" if len(models) > 1 or bundle.manifest.block_drafter else ""
+        drafter_note = ", and so does its neural drafter" if has_drafter else ""
         plan = Plan.of(self.support, self._candidates, models, retry=self._asked != "auto")
         for name, reason in plan.skip_reasons.items():
             if reason is None:
@@ -117,12 +121,13 @@ class Selection:
                 raise self._cannot_start(reason)
             if not any(_predates(each.manifest, name) for each, _ in models):  # `advise_new_export` covers that
                 skipped[name] = reason
-        backends = [CpuBackend(*model, threads) for model in models]
+        shared = CpuThreads(threads)
+        backends = [CpuBackend(*model, shared) for model in models]
         if gpu is None:  # then no backend has a reason of its own
             self._announce(f"the CPU{drafter_note}", self._explain_missing_gpu(), {})
         else:
             self._announce(f"the CPU{drafter_note}", None, self._select_actionable(skipped))
-        return backends, cpu_profile_key(bundle.manifest, threads)
+        return backends, cpu_profile_key(bundle.manifest, shared.maximum)
 
     def _explain_missing_gpu(self) -> str | None:
         """Return why no GPU was found, if one was looked for. A machine without a driver most likely has none."""

@@ -59,7 +59,7 @@ class LoadedModel:
         drafter: Name | None = None,
     ) -> "LoadedModel":
         """Load a model, exporting it first if need be. The arguments are those of `treespec.load`."""
-        threads = choose_threads(threads)
+        threads = None if threads is None else choose_threads(threads)
         selection = Selection(backend)
         start = partial(cls._start, selection=selection, threads=threads, progress=progress)
         if drafter == AUTO_DRAFTER and not is_bundle(model):
@@ -78,7 +78,7 @@ class LoadedModel:
         cls,
         models: Models,
         selection: Selection,
-        threads: int,
+        threads: int | None,
         progress: Progress,
         uses_block_drafter: bool = True,
         is_automatic: bool = False,
@@ -95,12 +95,12 @@ class LoadedModel:
         is_named = block_drafter is not None and not (is_automatic or block_drafter.is_automatic)
         encoder = PromptEncoder(tokenizer, manifest.text, context, False if is_named else None)
         progress(LOADING, 1, 2)
-        backends, key = selection.start(models, threads, progress)
+        backends, key = selection.start(models, threads, progress, bool(draft_bundle or block_drafter))
         with ExitStack() as on_failure:
             for each in backends:
                 on_failure.callback(each.close)
             bundles = [each if uses_block_drafter else without_block_drafter(each) for each, _ in models]
-            decoder = open_decoder(bundles, backends, key, tokenizer, threads)
+            decoder = open_decoder(bundles, backends, key, tokenizer, choose_threads(threads))
             for each_bundle, _ in models:
                 if not each_bundle.is_unchanged():  # then some of what was read may be from the new files
                     raise TreespecError(

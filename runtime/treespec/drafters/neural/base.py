@@ -14,7 +14,10 @@ class NeuralDrafter(Protocol):
 
     depth: int  # the most tokens in a row that it predicts
     is_conditional: bool  # whether a prediction depends on the draft tokens before it, and not only on its depth
-    passes: int  # the forward passes that it has run for the present draft
+
+    @property
+    def passes(self) -> int:
+        """The forward passes that it has run for the present draft."""
 
     def begin(self, prompt: Sequence[int]) -> None: ...
 

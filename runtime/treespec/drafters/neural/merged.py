@@ -19,6 +19,8 @@ from treespec.utils.arrays import Floats, Ints
 
 _BEAMS = 16
 _MIN_GAIN = 0.05  # under a fixed budget, a draft model takes another pass if that should add this many tokens
+_CHILD_ACCEPTANCE = 0.65  # about how often a node that a draft model has evaluated gets a child that is accepted
+_MIN_FIRST_PROBABILITY = 0.06  # a less likely node of the n-gram drafter's is left out of a draft model's first pass
 # While a draft model is paused, it still prefills one prompt in this many. Without the prompt it predicts badly, so a
 # trial after the pause would undervalue it.
 _PREFILL_EVERY = 4
@@ -103,7 +105,7 @@ class MergedDrafter:
             self._neural.catch_up(self._text)
         caught_up = clock()
         nodes, depth = min(max(history.sizes), limits.nodes), min(max(history.depths) + 1, self._neural.depth)
-        predictions = self._predict(limits, nodes, depth, throttle.pass_s / costs.token_s)
+        predictions = self._predict(limits, nodes, depth, throttle.pass_s / costs.token_s / _CHILD_ACCEPTANCE)
         predicted = clock()
         without = self._ngram.propose(limits).tree if throttle.needs_saving else None
         neural_s = clock() - started
@@ -122,7 +124,8 @@ class MergedDrafter:
         """
         if drafter := self._autoregressive:
             limits = limits._replace(nodes=nodes)
-            tree = self._ngram.propose(limits).tree
+            least = max(limits.min_probability, _MIN_FIRST_PROBABILITY if limits.costs else 0)
+            tree = self._ngram.propose(limits._replace(min_probability=least)).tree
             while predictions := drafter.evaluate(self._text, tree):
                 tree = self._ngram.propose(limits, predictions).tree
                 if drafter.expected_gain(tree) <= min_gain:
