@@ -36,6 +36,8 @@ bool store_head(const Attention& job, int head) {
     bool fits = true;
     float rotated[MAX_HEAD_DIM];
     _Float16 key[MAX_HEAD_DIM];
+    // A key touches every cache line of its tile. Requesting them together is faster than waiting for each store.
+    for (int at = 0; at < job.head_dim; ++at) __builtin_prefetch(job.tile(0, head, (job.committed + job.pending) / TILE) + at * TILE, 1);
     for (int row = 0; row < job.rows; ++row) {
         const int slot = job.committed + job.pending + row;
         const float* value = job.packed + (size_t(row + 1) * (job.heads + 2 * job.kv_heads) - job.kv_heads + head) * job.head_dim;
@@ -108,8 +110,7 @@ inline uint32_t visible_slots(const Attention& job, int row, int tile) {
 
 // Soft-caps and masks one query's scores for a tile, and raises `peaks` to them.
 inline void finish_scores(float* scores, float softcap, uint32_t visible, float* peaks) {
-    Ints lanes;
-    UNROLLED for (int lane = 0; lane < LANES; ++lane) lanes[lane] = 1 << lane;
+    const Ints lanes = 1 << lane_numbers();
     Floats best = load<Floats>(peaks);
     UNROLLED for (int at = 0; at < TILE; at += LANES) {
         Floats some = load<Floats>(scores + at);
@@ -177,7 +178,7 @@ void attend(const Attention& job, int head, int first_query, int count, float* s
     }
     Denominator denominators[TASK_QUERIES];
     for (int query = 0; query < count; ++query) peaks[query][0] = largest(load<Floats>(peaks[query])), denominators[query] = {};
-    memset(sums.first, 0, sizeof(float) * count * width);
+    clear(sums.first, count * width);
     for (int tile = first_tile; tile < last_tile; ++tile) {
         for (int query = 0; query < count; ++query) exponentiate_scores(scores_of(tile)[query], peaks[query][0], weights[query], denominators[query]);
         multiply_by_tile<true>(weights, count, job.tile(1, head, tile), TILE, width, sums, tile_to_prefetch(1, tile));

@@ -131,7 +131,7 @@ END_TARGET
 
 namespace avx512 {  // the same method as AVX2, with vectors twice as wide
 constexpr char NAME[] = "avx512";
-constexpr int TILE_VECTORS = 2, TILE_ROWS = 8, FLOAT_TILE_ROWS = 8;
+constexpr int TILE_VECTORS = 2, TILE_ROWS = 8, FLOAT_TILE_ROWS = 12;
 VECTORS_OF(16)
 inline bool is_supported() { return X86().avx512; }
 BEGIN_TARGET(AVX512)
@@ -157,7 +157,7 @@ END_TARGET
 
 namespace avx512_vnni {
 constexpr char NAME[] = "avx512-vnni";
-constexpr int TILE_VECTORS = 2, TILE_ROWS = 8, FLOAT_TILE_ROWS = 8;
+constexpr int TILE_VECTORS = 2, TILE_ROWS = 8, FLOAT_TILE_ROWS = 12;
 VECTORS_OF(16)
 inline bool is_supported() { return X86().avx512_vnni; }
 BEGIN_TARGET(AVX512 ",avx512vnni")

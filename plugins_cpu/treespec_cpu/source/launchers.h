@@ -1,6 +1,6 @@
 // Dividing each operation into tasks for the kernels. The ONNX operators and programs both call these launchers.
 //
-// `Threads` has `size()`, and `for_each(count, task)`, which calls `task(index)` for each index below `count`.
+// `Threads` has the methods `size`, `for_each` and `start_matmul` of `ThreadPool`.
 #pragma once
 #include "experts.h"
 #include "isa_variants.h"
@@ -38,6 +38,7 @@ Failure launch_matmul(Threads& threads, const Kernels& kernels, QuantizedMatMul 
     second.results += job.outputs, second.addend += job.addend ? job.outputs : 0;
     const bool is_large = int64_t{job.rows} * (job.inputs / BLOCK) > MAX_SERIAL_BLOCKS;
     for_each_if(is_large, threads, job.rows, [&](int row) { kernels.quantize_row(job, row); });
+    threads.start_matmul();
     threads.for_each(job.panels() + second.panels(), [&](int task) {
         task < job.panels() ? kernels.multiply_panel(job, task) : kernels.multiply_panel(second, task - job.panels());
     });

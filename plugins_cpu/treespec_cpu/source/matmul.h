@@ -52,10 +52,9 @@ void quantize_row(const QuantizedMatMul& job, int row) {
             store(quantized.words + at / 4, bytes);
             sums += __builtin_convertvector(bytes, Ints);
         }
-        int halves[2] = {};
-        for (int lane = 0; lane < LANES; ++lane) halves[lane / 2 % 2] += sums[lane];
-        quantized.scale = peak / 127 * norm_factor, quantized.sum = halves[0] + halves[1];
-        for (int half = 0; half < 2; ++half) quantized.half_offsets[half] = int16_t(-8 * halves[half]);
+        const int sum = __builtin_reduce_add(sums), upper = __builtin_reduce_add(sums & ((lane_numbers() & 2) != 0));
+        quantized.scale = peak / 127 * norm_factor, quantized.sum = sum;
+        quantized.half_offsets[0] = int16_t(-8 * (sum - upper)), quantized.half_offsets[1] = int16_t(-8 * upper);
     }
 }
 
@@ -110,7 +109,7 @@ void multiply_rows(const QuantizedMatMul& job, const uint8_t* matrix, int panel,
     const int blocks = job.inputs / BLOCK, sweeps = blocks_for(rows, TILE_ROWS), height = blocks_for(rows, sweeps);
     const uint8_t* block = matrix + size_t(panel) * blocks * block_bytes(BITS);
     const Prefetcher start(block, L2_AHEAD, sweeps);
-    memset(totals, 0, sizeof(float) * rows * PANEL);
+    clear(totals, rows * PANEL);
     for (int index = 0; index < blocks; ++index, block += block_bytes(BITS)) {
         const QuantizedBlock* quantized = job.quantized + size_t(index) * job.rows + first_row;
         Prefetcher prefetcher = start;

@@ -66,6 +66,7 @@ struct Threads {
     ort::Status* status = nullptr;
 
     int size() const { return 6; }  // a guess, which only decides how finely work is divided
+    void start_matmul() {}
 
     template <typename Task>
     void for_each(int count, Task task) {

@@ -97,7 +97,7 @@ EXPORTED void dismiss(ThreadPool* pool) { pool->begin(1), pool->end(); }
 // Runs a program and then its output head, on the caller's thread and on `threads - 1` others that are in `serve`.
 EXPORTED Failure run_program(ThreadPool* pool, int threads, int variant, const Operation* operations, int count, const Pass* pass, const Head* head) {
     pool->begin(threads);
-    Failure failure = run_operations(*pool, *ISA_VARIANTS[variant], operations, count, *pass);
+    Failure failure = run_operations(*pool, *ISA_VARIANTS[variant], operations, count, *pass, head->matmul);
     pool->expect(nullptr, 0);
     if (!failure) failure = head->launch(*pool, *ISA_VARIANTS[variant]);
     pool->end();

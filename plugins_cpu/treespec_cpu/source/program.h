@@ -104,10 +104,11 @@ inline Failure launch(ThreadPool& threads, const Kernels& kernels, const Operati
     return NO_FAILURE;
 }
 
-inline Failure run_operations(ThreadPool& threads, const Kernels& kernels, const Operation* operations, int count, const Pass& pass) {
+inline Failure run_operations(ThreadPool& threads, const Kernels& kernels, const Operation* operations, int count, const Pass& pass, const MatMul& head) {
     for (int index = 0, next = 0; index < count; ++index) {
         while (next < count && (next <= index || operations[next].kind != Operation::MATMUL)) ++next;
-        if (next < count) threads.expect(operations[next].as<MatMul>().matrix.packed, operations[next].as<MatMul>().bytes());
+        const MatMul& later = next < count ? operations[next].as<MatMul>() : head;
+        threads.expect(later.matrix.packed, later.bytes());
         if (const Failure failure = launch(threads, kernels, operations[index], pass)) return failure;
     }
     return NO_FAILURE;

@@ -24,7 +24,7 @@ struct alignas(128) Shared {
     Value load() const { return __atomic_load_n(&value, __ATOMIC_ACQUIRE); }
     void store(Value stored) { __atomic_store_n(&value, stored, __ATOMIC_RELEASE); }
     void add(Value added) { __atomic_fetch_add(&value, added, __ATOMIC_RELEASE); }
-    bool replace(Value& expected, Value stored) { return __atomic_compare_exchange_n(&value, &expected, stored, true, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE); }
+    bool replace(Value expected, Value stored) { return __atomic_compare_exchange_n(&value, &expected, stored, true, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE); }
 };
 
 // All zeros is a valid pool. Thread 0 is the one that calls `begin`, `for_each` and `end`.
@@ -34,8 +34,10 @@ public:
     void end() { is_running_.store(false); }
     int size() const { return threads_.load(); }
 
-    // Names the weights that the next matmul will read. Threads prefetch their shares of them while they wait.
-    void expect(const uint8_t* weights, size_t bytes) { next_weights_.store(uintptr_t(weights)), next_bytes_.store(bytes); }
+    // Threads prefetch their shares of the next matmul's weights while they wait. `expect` names those weights, and
+    // `start_matmul` says that the ones before them are now being read.
+    void expect(const uint8_t* weights, size_t bytes) { expected_ = {uintptr_t(weights), bytes}; }
+    void start_matmul() { next_weights_.store(expected_.weights), next_bytes_.store(expected_.bytes); }
 
     // Calls `task(index)` for each index below `count`, and returns when all have finished.
     template <typename Task>
@@ -71,14 +73,20 @@ private:
     static constexpr int BUSY_SPINS = 4000, IDLE_SPINS = BUSY_SPINS + 4000;  // each spin after the busy ones yields
     static constexpr size_t MAX_PREFETCHED = 256 << 10;                      // well within a core's L2 cache
 
-    // A thread reads `job_` only after it has claimed a task. The job cannot end before that task has, so even a thread
-    // that comes late never sees half of one job and half of the next.
+    // A thread claims a share of what is left of a range, since a claim costs as much as a small task. It takes its own
+    // from the front, and steals from the back.
+    //
+    // It reads `job_` only after it has claimed tasks. The job cannot end before they have, so even a thread that comes
+    // late never sees half of one job and half of the next.
     void run_tasks(int thread) {
         int finished = 0;
         for (int threads = size(), step = 0; step < threads && thread < threads; ++step) {
             Shared<uint64_t>& shared = ranges_[(thread + step) % threads];
-            for (uint64_t range = shared.load(); uint32_t(range) < range >> 32;) {
-                if (shared.replace(range, range + 1)) job_.run(job_.task, int(uint32_t(range))), ++finished, range = shared.load();
+            for (uint64_t range = shared.load(); uint32_t(range) < range >> 32; range = shared.load()) {
+                const int next = int(uint32_t(range)), end = int(range >> 32), count = blocks_for(end - next, 3), first = step ? end - count : next;
+                if (!shared.replace(range, step ? range - (uint64_t(count) << 32) : range + count)) continue;
+                for (int index = first; index < first + count; ++index) job_.run(job_.task, index);
+                finished += count;
             }
         }
         if (finished) unfinished_.add(-finished);
@@ -112,6 +120,10 @@ private:
         void (*run)(void* task, int index);
         void* task;
     } job_;
+    struct alignas(128) {
+        uintptr_t weights;
+        size_t bytes;
+    } expected_;
     Shared<int> threads_, is_running_, unfinished_;
     Shared<uint32_t> jobs_;  // counts the calls of `for_each`
     Shared<uintptr_t> next_weights_;

@@ -12,6 +12,17 @@ inline void store(void* to, Value value) {
     memcpy(to, &value, sizeof value);
 }
 
+inline Ints lane_numbers() {
+    Ints numbers;
+    UNROLLED for (int lane = 0; lane < LANES; ++lane) numbers[lane] = lane;
+    return numbers;
+}
+
+// `count` is a multiple of LANES. The `memset` that Zig links in is several times slower.
+__attribute__((no_builtin("memset"))) inline void clear(float* values, int count) {
+    for (int at = 0; at < count; at += LANES) store(values + at, Floats(0));
+}
+
 inline Floats load_halves(const void* from) { return __builtin_convertvector(load<Vector<_Float16, LANES>>(from), Floats); }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 

@@ -42,29 +42,30 @@ class Batch(NamedTuple):
 
 
 class TreeBatch(NamedTuple):
-    """The `Batch` that verifies a tree. It makes its arrays only on request, since the GPU backend needs just lists."""
+    """The `Batch` of a tree's nodes. It makes its arrays only on request, since the backends need just lists."""
 
     tree: Tree
     start: int  # the root's position
     temperature: float
     logits_start: int = 0
     reduced_head: bool = False
+    first: int = 0  # the nodes before this one are pending already, and are not in the batch
 
     @property
     def tokens(self) -> Ints:
-        return np.array(self.tree.tokens)
+        return np.array(self.tree.tokens[self.first :])
 
     @property
     def positions(self) -> Ints:
-        return np.array([self.start + depth for depth in self.tree.depths])
+        return np.array(self.as_lists()[1])
 
     @property
     def attention_mask(self) -> Bools:
-        return self.tree.attention_mask()
+        return self.tree.attention_mask()[self.first :]
 
     def as_lists(self) -> tuple[list[int], list[int], list[int]]:
-        start = self.start
-        return self.tree.tokens, [start + depth for depth in self.tree.depths], self.tree.ancestors()
+        tree, start, first = self.tree, self.start, self.first
+        return tree.tokens[first:], [start + depth for depth in tree.depths[first:]], tree.ancestors()[first:]
 
 
 class Logits(Protocol):

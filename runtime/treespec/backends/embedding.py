@@ -25,8 +25,9 @@ class Embedding:
             self._file.read([(stored.scales_offset, scales)])
         self._scales = scales.astype(np.float32)
 
-    def __call__(self, tokens: Ints, out: Floats | None = None) -> Floats:
-        wanted = tokens.tolist()  # for a tree's few tokens, Python's containers are faster than arrays
+    def __call__(self, tokens: Ints | list[int], out: Floats | None = None) -> Floats:
+        # For a tree's few tokens, Python's containers are faster than arrays.
+        wanted = tokens if isinstance(tokens, list) else tokens.tolist()
         if missing := set(wanted).difference(self._indices):
             self._read_rows(missing, wanted)
         rows = self._rows.take([self._indices[token] for token in wanted], axis=0)

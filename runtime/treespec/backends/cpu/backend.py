@@ -79,28 +79,29 @@ class CpuBackend:
 
     def forward(self, batch: Batch | TreeBatch, cache: KVCache) -> HostLogits:
         assert isinstance(cache, CpuKVCache)
-        tokens, new_positions = batch.tokens, batch.positions.tolist()
-        positions = np.array(cache.pending_positions + new_positions)
+        tokens, new_positions, mask = batch.as_lists()
+        positions = cache.pending_positions + new_positions
         end = len(cache.tokens) + len(positions)
         assert end <= self.capacity
-        embeddings, mask = self._embed[TARGET](tokens), batch.attention_mask
-        inputs = PassInputs(tokens, embeddings, positions, mask, batch.logits_start, batch.reduced_head)
+        inputs = PassInputs(
+            tokens, self._embed[TARGET](tokens), positions, mask, batch.logits_start, batch.reduced_head
+        )
         outputs = self._run(TARGET, inputs, cache)
         if not np.isfinite(outputs["top_logits"]).all():
             _erase(cache, end)
             raise BackendError(
                 "The model produced logits that are not finite. Check the checkpoint and export it again."
             )
-        cache.add_pending(tokens.tolist(), new_positions)
+        cache.add_pending(tokens, new_positions)
         return HostLogits(outputs["top_ids"], outputs["top_logits"], outputs["logits"], batch.temperature)
 
     def draft(self, root: int, search: BeamSearchConfig, cache: KVCache) -> BlockLogits:
         """Run the block drafter. The block is only as long as the search is deep, since on a CPU every token costs."""
         assert self._drafter and isinstance(cache, CpuKVCache) and not cache.pending_tokens
         size = self._drafter.first_row + search.depth
-        tokens, positions = np.array([root] + [self._drafter.mask_token] * (size - 1)), np.arange(size)
-        embeddings, mask = self._embed[DRAFTER](tokens), np.ones((size, size), np.bool_)
-        inputs = PassInputs(tokens, embeddings, len(cache.tokens) + positions, mask, 0, search.reduced_head)
+        tokens, start = [root] + [self._drafter.mask_token] * (size - 1), len(cache.tokens)
+        positions, mask = list(range(start, start + size)), [(1 << size) - 1] * size
+        inputs = PassInputs(tokens, self._embed[DRAFTER](tokens), positions, mask, 0, search.reduced_head)
         outputs = self._run(DRAFTER, inputs, cache)
         if search.beams and self._drafter.correction != "none":
             self._threads.dismiss()  # the correction head runs on ONNX Runtime's threads

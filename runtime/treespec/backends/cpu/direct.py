@@ -3,6 +3,7 @@
 ONNX Runtime spends microseconds on each node and on waking its threads, which is half of a small model's pass.
 """
 
+import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
 from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.lowering import LoweredPart
-from treespec.backends.cpu.native import NativeKVCache, NativeOperators, pack_mask
+from treespec.backends.cpu.native import NativeKVCache, NativeOperators
 from treespec.backends.cpu.reduced_head import ReducedHead
 from treespec.backends.cpu.threads import CpuThreads
 from treespec.bundle.schema import DRAFTER, Manifest
@@ -35,38 +36,38 @@ class DirectExecutor:
 
     def run(self, part: str, inputs: PassInputs, cache: CpuKVCache) -> Mapping[str, NDArray[Any]]:
         assert isinstance(cache, NativeKVCache)
-        manifest, (rows, uncommitted) = self._manifest, inputs.attention_mask.shape
+        manifest, rows, uncommitted = self._manifest, len(inputs.tokens), len(inputs.positions)
         if len(cache.tokens) + uncommitted > min(cache.slots, MAX_SLOTS):
             raise RuntimeError("the tokens do not fit the cache")
         if rows > self._parts[part].rows:
             self._parts[part] = LoweredPart(manifest, part, self._weights, 1 << (rows - 1).bit_length())
         lowered, drafter = self._parts[part], manifest.block_drafter if part == DRAFTER else None
-        np.multiply(inputs.embeddings, 1 if drafter else manifest.embedding_scale, out=lowered.embeddings[:rows])
-        positions, mask = inputs.positions.astype(np.int32), pack_mask(inputs.attention_mask)
-        assert len(positions) == uncommitted >= rows
-        sizes = rows, len(cache.tokens), uncommitted - rows, mask.shape[1], cache.tiles
-        batch = Pass(*sizes, positions.ctypes.data, mask.ctypes.data, cache.addresses)
+        lowered.embeddings[:rows] = inputs.embeddings
+        if not drafter and manifest.embedding_scale != 1:
+            lowered.embeddings[:rows] *= manifest.embedding_scale
+        positions, (mask, words) = struct.pack(f"{uncommitted}i", *inputs.positions), inputs.packed_mask()
+        batch = Pass(rows, len(cache.tokens), uncommitted - rows, words, cache.tiles, positions, mask, cache.addresses)
 
-        hidden = lowered.hidden[drafter.first_row if drafter else inputs.logits_start : rows]
+        first = min(drafter.first_row if drafter else inputs.logits_start, rows)
         head, reduced = Head(lowered.head), self._update_reduced_head(part, inputs, cache)
+        matmul, scored = head.matmul, rows - first
         if reduced:
-            reduced.apply(head.matmul)
-        logits = np.empty((len(hidden), head.matmul.matrix.outputs + head.matmul.further.outputs), np.float32)
-        head.rows, head.top = len(hidden), min(DRAFT_LOGITS if drafter else TOP_LOGITS, logits.shape[1])
-        ids, values = np.empty((head.rows, head.top), np.int32), np.empty((head.rows, head.top), np.float32)
-        head.matmul.activations, head.matmul.results = hidden.ctypes.data, logits.ctypes.data
-        head.ids, head.values = ids.ctypes.data, values.ctypes.data
+            reduced.apply(matmul)
+        count = matmul.matrix.outputs + matmul.further.outputs
+        top = min(DRAFT_LOGITS if drafter else TOP_LOGITS, count)
+        logits, matmul.results = _new_array((scored, count), np.float32)
+        ids, head.ids = _new_array((scored, top), np.int32)
+        values, head.values = _new_array((scored, top), np.float32)
+        matmul.activations += 4 * first * matmul.inputs
+        head.rows, head.top, head.softcap = scored, top, 0 if drafter else manifest.logit_softcap
         if drafter:
-            logsumexps = np.empty((head.rows, 1), np.float32)
-            head.logsumexps = logsumexps.ctypes.data
-        else:
-            head.softcap = manifest.logit_softcap
+            logsumexps, head.logsumexps = _new_array((scored, 1), np.float32)
 
         if failure := self._threads.run(self._variant, lowered.program, batch, head):
             raise RuntimeError(failure.name.lower().replace("_", " "))
-        outputs = {"top_ids": reduced.token_ids[ids] if reduced else ids, "top_logits": values, "logits": logits}
+        outputs = {"top_ids": reduced.token_ids.take(ids) if reduced else ids, "top_logits": values, "logits": logits}
         if drafter:
-            outputs |= {"log_totals": logsumexps, "hidden": hidden.copy()}
+            outputs |= {"log_totals": logsumexps, "hidden": lowered.hidden[first:rows].copy()}
         return {part + name: array for name, array in outputs.items()}
 
     def _update_reduced_head(self, part: str, inputs: PassInputs, cache: NativeKVCache) -> ReducedHead | None:
@@ -78,5 +79,11 @@ class DirectExecutor:
             packed = self._weights[drafter.head if drafter else "head"]
             cache.reduced_head = ReducedHead(packed, self._parts[part].head.matrix.outputs)
             cache.reduced_head.add(cache.tokens)
-        cache.reduced_head.add(inputs.tokens.tolist())
+        cache.reduced_head.add(inputs.tokens)
         return cache.reduced_head if inputs.reduced_head and cache.reduced_head.suits(cache.tokens) else None
+
+
+def _new_array(shape: tuple[int, int], dtype: type) -> tuple[NDArray[Any], int]:
+    """Return an uninitialized array and its address."""
+    array: NDArray[Any] = np.empty(shape, dtype)
+    return array, array.__array_interface__["data"][0]

@@ -6,16 +6,23 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from treespec.backends.cpu.kv_cache import CpuKVCache
-from treespec.utils.arrays import Bools, Floats, Ints
+from treespec.utils.arrays import Floats
 
 
 class PassInputs(NamedTuple):
-    tokens: Ints
+    """A batch as `Batch.as_lists` gives it. Every call of NumPy is slow after a pass has emptied the CPU's caches."""
+
+    tokens: list[int]
     embeddings: Floats  # [tokens, hidden]
-    positions: Ints  # [pending + tokens]
-    attention_mask: Bools  # [tokens, pending + tokens]
+    positions: list[int]  # of the pending tokens and then of the new ones
+    mask: list[int]  # for each new token, with a bit for each of `positions`
     logits_start: int
     reduced_head: bool  # as in `Batch`
+
+    def packed_mask(self) -> tuple[bytes, int]:
+        """Return the mask as rows of little-endian 32-bit words, and the number of words in a row."""
+        words = -(-len(self.positions) // 32)
+        return b"".join([row.to_bytes(4 * words, "little") for row in self.mask]), words
 
 
 class Executor(Protocol):

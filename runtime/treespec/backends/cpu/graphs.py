@@ -13,7 +13,6 @@ from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.ort import open_cpu_session
 from treespec.bundle.manifest import Bundle, graph_file
 from treespec.errors import TreespecError
-from treespec.utils.arrays import Bools, Ints
 
 # The graph inputs that change with every forward pass. All others are weights or the KV cache.
 _BATCH_INPUTS = ("embeddings", "first_scored", "positions", "slots", "mask", "window_mask", "layout", "visible")
@@ -29,8 +28,8 @@ class Operators(Protocol):
     def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
         """Make an empty cache. It has more `slots` than `capacity` if a block drafter needs room for its block."""
 
-    def attention_inputs(self, part: str, committed: int, positions: Ints, mask: Bools) -> dict[str, NDArray[Any]]:
-        """Convert a batch's mask to graph inputs. `positions` are those of the pending and the new tokens."""
+    def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:
+        """Convert a batch's positions and mask to graph inputs."""
 
 
 class GraphExecutor:
@@ -51,7 +50,7 @@ class GraphExecutor:
         }
 
     def run(self, part: str, inputs: PassInputs, cache: CpuKVCache) -> Mapping[str, NDArray[Any]]:
-        named = self._operators.attention_inputs(part, len(cache.tokens), inputs.positions, inputs.attention_mask)
+        named = self._operators.attention_inputs(part, len(cache.tokens), inputs)
         named |= {"embeddings": inputs.embeddings[None], "first_scored": np.array([inputs.logits_start], np.int64)}
         return self._sessions[part].run(named, cache)
 

@@ -52,7 +52,7 @@ class LoweredPart:
         self._free: defaultdict[int, list[Floats]] = defaultdict(list)  # by width
         self.embeddings: Floats  # the input
         self.hidden: Floats  # the output
-        self.head: MatMul  # its activations and results are for the caller to set
+        self.head: MatMul  # it reads `hidden`, and its results are for the caller to set
         build_part(manifest, part, partial(_Lowering, self))
         self.program = Program(self.operations)
 

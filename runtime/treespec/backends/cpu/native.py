@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache, allocate_weights
 from treespec.backends.cpu.reduced_head import ReducedHead
 from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle
 from treespec.bundle.schema import Manifest, ModelDims, StoredTensor
 from treespec.errors import TreespecError
-from treespec.utils.arrays import Bools, Ints
 from treespec_cpu import PANEL, TILE, Library, cache_shape, load_library, packed_shape
 
 KERNELS_VARIABLE = "TREESPEC_CPU_KERNELS"
@@ -62,17 +62,10 @@ class NativeOperators:
     def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
         return NativeKVCache(self._library, self._parts, capacity, slots)
 
-    def attention_inputs(self, part: str, committed: int, positions: Ints, mask: Bools) -> dict[str, NDArray[Any]]:
-        layout = np.concatenate([(committed, len(positions) - len(mask)), positions]).astype(np.int32)
-        return {"layout": layout, "visible": pack_mask(mask)}
-
-
-def pack_mask(mask: Bools) -> NDArray[np.int32]:
-    """Return an attention mask as [tokens, words], with a bit for each entry."""
-    count, uncommitted = mask.shape
-    bits = np.zeros((count, -(-uncommitted // 32) * 4), np.uint8)
-    bits[:, : -(-uncommitted // 8)] = np.packbits(mask, axis=1, bitorder="little")
-    return bits.view(np.int32)
+    def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:
+        layout = np.array([committed, len(batch.positions) - len(batch.tokens), *batch.positions], np.int32)
+        mask, words = batch.packed_mask()
+        return {"layout": layout, "visible": np.frombuffer(mask, np.int32).reshape(-1, words)}
 
 
 class NativeKVCache(CpuKVCache):

@@ -26,6 +26,7 @@ class ReducedHead:
         self._packed, self._vocab = packed, vocab
         self._frequent = max(_MIN_FREQUENT, vocab // 4 // PANEL * PANEL)
         self._rows = np.zeros((_MAX_ADDED // PANEL, *packed.shape[1:]), np.uint8)
+        self._address = self._rows.ctypes.data
         self._added: set[int] = set()
         self.token_ids: Ints = np.arange(self._frequent + _MAX_ADDED, dtype=np.int32)  # by output
 
@@ -47,4 +48,4 @@ class ReducedHead:
     def apply(self, matmul: MatMul) -> None:
         """Make the whole head's matmul that of the reduced one, whose outputs stand for `token_ids`."""
         matmul.matrix.outputs = self._frequent
-        matmul.further = PackedMatrix(self._rows.ctypes.data, len(self._added), matmul.matrix.bits)
+        matmul.further = PackedMatrix(self._address, len(self._added), matmul.matrix.bits)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache
 from treespec.bundle.schema import Manifest, ModelDims
-from treespec.utils.arrays import Bools, Ints
 
 _MASKED = np.float32(-1e30)  # finite, so that a stretch of keys that are all masked cannot make a NaN
 
@@ -26,7 +26,9 @@ class StockOperators:
     def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
         return _StockKVCache(self._parts, capacity, slots)
 
-    def attention_inputs(self, part: str, committed: int, positions: Ints, mask: Bools) -> dict[str, NDArray[Any]]:
+    def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:
+        positions, bits = np.array(batch.positions), np.frombuffer(batch.packed_mask()[0], np.uint8)
+        mask = np.unpackbits(bits.reshape(len(batch.mask), -1), 1, len(positions), "little").view(np.bool_)
         count, slots = len(mask), committed + len(positions)
         bias = np.zeros((1, 1, count, slots), np.float32)  # attention adds it to its scores
         bias[0, 0, :, committed:][~mask] = _MASKED

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treespec.backends.base import Batch
+from treespec.backends.base import TreeBatch
 from treespec.core.beam_search import CHILDREN, DEAD
 from treespec.core.tree import Tree
 from treespec.utils.arrays import Floats, Ints
@@ -47,14 +47,10 @@ class PendingTree:
             node = self.nodes[node, token]
         return node
 
-    def next_batch(self, committed: int, reduced_head: bool) -> Batch:
+    def next_batch(self, committed: int, reduced_head: bool) -> TreeBatch:
         """Return the batch of the nodes that no forward pass has seen, after this many committed tokens."""
-        tree, first = self.tree, self.num_computed
-        positions = np.array([committed + depth for depth in tree.depths[first:]])
-        logits_start = max(self.first_scored - first, 0)
-        return Batch(
-            np.array(tree.tokens[first:]), positions, tree.attention_mask()[first:], logits_start, 1.0, reduced_head
-        )
+        first = self.num_computed
+        return TreeBatch(self.tree, committed, 1.0, max(self.first_scored - first, 0), reduced_head, first)
 
     def record(self, ids: Ints, log_probs: Floats) -> None:
         """Store the predictions of the forward pass over `next_batch`."""
