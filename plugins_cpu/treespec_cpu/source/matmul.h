@@ -4,8 +4,9 @@
 // The dot product over one block of 64 inputs is an exact integer. It is scaled and added to a float total, block after
 // block. That order is the same for every batch, so a row's result does not depend on the other rows.
 
-constexpr int CHUNK_ROWS = 30;  // rows that are multiplied together; their totals fit in L1
-constexpr int L2_AHEAD = 16384, L1_AHEAD = 1024;  // how many bytes ahead the weights are prefetched into each cache
+constexpr int GROUP_BLOCKS = 4;  // blocks that all rows go through before the next ones are read; they fit in L1
+constexpr int CHUNK_ROWS = 32;  // rows that are multiplied together; their totals fit in L1
+constexpr int L2_AHEAD = 16384, L1_AHEAD = 4096;  // how many bytes ahead the weights are prefetched into each cache
 using Totals = float[CHUNK_ROWS * PANEL];
 
 float dot_floats(const float* left, const float* right, int count) {
@@ -58,10 +59,10 @@ void quantize_row(const QuantizedMatMul& job, int row) {
     }
 }
 
-// Adds one block's contribution to `totals` [ROWS, PANEL], for TILE_VECTORS vectors of outputs from `first` on. Each
+// Adds one block's contribution to `totals`, for TILE_VECTORS vectors of outputs from `first` on. Each
 // weight is unpacked once for all the rows.
 template <int BITS, int ROWS>
-__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const QuantizedBlock* rows, float* totals, Prefetcher& prefetcher) {
+__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const QuantizedBlock* rows, Floats (&totals)[ROWS][TILE_VECTORS], Prefetcher& prefetcher) {
     const int start = word_offset(BITS, 0, first) - word_offset(BITS, 0, 0);
     Ints sums[ROWS][TILE_VECTORS];
     UNROLLED for (int row = 0; row < ROWS; ++row) {
@@ -85,37 +86,45 @@ __attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, i
     UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
         const Floats scales = load_halves(block + 2 * (first + column * LANES));
         UNROLLED for (int row = 0; row < ROWS; ++row) {
-            float* total = totals + row * PANEL + first + column * LANES;
             const Floats sum = __builtin_convertvector(BITS == 4 ? finish_nibbles(sums[row][column]) : sums[row][column], Floats);
-            store(total, multiply_add(sum, scales * rows[row].scale, load<Floats>(total)));
+            totals[row][column] = multiply_add(sum, scales * rows[row].scale, totals[row][column]);
         }
     }
 }
 
-// Multiplies `count` rows by one block. The template recurses until ROWS equals `count`, so that the loops unroll.
+// Multiplies `count` rows by consecutive blocks of one panel, whose activations are `stride` apart. The template recurses
+// until ROWS equals `count`, so that the loops unroll and the totals stay in registers as far as they fit.
 template <int BITS, int ROWS = TILE_ROWS>
-__attribute__((always_inline)) inline void multiply_block(const uint8_t* block, const QuantizedBlock* rows, int count, float* totals, Prefetcher& prefetcher) {
+void multiply_blocks(const uint8_t* block, int blocks, const QuantizedBlock* rows, int count, int stride, float* totals, Prefetcher& shared) {
     if constexpr (ROWS > 1) {
-        if (count < ROWS) return multiply_block<BITS, ROWS - 1>(block, rows, count, totals, prefetcher);
+        if (count < ROWS) return multiply_blocks<BITS, ROWS - 1>(block, blocks, rows, count, stride, totals, shared);
     }
-    prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);  // for the cache line that holds the block's scales
-    _Pragma("nounroll") for (int first = 0; first < PANEL; first += TILE_VECTORS * LANES) multiply_tile<BITS, ROWS>(block, first, rows, totals, prefetcher);
+    Prefetcher prefetcher = shared;
+    _Pragma("nounroll") for (int first = 0; first < PANEL; first += TILE_VECTORS * LANES) {
+        Floats tile[ROWS][TILE_VECTORS];
+        const auto place = [&](int at) { return totals + at / TILE_VECTORS * PANEL + first + at % TILE_VECTORS * LANES; };
+        UNROLLED for (int at = 0; at < ROWS * TILE_VECTORS; ++at) tile[at / TILE_VECTORS][at % TILE_VECTORS] = load<Floats>(place(at));
+        _Pragma("nounroll") for (int index = 0; index < blocks; ++index) {
+            if (!first) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);  // for the cache line that holds the block's scales
+            multiply_tile<BITS, ROWS>(block + index * block_bytes(BITS), first, rows + size_t(index) * stride, tile, prefetcher);
+        }
+        UNROLLED for (int at = 0; at < ROWS * TILE_VECTORS; ++at) store(place(at), tile[at / TILE_VECTORS][at % TILE_VECTORS]);
+    }
+    shared = prefetcher;
 }
 
-// Multiplies up to CHUNK_ROWS rows by one panel. The outer loop is over the blocks, so the weights are read from memory
-// once, at an even pace, while the arithmetic for all the rows goes on.
+// Multiplies up to CHUNK_ROWS rows by one panel. The outer loop is over a few blocks at a time, so the weights are read
+// from memory once, at an even pace, while the arithmetic for all the rows goes on.
 template <int BITS>
 void multiply_rows(const QuantizedMatMul& job, const uint8_t* matrix, int panel, int first_row, int rows, float* totals) {
     const int blocks = job.inputs / BLOCK, sweeps = blocks_for(rows, TILE_ROWS), height = blocks_for(rows, sweeps);
-    const uint8_t* block = matrix + size_t(panel) * blocks * block_bytes(BITS);
-    const Prefetcher start(block, L2_AHEAD, sweeps);
     clear(totals, rows * PANEL);
-    for (int index = 0; index < blocks; ++index, block += block_bytes(BITS)) {
+    for (int index = 0; index < blocks; index += GROUP_BLOCKS) {
+        const uint8_t* block = matrix + (size_t(panel) * blocks + index) * block_bytes(BITS);
         const QuantizedBlock* quantized = job.quantized + size_t(index) * job.rows + first_row;
-        Prefetcher prefetcher = start;
-        prefetcher.next += size_t(index) * block_bytes(BITS);
+        Prefetcher prefetcher(block, L2_AHEAD, sweeps);
         for (int row = 0; row < rows; row += height) {
-            multiply_block<BITS>(block, quantized + row, min_of(height, rows - row), totals + row * PANEL, prefetcher);
+            multiply_blocks<BITS>(block, min_of(GROUP_BLOCKS, blocks - index), quantized + row, min_of(height, rows - row), job.rows, totals + row * PANEL, prefetcher);
         }
     }
 }
