@@ -56,8 +56,11 @@ def compare_with_reference(tmp_path, compiler, *flags, runner=()):
 
 @pytest.mark.large
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user")
-@pytest.mark.parametrize(("processor", "variants"), [("max", ["neon", "plain"]), ("cortex-a72", ["plain"])])
-def test_neon_under_emulation(tmp_path, processor, variants):
+@pytest.mark.parametrize(
+    ("processor", "variants"),
+    [("max", ["i8mm", "neon", "plain"]), ("cortex-a76", ["neon", "plain"]), ("cortex-a72", ["plain"])],
+)
+def test_arm_under_emulation(tmp_path, processor, variants):
     runner = ["qemu-aarch64", "-cpu", processor]
     assert (
         compare_with_reference(tmp_path, ZIG, "-target", "aarch64-linux-musl", "-mcpu=baseline", runner=runner)

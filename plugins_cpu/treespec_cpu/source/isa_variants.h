@@ -178,6 +178,8 @@ constexpr const Kernels* ISA_VARIANTS[] = {&avx512_vnni::KERNELS, &avx_vnni::KER
 #include <sys/auxv.h>
 #elif defined(_WIN32)
 extern "C" __declspec(dllimport) int IsProcessorFeaturePresent(unsigned long feature);
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace neon {
@@ -208,7 +210,60 @@ inline Ints finish_nibbles(Ints sums) { return sums; }
 END_TARGET
 }  // namespace neon
 
-constexpr const Kernels* ISA_VARIANTS[] = {&neon::KERNELS, &plain::KERNELS};
+namespace i8mm {
+constexpr char NAME[] = "i8mm";
+constexpr int TILE_VECTORS = 4, TILE_ROWS = 6, FLOAT_TILE_ROWS = 8;
+VECTORS_OF(4)
+inline bool is_supported() {
+#if defined(__linux__)
+    return getauxval(AT_HWCAP2) >> 13 & 1;  // HWCAP2_I8MM
+#elif defined(_WIN32)
+    return IsProcessorFeaturePresent(66);  // PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE
+#elif defined(__APPLE__)
+    int has = 0;
+    size_t size = sizeof has;
+    return !sysctlbyname("hw.optional.arm.FEAT_I8MM", &has, &size, nullptr, 0) && has;
+#else
+    return false;
+#endif
+}
+BEGIN_TARGET("i8mm")
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
+    return Ints(vusdotq_s32(int32x4_t(sums), uint8x16_t(weights), int8x16_t(vdupq_n_s32(activations))));
+}
+// USMMLA multiplies two outputs by two rows over eight inputs, which is twice a dot product's work. Its lanes are the
+// first output's sums for the two rows, and then the second output's. An odd last row is paired with itself.
+template <int ROWS, typename LoadWeights>
+__attribute__((always_inline)) inline void dot_tile_in_pairs(const QuantizedBlock* rows, Ints (&sums)[ROWS][TILE_VECTORS], LoadWeights load_weights) {
+    constexpr int PAIRS = blocks_for(ROWS, 2);
+    int32x4_t squares[PAIRS][TILE_VECTORS][2] = {};
+    for (int word = 0; word < BLOCK / 4; word += 2) {
+        UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
+            const int32x4_t first = int32x4_t(load_weights(word, column)), second = int32x4_t(load_weights(word + 1, column));
+            const int32x4_t outputs[2] = {vzip1q_s32(first, second), vzip2q_s32(first, second)};
+            UNROLLED for (int at = 0; at < 2 * PAIRS; ++at) {
+                const int32x4_t pair = vcombine_s32(vld1_s32(rows[at / 2 * 2].words + word), vld1_s32(rows[min_of(at | 1, ROWS - 1)].words + word));
+                int32x4_t& square = squares[at / 2][column][at % 2];
+                square = vusmmlaq_s32(square, uint8x16_t(outputs[at % 2]), int8x16_t(pair));
+            }
+        }
+    }
+    UNROLLED for (int row = 0; row < ROWS; ++row) {
+        UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
+            const auto& [low, high] = squares[row / 2][column];
+            sums[row][column] += Ints(row % 2 ? vuzp2q_s32(low, high) : vuzp1q_s32(low, high));
+        }
+    }
+}
+#define DOT_TILE_IN_PAIRS
+#include "unsigned_dots.h"
+#include "kernels.h"
+#undef DOT_TILE_IN_PAIRS
+END_TARGET
+}  // namespace i8mm
+
+constexpr const Kernels* ISA_VARIANTS[] = {&i8mm::KERNELS, &neon::KERNELS, &plain::KERNELS};
 
 #else
 constexpr const Kernels* ISA_VARIANTS[] = {&plain::KERNELS};

@@ -59,23 +59,23 @@ void quantize_row(const QuantizedMatMul& job, int row) {
     }
 }
 
-// Adds one block's contribution to `totals`, for TILE_VECTORS vectors of outputs from `first` on. Each
-// weight is unpacked once for all the rows.
+// Loads the weights of LANES outputs for the four inputs of one word, a byte each. `block` is at the tile's first output.
+template <int BITS>
+__attribute__((always_inline)) inline Ints load_weights(const uint8_t* block, int word, int column, Prefetcher& prefetcher) {
+    if (column * LANES % 16 == 0 && word * BITS % 8 == 0) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
+    const Ints weights = load<Ints>(block + word_offset(BITS, word * BITS / 8, column * LANES));
+    return BITS == 4 ? weights >> word % 2 * 4 & 0x0F0F0F0F : weights;
+}
+
+// Adds one block's integer dot products to `sums`. Each weight is unpacked once for all the rows.
 template <int BITS, int ROWS>
-__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const QuantizedBlock* rows, Floats (&totals)[ROWS][TILE_VECTORS], Prefetcher& prefetcher) {
-    const int start = word_offset(BITS, 0, first) - word_offset(BITS, 0, 0);
-    Ints sums[ROWS][TILE_VECTORS];
-    UNROLLED for (int row = 0; row < ROWS; ++row) {
-        UNROLLED for (Ints& sum : sums[row]) sum = BITS == 4 ? start_nibbles(rows[row]) : start_bytes(rows[row]);
-    }
+__attribute__((always_inline)) inline void dot_tile(const uint8_t* block, const QuantizedBlock* rows, Ints (&sums)[ROWS][TILE_VECTORS], Prefetcher& prefetcher) {
+#ifdef DOT_TILE_IN_PAIRS
+    if constexpr (ROWS > 1) return dot_tile_in_pairs(rows, sums, [&](int word, int column) { return load_weights<BITS>(block, word, column, prefetcher); });
+#endif
     _Pragma("unroll 4") for (int word = 0; word < BLOCK / 4; ++word) {
         Ints weights[TILE_VECTORS];
-        UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
-            const int offset = word_offset(BITS, word * BITS / 8, column * LANES) + start;
-            if (column * LANES % 16 == 0 && word * BITS % 8 == 0) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
-            weights[column] = load<Ints>(block + offset);
-            if (BITS == 4) weights[column] = weights[column] >> word % 2 * 4 & 0x0F0F0F0F;
-        }
+        UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) weights[column] = load_weights<BITS>(block, word, column, prefetcher);
         UNROLLED for (int row = 0; row < ROWS; ++row) {
             UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
                 Ints& sum = sums[row][column];
@@ -83,6 +83,16 @@ __attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, i
             }
         }
     }
+}
+
+// Adds one block's contribution to `totals`, for TILE_VECTORS vectors of outputs from `first` on.
+template <int BITS, int ROWS>
+__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const QuantizedBlock* rows, Floats (&totals)[ROWS][TILE_VECTORS], Prefetcher& prefetcher) {
+    Ints sums[ROWS][TILE_VECTORS];
+    UNROLLED for (int row = 0; row < ROWS; ++row) {
+        UNROLLED for (Ints& sum : sums[row]) sum = BITS == 4 ? start_nibbles(rows[row]) : start_bytes(rows[row]);
+    }
+    dot_tile<BITS>(block + word_offset(BITS, 0, first) - word_offset(BITS, 0, 0), rows, sums, prefetcher);
     UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
         const Floats scales = load_halves(block + 2 * (first + column * LANES));
         UNROLLED for (int row = 0; row < ROWS; ++row) {

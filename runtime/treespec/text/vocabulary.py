@@ -29,7 +29,7 @@ class Vocabulary:
             data: token for token, data in enumerate(self.bytes_of) if data
         }  # a byte token comes first, and loses
         self._sorted, self._longest = sorted(self.ids), max(map(len, self.ids), default=0)
-        self._sentinel = "" if self._join(self._tokenize("a")) == b"a" else _SENTINEL
+        self._sentinel = "" if self.join(self._tokenize("a")) == b"a" else _SENTINEL
         self.encode = lru_cache(_CACHED)(self._encode)
         self.begins_token = lru_cache(_CACHED)(self._begins_token)
         self.append = lru_cache(_CACHED)(self._append)
@@ -37,7 +37,7 @@ class Vocabulary:
     def _append(self, tail: tuple[int, ...], data: bytes) -> tuple[int, ...]:
         """Return the tokens that replace a text's last few when `data` is appended. They often begin with those."""
         for start in range(len(tail)):
-            own = self._join(tail[start:])
+            own = self.join(tail[start:])
             if all(self.bytes_of[token] for token in tail[start:]) and (
                 own.isspace() or self.begins_token(own + data[:1])
             ):
@@ -60,9 +60,9 @@ class Vocabulary:
         if data in self.ids:
             return (self.ids[data],)
         tokens = self._tokenize(self._sentinel + data.decode(errors="ignore"))
-        while tokens and len(self._join(tokens)) > len(data):
+        while tokens and len(self.join(tokens)) > len(data):
             del tokens[0]
-        return tuple(tokens if self._join(tokens) == data else self._match_longest(data))
+        return tuple(tokens if self.join(tokens) == data else self._match_longest(data))
 
     def _match_longest(self, data: bytes) -> list[int]:
         """Take the longest token again and again. A byte that no token has is left out."""
@@ -80,7 +80,7 @@ class Vocabulary:
             return []
         return [token for token in tokens if token < len(self.bytes_of)]
 
-    def _join(self, tokens: Sequence[int]) -> bytes:
+    def join(self, tokens: Sequence[int]) -> bytes:
         return b"".join([self.bytes_of[token] for token in tokens])
 
 

@@ -117,7 +117,7 @@ int main() {
         if (!kernels->is_supported()) continue;
         double matmul = 0, attention = 0;
         for (int rows = 1; rows < 70; rows += rows < 18 ? 1 : 13) {
-            for (int kind = 0; kind < 4; ++kind) matmul = fmax(matmul, matmul_error(*kernels, 4 << kind % 2, rows, 64 + rows % 3 * 64, 1 + rows * 7, kind / 2));
+            for (int kind = 0; kind < 4; ++kind) matmul = fmax(matmul, matmul_error(*kernels, 4 << kind % 2, rows, 64 + rows % 3 * 256, 1 + rows * 7, kind / 2));
             attention = fmax(attention, attention_error(*kernels, 1 + rows % 4, 8 + rows % 5 * 24, 1 + rows * 17 % 90, rows, rows % 3 ? 0 : 1 + rows));
         }
         printf("%s %g %g\n", kernels->name, matmul, attention);

@@ -4,6 +4,7 @@ The two models meet in bytes. The target model checks every draft token, so a wr
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -25,12 +26,14 @@ from treespec.text.prompts import EncodedPrompt, Prompt, PromptEncoder
 from treespec.text.vocabulary import Vocabulary
 from treespec.utils.arrays import Floats, Ints
 
-_MIN_PROBABILITY = 0.004  # a less likely continuation is not translated
+_MIN_PROBABILITY = 0.008  # a less likely continuation is not translated
 _UNSETTLED = 2  # appending bytes may change this many of the draft model's last tokens
 _MAX_TOKEN_RATIO = 8  # a prompt that takes the draft model this many times the target's context is read as bare text
 
 # One of the draft model's likely next tokens: its probability, its bytes and its id.
 _Child = tuple[float, bytes, int]
+# Bytes that may follow a text: their weight, the bytes, and the pending node at which they end, if there is one.
+_Continuation = tuple[float, bytes, int | None]
 
 
 class CrossVocabularyDraftModel(LoadedDraftModel):
@@ -96,9 +99,9 @@ class ByteTranslator:
         return end
 
     def prepare(self, pending: PendingTree, node: int) -> None:
-        """Add the other spelling of two tokens that are also one, such as two line breaks. The text may go on from either."""
+        """Add the other spelling of two tokens that are also one, such as two line breaks. Either may go on."""
         start, tail = _tail_of(pending, node, 2)
-        if len(tail) == 2 and (joined := self._own.ids.get(b"".join(self._own.bytes_of[each] for each in tail))):
+        if len(tail) == 2 and (joined := self._own.ids.get(self._own.join(tail))):
             pending.add(start, [joined])
 
     def predict(self, pending: PendingTree, nodes: list[int], tokens: list[int]) -> tuple[Ints, Floats]:
@@ -107,21 +110,25 @@ class ByteTranslator:
         ids, log_probs = np.zeros((len(nodes), CHILDREN), np.int32), np.full((len(nodes), CHILDREN), DEAD, np.float32)
         for row, (node, token) in enumerate(zip(nodes, tokens, strict=True)):
             probabilities: dict[int, float] = {}
-            for continuation in self._continuations(pending, node, token):
+            for continuation in self._after_token(token, *self._continuations(pending, node)):
                 self._add_first_token(pending, *continuation, probabilities)
             best = sorted(probabilities, key=probabilities.__getitem__, reverse=True)[:CHILDREN]
             ids[row, : len(best)] = best
             log_probs[row, : len(best)] = [math.log(max(probabilities[each], 1e-9)) for each in best]
         return ids, log_probs
 
-    def _continuations(self, pending: PendingTree, node: int, token: int) -> list[tuple[float, bytes, int | None]]:
-        """List the bytes that may follow the target's `token`, each with its probability and the node where it ends."""
-        # Going down the last tokens, `chance` is the probability of those so far, and `rest` is the bytes of the others.
-        (at, tail), nodes, found = _tail_of(pending, node, _UNSETTLED), pending.nodes, []
-        chance, total, rest, ends = 1.0, 0.0, b"".join([self._own.bytes_of[each] for each in tail]), []
+    def _continuations(self, pending: PendingTree, node: int) -> tuple[list[_Continuation], float]:
+        """List the bytes that may follow a node's text. Return them with the total that their weights are parts of."""
+        at, tail = _tail_of(pending, node, _UNSETTLED)
+        while tail and not self._own.begins_token(self._own.join(tail)):
+            at, tail = pending.nodes[at, tail[0]], tail[1:]
+        # Going down the tail, `chance` is the probability of its tokens so far, and `rest` is the bytes of the others.
+        chance, rest, nodes = 1.0, self._own.join(tail), pending.nodes
+        found: list[_Continuation] = []
+        spellings: list[tuple[float, int]] = []  # the nodes that have exactly this text
         for written in tail:
             siblings = self._children_of(pending, at)
-            share = siblings[-1][0] / 2 if siblings else 1
+            share = siblings[-1][0] / 2 if siblings else 1  # if it is not listed
             for probability, data, sibling in siblings:
                 if sibling == written:
                     share = probability
@@ -129,25 +136,28 @@ class ByteTranslator:
                     end = nodes.get((at, sibling))
                     if data != rest:
                         found.append((chance * probability, data[len(rest) :], end))
-                        total += chance * probability
                     elif end is not None:
-                        ends.append((chance * probability, end))
+                        spellings.append((chance * probability, end))
             chance, rest, at = chance * share, rest[len(self._own.bytes_of[written]) :], nodes[at, written]
-        for weight, end in (*ends, (chance, node)):
-            total += weight
-            found += [
-                (weight * each, data, nodes.get((end, child))) for each, data, child in self._children_of(pending, end)
-            ]
-        # Bytes that would have become part of the target's token cannot follow it.
+        spellings.append((chance, node))
+        total = sum([each[0] for each in (*found, *spellings)])
+        for weight, end in spellings:
+            for probability, data, child in self._children_of(pending, end):
+                if weight * probability < _MIN_PROBABILITY * total / 2:
+                    break
+                found.append((weight * probability, data, nodes.get((end, child))))
+        return found, total
+
+    def _after_token(self, token: int, continuations: list[_Continuation], total: float) -> list[_Continuation]:
+        """Drop the continuations that would have become part of the target's `token`, and normalize the others."""
         kept, target, spelling = [], self._target, self._target.bytes_of[token]
-        for probability, data, end in found:
-            if probability > _MIN_PROBABILITY * total:
-                if target.begins_token(spelling + data[:1]) and target.encode(spelling + data)[0] != token:
-                    total = max(total - probability, 1e-3 * probability)
-                else:
-                    kept.append((probability, data, end))
-        total = max(total, sum(each[0] for each in kept))
-        return [(probability / total, data, end) for probability, data, end in kept]
+        for weight, data, end in continuations:
+            if target.begins_token(spelling + data[:1]) and target.encode(spelling + data)[:1] != (token,):
+                total -= weight
+            else:
+                kept.append((weight, data, end))
+        total = max(total, sum([each[0] for each in kept]), sys.float_info.min)
+        return [(weight / total, data, end) for weight, data, end in kept if weight > _MIN_PROBABILITY * total]
 
     def _add_first_token(
         self, pending: PendingTree, probability: float, data: bytes, end: int | None, probabilities: dict[int, float]
