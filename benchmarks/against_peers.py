@@ -5,6 +5,7 @@ of their own in the work folder, and convert the model there with their own tool
 """
 
 import json
+import math
 import os
 import statistics
 import sys
@@ -25,14 +26,16 @@ from chart import bar_chart
 from peers import FOLDER, Answer, Engine, Settings, genai, llama, worker
 
 from treespec.backends.cpu.native import kernels_for
-from treespec.bundle.manifest import TOKENIZER, WEIGHTS, Bundle
+from treespec.bundle.manifest import TOKENIZER, WEIGHTS
 from treespec.bundle.resolve import local_folder, open_bundle
 from treespec.cli.bench import format_table
 from treespec.cli.terminal import progress_bars, run_program, say, write
 from treespec.core.options import Options
 from treespec.diagnostics.bench import ALL, BUILT_IN_PROMPTS, BenchPrompt, read_prompts, summarise, take_turns
+from treespec.errors import TreespecError
 from treespec.text.prompts import PromptEncoder, load_tokenizer
 from treespec.utils.arrays import Floats
+from treespec.utils.cpu_info import default_threads
 from treespec.utils.paths import digest
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint.hub import download_checkpoint
@@ -69,17 +72,27 @@ def _measure_bandwidth(memory: Floats) -> float:
 
 
 class Contest:
-    """Runs the contenders on one model. A contender is `PEER:SETTING`, or treespec's `RULE` or `RULE+DRAFTER`."""
+    """Runs the contenders on one model. A contender is `PEER:SETTING`, or treespec's `RULE[+DRAFTER][@TEMPERATURE]`."""
 
-    def __init__(self, model: str, bundle: Bundle, settings: Settings, progress: Progress) -> None:
-        self.bundle, self.settings, self.progress = bundle, settings, progress
+    def __init__(self, model: str, own_model: str, settings: Settings, progress: Progress) -> None:
+        """`own_model` is what treespec loads: the model's name too, or a bundle of it."""
+        self.bundle = bundle = open_bundle(own_model, progress)
+        self.settings, self.progress, self._own_model = settings, progress, own_model
         self.checkpoint, self._name = _find_checkpoint(model, progress)
         self._tokenizer = load_tokenizer(bundle.folder / TOKENIZER)
         self._encoder = PromptEncoder(self._tokenizer, bundle.manifest.text, settings.context)
         self.bandwidths: list[float] = []
 
     def encode(self, prompt: str) -> list[int]:
-        return self._encoder.encode(prompt, Options())
+        return self._encoder.encode(prompt, Options(think=False))
+
+    def long_prompt(self, prompts: Sequence[BenchPrompt], tokens: int) -> BenchPrompt:
+        """Join the prompts into one text, and ask about as much of it as makes a prompt of about `tokens` tokens."""
+        request = "\n\nDescribe in detail what the texts above are about."
+        ids = self._tokenizer.encode("\n\n".join(each.text for each in prompts)).ids
+        if len(ids) < tokens:
+            raise TreespecError(f"The prompts have only {len(ids)} tokens in all. Give more, or ask for fewer.")
+        return BenchPrompt(ALL, self._tokenizer.decode(ids[: tokens - len(self.encode(request))]) + request, 1)
 
     def peer_model(self, contender: str) -> Path:
         peer, _, setting = contender.partition(":")
@@ -92,9 +105,10 @@ class Contest:
             end_ids = self.bundle.manifest.text.end_ids
             started = PEERS[peer].start(setting, self.peer_model(contender), self.settings, end_ids)
             return cast(Engine, stack.enter_context(started))
-        rule, _, drafter = contender.partition("+")
-        loading = {"model": str(self.bundle.folder), "drafter": drafter or None, "context": self.settings.context}
-        request = [loading | {"threads": self.settings.threads}, {"tree": rule, "max_tokens": self.settings.max_tokens}]
+        rule, drafter, temperature = _parse(contender)
+        threads = None if self.settings.threads == default_threads() else self.settings.threads
+        loading = {"model": self._own_model, "drafter": drafter, "context": self.settings.context, "threads": threads}
+        request = [loading, {"tree": rule, "temperature": temperature, "max_tokens": self.settings.max_tokens}]
         command = [sys.executable, FOLDER / "treespec_worker.py", json.dumps(request)]
         return stack.enter_context(worker(command, self.bundle.folder / WEIGHTS))
 
@@ -143,10 +157,16 @@ class Contest:
         return {name: by_model[model].divergence for name, model in models.items()}
 
 
+def _parse(contender: str) -> tuple[str, str, float]:
+    """Return the rule, the drafter and the temperature of one of treespec's contenders."""
+    rest, _, temperature = contender.partition("@")
+    rule, _, drafter = rest.partition("+")
+    return rule, drafter or ("none" if rule == "off" else "auto"), float(temperature or 0)
+
+
 def _label(contender: str, rules: Sequence[str]) -> str:
     if contender in rules:
-        rule, _, drafter = contender.partition("+")
-        return f"treespec {rule}" + (f" + {Path(drafter).name.removesuffix('-Instruct')}" if drafter else "")
+        return "treespec" if contender == "auto" else f"treespec {contender}"
     peer, _, setting = contender.partition(":")
     return f"{PEERS[peer].NAME} {setting.replace(':', ' ')}"
 
@@ -164,8 +184,12 @@ def _label(contender: str, rules: Sequence[str]) -> str:
     type=click.Choice([*PEERS, *(f"{peer}:{each}" for peer, module in PEERS.items() for each in module.SETTINGS)]),
     help="One setting, or a peer's name for its default and the fastest of its settings. May be repeated.",
 )
-@click.option("--tree", "rules", multiple=True, default=["off", "auto"], help="RULE or RULE+DRAFTER. May be repeated.")
+@click.option(
+    "--tree", "rules", multiple=True, default=["off", "auto"], help="RULE[+DRAFTER][@TEMPERATURE]. May be repeated."
+)
 @click.option("--peer-drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For llama.cpp's `model` settings.")
+@click.option("--long-prompt", type=int, help="Join the prompts into two of this many tokens, forwards and backwards.")
+@click.option("--quality/--no-quality", default=True, help="Compare the logits with transformers', in fp32.")
 @click.option("--max-tokens", default=128)
 @click.option("--threads", default=2)
 @click.option("--context", default=2048)
@@ -177,16 +201,21 @@ def compare(
     peers: list[str],
     rules: list[str],
     peer_drafter: str,
+    long_prompt: int | None,
+    quality: bool,
     **sizes: int,
 ) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    require_reference()
+    if quality:
+        require_reference()
     for rule in rules:
-        Options.of({"tree": rule.partition("+")[0]})
+        Options.of({"tree": _parse(rule)[0]})
     entries, bars, work = read_prompts(prompts), progress_bars(), work.absolute()
     draft_checkpoint, draft_name = _find_checkpoint(peer_drafter, bars)
     settings = Settings(work, draft_checkpoint, draft_name, **sizes)
-    contest = Contest(model, open_bundle(bundle or model, bars), settings, bars)
+    contest = Contest(model, str(bundle or model), settings, bars)
+    if long_prompt:
+        entries = [contest.long_prompt(each, long_prompt) for each in (entries, entries[::-1])]
     names = [*rules, *(name for peer in peers for name in (contest.screen(peer) if peer in PEERS else [peer]))]
     with ExitStack() as stack:
         engines = {name: contest.start(name, stack) for name in names}
@@ -196,12 +225,14 @@ def compare(
         (work / "answers.json").write_text(json.dumps({"answers": timings, "bandwidths": contest.bandwidths}))
         groups = summarise(entries, answers)
         write(f"treespec's kernels: {kernels_for(contest.bundle.manifest)}\n{format_table(groups, names)}\n")
-        peaks = {name: contest.peak_bytes(engine) for name, engine in engines.items()}
+        peaks = {
+            name: engine.peak_bytes() if long_prompt else contest.peak_bytes(engine) for name, engine in engines.items()
+        }
     speeds = {name: groups[ALL][name].tokens_per_second for name in names}
     labels = {_label(name, rules): speed for name, speed in speeds.items()}
     (work / "chart.svg").write_text(bar_chart(f"{Path(model).name}: tokens a second", labels, "treespec"))
 
-    divergences = contest.divergences(names)
+    divergences = contest.divergences(names) if quality else dict.fromkeys(names, math.nan)
     prompt_tokens = sum(len(contest.encode(entry.text)) for entry in entries)
     write("| | Decode, tokens/s | Prefill, tokens/s | First token, median s | Peak memory, MB | Weights, MB | KL |\n")
     for name, runs in answers.items():

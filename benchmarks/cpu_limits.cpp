@@ -1,7 +1,7 @@
 // Times the CPU kernels beside this CPU's limits: loops that only read memory, or only multiply. cpu_limits.py builds it.
 //
 // VARIANT names the namespace of an ISA variant. The arguments are the threads and the repeats. Each line of the output
-// has a measurement's name and its rate in each repeat, in bytes or multiply-adds a second.
+// has a measurement's name and its rate in one repeat, in bytes or multiply-adds a second.
 
 #include <pthread.h>
 #include <stdio.h>
@@ -49,7 +49,7 @@ double multiply(int rows) {
     MatMul matmul = {activations, nullptr, nullptr, results, {memory, OUTPUTS, 4}, {}, nullptr, INPUTS};
     const int count = int(MEMORY / matmul.bytes()) / (rows > 32 ? 4 : 1);
     for (int index = 0; index < count; ++index, matmul.matrix.packed += matmul.bytes()) matmul.launch(pool, KERNELS, rows);
-    return double(count) * (rows == 1 ? matmul.bytes() : double(rows) * INPUTS * OUTPUTS);
+    return double(count) * rows * INPUTS * OUTPUTS;
 }
 
 double attend_causally(int rows) {
@@ -62,7 +62,7 @@ double attend_causally(int rows) {
     const Pass pass = {rows, CONTEXT, 0, MAX_ROWS / 32, blocks_for(CONTEXT + MAX_ROWS, TILE), positions, mask[0], {reinterpret_cast<_Float16*>(memory)}};
     const int layers = rows > 32 ? 3 : 15;
     for (int layer = 0; layer < layers; ++layer) TreeAttention{activations, activations, results, 0, layer, HEADS, HEADS, HEAD_DIM, 0, 0, 0.125f}.launch(pool, KERNELS, pass);
-    return 2.0 * layers * HEADS * HEAD_DIM * (CONTEXT + rows) * (rows == 1 ? 2 : rows);
+    return 2.0 * layers * HEADS * HEAD_DIM * (CONTEXT + rows) * rows;
 }
 
 double now() {
@@ -89,9 +89,7 @@ int main(int, char** arguments) {
         {"int8", [] { return 4 * repeat_instruction<Ints>([](Ints sums, int32_t factor) { return dot_nibbles(sums, factor, factor); }); }},
         {"fp32", [] { return repeat_instruction<Floats>([](Floats sums, int32_t factor) { return multiply_add(float(factor), float(factor), sums); }); }},
         {"matmul-1", [] { return multiply(1); }},
-        {"matmul-4", [] { return multiply(4); }},
         {"matmul-8", [] { return multiply(8); }},
-        {"matmul-12", [] { return multiply(12); }},
         {"matmul-16", [] { return multiply(16); }},
         {"matmul-128", [] { return multiply(128); }},
         {"attention-1", [] { return attend_causally(1); }},

@@ -42,6 +42,10 @@ def measure(
     for context, name in product(contexts, kernels):
         medians = (statistics.median(times[name, context, rows]) for rows in row_counts)
         write(f"{f'{name}, {context} cached':<28}" + "".join(f"{median:>8.1f}" for median in medians) + "\n")
+    if {1, 8, 16} <= set(row_counts):
+        one, eight, sixteen = (statistics.median(times[kernels[0], contexts[0], rows]) for rows in (1, 8, 16))
+        write(f"8 tokens take {eight / max(one, sixteen - eight):.2f} times the larger of their memory time, which is ")
+        write("that of 1 token, and their arithmetic time, which is what 8 more tokens add.\n")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,10 @@ def compare(model: str, drafter: Path, prompts: Path, max_tokens: int, plot: Pat
         points = [(each["trained_tokens"] / 1000, each["tokens_per_round"]) for each in history]
         title = f"{Path(model).name}: held-out tokens a round, with a chain"
         plot.write_text(line_chart(title, points, "Thousands of tokens trained on"))
-    with treespec.load(model, progress=bars) as alone, treespec.load(model, drafter=drafter, progress=bars) as paired:
+    with (
+        treespec.load(model, drafter="none", progress=bars) as alone,
+        treespec.load(model, drafter=drafter, progress=bars) as paired,
+    ):
         for loaded, label, choices in [(alone, "without", WITHOUT), (paired, "with", WITH)]:
             for choice in choices:
                 answer = partial(time_reply, loaded, choice | {"max_tokens": max_tokens, "temperature": 0})

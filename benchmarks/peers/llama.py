@@ -65,6 +65,7 @@ def start(setting: str, model: Path, settings: Settings, end_ids: list[int]) -> 
         port = free.getsockname()[1]
     command = [_build_programs(settings.work) / "llama-server", "-m", model, "--host", "127.0.0.1", "--port", port]
     command += ["-t", settings.threads, "-c", settings.context, "--parallel", 1, "--cache-ram", 0]
+    command += ["--flash-attn", "on"]  # which its default also chooses on a CPU
     command += ["--load-mode", "none"]  # with mmap the weights would count twice: as in the file, and repacked
     if setting.startswith("model"):
         command += ["-md", model_for(setting, settings.draft_checkpoint, settings.draft_name, settings.work)]

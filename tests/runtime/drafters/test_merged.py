@@ -39,7 +39,7 @@ class ScriptedNeuralDrafter:
 
     prefill = catch_up = close = begin
 
-    def new_drafter(self, cache):
+    def new_drafter(self, cache, prompt):
         return self
 
     def predict(self, text, search):

@@ -85,7 +85,7 @@ def test_a_draft_models_beams_match_transformers_and_accepted_ones_are_not_compu
     assert rows == [1, 3, 3, 3]
 
 
-def test_under_auto_a_draft_model_goes_several_deep_in_a_pass_and_its_beams_match_transformers(tmp_path):
+def test_under_auto_a_draft_model_goes_several_deep_in_a_pass_and_matches_transformers(tmp_path):
     folder, text = make_checkpoint(tmp_path / "model"), random_ids(12)
     reference, tree = reference_model(folder), Tree.root(text[-1])
     paths = [[]]
@@ -101,13 +101,11 @@ def test_under_auto_a_draft_model_goes_several_deep_in_a_pass_and_its_beams_matc
         (result,) = drafter.evaluate(text, tree)
         assert drafter.passes == 2
         for path in paths:
-            beam = 0
-            for depth, token in enumerate(path):
-                beam = result.beam_after(depth, beam, result.ids[depth, beam].tolist().index(token))
+            node = Tree(result.tokens, result.parents, [], [], []).find(path)
             expected = np.argsort(-reference_logits(reference, text + path)[-1])[:CHILDREN]
-            assert result.ids[len(path), beam].tolist() == expected.tolist()
+            assert result.ids[node].tolist() == expected.tolist()
         drafter.prefill([*text, *paths[4], 7], 0)
-        assert drafter.cache.tokens == text + paths[4]  # from the rows that it had
+        assert drafter.runner.cache.tokens == text + paths[4]  # from the rows that it had
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
