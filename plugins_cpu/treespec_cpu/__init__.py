@@ -27,6 +27,7 @@ class Library:
     def __init__(self, path: Path) -> None:
         self.path, self.functions = path, ctypes.CDLL(str(path))
         self.functions.kernels_name.restype = ctypes.c_char_p
+        self.functions.stalled_seconds.restype = ctypes.c_double
         for name in ("pack", "compact_cache", "serve", "dismiss"):
             getattr(self.functions, name).restype = None
         self.functions.pack.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int] * 3, ctypes.c_void_p]

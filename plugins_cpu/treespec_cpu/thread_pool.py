@@ -44,6 +44,11 @@ class ThreadPool:
         )
         return Failure(failure) if failure else None
 
+    @property
+    def stalled_s(self) -> float:
+        """The time that threads have spent in waits so long that some thread had probably lost its core."""
+        return float(self._functions.stalled_seconds(self._address))
+
     def dismiss(self) -> None:
         """Stop the workers' spinning at once, because other threads are about to need the cores."""
         self._functions.dismiss(self._address)

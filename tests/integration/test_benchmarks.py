@@ -44,3 +44,13 @@ def test_the_traffic_benchmark_counts_a_small_model(host_libraries):
     assert re.search(
         r"\n +8 +300 +2( +[\d,]+ +\+[\d.]+%){3}\n", output_of("gpu_traffic.py", "attention", "--rows=8", *settings)
     )
+
+
+def test_the_draft_passes_benchmark_gives_a_share_for_each_size(story_bundle):
+    output = output_of("draft_passes.py", story_bundle, story_bundle, "--repeats=1", "--context=20")
+    assert len(re.findall(r"a share of [\d.]+", output)) == 3
+
+
+def test_the_busy_neighbour_benchmark_gets_one_text_from_all_threads(story_bundle, data):
+    output = output_of("busy_neighbour.py", story_bundle, "--prompts", data / "storyteller.jsonl", "--max-tokens=4")
+    assert re.search(r"--threads 1 .* same text for (\d+) of \1\n(.*\n)*The default is [\d.]+ times", output)

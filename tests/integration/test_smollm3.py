@@ -11,6 +11,7 @@ import pytest
 import transformers
 
 import treespec
+from internals import loaded_of
 from treespec.utils.progress import no_progress
 from treespec_export.checkpoint.hub import download_checkpoint
 from treespec_export.pipeline import export
@@ -118,3 +119,24 @@ def test_a_tool_result_cannot_open_a_turn(model, tokenizer):
     assert spelled in tokenizer.decode(hostile)
     for token in tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"]):
         assert hostile.count(token) == clean.count(token) > 0
+
+
+def test_a_small_model_with_another_vocabulary_drafts_well_and_changes_nothing(model, tmp_path):
+    small = download_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", no_progress)
+    drafter, _ = export(small, tmp_path / "drafter", backends=["cpu"], warm_prompts=0)
+    requests = [
+        (
+            "Write a Python function that counts from 1000 to 1250 in steps of 5.",
+            {"think": False, "temperature": 0},
+            2.5,
+        ),
+        ("Why do leaves fall in autumn?", {"think": True, "temperature": 0.7, "seed": 1}, 1.6),
+        ("What is the weather in Oslo today?", {"think": False, "temperature": 0, "tools": [WEATHER]}, 1.6),
+        ("用中文介绍一下长城。", {"think": False, "temperature": 0}, 1),
+    ]
+    with treespec.load(loaded_of(model).bundle.folder, drafter=drafter.folder, context=2048) as paired:
+        for prompt, options, tokens_a_round in requests:
+            plain = model.generate(prompt, max_tokens=48, tree="off", **options)
+            drafted = paired.generate(prompt, max_tokens=48, budget=7, **options)
+            assert drafted.token_ids == plain.token_ids
+            assert len(drafted.token_ids) >= tokens_a_round * len(drafted.accepted)

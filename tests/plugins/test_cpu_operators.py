@@ -22,6 +22,7 @@ from treespec import TreespecError
 from treespec.backends.base import Batch
 from treespec.backends.cpu import native as cpu_native
 from treespec.backends.cpu.backend import CpuBackend
+from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.tree import Tree
@@ -75,7 +76,9 @@ def test_an_activation_that_is_not_finite_spreads_to_its_row_alone(kernels):
 
 
 def attention_inputs(packed, cache, committed, positions, mask, frequencies):
-    masks = cpu_native.NativeOperators.attention_inputs(None, "", committed, np.array(positions), mask)
+    bits = Batch(np.zeros(len(mask)), np.zeros(len(mask)), mask).as_lists()[2]
+    batch = PassInputs([0] * len(mask), None, list(positions), bits, 0, False)
+    masks = cpu_native.NativeOperators.attention_inputs(None, "", committed, batch)
     return packed[None], cache, masks["layout"], masks["visible"], frequencies
 
 

@@ -92,6 +92,7 @@ EXPORTED void compact_cache(_Float16* cache, int layers, int kv_heads, int tiles
 
 EXPORTED int thread_pool_size() { return sizeof(ThreadPool); }
 EXPORTED void serve(ThreadPool* pool, int thread) { pool->serve(thread); }
+EXPORTED double stalled_seconds(const ThreadPool* pool) { return 1e-6 * pool->stalled(); }
 EXPORTED void dismiss(ThreadPool* pool) { pool->begin(1), pool->end(); }
 
 // Runs a program and then its output head, on the caller's thread and on `threads - 1` others that are in `serve`.

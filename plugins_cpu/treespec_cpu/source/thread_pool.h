@@ -7,11 +7,22 @@
 #include "jobs.h"
 
 #ifdef _WIN32
-extern "C" __declspec(dllimport) int SwitchToThread();
+extern "C" __declspec(dllimport) int SwitchToThread(), QueryPerformanceCounter(int64_t*), QueryPerformanceFrequency(int64_t*);
 inline void yield_core() { SwitchToThread(); }
+inline int64_t microseconds() {
+    int64_t count, frequency;
+    QueryPerformanceCounter(&count), QueryPerformanceFrequency(&frequency);
+    return int64_t(1e6 * count / frequency);
+}
 #else
 #include <sched.h>
+#include <time.h>
 inline void yield_core() { sched_yield(); }
+inline int64_t microseconds() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return int64_t{time.tv_sec} * 1000000 + time.tv_nsec / 1000;
+}
 #endif
 
 constexpr int MAX_THREADS = 256;
@@ -30,9 +41,13 @@ struct alignas(128) Shared {
 // All zeros is a valid pool. Thread 0 is the one that calls `begin`, `for_each` and `end`.
 class ThreadPool {
 public:
-    void begin(int threads) { threads_.store(threads), is_running_.store(true); }
-    void end() { is_running_.store(false); }
+    void begin(int threads) { threads_.store(threads), began_at_.store(microseconds()); }
+    void end() { began_at_.store(0); }
     int size() const { return threads_.load(); }
+
+    // Returns the microseconds of all stalls so far. A stall is a wait within a pass that is too long for a task, so
+    // the waiting thread, or one that it waited for, had probably lost its core.
+    int64_t stalled() const { return stalled_.load(); }
 
     // Threads prefetch their shares of the next matmul's weights while they wait. `expect` names those weights, and
     // `start_matmul` says that the ones before them are now being read.
@@ -54,24 +69,25 @@ public:
         }
         jobs_.add(1);
         run_tasks(0);
-        wait(0, [&](int) { return !unfinished_.load(); });
+        wait(0, [&](int64_t) { return !unfinished_.load(); });
     }
 
-    // Works as thread number `thread`, until that is not wanted or no pass has run for about a millisecond.
+    // Works as thread number `thread`, until that is not wanted or it has long had nothing to do between passes.
     void serve(int thread) {
         for (bool is_wanted = true; is_wanted;) {
             const uint32_t seen = jobs_.load();
             run_tasks(thread);
-            wait(thread, [&](int spins) {
-                is_wanted = thread < size() && (spins < IDLE_SPINS || is_running_.load());
+            wait(thread, [&](int64_t waited) {
+                is_wanted = thread < size() && (waited < MAX_IDLE || began_at_.load());
                 return jobs_.load() != seen || !is_wanted;
             });
         }
     }
 
 private:
-    static constexpr int BUSY_SPINS = 4000, IDLE_SPINS = BUSY_SPINS + 4000;  // each spin after the busy ones yields
-    static constexpr size_t MAX_PREFETCHED = 256 << 10;                      // well within a core's L2 cache
+    static constexpr int BUSY_SPINS = 2000;                     // each spin after these yields the core
+    static constexpr int MAX_IDLE = 1500, SHORTEST_STALL = 800;  // microseconds
+    static constexpr size_t MAX_PREFETCHED = 256 << 10;         // well within a core's L2 cache
 
     // A thread claims a share of what is left of a range, since a claim costs as much as a small task. It takes its own
     // from the front, and steals from the back.
@@ -92,19 +108,27 @@ private:
         if (finished) unfinished_.add(-finished);
     }
 
+    // Spins until `is_over(microseconds since the first yield)` is true.
     template <typename Condition>
     void wait(int thread, Condition is_over) {
         const size_t share = next_bytes_.load() / max_of(size(), 1);
         uintptr_t line = next_weights_.load() + share * thread;
         const uintptr_t last = line + (share < MAX_PREFETCHED ? share : MAX_PREFETCHED);
-        for (int spins = 0; !is_over(spins); spins += spins < IDLE_SPINS) {
+        int64_t first_yield = 0, now = 0;
+        for (int spins = 0; !is_over(now - first_yield); spins += spins < BUSY_SPINS) {
             if (line < last) {
                 for (int count = 0; count < 8; ++count, line += 64) __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
             } else if (spins < BUSY_SPINS) {
                 pause();
             } else {
+                first_yield = first_yield ? first_yield : microseconds();
                 yield_core();  // the thread that is waited for may need this very core
+                now = microseconds();
             }
+        }
+        if (const int64_t began_at = first_yield ? began_at_.load() : 0) {
+            const int64_t waited = now - (first_yield > began_at ? first_yield : began_at);
+            if (waited >= SHORTEST_STALL) stalled_.add(waited);
         }
     }
 
@@ -124,7 +148,8 @@ private:
         uintptr_t weights;
         size_t bytes;
     } expected_;
-    Shared<int> threads_, is_running_, unfinished_;
+    Shared<int> threads_, unfinished_;
+    Shared<int64_t> began_at_, stalled_;  // the first is 0 between passes
     Shared<uint32_t> jobs_;  // counts the calls of `for_each`
     Shared<uintptr_t> next_weights_;
     Shared<size_t> next_bytes_;

@@ -1,7 +1,7 @@
 """A tokenizer's tokens as bytes, in which two different tokenizers can be compared."""
 
 import re
-from bisect import bisect_left
+from bisect import bisect
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -31,7 +31,7 @@ class Vocabulary:
         self._sorted, self._longest = sorted(self.ids), max(map(len, self.ids), default=0)
         self._sentinel = "" if self.join(self._tokenize("a")) == b"a" else _SENTINEL
         self.encode = lru_cache(_CACHED)(self._encode)
-        self.begins_token = lru_cache(_CACHED)(self._begins_token)
+        self.begins_longer_token = lru_cache(_CACHED)(self._begins_longer_token)
         self.append = lru_cache(_CACHED)(self._append)
 
     def _append(self, tail: tuple[int, ...], data: bytes) -> tuple[int, ...]:
@@ -50,9 +50,12 @@ class Vocabulary:
             return tokens[:-1]
         return self.encode(data)
 
-    def _begins_token(self, data: bytes) -> bool:
-        """Tell whether any token starts with these bytes."""
-        index = bisect_left(self._sorted, data)
+    def begins_token(self, data: bytes) -> bool:
+        """Tell whether any token is these bytes, or starts with them."""
+        return data in self.ids or self.begins_longer_token(data)
+
+    def _begins_longer_token(self, data: bytes) -> bool:
+        index = bisect(self._sorted, data)
         return index < len(self._sorted) and self._sorted[index].startswith(data)
 
     def _encode(self, data: bytes) -> tuple[int, ...]:

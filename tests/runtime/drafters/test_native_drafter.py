@@ -14,7 +14,7 @@ from scripted import logits_of
 from treespec.core.beam_search import CHILDREN, BeamSearchConfig, BeamSearchResult, beam_search
 from treespec.core.gumbel import Noise
 from treespec.core.tree import Tree
-from treespec.drafters.base import Draft, Limits, Verification
+from treespec.drafters.base import Draft, Limits, TreePredictions, Verification
 from treespec.drafters.ngram.auto import AutoDrafter, NgramTables
 from treespec.drafters.ngram.native import load_library
 from treespec.drafters.ngram.warm_table import WarmTable
@@ -106,3 +106,23 @@ def test_they_agree_on_large_ids_that_collide_in_tables_and_on_equal_logits(warm
         logits, tokens = random_logits(len(tree)), [int(generator.choice(ids))]
         for drafter, draft in zip(twins, drafts, strict=True):
             drafter.observe(draft, Verification(tree, logits, [0], tokens))
+
+
+@given(seed=st.integers(0, 9999))
+def test_predictions_for_a_trees_nodes_count_as_those_of_the_same_beams(warm_table, seed):
+    generator = np.random.default_rng(seed)
+
+    def expand(depth, parents, tokens):
+        logits = logits_of(log_softmax(generator.normal(0, 4, (len(parents), 20)), axis=1))
+        return logits.ids[:, :CHILDREN].astype(np.int32), logits.values[:, :CHILDREN]
+
+    result, tree, places = beam_search(0, BeamSearchConfig(3, 4), expand), Tree.root(0), [(0, 0)]
+    for depth, beam in np.ndindex(3, 3):
+        parent, rank = divmod(result.chosen[depth, beam], CHILDREN)
+        tree.add(places.index((depth, parent)), int(result.ids[depth, parent, rank]), 0)
+        places.append((depth + 1, beam))
+    rows = tuple(np.transpose(places))
+    by_node = TreePredictions(tree.tokens, tree.parents, result.ids[rows], result.log_probs[rows])
+    drafter = AutoDrafter(NgramTables(load_library(), warm_table))
+    drafter.begin([0], 0)
+    assert drafter.propose(Limits(30, 9), [by_node]).tree == drafter.propose(Limits(30, 9), [result]).tree

@@ -13,31 +13,34 @@ from treespec_cpu.thread_pool import ThreadPool
 
 _WINDOW_S = 0.12  # of forward passes, between two decisions. It spans several of the system's time slices
 _MAX_LOST_CORES = 0.3  # threads that get this much less than a core each, in all, are too many
+_MAX_STALLED = 0.05  # of the time
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.25, 4.0  # of forward passes, before more threads are tried
 
 
 class ThreadCount:
     """Follows the number of cores that the threads really get, which is their CPU time over the time that passes.
 
-    Threads spin while a pass runs, so they fall short only if the system runs something else in their place.
+    Threads spin while a pass runs, so they fall short if the system runs something else in their place. But they also
+    seem to while they wake up, or if CPU time is counted in coarse ticks, as on Windows. So they must have stalled too.
     """
 
     def __init__(self, maximum: int) -> None:
         self.value = self._maximum = maximum
-        self._wall_s = self._cpu_s = 0.0  # of the present window
+        self._wall_s = self._cpu_s = self._stalled_s = 0.0  # of the present window
         self._wait_s, self._waited_s = _FIRST_WAIT_S, 0.0
         self._is_trial = False  # whether the present window has more threads than the last
 
-    def record(self, wall_s: float, cpu_s: float) -> None:
+    def record(self, wall_s: float, cpu_s: float, stalled_s: float) -> None:
         """Take the times of one forward pass."""
         self._wall_s += wall_s
         self._cpu_s += cpu_s
+        self._stalled_s += stalled_s
         if self._wall_s < _WINDOW_S:
             return
-        cores = self._cpu_s / self._wall_s
+        cores, has_stalled = self._cpu_s / self._wall_s, self._stalled_s > _MAX_STALLED * self._wall_s
         self._waited_s += self._wall_s
-        self._wall_s = self._cpu_s = 0.0
-        if self.value > 1 and cores < self.value - _MAX_LOST_CORES * max(self.value / 4, 1):
+        self._wall_s = self._cpu_s = self._stalled_s = 0.0
+        if has_stalled and cores < self.value - _MAX_LOST_CORES:
             self._wait_s = min(4 * self._wait_s, _LONGEST_WAIT_S) if self._is_trial else _FIRST_WAIT_S
             self.value, self._waited_s, self._is_trial = max(int(cores + _MAX_LOST_CORES), 1), 0.0, False
         else:
@@ -61,9 +64,9 @@ class CpuThreads:
             self._pool = ThreadPool(library, self.maximum)
         if self._count is None:
             return self._pool.run(self.maximum, variant, program, batch, head)
-        wall_s, cpu_s = time.perf_counter(), time.process_time()
+        wall_s, cpu_s, stalled_s = time.perf_counter(), time.process_time(), self._pool.stalled_s
         failure = self._pool.run(self._count.value, variant, program, batch, head)
-        self._count.record(time.perf_counter() - wall_s, time.process_time() - cpu_s)
+        self._count.record(time.perf_counter() - wall_s, time.process_time() - cpu_s, self._pool.stalled_s - stalled_s)
         return failure
 
     def dismiss(self) -> None:

@@ -27,7 +27,7 @@ from treespec.text.vocabulary import Vocabulary
 from treespec.utils.arrays import Floats, Ints
 
 _MIN_PROBABILITY = 0.008  # a less likely continuation is not translated
-_UNSETTLED = 2  # appending bytes may change this many of the draft model's last tokens
+_UNSETTLED = 3  # appending bytes may change this many of the draft model's last tokens
 _MAX_TOKEN_RATIO = 8  # a prompt that takes the draft model this many times the target's context is read as bare text
 
 # One of the draft model's likely next tokens: its probability, its bytes and its id.
@@ -75,14 +75,15 @@ class ByteTranslator:
     prediction also reads those before these tokens, for longer tokens that begin with them. This is token healing.
     """
 
-    joins_tokens = True
-
     def __init__(self, own: Vocabulary, target: Vocabulary, prompt: DraftPrompt) -> None:
         self._own, self._target = own, target
         self._text, self._translated = list(prompt.ids), prompt.target_length
         self._settled = 0  # the tokens of `_text` that will not change
         self._pending: PendingTree | None = None
         self._children: dict[int, list[_Child]] = {}  # of that tree's nodes
+
+    def may_join(self, tokens: list[int]) -> bool:
+        return self._target.begins_longer_token(self._target.join(tokens))
 
     def translate(self, text: Sequence[int]) -> list[int]:
         for token in text[self._translated :]:

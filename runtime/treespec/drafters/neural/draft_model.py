@@ -15,7 +15,7 @@ from treespec.drafters.neural.pending_tree import PendingTree
 from treespec.drafters.neural.runner import DEPTH, DraftRunner, LoadedDraftModel
 from treespec.utils.arrays import Floats, Ints
 
-_MAX_PASSES = 12  # for one draft under `auto`
+_MAX_PASSES = 12  # for one draft under `auto`, or to complete one token of a beam search
 _MAX_EVALUATED = 16  # the most of the draft model's tokens that a given tree adds to one forward pass
 
 
@@ -34,7 +34,8 @@ class DraftModel(LoadedDraftModel):
 class Translator(Protocol):
     """Converts between the target model's tokens and the draft model's own, for one sequence."""
 
-    joins_tokens: bool  # whether one of the target's tokens may be several of the draft model's
+    def may_join(self, tokens: list[int]) -> bool:
+        """Tell whether these tokens of the target's may turn out to be the start of a single longer one."""
 
     def translate(self, text: Sequence[int]) -> list[int]:
         """Return the text in the draft model's tokens. It must begin with the text of the call before."""
@@ -55,11 +56,12 @@ class Translator(Protocol):
 class _SameTokens:
     """The `Translator` between two models whose ids mean the same."""
 
-    joins_tokens = False
-
     def __init__(self, model: DraftModel) -> None:
         self._last_id, self._target_vocab_size = model.vocab_size - 1, model.target_vocab_size
         self._text: list[int] = []
+
+    def may_join(self, tokens: list[int]) -> bool:
+        return False
 
     def translate(self, text: Sequence[int]) -> list[int]:
         self._text += [min(token, self._last_id) for token in text[len(self._text) :]]
@@ -100,12 +102,25 @@ class _Draft:
             self._pending_nodes.append(own)
         return self.nodes[parent, token]
 
+    def visit_joining(self, node: int) -> bool:
+        """Follow the best children while they may join into one token. Visit a new one, and tell if there was one."""
+        path: list[int] = []
+        while node < len(self.ids) and self._translator.may_join(path := [*path, self.ids.item(node, 0)]):
+            if (node, path[-1]) not in self.nodes:
+                return self.visit(node, path[-1]) is not None
+            node = self.nodes[node, path[-1]]
+        return False
+
     def update(self) -> None:
         """Add the predictions at the nodes that have been visited and computed since the last update."""
         known = len(self.ids)
         nodes = list(range(known, len(self.tokens)))
-        if self._translator.joins_tokens:  # then a child's prediction also says more about its parent's
-            nodes += {parent for parent in self.parents[known:] if 0 <= parent < known}
+        # What follows a node may join it into a longer token, which changes the prediction before it.
+        for node in range(known, len(self.tokens)):
+            path = [self.tokens[node]]
+            while (node := self.parents[node]) >= 0 and self._translator.may_join(path):
+                nodes += [node] * (node not in nodes)
+                path.insert(0, self.tokens[node])
         own_nodes, tokens = [self._pending_nodes[node] for node in nodes], [self.tokens[node] for node in nodes]
         ids, log_probs = self._translator.predict(self.pending, own_nodes, tokens)
         added = len(self.tokens) - known
@@ -198,11 +213,11 @@ class DraftModelDrafter:
         nodes = [node or 0 for node in beam_nodes]
         self._compute(draft)
         # The best child may be only the start of the target model's token, which shows once it has been computed.
-        for _ in range(DEPTH * self._translator.joins_tokens):
-            if (nodes[0], draft.ids.item(nodes[0], 0)) in draft.nodes:
+        for _ in range(_MAX_PASSES):
+            if not draft.visit_joining(nodes[0]):
                 break
-            for node in nodes:
-                draft.visit(node, draft.ids.item(node, 0))
+            for node in set(nodes) - {nodes[0]}:
+                draft.visit_joining(node)
             self._compute(draft)
         log_probs = draft.log_probs[nodes]
         log_probs[[node is None for node in beam_nodes]] = DEAD

@@ -21,7 +21,7 @@ from treespec.errors import ResourceError, TreespecError
 DEPTH = 8  # the most tokens in a row that a beam search predicts
 _MAX_PENDING = DEPTH * BEAMS  # for one draft. They fit a GPU's `max_batch_tokens`
 _MAX_CATCH_UP = 32  # the tokens that it computes after a pause. It leaves out any before those
-_TAIL = 6  # at most this many of the text's last tokens share a forward pass with draft tokens
+_TAIL = 8  # at most this many of the text's last tokens share a forward pass with draft tokens
 
 logger = logging.getLogger(__name__)
 

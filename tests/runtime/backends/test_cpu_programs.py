@@ -1,0 +1,186 @@
+"""Forward passes that launch the CPU kernels directly, against the same bundles' ONNX graphs."""
+
+import random
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import logsumexp
+
+import treespec
+from checkpoints import edit_tensors, make_checkpoint, quick_export, random_ids
+from drafter_checkpoints import make_drafter
+from gpu_models import FAMILIES, wide_checkpoint
+from internals import loaded_of
+from treespec.backends.base import TOP_LOGITS, Batch
+from treespec.backends.cpu import reduced_head
+from treespec.backends.cpu.backend import CpuBackend
+from treespec.backends.cpu.direct import DirectExecutor
+from treespec.backends.cpu.threads import CpuThreads, ThreadCount
+from treespec.bundle.manifest import NATIVE, graph_file
+from treespec.core.beam_search import BeamSearchConfig
+
+
+def open_both(bundle, capacity):
+    graphs = {part: (bundle.folder / graph_file(NATIVE, part)).read_bytes() for part in bundle.manifest.parts}
+    direct, through_onnx = CpuBackend(bundle, capacity, 3), CpuBackend(bundle, capacity, 1, graphs=graphs)
+    assert isinstance(direct._executor, DirectExecutor) and not isinstance(through_onnx._executor, DirectExecutor)
+    return direct, through_onnx
+
+
+def prefill(backend, ids, **changes):
+    logits = backend.forward(Batch.causal(ids, 0)._replace(**changes), cache := backend.new_cache())
+    cache.commit(range(len(ids)))
+    return logits, cache
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_program_computes_what_the_graph_does(tmp_path, family):
+    bundle, ids = quick_export(wide_checkpoint(tmp_path / "model", family), "int4"), random_ids(200)
+    own, expected = (prefill(backend, ids, logits_start=3)[0].all_logits for backend in open_both(bundle, 200))
+    assert own.shape == expected.shape
+    if family == "llama":  # its graph leaves only the final norm to ONNX Runtime
+        assert np.median(np.abs(own - expected)) < 1e-6
+    # Norms round differently, and now and then that moves an int8 activation by one.
+    assert np.median(np.abs(own - expected)) < 0.01 * expected.std()
+
+
+@pytest.mark.parametrize("name", ["dflash", "domino", "dspark"])
+def test_a_block_drafters_program_computes_what_its_graph_does(tmp_path, name):
+    target = wide_checkpoint(tmp_path / "target")
+    bundle = quick_export(target, "int8", drafter=make_drafter(tmp_path / "drafter", target, name))
+    own, expected = (
+        backend.draft(5, BeamSearchConfig(0, 3), prefill(backend, random_ids(20))[1])
+        for backend in open_both(bundle, 40)
+    )
+    for ours, theirs in [(own.hidden(), expected.hidden()), (own.values, expected.values)]:
+        assert np.abs(ours - theirs).mean() < 0.03 * theirs.std()
+    np.testing.assert_allclose(own.logsumexps, [logsumexp(own.full(row)) for row in range(3)], rtol=1e-5)
+
+
+def test_the_top_logits_are_the_largest_and_the_lower_id_wins_a_tie(tmp_path):
+    folder = make_checkpoint(tmp_path / "model")
+    edit_tensors(folder, lambda tensors: tensors["lm_head.weight"][129:].copy_(tensors["lm_head.weight"][:129]))
+    with closing(CpuBackend(quick_export(folder, "int8"), 40, 2)) as backend:
+        logits = prefill(backend, random_ids(40))[0]
+    expected = np.argsort(-logits.all_logits, axis=1, kind="stable")[:, :TOP_LOGITS]
+    assert (logits.ids == expected).all() and (logits.ids[:, 1] == logits.ids[:, 0] + 129).all()
+    assert (logits.values == np.take_along_axis(logits.all_logits, expected, 1)).all()
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    return quick_export(wide_checkpoint(tmp_path_factory.mktemp("wide") / "model"), "int4")
+
+
+def test_the_number_of_threads_may_change_at_any_pass_without_changing_a_bit(bundle, monkeypatch):
+    monkeypatch.setattr("treespec.backends.cpu.threads.default_threads", lambda: 5)
+    generator, counts, ids = random.Random(0), set(), random_ids(250)
+
+    def change(count, *_):
+        counts.add(count.value)
+        count.value = generator.randint(1, 5)
+
+    monkeypatch.setattr(ThreadCount, "record", change)
+    with closing(CpuBackend(bundle, 250, 1)) as one, closing(CpuBackend(bundle, 250, CpuThreads(None))) as varying:
+        expected, cache = prefill(one, ids)[0].all_logits, varying.new_cache()
+        while (start := len(cache.tokens)) < len(ids):
+            chunk = ids[start : start + generator.randint(1, 12)]
+            logits = varying.forward(Batch.causal(chunk, start), cache).all_logits
+            assert logits.tobytes() == expected[start : start + len(chunk)].tobytes()
+            cache.commit(range(len(chunk)))
+    assert counts == {1, 2, 3, 4, 5}
+
+
+def workers():
+    return {thread for thread in threading.enumerate() if thread.name == "treespec-cpu"}
+
+
+def test_explicit_threads_are_obeyed_shared_with_the_drafter_and_ended(bundle, monkeypatch):
+    monkeypatch.setattr(ThreadCount, "record", lambda *_: pytest.fail("the threads were adapted"))
+    before = workers()
+    with treespec.load(bundle.folder, drafter=bundle.folder, threads=3) as model:
+        model.generate("Hi", max_tokens=8, tree="chain")
+        assert len(workers() - before) == 2
+    assert not workers() - before
+
+
+def speed_beside(cores, busy_at, seconds=60):
+    """Simulate passes beside `busy_at(time)` busy threads. Return the speed as a share of the best fixed count's.
+
+    The system shares the cores evenly, and threads that lose theirs hold each other up.
+    """
+    count, now, done, best = ThreadCount(cores), 0.0, 0.0, 0.0
+    while now < seconds:
+        busy = busy_at(now)
+        got = count.value * min(cores / (count.value + busy), 1)
+        done, best = done + (got if got == count.value else 0.5 * got), best + cores - busy
+        count.record(0.03, 0.03 * got, 0.01 * (got < count.value))
+        now += 0.03
+    return done / best
+
+
+@pytest.mark.parametrize(("cores", "busy"), [(2, 0), (2, 1), (4, 1), (8, 0), (8, 1), (8, 5), (16, 1), (16, 12)])
+def test_the_threads_settle_on_the_free_cores(cores, busy):
+    assert speed_beside(cores, lambda _: busy) >= (0.96 if busy else 1)
+
+
+@pytest.mark.parametrize("cores", [2, 8])
+def test_the_threads_come_back_when_the_other_work_ends(cores):
+    assert speed_beside(cores, lambda now: (cores - 1) * (10 < now < 30)) > 0.9
+
+
+@pytest.mark.parametrize(("cpu_s", "stalled_s"), [(0.15, 0.0), (0.24, 0.02)], ids=["coarse clock", "uneven tasks"])
+def test_one_sign_of_lost_cores_is_not_enough(cpu_s, stalled_s):
+    count = ThreadCount(8)
+    for _ in range(100):
+        count.record(0.03, cpu_s, stalled_s)
+        assert count.value == 8
+
+
+@pytest.fixture
+def small_head(monkeypatch):
+    monkeypatch.setattr(reduced_head, "_MIN_FREQUENT", 96)
+    monkeypatch.setattr(reduced_head, "_MAX_ADDED", 32)
+    monkeypatch.setattr(reduced_head, "_MAX_RARE", 1)
+
+
+@given(chunks=st.lists(st.lists(st.integers(0, 257), min_size=1, max_size=20), min_size=1, max_size=8))
+def test_a_reduced_head_scores_frequent_and_seen_tokens_as_the_whole_head_does(bundle, small_head, chunks):
+    with closing(CpuBackend(bundle, 160, 2)) as backend:
+        cache, seen = backend.new_cache(), set()
+        for chunk in chunks:
+            batch = Batch.causal(chunk, len(cache.tokens))
+            whole = backend.forward(batch, cache).all_logits
+            cache.truncate(len(cache.tokens))
+            reduced = backend.forward(batch._replace(reduced_head=True), cache)
+            cache.commit(range(len(chunk)))
+            seen |= set(chunk)
+            assert (reduced.values == np.take_along_axis(whole, reduced.ids, 1)).all()
+            assert set(reduced.ids.ravel().tolist()) <= {*range(96), *seen}
+            needed = [*range(96), *(seen if sum(token >= 96 for token in seen) <= 32 else chunk)]
+            assert (reduced.values[:, 0] >= whole[:, needed].max(axis=1)).all()
+
+
+def test_a_text_of_rare_tokens_gets_the_whole_head(bundle, small_head, monkeypatch):
+    monkeypatch.setattr(reduced_head, "_MAX_RARE", 1 / 3)
+    with closing(CpuBackend(bundle, 60, 1)) as backend:
+        for token, outputs in [(200, 258), (7, 96)]:
+            cache = prefill(backend, [token] * 50)[1]
+            logits = backend.forward(Batch.causal([7], 50)._replace(reduced_head=True), cache)
+            assert logits.all_logits.shape == (1, outputs)
+
+
+@pytest.mark.parametrize("name", ["domino", "itself"])
+def test_only_auto_reduces_a_drafters_head(tmp_path, small_head, name):
+    target = wide_checkpoint(tmp_path / "target")
+    drafter = target if name == "itself" else make_drafter(tmp_path / "drafter", target, name)
+    with treespec.load(quick_export(target, "int8", drafter=drafter).folder) as model:
+        decoder, plain = loaded_of(model).decoder, model.generate("Hi", max_tokens=12, tree="off").token_ids
+        for rule in ("chain", "dominotree", "auto"):
+            assert model.generate("Hi", max_tokens=12, tree=rule, budget=6).token_ids == plain
+            (cache,) = (decoder.neural if name == "itself" else decoder).caches.caches
+            assert (cache.reduced_head is not None) == (rule == "auto")
