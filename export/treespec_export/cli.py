@@ -61,11 +61,12 @@ def treespec_export(report_json: bool, warm_only: bool, **arguments: Any) -> Non
 def _warm(model: str, warm_prompts: int | None, **others: Any) -> None:
     if any(click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE for name in others):
         raise click.UsageError("--warm-only converts nothing, and takes no option but --warm-prompts.")
+    from treespec.bundle.catalogue import find_only_pair
     from treespec.bundle.resolve import open_bundle
     from treespec_export.steps.warming import add_warm_table
 
     progress = progress_bars()
-    add_warm_table(bundle := open_bundle(model, progress), warm_prompts, progress)
+    add_warm_table(bundle := open_bundle(model, progress, drafter=find_only_pair(model)), warm_prompts, progress)
     say(f"Wrote the warm table of {bundle.folder}.")
 
 

@@ -73,7 +73,9 @@ def export(
     if drafter == AUTO_DRAFTER:
         source = read_with_auto_drafter(model, precision, context, gpu.free_video_memory, progress)
     else:
-        source = read_source(model, None if drafter == NO_DRAFTER else drafter, precision, context, progress)
+        source = read_source(
+            model, None if drafter == NO_DRAFTER else drafter, precision, context, progress, not on_first_use
+        )
     if calibrate and source.manifest.shape.experts:
         raise TreespecError("--calibrate does not reach experts, which are most of this model. Export without it.")
     if source.manifest.diffusion and warm_prompts:

@@ -84,7 +84,7 @@ class _Operation(Structure):
     _fields_ = _fields(c_int, "kind") + _fields(c_void_p, "arguments")
 
 
-_KINDS = (MatMul, Rotation, TreeAttention, Experts, Norm, Add)
+_KINDS = (MatMul, Rotation, TreeAttention, Experts, Norm, Add)  # in the order of `Operation::kind`
 
 
 class Program:

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import weakref
+from contextlib import suppress
 from queue import SimpleQueue
 
 import numpy as np
@@ -24,14 +25,17 @@ class ThreadPool:
         memory = np.zeros(self._functions.thread_pool_size() + _ALIGNMENT, np.uint8)
         self._state = memory[-memory.ctypes.data % _ALIGNMENT :]
         self._address = ctypes.c_void_p(self._state.ctypes.data)
-        self._calls = [SimpleQueue[bool]() for _ in range(size - 1)]
-        self._workers = [
-            threading.Thread(target=_work, args=(library, self._state, number, calls), name="treespec-cpu", daemon=True)
-            for number, calls in enumerate(self._calls, 1)
-        ]
+        self._calls: list[SimpleQueue[bool]] = []
+        self._workers: list[threading.Thread] = []
         self._stop = weakref.finalize(self, _stop, self._calls)  # also for a pool that is dropped and never closed
-        for worker in self._workers:
-            worker.start()
+        with suppress(RuntimeError):  # the system allows no more threads, so the others will steal those ones' tasks
+            for number in range(1, size):
+                self._calls.append(calls := SimpleQueue[bool]())
+                worker = threading.Thread(
+                    None, _work, "treespec-cpu", (library, self._state, number, calls), daemon=True
+                )
+                worker.start()
+                self._workers.append(worker)
 
     def run(self, threads: int, variant: int, program: Program, batch: Pass, head: Head) -> Failure | None:
         """Run a program and its output head on this many of the threads, with the kernels of one ISA variant."""

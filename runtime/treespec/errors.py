@@ -39,6 +39,10 @@ class ResourceError(TreespecError):
     """Memory or disk space ran short. The same work may succeed later."""
 
 
+class HubUnreachableError(TreespecError):
+    """The Hugging Face hub gave no answer, so no other model could be downloaded either."""
+
+
 class ModelClosedError(TreespecError):
     """A model was used after `close`."""
 

@@ -32,15 +32,17 @@ logger = logging.getLogger("treespec.export")
 
 
 def download_checkpoint(
-    name: str, progress: Progress, check: Check | None = None, check_text: Check | None = None
+    name: str, progress: Progress, check: Check | None = None, check_text: Check | None = None, updates: bool = True
 ) -> Path:
     """Download a model or an adapter, and return its folder in the hub's cache. Offline, a whole cached copy serves.
 
     The checks can refuse it before gigabytes arrive. `check` gets the folder as soon as that holds the config, and
-    `check_text` as soon as it holds the tokenizer too.
+    `check_text` as soon as it holds the tokenizer too. Without `updates`, a whole cached copy serves online as well.
     """
     if (model := parse_hub_name(name)) is None:
         raise TreespecError(f"{name} is not the name of a model on the Hugging Face hub. Pass an id like owner/name.")
+    if not updates and (snapshot := snapshots.find_whole_snapshot(model)):
+        return snapshot
     try:
         try:
             commit, files = _list_files(model)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from huggingface_hub import errors
 
 from treespec.bundle.hub_names import HubModel, explain_short_name
-from treespec.errors import TreespecError
+from treespec.errors import HubUnreachableError, TreespecError
 from treespec.utils.files import error_class_for
 
 _PAUSES_S = (1, 2, 4)
@@ -52,7 +52,9 @@ def explain(model: HubModel, error: Exception) -> TreespecError:
     if isinstance(cause, OSError) and cause.errno and not isinstance(cause, ConnectionError | TimeoutError):
         remedy = "Free some space, or point HF_HOME at another folder."
         return error_class_for(cause)(f"Cannot store {model}: {cause.strerror}. {remedy}")
-    return TreespecError(_describe(model, cause) if "/" in model.repository else explain_short_name(str(model)))
+    if "/" not in model.repository:
+        return TreespecError(explain_short_name(str(model)))
+    return (HubUnreachableError if status_of(cause) is None else TreespecError)(_describe(model, cause))
 
 
 def _describe(model: HubModel, error: BaseException) -> str:

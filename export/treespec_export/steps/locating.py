@@ -29,8 +29,13 @@ class Located:
     adapter: Path | None = None
 
 
-def locate_model(model: str | Path, progress: Progress, check: Callable[[Path], object]) -> Located:
-    """Find or download a model. `check` gets its folder, or its base's, as soon as the config is there."""
+def locate_model(
+    model: str | Path, progress: Progress, check: Callable[[Path], object], updates: bool = True
+) -> Located:
+    """Find or download a model. `check` gets its folder, or its base's, as soon as the config is there.
+
+    Without `updates`, a downloaded copy is used even if the hub has a newer commit.
+    """
     place = locate(model)
 
     def is_adapter_here(folder: Path) -> bool:
@@ -45,7 +50,7 @@ def locate_model(model: str | Path, progress: Progress, check: Callable[[Path], 
         if has_vocabulary(folder) if is_adapter_here(folder) else not is_block_drafter(read_config(folder)):
             read_tokenizer(folder)
 
-    found = _fetch(place, progress, check_config, check_text)
+    found = _fetch(place, progress, check_config, check_text, updates)
     if not is_adapter_here(found.folder):
         check(found.folder)
         return found
@@ -90,10 +95,11 @@ def _fetch(
     progress: Progress,
     check: Callable[[Path], object],
     check_text: Callable[[Path], object] | None,
+    updates: bool = True,
 ) -> Located:
     if isinstance(place, Path):
         return Located(place, place.resolve().name, {})
     from treespec_export.checkpoint.hub import download_checkpoint  # imported late, since it is slow to import
 
-    snapshot = download_checkpoint(str(place), progress, check, check_text)
+    snapshot = download_checkpoint(str(place), progress, check, check_text, updates)
     return Located(snapshot, str(place), {str(place): snapshot.name})  # a snapshot is named after its commit

@@ -46,9 +46,17 @@ class ExportSource:
 
 
 def read_source(
-    model: str | Path, drafter: str | Path | None, precision: Precision, context: int | None, progress: Progress
+    model: str | Path,
+    drafter: str | Path | None,
+    precision: Precision,
+    context: int | None,
+    progress: Progress,
+    updates: bool = True,
 ) -> ExportSource:
-    """Read a model and any drafter, downloading them if need be. Raise if they cannot be exported."""
+    """Read a model and any drafter, downloading them if need be. Raise if they cannot be exported.
+
+    Without `updates`, adding a block drafter does not fetch a newer commit of the model, which could change its text.
+    """
     if drafter is None:
         return _read_model(locate_model(model, progress, read_architecture), precision, context)
     local_folder(model)  # so that a misspelt path is reported before any download
@@ -73,7 +81,7 @@ def read_source(
             raise TreespecError(f"{name} drafts trees, which a diffusion model has none of. Use a smaller LLaDA2.")
         require_fit(config, layout.drafter, architecture.shape)
 
-    target = _read_model(locate_model(model, progress, check_fit), precision, context)
+    target = _read_model(locate_model(model, progress, check_fit, updates), precision, context)
     if (folder / TOKENIZER).is_file():
         require_same_tokens(target.tokenizer, read_tokenizer(folder), name)
     block_drafter, plan = plan_drafter(layout, Checkpoint(folder), target.plan)

@@ -12,6 +12,7 @@ from typing import Literal
 from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, BASE_KEY, find_local_base
 from treespec.bundle.hub_cache import cached_snapshot
 from treespec.bundle.hub_names import HubModel
+from treespec.bundle.resolve import Name, is_bundle, is_cached, locate
 from treespec.bundle.schema import ModelDims
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object, read_text
@@ -106,3 +107,11 @@ def _base_name(model: Path | HubModel) -> str | None:
         if isinstance(name := read_json_object(folder / ADAPTER_CONFIG, "").get(BASE_KEY), str):
             return name
     return None
+
+
+def find_only_pair(model: Name) -> str | None:
+    """Return the block drafter that a checkpoint is cached with, if it is not cached alone too."""
+    if is_bundle(model) or is_cached(model):
+        return None
+    blocks = (each.name for each in find_drafters(locate(model)) if each.is_block)
+    return next((name for name in blocks if is_cached(model, name)), None)

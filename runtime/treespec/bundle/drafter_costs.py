@@ -56,7 +56,7 @@ class Target:
         # On the CPU, a KV cache takes memory only as it fills.
         context = self.context if self.is_on_gpu else 0
         needed = _OVERHEAD + _size(self.manifest.shape, self.manifest.precision, context)
-        needed += _size(drafter.shape, "int4", self.context)
+        needed += _size(drafter.shape, "int4", context)
         free = psutil.virtual_memory().available if self.free_video_memory is None else self.free_video_memory
         if needed <= free:
             return None

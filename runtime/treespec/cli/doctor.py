@@ -31,7 +31,7 @@ def doctor(model: str | None, context: int | None, threads: int | None, self_tes
     from treespec.bundle.resolve import is_bundle, is_cached
     from treespec.diagnostics import advice
     from treespec.diagnostics import doctor as checks
-    from treespec.engine.auto_drafter import AutoDrafter
+    from treespec.engine.auto_drafter import DrafterChoice
     from treespec.engine.loader import choose_threads
     from treespec.engine.models import open_models
 
@@ -45,7 +45,7 @@ def doctor(model: str | None, context: int | None, threads: int | None, self_tes
     failed = self_test and _show(checks.check_kernels(progress))
     if model is not None or (self_test and support.usable):
         name = _TEST_MODEL if model is None else model
-        auto = None if is_bundle(name) else AutoDrafter(name, context, support, "auto", progress)
+        auto = None if is_bundle(name) else DrafterChoice(name, context, support, "auto", progress)
         models = auto.preview() if auto else None
         if auto and auto.chosen and auto.chosen.is_block and not (models or is_cached(name) or self_test):
             # The first run exports the model with its block drafter, so a bundle without one would go unused.

@@ -14,6 +14,7 @@ from treespec.cli.options import decoding_options, load_engine, loading_options
 from treespec.cli.output import draw, follow, report_cut, statistics_line
 from treespec.cli.standard_input import is_standard_input, may_have_input
 from treespec.cli.terminal import INTERRUPTED, is_styled, say, write
+from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
 from treespec.errors import TreespecError
 from treespec.utils.files import read_stream, read_text, strip_blank_lines, write_atomically
 
@@ -42,6 +43,7 @@ def run(prompt: str | None, file: Path | None, as_json: bool, stats: bool, page:
     """Answer one prompt. Without PROMPT or --file, it is read from standard input."""
     text = _read_prompt(prompt, file, options["raw"])
     _report_unread_input(prompt, file)
+    _skip_unused_drafter(options)
     with closing(load_engine(options)) as engine:
         from treespec.api.stream import Stream
         from treespec.diagnostics.trace import Trace
@@ -62,6 +64,14 @@ def run(prompt: str | None, file: Path | None, as_json: bool, stats: bool, page:
     if page and trace:
         write_atomically(page, trace.page(reply, statistics_line(reply, engine.context)))
     return INTERRUPTED if reply.finish_reason == "cancelled" else 0
+
+
+def _skip_unused_drafter(options: dict[str, Any]) -> None:
+    """Keep plain decoding from waiting for the download of a drafter."""
+    if options.get("tree") == "off" and options["drafter"] == AUTO_DRAFTER:
+        from treespec.bundle.resolve import is_bundle  # imported late, so that --help is quick
+
+        options["drafter"] = AUTO_DRAFTER if is_bundle(options["model"]) else NO_DRAFTER
 
 
 def _read_prompt(prompt: str | None, file: Path | None, raw: bool) -> str:

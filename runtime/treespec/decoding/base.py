@@ -26,9 +26,8 @@ class SequenceSpec:
     end_ids: Collection[int]
     options: Options
     sampler: Sampler
-    source: tuple[Prompt, EncodedPrompt] | None = (
-        None  # what `prompt` was made from, for a drafter with its own template
-    )
+    # What `prompt` was made from, for a drafter that has its own template.
+    source: tuple[Prompt, EncodedPrompt] | None = None
 
 
 class ForwardPass(NamedTuple):

@@ -13,14 +13,14 @@ from treespec.bundle.manifest import WARM_TABLE, Bundle
 from treespec.bundle.resolve import export_command, is_downloaded, join_command, locate
 from treespec.diagnostics.doctor import Finding
 from treespec.drafters.ngram.warm_table import WarmTable
-from treespec.engine.auto_drafter import AutoDrafter
+from treespec.engine.auto_drafter import DrafterChoice
 from treespec.engine.models import Models
 from treespec.errors import TreespecError
 
 _WITH_DRAFTER = "Faster with a drafter"
 
 
-def suggest_speedups(model: str, models: Models, auto: AutoDrafter | None, support: GpuSupport) -> Iterator[Finding]:
+def suggest_speedups(model: str, models: Models, auto: DrafterChoice | None, support: GpuSupport) -> Iterator[Finding]:
     """Report the neural drafter in use, and all that would help. `auto` is None for a bundle that the user named."""
     (bundle, context), manifest = models[0], models[0][0].manifest
     block_drafter = manifest.block_drafter.source if manifest.block_drafter else None
@@ -43,7 +43,7 @@ def suggest_speedups(model: str, models: Models, auto: AutoDrafter | None, suppo
         yield Finding("Faster in int4", f"a pass reads fewer bytes, at some cost in accuracy. Run: {command}")
 
 
-def describe_drafters(model: str, auto: AutoDrafter) -> Iterator[Finding]:
+def describe_drafters(model: str, auto: DrafterChoice) -> Iterator[Finding]:
     """Report why each of the catalogue's drafters that precede the chosen one is not in use, after `auto.preview`."""
     for drafter in takewhile(lambda each: each != auto.chosen, find_drafters(locate(model))):
         if failure := auto.failures.get(drafter.name):

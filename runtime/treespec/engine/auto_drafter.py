@@ -4,6 +4,7 @@ Such a drafter is optional. It never fails the load, and never moves the model t
 """
 
 import logging
+import os
 from functools import cached_property
 
 from treespec.backends.nvidia.startup.support import GpuSupport
@@ -12,15 +13,23 @@ from treespec.bundle.drafter_costs import Target
 from treespec.bundle.drafter_record import DrafterRecord, Failure, Stage
 from treespec.bundle.resolve import Name, describe_checkpoint, is_cached, is_downloaded, locate
 from treespec.engine.backend_selection import Plan
-from treespec.engine.models import Models, add_draft_model, check_context, open_models, without_block_drafter
+from treespec.engine.models import (
+    Models,
+    add_draft_model,
+    check_context,
+    open_alone,
+    open_models,
+    without_block_drafter,
+)
 from treespec.engine.skip_reasons import find_skip_reason
-from treespec.errors import InvalidRequestError, TreespecError
+from treespec.errors import HubUnreachableError, InvalidRequestError, TreespecError
+from treespec.utils.paths import home
 from treespec.utils.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 
-class AutoDrafter:
+class DrafterChoice:
     """The choice of a drafter for one load of a checkpoint.
 
     Call `open`, start what it returns, and call `finish`. If the start fails, `drop` returns the model alone.
@@ -34,6 +43,8 @@ class AutoDrafter:
         self.chosen: Entry | None = None
         self.gpu_backend: str | None = None  # where the model would start without the chosen drafter
         self.failures: dict[str, Failure] = {}  # of each drafter that was passed over, now or by an earlier load
+        self._opened: dict[bool, Models] = {}
+        self._no_download: str | None = _explain_no_download()  # why no drafter can be fetched now
 
     @cached_property
     def target(self) -> Target:
@@ -48,6 +59,8 @@ class AutoDrafter:
         """The drafters that promise a gain, in order. The model is exported with at most one block drafter."""
         target = self.target  # first, since its download may show that the model is an adapter
         entries = [each for each in find_drafters(locate(self._model)) if target.promises_gain(each)]
+        if home().exists() and not os.access(home(), os.W_OK):  # neither a bundle nor a failure could be stored
+            entries = [each for each in entries if self.is_ready(each)]
         # Beside a cached bundle in another precision, a new export would change the text.
         blocks = [each for each in entries if each.is_block and target.manifest.precision == "int4"]
         if exported := [each for each in blocks if self.is_ready(each)]:
@@ -111,9 +124,14 @@ class AutoDrafter:
         record.chosen = self.chosen.name if self.chosen else None
         record.save()
 
-    @cached_property
+    @property
     def _alone(self) -> Models:
-        return open_models(self._model, self._context, self._progress, bool(self._gpu_backends))
+        # A block drafter is started with its bundle even if it is not used. So a GPU may need a bundle without it.
+        avoids_pair = bool(self._gpu_backends) or any(each.stage == "cpu" for each in self.failures.values())
+        if avoids_pair not in self._opened:
+            for_gpu = bool(self._gpu_backends)
+            self._opened[avoids_pair] = open_alone(self._model, self._context, self._progress, for_gpu, avoids_pair)
+        return self._opened[avoids_pair]
 
     @cached_property
     def _record(self) -> DrafterRecord:
@@ -135,6 +153,13 @@ class AutoDrafter:
             self.failures[drafter.name] = self._record.failures[drafter.name]
         elif shortage := self.target.describe_shortage(drafter):
             self.failures[drafter.name] = Failure("memory", shortage)
+        elif not self.is_ready(drafter):
+            # A lesser drafter is not fetched for the sake of a shortage that may soon pass.
+            shortages = (each for each in self.failures.values() if each.stage == "memory")
+            if known := next(shortages, None):
+                self.failures[drafter.name] = known
+            elif self._no_download and not is_downloaded(drafter.name):
+                self.failures[drafter.name] = Failure("export", self._no_download)
         return drafter.name in self.failures
 
     def _try_to_open(self, drafter: Entry) -> Models | None:
@@ -152,6 +177,8 @@ class AutoDrafter:
             raise
         except TreespecError as error:
             self.failures[drafter.name] = Failure(self._device if self.is_ready(drafter) else "export", str(error))
+            if isinstance(error, HubUnreachableError):  # each further try would wait for its own timeout
+                self._no_download = str(error)
             return None
 
     def _announce(self, drafter: Entry) -> None:
@@ -188,3 +215,13 @@ class AutoDrafter:
             except TreespecError as error:
                 self.failures[drafter.name] = Failure("gpu", str(error))
         return drafter.name not in self.failures
+
+
+def _explain_no_download() -> str | None:
+    is_offline = os.environ.get("HF_HUB_OFFLINE", "").upper() in (
+        "1",
+        "ON",
+        "YES",
+        "TRUE",
+    )  # as huggingface_hub reads it
+    return "It is not cached, and offline mode is on. Unset HF_HUB_OFFLINE." if is_offline else None

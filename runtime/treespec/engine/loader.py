@@ -16,10 +16,10 @@ from treespec.bundle.resolve import Name, is_bundle
 from treespec.core.option_specs import check_number
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
 from treespec.decoding.base import Decoder
-from treespec.engine.auto_drafter import AutoDrafter
+from treespec.engine.auto_drafter import DrafterChoice
 from treespec.engine.backend_selection import Selection
 from treespec.engine.decoders import open_decoder
-from treespec.engine.models import Models, open_models, without_block_drafter
+from treespec.engine.models import Models, open_alone, open_models, without_block_drafter
 from treespec.errors import TreespecError
 from treespec.profiling.profile import ProfileKey
 from treespec.sampling.grammar import Grammars
@@ -63,11 +63,11 @@ class LoadedModel:
         selection = Selection(backend)
         start = partial(cls._start, selection=selection, threads=threads, progress=progress)
         if drafter == AUTO_DRAFTER and not is_bundle(model):
-            return _start_with_auto_drafter(AutoDrafter(model, context, selection.support, backend, progress), start)
-        named = None if drafter in (AUTO_DRAFTER, NO_DRAFTER) else drafter
-        models = open_models(model, context, progress, selection.wants_gpu, named)
+            return _start_with_auto_drafter(DrafterChoice(model, context, selection.support, backend, progress), start)
         if drafter == NO_DRAFTER:
-            return start(models[:1], uses_block_drafter=False)
+            return start(open_alone(model, context, progress, selection.wants_gpu), uses_block_drafter=False)
+        named = None if drafter == AUTO_DRAFTER else drafter
+        models = open_models(model, context, progress, selection.wants_gpu, named)
         loaded = start(models)
         if named and loaded.drafter_name:
             forget_failure(loaded.bundle.manifest.source, loaded.drafter_name)
@@ -125,7 +125,7 @@ class LoadedModel:
             self.decoder.close()
 
 
-def _start_with_auto_drafter(auto: AutoDrafter, start: Callable[..., LoadedModel]) -> LoadedModel:
+def _start_with_auto_drafter(auto: DrafterChoice, start: Callable[..., LoadedModel]) -> LoadedModel:
     """Start a model with the catalogue's drafter, or alone if it does not start with it where it would without."""
     models, loaded = auto.open(), None
     if auto.chosen:
@@ -137,9 +137,9 @@ def _start_with_auto_drafter(auto: AutoDrafter, start: Callable[..., LoadedModel
             loaded.close()
             loaded, reason = None, f"With it, the model did not start on the {auto.gpu_backend} backend."
         if loaded is None:
-            loaded = start(auto.drop(reason))
+            loaded = start(auto.drop(reason), uses_block_drafter=False)
             if auto.gpu_backend not in (None, loaded.backend.name):  # so the fault was not the drafter's
                 return loaded
-    loaded = loaded or start(models)
+    loaded = loaded or start(models, uses_block_drafter=False)
     auto.finish()
     return loaded

@@ -1,8 +1,9 @@
 """Opening the bundles of a model and of a drafter that the user named, each with its context."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from treespec.bundle.catalogue import is_draft_model
+from treespec.bundle.catalogue import find_only_pair, is_draft_model
 from treespec.bundle.compatibility import require_same_kind
 from treespec.bundle.manifest import Bundle
 from treespec.bundle.resolve import Name, advise_new_export, is_bundle, is_cached, locate, open_bundle
@@ -10,6 +11,7 @@ from treespec.bundle.schema import DRAFTER
 from treespec.core.option_specs import check_number
 from treespec.core.options import choose_context
 from treespec.engine.skip_reasons import BundleWithCapacity
+from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
 
 Models = list[BundleWithCapacity]  # the target model, and then any draft model
@@ -40,6 +42,19 @@ def open_models(
     if manifest.draft_model is not None:
         return _pair((bundle, context), bundle.open_draft_model())
     return [(bundle, context)]
+
+
+def open_alone(
+    model: Name, context: int | None, progress: Progress, for_gpu: bool, avoids_pair: bool = False
+) -> Models:
+    """Open a model that will run without a neural drafter.
+
+    If it is cached only with a block drafter, that bundle saves an export. With `avoids_pair`, it is the last resort.
+    """
+    if (paired := find_only_pair(model)) and avoids_pair:
+        with suppress(TreespecError):
+            return open_models(model, context, progress, for_gpu)[:1]
+    return open_models(model, context, progress, for_gpu, paired)[:1]
 
 
 def add_draft_model(target: BundleWithCapacity, drafter: Name, progress: Progress, for_gpu: bool) -> Models:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.bundle.resolve import Name, is_bundle
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
-from treespec.engine.auto_drafter import AutoDrafter
+from treespec.engine.auto_drafter import DrafterChoice
 from treespec.engine.backend_selection import Plan, Selection, gpu_profile_key
 from treespec.engine.loader import choose_threads
 from treespec.engine.models import Models, open_models
@@ -59,7 +59,7 @@ def _open_as_a_load_would(
     model: Name, backend: str, context: int | None, progress: Progress, drafter: Name | None, selection: Selection
 ) -> Models:
     if drafter == AUTO_DRAFTER and not is_bundle(model):
-        auto = AutoDrafter(model, context, selection.support, backend, progress)
+        auto = DrafterChoice(model, context, selection.support, backend, progress)
         models = auto.open()
         auto.finish()
         return models

@@ -25,9 +25,8 @@ class Vocabulary:
         spellings = (tokenizer.id_to_token(token) or "" for token in range(count))
         self.bytes_of = [each.encode() if token in added else read(each) for token, each in enumerate(spellings)]
         self.special = {token for token, each in added.items() if each.special}
-        self.ids = {
-            data: token for token, data in enumerate(self.bytes_of) if data
-        }  # a byte token comes first, and loses
+        # Of two tokens with the same bytes the later one wins, which puts SentencePiece's byte tokens last.
+        self.ids = {data: token for token, data in enumerate(self.bytes_of) if data}
         self._sorted, self._longest = sorted(self.ids), max(map(len, self.ids), default=0)
         self._sentinel = "" if self.join(self._tokenize("a")) == b"a" else _SENTINEL
         self.encode = lru_cache(_CACHED)(self._encode)

@@ -16,7 +16,14 @@ from typing import Any
 
 import psutil
 
-from treespec.errors import BackendError, InvalidRequestError, NewerFormatError, ResourceError, TreespecError
+from treespec.errors import (
+    BackendError,
+    HubUnreachableError,
+    InvalidRequestError,
+    NewerFormatError,
+    ResourceError,
+    TreespecError,
+)
 from treespec.utils.files import error_class_for
 from treespec.utils.progress import Progress
 
@@ -25,7 +32,8 @@ from treespec.utils.progress import Progress
 _KILLED_STATUSES = (-9, -15, 0xC0000017)
 # The classes of error that a child can report, by name. A subclass is reported as the first of these that it extends.
 _ERROR_CLASSES = {
-    kind.__name__: kind for kind in (ResourceError, BackendError, InvalidRequestError, NewerFormatError, TreespecError)
+    kind.__name__: kind
+    for kind in (ResourceError, BackendError, InvalidRequestError, NewerFormatError, HubUnreachableError, TreespecError)
 }
 _FREE_MEMORY = "Close other programs, add swap, or choose a smaller model."
 _GPU_WORKER, _WORKER_FLAG = "treespec.engine.gpu_worker", "--treespec-worker"

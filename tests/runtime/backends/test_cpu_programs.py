@@ -108,6 +108,15 @@ def test_explicit_threads_are_obeyed_shared_with_the_drafter_and_ended(bundle, m
     assert not workers() - before
 
 
+def test_a_pass_runs_even_if_no_thread_can_be_started(bundle, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with closing(CpuBackend(bundle, 9, 1)) as one, closing(CpuBackend(bundle, 9, 4)) as four:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert prefill(four, [1, 2])[0].all_logits.tobytes() == prefill(one, [1, 2])[0].all_logits.tobytes()
+
+
 def speed_beside(cores, busy_at, seconds=60):
     """Simulate passes beside `busy_at(time)` busy threads. Return the speed as a share of the best fixed count's.
 
@@ -118,7 +127,7 @@ def speed_beside(cores, busy_at, seconds=60):
         busy = busy_at(now)
         got = count.value * min(cores / (count.value + busy), 1)
         done, best = done + (got if got == count.value else 0.5 * got), best + cores - busy
-        count.record(0.03, 0.03 * got, 0.01 * (got < count.value))
+        count.record(0.03, 0.03 * got, 0.01 * (count.value - 1) * (got < count.value))
         now += 0.03
     return done / best
 
@@ -133,7 +142,7 @@ def test_the_threads_come_back_when_the_other_work_ends(cores):
     assert speed_beside(cores, lambda now: (cores - 1) * (10 < now < 30)) > 0.9
 
 
-@pytest.mark.parametrize(("cpu_s", "stalled_s"), [(0.15, 0.0), (0.24, 0.02)], ids=["coarse clock", "uneven tasks"])
+@pytest.mark.parametrize(("cpu_s", "stalled_s"), [(0.15, 0.0), (0.24, 0.1)], ids=["coarse clock", "uneven tasks"])
 def test_one_sign_of_lost_cores_is_not_enough(cpu_s, stalled_s):
     count = ThreadCount(8)
     for _ in range(100):

@@ -17,6 +17,7 @@ from trained_tokenizers import KINDS, TEXTS, trained_tokenizer
 from treespec.bundle.schema import TextSettings
 from treespec.core.beam_search import DEAD, BeamSearchConfig
 from treespec.core.options import TREE_RULES, Options
+from treespec.core.tree import Tree
 from treespec.decoding.speculative.strategies import Strategies
 from treespec.drafters.base import DraftPrompt
 from treespec.drafters.neural.cross_vocabulary import CrossVocabularyDraftModel
@@ -118,6 +119,17 @@ def test_after_any_tokens_its_predictions_are_distributions_over_the_targets_tok
             assert len(set(listed)) == len(listed) and all(0 <= token < size_of(target) for token in listed)
             assert np.exp(log_probs).sum() <= 1.001
         text += [int(result.ids[0, 0, 0]), *generator.choices(range(size_of(target)), k=generator.randrange(3))]
+
+
+@pytest.mark.parametrize(("after_pause", "most"), [(True, 32), (False, 256)])
+def test_a_cache_that_fills_in_the_middle_of_a_reply_costs_a_bounded_time(after_pause, most):
+    model = draft_model("digits in threes", "digits apart", lambda seen: peak(0, size_of("digits apart")), 1024)
+    drafter, digit = model.new_drafter(None), trained_tokenizer("digits in threes").token_to_id("7")
+    drafter.begin(text := [digit] * 1015)
+    drafter.prefill(text, len(text))
+    model.backend.computed, text = 0, text + [digit] * 20
+    drafter.catch_up(text) if after_pause else drafter.evaluate(text, Tree.root(digit))
+    assert 0 < model.backend.computed <= most
 
 
 def checkpoint_with(folder, kind, template, **changes):

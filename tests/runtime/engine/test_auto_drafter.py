@@ -200,6 +200,46 @@ def test_a_block_drafter_is_exported_once_with_its_model_and_turns_thinking_off_
     assert hub.exports == ["acme--blocked--with--acme--dflash"]
 
 
+def test_adding_a_block_drafter_does_not_fetch_a_newer_model(hub):
+    drafter_of("acme/blocked", drafter="none")
+    hub.commit = "2" * 40
+    hub.repositories["acme/blocked"] = hub.repositories["acme/blocked"] | {"chat_template.jinja": b"Tom"}
+    with treespec.load("acme/blocked", backend="cpu") as model:
+        assert (model.drafter, model.tokenize("Hi")) == ("acme/dflash", model.tokenize("Ada", raw=True))
+
+
+def test_a_model_that_is_cached_only_with_its_block_drafter_runs_without_it_too(hub, monkeypatch):
+    assert drafter_of("acme/blocked") == "acme/dflash"
+    assert drafter_of("acme/blocked", drafter="none") is None
+    monkeypatch.setattr(drafter_costs.psutil, "virtual_memory", lambda: SimpleNamespace(available=10**8))
+    assert (drafter_of("acme/blocked"), len(hub.exports)) == (None, 1)
+
+
+def test_a_shortage_of_memory_fetches_no_lesser_drafter(hub, monkeypatch):
+    def shortage(target, drafter):
+        return "It does not fit." if drafter.name == "acme/dflash" else None
+
+    monkeypatch.setattr(drafter_costs.Target, "describe_shortage", shortage)
+    assert (drafter_of("acme/blocked"), hub.exports) == (None, ["acme--blocked"])
+
+
+@pytest.mark.parametrize(("state", "announced"), [("offline", 0), ("unreachable", 1), ("read-only", 0)])
+def test_downloads_that_cannot_work_are_not_tried_one_after_another(hub, monkeypatch, caplog, state, announced):
+    drafter_of("acme/story", drafter="none")
+    if state == "read-only":
+        monkeypatch.setattr("os.access", lambda path, mode: False)
+    else:
+        use_environment(monkeypatch, hub.unreachable)
+        monkeypatch.setenv("HF_HUB_OFFLINE", str(int(state == "offline")))
+    assert drafter_of("acme/story") is None
+    assert (caplog.text.count("Downloading"), len(notices(caplog))) == (announced, state != "read-only")
+
+
+def test_plain_decoding_fetches_no_drafter(hub):
+    assert "Ada" in command("run", "acme/story", PROMPT, "--tree", "off", "--max-tokens", 8, "--backend", "cpu")
+    assert hub.exports == ["acme--story"]
+
+
 def test_a_block_drafter_that_the_user_has_exported_is_preferred(hub):
     assert drafter_of("acme/blocked", drafter="acme/domino") == drafter_of("acme/blocked") == "acme/domino"
     assert len(hub.exports) == 1

@@ -57,7 +57,10 @@ class LoweredPart:
         self.program = Program(self.operations)
 
     def new_value(self, width: int) -> _Value:
-        """Return memory for a result. It is used again once the decoder drops the value, so it stays in the cache."""
+        """Return memory for a result. It is used again once the decoder drops the value, so it stays in the cache.
+
+        That follows Python's reference counts. A later collection would only take more memory.
+        """
         free = self._free[width]
         if not free:
             memory = np.empty(self.rows * width + _LINE, np.float32)

@@ -12,8 +12,10 @@ from treespec_cpu.program import Failure, Head, Pass, Program
 from treespec_cpu.thread_pool import ThreadPool
 
 _WINDOW_S = 0.12  # of forward passes, between two decisions. It spans several of the system's time slices
-_MAX_LOST_CORES = 0.3  # threads that get this much less than a core each, in all, are too many
-_MAX_STALLED = 0.05  # of the time
+# One of n threads is worth 1 / n of the speed, and all of them wait while it is off its core. So they are too many if
+# the cores that they lose, times n, exceed about this.
+_MAX_LOSS = 0.6
+_MAX_STALLED = 0.05  # of each waiting thread's time
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.25, 4.0  # of forward passes, before more threads are tried
 
 
@@ -37,12 +39,13 @@ class ThreadCount:
         self._stalled_s += stalled_s
         if self._wall_s < _WINDOW_S:
             return
-        cores, has_stalled = self._cpu_s / self._wall_s, self._stalled_s > _MAX_STALLED * self._wall_s
+        cores = self._cpu_s / self._wall_s
+        has_stalled = self._stalled_s > _MAX_STALLED * self._wall_s * (self.value - 1)
         self._waited_s += self._wall_s
         self._wall_s = self._cpu_s = self._stalled_s = 0.0
-        if has_stalled and cores < self.value - _MAX_LOST_CORES:
+        if self.value > 1 and has_stalled and (self.value - cores) * self.value > _MAX_LOSS:
             self._wait_s = min(4 * self._wait_s, _LONGEST_WAIT_S) if self._is_trial else _FIRST_WAIT_S
-            self.value, self._waited_s, self._is_trial = max(int(cores + _MAX_LOST_CORES), 1), 0.0, False
+            self.value, self._waited_s, self._is_trial = max(int(cores), 1), 0.0, False
         else:
             self._is_trial = self.value < self._maximum and self._waited_s >= self._wait_s
             self.value += self._is_trial

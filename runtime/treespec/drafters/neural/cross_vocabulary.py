@@ -141,7 +141,7 @@ class ByteTranslator:
                         spellings.append((chance * probability, end))
             chance, rest, at = chance * share, rest[len(self._own.bytes_of[written]) :], nodes[at, written]
         spellings.append((chance, node))
-        total = sum([each[0] for each in (*found, *spellings)])
+        total = sum([each[0] for each in found]) + sum([each[0] for each in spellings])
         for weight, end in spellings:
             for probability, data, child in self._children_of(pending, end):
                 if weight * probability < _MIN_PROBABILITY * total / 2:

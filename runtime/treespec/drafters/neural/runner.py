@@ -21,6 +21,7 @@ from treespec.errors import ResourceError, TreespecError
 DEPTH = 8  # the most tokens in a row that a beam search predicts
 _MAX_PENDING = DEPTH * BEAMS  # for one draft. They fit a GPU's `max_batch_tokens`
 _MAX_CATCH_UP = 32  # the tokens that it computes after a pause. It leaves out any before those
+_MAX_RESTART = 256  # the tokens that it computes again when its cache fills in the middle of a reply
 _TAIL = 8  # at most this many of the text's last tokens share a forward pass with draft tokens
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class DraftRunner:
         with self.survive_failure(text):
             self._commit_accepted(text)
             self._num_computed = max(self._num_computed, 0 if limit is None else len(text) - limit)
-            self._prefill_to(text, min(length, len(text) - self._scored))
+            self._prefill_to(text, min(length, len(text) - self._scored), limit or len(text))
 
     def catch_up(self, text: Sequence[int]) -> None:
         self.prefill(text, len(text), _MAX_CATCH_UP)
@@ -72,7 +73,7 @@ class DraftRunner:
     def begin_draft(self, text: Sequence[int]) -> PendingTree:
         self.passes = 0
         self._commit_accepted(text)
-        self._prefill_to(text, len(text) - _TAIL)
+        self._prefill_to(text, len(text) - _TAIL, _MAX_RESTART)
         capacity = min(self.cache.capacity - len(self.cache.tokens), _MAX_PENDING)
         self.pending = PendingTree(text[self._num_computed :], self._scored, capacity)
         return self.pending
@@ -95,9 +96,9 @@ class DraftRunner:
         """Turn a failure of the backend into a notice and an empty cache. The reply does not depend on the drafter."""
         try:
             yield
-        except TreespecError as error:
+        except (TreespecError, MemoryError) as error:
             if not self._model.has_failed:
-                logger.warning("The drafter failed, which only costs speed. %s", error)
+                logger.warning("The drafter failed, which only costs speed. %s", str(error) or "Memory is short.")
             self.cache.truncate(0)
             self._num_computed, self.pending, self._model.has_failed = max(len(text) - self._scored, 0), None, True
 
@@ -114,13 +115,14 @@ class DraftRunner:
         self.cache.commit(path)
         self.pending = None
 
-    def _prefill_to(self, text: Sequence[int], length: int) -> None:
+    def _prefill_to(self, text: Sequence[int], length: int, restart: int) -> None:
+        """Compute the first `length` tokens. If the cache has no room, start again from the last `restart` or fewer."""
         cache = self.cache
         if not cache.capacity:
             raise ResourceError("It has no KV cache.")
-        if len(cache.tokens) + len(text) - self._num_computed > cache.capacity:  # so start again from recent text
+        if len(cache.tokens) + len(text) - self._num_computed > cache.capacity:
             cache.truncate(0)
-            self._num_computed = max(len(text) - cache.capacity // 2, 0)
+            self._num_computed = max(len(text) - min(restart, cache.capacity // 2), 0)
         while chunk := text[self._num_computed : max(min(length, self._num_computed + self._backend.prefill_chunk), 0)]:
             self._backend.forward(Batch.causal(chunk, len(cache.tokens), len(chunk) - 1), cache)
             cache.commit(range(len(chunk)))
