@@ -112,7 +112,8 @@ def unfitted_bundle(data, tmp_path_factory):
             )
 
     edit_tensors(drafter := shutil.copytree(data / "storyteller", folder / "drafter"), add_noise)
-    return export(data / "storyteller", folder / "bundle", drafter=drafter, precision="fp32", backends=["cpu"])[0]
+    settings = {"drafter": drafter, "precision": "fp32", "backends": ["cpu"], "warm_prompts": 16}
+    return export(data / "storyteller", folder / "bundle", **settings)[0]
 
 
 @pytest.mark.parametrize("name", ["dflash", "domino", "dspark", "unfitted"])
