@@ -58,7 +58,7 @@ _LOADING = [
     click.option(
         "--context", type=int, help="Tokens of prompt and reply together.  [default: 8192, or the model's limit]"
     ),
-    click.option("--threads", type=int, help="CPU threads.  [default: one for each core]"),
+    click.option("--threads", type=int, help="CPU threads.  [default: one for each free core]"),
 ]
 
 
