@@ -37,7 +37,9 @@ class ThreadCount:
         self._wall_s += wall_s
         self._cpu_s += cpu_s
         self._stalled_s += stalled_s
-        if self._wall_s < _WINDOW_S:
+        # A trial that fails costs time, so it ends as soon as it has stalled for as long as a whole window may.
+        is_failing = self._is_trial and self._stalled_s > _MAX_STALLED * _WINDOW_S * (self.value - 1)
+        if self._wall_s < _WINDOW_S and not is_failing:
             return
         cores = self._cpu_s / self._wall_s
         has_stalled = self._stalled_s > _MAX_STALLED * self._wall_s * (self.value - 1)
