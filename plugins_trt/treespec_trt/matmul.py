@@ -46,12 +46,18 @@ def tiles_for(rows: int) -> list[str]:
     return ["32x16", "32x8"] if rows < 32 else ["32x32", "64x32", "32x16"]
 
 
+def skipped_words(outputs: int) -> int:
+    """Return the size of a `Product`'s input `skipped`, which has one bit for each panel of outputs."""
+    return blocks_for(outputs, 32 * PANEL)
+
+
 @dataclass(frozen=True)
 class Product:
     """A matmul of `quantized` activations with the packed matrix `first`, and with `second` if there is one.
 
     The two matrices' results are concatenated, and `bias` is added if it is given. `first_scored` is the first row
-    whose result is needed, and earlier rows may be left unwritten. With `bits` of (32,), `first` is a plain fp32
+    whose result is needed, and earlier rows may be left unwritten. For a lone packed matrix, `skipped` marks the panels
+    whose results are not needed, and each of those may be given as -1e30. With `bits` of (32,), `first` is a plain fp32
     matrix, the activations are the floats of `input`, and there is no `second`.
     """
 
@@ -105,6 +111,6 @@ class Product:
         first, second, *_ = *zip(self.widths, self.bits, strict=True), (0, 0)
         return call.device.kernel("matmul.cu", tile.defines(), "matmul", _THREADS).launch(
             (expert_groups or blocks_for(call.rows, tile.rows), columns, 1),
-            call.at("quantized", "first", "second", "bias", "expert_groups", "first_scored", "results"),
+            call.at("quantized", "first", "second", "bias", "expert_groups", "first_scored", "skipped", "results"),
             [call.rows, self.inputs // BLOCK, *first, *second, *options],
         )

@@ -115,6 +115,23 @@ def test_tiles_before_the_first_row_that_needs_logits_are_skipped(device, tile):
     assert np.isnan(found[:32]).all()
 
 
+@pytest.mark.parametrize("tile", TILES)
+def test_skipped_panels_leave_the_others_exact(device, tile):
+    generator = np.random.default_rng(4)
+    matrix, activations = (
+        Quantized.random_matrix(generator, 600, 64, 8),
+        Quantized.random_activations(generator, 33, 64),
+    )
+    is_skipped = generator.random(64) < 0.8
+    tensors = {"first": matrix.pack_on(device), "skipped": np.packbits(is_skipped, bitorder="little").view(np.int32)}
+    found = run_matmul(device, Product(64, (600,), (8,)), tile, activations, **tensors)
+    width = TILES[tile].outputs
+    is_dropped = is_skipped.reshape(-1, width // 16).all(axis=1).repeat(width)[:600]
+    assert 0 < is_dropped.sum() < 600
+    np.testing.assert_array_equal(found[:, ~is_dropped], expected_matmul(activations, matrix)[:, ~is_dropped])
+    np.testing.assert_allclose(found[:, is_dropped], -1e30, rtol=1e-6)
+
+
 def test_turings_instructions_give_the_same_bits(simulate):
     simulate(kernels_only=True, capability=75)
     with closing(Device()) as device:

@@ -118,6 +118,14 @@ def test_the_head_reads_its_weights_only_for_tiles_with_a_row_that_needs_logits(
         assert_read(launch.loads(head, size), 8, 512, 96 // tile_rows - first_scored // tile_rows)
 
 
+@pytest.mark.parametrize("tile", TILES)
+def test_the_head_reads_no_weights_of_skipped_panels(counted, tile):
+    size = packed_size(192, 512, 8)
+    head = counted.device.allocate(size)
+    launch = counted.multiply(Product(512, (192,), (8,)), tile, TILES[tile].rows, first=head, skipped=np.int32([0xF0]))
+    assert_read(launch.loads(head, size), 8, 512, np.repeat([1, 0, 1], 4))
+
+
 def test_only_the_logits_that_are_needed_are_ranked(counted):
     logits = counted.device.allocate(4 * 5 * 8192)
     launches = counted.run(TopLogits(8192, 64), 5, {"logits": logits, "first_scored": np.int32([3])})

@@ -16,6 +16,7 @@
 #include "matmul.cuh"
 
 constexpr int WARPS = 8, ROWS = GROUPS * GROUP_ROWS;
+constexpr float SKIPPED_RESULT = -1e30f;
 
 // A lane's running sums. For each panel and group of rows, it has output 2g of rows 2t and 2t + 1, and then output 2g +
 // 1 of those rows.
@@ -158,11 +159,13 @@ __device__ inline float2 sum_over_warps(const float (&totals)[GROUPS][4]) {
 //   ExpertGroup. The results have a row for each choice. So do the activations if `reads_choices` is set; otherwise
 //   they have a row for each token.
 // - `*first_scored` is the first row whose logits are needed. Tiles of rows that end before it are skipped.
+// - `skipped` has a bit for each panel of `first`. A thread block whose panels are all marked reads no weights, and
+//   gives SKIPPED_RESULT. That is finite, so that the difference of two such logits is a number.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) matmul(
     const unsigned* __restrict__ quantized, const uint4* __restrict__ first, const uint4* __restrict__ second,
     const float* __restrict__ bias, const ExpertGroup* __restrict__ expert_groups, const int* __restrict__ first_scored,
-    float* __restrict__ results, int rows, int blocks, int first_outputs, int first_bits, int second_outputs,
-    int second_bits, int gate, int reads_choices, float cap
+    const unsigned* __restrict__ skipped, float* __restrict__ results, int rows, int blocks, int first_outputs,
+    int first_bits, int second_outputs, int second_bits, int gate, int reads_choices, float cap
 ) {
     const ExpertGroup* group = GROUPS == 1 && expert_groups ? expert_groups + blockIdx.x : nullptr;
     const int own_rows = blockIdx.x * ROWS;
@@ -192,8 +195,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) matmul(
     const uint4* matrix = is_second ? second : first;
     const int first_output = (is_second ? first_outputs : 0) + first_panel * PANEL;
     Totals totals = {};
-    if ((is_second ? second_bits : first_bits) == 4) multiply<4>(matrix, stacked_panel, blocks, activations, totals);
-    else multiply<8>(matrix, stacked_panel, blocks, activations, totals);
+    if (skipped && (~skipped[first_panel / 32] >> first_panel % 32) % (1 << PANELS) == 0) {
+#pragma unroll
+        for (int at = 0; at < PANELS * GROUPS * 4; ++at) totals[at / 4 / GROUPS][at / 4 % GROUPS][at % 4] = SKIPPED_RESULT / WARPS;
+    } else if ((is_second ? second_bits : first_bits) == 4) {
+        multiply<4>(matrix, stacked_panel, blocks, activations, totals);
+    } else {
+        multiply<8>(matrix, stacked_panel, blocks, activations, totals);
+    }
 
     const int index = threadIdx.x / 8, width = first_outputs + second_outputs;
     const bool has_row = group ? index < group->count : index < ROWS && first_row + index >= own_rows && first_row + index < rows;

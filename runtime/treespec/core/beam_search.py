@@ -23,8 +23,8 @@ class BeamSearchConfig:
     depth: int
     children: int = CHILDREN  # how many children of one beam may become beams
     exact: bool = False  # whether a correction head should consider every token, where that is affordable
-    # These three are hints, which a search on a GPU ignores.
     reduced_head: bool = False  # as in `Batch`
+    # These two are hints, which a search on a GPU ignores.
     min_probability: float = 0.0  # less likely paths need not be followed
     rescore: Callable[[int, Ints, Floats], Floats] | None = None  # (depth, ids, log_probs) -> the scores to rank by
 

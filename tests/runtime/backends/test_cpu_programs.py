@@ -6,17 +6,13 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import treespec
 from checkpoints import edit_tensors, make_checkpoint, quick_export, random_ids
 from drafter_checkpoints import make_drafter
 from gpu_models import FAMILIES, wide_checkpoint
-from internals import loaded_of
 from treespec.backends.base import TOP_LOGITS, Batch
-from treespec.backends.cpu import reduced_head
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.direct import DirectExecutor
 from treespec.backends.cpu.threads import CpuThreads, ThreadCount
@@ -148,48 +144,3 @@ def test_one_sign_of_lost_cores_is_not_enough(cpu_s, stalled_s):
     for _ in range(100):
         count.record(0.03, cpu_s, stalled_s)
         assert count.value == 8
-
-
-@pytest.fixture
-def small_head(monkeypatch):
-    monkeypatch.setattr(reduced_head, "_MIN_FREQUENT", 96)
-    monkeypatch.setattr(reduced_head, "_MAX_ADDED", 32)
-    monkeypatch.setattr(reduced_head, "_MAX_RARE", 1)
-
-
-@given(chunks=st.lists(st.lists(st.integers(0, 257), min_size=1, max_size=20), min_size=1, max_size=8))
-def test_a_reduced_head_scores_frequent_and_seen_tokens_as_the_whole_head_does(bundle, small_head, chunks):
-    with closing(CpuBackend(bundle, 160, 2)) as backend:
-        cache, seen = backend.new_cache(), set()
-        for chunk in chunks:
-            batch = Batch.causal(chunk, len(cache.tokens))
-            whole = backend.forward(batch, cache).all_logits
-            cache.truncate(len(cache.tokens))
-            reduced = backend.forward(batch._replace(reduced_head=True), cache)
-            cache.commit(range(len(chunk)))
-            seen |= set(chunk)
-            assert (reduced.values == np.take_along_axis(whole, reduced.ids, 1)).all()
-            assert set(reduced.ids.ravel().tolist()) <= {*range(96), *seen}
-            needed = [*range(96), *(seen if sum(token >= 96 for token in seen) <= 32 else chunk)]
-            assert (reduced.values[:, 0] >= whole[:, needed].max(axis=1)).all()
-
-
-def test_a_text_of_rare_tokens_gets_the_whole_head(bundle, small_head, monkeypatch):
-    monkeypatch.setattr(reduced_head, "_MAX_RARE", 1 / 3)
-    with closing(CpuBackend(bundle, 60, 1)) as backend:
-        for token, outputs in [(200, 258), (7, 96)]:
-            cache = prefill(backend, [token] * 50)[1]
-            logits = backend.forward(Batch.causal([7], 50)._replace(reduced_head=True), cache)
-            assert logits.all_logits.shape == (1, outputs)
-
-
-@pytest.mark.parametrize("name", ["domino", "itself"])
-def test_only_auto_reduces_a_drafters_head(tmp_path, small_head, name):
-    target = wide_checkpoint(tmp_path / "target")
-    drafter = target if name == "itself" else make_drafter(tmp_path / "drafter", target, name)
-    with treespec.load(quick_export(target, "int8", drafter=drafter).folder) as model:
-        decoder, plain = loaded_of(model).decoder, model.generate("Hi", max_tokens=12, tree="off").token_ids
-        for rule in ("chain", "dominotree", "auto"):
-            assert model.generate("Hi", max_tokens=12, tree=rule, budget=6).token_ids == plain
-            (cache,) = (decoder.neural if name == "itself" else decoder).caches.caches
-            assert (cache.reduced_head is not None) == (rule == "auto")

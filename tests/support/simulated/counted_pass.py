@@ -41,7 +41,7 @@ def count_node(driver, device, program, node, rows, context, is_prompt=False):
         addresses = {}
         for port, name in (node.inputs | node.outputs).items():
             tensor = program.tensors[name]
-            if port in ("layout", "visible", "first_scored", "temperature"):
+            if port in ("layout", "visible", "first_scored", "skipped", "temperature"):
                 array = np.zeros(tensor.dimensions(rows), tensor.dtype)
                 _fill(port, array, case)
                 addresses[port] = to_device(device, array)
@@ -62,5 +62,5 @@ def _fill(port, array, case):
         write_mask(array, mask)
     elif port == "temperature":
         array[:] = 1
-    elif case.kind == "prefill":
+    elif port == "first_scored" and case.kind == "prefill":
         array[:] = case.rows - 1

@@ -17,7 +17,7 @@ from treespec.bundle.schema import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Ma
 from treespec.core.layers import Activation
 from treespec_trt.attention import Attention
 from treespec_trt.experts import Experts
-from treespec_trt.matmul import Product
+from treespec_trt.matmul import Product, skipped_words
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.operation import ROWS, Operation, Tensor
 from treespec_trt.packing import BLOCK, Embed
@@ -123,7 +123,7 @@ class KernelLowering:
         product = replace(
             self._describe_product("head"), widths=(manifest.text.token_count,), cap=manifest.logit_softcap
         )
-        logits = self._multiply(product, normed, first=self._weight("head"), first_scored=logits_start)
+        logits = self._apply_head(product, normed, "head", first_scored=logits_start)
         self._output_logits(
             logits, TOP_LOGITS, first_scored=logits_start, temperature=self._input("temperature", "float32", 1)
         )
@@ -137,7 +137,8 @@ class KernelLowering:
         self._num_tokens = drafter.depth  # the operations from here on have one token for each depth
         predicting = self._add(Normalize(normed.width, first_row=drafter.first_row), input=normed.floats)
         self._program.expose(predicting["normed"], f"{DRAFTER}hidden")
-        logits = self.linear(Activations(normed.width, None, predicting["quantized"]), drafter.head)
+        quantized = Activations(normed.width, None, predicting["quantized"])
+        logits = self._apply_head(self._describe_product(drafter.head), quantized, drafter.head)
         top = self._output_logits(logits, DRAFT_LOGITS)
         if drafter.correction != "none":
             self._add_beam_search(drafter, top)
@@ -195,6 +196,12 @@ class KernelLowering:
         for name in ("present_keys", "present_values"):
             self._program.expose(results[name], f"{name}.{place}")
         return results
+
+    def _apply_head(self, product: Product, normed: Activations, head: str, **options: str) -> Activations:
+        """Add an output head's product, with the input by which the runtime reduces a packed head for drafting."""
+        if product.is_quantized:
+            options["skipped"] = self._input(f"{self._spec.part}skipped", "int32", skipped_words(product.width))
+        return self._multiply(product, normed, first=self._weight(head), **options)
 
     def _output_logits(self, logits: Activations, top: int, **options: str) -> int:
         """Output the logits, and each token's top logits and log-sum-exp. Return the number of top logits."""

@@ -5,6 +5,7 @@ ONNX Runtime spends microseconds on each node and on waking its threads, which i
 
 import struct
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.lowering import LoweredPart
 from treespec.backends.cpu.native import NativeKVCache, NativeOperators
-from treespec.backends.cpu.reduced_head import ReducedHead
+from treespec.backends.cpu.reduced_head import CpuReducedHead
 from treespec.backends.cpu.threads import CpuThreads
 from treespec.bundle.schema import DRAFTER, Manifest
 from treespec.utils.arrays import Floats
@@ -49,7 +50,8 @@ class DirectExecutor:
         batch = Pass(rows, len(cache.tokens), uncommitted - rows, words, cache.tiles, positions, mask, cache.addresses)
 
         first = min(drafter.first_row if drafter else inputs.logits_start, rows)
-        head, reduced = Head(lowered.head), self._update_reduced_head(part, inputs, cache)
+        head, new_head = Head(lowered.head), partial(self._new_reduced_head, part)
+        reduced = cache.reduced_head.for_pass(cache.tokens, inputs.tokens, inputs.reduced_head, new_head)
         matmul, scored = head.matmul, rows - first
         if reduced:
             reduced.apply(matmul)
@@ -70,17 +72,10 @@ class DirectExecutor:
             outputs |= {"log_totals": logsumexps, "hidden": lowered.hidden[first:rows].copy()}
         return {part + name: array for name, array in outputs.items()}
 
-    def _update_reduced_head(self, part: str, inputs: PassInputs, cache: NativeKVCache) -> ReducedHead | None:
-        """Add the batch's tokens to the cache's reduced head, and return that if this pass should use it."""
-        if cache.reduced_head is None:
-            if not inputs.reduced_head:
-                return None
-            drafter = self._manifest.block_drafter if part == DRAFTER else None
-            packed = self._weights[drafter.head if drafter else "head"]
-            cache.reduced_head = ReducedHead(packed, self._parts[part].head.matrix.outputs)
-            cache.reduced_head.add(cache.tokens)
-        cache.reduced_head.add(inputs.tokens)
-        return cache.reduced_head if inputs.reduced_head and cache.reduced_head.suits(cache.tokens) else None
+    def _new_reduced_head(self, part: str) -> CpuReducedHead:
+        drafter = self._manifest.block_drafter if part == DRAFTER else None
+        packed = self._weights[drafter.head if drafter else "head"]
+        return CpuReducedHead(packed, self._parts[part].head.matrix.outputs)
 
 
 def _new_array(shape: tuple[int, int], dtype: type) -> tuple[NDArray[Any], int]:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache, allocate_weights
-from treespec.backends.cpu.reduced_head import ReducedHead
+from treespec.backends.cpu.reduced_head import CpuReducedHead
+from treespec.backends.reduced_head import LazyReducedHead
 from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle
 from treespec.bundle.schema import Manifest, ModelDims, StoredTensor
 from treespec.errors import TreespecError
@@ -82,7 +83,7 @@ class NativeKVCache(CpuKVCache):
         ]
         self._library, self.slots, self.tiles = library, slots, -(-slots // TILE)
         self.addresses = tuple(array.ctypes.data for array in self._arrays)
-        self.reduced_head: ReducedHead | None = None  # made for the first pass that asks for one
+        self.reduced_head = LazyReducedHead[CpuReducedHead]()
         self.graph_inputs = {
             f"cache.{part}{layer}": tensor
             for part, array in zip(parts, self._arrays, strict=True)

@@ -13,8 +13,9 @@ import numpy as np
 from treespec.backends.base import Batch, BlockLogits, TreeBatch
 from treespec.backends.embedding import Embedding
 from treespec.backends.kv_cache import FILLER_TOKEN, KVCache
-from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape
+from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape, vocabs
 from treespec.backends.nvidia.kv_cache import CacheSwapper, GpuKVCache
+from treespec.backends.nvidia.reduced_head import GpuReducedHead
 from treespec.bundle.manifest import Bundle
 from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.core.beam_search import BEAMS, BeamSearchConfig, BeamSearchResult
@@ -73,6 +74,7 @@ class GpuBackend:
         self.replays = True  # whether to replay CUDA graphs. If not, each pass launches its kernels one by one
         self._window, self._drafter = manifest.window, manifest.block_drafter
         self._sizes = buckets_for(manifest)
+        self._new_reduced_heads = {part: partial(GpuReducedHead, size) for part, size in vocabs(manifest).items()}
         self.max_batch_tokens = self._sizes[-1]
         sizes = [(TARGET, bucket) for bucket in self._sizes[: bisect_left(self._sizes, capacity) + 1]]
         if self._drafter:
@@ -131,6 +133,7 @@ class GpuBackend:
         assert pending + bucket <= self.max_batch_tokens and committed + pending + count <= self.capacity
         host = self._host[TARGET, bucket]
         self._stage(TARGET, bucket, committed, pending, tokens, positions, mask, batch.logits_start, batch.temperature)
+        self._stage_head(TARGET, bucket, cache, tokens, batch.reduced_head)
         self._launch(TARGET, bucket)
         cache.add_pending(tokens, positions)
         rows = slice(batch.logits_start, count)  # an executor may leave anything in the other rows of its results
@@ -160,6 +163,7 @@ class GpuBackend:
             host["search"][:] = root, search.beams, search.children
         whole_block = [2**size - 1]  # the mask: every token attends to all the others
         self._stage(DRAFTER, size, start, 0, tokens, [*range(start, start + size)], whole_block)
+        self._stage_head(DRAFTER, size, cache, tokens, search.reduced_head)
         self._launch(DRAFTER, size)
         ids, values, logsumexps = (host[DRAFTER + name].copy() for name in ("top_ids", "top_logits", "log_totals"))
         if not np.isfinite(logsumexps).all():
@@ -243,6 +247,13 @@ class GpuBackend:
         ):
             if name in host:
                 host[name][0] = value
+
+    def _stage_head(self, part: str, size: int, cache: KVCache, tokens: list[int], wants_reduced: bool) -> None:
+        """Write which tokens the output head may skip. Only treespec's own kernels have an input for that."""
+        assert isinstance(cache, GpuKVCache)
+        if (skipped := self._host[part, size].get(f"{part}skipped")) is not None:
+            reduced = cache.reduced_head.for_pass(cache.tokens, tokens, wants_reduced, self._new_reduced_heads[part])
+            skipped[:] = reduced.skipped if reduced else 0
 
     def _begin_pass(self, part: str, size: int) -> None:
         """Enqueue the upload of the inputs, and the moves of slots that the last `commit` asked for."""

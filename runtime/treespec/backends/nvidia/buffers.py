@@ -19,6 +19,7 @@ from treespec.core.beam_search import BEAMS, CHILDREN
 from treespec_trt.cache import CacheShape
 from treespec_trt.driver import Device, aligned, blocks_for
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MAX_BATCH_TOKENS, MOVES_WORDS
+from treespec_trt.matmul import skipped_words
 
 TREE_BUCKETS = (1, 4, 8, 16, 32, 64, 128)
 BUCKETS = (*TREE_BUCKETS, MAX_BATCH_TOKENS)  # a batch is padded to the next of these; each has a CUDA graph
@@ -32,6 +33,12 @@ _ROWS = -1  # stands for the batch size in a shape, and -n for n times the batch
 def buckets_for(manifest: Manifest) -> tuple[int, ...]:
     """Return the sizes to which batches are padded. A diffusion model needs larger ones, for a whole canvas."""
     return (*BUCKETS, 384, 512, 640) if manifest.diffusion else BUCKETS
+
+
+def vocabs(manifest: Manifest) -> dict[str, int]:
+    """Return the number of each part's logits. Only a block drafter's include the vocabulary's padding."""
+    drafter = manifest.block_drafter
+    return {TARGET: manifest.text.token_count} | ({DRAFTER: drafter.shape.vocab} if drafter else {})
 
 
 def cache_shape(shape: ModelDims, capacity: int, cache_type: FloatType) -> CacheShape:
@@ -123,7 +130,7 @@ class Buffers:
         self._wanted = {
             part: {*names[part], "moves", *(("layout", "visible") if self.masks[part] else ())} for part in caches
         }
-        self._inputs = self._add_inputs(manifest.shape.hidden, set[str]().union(*self._wanted.values()))
+        self._inputs = self._add_inputs(manifest, set[str]().union(*self._wanted.values()))
         self.moves = self._inputs.arrays(0)["moves"]
         results = {TARGET: self._add_logits(TARGET, _ROWS, manifest.text.token_count, TOP_LOGITS)}
         if manifest.block_drafter:
@@ -131,7 +138,7 @@ class Buffers:
         self._results = {part: _Block(device, specs, self._max_batch_tokens) for part, specs in results.items()}
         self.caches = {part: self._add_cache(part, cache) for part, cache in caches.items()}
 
-    def _add_inputs(self, hidden: int, wanted: Container[str]) -> _Block:
+    def _add_inputs(self, manifest: Manifest, wanted: Container[str]) -> _Block:
         further = self._max_batch_tokens - MAX_BATCH_TOKENS
         specs = {
             # These two keep their contents between passes, so they come before any input that depends on the size.
@@ -142,11 +149,12 @@ class Buffers:
             "first_scored": _Spec(np.int32, (1,)),
             "temperature": _Spec(np.float32, (1,)),
             "search": _Spec(np.int32, (3,)),
+            **{f"{part}skipped": _Spec(np.int32, (skipped_words(size),)) for part, size in vocabs(manifest).items()},
             "tokens": _Spec(np.int32, (_ROWS,)),
             "positions": _Spec(np.int32, (_ROWS,)),
             "visible": _Spec(np.int32, (_ROWS, MASK_WORDS + further // 32)),
             # This is last, so that the upload can leave it out for a part that looks its tokens up on the device.
-            "embeddings": _Spec(np.float32, (_ROWS, hidden), is_batched=True),
+            "embeddings": _Spec(np.float32, (_ROWS, manifest.shape.hidden), is_batched=True),
         }
         return _Block(
             self._device, {name: spec for name, spec in specs.items() if name in wanted}, self._max_batch_tokens

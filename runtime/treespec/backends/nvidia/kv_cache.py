@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec.backends.kv_cache import KVCache
+from treespec.backends.nvidia.reduced_head import GpuReducedHead
+from treespec.backends.reduced_head import LazyReducedHead
 from treespec_trt.cache import CacheShape
 from treespec_trt.driver import Device
 from treespec_trt.layout import Words, write_moves
@@ -27,6 +29,7 @@ class GpuKVCache(KVCache):
         self._swap_out = swap_out
         self.moves: Words | None = None  # while it is resident: the pinned input that asks the device to move slots
         self.swapped: dict[str, HostSlots] = {}  # while it is not: its slots, by part
+        self.reduced_head = LazyReducedHead[GpuReducedHead]()
 
     def _compact(self, path: Sequence[int]) -> None:
         start = len(self.tokens)
