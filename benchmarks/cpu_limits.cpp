@@ -86,7 +86,8 @@ int main(int, char** arguments) {
         double (*run)();
     } measurements[] = {
         {"read", read_memory},
-        {"int8", [] { return 4 * repeat_instruction<Ints>([](Ints sums, int32_t factor) { return dot_nibbles(sums, factor, factor); }); }},
+        // The sums serve as the weights. Where multiplying is an instruction of its own, constants would be multiplied only once.
+        {"int8", [] { return 4 * repeat_instruction<Ints>([](Ints sums, int32_t factor) { return dot_nibbles(sums, sums, factor); }); }},
         {"fp32", [] { return repeat_instruction<Floats>([](Floats sums, int32_t factor) { return multiply_add(float(factor), float(factor), sums); }); }},
         {"matmul-1", [] { return multiply(1); }},
         {"matmul-8", [] { return multiply(8); }},

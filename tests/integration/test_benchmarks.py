@@ -1,7 +1,10 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from checkpoints import quick_export
 
 
 def output_of(script, *arguments):
@@ -54,3 +57,10 @@ def test_the_draft_passes_benchmark_gives_a_share_for_each_size(story_bundle):
 def test_the_busy_neighbour_benchmark_gets_one_text_from_all_threads(story_bundle, data):
     output = output_of("busy_neighbour.py", story_bundle, "--prompts", data / "storyteller.jsonl", "--max-tokens=4")
     assert re.search(r"--threads 1 .* same text for (\d+) of \1\n(.*\n)*The default is [\d.]+ times", output)
+
+
+def test_the_warm_table_benchmark_gets_one_text_from_all_four_contenders(data, tmp_path):
+    folder = quick_export(shutil.copytree(data / "storyteller", tmp_path / "model"), "fp32").folder
+    options = ["--drafter", folder, "--prompts", data / "storyteller.jsonl", "--max-tokens=8"]
+    rows = re.findall(r"([\d.]+) a round, same text for (\d+) of \2\n", output_of("warm_table.py", folder, *options))
+    assert len(rows) == 4
