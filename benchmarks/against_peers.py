@@ -166,7 +166,9 @@ def _parse(contender: str) -> tuple[str, str, float]:
 
 def _label(contender: str, rules: Sequence[str]) -> str:
     if contender in rules:
-        return "treespec" if contender == "auto" else f"treespec {contender}"
+        rule, _, temperature = contender.partition("@")
+        name = "treespec" if rule == "auto" else f"treespec {rule}"
+        return f"{name}, temperature {temperature}" if temperature else name
     peer, _, setting = contender.partition(":")
     return f"{PEERS[peer].NAME} {setting.replace(':', ' ')}"
 

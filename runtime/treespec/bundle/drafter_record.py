@@ -20,7 +20,7 @@ Stage = Literal["memory", "export", "cpu", "gpu"]
 
 
 @dataclass(frozen=True)
-class Failure:
+class DrafterFailure:
     stage: Stage
     reason: str  # sentences that give the cause and the remedy
     time: float = field(default_factory=time.time)
@@ -32,7 +32,7 @@ class DrafterRecord:
 
     model: str  # as `treespec list` shows it
     chosen: str | None = None  # by the last load under `--drafter auto`
-    failures: dict[str, Failure] = field(default_factory=dict)  # by drafter
+    failures: dict[str, DrafterFailure] = field(default_factory=dict)  # by drafter
 
     @classmethod
     def read(cls, model: str) -> "DrafterRecord":

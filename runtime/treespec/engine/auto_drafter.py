@@ -10,7 +10,7 @@ from functools import cached_property
 from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.bundle.catalogue import Entry, find_drafters
 from treespec.bundle.drafter_costs import Target
-from treespec.bundle.drafter_record import DrafterRecord, Failure, Stage
+from treespec.bundle.drafter_record import DrafterFailure, DrafterRecord, Stage
 from treespec.bundle.resolve import Name, describe_checkpoint, is_cached, is_downloaded, locate
 from treespec.engine.backend_selection import Plan
 from treespec.engine.models import (
@@ -42,7 +42,7 @@ class DrafterChoice:
         self._gpu_backends = [name for name in support.usable if backend in ("auto", name)]
         self.chosen: Entry | None = None
         self.gpu_backend: str | None = None  # where the model would start without the chosen drafter
-        self.failures: dict[str, Failure] = {}  # of each drafter that was passed over, now or by an earlier load
+        self.failures: dict[str, DrafterFailure] = {}  # of each drafter that was passed over, now or by an earlier load
         self._opened: dict[bool, Models] = {}
         self._no_download: str | None = _explain_no_download()  # why no drafter can be fetched now
 
@@ -100,7 +100,7 @@ class DrafterChoice:
     def drop(self, reason: str) -> Models:
         """Give up the chosen drafter, with which the model did not start. Return the model alone."""
         assert self.chosen
-        self.failures[self.chosen.name], self.chosen = Failure(self._device, reason), None
+        self.failures[self.chosen.name], self.chosen = DrafterFailure(self._device, reason), None
         return self._alone
 
     def finish(self) -> None:
@@ -152,14 +152,14 @@ class DrafterChoice:
         ):
             self.failures[drafter.name] = self._record.failures[drafter.name]
         elif shortage := self.target.describe_shortage(drafter):
-            self.failures[drafter.name] = Failure("memory", shortage)
+            self.failures[drafter.name] = DrafterFailure("memory", shortage)
         elif not self.is_ready(drafter):
             # A lesser drafter is not fetched for the sake of a shortage that may soon pass.
             shortages = (each for each in self.failures.values() if each.stage == "memory")
             if known := next(shortages, None):
                 self.failures[drafter.name] = known
             elif self._no_download and not is_downloaded(drafter.name):
-                self.failures[drafter.name] = Failure("export", self._no_download)
+                self.failures[drafter.name] = DrafterFailure("export", self._no_download)
         return drafter.name in self.failures
 
     def _try_to_open(self, drafter: Entry) -> Models | None:
@@ -176,7 +176,9 @@ class DrafterChoice:
         except InvalidRequestError:  # the context is wrong for the model
             raise
         except TreespecError as error:
-            self.failures[drafter.name] = Failure(self._device if self.is_ready(drafter) else "export", str(error))
+            self.failures[drafter.name] = DrafterFailure(
+                self._device if self.is_ready(drafter) else "export", str(error)
+            )
             if isinstance(error, HubUnreachableError):  # each further try would wait for its own timeout
                 self._no_download = str(error)
             return None
@@ -201,7 +203,7 @@ class DrafterChoice:
         plan = Plan.of(self._support, self._gpu_backends, [(without_block_drafter(bundle), capacity)], retry)
         self.gpu_backend = next(iter(plan.candidates), None)
         if gpu and self.gpu_backend and (reason := find_skip_reason(self.gpu_backend, models, gpu, retry)):
-            self.failures[drafter.name] = Failure("memory" if reason.needed_memory else "gpu", reason.text)
+            self.failures[drafter.name] = DrafterFailure("memory" if reason.needed_memory else "gpu", reason.text)
         return drafter.name not in self.failures
 
     def _passes_check(self, drafter: Entry, models: Models) -> bool:
@@ -213,7 +215,7 @@ class DrafterChoice:
             try:
                 prepare_checked_backend(self.gpu_backend, *models[-1], self._support.gpu, self._progress)
             except TreespecError as error:
-                self.failures[drafter.name] = Failure("gpu", str(error))
+                self.failures[drafter.name] = DrafterFailure("gpu", str(error))
         return drafter.name not in self.failures
 
 
