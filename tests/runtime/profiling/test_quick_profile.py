@@ -131,7 +131,7 @@ def test_an_earlier_releases_quick_profile_is_measured_again_once(monkeypatch, e
 
 def test_a_shipped_profile_comes_before_an_expired_one(tmp_path):
     shipped = Profile.read(next((Path(__file__).parents[3] / "profiles").glob("*.json")))
-    replace(shipped, model="mine", under_load=1, expires=1).save(tmp_path)
+    replace(shipped, model="mine", requested=False, under_load=1, expires=1).save(tmp_path)
     assert find_profile(shipped.setup, 2048, tmp_path).model == shipped.model
 
 
