@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
 _MIN_FREQUENT = 16384  # or a quarter of a larger vocabulary
-_ALIGNMENT = 16  # the kernels pack this many outputs together
+_ALIGNMENT = 16  # a GPU skips outputs in panels of this many. The CPU can stop at any output
 _MAX_ADDED = 2048
 # If more than this share of the text's last tokens are not frequent ones, it is in a language that the reduced head
 # would draft badly.
