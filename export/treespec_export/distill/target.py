@@ -37,7 +37,9 @@ class FrozenTarget:
         transformers.AttentionInterface.register("treespec", _attend)
         transformers.AttentionMaskInterface.register("treespec", sdpa_mask)
         self._model = load_reference(source.checkpoint, dtype=dtype).to(device).requires_grad_(False)
-        has_softcap = any(layer.attention.softcap for layer in source.manifest.decoder(TARGET).layers)
+        has_softcap = any(
+            layer.attention and layer.attention.softcap for layer in source.manifest.decoder(TARGET).layers
+        )
         self._model.set_attn_implementation("eager" if has_softcap else "treespec")
         # Later releases of transformers call the `past_key_values` argument `cache`.
         is_renamed = "cache" in inspect.signature(self._model.forward).parameters

@@ -82,7 +82,8 @@ class _TreeAttentionWriter(_StandardWriter):
         for part in self._manifest.parts:
             try:
                 for layer in self._manifest.decoder(part).layers:
-                    attention_settings(layer.attention)
+                    if layer.attention:
+                        attention_settings(layer.attention)
             except ValueError as error:
                 return (
                     f"The TreeAttention plugin cannot serve this {'drafter' if part == DRAFTER else 'model'}: {error}."

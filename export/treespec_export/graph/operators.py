@@ -17,7 +17,7 @@ class CacheTensors:
         self._graph, self._spec, self._dtype, self._length = graph, spec, dtype, length
 
     def _shape(self, layer: int) -> list[int | str]:
-        attention = self._spec.layers[layer].attention
+        attention = self._spec.attention(layer)
         return [1, attention.kv_heads, self._length, attention.head_dim]
 
     def past(self, layer: int) -> list[ir.Value]:

@@ -153,3 +153,16 @@ class BlockDraftingBackend(Backend, Protocol):
 
     def draft(self, root: int, search: BeamSearchConfig, cache: KVCache) -> BlockLogits:
         """Run the block drafter on `root`, the token after the committed ones. No tokens may be pending."""
+
+
+@runtime_checkable
+class MtpBackend(Backend, Protocol):
+    """A backend that can also run its model's MTP head."""
+
+    def forward_mtp(self, batch: TreeBatch, cache: KVCache) -> Logits:
+        """Run the MTP head on a tree whose root is the token after the committed ones. No tokens may be pending.
+
+        A node reads its parent's output. So a draft's first batch is the root alone, and the nodes of each later one
+        have their parents in earlier batches. The nodes take the slots after the committed ones, but do not become
+        pending: the cache's next forward pass overwrites them.
+        """

@@ -1,12 +1,13 @@
 """The dataclasses of manifest.json. Their fields' names are its JSON keys, so none may be renamed."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from treespec.bundle import checksums
 from treespec.bundle.hashing import StoredFile
-from treespec.core.layers import DecoderSpec, LayerSpec
+from treespec.core.layers import DecoderSpec, LayerSpec, LinearAttentionSpec
 from treespec.utils.records import FileFormat
 
 FORMAT = FileFormat("treespec-bundle", 2, "a treespec manifest")  # version 2 adds the manifest's `requires`
@@ -16,17 +17,25 @@ EXPORTER_REVISION = 2
 
 # The features that a manifest may require.
 GPU_KERNELS = "gpu-kernels"  # the bundle has programs for treespec's own GPU kernels
-FEATURES = (GPU_KERNELS,)
+LINEAR_ATTENTION = "linear-attention"  # Qwen3.5's layers: Gated DeltaNet, and gates on attention and the shared expert
+MTP = "mtp"  # the bundle has an MTP head
+DFLASH2 = "dflash2"  # its block drafter has sliding layers, convolutions, a selector, or scaled embeddings or logits
+FEATURES = (GPU_KERNELS, LINEAR_ATTENTION, MTP, DFLASH2)
 
-# A bundle has one or two parts, each with its own graph: the target model, and any block drafter. A part's name is
-# the prefix of the names of its tensors, caches and outputs.
+# A bundle has one or two parts, each with its own graph: the target model, and any block drafter or MTP head. A part's
+# name is the prefix of the names of its tensors, caches and outputs.
 TARGET, DRAFTER = "", "drafter."
 
 Precision = Literal["int4", "int8", "fp16", "fp32"]
 FloatType = Literal["fp16", "fp32"]
 
 MAX_BLOCK_ROWS = 64  # the most tokens in a block drafter's block
-CORRECTION_TENSORS = {"none": (), "gru": ("gru_input", "gru_state", "mix", "readout"), "markov": ("markov", "readout")}
+CORRECTION_TENSORS = {
+    "none": (),
+    "gru": ("gru_input", "gru_state", "mix", "readout"),
+    "markov": ("markov", "readout"),
+    "selector": ("markov", "markov_gate", "readout"),  # a Markov head whose vector is multiplied by markov_gate(hidden)
+}
 
 BYTES_PER_NUMBER = {"int4": 0.5, "int8": 1, "fp16": 2, "fp32": 4}
 TENSOR_ALIGNMENT = 64  # offsets in the weights file are multiples of this
@@ -44,6 +53,14 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class LinearLayers:
+    """The layers that have linear attention in place of attention. All have the same sizes."""
+
+    count: int
+    spec: LinearAttentionSpec
+
+
+@dataclass(frozen=True)
 class ModelDims:
     """The sizes of a model, which decide what a forward pass costs. Stored files call them its `shape`."""
 
@@ -55,6 +72,12 @@ class ModelDims:
     head_dim: int
     vocab: int
     experts: Experts | None = None
+    linear: LinearLayers | None = None
+
+    @property
+    def kv_layers(self) -> int:
+        """The number of layers that have a KV cache."""
+        return self.layers - (self.linear.count if self.linear else 0)
 
     def matrix_weights(self, batch_size: int | None = None) -> tuple[float, int]:
         """Count the matrix weights in the layers, and those in the output head.
@@ -67,7 +90,10 @@ class ModelDims:
             widths += experts.layers * (
                 experts.count * (1 - unused) * experts.width + experts.shared - self.intermediate
             )
-        attention = 2 * self.layers * (self.heads + self.kv_heads) * self.head_dim
+        attention = 2 * self.kv_layers * (self.heads + self.kv_heads) * self.head_dim
+        if linear := self.linear:
+            attention += linear.count * (linear.spec.conv_width + 2 * linear.spec.value_width)
+            attention += self.kv_layers * self.heads * self.head_dim  # the other layers of such a model have a gate
         return self.hidden * (attention + 3 * widths), self.vocab * self.hidden
 
     def matrices_size(self, precision: str, int8_bytes: int = 1, batch_size: int | None = None) -> float:
@@ -77,15 +103,17 @@ class ModelDims:
         """
         widths = {**BYTES_PER_NUMBER, "int4": 0.5 + 2 / 64, "int8": int8_bytes}
         in_layers, in_head = self.matrix_weights(batch_size)
-        in_values = self.layers * self.hidden * self.kv_heads * self.head_dim
+        in_values = self.kv_layers * self.hidden * self.kv_heads * self.head_dim
         return (in_layers - in_values) * widths[precision] + (in_head + in_values) * max(widths[precision], int8_bytes)
 
     def counts(self) -> dict[str, int]:
         """Return the sizes that must be above zero, by name."""
         experts = {f"experts.{name}": size for name, size in vars(self.experts).items()} if self.experts else {}
-        return {
-            name: size for name, size in (vars(self) | experts).items() if name not in ("experts", "experts.shared")
-        }
+        sizes = vars(self) | experts
+        if self.linear:
+            sizes |= {f"linear.spec.{name}": size for name, size in vars(self.linear.spec).items()}
+            sizes |= {"linear.count": self.linear.count, "layers less linear.count": self.kv_layers}
+        return {name: size for name, size in sizes.items() if name not in ("experts", "experts.shared", "linear")}
 
 
 @dataclass(frozen=True)
@@ -131,19 +159,27 @@ class BlockDrafter:
     """A neural drafter that proposes a block of tokens in one forward pass, from the target's hidden states."""
 
     source: str
-    family: Literal["dflash", "domino", "dspark"]
+    family: Literal["dflash", "dflash2", "domino", "dspark"]
     shape: ModelDims
     taps: list[int]  # the target layers whose hidden states the drafter reads; -1 is the embeddings
     rows: int  # the tokens in a block: the newest token of the text, and then mask tokens
     first_row: int  # the index in the block whose logits draft the next token
     mask_token: int
-    correction: Literal["none", "gru", "markov"]  # the head that conditions a draft token on its ancestors
+    correction: Literal["none", "gru", "markov", "selector"]  # the head that conditions a token on its ancestors
     plain_depths: int  # how many of the first depths the correction head leaves unchanged
     # These two are keys of the manifest's `tensors`. They name the target's tensors if the drafter's are equal to them.
     embedding: str
     head: str
     layers: list[LayerSpec] | None = None  # None in bundles of the first release
     is_automatic: bool = False  # `--drafter auto` chose it, so it leaves the default of thinking as it is
+    candidates: int | None = None  # if set, the correction head always chooses among this many of a depth's best tokens
+    embedding_scale: float = 1.0
+    logit_softcap: float = 0.0  # as the manifest's, and applied before the correction head
+
+    @property
+    def window(self) -> int | None:
+        """The window of its sliding layers, which all have the same, or None if it has none."""
+        return max((layer.attention.window for layer in self.layers or () if layer.attention), default=0) or None
 
     @property
     def depth(self) -> int:
@@ -154,6 +190,17 @@ class BlockDrafter:
     def correction_table(self) -> str:
         """The name of the embedding table in which the correction head looks up a path's tokens."""
         return self.embedding if self.correction == "gru" else f"{DRAFTER}markov"
+
+
+@dataclass(frozen=True)
+class MtpHead:
+    """The checkpoint's own multi-token prediction head, which shares the target's embedding and output head.
+
+    It predicts the token after t from t's embedding and the final hidden state of the token before t.
+    """
+
+    shape: ModelDims
+    layers: list[LayerSpec]  # exactly one, so its keys and values follow from its input alone
 
 
 @dataclass(frozen=True)
@@ -192,6 +239,7 @@ class Manifest:
     exporter_revision: int = 0  # the EXPORTER_REVISION that wrote the bundle; 0 in bundles of the first release
     hub_commits: dict[str, str] = field(default_factory=dict)  # by id, for the model and any drafter from the hub
     family: str | None = None  # the model_type of its architecture; None in bundles of earlier releases
+    mtp: MtpHead | None = None  # never together with `block_drafter`
 
     @property
     def parameters(self) -> int:
@@ -201,13 +249,32 @@ class Manifest:
 
     @property
     def parts(self) -> dict[str, ModelDims]:
-        """The dims of the target model and of any block drafter, by part."""
-        return {TARGET: self.shape} | ({DRAFTER: self.block_drafter.shape} if self.block_drafter else {})
+        """The dims of the target model and of any block drafter or MTP head, by part."""
+        drafter = self.block_drafter or self.mtp
+        return {TARGET: self.shape} | ({DRAFTER: drafter.shape} if drafter else {})
+
+    @property
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The float32 arrays that a sequence keeps beside its KV cache, and which cannot be rewound. Often none."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        if linear := self.shape.linear:
+            shapes["state"] = (linear.count, *linear.spec.state_shape)
+            shapes["conv_state"] = (linear.count, *linear.spec.conv_state_shape)
+        if self.mtp:
+            shapes["last_hidden"] = (1, self.shape.hidden)  # of the last committed token
+        return shapes
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * sum(map(math.prod, self.state_shapes.values()))
 
     def decoder(self, part: str) -> DecoderSpec:
         """Return the description of one part. The manifest must have `layers`."""
-        drafter = self.block_drafter if part == DRAFTER else None
-        layers, embedding_scale = (drafter.layers, 1.0) if drafter else (self.layers, self.embedding_scale)
+        layers, embedding_scale = self.layers, self.embedding_scale
+        if part == DRAFTER and self.block_drafter:
+            layers, embedding_scale = self.block_drafter.layers, self.block_drafter.embedding_scale
+        elif part == DRAFTER and self.mtp:
+            layers = self.mtp.layers
         assert layers is not None
         return DecoderSpec(part, self.parts[part].hidden, layers, embedding_scale)
 

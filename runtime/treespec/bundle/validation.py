@@ -59,6 +59,11 @@ def validate_manifest(manifest: Manifest) -> None:
             raise ValueError(f"the block of {name} does not fit its shape")
     if manifest.block_drafter:
         _check_block_drafter(manifest.block_drafter, manifest)
+    if mtp := manifest.mtp:
+        fits = (mtp.shape.layers, mtp.shape.hidden, mtp.shape.vocab) == (1, dims.hidden, dims.vocab)
+        if manifest.block_drafter or not fits or not all(0 < n <= _MAX_COUNT for n in mtp.shape.counts().values()):
+            raise ValueError("mtp does not fit the model")
+        _check_layers("mtp.layers", mtp.layers, mtp.shape, window=None)
 
 
 def _check_tensor(name: str, stored: StoredTensor, file_size: float) -> None:
@@ -123,7 +128,7 @@ def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
     if (drafter.layers is None) != (manifest.layers is None):
         raise ValueError("layers and block_drafter.layers must both be present, or neither")
     if drafter.layers is not None:
-        _check_layers("block_drafter.layers", drafter.layers, drafter.shape, window=None)
+        _check_layers("block_drafter.layers", drafter.layers, drafter.shape, drafter.window)
 
 
 def _check_layers(key: str, layers: list[LayerSpec], dims: ModelDims, window: int | None) -> None:
@@ -131,18 +136,23 @@ def _check_layers(key: str, layers: list[LayerSpec], dims: ModelDims, window: in
     mixture = dims.experts
     if len(layers) != dims.layers or sum(bool(layer.experts) for layer in layers) != (mixture.layers if mixture else 0):
         raise ValueError(f"{key} does not fit the shape")
+    linear_specs = [layer.linear_attention for layer in layers if layer.linear_attention]
+    if linear_specs != ([dims.linear.spec] * dims.linear.count if dims.linear else []):
+        raise ValueError(f"{key} does not fit the shape")
     for index, layer in enumerate(layers):
         attention, experts = layer.attention, layer.experts
-        sizes = [attention.heads, attention.kv_heads, attention.head_dim, layer.mlp.width if layer.mlp else 0]
-        expected = [dims.heads, dims.kv_heads, dims.head_dim, dims.intermediate]
+        sizes, expected = [layer.mlp.width if layer.mlp else 0], [dims.intermediate]
         if experts and mixture:
             sizes += [experts.count, experts.chosen, experts.width]
-            expected[-1:] = [mixture.shared, mixture.count, mixture.chosen, mixture.width]
+            expected = [mixture.shared, mixture.count, mixture.chosen, mixture.width]
+        if attention:
+            sizes += [attention.heads, attention.kv_heads, attention.head_dim]
+            expected += [dims.heads, dims.kv_heads, dims.head_dim]
         if sizes != expected:
             raise ValueError(f"{key}[{index}] does not fit the shape")
         if name := find_invalid_field(layer):
             raise ValueError(f"{key}[{index}].{name} is out of range")
-        if attention.window not in (0, window):
+        if attention and attention.window not in (0, window):
             raise ValueError(f"{key}[{index}].attention.window is not the model's window")
         if layer.norm_epsilon != layers[0].norm_epsilon:
             raise ValueError(f"{key}[{index}].norm_epsilon differs from the first layer's")

@@ -28,6 +28,66 @@ class AttentionSpec:
     softcap: float  # the scaled scores become softcap * tanh(score / softcap); 0 means no cap
     qk_norm: bool  # each head of the queries and keys goes through an RMS norm before it is rotated
     causal: bool  # if False, a token may attend to later tokens of its batch
+    output_gate: bool = False  # the attended values are multiplied by the sigmoid of `attention_gate`'s output
+    # No other token attends to position 0. In an MTP head, the token there has no hidden state before it.
+    skips_first: bool = False
+
+
+@dataclass(frozen=True)
+class LinearAttentionSpec:
+    """A Gated DeltaNet layer, which keeps a recurrent state in place of a KV cache.
+
+    docs/internals/recurrent-layers.md has the arithmetic. Value head h reads key head h // (value_heads // key_heads).
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_kernel: int  # the causal convolution's taps: a token and the `conv_kernel - 1` before it
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def conv_width(self) -> int:
+        """The convolution's channels: all queries, then all keys, then all values."""
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.value_heads, self.key_dim, self.value_dim
+
+    @property
+    def conv_state_shape(self) -> tuple[int, int]:
+        """The shape of the convolution's inputs for the last committed tokens, oldest first."""
+        return self.conv_kernel - 1, self.conv_width
+
+    @property
+    def log_widths(self) -> tuple[int, int, int, int]:
+        """The parts of what a pass logs for each token, from which a commit replays it.
+
+        They are the convolution's input p, the normalized keys k, the deltas u, and each value head's log-decay g.
+        The replay is S = exp(g) * S + outer(k, u).
+        """
+        return self.conv_width, self.key_width, self.value_width, self.value_heads
+
+    @property
+    def log_width(self) -> int:
+        return sum(self.log_widths)
+
+
+@dataclass(frozen=True)
+class BlockConvSpec:
+    """DFlash 2's convolutions along a block, one before and one after each of a layer's two steps."""
+
+    kernel: int  # taps: a token and the `kernel - 1` before it
+    group_size: int  # this many neighbouring channels share the part of a tap that depends on the token
 
 
 @dataclass(frozen=True)
@@ -50,25 +110,28 @@ class MoeSpec:
     kept_groups: int  # a token chooses only within this many groups, ranked by the sum of their best two scores
     normalize: bool  # the chosen experts' scores are divided by their sum
     scale: float  # multiplies the weighted sum
+    shared_gate: bool = False  # the layer's MLP is multiplied by the sigmoid of the input's product with `shared_gate`
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One decoder layer: attention, and then an MLP, experts or the sum of both.
+    """One decoder layer: attention or linear attention, and then an MLP, experts or the sum of both.
 
     Each of the two steps reads the RMS norm of the residual stream, and adds its output to the stream.
     """
 
-    attention: AttentionSpec
+    attention: AttentionSpec | None
     mlp: MlpSpec | None
     experts: MoeSpec | None
     post_norms: bool  # each update goes through an RMS norm of its own before it is added
     norm_epsilon: float
+    linear_attention: LinearAttentionSpec | None = None  # set if and only if `attention` is not
+    block_conv: BlockConvSpec | None = None
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """The description of the target model or of its block drafter. `Manifest.decoder` builds it; it is not stored."""
+    """The description of the target model or of its drafter. `Manifest.decoder` builds it; it is not stored."""
 
     part: str  # the prefix of its tensors' names
     hidden: int
@@ -84,19 +147,46 @@ class DecoderSpec:
         """Return the manifest's key for one of a layer's tensors."""
         return f"{self.part}layers.{layer}.{name}"
 
+    def attention(self, layer: int) -> AttentionSpec:
+        """Return the attention of a layer that has one."""
+        spec = self.layers[layer].attention
+        assert spec
+        return spec
+
+    def linear_attention(self, layer: int) -> LinearAttentionSpec:
+        """Return the linear attention of a layer that has one."""
+        spec = self.layers[layer].linear_attention
+        assert spec
+        return spec
+
+    def cache_index(self, layer: int) -> int:
+        """Return a layer's index among those of its kind, which have either a KV cache each or a recurrent state."""
+        is_linear = self.layers[layer].attention is None
+        return sum((earlier.attention is None) == is_linear for earlier in self.layers[:layer])
+
 
 def find_invalid_field(layer: LayerSpec) -> str | None:
     """Return the name of a field whose value no layer can have, or None."""
-    attention, rope, experts = layer.attention, layer.attention.rope, layer.experts
     valid = {
-        "attention.rope.frequencies": 2 * len(rope.frequencies) <= attention.head_dim
-        and all(0 <= frequency < math.inf for frequency in rope.frequencies),
-        "attention.rope.attention_factor": 0 < rope.attention_factor < math.inf,
-        "attention.scale": 0 < attention.scale < math.inf,
-        "attention.softcap": 0 <= attention.softcap < math.inf,
+        "attention": (layer.attention is None) != (layer.linear_attention is None),
         "norm_epsilon": 0 < layer.norm_epsilon < math.inf,
     }
-    if experts:
+    if attention := layer.attention:
+        valid |= {
+            "attention.rope.frequencies": 2 * len(attention.rope.frequencies) <= attention.head_dim
+            and all(0 <= frequency < math.inf for frequency in attention.rope.frequencies),
+            "attention.rope.attention_factor": 0 < attention.rope.attention_factor < math.inf,
+            "attention.scale": 0 < attention.scale < math.inf,
+            "attention.softcap": 0 <= attention.softcap < math.inf,
+        }
+    if linear := layer.linear_attention:
+        valid |= {
+            "linear_attention.key_heads": linear.key_heads > 0 and linear.value_heads % linear.key_heads == 0,
+            "linear_attention.conv_kernel": linear.conv_kernel > 1,
+        }
+    if conv := layer.block_conv:
+        valid["block_conv"] = conv.kernel > 0 and conv.group_size > 0
+    if experts := layer.experts:
         valid |= {
             "experts.groups": experts.groups > 0 and experts.count % experts.groups == 0,
             "experts.kept_groups": 0 < experts.kept_groups <= experts.groups,

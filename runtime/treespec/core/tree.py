@@ -100,6 +100,17 @@ class Tree:
         return np.unpackbits(packed.reshape(size, -1), axis=1, count=size, bitorder="little").view(np.bool_)
 
 
+def parents_of(masks: Sequence[int]) -> list[int]:
+    """Undo `Tree.ancestors`: return each token's parent, which is -1 for a root. There may be several roots."""
+    parents = []
+    for index, mask in enumerate(masks):
+        parent = (mask ^ 1 << index).bit_length() - 1
+        if parent >= index or mask != (masks[parent] if parent >= 0 else 0) + (1 << index):
+            raise ValueError("a recurrent model needs an attention mask that describes a tree")
+        parents.append(parent)
+    return parents
+
+
 def shared_length(left: Sequence[int], right: Sequence[int]) -> int:
     """Return the length of the longest common prefix."""
     return next(compress(count(), map(ne, left, right)), min(len(left), len(right)))

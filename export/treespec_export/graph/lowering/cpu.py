@@ -81,7 +81,7 @@ class CpuLowering(OnnxLowering):
         return total, normed
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        graph, spec = self._graph, self._spec.layers[layer].attention
+        graph, spec = self._graph, self._spec.attention(layer)
         mask, rope = self._spec.part + ("window_mask" if spec.window else "mask"), spec.rope
         pairs = len(rope.frequencies)
         fuses_rope = pairs and pairs % 8 == spec.head_dim % 16 == 0  # the operator's own RoPE supports only these sizes
@@ -108,7 +108,7 @@ class CpuLowering(OnnxLowering):
         return attended
 
     def _store_kv(self, layer: int, packed: ir.Value) -> None:
-        graph, spec = self._graph, self._spec.layers[layer].attention
+        graph, spec = self._graph, self._spec.attention(layer)
         by_head = graph.op("Transpose", graph.reshape(packed, 0, 0, -1, spec.head_dim), perm=[0, 2, 1, 3])
         keys, values = graph.node("Split", by_head, outputs=2, axis=1, num_outputs=2)
         self._cache.write(
@@ -119,7 +119,7 @@ class CpuLowering(OnnxLowering):
 
     def _apply_rope(self, layer: int, packed: ir.Value) -> ir.Value:
         """Rotate the queries and keys in a separate node, for sizes that GroupQueryAttention cannot rotate itself."""
-        graph, spec = self._graph, self._spec.layers[layer].attention
+        graph, spec = self._graph, self._spec.attention(layer)
         heads = spec.heads + spec.kv_heads
         widths = graph.constant([heads * spec.head_dim, spec.kv_heads * spec.head_dim])
         queries_and_keys, values = graph.node("Split", packed, widths, outputs=2, axis=2)

@@ -94,7 +94,7 @@ class EagerLowering:
 
     def attention(self, layer: int, packed: Floats) -> Floats:
         self._on_layer()
-        spec, batch = self._spec.layers[layer].attention, self._batch
+        spec, batch = self._spec.attention(layer), self._batch
         queries, cached = np.split(
             self._prepare_heads(layer, packed, spec.heads, batch.positions), [spec.heads], axis=1
         )
@@ -113,7 +113,7 @@ class EagerLowering:
 
     def _prepare_heads(self, layer: int, packed: Floats, query_heads: int, positions: Ints) -> Floats:
         """Apply QK-norm and RoPE. Return the queries, keys and values as one array [tokens, all heads, head_dim]."""
-        spec = self._spec.layers[layer].attention
+        spec = self._spec.attention(layer)
         heads, first_value = packed.reshape(len(packed), -1, spec.head_dim).copy(), query_heads + spec.kv_heads
         if spec.qk_norm:
             for name, group in (("q_norm", heads[:, :query_heads]), ("k_norm", heads[:, query_heads:first_value])):

@@ -70,7 +70,7 @@ class StandardLowering(OnnxLowering):
         return add_mixture(self._graph, self._spec, inputs, layer, dtype, weights_prepacked=0)
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        graph, spec, dtype = self._graph, self._spec.layers[layer].attention, self._cache_type
+        graph, spec, dtype = self._graph, self._spec.attention(layer), self._cache_type
         queries, keys, values = self._split_heads(layer, packed, [spec.heads, spec.kv_heads, spec.kv_heads])
         queries, written = self._apply_rope(layer, queries), self._write_cache(layer, keys, values)
         # The query heads that share a KV head are folded into the token axis. Otherwise TensorRT would copy the KV
@@ -84,11 +84,11 @@ class StandardLowering(OnnxLowering):
         return graph.cast(graph.reshape(by_token, 1, -1, spec.heads * spec.head_dim), dtype, FLOAT)
 
     def _store_kv(self, layer: int, packed: ir.Value) -> None:
-        self._write_cache(layer, *self._split_heads(layer, packed, [self._spec.layers[layer].attention.kv_heads] * 2))
+        self._write_cache(layer, *self._split_heads(layer, packed, [self._spec.attention(layer).kv_heads] * 2))
 
     def _split_heads(self, layer: int, packed: ir.Value, counts: list[int]) -> Sequence[ir.Value]:
         """Split `packed` into groups of heads, returning [1, count, tokens, head_dim] for each of the `counts`."""
-        graph, head_dim = self._graph, self._spec.layers[layer].attention.head_dim
+        graph, head_dim = self._graph, self._spec.attention(layer).head_dim
         heads = graph.reshape(graph.cast(packed, FLOAT, self._cache_type), 1, -1, sum(counts), head_dim)
         by_head = graph.op("Transpose", heads, perm=[0, 2, 1, 3])
         return graph.node("Split", by_head, graph.constant(counts), outputs=len(counts), axis=1)
@@ -112,7 +112,7 @@ class StandardLowering(OnnxLowering):
         return graph.op("MatMul", graph.cast(weights, FLOAT, dtype), values)
 
     def _apply_rope(self, layer: int, heads: ir.Value) -> ir.Value:
-        spec = self._spec.layers[layer].attention
+        spec = self._spec.attention(layer)
         return apply_rope(self._graph, heads, spec.rope, self._rope_tables(spec.rope), spec.head_dim)
 
     def _make_rope_tables(self, rope: RopeSpec) -> list[ir.Value]:
@@ -136,11 +136,11 @@ class PluginLowering(StandardLowering):
     """Lowers one part for TensorRT, with attention in the TreeAttention plugin, which is fp16 throughout."""
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        *_, attended = self._add_plugin_node(layer, packed, attention_settings(self._spec.layers[layer].attention))
+        *_, attended = self._add_plugin_node(layer, packed, attention_settings(self._spec.attention(layer)))
         return self._graph.cast(attended, HALF, FLOAT)
 
     def _store_kv(self, layer: int, packed: ir.Value) -> None:
-        self._add_plugin_node(layer, packed, replace(attention_settings(self._spec.layers[layer].attention), heads=0))
+        self._add_plugin_node(layer, packed, replace(attention_settings(self._spec.attention(layer)), heads=0))
 
     def _add_plugin_node(self, layer: int, packed: ir.Value, settings: AttentionSettings) -> Sequence[ir.Value]:
         graph = self._graph

@@ -95,7 +95,7 @@ class KernelLowering:
         return self._multiply(product, inputs, first=matrix, bias=bias)
 
     def attention(self, layer: int, packed: Activations) -> Activations:
-        spec = self._spec.layers[layer].attention
+        spec = self._spec.attention(layer)
         width, attended = spec.heads * spec.head_dim, self._attend(layer, packed, spec.heads)["attended"]
         return Activations(width, attended) if width % BLOCK else Activations(width, None, attended)
 
@@ -168,7 +168,7 @@ class KernelLowering:
             self._program.expose(tensor, f"lattice.{name}")
 
     def _attend(self, layer: int, packed: Activations, heads: int) -> dict[str, str]:
-        spec, max_batch_tokens = self._spec.layers[layer].attention, buckets_for(self._manifest)[-1]
+        spec, max_batch_tokens = self._spec.attention(layer), buckets_for(self._manifest)[-1]
         attention = Attention(
             heads=heads,
             kv_heads=spec.kv_heads,

@@ -106,7 +106,7 @@ class NativeLowering(CpuLowering):
         return self._graph.input(f"packed.{name}", ir.DataType.UINT8, [panels, blocks, f"{name}.bytes"])
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        return self._tree_attention(layer, packed, self._spec.layers[layer].attention.heads)
+        return self._tree_attention(layer, packed, self._spec.attention(layer).heads)
 
     def _store_kv(self, layer: int, packed: ir.Value) -> None:
         # The node's empty result is made a graph output, so that the node is not pruned.
@@ -114,7 +114,7 @@ class NativeLowering(CpuLowering):
         self._graph.output(empty, f"stored.{self._spec.part}{layer}", FLOAT, [1, "rows", 0])
 
     def _tree_attention(self, layer: int, packed: ir.Value, heads: int) -> ir.Value:
-        graph, spec = self._graph, self._spec.layers[layer].attention
+        graph, spec = self._graph, self._spec.attention(layer)
         *leading, _, tile = treespec_cpu.cache_shape(spec.kv_heads, spec.head_dim, 0)
         return self._add_node(
             "TreeAttention",

@@ -81,14 +81,14 @@ class OnnxLowering(ABC):
         return product
 
     def attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        return self._attention(layer, self._norm_heads(layer, packed, self._spec.layers[layer].attention.heads))
+        return self._attention(layer, self._norm_heads(layer, packed, self._spec.attention(layer).heads))
 
     def store_kv(self, layer: int, packed: ir.Value) -> None:
         self._store_kv(layer, self._norm_heads(layer, packed, query_heads=0))
 
     def _norm_heads(self, layer: int, packed: ir.Value, query_heads: int) -> ir.Value:
         """Apply QK-norm, if the layer has it, to the query and key heads within `packed`."""
-        graph, spec = self._graph, self._spec.layers[layer].attention
+        graph, spec = self._graph, self._spec.attention(layer)
         if not spec.qk_norm:
             return packed
         normed = {"q_norm": query_heads, "k_norm": spec.kv_heads} if query_heads else {"k_norm": spec.kv_heads}

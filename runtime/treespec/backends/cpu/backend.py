@@ -25,6 +25,7 @@ from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.bundle.weights_file import WeightsFile
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.options import MAX_BLOCK_LENGTH
+from treespec.core.tree import parents_of
 from treespec.errors import BackendError, TreespecError
 
 
@@ -89,7 +90,7 @@ class CpuBackend:
             raise BackendError(
                 "The model produced logits that are not finite. Check the checkpoint and export it again."
             )
-        cache.add_pending(inputs.tokens, inputs.positions[len(cache.pending_tokens) :])
+        cache.add_pending(inputs.tokens, inputs.positions[len(cache.pending_tokens) :], inputs.mask)
         return HostLogits(outputs["top_ids"], outputs["top_logits"], outputs["logits"], batch.temperature)
 
     def forward_many(self, batches: Sequence[tuple[Batch | TreeBatch, KVCache]]) -> list[Logits | TreespecError]:
@@ -125,7 +126,7 @@ class CpuBackend:
             start, end = end, end + len(each.tokens)
             rows = slice(start + each.logits_start - skipped, end - skipped)
             logits[index] = HostLogits(ids[rows], values[rows], full[rows], batches[index][0].temperature)
-            cache.add_pending(each.tokens, each.positions[len(cache.pending_tokens) :])
+            cache.add_pending(each.tokens, each.positions[len(cache.pending_tokens) :], each.mask)
         return [logits[index] for index in range(len(batches))]
 
     def _make_inputs(self, batch: Batch | TreeBatch, cache: CpuKVCache) -> PassInputs:
@@ -134,7 +135,24 @@ class CpuBackend:
         positions = cache.pending_positions + positions
         assert len(cache.tokens) + len(positions) <= self.capacity
         cache.occupy(len(cache.tokens) + len(positions))
-        return PassInputs(tokens, self._embed[TARGET](tokens), positions, mask, batch.logits_start, batch.reduced_head)
+        parents = []
+        if cache.state:
+            parents = parents_of(cache.pending_masks + mask)
+            cache.state.reserve(len(positions), len(cache.pending_tokens))
+        embeddings = self._embed[TARGET](tokens)
+        return PassInputs(tokens, embeddings, positions, mask, batch.logits_start, batch.reduced_head, parents)
+
+    def forward_mtp(self, batch: TreeBatch, cache: KVCache) -> HostLogits:
+        assert isinstance(cache, CpuKVCache) and cache.state and not cache.pending_tokens
+        tree, (tokens, _, mask) = batch.tree, batch.as_lists()
+        assert len(cache.tokens) + len(tree) <= self.capacity
+        cache.occupy(len(cache.tokens) + len(tree))
+        cache.state.reserve(len(tree), batch.first)
+        positions, embeddings = [batch.start + depth for depth in tree.depths], self._embed[TARGET](tokens)
+        inputs = PassInputs(tokens, embeddings, positions, mask, batch.logits_start, batch.reduced_head, tree.parents)
+        outputs = self._run(DRAFTER, inputs, cache)
+        ids, values, full = (outputs[DRAFTER + name] for name in ("top_ids", "top_logits", "logits"))
+        return HostLogits(ids, values, full, batch.temperature)
 
     def draft(self, root: int, search: BeamSearchConfig, cache: KVCache) -> BlockLogits:
         """Run the block drafter. The block is only as long as the search is deep, since on a CPU every token costs."""

@@ -1,6 +1,6 @@
 """The `Executor` protocol: what runs a forward pass for the CPU backend."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ class PassInputs(NamedTuple):
     mask: list[int]  # for each new token, with a bit for each of `positions`
     logits_start: int
     reduced_head: bool  # as in `Batch`
+    parents: Sequence[int] = ()  # for a recurrent state: of each of `positions`, with -1 for the last committed token
 
     def packed_mask(self) -> tuple[bytes, int]:
         """Return the mask as rows of little-endian 32-bit words, and the number of words in a row."""

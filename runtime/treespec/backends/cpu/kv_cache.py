@@ -6,7 +6,9 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
+from treespec.backends.cpu.recurrent_state import RecurrentState
 from treespec.backends.kv_cache import SLOT_BLOCK, KVCache
+from treespec.utils.arrays import Floats
 
 # Memory that is mapped but never written costs nothing on most systems. But Windows counts it against its commit limit,
 # which a few caches for the whole context would exhaust. So there a cache starts small, and grows by copying itself.
@@ -17,8 +19,9 @@ class CpuKVCache(KVCache):
     slots_per_index = 1  # how many slots one index along the arrays' last axis but one holds
     graph_inputs: dict[str, NDArray[Any]]  # views of the cache, by the names under which the graphs take them
 
-    def __init__(self, capacity: int, max_slots: int) -> None:
-        super().__init__(capacity)
+    def __init__(self, capacity: int, max_slots: int, state: RecurrentState | None) -> None:
+        super().__init__(capacity, state.nbytes if state else 0)
+        self.state = state
         self._max_slots, self._used_slots = max_slots, 0  # the second counts those that have ever been written
         self.slots = min(_FIRST_SLOTS, max_slots)  # that are allocated
         self._adopt(self._allocate(self.slots))
@@ -30,7 +33,8 @@ class CpuKVCache(KVCache):
 
     @property
     def nbytes(self) -> int:
-        return -(-self._used_slots // SLOT_BLOCK) * SLOT_BLOCK * self._token_bytes
+        slots = -(-self._used_slots // SLOT_BLOCK) * SLOT_BLOCK
+        return slots * self._token_bytes + (self.state.nbytes if self.state else 0)
 
     def reserve(self, count: int) -> None:
         if min(count, self._max_slots) > self.slots:
@@ -53,6 +57,18 @@ class CpuKVCache(KVCache):
         self._write(len(self.tokens), end, slots)
         self.tokens += tokens
 
+    def read_state(self) -> Floats:
+        assert self.state
+        return self.state.read()
+
+    def write_state(self, state: Floats | None) -> None:
+        assert self.state
+        self.state.write(state)
+
+    def free_log(self) -> None:
+        if self.state:
+            self.state.free_logs()
+
     def has_overflowed(self, count: int) -> bool:
         """Tell whether a key or value in the first `count` slots was too large for the cache's type."""
         return False
@@ -67,6 +83,15 @@ class CpuKVCache(KVCache):
         super().fill(length)
         # The system maps all untouched pages to one page of zeros, which would be unrealistically quick to read.
         self.overwrite(length, 0.01)
+
+    def _compact(self, path: Sequence[int]) -> None:
+        self._move_slots(path)
+        if self.state:
+            self.state.commit(path)
+
+    def _move_slots(self, path: Sequence[int]) -> None:
+        """Move the keys and values of these pending tokens to the slots that follow the committed ones."""
+        raise NotImplementedError
 
     def _copy_slots(self, source: Self, count: int) -> None:
         self.occupy(count)

@@ -112,7 +112,7 @@ class _Lowering:
         return self._launch(matmul)
 
     def attention(self, layer: int, packed: _Value) -> _Value:
-        return self._attend(layer, packed, self._spec.layers[layer].attention.heads)
+        return self._attend(layer, packed, self._spec.attention(layer).heads)
 
     def store_kv(self, layer: int, packed: _Value) -> None:
         self._attend(layer, packed, heads=0)
@@ -159,7 +159,7 @@ class _Lowering:
         self._lowered.hidden, self._lowered.head = hidden.array, matmul
 
     def _attend(self, layer: int, packed: _Value, heads: int) -> _Value:
-        spec, tensor = self._spec.layers[layer].attention, partial(self._spec.tensor, layer)
+        spec, tensor = self._spec.attention(layer), partial(self._spec.tensor, layer)
         size, pairs = spec.head_dim, len(spec.rope.frequencies)
         self._require(packed.width == (heads + 2 * spec.kv_heads) * size and size <= MAX_HEAD_DIM)
         self._require(heads % spec.kv_heads == 0)

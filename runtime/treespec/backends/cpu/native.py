@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache, allocate_weights
+from treespec.backends.cpu.recurrent_state import RecurrentState
 from treespec.backends.cpu.reduced_head import CpuReducedHead
 from treespec.backends.reduced_head import LazyReducedHead
 from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle
-from treespec.bundle.schema import Manifest, ModelDims, StoredTensor
+from treespec.bundle.schema import Manifest, StoredTensor
 from treespec.errors import TreespecError
 from treespec_cpu import PANEL, TILE, Library, cache_shape, load_library, packed_shape
 
@@ -55,13 +56,13 @@ class NativeOperators:
         library = load_library()
         assert library
         self.library: Path | None = library.path
-        self._library, self._parts = library, bundle.manifest.parts
+        self._library, self._manifest = library, bundle.manifest
         self.matrices, self.variant_index = _pack(library, bundle, threads), library.kernels[kernels]
         self.constant_inputs = {f"packed.{name}": matrix for name, matrix in self.matrices.items()}
         self.constant_inputs["kernels"] = np.array([self.variant_index], np.int32)
 
     def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
-        return NativeKVCache(self._library, self._parts, capacity, slots)
+        return NativeKVCache(self._library, self._manifest, capacity, slots)
 
     def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:
         layout = np.array([committed, len(batch.positions) - len(batch.tokens), *batch.positions], np.int32)
@@ -77,10 +78,10 @@ class NativeKVCache(CpuKVCache):
 
     slots_per_index = TILE
 
-    def __init__(self, library: Library, parts: Mapping[str, ModelDims], capacity: int, max_slots: int) -> None:
-        self._library, self._parts = library, parts
+    def __init__(self, library: Library, manifest: Manifest, capacity: int, max_slots: int) -> None:
+        self._library, self._parts = library, manifest.parts
         self.reduced_head = LazyReducedHead[CpuReducedHead]()
-        super().__init__(capacity, max_slots)
+        super().__init__(capacity, max_slots, RecurrentState(manifest) if manifest.state_shapes else None)
 
     @property
     def nbytes(self) -> int:
@@ -88,7 +89,7 @@ class NativeKVCache(CpuKVCache):
 
     def _allocate(self, slots: int) -> list[NDArray[Any]]:
         return [
-            allocate_cache((dims.layers, *cache_shape(dims.kv_heads, dims.head_dim, slots)), np.float16)
+            allocate_cache((dims.kv_layers, *cache_shape(dims.kv_heads, dims.head_dim, slots)), np.float16)
             for dims in self._parts.values()
         ]
 
@@ -105,7 +106,7 @@ class NativeKVCache(CpuKVCache):
         # The attention operator stores a number that does not fit as the largest float16, and then fails the pass.
         return any((layer == np.finfo(np.float16).max).any() for slots in self._view(0, count) for layer in slots)
 
-    def _compact(self, path: Sequence[int]) -> None:
+    def _move_slots(self, path: Sequence[int]) -> None:
         if path and path[-1] >= len(path):
             for array in self._arrays:
                 self._library.compact_cache(array, len(self.tokens), path)

@@ -28,6 +28,13 @@ def allocate_weights(size: int) -> NDArray[np.uint8]:
     return np.frombuffer(_map_memory(max(size, 1), "MADV_HUGEPAGE", refusal), np.uint8)
 
 
+def allocate_dense(shape: tuple[int, ...], dtype: DTypeLike, purpose: str) -> NDArray[Any]:
+    """Allocate zeros in huge pages, for an array that will be written all over. `purpose` names it in an error."""
+    size = np.dtype(dtype).itemsize * math.prod(shape)
+    refusal = f"There is no room for {purpose}, which takes {size / 1e9:.1f} GB. Close other programs."
+    return np.ndarray(shape, dtype, _map_memory(max(size, 1), "MADV_HUGEPAGE", refusal))
+
+
 def _map_memory(size: int, advice: str, refusal: str) -> mmap.mmap:
     try:
         memory = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)

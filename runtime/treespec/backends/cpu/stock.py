@@ -1,6 +1,6 @@
 """The KV cache and the attention masks that ONNX Runtime's own operators take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache
-from treespec.bundle.schema import Manifest, ModelDims
+from treespec.backends.cpu.recurrent_state import RecurrentState
+from treespec.bundle.schema import Manifest
 
 _MASKED = np.float32(-1e30)  # finite, so that a stretch of keys that are all masked cannot make a NaN
 
@@ -20,11 +21,11 @@ class StockOperators:
     library: Path | None = None
 
     def __init__(self, manifest: Manifest) -> None:
-        self._parts, self._window = manifest.parts, manifest.window
+        self._manifest, self._window = manifest, manifest.window
         self.constant_inputs: dict[str, NDArray[Any]] = {}
 
     def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
-        return _StockKVCache(self._parts, capacity, slots)
+        return _StockKVCache(self._manifest, capacity, slots)
 
     def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:
         positions, bits = np.array(batch.positions), np.frombuffer(batch.packed_mask()[0], np.uint8)
@@ -44,12 +45,12 @@ class StockOperators:
 class _StockKVCache(CpuKVCache):
     """Each part has one float32 array: [layers, keys and values, 1, kv_heads, slots, head_dim]."""
 
-    def __init__(self, parts: Mapping[str, ModelDims], capacity: int, max_slots: int) -> None:
-        self._parts = parts
-        super().__init__(capacity, max_slots)
+    def __init__(self, manifest: Manifest, capacity: int, max_slots: int) -> None:
+        self._parts = manifest.parts
+        super().__init__(capacity, max_slots, RecurrentState(manifest) if manifest.state_shapes else None)
 
     def _allocate(self, slots: int) -> list[NDArray[Any]]:
-        shapes = [(dims.layers, 2, 1, dims.kv_heads, slots, dims.head_dim) for dims in self._parts.values()]
+        shapes = [(dims.kv_layers, 2, 1, dims.kv_heads, slots, dims.head_dim) for dims in self._parts.values()]
         return [allocate_cache(shape, np.float32) for shape in shapes]
 
     def _adopt(self, arrays: list[NDArray[Any]]) -> None:
@@ -61,7 +62,7 @@ class _StockKVCache(CpuKVCache):
             for name, tensor in zip(("past_keys", "past_values"), tensors, strict=True)
         }
 
-    def _compact(self, path: Sequence[int]) -> None:
+    def _move_slots(self, path: Sequence[int]) -> None:
         # Keys were rotated for their position, which is the slot that they move to. No source lies before its
         # destination, so copying in order overwrites nothing that is still needed.
         start = len(self.tokens)

@@ -1,0 +1,90 @@
+"""A sequence's recurrent state in host memory, and the log of its uncommitted tokens."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from treespec.backends.cpu.pages import allocate_dense
+from treespec.bundle.schema import Manifest
+from treespec.utils.arrays import Floats
+
+_MIN_LOG_ROWS = 16
+
+
+class RecurrentState:
+    """A commit only notes the accepted path. treespec's kernels replay it in the next pass, which reads the state.
+
+    Whatever else reads `arrays` must call `replay` first.
+    """
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._linear, shapes = manifest.shape.linear, manifest.state_shapes
+        self._hidden = manifest.shape.hidden if manifest.mtp else 0
+        self._numbers: Floats = allocate_dense((manifest.state_bytes // 4,), np.float32, "a recurrent state")
+        pieces = np.split(self._numbers, list(accumulate(map(math.prod, shapes.values()))))
+        self.arrays = {name: piece.reshape(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=False)}
+        self.accepted: list[int] = []  # the rows of the log that are committed but have not been replayed
+        self.log: Floats  # [linear layers, rows, log_width]
+        self.hidden_log: Floats  # [rows, hidden]
+        self._allocate_logs(0)
+
+    @property
+    def rows(self) -> int:
+        """The number of uncommitted tokens that the logs have room for."""
+        return len(self.hidden_log)
+
+    @property
+    def nbytes(self) -> int:
+        return self._numbers.nbytes + self.log.nbytes + self.hidden_log.nbytes
+
+    def reserve(self, rows: int, pending: int) -> None:
+        """Make room in the logs for `rows` uncommitted tokens, of which the first `pending` are there already."""
+        if rows > self.rows:
+            self.replay()
+            log, hidden_log = self.log, self.hidden_log
+            self._allocate_logs(max(1 << (rows - 1).bit_length(), _MIN_LOG_ROWS))
+            self.log[:, :pending], self.hidden_log[:pending] = log[:, :pending], hidden_log[:pending]
+
+    def commit(self, path: Sequence[int]) -> None:
+        assert not self.accepted
+        if path and self._hidden:
+            self.arrays["last_hidden"][0] = self.hidden_log[path[-1]]
+        self.accepted = list(path) if self._linear else []
+
+    def replay(self) -> None:
+        """Bring the state up to date with the last commit."""
+        if self.accepted:
+            self._replay_accepted()
+            self.accepted = []
+
+    def read(self) -> Floats:
+        self.replay()
+        return self._numbers.copy()
+
+    def write(self, numbers: Floats | None) -> None:
+        self._numbers[:], self.accepted = 0 if numbers is None else numbers, []
+
+    def free_logs(self) -> None:
+        self.replay()
+        self._allocate_logs(0)
+
+    def _allocate_logs(self, rows: int) -> None:
+        layers, width = (self._linear.count, self._linear.spec.log_width) if self._linear else (0, 0)
+        self.log = allocate_dense((layers, rows, width), np.float32, "the log of a recurrent state")
+        self.hidden_log = np.zeros((rows, self._hidden), np.float32)
+
+    def _replay_accepted(self) -> None:
+        """Replay the whole path at once, as a decay of the state plus a product of its keys and deltas."""
+        assert self._linear
+        spec, count = self._linear.spec, len(self.accepted)
+        for state, conv_state, log in zip(self.arrays["state"], self.arrays["conv_state"], self.log, strict=True):
+            inputs, keys, deltas, log_decays = np.split(log[self.accepted], list(accumulate(spec.log_widths[:-1])), 1)
+            conv_state[:] = np.concatenate([conv_state, inputs])[count:]
+            from_each = np.cumsum(log_decays[::-1], axis=0)[::-1]  # [count, value_heads]: to the end of the path
+            after_each = np.concatenate([from_each[1:], np.zeros_like(from_each[:1])])
+            deltas = deltas.reshape(count, spec.value_heads, -1) * np.exp(after_each)[..., None]
+            keys = keys.reshape(count, spec.key_heads, -1).repeat(spec.value_heads // spec.key_heads, axis=1)
+            state *= np.exp(from_each[0])[:, None, None]
+            state += np.einsum("thk,thv->hkv", keys, deltas)  # matmul would start threads that go on spinning
