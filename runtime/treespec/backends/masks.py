@@ -1,0 +1,35 @@
+"""The additive attention masks that graphs of standard ONNX operators take, one for each kind of layer."""
+
+from typing import NamedTuple
+
+from treespec.bundle.schema import DRAFTER, TARGET, Manifest
+from treespec.core.layers import AttentionSpec
+
+
+class MaskSpec(NamedTuple):
+    """What a layer hides beyond what the batch's own mask does."""
+
+    window: int = 0  # as in `AttentionSpec`
+    hides_later: bool = False  # no token attends to a later slot. Only a block drafter's own mask would allow that
+    skips_first: bool = False  # as in `AttentionSpec`
+
+    def input_name(self, part: str) -> str:
+        """Return the mask's name in the graph. A part's layers all agree on `skips_first`, and on any window's size."""
+        return f"{part}{'causal_' * self.hides_later}{'window_' * bool(self.window)}mask"
+
+
+def mask_spec(manifest: Manifest, part: str, attention: AttentionSpec) -> MaskSpec:
+    """Return the mask of one of a part's layers."""
+    is_block = part == DRAFTER and manifest.block_drafter is not None
+    return MaskSpec(attention.window, is_block and attention.causal, attention.skips_first)
+
+
+def mask_specs(manifest: Manifest, part: str) -> dict[str, MaskSpec]:
+    """Return the masks that a part's graph may take, by name."""
+    drafter = manifest.block_drafter or manifest.mtp
+    layers = drafter.layers if drafter and part == DRAFTER else manifest.layers
+    if layers is None:  # a bundle of the first release, whose drafter has no sliding layers
+        specs = [MaskSpec(), MaskSpec((manifest.window or 0) if part == TARGET else 0)]
+    else:
+        specs = [mask_spec(manifest, part, layer.attention) for layer in layers if layer.attention]
+    return {spec.input_name(part): spec for spec in specs}
