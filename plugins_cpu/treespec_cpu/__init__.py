@@ -14,10 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec_cpu.library import library_path
+from treespec_cpu.program import RecurrentState
 
 DOMAIN = "treespec.cpu"
 SOURCE = Path(__file__).with_name("source") / "operators.cpp"
 PANEL, BLOCK, TILE, MAX_HEAD_DIM, MAX_SLOTS = 32, 64, 32, 512, 1 << 19  # these must match source/jobs.h
+MAX_CONV_KERNEL, STATE_DIM_STEP = 8, 16  # these too. A recurrent state's two sizes are multiples of the second
 MAX_EXPERTS = 1024  # must match source/experts.h
 
 
@@ -28,7 +30,7 @@ class Library:
         self.path, self.functions = path, ctypes.CDLL(str(path))
         self.functions.kernels_name.restype = ctypes.c_char_p
         self.functions.stalled_seconds.restype = ctypes.c_double
-        for name in ("pack", "compact_cache", "serve", "dismiss"):
+        for name in ("pack", "compact_cache", "replay", "serve", "dismiss"):
             getattr(self.functions, name).restype = None
         self.functions.pack.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int] * 3, ctypes.c_void_p]
         names = takewhile(lambda name: name is not None, map(self.functions.kernels_name, count()))
@@ -62,6 +64,10 @@ class Library:
         assert start + max(path) < tiles * TILE
         address, sources = ctypes.c_void_p(cache.ctypes.data), (ctypes.c_int32 * len(path))(*path)
         self.functions.compact_cache(address, layers, kv_heads, tiles, numbers // TILE, start, sources, len(path))
+
+    def replay(self, variant: int, state: RecurrentState, layers: int) -> None:
+        """Apply the state's accepted tokens to those of its `layers` that lack them."""
+        self.functions.replay(variant, ctypes.byref(state), layers)
 
 
 @cache

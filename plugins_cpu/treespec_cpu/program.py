@@ -36,7 +36,7 @@ class Rotation(Structure):
 class TreeAttention(Structure):
     _fields_ = (
         *_fields(c_void_p, "packed rotation results"),
-        *_fields(c_int, "part layer heads kv_heads head_dim window pairs"),
+        *_fields(c_int, "part layer heads kv_heads head_dim window pairs causal skips_first"),
         *_fields(c_float, "scale softcap"),
     )
 
@@ -49,6 +49,26 @@ class Experts(Structure):
         *_fields(c_int64, "experts chosen groups kept_groups sigmoid normalizes"),
         *_fields(c_float, "scale"),
     )
+
+
+class GatedDeltaNet(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "activations packed results conv decay_and_beta a_log dt_bias state_norm"),
+        *_fields(c_int, "layer hidden"),
+        *_fields(c_float, "epsilon"),
+    )
+
+
+class HiddenLog(Structure):
+    _fields_ = _fields(c_void_p, "values") + _fields(c_int, "width reads")
+
+
+class SigmoidGate(Structure):
+    _fields_ = _fields(c_void_p, "values gates weights") + _fields(c_int, "width")
+
+
+class BlockConv(Structure):
+    _fields_ = _fields(c_void_p, "values base kernels results") + _fields(c_int, "width taps group_size")
 
 
 class Norm(Structure):
@@ -72,11 +92,21 @@ class Head(Structure):
     )
 
 
+class RecurrentState(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "state conv_state log last_hidden hidden_log"),
+        *_fields(c_char_p, "accepted"),
+        *_fields(c_int, "key_heads value_heads key_dim value_dim conv_kernel log_rows accepted_count replayed_layers"),
+    )
+
+
 class Batch(Structure):
     _fields_ = (
         *_fields(c_int, "rows committed pending mask_words tiles"),
         *_fields(c_char_p, "positions mask"),
         *_fields(c_void_p * 2, "caches"),
+        *_fields(c_char_p, "parents"),
+        *_fields(POINTER(RecurrentState), "recurrent"),
     )
 
 
@@ -88,7 +118,8 @@ class _Operation(Structure):
     _fields_ = _fields(c_int, "kind") + _fields(c_void_p, "arguments")
 
 
-_KINDS = (MatMul, Rotation, TreeAttention, Experts, Norm, Add)  # in the order of `Operation::kind`
+# In the order of `Operation::kind`.
+_KINDS = (MatMul, Rotation, TreeAttention, Experts, Norm, Add, GatedDeltaNet, HiddenLog, SigmoidGate, BlockConv)
 
 
 class Program:

@@ -90,8 +90,11 @@ void multiply_by_tile(Rows left, int count, const _Float16* right, int depth, in
     }
 }
 
-// Returns the first position within a token's sliding window.
-inline int window_start(const Attention& job, int row) { return job.window ? max_of(job.positions[job.pending + row] - job.window + 1, 0) : 0; }
+// Returns the first position that a token attends to.
+inline int window_start(const Attention& job, int row) {
+    const int position = job.positions[job.pending + row];
+    return max_of(job.window ? position - job.window + 1 : 0, job.skips_first && position);
+}
 
 // Returns a bit for each slot of a tile, which is set if the token attends to it: the slot is in use, within the
 // token's window, and not excluded by the attention mask.
@@ -101,7 +104,7 @@ inline uint32_t visible_slots(const Attention& job, int row, int tile) {
     const uint32_t* mask = job.mask + size_t(row) * job.mask_words;
     uint32_t uncommitted = first <= -TILE ? 0 : first < 0 ? mask[0] << -first : mask[first / 32] >> first % 32;
     if (first > 0 && first % 32 && first / 32 + 1 < job.mask_words) uncommitted |= mask[first / 32 + 1] << (32 - first % 32);
-    uncommitted &= below(job.end());
+    uncommitted &= below(job.causal ? job.committed + job.pending + row + 1 : job.end());
     for (int bit = 0; start && bit < TILE; ++bit) {
         if (uncommitted >> bit & 1 && job.positions[first + bit] < start) uncommitted ^= 1u << bit;
     }

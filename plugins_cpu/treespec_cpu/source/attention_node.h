@@ -23,6 +23,7 @@ ort::Status* describe_attention(const Node& node, const Tensor (&inputs)[6], Att
     job.committed = lengths[0], job.pending = lengths[1], job.positions = lengths + 2;
     for (int index = 0; index < uncommitted; ++index) REQUIRE(0 <= job.positions[index] && job.positions[index] <= MAX_AXIS_SIZE, "a position is out of range");
     job.window = int(node.window), job.scale = node.scale, job.softcap = node.softcap, job.pairs = int(frequencies.sizes[0]);
+    job.causal = node.causal, job.skips_first = node.skips_first;
     job.mask = static_cast<const uint32_t*>(mask.data), job.mask_words = int(mask.sizes[1]);
     job.packed = static_cast<const float*>(packed.data), job.cache = static_cast<_Float16*>(cache.data);
     return nullptr;
@@ -50,7 +51,9 @@ ort::Status* read_attention(Node& node, const ort::Info* info) {
     TRY(api.attribute(info, "window", &node.window));
     TRY(api.attribute(info, "amplitude", &node.amplitude));
     TRY(api.attribute(info, "scale", &node.scale));
-    api.release(api.attribute(info, "softcap", &node.softcap));  // optional
+    api.release(api.attribute(info, "softcap", &node.softcap));  // these three are optional
+    api.release(api.attribute(info, "causal", &node.causal));
+    api.release(api.attribute(info, "skips_first", &node.skips_first));
     REQUIRE(node.softcap >= 0, "softcap cannot be negative");
     REQUIRE(0 <= node.heads && node.heads <= 4096 && 0 < node.head_dim && node.head_dim <= MAX_HEAD_DIM, "heads or head_dim is out of range");
     REQUIRE(0 <= node.window && node.window <= MAX_AXIS_SIZE, "the window is out of range");

@@ -76,6 +76,8 @@ struct Attention {
     _Float16* cache;
     float* attended;  // [rows, heads, head_dim]
     float softcap;    // scaled scores become softcap * tanh(score / softcap); 0 turns this off
+    bool causal;       // whatever the mask says, a token does not attend to later slots
+    bool skips_first;  // only the token at position 0 attends to that position
 
     int width() const { return blocks_for(head_dim, TILE) * TILE; }
     int end() const { return committed + pending + rows; }
@@ -87,6 +89,75 @@ struct Attention {
     size_t scratch_size(int queries) const { return size_t(queries) * (2 * width() + blocks_for(end(), TILE) * TILE + TILE); }
 };
 
+constexpr int MAX_CONV_KERNEL = 8, MAX_STATE_COLUMNS = 64;
+
+// The sizes of a Gated DeltaNet layer. `key_dim` and `value_dim` are multiples of 16.
+struct LinearSizes {
+    int key_heads, value_heads, key_dim, value_dim, conv_kernel;
+
+    int group() const { return value_heads / key_heads; }
+    int key_width() const { return key_heads * key_dim; }
+    int value_width() const { return value_heads * value_dim; }
+    int conv_width() const { return 2 * key_width() + value_width(); }
+    int packed_width() const { return conv_width() + value_width(); }
+    int log_width() const { return conv_width() + key_width() + value_width() + value_heads; }
+
+    struct Channels {
+        int first, count;
+    };
+    // Returns the convolution's channels for one key head's queries (part 0), keys (1) or values (2).
+    Channels channels(int part, int key_head) const {
+        const int count = part < 2 ? key_dim : group() * value_dim;
+        return {part * key_width() + key_head * count, count};
+    }
+};
+
+struct LinearWeights {
+    const float *conv, *decay_and_beta;        // [conv_kernel, conv_width] and [2 * value_heads, hidden]
+    const float *a_log, *dt_bias, *state_norm;  // [value_heads], [value_heads] and [value_dim]
+};
+
+// One layer's linear attention for one batch. An uncommitted token is known by its row of the log, where the pending
+// ones come first. The tokens -1, -2, ... are the last committed ones.
+struct LinearAttention {
+    LinearSizes sizes;
+    float *state, *conv_state;  // [value_heads, key_dim, value_dim] and [conv_kernel - 1, conv_width]
+    float* log;                 // a row holds the convolution's input, the keys, the deltas and the log-decays
+    const int32_t* accepted;    // the tokens of the last pass that the state still lacks
+    int accepted_count;
+    // A replay needs none of the rest.
+    int rows, pending;
+    const int32_t* parents;  // [pending + rows]
+    LinearWeights weights;
+    const float *activations, *packed;  // [rows, hidden], and the convolution's input followed by the norm's gate
+    float* results;                     // [rows, value_width]
+    int hidden;
+    float epsilon;
+
+    float* state_of(int head) const { return state + size_t(head) * sizes.key_dim * sizes.value_dim; }
+    float* conv_input(int token) const {
+        return token < 0 ? conv_state + size_t(sizes.conv_kernel - 1 + token) * sizes.conv_width() : log + size_t(token) * sizes.log_width();
+    }
+    float* key(int token, int key_head) const { return conv_input(token) + sizes.conv_width() + key_head * sizes.key_dim; }
+    float* delta(int token, int head) const { return key(token, sizes.key_heads) + head * sizes.value_dim; }
+    float* log_decays(int token) const { return delta(token, sizes.value_heads); }
+    float* output(int row, int head) const { return results + size_t(row) * sizes.value_width() + head * sizes.value_dim; }
+    // Returns the number of floats of scratch memory that `walk_head` needs for a stack of this many levels.
+    size_t scratch_size(int levels) const { return size_t(levels) * sizes.key_dim * MAX_STATE_COLUMNS + size_t(rows) * (sizes.key_dim + sizes.group() + 1); }
+};
+
+// One token of a walk, and the levels of the stack that hold its parent's state and its own.
+struct WalkStep {
+    int token;
+    int from;  // -1 is the committed state
+    int to;    // -1 if no later step needs it
+};
+
+struct Walk {
+    WalkStep* steps;
+    int count, levels;
+};
+
 // The entry points of one ISA variant.
 struct Kernels {
     const char* name;
@@ -95,8 +166,11 @@ struct Kernels {
     void (*multiply_panel)(const QuantizedMatMul&, int panel);
     float (*dot_floats)(const float*, const float*, int count);  // `count` is a multiple of BLOCK
     void (*normalize)(const float* values, const float* weights, int count, float epsilon, float* results);
+    void (*apply_gates)(float* values, const float* gates, int count);
     bool (*store_head)(const Attention&, int head);  // returns false if fp16 overflows
     void (*attend)(const Attention&, int head, int first_query, int queries, float* scratch);
+    void (*replay_head)(const LinearAttention&, int key_head);
+    void (*walk_head)(const LinearAttention&, const Walk&, int key_head, float* scratch);
     void (*cap_logits)(float* logits, int count, float softcap);
     void (*find_top)(const float* logits, int count, int top, int32_t* ids, float* values);
     float (*logsumexp)(const float* logits, int count, float peak);

@@ -2,6 +2,7 @@
 #include "vectors.h"
 #include "matmul.h"
 #include "attention.h"
+#include "linear_attention.h"
 #include "logits.h"
 
-constexpr Kernels KERNELS = {NAME, is_supported, quantize_row, multiply_panel, dot_floats, normalize, store_head, attend, cap_logits, find_top, logsumexp};
+constexpr Kernels KERNELS = {NAME, is_supported, quantize_row, multiply_panel, dot_floats, normalize, apply_gates, store_head, attend, replay_head, walk_head, cap_logits, find_top, logsumexp};

@@ -4,6 +4,7 @@
 #pragma once
 #include "experts.h"
 #include "isa_variants.h"
+#include "tree_walk.h"
 
 enum Failure { NO_FAILURE, OUT_OF_MEMORY, FP16_OVERFLOW };
 
@@ -81,6 +82,25 @@ Failure launch_attention(Threads& threads, const Kernels& kernels, const Attenti
         if (!scratch.items) return __atomic_store_n(&failure, OUT_OF_MEMORY, __ATOMIC_RELAXED);
         if (parts == 1) store_head(head);
         kernels.attend(job, head, first, count, scratch.items);
+    });
+    return Failure(failure);
+}
+
+// Replays the accepted tokens and then runs the batch, with a task for each key head. So the state comes from memory
+// once for both. The replay is complete even if this fails.
+template <typename Threads>
+Failure launch_linear_attention(Threads& threads, const Kernels& kernels, const LinearAttention& job) {
+    const Scratch<WalkNode> nodes(job.pending + job.rows);
+    const Scratch<WalkStep> steps(job.pending + job.rows);
+    Walk walk = {steps.items};
+    const bool has_plan = nodes.items && steps.items;
+    if (has_plan) plan_walk(job.parents, job.pending, job.pending + job.rows, nodes.items, walk);
+    int failure = NO_FAILURE;
+    threads.for_each(job.sizes.key_heads, [&](int key_head) {
+        if (job.accepted_count) kernels.replay_head(job, key_head);
+        const Scratch<float> scratch(job.scratch_size(walk.levels));
+        if (!has_plan || !scratch.items) return __atomic_store_n(&failure, OUT_OF_MEMORY, __ATOMIC_RELAXED);
+        kernels.walk_head(job, walk, key_head, scratch.items);
     });
     return Failure(failure);
 }

@@ -90,6 +90,13 @@ EXPORTED void compact_cache(_Float16* cache, int layers, int kv_heads, int tiles
     }
 }
 
+// Replays the accepted tokens now, on the caller's thread, in the layers that no pass has done it for.
+EXPORTED void replay(int variant, RecurrentState* recurrent, int layers) {
+    for (int& layer = recurrent->replayed_layers; layer < layers; ++layer) {
+        for (int head = 0; head < recurrent->sizes.key_heads; ++head) ISA_VARIANTS[variant]->replay_head(recurrent->layer(layer), head);
+    }
+}
+
 EXPORTED int thread_pool_size() { return sizeof(ThreadPool); }
 EXPORTED void serve(ThreadPool* pool, int thread) { pool->serve(thread); }
 EXPORTED double stalled_seconds(const ThreadPool* pool) { return 1e-6 * pool->stalled(); }

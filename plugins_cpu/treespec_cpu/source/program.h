@@ -4,16 +4,33 @@
 #include "launchers.h"
 #include "thread_pool.h"
 
+// One sequence's recurrent state and logs, as in `LinearAttention` but with a first axis for the layers.
+struct RecurrentState {
+    float *state, *conv_state, *log;
+    float *last_hidden, *hidden_log;  // [hidden] and [log_rows, hidden], for an MTP head
+    const int32_t* accepted;
+    LinearSizes sizes;
+    int log_rows, accepted_count;
+    int replayed_layers;  // these have had the accepted tokens already, if only from a pass that then failed
+
+    LinearAttention layer(size_t index) const {
+        const size_t state_size = size_t(sizes.key_dim) * sizes.value_width(), conv_size = size_t(sizes.conv_kernel - 1) * sizes.conv_width();
+        return {sizes, state + index * state_size, conv_state + index * conv_size, log + index * log_rows * sizes.log_width(), accepted, int(index) < replayed_layers ? 0 : accepted_count};
+    }
+};
+
 // One sequence's share of a pass. The fields are as in `Attention`.
 struct Batch {
     int rows, committed, pending, mask_words, tiles;
     const int32_t* positions;
     const uint32_t* mask;
-    _Float16* caches[2];  // all layers of the target model, and of any block drafter
+    _Float16* caches[2];  // all layers of the target model, and of any block drafter or MTP head
+    const int32_t* parents;  // these two are null if the model has no recurrent state
+    RecurrentState* recurrent;
 };
 
-// What changes from one pass to the next. The batches' rows follow each other in the activations, and only the rotary
-// embedding and attention tell them apart.
+// What changes from one pass to the next. The batches' rows follow each other in the activations, and only the
+// operations that read a `Batch` tell them apart.
 struct Pass {
     const Batch* batches;
     int count, rows;  // `rows` is the sum over the batches
@@ -56,18 +73,89 @@ struct Rotation {
 struct TreeAttention {
     const float *packed, *rotation;
     float* results;
-    int part, layer, heads, kv_heads, head_dim, window, pairs;
+    int part, layer, heads, kv_heads, head_dim, window, pairs, causal, skips_first;
     float scale, softcap;
 
     Failure launch(ThreadPool& threads, const Kernels& kernels, const Pass& pass) const {
         size_t row = 0;
         for (const Batch* batch = pass.batches; batch < pass.batches + pass.count; row += batch++->rows) {
-            Attention job = {batch->rows, heads, kv_heads, head_dim, batch->tiles, batch->committed, batch->pending, window, scale, batch->positions, batch->mask, batch->mask_words, packed, rotation, pairs, batch->caches[part], results, softcap};
+            Attention job = {batch->rows, heads, kv_heads, head_dim, batch->tiles, batch->committed, batch->pending, window, scale, batch->positions, batch->mask, batch->mask_words, packed, rotation, pairs, batch->caches[part], results, softcap, causal != 0, skips_first != 0};
             job.packed += row * (heads + 2 * kv_heads) * head_dim, job.rotation += row * 2 * pairs, job.attended += row * heads * head_dim;
             job.cache = job.tile(2 * layer, 0, 0);
             if (const Failure failure = launch_attention(threads, kernels, job)) return failure;
         }
         return NO_FAILURE;
+    }
+};
+
+// As in `LinearAttention`. `layer` counts only the layers of this kind.
+struct GatedDeltaNet {
+    const float *activations, *packed;
+    float* results;
+    LinearWeights weights;
+    int layer, hidden;
+    float epsilon;
+
+    Failure launch(ThreadPool& threads, const Kernels& kernels, const Pass& pass) const {
+        size_t row = 0;
+        for (const Batch* batch = pass.batches; batch < pass.batches + pass.count; row += batch++->rows) {
+            LinearAttention job = batch->recurrent->layer(layer);
+            job.rows = batch->rows, job.pending = batch->pending, job.parents = batch->parents;
+            job.weights = weights, job.hidden = hidden, job.epsilon = epsilon;
+            job.activations = activations + row * hidden, job.packed = packed + row * job.sizes.packed_width();
+            job.results = results + row * job.sizes.value_width();
+            batch->recurrent->replayed_layers = max_of(batch->recurrent->replayed_layers, layer + 1);
+            if (const Failure failure = launch_linear_attention(threads, kernels, job)) return failure;
+        }
+        return NO_FAILURE;
+    }
+};
+
+// Writes each token's row of the log of hidden states, or else reads its parent's.
+struct HiddenLog {
+    float* values;
+    int width, reads;
+
+    void launch(const Pass& pass) const {
+        float* own = values;
+        for (const Batch* batch = pass.batches; batch < pass.batches + pass.count; ++batch) {
+            const auto logged = [&](int token) { return token < 0 ? batch->recurrent->last_hidden : batch->recurrent->hidden_log + size_t(token) * width; };
+            for (int token = batch->pending; token < batch->pending + batch->rows; ++token, own += width) {
+                memcpy(reads ? own : logged(token), reads ? logged(batch->parents[token]) : own, sizeof(float) * width);
+            }
+        }
+    }
+};
+
+// values *= sigmoid(gates), in place. With `weights`, a row has one gate: the dot product of those and its `gates`.
+struct SigmoidGate {
+    float* values;
+    const float *gates, *weights;
+    int width;
+
+    void gate_row(const Kernels& kernels, size_t row) const {
+        if (!weights) return kernels.apply_gates(values + row * width, gates + row * width, width);
+        const float factor = 1 / (1 + expf(-kernels.dot_floats(gates + row * width, weights, width)));
+        for (int at = 0; at < width; ++at) values[row * width + at] *= factor;
+    }
+};
+
+// DFlash 2's convolution along a block, which is the pass's only batch. A tap is `base` plus the row's own `kernels`.
+struct BlockConv {
+    const float *values, *base;  // [rows, width] and [taps, width]
+    const float* kernels;        // [taps, width / group_size] in each row, and the rows are twice that apart
+    float* results;
+    int width, taps, group_size;
+
+    void convolve_row(size_t row) const {
+        const size_t groups = width / group_size;
+        float* sums = static_cast<float*>(memset(results + row * width, 0, sizeof(float) * width));
+        for (size_t tap = 0; tap < size_t(taps) && tap <= row; ++tap) {
+            for (size_t group = 0, at = 0; group < groups; ++group) {
+                const float own = kernels[(2 * row * taps + tap) * groups + group];
+                for (; at < (group + 1) * group_size; ++at) sums[at] += (base[tap * width + at] + own) * values[(row - tap) * width + at];
+            }
+        }
     }
 };
 
@@ -91,7 +179,7 @@ struct Add {
 };
 
 struct Operation {
-    enum { MATMUL, ROTATION, TREE_ATTENTION, EXPERTS, NORM, ADD } kind;
+    enum { MATMUL, ROTATION, TREE_ATTENTION, EXPERTS, NORM, ADD, GATED_DELTA_NET, HIDDEN_LOG, SIGMOID_GATE, BLOCK_CONV } kind;
     const void* arguments;
 
     template <typename Arguments>
@@ -104,6 +192,10 @@ inline Failure launch(ThreadPool& threads, const Kernels& kernels, const Operati
         case Operation::MATMUL: return operation.as<MatMul>().launch(threads, kernels, pass.rows);
         case Operation::TREE_ATTENTION: return operation.as<TreeAttention>().launch(threads, kernels, pass);
         case Operation::EXPERTS: return launch_experts(threads, kernels, operation.as<Experts>(), pass.rows);
+        case Operation::GATED_DELTA_NET: return operation.as<GatedDeltaNet>().launch(threads, kernels, pass);
+        case Operation::HIDDEN_LOG: operation.as<HiddenLog>().launch(pass); break;
+        case Operation::SIGMOID_GATE: for_each_if(is_large, threads, pass.rows, [&](int row) { operation.as<SigmoidGate>().gate_row(kernels, row); }); break;
+        case Operation::BLOCK_CONV: threads.for_each(pass.rows, [&](int row) { operation.as<BlockConv>().convolve_row(row); }); break;
         case Operation::ROTATION: operation.as<Rotation>().launch(threads, pass); break;
         case Operation::NORM: {
             const Norm& norm = operation.as<Norm>();

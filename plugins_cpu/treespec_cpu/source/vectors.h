@@ -54,5 +54,12 @@ inline Floats exponential(Floats x) {
     return series * __builtin_bit_cast(Floats, (__builtin_bit_cast(Vector<uint32_t, LANES>, sum) + 127) << 23);
 }
 
+inline Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-clamp(x, 80))); }
+
+// Multiplies each value by its gate's sigmoid. `count` is a multiple of LANES.
+void apply_gates(float* values, const float* gates, int count) {
+    for (int at = 0; at < count; at += LANES) store(values + at, load<Floats>(values + at) * sigmoid(load<Floats>(gates + at)));
+}
+
 // Returns limit * tanh(x / limit).
 inline Floats soft_cap(Floats x, float limit) { return limit - 2 * limit / (1.0f + exponential(clamp(x * (2 / limit), 80))); }

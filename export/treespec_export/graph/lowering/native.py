@@ -119,7 +119,7 @@ class NativeLowering(CpuLowering):
         return self._add_node(
             "TreeAttention",
             packed,
-            graph.input(f"cache.{self._spec.part}{layer}", HALF, [*leading, "tiles", tile]),
+            graph.input(f"cache.{self._spec.part}{self._spec.cache_index(layer)}", HALF, [*leading, "tiles", tile]),
             graph.input("layout", INT32, ["layout_words"]),
             graph.input("visible", INT32, ["rows", "mask_words"]),  # the attention mask, one bit for each entry
             graph.constant(spec.rope.frequencies, np.float32),
@@ -129,6 +129,8 @@ class NativeLowering(CpuLowering):
             amplitude=float(spec.rope.attention_factor),  # the attribute's stored name
             scale=spec.scale,
             softcap=spec.softcap,
+            causal=int(spec.causal),
+            skips_first=int(spec.skips_first),
         )
 
     def _add_node(self, name: str, *inputs: ir.Value | None, **attributes: float) -> ir.Value:

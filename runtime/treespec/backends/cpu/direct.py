@@ -16,6 +16,7 @@ from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.lowering import LoweredPart
 from treespec.backends.cpu.native import NativeKVCache, NativeOperators
+from treespec.backends.cpu.recurrent_state import NativeRecurrentState
 from treespec.backends.cpu.reduced_head import CpuReducedHead
 from treespec.backends.cpu.threads import CpuThreads
 from treespec.bundle.schema import DRAFTER, Manifest
@@ -53,8 +54,8 @@ class DirectExecutor:
         row = 0
         for each, _ in batches:
             lowered.embeddings[row : (row := row + len(each.tokens))] = each.embeddings
-        if not drafter and manifest.embedding_scale != 1:
-            lowered.embeddings[:rows] *= manifest.embedding_scale
+        if (scale := (drafter or manifest).embedding_scale) != 1:
+            lowered.embeddings[:rows] *= scale
         whole = Pass((Batch * len(described))(*described), len(described), rows)
 
         first = min(drafter.first_row if drafter else inputs.logits_start, rows)
@@ -69,7 +70,7 @@ class DirectExecutor:
         ids, head.ids = _new_array((scored, top), np.int32)
         values, head.values = _new_array((scored, top), np.float32)
         matmul.activations += 4 * first * matmul.inputs
-        head.rows, head.top, head.softcap = scored, top, 0 if drafter else manifest.logit_softcap
+        head.rows, head.top, head.softcap = scored, top, (drafter or manifest).logit_softcap
         if drafter:
             logsumexps, head.logsumexps = _new_array((scored, 1), np.float32)
 
@@ -92,7 +93,11 @@ def _describe(inputs: PassInputs, cache: CpuKVCache) -> Batch:
     if len(cache.tokens) + uncommitted > min(cache.slots, MAX_SLOTS):
         raise RuntimeError("the tokens do not fit the cache")
     positions, (mask, words) = struct.pack(f"{uncommitted}i", *inputs.positions), inputs.packed_mask()
-    return Batch(rows, len(cache.tokens), uncommitted - rows, words, cache.tiles, positions, mask, cache.addresses)
+    batch = Batch(rows, len(cache.tokens), uncommitted - rows, words, cache.tiles, positions, mask, cache.addresses)
+    if inputs.parents:
+        assert isinstance(cache.state, NativeRecurrentState) and uncommitted <= cache.state.rows
+        batch.parents, batch.recurrent = struct.pack(f"{uncommitted}i", *inputs.parents), cache.state.pointer
+    return batch
 
 
 def _new_array(shape: tuple[int, int], dtype: type) -> tuple[NDArray[Any], int]:

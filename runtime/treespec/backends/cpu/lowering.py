@@ -15,8 +15,21 @@ from treespec.backends.forward_pass import build_part
 from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation, RopeSpec
 from treespec.utils.arrays import Floats
-from treespec_cpu import MAX_EXPERTS, MAX_HEAD_DIM, packed_shape
-from treespec_cpu.program import Add, Experts, MatMul, Norm, PackedMatrix, Program, Rotation, TreeAttention
+from treespec_cpu import MAX_CONV_KERNEL, MAX_EXPERTS, MAX_HEAD_DIM, STATE_DIM_STEP, packed_shape
+from treespec_cpu.program import (
+    Add,
+    BlockConv,
+    Experts,
+    GatedDeltaNet,
+    HiddenLog,
+    MatMul,
+    Norm,
+    PackedMatrix,
+    Program,
+    Rotation,
+    SigmoidGate,
+    TreeAttention,
+)
 
 _LINE = 16  # floats in a cache line
 
@@ -117,6 +130,39 @@ class _Lowering:
     def store_kv(self, layer: int, packed: _Value) -> None:
         self._attend(layer, packed, heads=0)
 
+    def sigmoid_gate(self, values: _Value, gates: _Value) -> _Value:
+        self._require(values.width == gates.width)
+        self._emit(SigmoidGate(values.address, gates.address, None, values.width))
+        return values
+
+    def linear_attention(self, layer: int, inputs: _Value, packed: _Value) -> _Value:
+        spec, inputs = self._spec.linear_attention(layer), self._computed(inputs)
+        self._require(packed.width == spec.conv_width + spec.value_width and spec.conv_kernel <= MAX_CONV_KERNEL)
+        self._require(spec.key_dim % STATE_DIM_STEP == spec.value_dim % STATE_DIM_STEP == 0)
+        sizes = {
+            "conv": spec.conv_kernel * spec.conv_width,
+            "decay_and_beta": 2 * spec.value_heads * inputs.width,
+            "a_log": spec.value_heads,
+            "dt_bias": spec.value_heads,
+            "state_norm": spec.value_dim,
+        }
+        weights = (self._vector(self._spec.tensor(layer, name), size) for name, size in sizes.items())
+        result, settings = self._new_value(spec.value_width), (inputs.width, self._spec.norm_epsilon)
+        addresses = inputs.address, packed.address, result.address
+        self._emit(GatedDeltaNet(*addresses, *weights, self._spec.cache_index(layer), *settings))
+        return result
+
+    def block_conv(self, layer: int, values: _Value, kernels: _Value, base: str, side: int) -> _Value:
+        spec, values, width = self._spec.layers[layer].block_conv, self._computed(values), values.width
+        assert spec
+        self._require(width % spec.group_size == 0 and kernels.width == 2 * spec.kernel * width // spec.group_size)
+        own_base = self._vector(base, 2 * spec.kernel * width) + 4 * side * spec.kernel * width
+        own_kernels, result = kernels.address + 4 * side * kernels.width // 2, self._new_value(width)
+        self._emit(
+            BlockConv(values.address, own_base, own_kernels, result.address, width, spec.kernel, spec.group_size)
+        )
+        return result
+
     def experts(self, inputs: _Value, layer: int, shared: _Value | None) -> _Value:
         spec, inputs, tensor = (
             self._spec.layers[layer].experts,
@@ -137,7 +183,19 @@ class _Lowering:
         self._emit(
             Experts(inputs.address, router, bias, result.address, gate_up, down, inputs.width, spec.width, *routing)
         )
+        if shared and spec.shared_gate:
+            gate = self._vector(tensor("shared_gate"), shared.width)
+            self._emit(SigmoidGate(shared.address, inputs.address, gate, shared.width))
         return result if shared is None else self._add(result, shared)
+
+    def log_hidden(self, hidden: _Value) -> None:
+        hidden = self._computed(hidden)
+        self._emit(HiddenLog(hidden.address, hidden.width, reads=False))
+
+    def parent_hidden(self) -> _Value:
+        result = self._new_value(self._spec.hidden)
+        self._emit(HiddenLog(result.address, result.width, reads=True))
+        return result
 
     def fuse_target_states(self, states: Sequence[_Value]) -> _Value:
         hidden = self._manifest.shape.hidden
@@ -173,8 +231,16 @@ class _Lowering:
             self._emit(Rotation(frequencies, tables.address, pairs, spec.rope.attention_factor))
         result = self._new_value(heads * size)
         addresses = packed.address, self._rotations[spec.rope].address, result.address
-        sizes = self._spec.part == DRAFTER, layer, heads, spec.kv_heads, size, spec.window, pairs
-        self._emit(TreeAttention(*addresses, *sizes, spec.scale, spec.softcap))
+        sizes = (
+            self._spec.part == DRAFTER,
+            self._spec.cache_index(layer),
+            heads,
+            spec.kv_heads,
+            size,
+            spec.window,
+            pairs,
+        )
+        self._emit(TreeAttention(*addresses, *sizes, spec.causal, spec.skips_first, spec.scale, spec.softcap))
         return result
 
     def _matmul(self, inputs: _Value, *names: str) -> MatMul:

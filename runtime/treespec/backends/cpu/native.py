@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache, allocate_weights
-from treespec.backends.cpu.recurrent_state import RecurrentState
+from treespec.backends.cpu.recurrent_state import RecurrentState, new_native_state
 from treespec.backends.cpu.reduced_head import CpuReducedHead
 from treespec.backends.reduced_head import LazyReducedHead
 from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle
-from treespec.bundle.schema import Manifest, StoredTensor
+from treespec.bundle.schema import Manifest, ModelDims, StoredTensor
 from treespec.errors import TreespecError
 from treespec_cpu import PANEL, TILE, Library, cache_shape, load_library, packed_shape
 
@@ -62,7 +62,10 @@ class NativeOperators:
         self.constant_inputs["kernels"] = np.array([self.variant_index], np.int32)
 
     def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
-        return NativeKVCache(self._library, self._manifest, capacity, slots)
+        state = None
+        if self._manifest.state_shapes:
+            state = new_native_state(self._manifest, self._library, self.variant_index)
+        return NativeKVCache(self._library, self._manifest.parts, capacity, slots, state)
 
     def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:
         layout = np.array([committed, len(batch.positions) - len(batch.tokens), *batch.positions], np.int32)
@@ -78,10 +81,17 @@ class NativeKVCache(CpuKVCache):
 
     slots_per_index = TILE
 
-    def __init__(self, library: Library, manifest: Manifest, capacity: int, max_slots: int) -> None:
-        self._library, self._parts = library, manifest.parts
+    def __init__(
+        self,
+        library: Library,
+        parts: Mapping[str, ModelDims],
+        capacity: int,
+        max_slots: int,
+        state: RecurrentState | None,
+    ) -> None:
+        self._library, self._parts = library, parts
         self.reduced_head = LazyReducedHead[CpuReducedHead]()
-        super().__init__(capacity, max_slots, RecurrentState(manifest) if manifest.state_shapes else None)
+        super().__init__(capacity, max_slots, state)
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,10 @@
 """A sequence's recurrent state in host memory, and the log of its uncommitted tokens."""
 
+import ctypes
 import math
+import struct
 from collections.abc import Sequence
+from dataclasses import asdict
 from itertools import accumulate
 
 import numpy as np
@@ -9,6 +12,7 @@ import numpy as np
 from treespec.backends.cpu.pages import allocate_dense
 from treespec.bundle.schema import Manifest
 from treespec.utils.arrays import Floats
+from treespec_cpu import STATE_DIM_STEP, Library, program
 
 _MIN_LOG_ROWS = 16
 
@@ -48,7 +52,6 @@ class RecurrentState:
             self.log[:, :pending], self.hidden_log[:pending] = log[:, :pending], hidden_log[:pending]
 
     def commit(self, path: Sequence[int]) -> None:
-        assert not self.accepted
         if path and self._hidden:
             self.arrays["last_hidden"][0] = self.hidden_log[path[-1]]
         self.accepted = list(path) if self._linear else []
@@ -72,8 +75,8 @@ class RecurrentState:
 
     def _allocate_logs(self, rows: int) -> None:
         layers, width = (self._linear.count, self._linear.spec.log_width) if self._linear else (0, 0)
-        self.log = allocate_dense((layers, rows, width), np.float32, "the log of a recurrent state")
-        self.hidden_log = np.zeros((rows, self._hidden), np.float32)
+        log = allocate_dense((layers, rows, width), np.float32, "the log of a recurrent state")
+        self.log, self.hidden_log = log, np.zeros((rows, self._hidden), np.float32)
 
     def _replay_accepted(self) -> None:
         """Replay the whole path at once, as a decay of the state plus a product of its keys and deltas."""
@@ -88,3 +91,41 @@ class RecurrentState:
             keys = keys.reshape(count, spec.key_heads, -1).repeat(spec.value_heads // spec.key_heads, axis=1)
             state *= np.exp(from_each[0])[:, None, None]
             state += np.einsum("thk,thv->hkv", keys, deltas)  # matmul would start threads that go on spinning
+
+
+class NativeRecurrentState(RecurrentState):
+    """A state that treespec's kernels replay, so that it has the same bits whether or not a pass does that."""
+
+    def __init__(self, manifest: Manifest, library: Library, variant: int) -> None:
+        self._library, self._variant = library, variant
+        self._described = program.RecurrentState(**asdict(manifest.shape.linear.spec) if manifest.shape.linear else {})
+        self.pointer = ctypes.pointer(self._described)
+        super().__init__(manifest)
+        for name, array in self.arrays.items():
+            setattr(self._described, name, array.ctypes.data)
+
+    def commit(self, path: Sequence[int]) -> None:
+        super().commit(path)
+        described = self._described
+        described.accepted = struct.pack(f"{len(path)}i", *path)
+        described.accepted_count, described.replayed_layers = len(path), 0
+
+    def write(self, numbers: Floats | None) -> None:
+        self._described.accepted_count = 0
+        super().write(numbers)
+
+    def _allocate_logs(self, rows: int) -> None:
+        super()._allocate_logs(rows)
+        described = self._described
+        described.log, described.hidden_log = self.log.ctypes.data, self.hidden_log.ctypes.data
+        described.log_rows = rows
+
+    def _replay_accepted(self) -> None:
+        self._library.replay(self._variant, self._described, len(self.log))
+
+
+def new_native_state(manifest: Manifest, library: Library, variant: int) -> RecurrentState:
+    """Make the state for a cache of treespec's operators. NumPy replays one whose sizes the kernels cannot take."""
+    if (linear := manifest.shape.linear) and (linear.spec.key_dim | linear.spec.value_dim) % STATE_DIM_STEP:
+        return RecurrentState(manifest)
+    return NativeRecurrentState(manifest, library, variant)
