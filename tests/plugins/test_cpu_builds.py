@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from treespec_cpu import SOURCE
+from treespec_cpu import SOURCE, load_library
 
 ROOT = Path(__file__).parents[2]
 BUILD = runpy.run_path(str(ROOT / "hatch_build.py"))
@@ -52,6 +52,10 @@ def compare_with_reference(tmp_path, compiler, *flags, runner=()):
     lines = [line.split() for line in subprocess.check_output([*runner, program], text=True).splitlines()]
     assert all(float(error) < 1e-4 for _, *errors in lines for error in errors), lines
     return [name for name, *_ in lines]
+
+
+def test_every_variant_of_this_processor_matches_the_reference_and_ignores_the_rest_of_a_batch(tmp_path):
+    assert compare_with_reference(tmp_path, ZIG, "-mcpu=baseline") == list(load_library().kernels)
 
 
 @pytest.mark.large

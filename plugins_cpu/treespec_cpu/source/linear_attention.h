@@ -110,8 +110,7 @@ inline void scale_to_length(float* values, int count, float length) {
 
 // Runs the batch through one key head and its value heads. No other task touches their state or their part of the log.
 void walk_head(const LinearAttention& job, const Walk& walk, int key_head, float* scratch) {
-    const auto [key_heads, value_heads, key_dim, value_dim, conv_kernel] = job.sizes;
-    const int group = job.sizes.group(), first_head = key_head * group;
+    const int key_dim = job.sizes.key_dim, value_dim = job.sizes.value_dim, group = job.sizes.group(), first_head = key_head * group;
     const auto stack = [&](int level) { return Rows{scratch + size_t(level) * key_dim * STATE_VECTORS * LANES, STATE_VECTORS * LANES}; };
     const Rows queries = {stack(walk.levels).first, size_t(key_dim)}, betas = {queries[job.rows], size_t(group)};
     float* query_keys = betas[job.rows];
@@ -125,7 +124,7 @@ void walk_head(const LinearAttention& job, const Walk& walk, int key_head, float
         const auto project = [&](size_t output) { return dot_floats(job.activations + size_t(row) * job.hidden, job.weights.decay_and_beta + output * job.hidden, job.hidden); };
         for (int head = first_head; head < first_head + group; ++head) {
             job.log_decays(token)[head] = -expf(job.weights.a_log[head]) * softplus(project(head) + job.weights.dt_bias[head]);
-            betas[row][head - first_head] = sigmoid(project(value_heads + head))[0];
+            betas[row][head - first_head] = sigmoid(project(job.sizes.value_heads + head))[0];
         }
     }
 

@@ -6,7 +6,7 @@
 
 #include <stdio.h>
 
-#include "isa_variants.h"
+#include "launchers.h"
 #include "packing.h"
 
 uint32_t state = 1;
@@ -112,14 +112,106 @@ double attention_error(const Kernels& kernels, int group, int head_dim, int comm
     return worst;
 }
 
+struct OneThread {
+    template <typename Task>
+    void for_each(int count, Task task) {
+        for (int index = 0; index < count; ++index) task(index);
+    }
+};
+
+// Returns the worst error over a prompt and then a random forest, whose first half is pending when the second runs.
+double linear_attention_error(const Kernels& kernels, LinearSizes sizes, int committed, int nodes) {
+    const int tokens = committed + nodes, hidden = 64, heads = sizes.value_heads, taps = sizes.conv_kernel;
+    const int key_dim = sizes.key_dim, value_dim = sizes.value_dim, width = sizes.value_width(), state_size = key_dim * width;
+    Array<float> conv(taps * sizes.conv_width()), decay_and_beta(2 * heads * hidden), a_log(heads), dt_bias(heads), norm(value_dim);
+    Array<float> activations(tokens * hidden), packed(tokens * sizes.packed_width()), results(tokens * width);
+    const auto fill = [](float* values, int count, float scale, float offset = 0) {
+        for (int at = 0; at < count; ++at) values[at] = offset + scale * uniform();
+    };
+    fill(conv, taps * sizes.conv_width(), 1), fill(decay_and_beta, 2 * heads * hidden, 0.3f), fill(a_log, heads, 2.5f, -2.5f);
+    fill(dt_bias, heads, 1), fill(norm, value_dim, 0.5f, 1), fill(activations, tokens * hidden, 1), fill(packed, tokens * sizes.packed_width(), 2);
+    Array<int32_t> chain(committed), accepted(committed), parents(nodes);
+    for (int token = 0; token < committed; ++token) chain[token] = token - 1, accepted[token] = token;
+    for (int node = 0; node < nodes; ++node) parents[node] = int(draw() % (node + 1)) - 1;
+    const auto parent_of = [&](int token) { return token < committed ? token - 1 : committed + parents[token - committed]; };
+
+    const auto run = [&](LinearAttention job, int first, int rows, int pending, const int32_t* own_parents, int replayed, float* outputs) {
+        job.accepted = accepted, job.accepted_count = replayed, job.rows = rows, job.pending = pending, job.parents = own_parents;
+        job.weights = {conv, decay_and_beta, a_log, dt_bias, norm}, job.hidden = hidden, job.epsilon = 1e-6f;
+        job.activations = activations + first * hidden, job.packed = packed + first * sizes.packed_width(), job.results = outputs;
+        OneThread thread;
+        launch_linear_attention(thread, kernels, job);
+    };
+    Array<float> state(state_size), conv_state((taps - 1) * sizes.conv_width()), log(max_of(committed, nodes) * sizes.log_width());
+    const LinearAttention together = {sizes, state, conv_state, log};
+    run(together, 0, committed, 0, chain, 0, results);
+    run(together, committed, nodes / 2, 0, parents, committed, results + committed * width);
+    run(together, committed + nodes / 2, nodes - nodes / 2, nodes / 2, parents, 0, results + (committed + nodes / 2) * width);
+
+    // Compute the last node again as plain decoding would: its ancestors one by one, from the start of the text.
+    Array<float> own_state(state_size), own_conv_state((taps - 1) * sizes.conv_width()), own_log(sizes.log_width()), alone(width);
+    Array<bool> is_on_path(tokens);
+    for (int token = tokens - 1; token >= 0; token = parent_of(token)) is_on_path[token] = true;
+    for (int token = 0; token < tokens; ++token) {
+        if (is_on_path[token]) run({sizes, own_state, own_conv_state, own_log}, token, 1, 0, chain, token > 0, alone);
+    }
+    if (memcmp(alone, results + (tokens - 1) * width, sizeof(float) * width)) return HUGE_VAL;
+
+    // The reference keeps a state for every token, and reads the output from the updated state.
+    const auto silu = [](double x) { return x / (1 + exp(-x)); };
+    Array<double> states(size_t(tokens + 1) * state_size), mixed(sizes.conv_width()), output(value_dim);
+    double worst = 0;
+    for (int token = 0; token < tokens; ++token) {
+        for (int channel = 0; channel < sizes.conv_width(); ++channel) {
+            double sum = 0;
+            for (int tap = taps - 1, at = token; tap >= 0 && at >= 0; --tap, at = parent_of(at)) sum += conv[tap * sizes.conv_width() + channel] * double(packed[at * sizes.packed_width() + channel]);
+            mixed[channel] = silu(sum);
+        }
+        for (double* head = mixed; head < mixed + 2 * sizes.key_width(); head += key_dim) {
+            double squares = 1e-6;
+            for (int at = 0; at < key_dim; ++at) squares += head[at] * head[at];
+            for (int at = 0; at < key_dim; ++at) head[at] /= sqrt(squares);
+        }
+        for (int head = 0; head < heads; ++head) {
+            const double *query = mixed + head / sizes.group() * key_dim, *key = query + sizes.key_width();
+            const double* before = states + size_t(parent_of(token) + 1) * state_size + head * key_dim * value_dim;
+            double *after = states + size_t(token + 1) * state_size + head * key_dim * value_dim, a = dt_bias[head], b = 0, squares = 0;
+            for (int at = 0; at < hidden; ++at) {
+                a += double(activations[token * hidden + at]) * decay_and_beta[head * hidden + at];
+                b += double(activations[token * hidden + at]) * decay_and_beta[(heads + head) * hidden + at];
+            }
+            const double decay = exp(-exp(a_log[head]) * log1p(exp(a)));
+            for (int column = 0; column < value_dim; ++column) {
+                double delta = mixed[2 * sizes.key_width() + head * value_dim + column];
+                for (int at = 0; at < key_dim; ++at) delta -= decay * before[at * value_dim + column] * key[at];
+                output[column] = 0;
+                for (int at = 0; at < key_dim; ++at) {
+                    after[at * value_dim + column] = decay * before[at * value_dim + column] + key[at] * delta / (1 + exp(-b));
+                    output[column] += after[at * value_dim + column] * query[at] / sqrt(key_dim);
+                }
+                squares += output[column] * output[column];
+            }
+            for (int column = 0; column < value_dim; ++column) {
+                const double gate = silu(packed[token * sizes.packed_width() + sizes.conv_width() + head * value_dim + column]);
+                const double expected = output[column] / sqrt(squares / value_dim + 1e-6) * norm[column] * gate;
+                const double error = fabs(results[token * width + head * value_dim + column] - expected) / (1 + fabs(expected));
+                if (!(error <= worst)) worst = error == error ? error : HUGE_VAL;
+            }
+        }
+    }
+    return worst;
+}
+
 int main() {
     for (const Kernels* kernels : ISA_VARIANTS) {
         if (!kernels->is_supported()) continue;
-        double matmul = 0, attention = 0;
+        double matmul = 0, attention = 0, linear_attention = 0;
         for (int rows = 1; rows < 70; rows += rows < 18 ? 1 : 13) {
             for (int kind = 0; kind < 4; ++kind) matmul = fmax(matmul, matmul_error(*kernels, 4 << kind % 2, rows, 64 + rows % 3 * 256, 1 + rows * 7, kind / 2));
             attention = fmax(attention, attention_error(*kernels, 1 + rows % 4, 8 + rows % 5 * 24, 1 + rows * 17 % 90, rows, rows % 3 ? 0 : 1 + rows));
+            const LinearSizes sizes = {1 + rows % 2, (1 + rows % 2) * (1 + rows % 3), 16 + rows % 2 * 16, 16 + rows % 5 * 16, 2 + rows % 4};
+            linear_attention = fmax(linear_attention, linear_attention_error(*kernels, sizes, 1 + rows * rows % 90, rows));
         }
-        printf("%s %g %g\n", kernels->name, matmul, attention);
+        printf("%s %g %g %g\n", kernels->name, matmul, attention, linear_attention);
     }
 }
