@@ -15,7 +15,7 @@ from treespec.bundle.schema import BYTES_PER_NUMBER, TARGET, GpuGraphs, StoredTe
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.steps.sources import read_source
-from treespec_export.weights.mapping import PlannedTensor
+from treespec_export.weights.planned import PlannedTensor
 from treespec_export.weights.writer import choose_encoding
 from treespec_trt.packing import BLOCK
 

@@ -20,7 +20,7 @@ from treespec.bundle.manifest import (
     graph_file,
 )
 from treespec.bundle.resolve import join_command
-from treespec.bundle.schema import DRAFTER, GPU_KERNELS, Manifest, Precision
+from treespec.bundle.schema import DFLASH2, DRAFTER, GPU_KERNELS, LINEAR_ATTENTION, MTP, Manifest, Precision
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.errors import TreespecError
@@ -73,9 +73,9 @@ def export(
     if drafter == AUTO_DRAFTER:
         source = read_with_auto_drafter(model, precision, context, gpu.free_video_memory, progress)
     else:
-        source = read_source(
-            model, None if drafter == NO_DRAFTER else drafter, precision, context, progress, not on_first_use
-        )
+        named = None if drafter == NO_DRAFTER else drafter
+        with_mtp = on_first_use or drafter != NO_DRAFTER  # a cached bundle serves later runs with any --drafter
+        source = read_source(model, named, precision, context, progress, not on_first_use, with_mtp)
     if calibrate and source.manifest.shape.experts:
         raise TreespecError("--calibrate does not reach experts, which are most of this model. Export without it.")
     if source.manifest.diffusion and warm_prompts:
@@ -121,8 +121,8 @@ def _write_bundle(
     """Write one model's weights, graphs, tokenizer, warm table and manifest into `folder`."""
     manifest = source.manifest
     tensors = write_weights(folder / WEIGHTS, source.plan, manifest.precision, progress)
-    if manifest.block_drafter:
-        tensors |= make_kv_views(manifest.block_drafter, tensors)
+    if DRAFTER in manifest.parts:
+        tensors |= make_kv_views(manifest.parts[DRAFTER], tensors)
     manifest = replace(manifest, tensors=tensors)
     manifest = replace(manifest, native_matrices=_write_cpu_graphs(folder, manifest))
     (folder / TOKENIZER).write_bytes(source.tokenizer.to_str().encode())
@@ -138,15 +138,32 @@ def _write_bundle(
         compare_with_reference(source.checkpoint, unfinished, progress, allow_gptq=calibrate) if verify else None
     )
     graphs = gpu.write_graphs(unfinished, progress)
-    manifest = replace(
-        manifest, gpu=graphs, requires=[GPU_KERNELS] if graphs and graphs.int8_rounding is not None else []
-    )
+    manifest = replace(manifest, gpu=graphs)
+    manifest = replace(manifest, requires=_list_features(manifest))
     table = warming.make_table(unfinished, source.tokenizer, progress) if warming else WarmTable.empty()
     table.save(folder / WARM_TABLE)
     paths = sorted(filter(Path.is_file, folder.iterdir()))
     manifest = replace(manifest, files={path.name: describe_file(path) for path in paths})
     (folder / MANIFEST).write_bytes(manifest.to_json().encode())
     return Bundle(folder, manifest), agreement
+
+
+def _list_features(manifest: Manifest) -> list[str]:
+    """Return the features that the bundle uses. Releases that know these can read it, however old they are."""
+    drafter = manifest.block_drafter
+    is_used = {
+        GPU_KERNELS: manifest.gpu and manifest.gpu.int8_rounding is not None,
+        LINEAR_ATTENTION: any(not layer.attention or layer.attention.output_gate for layer in manifest.layers or ()),
+        MTP: manifest.mtp,
+        DFLASH2: drafter
+        and (
+            drafter.family == "dflash2"
+            or drafter.window
+            or any(layer.attention and layer.attention.causal for layer in drafter.layers or ())
+            or (drafter.embedding_scale, drafter.logit_softcap) != (1, 0)
+        ),
+    }
+    return [feature for feature, used in is_used.items() if used]
 
 
 def _write_cpu_graphs(folder: Path, manifest: Manifest) -> list[str] | None:

@@ -12,8 +12,8 @@ from drafter_checkpoints import make_drafter
 from treespec import TreespecError
 from treespec.bundle.manifest import DRAFT_MODEL, Bundle
 from treespec_export.checkpoint.config import Config
+from treespec_export.models.block_config import read_block_layout
 from treespec_export.pipeline import export
-from treespec_export.weights.block_drafters import read_block_layout
 
 
 def refusal(data, tmp_path, drafter, target=None):

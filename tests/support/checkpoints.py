@@ -32,10 +32,19 @@ def make_checkpoint(folder, family="llama", dtype=torch.float32, shard_size="1GB
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name and "gemma" not in family else 0, 0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return write_byte_tokenizer(folder)
+
+
+def write_byte_tokenizer(folder):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def text_config(folder):
+    values = json.loads((folder / "config.json").read_text())
+    return values.get("text_config", values)
 
 
 def edit_json(path, drop=(), **changes):

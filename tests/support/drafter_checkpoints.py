@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
+from checkpoints import text_config
+
 CONFIGS = {
     "dflash": {"architectures": ["DFlashDraftModel"]},
     "domino": {"architectures": ["DominoDraftModel"], "projector_type": "domino", "gru_hidden_dim": 24, "emb_dim": 64},
@@ -15,7 +17,7 @@ CONFIGS = {
 
 def make_drafter(folder, target, family, own_tables=False, **changes):
     """Write a random block drafter for the `target` checkpoint. Its attention sizes differ from every test target's."""
-    sizes = json.loads((target / "config.json").read_text())
+    sizes = text_config(target)
     hidden, vocab = sizes["hidden_size"], sizes["vocab_size"]
     config = {"hidden_size": hidden, "vocab_size": vocab, "num_target_layers": sizes["num_hidden_layers"]}
     config |= {"num_hidden_layers": 2, "intermediate_size": 128, "rope_theta": 300.0, "block_size": 5}

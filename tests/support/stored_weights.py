@@ -42,10 +42,9 @@ def model_with_stored_weights(folder, bundle):
     model = reference_model(folder)
     parameters = model.state_dict()
     for tensor in plan_tensors(read_architecture(folder), Checkpoint(folder), bundle.manifest.precision):
-        spans = [tensor.rows or range(shape[0]) for shape in tensor.sources.values()]
-        parts = torch.tensor(stored_tensor(bundle, tensor.name)).split(list(map(len, spans)))
-        for source, span, part in zip(tensor.sources, spans, parts, strict=True):
-            parameters[source][span.start : span.stop] = part - tensor.offset
+        values = stored_tensor(bundle, tensor.name).astype(np.float32)
+        for source, part in tensor.split_into_sources(values).items():
+            parameters[source][np.concatenate(tensor.row_ranges(source))] = torch.tensor(part)
     return model
 
 

@@ -64,9 +64,10 @@ class Config:
 
     def refuse(self, key: str, remedy: str) -> NoReturn:
         """Raise because the key's value, though valid, asks for something that treespec does not implement."""
-        raise TreespecError(
-            f"{self.origin} sets {key} to {self._format_value(key)}, which treespec does not implement. {remedy}"
-        )
+        raise TreespecError(f"{self.describe_unsupported(key)} {remedy}")
+
+    def describe_unsupported(self, key: str) -> str:
+        return f"{self.origin} sets {key} to {self._format_value(key)}, which treespec does not implement."
 
     def _format_value(self, key: str) -> str:
         return f"{json.dumps(self.values.get(key)):.120}"

@@ -24,7 +24,8 @@ from treespec_export.checkpoint.weights_files import (
 )
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
-VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.")
+VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "visual.")
+MTP_PREFIX = "mtp."
 
 _SLICE_ELEMENTS = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"

@@ -6,11 +6,12 @@ from pathlib import Path
 from treespec.bundle.checkpoint_files import CONFIG, explain_missing_config
 from treespec.bundle.manifest import WEIGHTS
 from treespec.bundle.schema import TARGET, ModelDims
-from treespec.core.layers import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
+from treespec.core.layers import AttentionSpec, BlockConvSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import MODELOPT_CONFIG, Config, is_block_drafter
 from treespec_export.models.families import FAMILIES, MULTIMODAL, Family
-from treespec_export.models.moe_config import Routing, read_experts
+from treespec_export.models.linear_config import read_linear_layers
+from treespec_export.models.moe_config import SHARED_WIDTH, Routing, read_experts
 from treespec_export.models.rope import NO_ROPE, Rope, read_rope
 
 # Keys that would change the arithmetic, with the values that the graph builder implements.
@@ -20,6 +21,14 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "use_bidirectional_attention": (False,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
+}
+# The same for an MTP head. With another value, the model runs without its head.
+_SUPPORTED_MTP_VALUES: dict[str, tuple[object, ...]] = {
+    "mtp_num_hidden_layers": (0, 1),
+    "num_mtp_layers": (0, 1),
+    "mtp_layer_types": (["full_attention"],),
+    "mtp_use_dedicated_embeddings": (False,),
+    "mtp_hidden_states_first": (False,),
 }
 _UNQUANTISED = "Export the unquantised checkpoint; treespec quantises it itself."
 # For each activation: the config key that names it, and then the names that it may have there.
@@ -43,8 +52,11 @@ class Architecture:
     attention_softcap: float  # attention's scaled scores become cap * tanh(score / cap); 0 is none
     logit_softcap: float  # the soft cap of the final logits; 0 is none
     part: str = TARGET
-    causal: bool = True  # if not, a token may attend to later tokens of its batch
+    bidirectional_layers: frozenset[int] = frozenset()  # in these, a token may attend to later tokens of its batch
+    linear_layers: frozenset[int] = frozenset()
     routing: Routing | None = None
+    block_conv: BlockConvSpec | None = None
+    mtp_refusal: str | None = None  # why an MTP head of this model could not be used
 
     def has_experts(self, layer: int) -> bool:
         return self.routing is not None and layer in self.routing.layers
@@ -64,7 +76,8 @@ class Architecture:
             scale=self.attention_scale,
             softcap=self.attention_softcap,
             qk_norm=self.family.qk_norm,
-            causal=self.causal,
+            causal=layer not in self.bidirectional_layers,
+            output_gate=self.family.output_gate,
         )
         experts, width = None, dims.intermediate
         if dims.experts and routing and self.has_experts(layer):
@@ -78,9 +91,13 @@ class Architecture:
                 kept_groups=routing.kept_groups,
                 normalize=routing.normalize,
                 scale=routing.scale,
+                shared_gate=routing.shared_gate,
             )
         mlp = MlpSpec(width, self.family.activation) if width else None
-        return LayerSpec(attention, mlp, experts, self.family.post_norms, self.norm_epsilon)
+        spec = LayerSpec(attention, mlp, experts, self.family.post_norms, self.norm_epsilon, block_conv=self.block_conv)
+        if dims.linear and layer in self.linear_layers:
+            return replace(spec, attention=None, linear_attention=dims.linear.spec)
+        return spec
 
 
 def read_config(folder: Path) -> Config:
@@ -108,6 +125,8 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
     for name, (model_type, text_architecture) in MULTIMODAL.items():
         if config.get("architectures") == [name] or config.get("model_type") == model_type:
             text = {"model_type": FAMILIES[text_architecture].model_type, **config.section("text_config")}
+            if config.flag("tie_word_embeddings"):  # the head lies outside the text model
+                text["tie_word_embeddings"] = True
             config = Config({**config.values, **text, "architectures": [text_architecture]}, config.origin)
     if vocab:
         config = Config({**config.values, "vocab_size": vocab}, config.origin)
@@ -125,7 +144,7 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
         if key not in family.supported_keys and config.get(key) not in (None, *values):
             config.refuse(key, "Use a model without it.")
 
-    dims = _read_dims(config)
+    dims = _read_dims(config, family)
     experts, routing = read_experts(config, family, dims.layers)
     rope = local_rope = read_rope(config, family, dims.head_dim, context)
     if "rope_local_base_freq" in family.supported_keys:
@@ -133,6 +152,7 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
     biased_by_flag = [name for key, names in family.bias_flags.items() if config.flag(key) for name in names]
     has_rope = _read_rope_layers(config, family, dims.layers)
     sliding_layers = _read_sliding_layers(config, family, has_rope)
+    linear, linear_layers = read_linear_layers(config, family, dims.layers)
     ropes = (local_rope if layer in sliding_layers else rope for layer in range(dims.layers))
 
     def read_optional(key: str) -> float:
@@ -140,7 +160,7 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
 
     return Architecture(
         family=family,
-        shape=replace(dims, experts=experts),
+        shape=replace(dims, experts=experts, linear=linear),
         max_context=rope.max_positions,
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
         ropes=tuple(each if used else NO_ROPE for each, used in zip(ropes, has_rope, strict=True)),
@@ -151,9 +171,18 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
         attention_scale=(read_optional("query_pre_attn_scalar") or dims.head_dim) ** -0.5,
         attention_softcap=read_optional("attn_logit_softcapping"),
         logit_softcap=read_optional("final_logit_softcapping"),
-        causal=not family.diffusion,
+        bidirectional_layers=frozenset(range(dims.layers) if family.diffusion else ()),
+        linear_layers=linear_layers,
         routing=routing,
+        mtp_refusal=_explain_unsupported_mtp(config),
     )
+
+
+def _explain_unsupported_mtp(config: Config) -> str | None:
+    for key, values in _SUPPORTED_MTP_VALUES.items():
+        if config.get(key) not in (None, *values):
+            return config.describe_unsupported(key)
+    return None
 
 
 def _find_family(config: Config) -> Family:
@@ -178,12 +207,12 @@ def _is_class_of(name: object, architecture: str) -> bool:
     return isinstance(name, str) and name.lower() in map(str.lower, spellings)  # early Llamas have LLaMAForCausalLM
 
 
-def _read_dims(config: Config) -> ModelDims:
+def _read_dims(config: Config, family: Family) -> ModelDims:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
     dims = ModelDims(
         layers=config.count("num_hidden_layers"),
         hidden=hidden,
-        intermediate=config.count("intermediate_size"),
+        intermediate=config.count(SHARED_WIDTH if family.router == "softmax_with_shared" else "intermediate_size"),
         heads=heads,
         kv_heads=config.count("num_key_value_heads", heads),
         head_dim=config.count("head_dim", hidden // heads),
@@ -214,6 +243,7 @@ def _read_sliding_layers(config: Config, family: Family, has_rope: list[bool]) -
     rule = family.sliding_window_rule
     layer_types, layers = config.get("layer_types"), range(len(has_rope))
     allowed = ["full_attention"] if rule == "never" else ["full_attention", "sliding_attention"]
+    allowed += ["linear_attention"] * family.linear_attention
     if layer_types is not None:
         if not isinstance(layer_types, list) or len(layer_types) != len(layers):
             config.reject("layer_types", f"a list of {len(layers)} names")

@@ -30,7 +30,10 @@ class Family:
     norm_offset: float = 0.0  # added to the weights of every norm
     post_norms: bool = False  # the outputs of attention and of the MLP have norms too
     supported_keys: tuple[str, ...] = ()  # config keys and rope types that this family implements and others do not
-    router: Literal["softmax", "grouped_sigmoid"] | None = None  # None if the family has no experts
+    router: Literal["softmax", "softmax_with_shared", "grouped_sigmoid"] | None = None  # None without experts
+    linear_attention: bool = False  # the config may give layers Gated DeltaNet in place of attention
+    output_gate: bool = False  # q_proj also computes a gate for the attended values
+    mtp: bool = False  # a checkpoint may hold an MTP head
     diffusion: bool = False
     tensor_renames: dict[str, str] = field(default_factory=dict)  # part of a Llama tensor name -> this family's
 
@@ -43,6 +46,19 @@ class Family:
 
 _LLAMA_BIASES = {"attention_bias": _ATTENTION, "mlp_bias": ("gate", "up", "down")}
 _QWEN = {"max_position_embeddings": 32_768, "num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN3_5 = {
+    "vocab_size": 248_320,
+    "max_position_embeddings": 32_768,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
 _GEMMA = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -73,6 +89,22 @@ def _make_gemma_family(
     )
 
 
+def _make_qwen3_5_family(model_type: str, defaults: dict[str, Any], has_experts: bool) -> Family:
+    return Family(
+        model_type,
+        _QWEN3_5 | defaults,
+        bias_flags={"attention_bias": (*_ATTENTION, "attention_gate")},
+        qk_norm=True,
+        norm_offset=1.0,
+        supported_keys=("partial_rotary_factor",),
+        router="softmax_with_shared" if has_experts else None,
+        linear_attention=True,
+        output_gate=True,
+        mtp=True,
+        tensor_renames={"shared_experts": "shared_expert"},
+    )
+
+
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", {"max_position_embeddings": 2048}, bias_flags=_LLAMA_BIASES),
     "MistralForCausalLM": Family(
@@ -96,6 +128,17 @@ FAMILIES = {
         qk_norm=True,
         sliding_window_rule="all_if_enabled",
         router="softmax",
+    ),
+    "Qwen3_5ForCausalLM": _make_qwen3_5_family(
+        "qwen3_5_text",
+        {"hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 32, "num_key_value_heads": 4},
+        has_experts=False,
+    ),
+    "Qwen3_5MoeForCausalLM": _make_qwen3_5_family(
+        "qwen3_5_moe_text",
+        {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "num_experts": 256}
+        | {"num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+        has_experts=True,
     ),
     "Phi3ForCausalLM": Family(
         "phi3",
@@ -156,4 +199,6 @@ class Multimodal(NamedTuple):
 MULTIMODAL = {
     "Gemma3ForConditionalGeneration": Multimodal("gemma3", "Gemma3ForCausalLM"),
     "Mistral3ForConditionalGeneration": Multimodal("mistral3", "MistralForCausalLM"),
+    "Qwen3_5ForConditionalGeneration": Multimodal("qwen3_5", "Qwen3_5ForCausalLM"),
+    "Qwen3_5MoeForConditionalGeneration": Multimodal("qwen3_5_moe", "Qwen3_5MoeForCausalLM"),
 }

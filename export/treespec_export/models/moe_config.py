@@ -7,6 +7,7 @@ from treespec_cpu import BLOCK, MAX_EXPERTS
 from treespec_export.checkpoint.config import Config
 from treespec_export.models.families import Family
 
+SHARED_WIDTH = "shared_expert_intermediate_size"
 # Keys of LLaDA2 that would change the arithmetic, with the values that are implemented.
 _SUPPORTED_VALUES = {"score_function": "sigmoid", "use_bias": False, "use_qkv_bias": False, "norm_head": False}
 _SUPPORTED_VALUES |= {"use_qk_norm": True, "use_sliding_window": False}
@@ -23,6 +24,7 @@ class Routing:
     groups: int = 1
     kept_groups: int = 1  # experts are chosen only from this many of the best groups
     scale: float = 1.0
+    shared_gate: bool = False  # the shared expert has a gate of its own
 
 
 def read_experts(config: Config, family: Family, layers: int) -> tuple[Experts, Routing] | tuple[None, None]:
@@ -35,13 +37,16 @@ def read_experts(config: Config, family: Family, layers: int) -> tuple[Experts, 
         config.reject("num_experts", f"at most {MAX_EXPERTS}")
     if family.router == "softmax":
         routing, shared = _read_softmax_routing(config, layers, width), 0
+    elif family.router == "softmax_with_shared":
+        routing, shared = _read_routing_with_shared(config, layers, width), config.count(SHARED_WIDTH)
     else:
-        routing, shared = _read_grouped_routing(config, layers, width, count), config.count("num_shared_experts", 0, 0)
+        routing = _read_grouped_routing(config, layers, width, count)
+        shared = config.count("num_shared_experts", 0, 0) * width
     if chosen > (eligible := count // routing.groups * routing.kept_groups):
         config.reject("num_experts_per_tok", f"at most {eligible}")
     # Padding with zeros changes no result, and lets experts of any width be quantized.
     padded = -(-width // BLOCK) * BLOCK
-    experts = Experts(len(routing.layers), count, chosen, padded, shared * width)
+    experts = Experts(len(routing.layers), count, chosen, padded, shared)
     return (experts, routing) if routing.layers else (None, None)
 
 
@@ -51,6 +56,14 @@ def _read_softmax_routing(config: Config, layers: int, width: int) -> Routing:
         config.reject("mlp_only_layers", "a list of layers")
     sparse = frozenset(layer for layer in range(layers) if layer not in dense and (layer + 1) % step == 0)
     return Routing(sparse, width, config.flag("norm_topk_prob"))
+
+
+def _read_routing_with_shared(config: Config, layers: int, width: int) -> Routing:
+    """Read Qwen3.5's routing. transformers ignores the keys below, so a model that sets one is some other model."""
+    for key, value in {"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True}.items():
+        if config.get(key, value) != value:
+            config.refuse(key, "Use a model without it.")
+    return Routing(frozenset(range(layers)), width, normalize=True, shared_gate=True)
 
 
 def _read_grouped_routing(config: Config, layers: int, width: int, count: int) -> Routing:

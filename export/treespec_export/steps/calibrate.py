@@ -29,7 +29,7 @@ from treespec_export.quantization.gptq import GptqQuantizer
 from treespec_export.quantization.rtn import pack_int4
 from treespec_export.steps.sources import ExportSource
 from treespec_export.steps.warmup import answer_prompts, built_in_prompts
-from treespec_export.weights.mapping import PlannedTensor
+from treespec_export.weights.planned import PlannedTensor
 
 _TEMPERATURE = 1.5  # greedy text is so predictable that calibrating on it does badly on what people write
 _TYPICAL_TOKENS = 18_000  # in the built-in prompts and their answers together

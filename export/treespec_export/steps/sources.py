@@ -25,9 +25,12 @@ from treespec_export.checkpoint.tokenizer import (
     read_tokenizer,
 )
 from treespec_export.models.architecture import Architecture, read_architecture, read_config
+from treespec_export.models.block_config import read_block_layout, require_fit
 from treespec_export.steps.locating import Located, locate_model
-from treespec_export.weights.block_drafters import plan_drafter, read_block_layout, require_fit
-from treespec_export.weights.mapping import PlannedTensor, plan_tensors
+from treespec_export.weights.block_drafters import plan_drafter
+from treespec_export.weights.mapping import plan_tensors
+from treespec_export.weights.mtp_head import describe_mtp_head, plan_mtp_head
+from treespec_export.weights.planned import PlannedTensor
 
 DEFAULT_CONTEXT = 8192
 
@@ -52,18 +55,20 @@ def read_source(
     context: int | None,
     progress: Progress,
     updates: bool = True,
+    with_mtp: bool = True,
 ) -> ExportSource:
     """Read a model and any drafter, downloading them if need be. Raise if they cannot be exported.
 
     Without `updates`, adding a block drafter does not fetch a newer commit of the model, which could change its text.
+    `with_mtp` keeps any MTP head of the model, unless a block drafter takes its place.
     """
     if drafter is None:
-        return _read_model(locate_model(model, progress, read_architecture), precision, context)
+        return _read_model(locate_model(model, progress, read_architecture), precision, context, with_mtp)
     local_folder(model)  # so that a misspelt path is reported before any download
     located = locate_model(drafter, progress, _check_drafter)
     folder, name, drafter_commits = located.folder, located.name, located.hub_commits
     if not is_block_drafter(config := read_config(folder)):
-        target = _read_model(locate_model(model, progress, read_architecture), precision, context)
+        target = _read_model(locate_model(model, progress, read_architecture), precision, context, with_mtp)
         own_context = min(target.manifest.default_context, read_architecture(folder).max_context)
         draft_model = _read_model(located, precision, own_context)
         require_same_kind(target.manifest, draft_model.manifest)
@@ -96,7 +101,7 @@ def _check_drafter(folder: Path) -> object:
     return read_block_layout(config, folder.name) if is_block_drafter(config) else read_architecture(folder)
 
 
-def _read_model(located: Located, precision: Precision, context: int | None) -> ExportSource:
+def _read_model(located: Located, precision: Precision, context: int | None, with_mtp: bool = False) -> ExportSource:
     folder, adapter = located.folder, located.adapter
     architecture, checkpoint = read_architecture(folder, context), Checkpoint(folder)
     if adapter:
@@ -114,6 +119,8 @@ def _read_model(located: Located, precision: Precision, context: int | None) -> 
     plan, tokenizer = plan_tensors(architecture, checkpoint, precision), read_tokenizer(folder, adapter)
     is_tied = all(tensor.name != "embedding" for tensor in plan)
     manifest = begin_manifest(located, architecture, tokenizer, precision, context, is_tied)
+    if with_mtp and architecture.family.mtp and (head := plan_mtp_head(architecture, checkpoint)):
+        plan, manifest = plan + head, replace(manifest, mtp=describe_mtp_head(architecture))
     return ExportSource(checkpoint, plan, tokenizer, manifest)
 
 

@@ -15,7 +15,8 @@ from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.graph.weight_reader import WeightReader
 from treespec_export.models.architecture import read_architecture
-from treespec_export.weights.mapping import PlannedTensor, plan_tensors
+from treespec_export.weights.mapping import plan_tensors
+from treespec_export.weights.planned import PlannedTensor
 
 _INTEGER_RANGES = {"int4": (-8, 7), "int8": (-127, 127)}
 _FP16_RELATIVE_STEP = float(np.finfo(np.float16).eps)
@@ -42,8 +43,8 @@ def read_checked_weights(checkpoint: Checkpoint, bundle: Bundle, allow_gptq: boo
             for source, values in tensor.split_into_sources(reader.whole(tensor.name)).items():
                 if source not in weights:
                     weights[source] = np.empty(checkpoint.tensors[source].shape, np.float32)
-                rows = tensor.rows or range(len(values))
-                weights[source][rows.start : rows.stop] = values
+                rows = tensor.row_ranges(source)
+                weights[source][np.concatenate(rows)] = values
                 mean, largest = _measure_errors(checkpoint, source, rows, values, stored)
                 is_gptq = allow_gptq and stored.encoding == "int4"
                 error, limit = (mean, _MAX_MEAN_GPTQ_ERROR) if is_gptq else (largest, _MAX_ERROR)
@@ -66,14 +67,14 @@ def _check_scales(tensor: PlannedTensor, reader: WeightReader) -> None:
 
 
 def _measure_errors(
-    checkpoint: Checkpoint, source: str, rows: range, found: Floats, stored: StoredTensor
+    checkpoint: Checkpoint, source: str, rows: list[range], found: Floats, stored: StoredTensor
 ) -> tuple[float, float]:
     """Return the mean and the largest distance of `found` from these rows of the checkpoint's tensor, in steps."""
     means, largest, start = [], [], 0
-    for original in checkpoint.slices(source, rows):
+    for original in (values for each in rows for values in checkpoint.slices(source, each)):
         errors = np.abs(found[start : start + len(original)] - original) / _rounding_steps(original, stored)
         start += len(original)
-        means.append(errors.mean(dtype=np.float64) * len(original) / len(rows))
+        means.append(errors.mean(dtype=np.float64) * len(original) / len(found))
         largest.append(errors.max())
     return float(sum(means)), float(np.max(largest))
 

@@ -13,7 +13,7 @@ from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec.utils.progress import Progress
 from treespec_export.quantization.rtn import block_for, quantize_int4, quantize_int8
-from treespec_export.weights.mapping import PlannedTensor
+from treespec_export.weights.planned import PlannedTensor
 
 _ALIGNMENT = 64
 

@@ -1,0 +1,220 @@
+"""Reading a block drafter's config: its layout, and whether it fits its target."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NoReturn
+
+from treespec.bundle.schema import DRAFTER, MAX_BLOCK_ROWS, BlockDrafter, ModelDims, Precision
+from treespec.core.beam_search import CANDIDATES
+from treespec.core.layers import BlockConvSpec
+from treespec.errors import TreespecError
+from treespec_export.checkpoint.config import Config
+from treespec_export.models.architecture import Architecture, parse_architecture
+from treespec_export.models.families import FAMILIES
+
+BlockFamily = Literal["dflash", "dflash2", "domino", "dspark"]
+
+_CLASSES: dict[str, BlockFamily] = {
+    "DFlashDraftModel": "dflash",
+    "DFlash2DraftModel": "dflash2",
+    "DominoDraftModel": "dflash",  # it is `projector_type` that makes a Domino
+    "Qwen3DSparkModel": "dspark",
+}
+_CORRECTIONS: dict[str, Literal["gru", "markov", "selector"]] = {
+    "domino": "gru",
+    "dspark": "markov",
+    "dflash2": "selector",
+}
+_REMEDY = "Use a DFlash, Domino or DSpark drafter without it."
+# Keys that would change the arithmetic, with the values that are implemented.
+_SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
+    "speculators_model_type": (),
+    "transformer_layer_config": (),
+    "projector_type": ("domino", "causal_v5", "dspark"),
+    **dict.fromkeys(("causal", "causal_head", "use_swa", "dspark_bonus_anchor"), (False,)),
+}
+# Keys that only DFlash and DFlash 2 define, with the values that change nothing.
+_DFLASH_KEYS: dict[str, tuple[object, ...]] = {
+    "is_causal": (False,),
+    "input_embedding_scale": (1,),
+    "output_multiplier": (1,),
+    "final_logit_softcapping": (0,),
+}
+_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+_BLOCK_KEYS = (
+    "block_size",
+    "mask_token_id",
+    "target_layer_ids",
+    "num_target_layers",
+    "shift_label",
+    "sample_from_anchor",
+)
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    """What a block drafter's config says of it."""
+
+    architecture: Architecture
+    drafter: BlockDrafter  # its `embedding` and `head` are empty until `plan_drafter` chooses them
+    correction_tensors: dict[str, tuple[str, list[int], Precision]]  # name -> source, shape and lowest precision
+    output_multiplier: float  # multiplies the logits, before any soft cap
+
+
+def read_block_layout(file: Config, source: str) -> BlockLayout:
+    """Read a DFlash, DFlash 2, Domino or DSpark config, and refuse whatever treespec does not implement."""
+    config = Config({**file.values, **file.section("dflash_config")}, file.origin)
+    family = _read_family(config)
+    architecture = _read_backbone(config, family)
+    if family == "dflash2" or architecture.sliding_layers:
+        # New variants of these two add their settings here, and ignoring one would silently give poor drafts.
+        for key in file.section("dflash_config"):
+            if key not in (*_SUPPORTED_VALUES, *_DFLASH_KEYS, *_DFLASH2_KEYS, *_BLOCK_KEYS) and config.get(key):
+                config.refuse(key, _REMEDY)
+    dims, shifted = architecture.shape, family == "dspark" or (family == "domino" and config.flag("shift_label"))
+    # These keys say which token of the block predicts which position. A mismatch would silently give poor drafts.
+    for key in ("shift_label", "sample_from_anchor"):
+        if config.flag(key, shifted) != shifted:
+            config.refuse(key, f"It does not go with a {family} drafter.")
+    if (block_size := config.count("block_size", 16, minimum=2)) > MAX_BLOCK_ROWS:
+        config.reject("block_size", f"at most {MAX_BLOCK_ROWS}")
+    if architecture.window and architecture.window < block_size:
+        config.refuse("sliding_window", f"Use a drafter whose window holds its block of {block_size} tokens.")
+    if (mask_token := config.count("mask_token_id", minimum=0)) >= dims.vocab:
+        config.reject("mask_token_id", f"below vocab_size ({dims.vocab})")
+    if dims.vocab < CANDIDATES:
+        config.reject("vocab_size", f"at least {CANDIDATES}")
+    candidates = config.count("selector_top_k") if family == "dflash2" else None
+    if candidates and candidates > CANDIDATES:
+        config.refuse("selector_top_k", f"Use a drafter in which it is at most {CANDIDATES}.")
+    correction_tensors = _list_correction_tensors(config, family, dims)
+    drafter = BlockDrafter(
+        source=source,
+        family=family,
+        shape=dims,
+        taps=_read_target_layers(config, family, dims.layers),
+        rows=block_size,
+        first_row=0 if shifted else 1,
+        mask_token=mask_token,
+        correction=_CORRECTIONS[family] if correction_tensors else "none",
+        plain_depths=config.count("pure_draft_prefix_len", 0, minimum=0) if family == "domino" else 0,
+        embedding="",
+        head="",
+        layers=architecture.layer_specs(),
+        candidates=candidates,
+        embedding_scale=config.positive("input_embedding_scale", 1),
+        logit_softcap=config.positive("final_logit_softcapping") if config.get("final_logit_softcapping") else 0.0,
+    )
+    return BlockLayout(architecture, drafter, correction_tensors, config.positive("output_multiplier", 1))
+
+
+def _read_family(config: Config) -> BlockFamily:
+    """Return the drafter's family, after refusing the keys that it does not implement."""
+    for key, values in _SUPPORTED_VALUES.items():
+        if config.get(key) not in (None, *values):
+            config.refuse(key, _REMEDY)
+    if (named := config.get("architectures")) not in ([name] for name in _CLASSES):
+        config.refuse("architectures", f"The block drafters are {', '.join(_CLASSES)}.")
+    if config.get("draft_vocab_size") not in (None, config.get("vocab_size")):
+        config.refuse("draft_vocab_size", _REMEDY)
+    family = _CLASSES[named[0]]
+    if projector := config.get("projector_type"):
+        if family == "dflash2" or (projector == "dspark") != (family == "dspark"):
+            config.refuse("projector_type", f"It does not go with {named[0]}.")
+        family = "domino" if family == "dflash" else family
+    foreign: dict[str, tuple[object, ...]] = {} if family == "dflash2" else dict.fromkeys(_DFLASH2_KEYS, ())
+    for key, values in (foreign if family.startswith("dflash") else foreign | _DFLASH_KEYS).items():
+        if config.get(key) not in (None, *values):
+            config.refuse(key, f"It does not go with a {family} drafter.")
+    return family
+
+
+def _read_backbone(config: Config, family: BlockFamily) -> Architecture:
+    """Read the drafter's layers, which are Qwen3's whatever its target model is."""
+    qwen3, kinds = FAMILIES["Qwen3ForCausalLM"], config.get("layer_types")
+    if not family.startswith("dflash"):
+        if config.get("use_sliding_window") and config.get("sliding_window") and not kinds:
+            config.refuse("use_sliding_window", _REMEDY)
+        qwen3 = replace(qwen3, sliding_window_rule="never")
+    backbone = Config({**config.values, "is_causal": None, "final_logit_softcapping": None}, config.origin)
+    architecture = parse_architecture(backbone, qwen3)
+    # Unless is_causal decides for all layers, those listed as sliding are causal, even if their window is switched off.
+    bidirectional = frozenset(
+        layer
+        for layer in range(architecture.shape.layers)
+        if not config.flag(
+            "is_causal", kinds[layer] == "sliding_attention" if kinds else layer in architecture.sliding_layers
+        )
+    )
+    if config.get("causal") is False and len(bidirectional) < architecture.shape.layers:
+        config.refuse("causal", "It contradicts layer_types and is_causal, which make some layers causal.")
+    conv = None
+    if family == "dflash2":
+        conv = BlockConvSpec(config.count("conv_kernel_size"), config.count("conv_group_size"))
+        if conv.kernel > MAX_BLOCK_ROWS:
+            config.reject("conv_kernel_size", f"at most {MAX_BLOCK_ROWS}")
+        if architecture.shape.hidden % conv.group_size:
+            config.reject("conv_group_size", f"a divisor of hidden_size ({architecture.shape.hidden})")
+    return replace(architecture, part=DRAFTER, bidirectional_layers=bidirectional, block_conv=conv)
+
+
+def _read_target_layers(config: Config, family: str, layers: int) -> list[int]:
+    """Return the target model's layers whose hidden states the drafter reads. DFlash's default spreads them evenly."""
+    layer_ids: Any = config.get("target_layer_ids")
+    if layer_ids is None and family != "dspark":
+        if (depth := config.count("num_target_layers")) > 1000:
+            config.reject("num_target_layers", "at most 1000")
+        layer_ids = (
+            [round(1 + index * (depth - 4) / (layers - 1)) for index in range(layers)] if layers > 1 else [depth // 2]
+        )
+    if not isinstance(layer_ids, list) or not layer_ids or not all(type(at) is int and at >= -1 for at in layer_ids):
+        config.reject("target_layer_ids", "a list of the target's layers")
+    return layer_ids
+
+
+def _list_correction_tensors(
+    config: Config, family: str, dims: ModelDims
+) -> dict[str, tuple[str, list[int], Precision]]:
+    """Return the source, shape and lowest precision of each tensor of the correction head, if there is one."""
+    if family == "domino":
+        state, rank = config.count("gru_hidden_dim"), config.count("emb_dim")
+        return {
+            "gru_input": ("prefix_gru.weight_ih_l0", [3 * state, dims.hidden], "fp16"),
+            "gru_state": ("prefix_gru.weight_hh_l0", [3 * state, state], "fp16"),
+            "mix": ("embed_proj.0.weight", [rank, dims.hidden + state], "fp16"),
+            "readout": ("embed_proj.2.weight", [dims.vocab, rank], "int8"),
+        }
+    if family == "dflash2":
+        rank = config.count("selector_rank")
+        return {
+            "markov": ("candidate_selector.predecessor_codebook", [dims.vocab, rank], "int8"),
+            "markov_gate": ("candidate_selector.hidden_projection.weight", [rank, dims.hidden], "fp16"),
+            "readout": ("candidate_selector.successor_codebook", [dims.vocab, rank], "int8"),
+        }
+    if family == "dflash" or not (rank := config.count("markov_rank", 0, minimum=0)):
+        return {}
+    if config.get("markov_head_type", "vanilla") != "vanilla":
+        config.refuse("markov_head_type", "Use a DSpark drafter with the vanilla head.")
+    return {
+        "markov": ("markov_head.markov_w1.weight", [dims.vocab, rank], "int8"),
+        "readout": ("markov_head.markov_w2.weight", [dims.vocab, rank], "int8"),
+    }
+
+
+def require_fit(config: Config, drafter: BlockDrafter, target: ModelDims) -> None:
+    """Raise unless the drafter was made for a target model of these dimensions."""
+
+    def refuse(key: str, found: object, problem: str) -> NoReturn:
+        raise TreespecError(
+            f"The drafter {drafter.source} does not fit the model: its {key} is {found}, and {problem}. "
+            "Use a drafter that was trained for this model."
+        )
+
+    if drafter.shape.hidden != target.hidden:
+        refuse("hidden_size", drafter.shape.hidden, f"the model's width is {target.hidden}")
+    if drafter.shape.vocab != target.vocab:
+        refuse("vocab_size", drafter.shape.vocab, f"the model's vocabulary has {target.vocab} tokens")
+    if (layers := config.count("num_target_layers", target.layers)) != target.layers:
+        refuse("num_target_layers", layers, f"the model has {target.layers} layers")
+    # DeepSpec, DSpark's reference code, does not define reading the hidden states of the last layer.
+    if max(drafter.taps) > (last := target.layers - 1 - (drafter.family == "dspark")):
+        refuse("target_layer_ids", drafter.taps, f"the last of the model's layers that it can read is {last}")
