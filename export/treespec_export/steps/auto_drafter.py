@@ -30,7 +30,8 @@ def read_with_auto_drafter(
             continue
         block_drafter = source.manifest.block_drafter and replace(source.manifest.block_drafter, is_automatic=True)
         return replace(source, manifest=replace(source.manifest, block_drafter=block_drafter))
-    logger.warning("The catalogue has no usable drafter that promises a gain for this model on this device.")
+    instead = " The model's own MTP head will draft." if alone.manifest.mtp else ""
+    logger.warning("The catalogue has no usable drafter that promises a gain for this model on this device.%s", instead)
     return alone
 
 

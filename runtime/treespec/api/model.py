@@ -28,8 +28,9 @@ def load(
 ) -> "Model":
     """Load a bundle, a checkpoint folder or a Hugging Face id. The last two are exported once and then cached.
 
-    `drafter` names a block drafter that was trained for the model, or a small model. "auto" takes a bundle's own, and
-    for a checkpoint downloads the catalogue's choice. None takes only a bundle's own, and "none" not even that.
+    `drafter` names a block drafter that was trained for the model, a small model, or "mtp" for the model's own MTP
+    head. "auto" takes a bundle's own drafter, and for a checkpoint the catalogue's choice, which it downloads, or the
+    MTP head. None takes only a bundle's own drafter or the MTP head, and "none" not even those.
     `progress` is called with a stage's name, the work done and the total, during anything that takes a while.
 
     At most `parallel` requests run at a time. The KV caches of running and finished conversations together get
@@ -45,7 +46,7 @@ class Model:
 
     def __init__(self, engine: LLMEngine) -> None:
         self.name = engine.name  # the model's id, or its folder's name
-        self.drafter = engine.drafter_name  # the same for its neural drafter, if it has one
+        self.drafter = engine.drafter_name  # the same for its neural drafter, if it has one, or "mtp" for its MTP head
         self.context = engine.context  # the most tokens of prompt and reply together
         self.backend, self.device = engine.backend_name, engine.device  # the backend that was chosen, and its hardware
         self.is_diffusion = engine.is_diffusion

@@ -12,6 +12,7 @@ from typing import Any
 from treespec.bundle.drafter_record import DrafterRecord, remove_record
 from treespec.bundle.hub_names import parse_hub_name
 from treespec.bundle.short_names import hub_id_of
+from treespec.bundle.manifest import MTP_DRAFTER
 from treespec.core.options import NO_DRAFTER
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object, retry_rename
@@ -30,6 +31,7 @@ class CachedBundle:
     model: str  # its Hugging Face id, or the name of its checkpoint's folder
     drafter: str | None
     precision: str | None  # None if the manifest cannot be read
+    has_mtp: bool = False
 
     @property
     def size(self) -> int:
@@ -73,7 +75,7 @@ def cached_bundles() -> list[CachedBundle]:
 
 
 def find_cached(model: str, drafter: str | None) -> list[CachedBundle]:
-    """Return the cached bundles of `model`: all of them, or only the one with `drafter`, which may be "none".
+    """Return the cached bundles of `model`: all of them, or only the one with `drafter`, which may be "none" or "mtp".
 
     Each of the two may be named as it was for the export, as `treespec list` shows it, or by a short name.
     """
@@ -87,7 +89,7 @@ def find_cached(model: str, drafter: str | None) -> list[CachedBundle]:
 
     def matches(each: CachedBundle) -> bool:
         label, _, drafter_label = each.folder.name.partition(WITH)
-        if drafter == NO_DRAFTER:
+        if drafter == NO_DRAFTER or (drafter == MTP_DRAFTER and each.has_mtp):
             return is_named(model, label, each.model) and each.drafter is None
         return is_named(model, label, each.model) and (not drafter or is_named(drafter, drafter_label, each.drafter))
 
@@ -126,7 +128,9 @@ def remove_cached(bundle: CachedBundle) -> int:
 def _describe(folder: Path) -> CachedBundle:
     manifest = _read(folder / "manifest.json")
     drafter = _field(manifest, "block_drafter", "source") or _field(manifest, "draft_model")
-    return CachedBundle(folder, _field(manifest, "source") or folder.name, drafter, _field(manifest, "precision"))
+    has_mtp = isinstance(manifest, dict) and bool(manifest.get("mtp"))
+    model, precision = _field(manifest, "source") or folder.name, _field(manifest, "precision")
+    return CachedBundle(folder, model, drafter, precision, has_mtp)
 
 
 def _weight_hashes(folder: Path) -> set[str]:

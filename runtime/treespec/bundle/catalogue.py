@@ -87,6 +87,20 @@ def is_draft_model(model: Path | HubModel) -> bool:
     return isinstance(model, HubModel) and model.repository.lower() in names
 
 
+def default_thinking(block_drafter: str) -> bool | None:
+    """Return whether a model thinks by default with a block drafter that the user named. None leaves it to the model.
+
+    `block_drafter` is a manifest's `source`. It goes by its name without the owner, since drafters get mirrored.
+    """
+    modes = {_bare_name(name): entry.thinking for name, entry in _read_catalogue().drafters.items()}
+    # Most block drafters, and all that treespec distils, are trained on replies without thinking.
+    return {"on": True, "off": False, "both": None}[modes.get(_bare_name(block_drafter), "off")]
+
+
+def _bare_name(source: str) -> str:
+    return source.partition("@")[0].rpartition("/")[2].lower()
+
+
 def _read_catalogue() -> _Catalogue:
     return read_catalogue(_Catalogue, PATH)
 

@@ -1,6 +1,7 @@
 """Estimating what a drafter would cost in time and memory, from sizes alone, before it is downloaded."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import psutil
 
@@ -12,6 +13,7 @@ MAX_PASS_SHARE = 1 / 6  # of the target model's pass. A draft model that costs m
 # On a GPU, a layer's ten launches of about 3 µs take as long as reading this many bytes at 500 GB/s. It is an estimate.
 _LAUNCH_BYTES = 15e6
 _OVERHEAD = 600e6  # an allowance for the libraries and the activations
+_LOG_ROWS = 256  # the uncommitted tokens that a GPU keeps a recurrent state's log for
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Target:
         """Place the model on the GPU, if there is a usable one and the model fits in its free memory."""
         context = context or manifest.default_context
         needed = _OVERHEAD + _size(manifest.shape, manifest.precision, context)
+        if manifest.mtp:
+            needed += _size(replace(manifest.mtp.shape, vocab=0), manifest.precision, context)  # the head is shared
         return cls(manifest, context, free_video_memory if needed <= (free_video_memory or 0) else None)
 
     @property
@@ -49,6 +53,8 @@ class Target:
         """Tell whether a drafter is likely to pay. A block drafter is, since one pass gives its whole draft."""
         if self.manifest.diffusion:  # its drafter would change the text
             return False
+        if self.manifest.mtp:  # it costs far less than any draft model, and reads the model's hidden states
+            return drafter.is_block
         return drafter.is_block or self.pass_share(drafter.shape, precision) <= MAX_PASS_SHARE
 
     def describe_shortage(self, drafter: Entry) -> str | None:
@@ -67,5 +73,9 @@ class Target:
 
 
 def _size(dims: ModelDims, precision: Precision, context: int) -> float:
-    """Estimate the bytes of a model's weights, and of a KV cache in fp16."""
-    return dims.matrices_size(precision) + 4 * dims.layers * dims.kv_heads * dims.head_dim * context
+    """Estimate the bytes of a model's weights, of a KV cache in fp16, and of any recurrent state with its log."""
+    size = dims.matrices_size(precision) + 4 * dims.kv_layers * dims.kv_heads * dims.head_dim * context
+    if linear := dims.linear:
+        state = math.prod(linear.spec.state_shape) + math.prod(linear.spec.conv_state_shape)
+        size += 4 * linear.count * (state + _LOG_ROWS * linear.spec.log_width)
+    return size

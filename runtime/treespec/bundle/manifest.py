@@ -33,6 +33,8 @@ CORRECTION = "correction.onnx"
 NATIVE = "native"  # in place of a backend's name, marks the CPU graphs that use treespec's own operators
 DRAFT_MODEL = "draft-model.bundle"  # the folder of a draft model's bundle
 
+MTP_DRAFTER = "mtp"  # what a model's own MTP head is called wherever a drafter is named
+
 _EXPORT_AGAIN = "Copy the bundle again, or make a new one with treespec-export."
 
 logger = logging.getLogger(__name__)

@@ -59,11 +59,12 @@ def _describe_short_names() -> Entries:
 
 def _describe_bundles(download_sizes: dict[str, int]) -> Entries:
     from treespec.bundle.bundle_cache import cached_bundles
+    from treespec.bundle.manifest import MTP_DRAFTER
 
     return [
         {
             "model": each.model,
-            "drafter": each.drafter,
+            "drafter": each.drafter or (MTP_DRAFTER if each.has_mtp else None),
             "precision": each.precision,
             "bytes": each.size,
             "exported": f"{datetime.fromtimestamp(each.folder.stat().st_mtime):%Y-%m-%d}",

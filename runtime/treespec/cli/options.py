@@ -57,7 +57,7 @@ _LOADING = [
         metavar="MODEL",
         default=AUTO_DRAFTER,
         shell_complete=complete_model,
-        help="A block drafter trained for MODEL, a small model, or none.  "
+        help="A block drafter trained for MODEL, a small model, mtp for MODEL's own MTP head, or none.  "
         "[default: auto, which is a bundle's own, or else the catalogue's choice]",
     ),
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="Where the model runs."),
@@ -152,7 +152,7 @@ def _may_have_drafter(model: str, drafter: str, progress: Progress) -> bool:
     if drafter != AUTO_DRAFTER or is_bundle(model):  # a bundle may have a drafter of its own
         return drafter != NO_DRAFTER
     on_cpu = Target.of(describe_checkpoint(model, progress), None, None)  # where the most drafters pay
-    return any(map(on_cpu.promises_gain, find_drafters(locate(model))))
+    return on_cpu.manifest.mtp is not None or any(map(on_cpu.promises_gain, find_drafters(locate(model))))
 
 
 def load_model(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Model":

@@ -27,8 +27,11 @@ def show(model: str, as_json: bool) -> None:
 
 def _format_rows(found: "Description") -> dict[str, str | None]:
     """Return the text for each heading, or None to leave it out."""
+    from treespec.bundle.manifest import MTP_DRAFTER
+
     tools = "yes" if found.tools else "described in the prompt, since its template has no place for them"
     suggestion = f". On a CPU, the catalogue suggests {found.suggested_drafter}" if found.suggested_drafter else ""
+    drafter = "its own MTP head" if found.drafter == MTP_DRAFTER else found.drafter or "none"
     bundle = found.folder and f"{format_megabytes(found.bytes or 0)} in {found.folder}"
     download = f"{format_megabytes(found.download_bytes)} in " if found.download_bytes else ""
     return {
@@ -37,11 +40,14 @@ def _format_rows(found: "Description") -> dict[str, str | None]:
         "Parameters": _format_count(found.parameters),
         "Precision": found.precision + ", once it is exported" * (not found.folder),
         "Context": f"{found.context:,} tokens by default, and {found.max_context:,} at most",
+        "State": f"{found.state_bytes / 1e6:.3g} MB for each conversation, beside its KV cache"
+        if found.state_bytes
+        else None,
         "Chat": "yes" if found.chat else "no, it has no chat template",
         "Thinking": "yes" if found.thinking else "no",
         "Tools": tools if found.chat else "no",
         "Sampling": ", ".join(f"{name} {value:g}" for name, value in found.sampling.items()) or "greedy",
-        "Drafter": found.drafter or f"none{suggestion}",
+        "Drafter": f"{drafter}{suggestion}",
         "Bundle": bundle or "none yet. `treespec pull` makes it",
         "Checkpoint": found.checkpoint_folder and download + found.checkpoint_folder,
         "To download": format_megabytes(found.bytes_to_download) if found.bytes_to_download else None,

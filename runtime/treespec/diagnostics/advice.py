@@ -24,13 +24,13 @@ def suggest_speedups(model: str, models: Models, auto: DrafterChoice | None, sup
     block_drafter = manifest.block_drafter.source if manifest.block_drafter else None
     in_use = models[1][0].manifest.source if len(models) > 1 else block_drafter
     if not manifest.diffusion:
-        yield Finding("Neural drafter", in_use or "none")
+        yield Finding("Neural drafter", in_use or ("the model's own MTP head" if manifest.mtp else "none"))
         if auto:
-            yield from describe_drafters(model, auto)
+            yield from describe_drafters(model, auto, manifest.mtp is not None)
         elif not in_use:
             free_video_memory = support.gpu.free_memory if support.gpu and support.usable else None
             yield from _suggest_for_bundle(Target.of(manifest, context, free_video_memory))
-        if not (in_use or (auto and auto.chosen) or _has_warm_table(bundle)):
+        if not (in_use or manifest.mtp or (auto and auto.chosen) or _has_warm_table(bundle)):
             command = join_command("treespec-export", model, "--warm-only")
             yield Finding("Faster with a warm table", f"the n-gram drafter starts cold. Run: {command}")
     if manifest.layers is None and manifest.precision in ("int4", "int8"):
@@ -41,9 +41,11 @@ def suggest_speedups(model: str, models: Models, auto: DrafterChoice | None, sup
         yield Finding("Faster in int4", f"a pass reads fewer bytes, at some cost in accuracy. Run: {command}")
 
 
-def describe_drafters(model: str, auto: DrafterChoice) -> Iterator[Finding]:
+def describe_drafters(model: str, auto: DrafterChoice, has_mtp: bool = False) -> Iterator[Finding]:
     """Report why each of the catalogue's drafters that precede the chosen one is not in use, after `auto.preview`."""
     for drafter in takewhile(lambda each: each != auto.chosen, find_drafters(locate(model))):
+        if has_mtp and not drafter.is_block:
+            continue
         if failure := auto.failures.get(drafter.name):
             retry = "" if failure.stage == "memory" else f" --drafter {drafter.name} tries it again."
             yield Finding(_WITH_DRAFTER, f"{_label(drafter)} is not in use. {failure.reason}{retry}")
@@ -64,7 +66,8 @@ def _suggest_for_bundle(target: Target) -> Iterator[Finding]:
             text = f"{_label(drafter)}, {drafter.download}. A bundle downloads nothing by itself."
             yield Finding(_WITH_DRAFTER, f"{text} {remedy} --drafter {drafter.name}")
             return
-        yield _explain_cost(drafter, target)
+        if not target.manifest.mtp:
+            yield _explain_cost(drafter, target)
 
 
 def _explain_cost(drafter: Entry, target: Target) -> Finding:

@@ -10,7 +10,7 @@ from treespec.bundle.catalogue import drafters_for_source
 from treespec.bundle.downloads import find_download
 from treespec.bundle.drafter_costs import Target
 from treespec.bundle.drafter_record import DrafterRecord
-from treespec.bundle.manifest import TOKENIZER, read_manifest
+from treespec.bundle.manifest import MTP_DRAFTER, TOKENIZER, read_manifest
 from treespec.bundle.resolve import describe_in_child, is_bundle, is_cached, listed_name, locate
 from treespec.bundle.schema import Manifest
 from treespec.text.prompts import PromptEncoder, load_tokenizer
@@ -29,6 +29,7 @@ class Description:
     precision: str
     context: int
     max_context: int
+    state_bytes: int
     diffusion: bool
     chat: bool
     thinking: bool
@@ -54,12 +55,13 @@ class Description:
             precision=manifest.precision,
             context=manifest.default_context,
             max_context=manifest.max_context,
+            state_bytes=manifest.state_bytes,
             diffusion=manifest.diffusion is not None,
             chat=manifest.text.chat_template is not None,
             thinking=encoder.can_think,
             tools=encoder.reads("tools"),
             sampling=manifest.sampling,
-            drafter=drafter,
+            drafter=drafter or (MTP_DRAFTER if manifest.mtp else None),
             suggested_drafter=None if drafter else _suggest_drafter(manifest),
         )
 

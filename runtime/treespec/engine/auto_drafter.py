@@ -1,11 +1,13 @@
 """`--drafter auto`: opening a checkpoint with the first drafter in the catalogue that promises a gain and works.
 
-Such a drafter is optional. It never fails the load, and never moves the model to another backend.
+Such a drafter is optional. It never fails the load, and never moves the model to another backend. A model's own MTP head
+comes after the block drafters, and takes the place of all draft models.
 """
 
 import logging
 import os
 from functools import cached_property
+from itertools import takewhile
 
 from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.bundle.catalogue import Entry, find_drafters
@@ -74,7 +76,7 @@ class DrafterChoice:
 
     def open(self) -> Models:
         """Open the model with the first drafter that works, downloading and exporting it if need be, or else alone."""
-        for drafter in self.candidates:
+        for drafter in takewhile(self._beats_mtp, self.candidates):
             if not self._is_ruled_out(drafter) and (models := self._try_to_open(drafter)):
                 if self._fits(drafter, models) and self._passes_check(drafter, models):
                     self.chosen = drafter
@@ -84,7 +86,7 @@ class DrafterChoice:
 
     def preview(self) -> Models | None:
         """Choose like `open`, but fetch and check no drafter. Return None if the chosen one is not ready."""
-        for drafter in self.candidates:
+        for drafter in takewhile(self._beats_mtp, self.candidates):
             if self._is_ruled_out(drafter):
                 continue
             if not self.is_ready(drafter):
@@ -114,11 +116,12 @@ class DrafterChoice:
             first, *others = new
             retry = f"It is tried again in a week, or at once with --drafter {first}."
             logger.warning(
-                "The drafter %s is not used, which only costs speed. %s %s%s",
+                "The drafter %s is not used, which only costs speed. %s %s%s%s",
                 first,
                 self.failures[first].reason,
                 "It is used once it fits." if self.failures[first].stage == "memory" else retry,
                 f" Nor is {' or '.join(others)}: `treespec doctor MODEL` says why." if others else "",
+                " The model's own MTP head drafts instead." if not self.chosen and self._has_mtp else "",
             )
         record.failures |= {name: self.failures[name] for name in new}
         record.chosen = self.chosen.name if self.chosen else None
@@ -128,10 +131,20 @@ class DrafterChoice:
     def _alone(self) -> Models:
         # A block drafter is started with its bundle even if it is not used. So a GPU may need a bundle without it.
         avoids_pair = bool(self._gpu_backends) or any(each.stage == "cpu" for each in self.failures.values())
+        # That bundle also lacks the MTP head that hybrid models come with.
+        avoids_pair |= bool(self.failures and self.target.manifest.shape.linear)
         if avoids_pair not in self._opened:
             for_gpu = bool(self._gpu_backends)
             self._opened[avoids_pair] = open_alone(self._model, self._context, self._progress, for_gpu, avoids_pair)
         return self._opened[avoids_pair]
+
+    @property
+    def _has_mtp(self) -> bool:
+        return self._alone[0][0].manifest.mtp is not None
+
+    def _beats_mtp(self, drafter: Entry) -> bool:
+        """Tell whether a drafter goes before any MTP head, which `target` does not show if it is from a cached pair."""
+        return drafter.is_block or not self._has_mtp
 
     @cached_property
     def _record(self) -> DrafterRecord:
@@ -191,9 +204,12 @@ class DrafterChoice:
             else ""
         )
         logger.warning(
-            "%s the drafter %s, which makes replies faster. --drafter none does without it.%s",
+            "%s the drafter %s, which makes replies faster. %s.%s",
             action,
             drafter.name,
+            "--drafter mtp uses the model's own MTP head instead"
+            if self.target.manifest.mtp
+            else "--drafter none does without it",
             second_copy,
         )
 

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from tokenizers import Tokenizer
 
-from treespec.backends.base import Backend, BlockDraftingBackend
+from treespec.backends.base import Backend, BlockDraftingBackend, MtpBackend
 from treespec.bundle.compatibility import find_different_token
 from treespec.bundle.manifest import TOKENIZER, WARM_TABLE, Bundle
 from treespec.core.beam_search import BeamSearchConfig
@@ -16,6 +16,7 @@ from treespec.drafters.neural.base import NeuralDraftModel
 from treespec.drafters.neural.block_drafter import BlockDraftModel
 from treespec.drafters.neural.cross_vocabulary import CrossVocabularyDraftModel
 from treespec.drafters.neural.draft_model import DraftModel
+from treespec.drafters.neural.mtp import MtpDraftModel
 from treespec.drafters.ngram.native import load_library as load_drafter_library
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.errors import TreespecError
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_decoder(
-    bundles: list[Bundle], backends: list[Backend], key: ProfileKey, tokenizer: Tokenizer, threads: int
+    bundles: list[Bundle], backends: list[Backend], key: ProfileKey, tokenizer: Tokenizer, threads: int, uses_mtp: bool
 ) -> Decoder:
     """Make the decoder for a model. Both lists hold the target's entry, and then any draft model's."""
     manifest, backend, draft_backend = bundles[0].manifest, backends[0], backends[1] if len(backends) > 1 else None
@@ -42,6 +43,9 @@ def open_decoder(
     elif manifest.block_drafter:
         assert isinstance(backend, BlockDraftingBackend)
         neural = BlockDraftModel(backend, bundles[0], threads)
+    elif uses_mtp:
+        assert isinstance(backend, MtpBackend)
+        neural = MtpDraftModel(backend, manifest.text.token_count)
     if neural:  # its first forward pass is slow, and its throttle would hold that against it
         with closing(neural.new_drafter(backend.new_cache())) as warm_up:
             warm_up.begin([0])

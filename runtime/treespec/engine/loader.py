@@ -10,9 +10,10 @@ from functools import cached_property, partial
 from tokenizers import Tokenizer
 
 from treespec.backends.base import Backend
+from treespec.bundle.catalogue import default_thinking
 from treespec.bundle.compatibility import require_same_tokens
 from treespec.bundle.drafter_record import forget_failure
-from treespec.bundle.manifest import TOKENIZER, Bundle
+from treespec.bundle.manifest import MTP_DRAFTER, TOKENIZER, Bundle
 from treespec.bundle.resolve import Name, is_bundle
 from treespec.core.option_specs import check_number
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
@@ -48,7 +49,7 @@ class LoadedModel:
     encoder: PromptEncoder
     progress: Progress
     drafter_name: str | None = None  # of its neural drafter
-    draft_backend: Backend | None = None  # of a draft model. A block drafter runs on the target's backend
+    draft_backend: Backend | None = None  # of a draft model. Any other drafter runs on the target's backend
     parallel: int = DEFAULT_PARALLEL
 
     @classmethod
@@ -71,7 +72,8 @@ class LoadedModel:
         if drafter == AUTO_DRAFTER and not is_bundle(model):
             return _start_with_auto_drafter(DrafterChoice(model, context, selection.support, backend, progress), start)
         if drafter == NO_DRAFTER:
-            return start(open_alone(model, context, progress, selection.wants_gpu), uses_block_drafter=False)
+            models = open_alone(model, context, progress, selection.wants_gpu)
+            return start(models, uses_block_drafter=False, may_use_mtp=False)
         named = None if drafter == AUTO_DRAFTER else drafter
         models = open_models(model, context, progress, selection.wants_gpu, named)
         loaded = start(models)
@@ -88,6 +90,7 @@ class LoadedModel:
         caching: CacheSettings,
         progress: Progress,
         uses_block_drafter: bool = True,
+        may_use_mtp: bool = True,
         is_automatic: bool = False,
     ) -> "LoadedModel":
         """Start bundles that are open. `is_automatic` says that the user did not name the drafter."""
@@ -98,16 +101,20 @@ class LoadedModel:
             draft_tokenizer = load_tokenizer(draft_bundle.folder / TOKENIZER)
             require_same_tokens(tokenizer, draft_tokenizer, draft_bundle.manifest.source)
         block_drafter = manifest.block_drafter if uses_block_drafter and not draft_bundle else None
-        # Block drafters are trained on replies without thinking, so one that the user named turns it off by default.
-        is_named = block_drafter is not None and not (is_automatic or block_drafter.is_automatic)
-        encoder = PromptEncoder(tokenizer, manifest.text, context, False if is_named else None)
+        uses_mtp = may_use_mtp and manifest.mtp is not None and not draft_bundle
+        name = MTP_DRAFTER if uses_mtp else block_drafter.source if block_drafter else None
+        name = draft_bundle.manifest.source if draft_bundle else name
+        think = None
+        if block_drafter and not (is_automatic or block_drafter.is_automatic):
+            think = default_thinking(block_drafter.source)
+        encoder = PromptEncoder(tokenizer, manifest.text, context, think)
         progress(LOADING, 1, 2)
-        backends, key = selection.start(models, threads, progress, bool(draft_bundle or block_drafter))
+        backends, key = selection.start(models, threads, progress, name is not None)
         with ExitStack() as on_failure:
             for each in backends:
                 on_failure.callback(each.close)
             bundles = [each if uses_block_drafter else without_block_drafter(each) for each, _ in models]
-            decoder = open_decoder(bundles, backends, key, tokenizer, choose_threads(threads))
+            decoder = open_decoder(bundles, backends, key, tokenizer, choose_threads(threads), uses_mtp)
             caching.apply(decoder, bundles, key)
             for each_bundle, _ in models:
                 if not each_bundle.is_unchanged():  # then some of what was read may be from the new files
@@ -116,7 +123,6 @@ class LoadedModel:
                     )
             progress(LOADING, 2, 2)
             on_failure.pop_all()
-        name = draft_bundle.manifest.source if draft_bundle else block_drafter.source if block_drafter else None
         draft = backends[1] if backends[1:] else None
         return cls(bundle, backends[0], decoder, key, tokenizer, encoder, progress, name, draft, caching.parallel)
 
@@ -140,7 +146,10 @@ class LoadedModel:
 
 
 def _start_with_auto_drafter(auto: DrafterChoice, start: Callable[..., LoadedModel]) -> LoadedModel:
-    """Start a model with the catalogue's drafter, or alone if it does not start with it where it would without."""
+    """Start a model with the catalogue's drafter, or alone if it does not start with it where it would without.
+
+    Alone, it drafts with its own MTP head if it has one.
+    """
     models, loaded = auto.open(), None
     if auto.chosen:
         try:

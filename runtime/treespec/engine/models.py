@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from treespec.bundle.catalogue import find_only_pair, is_draft_model
 from treespec.bundle.compatibility import require_same_kind
-from treespec.bundle.manifest import Bundle
+from treespec.bundle.manifest import MTP_DRAFTER, Bundle
 from treespec.bundle.resolve import (
     Name,
     advise_new_export,
+    describe_checkpoint,
     find_orphaned_pair,
     is_bundle,
     is_cached,
@@ -39,6 +40,8 @@ def open_models(
     Without `drafter`, a bundle brings the draft model that it was exported with.
     """
     check_context(context)
+    if drafter == MTP_DRAFTER:
+        return _open_for_mtp(model, context, progress, for_gpu)
     model, drafter = (pair, None) if (pair := find_orphaned_pair(model, drafter)) else (model, drafter)
     separate = drafter if drafter is not None and _has_own_bundle(model, drafter) else None
     bundle = open_bundle(model, progress, for_gpu, None if separate else drafter)
@@ -56,7 +59,7 @@ def open_models(
 def open_alone(
     model: Name, context: int | None, progress: Progress, for_gpu: bool, avoids_pair: bool = False
 ) -> Models:
-    """Open a model that will run without a neural drafter.
+    """Open a model that will run without a block drafter or a draft model.
 
     If it is cached only with a block drafter, that bundle saves an export. With `avoids_pair`, it is the last resort.
     """
@@ -77,8 +80,24 @@ def add_draft_model(target: BundleWithCapacity, drafter: Name, progress: Progres
 
 def without_block_drafter(bundle: Bundle) -> Bundle:
     """Describe a bundle as if it had no block drafter. Its graphs still have one, so no backend can start this."""
+    if bundle.manifest.block_drafter is None:
+        return bundle
     tensors = {name: tensor for name, tensor in bundle.manifest.tensors.items() if not name.startswith(DRAFTER)}
     return replace(bundle, manifest=replace(bundle.manifest, block_drafter=None, tensors=tensors))
+
+
+def _open_for_mtp(model: Name, context: int | None, progress: Progress, for_gpu: bool) -> Models:
+    """Open a model that must have an MTP head. A checkpoint without one is refused before its export."""
+    # A cached bundle with a block drafter leaves the head out, and so does not say whether the checkpoint has one.
+    planned = None if is_bundle(model) else describe_checkpoint(model, progress)
+    if planned is None or planned.mtp or planned.block_drafter:
+        models = open_models(model, context, progress, for_gpu)[:1]
+        if models[0][0].manifest.mtp:
+            return models
+    raise TreespecError(
+        f"{model} has no MTP head. Only checkpoints with mtp.* tensors have one, and a bundle with a block drafter "
+        "leaves it out. Use --drafter auto."
+    )
 
 
 def _pair(target: BundleWithCapacity, draft_bundle: Bundle) -> Models:

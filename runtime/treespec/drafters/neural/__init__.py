@@ -1,1 +1,1 @@
-"""Drafting with a neural drafter: a block drafter, or a small draft model."""
+"""Drafting with a neural drafter: a block drafter, an MTP head, or a small draft model."""

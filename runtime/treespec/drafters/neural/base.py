@@ -39,8 +39,8 @@ class NeuralDrafter(Protocol):
 class AutoregressiveDrafter(Protocol):
     """What a `NeuralDrafter` adds if each depth takes it a forward pass.
 
-    Such a drafter can evaluate a tree that the n-gram drafter has proposed. Where that tree is right, one pass gets
-    several tokens deep.
+    Such a drafter can evaluate a tree that the n-gram drafter has proposed. Where that tree is right, a draft model
+    gets several tokens deep in one pass.
     """
 
     def evaluate(self, text: Sequence[int], tree: Tree) -> list[TreePredictions]:
@@ -54,7 +54,7 @@ class NeuralDraftModel(Protocol):
     """A neural drafter's weights on a device, which all of a model's sequences share."""
 
     depth: int
-    pools: Sequence[CachePool[KVCache]]  # of its own caches. A block drafter has none
+    pools: Sequence[CachePool[KVCache]]  # of its own caches. A block drafter or an MTP head has none
 
     def new_drafter(self, target_cache: KVCache, prompt: DraftPrompt | None = None) -> NeuralDrafter:
         """Make the drafter for a sequence whose target model has this cache.

@@ -1,6 +1,7 @@
-"""A small ordinary model as the drafter. cross_vocabulary.py extends it to one with another tokenizer."""
+"""A small ordinary model as the drafter. cross_vocabulary.py extends it to another tokenizer, mtp.py to an MTP head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Protocol
 
@@ -15,7 +16,7 @@ from treespec.drafters.neural.pending_tree import PendingTree
 from treespec.drafters.neural.runner import DEPTH, DraftRunner, LoadedDraftModel
 from treespec.utils.arrays import Floats, Ints
 
-_MAX_PASSES = 12  # for one draft under `auto`, or to complete one token of a beam search
+MAX_PASSES = 12  # for one draft under `auto`, or to complete one token of a beam search
 _MAX_EVALUATED = 16  # the most of the draft model's tokens that a given tree adds to one forward pass
 
 
@@ -28,7 +29,28 @@ class DraftModel(LoadedDraftModel):
         self.vocab_size, self.target_vocab_size = vocab_size, target_vocab_size
 
     def new_drafter(self, target_cache: KVCache, prompt: DraftPrompt | None = None) -> "DraftModelDrafter":
-        return DraftModelDrafter(DraftRunner(self, scored=1), _SameTokens(self))
+        return DraftModelDrafter(DraftRunner(self, scored=1), SameTokens(self.vocab_size, self.target_vocab_size))
+
+
+class Runner(Protocol):
+    """Runs a drafter's forward passes along one text, in the drafter's own tokens. `DraftRunner` has the details."""
+
+    pending: PendingTree | None
+    passes: int
+
+    def begin(self, prompt: Sequence[int]) -> None: ...
+
+    def prefill(self, text: Sequence[int], length: int, limit: int | None = None) -> None: ...
+
+    def catch_up(self, text: Sequence[int]) -> None: ...
+
+    def begin_draft(self, text: Sequence[int]) -> PendingTree: ...
+
+    def forward(self, pending: PendingTree, reduced_head: bool) -> None: ...
+
+    def survive_failure(self, text: Sequence[int]) -> AbstractContextManager[None, bool | None]: ...
+
+    def close(self) -> None: ...
 
 
 class Translator(Protocol):
@@ -53,11 +75,11 @@ class Translator(Protocol):
         """
 
 
-class _SameTokens:
+class SameTokens:
     """The `Translator` between two models whose ids mean the same."""
 
-    def __init__(self, model: DraftModel) -> None:
-        self._last_id, self._target_vocab_size = model.vocab_size - 1, model.target_vocab_size
+    def __init__(self, vocab_size: int, target_vocab_size: int) -> None:
+        self._last_id, self._target_vocab_size = vocab_size - 1, target_vocab_size
         self._text: list[int] = []
 
     def may_join(self, tokens: list[int]) -> bool:
@@ -136,8 +158,9 @@ class DraftModelDrafter:
     """Drafts with a draft model for one sequence. Its arguments and results are in the target model's tokens."""
 
     depth, is_conditional = DEPTH, True
+    needs_computed_parents = False  # whether a node cannot share a forward pass with its parent
 
-    def __init__(self, runner: DraftRunner, translator: Translator) -> None:
+    def __init__(self, runner: Runner, translator: Translator) -> None:
         self.runner, self._translator = runner, translator
         self._draft: _Draft | None = None
 
@@ -185,24 +208,34 @@ class DraftModelDrafter:
             for parent, token in zip(tree.parents[1:], tree.tokens[1:], strict=True):
                 if len(draft.pending.tree) >= limit:
                     break
-                nodes.append(None if (above := nodes[parent]) is None else draft.visit(above, token))
+                above = nodes[parent]
+                if above is None or (self.needs_computed_parents and above >= len(draft.ids)):
+                    nodes.append(None)
+                else:
+                    nodes.append(draft.visit(above, token))
             self._compute(draft, reduced_head=True)
             return [TreePredictions(draft.tokens[:], draft.parents[:], draft.ids, draft.log_probs)]
         return []
 
     def expected_gain(self, tree: Tree) -> float:
-        """Estimate the gain as the chance that acceptance stops at a node that has not been evaluated.
+        return sum(gain for _, gain in self._unevaluated(tree))
 
-        New children would push the least likely nodes out of the tree, so half the last node's probability is
-        subtracted for each.
+    def _unevaluated(self, tree: Tree) -> Iterator[tuple[int, float]]:
+        """Yield how far below the evaluated nodes each other node lies, and what evaluating it would gain.
+
+        The gain is the chance that acceptance stops there. New children would push the least likely nodes out of the
+        tree, so half the last node's probability is subtracted. Nothing is yielded if no further pass can run.
         """
-        if not (draft := self._draft) or not draft.pending.room or self.passes >= _MAX_PASSES:
-            return 0.0
-        stops, displaced, nodes = list(tree.probabilities), tree.probabilities[-1] / 2, [0]
+        if not (draft := self._draft) or not draft.pending.room or self.passes >= MAX_PASSES:
+            return
+        stops, displaced, nodes, distances = list(tree.probabilities), tree.probabilities[-1] / 2, [0], [0]
         for parent, token, probability in zip(tree.parents[1:], tree.tokens[1:], tree.probabilities[1:], strict=True):
             stops[parent] -= probability
             nodes.append(draft.nodes.get((nodes[parent], token), -1))
-        return sum(max(stop - displaced, 0) for stop, node in zip(stops, nodes, strict=True) if node < 0)
+            distances.append(distances[parent] + (nodes[-1] < 0))
+        for stop, distance in zip(stops, distances, strict=True):
+            if distance:
+                yield distance, max(stop - displaced, 0)
 
     def _compute(self, draft: _Draft, reduced_head: bool = False) -> None:
         self.runner.forward(draft.pending, reduced_head)
@@ -213,7 +246,7 @@ class DraftModelDrafter:
         nodes = [node or 0 for node in beam_nodes]
         self._compute(draft)
         # The best child may be only the start of the target model's token, which shows once it has been computed.
-        for _ in range(_MAX_PASSES):
+        for _ in range(MAX_PASSES):
             if not draft.visit_joining(nodes[0]):
                 break
             for node in set(nodes) - {nodes[0]}:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treespec.backends.base import TreeBatch
+from treespec.backends.base import Logits, TreeBatch
 from treespec.core.beam_search import CHILDREN, DEAD
 from treespec.core.tree import Tree
 from treespec.utils.arrays import Floats, Ints
@@ -51,6 +51,14 @@ class PendingTree:
         """Return the batch of the nodes that no forward pass has seen, after this many committed tokens."""
         first = self.num_computed
         return TreeBatch(self.tree, committed, 1.0, max(self.first_scored - first, 0), reduced_head, first)
+
+    def record_logits(self, logits: Logits) -> None:
+        """Store the predictions of the forward pass over `next_batch`.
+
+        The softmax is over the top logits alone, since one over the whole vocabulary would cost more than the search.
+        """
+        shifted = logits.values - logits.values[:, :1]
+        self.record(logits.ids[:, :CHILDREN], shifted[:, :CHILDREN] - np.log(np.exp(shifted).sum(1, keepdims=True)))
 
     def record(self, ids: Ints, log_probs: Floats) -> None:
         """Store the predictions of the forward pass over `next_batch`."""
