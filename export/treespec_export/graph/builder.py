@@ -15,6 +15,7 @@ MICROSOFT = "com.microsoft"
 FLOAT, HALF, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64
 
 _OPSET = 24  # the first opset that has TensorScatter
+_END = np.iinfo(np.int64).max
 
 Dimensions = Sequence[int | str]
 
@@ -78,12 +79,16 @@ class Graph:
     def constant(self, values: Any, dtype: type = np.int64) -> ir.Value:
         return self.op("Constant", value=ir.tensor(np.asarray(values, dtype)))
 
+    def scalar(self, value: float) -> ir.Value:
+        """Return a float32 constant of the shape [1]."""
+        return self.constant([value], np.float32)
+
     def reshape(self, value: ir.Value, *shape: int) -> ir.Value:
         return self.op("Reshape", value, self.constant(shape))
 
-    def slice(self, value: ir.Value, axis: int, start: int | ir.Value, stop: int = np.iinfo(np.int64).max) -> ir.Value:
-        first = self.constant([start]) if isinstance(start, int) else start
-        return self.op("Slice", value, first, self.constant([stop]), self.constant([axis]))
+    def slice(self, value: ir.Value, axis: int, start: int | ir.Value, stop: int | ir.Value = _END) -> ir.Value:
+        bounds = (self.constant([bound]) if isinstance(bound, int) else bound for bound in (start, stop))
+        return self.op("Slice", value, *bounds, self.constant([axis]))
 
     def cast(self, value: ir.Value, source: ir.DataType, target: ir.DataType) -> ir.Value:
         """Cast a value, reusing any earlier cast of it. Narrowing a value that was widened returns the original."""

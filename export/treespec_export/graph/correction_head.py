@@ -2,7 +2,7 @@
 
 Each beam has a state, which is updated with the beam's newest token. Features are computed from the state, and a
 candidate's logit gains the dot product of the features and the candidate's row of the `readout` table. Domino's state
-is that of a GRU. DSpark's is just a table's row for the newest token.
+is that of a GRU. DSpark's and DFlash 2's is just a table's row for the newest token.
 """
 
 from collections.abc import Callable
@@ -51,7 +51,14 @@ class GruHead(MarkovHead):
         return silu(self._graph, self._linear(joined, f"{DRAFTER}mix"))
 
 
-HEADS = {"gru": GruHead, "markov": MarkovHead}
+class SelectorHead(MarkovHead):
+    """DFlash 2's selector, whose features also depend on the drafter's hidden state."""
+
+    def features(self, states: ir.Value, hidden: ir.Value) -> ir.Value:
+        return self._graph.op("Mul", states, self._linear(hidden, f"{DRAFTER}markov_gate"))
+
+
+HEADS = {"gru": GruHead, "markov": MarkovHead, "selector": SelectorHead}
 
 
 def build_correction_step(graph: Graph, linear: Linear, drafter: BlockDrafter) -> None:

@@ -6,7 +6,6 @@ operator router logits whose softmax reproduces that choice and its weights.
 
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from treespec.core.layers import DecoderSpec
@@ -30,7 +29,7 @@ def add_mixture(
     if experts.kept_groups < experts.groups:
         choice_scores = _mask_other_groups(graph, choice_scores, experts.groups, experts.kept_groups)
     _, chosen = graph.node("TopK", choice_scores, graph.constant([experts.chosen]), outputs=2)
-    weights = graph.op("Add", graph.op("GatherElements", scores, chosen, axis=1), _scalar(graph, 1e-20))
+    weights = graph.op("Add", graph.op("GatherElements", scores, chosen, axis=1), graph.scalar(1e-20))
     router_logits = graph.op(
         "ScatterElements", _full_like(graph, scores, _MASKED), chosen, graph.op("Log", weights), axis=1
     )
@@ -50,7 +49,7 @@ def add_mixture(
         settings |= {"expert_weight_bits": 8} if stored.encoding == "int8" else {"block_size": stored.block}
         settings |= qmoe_attributes
     mixed = graph.op("QMoE" if stored.block else "MoE", *operands, domain=MICROSOFT, **settings)
-    mixed = graph.op("Mul", graph.cast(mixed, dtype, FLOAT), _scalar(graph, experts.scale))
+    mixed = graph.op("Mul", graph.cast(mixed, dtype, FLOAT), graph.scalar(experts.scale))
     if not experts.normalize:
         mixed = graph.op("Mul", mixed, graph.op("ReduceSum", weights, graph.constant([1])))
     return graph.reshape(mixed, 1, -1, spec.hidden)
@@ -81,10 +80,6 @@ def _expert_operands(graph: Graph, name: str, count: int, dtype: ir.DataType) ->
     return [integers, graph.scales(name, dtype, [count, outputs, width // stored.block][: 2 + is_int4]), None]
 
 
-def _scalar(graph: Graph, value: float) -> ir.Value:
-    return graph.constant([value], np.float32)
-
-
 def _full_like(graph: Graph, values: ir.Value, number: float) -> ir.Value:
     """Return `number` in the shape of `values`. It uses arithmetic, because a Shape node would run on the CPU."""
-    return graph.op("Add", graph.op("Mul", values, _scalar(graph, 0)), _scalar(graph, number))
+    return graph.op("Add", graph.op("Mul", values, graph.scalar(0)), graph.scalar(number))

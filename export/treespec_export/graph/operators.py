@@ -20,15 +20,18 @@ class CacheTensors:
         attention = self._spec.attention(layer)
         return [1, attention.kv_heads, self._length, attention.head_dim]
 
+    def _suffix(self, layer: int) -> str:
+        return f"{self._spec.part}{self._spec.cache_index(layer)}"
+
     def past(self, layer: int) -> list[ir.Value]:
         """Return the inputs that hold a layer's cached keys and values."""
-        names = (f"past_{kind}.{self._spec.part}{layer}" for kind in ("keys", "values"))
+        names = (f"past_{kind}.{self._suffix(layer)}" for kind in ("keys", "values"))
         return [self._graph.input(name, self._dtype, self._shape(layer)) for name in names]
 
     def present(self, layer: int, cache: Sequence[ir.Value]) -> None:
         """Make a layer's updated keys and values outputs of the graph."""
         for kind, present in zip(("keys", "values"), cache, strict=True):
-            self._graph.output(present, f"present_{kind}.{self._spec.part}{layer}", self._dtype, self._shape(layer))
+            self._graph.output(present, f"present_{kind}.{self._suffix(layer)}", self._dtype, self._shape(layer))
 
     def write(self, layer: int, keys_and_values: Sequence[ir.Value], first_slot: ir.Value) -> list[ir.Value]:
         """Write new keys and values [1, kv_heads, tokens, head_dim] from `first_slot` on. Return the whole cache."""
@@ -48,6 +51,11 @@ def rotary_tables(graph: Graph, rope: RopeSpec, positions: ir.Value) -> list[ir.
 
 def silu(graph: Graph, value: ir.Value) -> ir.Value:
     return graph.op("Mul", value, graph.op("Sigmoid", value))
+
+
+def softplus(graph: Graph, value: ir.Value) -> ir.Value:
+    """Return log(1 + exp(value)). The operator gets nothing positive, since it need not guard against overflow."""
+    return graph.op("Add", graph.op("Relu", value), graph.op("Softplus", graph.op("Neg", graph.op("Abs", value))))
 
 
 def gelu(graph: Graph, value: ir.Value) -> ir.Value:

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from treespec.bundle.schema import DRAFTER, TARGET, Manifest
 from treespec.core.layers import AttentionSpec
+from treespec.utils.arrays import Bools, Ints
 
 
 class MaskSpec(NamedTuple):
@@ -16,6 +19,15 @@ class MaskSpec(NamedTuple):
     def input_name(self, part: str) -> str:
         """Return the mask's name in the graph. A part's layers all agree on `skips_first`, and on any window's size."""
         return f"{part}{'causal_' * self.hides_later}{'window_' * bool(self.window)}mask"
+
+    def hides(self, distances: Ints, positions: Ints) -> Bools:
+        """Tell which slots are hidden, from their `positions` and each token's `distances` after them."""
+        hidden = np.abs(distances) >= self.window if self.window else np.zeros(distances.shape, np.bool_)
+        if self.hides_later:
+            hidden |= distances < 0
+        if self.skips_first:
+            hidden |= (positions == 0) & (distances > 0)
+        return hidden
 
 
 def mask_spec(manifest: Manifest, part: str, attention: AttentionSpec) -> MaskSpec:

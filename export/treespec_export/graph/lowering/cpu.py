@@ -82,7 +82,7 @@ class CpuLowering(OnnxLowering):
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
         graph, spec = self._graph, self._spec.attention(layer)
-        mask, rope = self._spec.part + ("window_mask" if spec.window else "mask"), spec.rope
+        mask, rope = self._mask_name(layer), spec.rope
         pairs = len(rope.frequencies)
         fuses_rope = pairs and pairs % 8 == spec.head_dim % 16 == 0  # the operator's own RoPE supports only these sizes
         attended, *written = graph.node(

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treespec.backends.masks import mask_spec
 from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation, AttentionSpec, MoeSpec
 from treespec.utils.arrays import Bools, Floats, Ints
 from treespec_export.graph.logit_summary import LogitSummary
+from treespec_export.graph.lowering.eager_delta_net import convolve_paths, walk_paths
 from treespec_export.graph.lowering.standard import MAX_TARGET_STATE_NORM
 from treespec_export.graph.rounding import ATTENTION, Rounding
 from treespec_export.graph.weight_reader import WeightReader
@@ -21,13 +23,21 @@ _QUERY_CHUNK = 128  # the attention scores of this many tokens are in memory at 
 
 @dataclass(frozen=True)
 class EagerBatch:
-    """All the tokens of one part. A block drafter also has a context: the target model's tokens that it attends to."""
+    """All the tokens of one part. A drafter also has a context: the target model's tokens that it attends to."""
 
     tokens: Ints  # [tokens]
     positions: Ints  # [tokens]
     context_positions: Ints  # [context]
     attention_mask: Bools  # [tokens, context + tokens], before any sliding window
     logits_indices: Ints  # the tokens that go through the output head
+    context_parents: Ints | None = None  # for an MTP head: the `parents` of the target model's batch
+
+    @property
+    def parents(self) -> Ints:
+        """The column of the mask that holds each token's parent, or -1 for the first token of a text."""
+        earlier = np.tril(self.attention_mask, len(self.context_positions) - 1)
+        parents: Ints = np.where(earlier, np.arange(earlier.shape[1]), -1).max(axis=1)
+        return parents
 
 
 class EagerLowering:
@@ -48,6 +58,12 @@ class EagerLowering:
         self._weights, self._rounding = weights, rounding
         self._batch, self._summary, self._on_layer = batch, summary, on_layer
         self._context: dict[int, Floats] = {}  # by layer, the stored keys and values [context, 2 * kv_heads, head_dim]
+        self._is_mtp = part == DRAFTER and manifest.mtp is not None
+        # An MTP head's hidden states: a row for each column of the mask, and last the zeros before a text.
+        self._hidden_log = np.zeros((batch.attention_mask.shape[1] + 1, self._spec.hidden * self._is_mtp), np.float32)
+        # How many more times `build_part` must run for this part. Each run of an MTP head gets one more depth right,
+        # since a token reads its parent's output, and only the last run adds to the summary.
+        self.runs_left = _count_depths(batch) if self._is_mtp else 1
 
     def embed(self) -> Floats:
         drafter = self._manifest.block_drafter if self._spec.part == DRAFTER else None
@@ -99,11 +115,10 @@ class EagerLowering:
             self._prepare_heads(layer, packed, spec.heads, batch.positions), [spec.heads], axis=1
         )
         if len(batch.context_positions):
-            cached = np.concatenate([self._context.pop(layer), cached])
-        attention_mask = batch.attention_mask
-        if spec.window:
-            distances = batch.positions[:, None] - np.concatenate([batch.context_positions, batch.positions])
-            attention_mask = attention_mask & (distances < spec.window)
+            cached = np.concatenate([self._context[layer] if self._is_mtp else self._context.pop(layer), cached])
+        attended = np.concatenate([batch.context_positions, batch.positions])
+        hidden = mask_spec(self._manifest, self._spec.part, spec).hides(batch.positions[:, None] - attended, attended)
+        attention_mask = batch.attention_mask & ~hidden
         keys, values = np.split(np.ascontiguousarray(cached.swapaxes(0, 1)), 2)
         pieces = (slice(start, start + _QUERY_CHUNK) for start in range(0, len(queries), _QUERY_CHUNK))
         return np.concatenate([_attend(spec, queries[part], keys, values, attention_mask[part]) for part in pieces])
@@ -127,12 +142,43 @@ class EagerLowering:
         first[...], second[...] = first * cosines - second * sines, second * cosines + first * sines
         return self._rounding.round_qkv(heads)
 
+    def sigmoid_gate(self, values: Floats, gates: Floats) -> Floats:
+        return values * _sigmoid(gates)
+
+    def linear_attention(self, layer: int, inputs: Floats, packed: Floats) -> Floats:
+        self._on_layer()
+        spec, parents = self._spec.linear_attention(layer), self._batch.parents
+        taps, matrix, a_log, dt_bias = (
+            self._weights.whole(self._spec.tensor(layer, name))
+            for name in ("conv", "decay_and_beta", "a_log", "dt_bias")
+        )
+        conv_inputs, gates = np.split(packed, [spec.conv_width], axis=1)
+        steps, betas = np.split(inputs @ matrix.T, 2, axis=1)
+        log_decays = -np.exp(a_log) * np.logaddexp(0, steps + dt_bias)
+        convolved = _silu(convolve_paths(conv_inputs, taps, parents))
+        outputs = walk_paths(spec, convolved, log_decays, _sigmoid(betas), parents)
+        return self.norm(outputs, self._spec.tensor(layer, "state_norm")).reshape(gates.shape) * _silu(gates)
+
+    def block_conv(self, layer: int, values: Floats, kernels: Floats, base: str, side: int) -> Floats:
+        spec, drafter = self._spec.layers[layer].block_conv, self._manifest.block_drafter
+        assert spec and drafter
+        blocks = values.reshape(-1, drafter.rows, self._spec.hidden)  # the batch holds whole blocks, one after another
+        varying = kernels.reshape(*blocks.shape[:2], 2, spec.kernel, -1)[:, :, side].repeat(spec.group_size, axis=3)
+        taps = varying + self._weights.whole(base).reshape(2, spec.kernel, -1)[side]
+        total = np.zeros_like(blocks)
+        for tap in range(min(spec.kernel, drafter.rows)):
+            total[:, tap:] += taps[:, tap:, tap] * blocks[:, : drafter.rows - tap]
+        return total.reshape(values.shape)
+
     def experts(self, inputs: Floats, layer: int, shared: Floats | None) -> Floats:
         spec, hidden = self._spec.layers[layer].experts, self._spec.hidden
         assert spec
         router, bias, gate_up, down = (
             self._spec.tensor(layer, name) for name in ("router", "expert_bias", "experts.gate_up", "experts.down")
         )
+        if shared is not None and spec.shared_gate:
+            gate = self._weights.whole(self._spec.tensor(layer, "shared_gate"))
+            shared = self.sigmoid_gate(shared, inputs @ gate[:, None])
         inputs = self._rounding.round_graph_value(inputs, down)
         biases = self._weights.whole(bias) if spec.scoring == "sigmoid" else np.zeros(spec.count, np.float32)
         chosen, shares = _route(spec, inputs @ self._weights.whole(router).T, biases)
@@ -147,6 +193,15 @@ class EagerLowering:
         mixed = self._rounding.round_graph_value(mixed, down)
         return mixed if shared is None else mixed + shared
 
+    def log_hidden(self, hidden: Floats) -> None:
+        start = len(self._batch.context_positions) if self._context else 0  # the target's pass comes before any context
+        self._hidden_log[start : start + len(hidden)] = hidden
+
+    def parent_hidden(self) -> Floats:
+        parents = self._batch.parents if self._context else self._batch.context_parents
+        assert parents is not None
+        return self._hidden_log[parents]
+
     def fuse_target_states(self, states: Sequence[Floats]) -> Floats:
         # Each token is scaled down as in the ONNX graphs, so that it overflows here only if it would there.
         joined = np.hstack(states)
@@ -158,12 +213,20 @@ class EagerLowering:
         self._summarize_logits(normed, "head", self._manifest.text.token_count, self._manifest.logit_softcap)
 
     def compute_draft_logits(self, normed: Floats, drafter: BlockDrafter) -> None:
-        self._summarize_logits(normed, drafter.head, drafter.shape.vocab, softcap=0)
+        self._summarize_logits(normed, drafter.head, drafter.shape.vocab, drafter.logit_softcap)
 
     def _summarize_logits(self, normed: Floats, head: str, vocab: int, softcap: float) -> None:
+        self.runs_left -= 1
+        if self.runs_left > 0:
+            return
         inputs = self._rounding.round_graph_value(normed, head)[self._batch.logits_indices]
         for span, logits in self._matmul_slices(inputs, head, range(vocab)):
             self._summary.add(span.start, _soft_cap(self._rounding.round_graph_value(logits, head), softcap))
+
+
+def _count_depths(batch: EagerBatch) -> int:
+    """Return the length of the longest path within the batch, without its context."""
+    return int(batch.attention_mask[:, len(batch.context_positions) :].sum(axis=1).max())
 
 
 def _attend(spec: AttentionSpec, queries: Floats, keys: Floats, values: Floats, attention_mask: Bools) -> Floats:

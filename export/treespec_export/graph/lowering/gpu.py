@@ -76,8 +76,7 @@ class StandardLowering(OnnxLowering):
         # The query heads that share a KV head are folded into the token axis. Otherwise TensorRT would copy the KV
         # cache for each of them.
         group = spec.heads // spec.kv_heads
-        name = "window_mask" if spec.window else "mask"
-        mask = graph.input(self._spec.part + name, dtype, [1, 1, graph.token_dimension(group), "slots"])
+        mask = graph.input(self._mask_name(layer), dtype, [1, 1, graph.token_dimension(group), "slots"])
         attend = self._attend_with_cap if spec.softcap else self._attend
         attended = attend(spec, graph.reshape(queries, 1, spec.kv_heads, -1, spec.head_dim), *written, mask)
         by_token = graph.op("Transpose", graph.reshape(attended, 1, spec.heads, -1, spec.head_dim), perm=[0, 2, 1, 3])

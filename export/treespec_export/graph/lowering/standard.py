@@ -10,9 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
+from treespec.backends.masks import mask_spec
 from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
+from treespec_export.graph.ancestry import Ancestry
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
+from treespec_export.graph.delta_net import DeltaNet
 from treespec_export.graph.operators import gelu, silu, soft_cap
 from treespec_export.graph.tree_graph import add_tree_builder
 
@@ -29,6 +32,9 @@ class OnnxLowering(ABC):
         self._graph = graph
         self._manifest = manifest
         self._spec = manifest.decoder(part)
+        self._ancestry = Ancestry(graph, self.on_gpu)
+        self._delta_net = DeltaNet(graph, self._spec, self._ancestry, self.on_gpu)
+        self._hidden_log: ir.Value | None = None  # once this pass has written it
 
     @abstractmethod
     def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
@@ -86,6 +92,10 @@ class OnnxLowering(ABC):
     def store_kv(self, layer: int, packed: ir.Value) -> None:
         self._store_kv(layer, self._norm_heads(layer, packed, query_heads=0))
 
+    def _mask_name(self, layer: int) -> str:
+        """Return the name of the graph input that holds a layer's additive attention mask."""
+        return mask_spec(self._manifest, self._spec.part, self._spec.attention(layer)).input_name(self._spec.part)
+
     def _norm_heads(self, layer: int, packed: ir.Value, query_heads: int) -> ir.Value:
         """Apply QK-norm, if the layer has it, to the query and key heads within `packed`."""
         graph, spec = self._graph, self._spec.attention(layer)
@@ -98,9 +108,42 @@ class OnnxLowering(ABC):
         groups = [self.norm(each, self._spec.tensor(layer, name)) for each, name in zip(groups, normed, strict=True)]
         return graph.reshape(graph.op("Concat", *groups, values, axis=2), 0, 0, -1)
 
+    def sigmoid_gate(self, values: ir.Value, gates: ir.Value) -> ir.Value:
+        return self._graph.op("Mul", values, self._graph.op("Sigmoid", gates))
+
+    def linear_attention(self, layer: int, inputs: ir.Value, packed: ir.Value) -> ir.Value:
+        return self._delta_net.add_layer(layer, inputs, packed)
+
+    def block_conv(self, layer: int, values: ir.Value, kernels: ir.Value, base: str, side: int) -> ir.Value:
+        graph, op, spec = self._graph, self._graph.op, self._spec.layers[layer].block_conv
+        assert spec
+        groups = self._spec.hidden // spec.group_size
+        values = graph.reshape(values, -1, groups, spec.group_size)
+        terms = []
+        for row in range(side * spec.kernel, (side + 1) * spec.kernel):
+            fixed = graph.reshape(graph.slice(graph.weight(base), 0, row, row + 1), 1, groups, -1)
+            varying = graph.reshape(graph.slice(kernels, 2, row * groups, (row + 1) * groups), -1, groups, 1)
+            terms.append(op("Mul", op("Add", fixed, varying), values))
+            values = graph.slice(op("Pad", values, graph.constant([1, 0, 0, 0, 0, 0])), 0, 0, -1)  # one token later
+        return graph.reshape(op("Sum", *terms), 1, -1, self._spec.hidden)
+
     def experts(self, inputs: ir.Value, layer: int, shared: ir.Value | None) -> ir.Value:
-        mixed = self._mixture(inputs, layer)
-        return mixed if shared is None else self._graph.op("Add", mixed, shared)
+        graph, spec, mixed = self._graph, self._spec.layers[layer].experts, self._mixture(inputs, layer)
+        if shared is None:
+            return mixed
+        if spec and spec.shared_gate:
+            products = graph.op("Mul", inputs, graph.weight(self._spec.tensor(layer, "shared_gate")))
+            shared = self.sigmoid_gate(shared, graph.op("ReduceSum", products, graph.constant([2])))
+        return graph.op("Add", mixed, shared)
+
+    def log_hidden(self, hidden: ir.Value) -> None:
+        self._hidden_log = self._ancestry.write_log("hidden_log", self._spec.hidden, hidden)
+
+    def parent_hidden(self) -> ir.Value:
+        graph, width = self._graph, self._spec.hidden
+        log = graph.reshape(self._hidden_log or self._ancestry.past_log("hidden_log", width), -1, width)
+        last_committed = graph.input("last_hidden", FLOAT, [1, width])
+        return graph.reshape(self._ancestry.parent_rows(last_committed, log), 1, -1, width)
 
     def fuse_target_states(self, states: Sequence[ir.Value]) -> ir.Value:
         # A residual stream has outliers that would overflow fp16, so each token is scaled down for the matmul.
@@ -129,6 +172,8 @@ class OnnxLowering(ABC):
         hidden = graph.slice(normed, 1, drafter.first_row)
         graph.output(hidden, f"{DRAFTER}hidden", FLOAT, [1, depths, drafter.shape.hidden])
         logits = self.linear(hidden, drafter.head)
+        if drafter.logit_softcap:
+            logits = soft_cap(graph, logits, drafter.logit_softcap)
         ids, top_logits = self._output_logits(logits, depths, drafter.shape.vocab, DRAFT_LOGITS)
         logsumexps = self._output_logsumexps(logits, top_logits, depths, graph.constant([1], np.float32))
         if self.on_gpu and drafter.correction != "none":

@@ -10,12 +10,20 @@ from numpy.typing import NDArray
 
 from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
+from treespec.backends.cpu.recurrent_state import RecurrentState
+from treespec.backends.masks import mask_specs
 from treespec.backends.ort import open_cpu_session
 from treespec.bundle.manifest import Bundle, graph_file
+from treespec.bundle.schema import TARGET
 from treespec.errors import TreespecError
+from treespec.utils.arrays import Bools
 
-# The graph inputs that change with every forward pass. All others are weights or the KV cache.
-_BATCH_INPUTS = ("embeddings", "first_scored", "positions", "slots", "mask", "window_mask", "layout", "visible")
+# The most tokens that a graph's linear attention takes at once. This is part of the bundle's format.
+MAX_RECURRENT_TOKENS = 128
+
+# With the attention masks, these are the graph inputs that change with every forward pass. All others are weights, the
+# KV cache or the recurrent state.
+_BATCH_INPUTS = ("embeddings", "first_scored", "positions", "slots", "layout", "visible", "ancestors", "log_indices")
 
 
 class Operators(Protocol):
@@ -44,13 +52,31 @@ class GraphExecutor:
     ) -> None:
         """Load each part's graph: the serialised one in `graphs`, or else the bundle's. It must fit `cache`."""
         self._operators = operators
+        self._has_linear_attention = bundle.manifest.shape.linear is not None
         self._sessions = {
             part: _Session(bundle, part, operators, initializers, cache, threads, graphs.get(part))
             for part in bundle.manifest.parts
         }
 
     def run(self, part: str, inputs: PassInputs, cache: CpuKVCache) -> Mapping[str, NDArray[Any]]:
+        if cache.state:
+            cache.state.replay()
+        count, step = len(inputs.tokens), MAX_RECURRENT_TOKENS
+        if count <= step or part != TARGET or not self._has_linear_attention:
+            return self._run_once(part, inputs, cache)
+        # A token depends only on earlier ones, so each piece of the batch can take those before it as pending.
+        pieces = (_piece(inputs, start, min(start + step, count)) for start in range(0, count, step))
+        outputs = [self._run_once(part, piece, cache) for piece in pieces]
+        joined = {name: np.concatenate([each[name] for each in outputs]) for name in outputs[0]}
+        unwanted = inputs.logits_start // step  # each piece before `logits_start` has given one row of logits
+        return joined | {name: joined[name][unwanted:] for name in ("logits", "top_ids", "top_logits")}
+
+    def _run_once(self, part: str, inputs: PassInputs, cache: CpuKVCache) -> dict[str, NDArray[Any]]:
         named = self._operators.attention_inputs(part, len(cache.tokens), inputs)
+        if inputs.parents:
+            uncommitted = len(inputs.positions)
+            named["ancestors"] = unpack_mask(inputs).astype(np.float32)
+            named["log_indices"] = np.arange(uncommitted - len(inputs.tokens), uncommitted, dtype=np.int32)
         named |= {"embeddings": inputs.embeddings[None], "first_scored": np.array([inputs.logits_start], np.int64)}
         return self._sessions[part].run(named, cache)
 
@@ -72,9 +98,10 @@ class _Session:
         self._session = open_cpu_session(path, threads, operators.library, graph, initializers)
         self._inputs = {graph_input.name: graph_input.shape for graph_input in self._session.get_inputs()}
         self._outputs = [output.name for output in self._session.get_outputs() if "present_" not in output.name]
-        arrays = operators.constant_inputs | cache.graph_inputs
+        arrays = operators.constant_inputs | cache.graph_inputs | _state_inputs(cache.state)
+        batch_inputs = {*_BATCH_INPUTS, *mask_specs(bundle.manifest, part)}
         for name, sizes in self._inputs.items():
-            if name.removeprefix(part) not in _BATCH_INPUTS and not (name in arrays and _fits(arrays[name], sizes)):
+            if name not in batch_inputs and not (name in arrays and _fits(arrays[name], sizes)):
                 raise TreespecError(
                     f"The manifest of {bundle.folder} is damaged: its shape is not the graph's. Export again."
                 )
@@ -96,6 +123,7 @@ class _Session:
         if cache is not self._bound_cache() or cache.slots != self._bound_slots:
             self._bind(cache.graph_inputs)
             self._bound_cache, self._bound_slots = weakref.ref(cache), cache.slots
+        self._bind(_state_inputs(cache.state))  # its logs move whenever they grow or are freed
         for name, array in inputs.items():
             if name in self._inputs:
                 self._binding.bind_cpu_input(name, array)
@@ -105,6 +133,38 @@ class _Session:
         outputs = self._binding.get_outputs_as_ortvaluevector()
         first = len(outputs) - len(self._outputs)  # the cache's outputs, if any, were bound before these
         return {name: outputs[index].numpy()[0] for index, name in enumerate(self._outputs, first)}
+
+
+def unpack_mask(batch: PassInputs) -> Bools:
+    """Return a batch's attention mask as an array [tokens, uncommitted tokens]."""
+    bits = np.frombuffer(batch.packed_mask()[0], np.uint8).reshape(len(batch.mask), -1)
+    return np.unpackbits(bits, 1, len(batch.positions), "little").view(np.bool_)
+
+
+def _piece(batch: PassInputs, start: int, stop: int) -> PassInputs:
+    """Return these tokens of a batch. At least the last of them gets logits."""
+    uncommitted = len(batch.positions) - len(batch.tokens) + stop
+    return batch._replace(
+        tokens=batch.tokens[start:stop],
+        embeddings=batch.embeddings[start:stop],
+        positions=batch.positions[:uncommitted],
+        mask=batch.mask[start:stop],
+        logits_start=min(max(batch.logits_start, start), stop - 1) - start,
+        parents=batch.parents[:uncommitted],
+    )
+
+
+def _state_inputs(state: RecurrentState | None) -> dict[str, NDArray[Any]]:
+    """Return views of a recurrent state and its logs, by the names under which the graphs take them."""
+    if state is None:
+        return {}
+    inputs = {"past_hidden_log": state.hidden_log[None, None]}
+    if "last_hidden" in state.arrays:
+        inputs["last_hidden"] = state.arrays["last_hidden"]
+    for index, log in enumerate(state.log):
+        inputs |= {f"{name}.{index}": state.arrays[name][index] for name in ("state", "conv_state")}
+        inputs[f"past_log.{index}"] = log[None, None]
+    return inputs
 
 
 def _fits(array: NDArray[Any], sizes: Sequence[int | str | None]) -> bool:

@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec.backends.cpu.executor import PassInputs
+from treespec.backends.cpu.graphs import unpack_mask
 from treespec.backends.cpu.kv_cache import CpuKVCache
 from treespec.backends.cpu.pages import allocate_cache
 from treespec.backends.cpu.recurrent_state import RecurrentState
+from treespec.backends.masks import MaskSpec, mask_specs
 from treespec.bundle.schema import Manifest
+from treespec.utils.arrays import Floats, Ints
 
 _MASKED = np.float32(-1e30)  # finite, so that a stretch of keys that are all masked cannot make a NaN
 
@@ -21,25 +24,34 @@ class StockOperators:
     library: Path | None = None
 
     def __init__(self, manifest: Manifest) -> None:
-        self._manifest, self._window = manifest, manifest.window
+        self._manifest = manifest
+        self._masks = {part: mask_specs(manifest, part) for part in manifest.parts}
         self.constant_inputs: dict[str, NDArray[Any]] = {}
 
     def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
         return _StockKVCache(self._manifest, capacity, slots)
 
     def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:
-        positions, bits = np.array(batch.positions), np.frombuffer(batch.packed_mask()[0], np.uint8)
-        mask = np.unpackbits(bits.reshape(len(batch.mask), -1), 1, len(positions), "little").view(np.bool_)
-        count, slots = len(mask), committed + len(positions)
+        positions, count = np.array(batch.positions), len(batch.mask)
+        slots = committed + len(positions)
         bias = np.zeros((1, 1, count, slots), np.float32)  # attention adds it to its scores
-        bias[0, 0, :, committed:][~mask] = _MASKED
-        inputs: dict[str, NDArray[Any]] = {"positions": positions[-count:].astype(np.int64)}
-        inputs["slots"] = np.array([slots], np.int32)
-        if self._window is None:
-            return {**inputs, f"{part}mask": bias}
-        # The sliding window is measured in positions. Slots would not do, since a node's slot lies beyond its position.
-        too_old = positions[-count:, None] - np.concatenate([np.arange(committed), positions]) >= self._window
-        return {**inputs, f"{part}mask": bias, f"{part}window_mask": np.where(too_old, _MASKED, bias)}
+        bias[0, 0, :, committed:][~unpack_mask(batch)] = _MASKED
+        inputs: dict[str, NDArray[Any]] = {
+            "positions": positions[-count:].astype(np.int64),
+            "slots": np.array([slots], np.int32),
+        }
+        return inputs | {name: _narrow(bias, spec, positions) for name, spec in self._masks[part].items()}
+
+
+def _narrow(bias: Floats, spec: MaskSpec, positions: Ints) -> Floats:
+    """Also mask what one kind of layer hides. `positions` are those of the uncommitted tokens."""
+    if spec == MaskSpec():
+        return bias
+    count, slots = bias.shape[2:]
+    # Distances are measured in positions. Slots would not do, since a node's slot lies beyond its position.
+    attended = np.concatenate([np.arange(slots - len(positions)), positions])
+    distances = positions[-count:, None] - attended
+    return np.where(spec.hides(distances, attended), _MASKED, bias)
 
 
 class _StockKVCache(CpuKVCache):
