@@ -1,5 +1,6 @@
-"""Measures the time, memory and size of an int4 export at Qwen3-4B's shape, with a Domino drafter, for one backend."""
+"""Measures the time, memory and size of an int4 export in a real model's shape."""
 
+import json
 import subprocess
 import sys
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import click
 import psutil
-from random_checkpoints import QWEN3_4B, QWEN3_TOKENS, write_domino, write_qwen3
+from random_checkpoints import QWEN3_4B, QWEN3_5_SHAPES, QWEN3_5_TOKENS, QWEN3_TOKENS, cut, write_domino, write_qwen3
 
 from treespec.cli.terminal import run_program, write
 
@@ -17,13 +18,22 @@ from treespec.cli.terminal import run_program, write
 @click.argument("work", type=click.Path(path_type=Path))
 @click.option("--backend", default="cuda-native", show_default=True, help="The backend to export for.")
 @click.option("--warm-prompts", type=int, help="As for treespec-export, and with the same default.")
-def measure(work: Path, backend: str, warm_prompts: int | None) -> None:
-    """Export a random model in WORK, which needs room for 13 GB, or for 17 GB with engines."""
-    if not (work / "domino" / "config.json").exists():
-        write_qwen3(work / "target", QWEN3_4B, QWEN3_TOKENS)
+@click.option(
+    "--qwen3.5", "size", type=click.Choice(list(QWEN3_5_SHAPES)), help="This model instead, with its MTP head."
+)
+@click.option("--layers", type=click.IntRange(4), help="Cut Qwen3.5 to this many layers.")
+def measure(work: Path, backend: str, warm_prompts: int | None, size: str | None, layers: int | None) -> None:
+    """Export a random model in WORK, which is kept there for further runs.
+
+    By default it is Qwen3-4B with a Domino drafter, which needs room for 13 GB, or for 17 GB with engines.
+    """
+    config, tokens = (cut(QWEN3_5_SHAPES[size], layers), QWEN3_5_TOKENS) if size else (QWEN3_4B, QWEN3_TOKENS)
+    if not (path := work / "target" / "config.json").exists() or json.loads(path.read_text()) != config:
+        write_qwen3(work / "target", config, tokens)
+    if not size and not (work / "domino" / "config.json").exists():
         write_domino(work / "domino", QWEN3_4B)
     warming = [] if warm_prompts is None else ["--warm-prompts", str(warm_prompts)]
-    measure_export(work, "--drafter", "domino", "--backend", backend, *warming)
+    measure_export(work, "--backend", backend, *warming, *([] if size else ["--drafter", "domino"]))
 
 
 def measure_export(work: Path, *options: str) -> None:

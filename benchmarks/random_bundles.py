@@ -1,4 +1,4 @@
-"""Writes an int4 bundle for cuda-native with random weights in a real model's shape, in seconds and without export."""
+"""Writes int4 bundles with random weights in a real model's shape, in seconds and without export."""
 
 import json
 import math
@@ -11,10 +11,12 @@ import numpy as np
 from random_checkpoints import qwen3_shapes, write_tokenizer
 
 from treespec.bundle.manifest import WEIGHTS, Bundle, graph_file
-from treespec.bundle.schema import BYTES_PER_NUMBER, TARGET, GpuGraphs, StoredTensor
+from treespec.bundle.schema import BYTES_PER_NUMBER, TENSOR_ALIGNMENT, GpuGraphs, StoredTensor
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
-from treespec_export.steps.sources import read_source
+from treespec_export.pipeline import finish_bundle
+from treespec_export.steps.gpu import GpuExport
+from treespec_export.steps.sources import ExportSource, read_source
 from treespec_export.weights.planned import PlannedTensor
 from treespec_export.weights.writer import choose_encoding
 from treespec_trt.packing import BLOCK
@@ -23,14 +25,27 @@ _NOISE_BYTES = 1 << 24  # one buffer of this size is written repeatedly
 
 
 def write_random_bundle(folder: Path, config: Mapping[str, Any], tokens: int) -> Bundle:
-    """Write the bundle. It has no manifest file or reference logits, so only the returned object can be used."""
+    """Write a bundle for cuda-native. It has no manifest file or reference logits, so use the returned object."""
+    manifest = _write_random_weights(folder, config, tokens).manifest
+    manifest = replace(manifest, gpu=GpuGraphs({"cuda-native": "fp16"}, {}, [], 0, 0))
+    for part in manifest.parts:
+        (folder / graph_file("cuda-native", part)).write_text(build_program(manifest, part).to_json())
+    return Bundle(folder, manifest)
+
+
+def write_random_cpu_bundle(folder: Path, config: Mapping[str, Any], tokens: int) -> Bundle:
+    """Write a whole bundle for the CPU, which every command takes."""
+    source = _write_random_weights(folder, config, tokens)
+    for name in ("model.safetensors", "config.json"):
+        (folder / name).unlink()
+    return finish_bundle(folder, source, GpuExport(["cpu"], False), no_progress, None, tries_cache=False)[0]
+
+
+def _write_random_weights(folder: Path, config: Mapping[str, Any], tokens: int) -> ExportSource:
     source = read_source(write_empty_checkpoint(folder, config, tokens), None, "int4", None, no_progress)
     noise = np.random.default_rng(0).bytes(_NOISE_BYTES)
     with (folder / WEIGHTS).open("wb") as file:
-        tensors = {tensor.name: _write_random(file, tensor, noise) for tensor in source.plan}
-    manifest = replace(source.manifest, tensors=tensors, gpu=GpuGraphs({"cuda-native": "fp16"}, {}, [], 0, 0))
-    (folder / graph_file("cuda-native")).write_text(build_program(manifest, TARGET).to_json())
-    return Bundle(folder, manifest)
+        return source.with_tensors({tensor.name: _write_random(file, tensor, noise) for tensor in source.plan})
 
 
 def write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
@@ -48,10 +63,13 @@ def write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int)
 
 
 def _write_random(file: BinaryIO, tensor: PlannedTensor, noise: bytes) -> StoredTensor:
-    """Write one tensor: ones for a norm, or random integers with scales that keep the activations near one."""
+    """Write one tensor: random values that keep the activations near one."""
+    file.write(bytes(-file.tell() % TENSOR_ALIGNMENT))
     encoding, offset, count = choose_encoding(tensor, "int4"), file.tell(), math.prod(tensor.shape)
     if encoding == "fp32":
-        file.write(np.ones(count, np.float32).tobytes())
+        values = np.random.default_rng(offset).normal(0, tensor.shape[-1] ** -0.5, count)
+        values += 1 if tensor.name.endswith("_norm") else -3 if tensor.name.endswith("a_log") else 0
+        file.write(values.astype(np.float32).tobytes())
         return StoredTensor(encoding, tensor.shape, offset)
     size, inputs = int(count * BYTES_PER_NUMBER[encoding]), tensor.shape[1]
     for written in range(0, size, len(noise)):

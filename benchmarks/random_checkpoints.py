@@ -1,6 +1,7 @@
 """Writes checkpoints with random weights in real models' shapes, for measurements that do not depend on the weights."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,27 +43,66 @@ LLADA2_MINI = {
     "topk_group": 4,
     "routed_scaling_factor": 2.5,
 }
+_QWEN3_5 = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "max_position_embeddings": 262_144,
+    "rms_norm_eps": 1e-6,
+    "head_dim": 256,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,
+}
+
+
+def _qwen3_5(layers: int, hidden: int, heads: int, kv_heads: int, value_heads: int, **others: Any) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
+    return _QWEN3_5 | sizes | {"num_key_value_heads": kv_heads, "linear_num_value_heads": value_heads} | others
+
+
+QWEN3_5_2B = _qwen3_5(24, 2048, 8, 2, 16, intermediate_size=6144, tie_word_embeddings=True)
+QWEN3_5_4B = _qwen3_5(32, 2560, 16, 4, 32, intermediate_size=9216, tie_word_embeddings=True)
+QWEN3_5_27B = _qwen3_5(64, 5120, 24, 4, 48, intermediate_size=17_408, tie_word_embeddings=False)
+QWEN3_5_35B_A3B = _qwen3_5(40, 2048, 16, 2, 32, num_experts=256, num_experts_per_tok=8, tie_word_embeddings=False)
+QWEN3_5_35B_A3B |= {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
+QWEN3_5_35B_A3B |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+QWEN3_5_SHAPES = {"2B": QWEN3_5_2B, "4B": QWEN3_5_4B, "27B": QWEN3_5_27B, "35B-A3B": QWEN3_5_35B_A3B}
+QWEN3_5_TOKENS = 248_077
 
 Shapes = dict[str, list[int]]
 
 
-def write_qwen3(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
+def cut(config: Mapping[str, Any], layers: int | None = None, mtp: bool = True) -> dict[str, Any]:
+    """Return a Qwen3.5 config with fewer layers, of which it needs at least four, or without its MTP head."""
+    return {**config, "num_hidden_layers": layers or config["num_hidden_layers"], "mtp_num_hidden_layers": int(mtp)}
+
+
+def write_qwen3(folder: Path, config: Mapping[str, Any], tokens: int, tokenizer: Path | None = None) -> Path:
+    """Write a Qwen3 or a Qwen3.5. `tokenizer` is as for `write_tokenizer`."""
     _write(folder, config, qwen3_shapes(config))
-    return write_tokenizer(folder, tokens)
+    return write_tokenizer(folder, tokens, tokenizer)
 
 
 def qwen3_shapes(config: Mapping[str, Any]) -> list[Shapes]:
     """List the tensors of each shard."""
-    return [{"model.embed_tokens.weight": [config["vocab_size"], config["hidden_size"]]}, *_backbone(config, "model.")]
+    hidden = config["hidden_size"]
+    tables = ["model.embed_tokens.weight"] + ["lm_head.weight"] * (not config.get("tie_word_embeddings", True))
+    shards = [*({name: [config["vocab_size"], hidden]} for name in tables), *_backbone(config, "model.")]
+    if config.get("mtp_num_hidden_layers"):
+        norms = {f"mtp.pre_fc_norm_{kind}.weight": [hidden] for kind in ("embedding", "hidden")}
+        shards.append(norms | {"mtp.fc.weight": [hidden, 2 * hidden]})
+        shards += _backbone({**config, "num_hidden_layers": 1, "full_attention_interval": 1}, "mtp.")
+    return shards
 
 
 def write_llada2(folder: Path, config: Mapping[str, Any]) -> Path:
     hidden, head, experts = config["hidden_size"], config["head_dim"], config["num_experts"]
     queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-
-    def mlp(name: str, width: int) -> Shapes:
-        sizes = {"gate": [width, hidden], "up": [width, hidden], "down": [hidden, width]}
-        return {f"{name}.{matrix}_proj.weight": shape for matrix, shape in sizes.items()}
 
     common = {f"{name}_layernorm.weight": [hidden] for name in ("input", "post_attention")}
     common |= {f"attention.{name}_layernorm.weight": [head] for name in ("query", "key")}
@@ -70,18 +110,30 @@ def write_llada2(folder: Path, config: Mapping[str, Any]) -> Path:
     common["attention.dense.weight"] = [hidden, queries]
     sparse = {"mlp.gate.weight": [experts, hidden], "mlp.gate.expert_bias": [experts]}
     for name in ("shared_experts", *(f"experts.{expert}" for expert in range(experts))):
-        sparse |= mlp(f"mlp.{name}", config["moe_intermediate_size"])
+        sparse |= _mlp(f"mlp.{name}", hidden, config["moe_intermediate_size"])
     tables = {f"{name}.weight": [config["vocab_size"], hidden] for name in ("model.word_embeddings", "lm_head")}
     shards = [tables | {"model.norm.weight": [hidden]}]
     for layer in range(config["num_hidden_layers"]):
-        own = sparse if layer >= config["first_k_dense_replace"] else mlp("mlp", config["intermediate_size"])
+        own = sparse if layer >= config["first_k_dense_replace"] else _mlp("mlp", hidden, config["intermediate_size"])
         shards.append({f"model.layers.{layer}.{name}": shape for name, shape in (common | own).items()})
     _write(folder, config, shards)
     return write_tokenizer(folder, config["vocab_size"])
 
 
-def write_tokenizer(folder: Path, tokens: int) -> Path:
-    """Write a byte-level tokenizer with this many tokens, and return the folder."""
+def write_tokenizer(folder: Path, tokens: int, original: Path | None = None) -> Path:
+    """Write a byte-level tokenizer with this many tokens, and return the folder.
+
+    llama.cpp converts only tokenizers that it knows. For it, give a checkpoint's folder as `original`: the tokenizer is
+    then that one's, filled up with tokens that no text has.
+    """
+    if original:
+        values = json.loads((original / "tokenizer.json").read_text("utf-8"))
+        vocab = values["model"]["vocab"]
+        vocab |= {token["content"]: token["id"] for token in values["added_tokens"]}
+        vocab |= {f"filler{index}": index for index in range(len(vocab), tokens)}
+        (folder / "tokenizer.json").write_text(json.dumps(values))
+        shutil.copyfile(original / "tokenizer_config.json", folder / "tokenizer_config.json")
+        return folder
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     pieces = alphabet + [f"t{index}" for index in range(len(alphabet), tokens)]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
@@ -110,27 +162,63 @@ def write_domino(folder: Path, target: Mapping[str, Any], layers: int = 5, state
 
 
 def _backbone(config: Mapping[str, Any], prefix: str) -> list[Shapes]:
-    hidden, wide, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
-    layer = {"input_layernorm": [hidden], "post_attention_layernorm": [hidden]}
-    layer |= {"self_attn.q_norm": [head], "self_attn.k_norm": [head], "self_attn.o_proj": [hidden, queries]}
-    layer |= {f"self_attn.{name}_proj": [size, hidden] for name, size in zip("qkv", (queries, keys, keys), strict=True)}
-    layer |= {"mlp.gate_proj": [wide, hidden], "mlp.up_proj": [wide, hidden], "mlp.down_proj": [hidden, wide]}
-    indices = range(config["num_hidden_layers"])
-    layers = [{f"{prefix}layers.{index}.{name}.weight": shape for name, shape in layer.items()} for index in indices]
+    hidden, layers = config["hidden_size"], []
+    for index in range(config["num_hidden_layers"]):
+        is_linear = (index + 1) % config.get("full_attention_interval", 1)
+        layer = {f"{name}_layernorm.weight": [hidden] for name in ("input", "post_attention")}
+        layer |= _linear_attention(config) if is_linear else _attention(config)
+        layer |= _experts(config) if "num_experts" in config else _mlp("mlp", hidden, config["intermediate_size"])
+        layers.append({f"{prefix}layers.{index}.{name}": shape for name, shape in layer.items()})
     return [*layers, {f"{prefix}norm.weight": [hidden]}]
+
+
+def _attention(config: Mapping[str, Any]) -> Shapes:
+    hidden, head = config["hidden_size"], config["head_dim"]
+    queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    with_gates = 2 * queries if "linear_num_key_heads" in config else queries
+    shapes = {"q_norm": [head], "k_norm": [head], "o_proj": [hidden, queries]}
+    shapes |= {"q_proj": [with_gates, hidden], "k_proj": [keys, hidden], "v_proj": [keys, hidden]}
+    return {f"self_attn.{name}.weight": shape for name, shape in shapes.items()}
+
+
+def _linear_attention(config: Mapping[str, Any]) -> Shapes:
+    hidden, heads, size = config["hidden_size"], config["linear_num_value_heads"], config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+    outputs = {"qkv": channels, "z": heads * size, "a": heads, "b": heads}
+    shapes = {f"in_proj_{name}.weight": [count, hidden] for name, count in outputs.items()}
+    shapes |= {"conv1d.weight": [channels, 1, config["linear_conv_kernel_dim"]], "A_log": [heads], "dt_bias": [heads]}
+    shapes |= {"norm.weight": [size], "out_proj.weight": [hidden, heads * size]}
+    return {f"linear_attn.{name}": shape for name, shape in shapes.items()}
+
+
+def _experts(config: Mapping[str, Any]) -> Shapes:
+    hidden, count, width = config["hidden_size"], config["num_experts"], config["moe_intermediate_size"]
+    shapes = {"mlp.experts.gate_up_proj": [count, 2 * width, hidden], "mlp.experts.down_proj": [count, hidden, width]}
+    shapes |= {"mlp.gate.weight": [count, hidden], "mlp.shared_expert_gate.weight": [1, hidden]}
+    return shapes | _mlp("mlp.shared_expert", hidden, config["shared_expert_intermediate_size"])
+
+
+def _mlp(name: str, hidden: int, width: int) -> Shapes:
+    sizes = {"gate": [width, hidden], "up": [width, hidden], "down": [hidden, width]}
+    return {f"{name}.{matrix}_proj.weight": shape for matrix, shape in sizes.items()}
 
 
 def _write(folder: Path, config: Mapping[str, Any], shards: list[Shapes]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     generator, index = np.random.default_rng(0), dict[str, str]()
 
-    def values(shape: list[int]) -> Any:
-        numbers = (generator.random(shape, np.float32) - 0.5) * 0.07 + (len(shape) == 1)
+    norm = 0 if "linear_num_key_heads" in config else 1  # Qwen3.5's norms add the one themselves
+
+    def values(name: str, shape: list[int]) -> Any:
+        numbers = generator.random(shape, np.float32)
+        numbers *= 0.07
+        numbers += (
+            -3 if name.endswith("A_log") else 1 if "linear_attn.norm" in name else norm * (len(shape) == 1)
+        ) - 0.035
         return numbers.astype(ml_dtypes.bfloat16)
 
     for number, shapes in enumerate(shards):
-        save_file({name: values(shape) for name, shape in shapes.items()}, folder / f"model-{number}.safetensors")
+        save_file({name: values(name, shape) for name, shape in shapes.items()}, folder / f"model-{number}.safetensors")
         index |= dict.fromkeys(shapes, f"model-{number}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     (folder / "config.json").write_text(json.dumps(config))

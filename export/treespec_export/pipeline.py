@@ -38,7 +38,6 @@ from treespec_export.steps.sources import ExportSource, read_source
 from treespec_export.steps.staging import check_destination, staged
 from treespec_export.steps.verify import Agreement, compare_with_reference, require_reference
 from treespec_export.steps.warming import Warming
-from treespec_export.weights.block_drafters import make_kv_views
 from treespec_export.weights.writer import weights_size, write_weights
 
 logger = logging.getLogger("treespec.export")
@@ -90,12 +89,17 @@ def export(
     warming = Warming(0 if is_cold else warm_prompts, destination, keeps_old_table=on_first_use)
     tries_cache = warm_prompts != 0 or calibrate or verify  # otherwise the export never loads the model
 
+    def write_weights_of(each: ExportSource, folder: Path) -> ExportSource:
+        return each.with_tensors(write_weights(folder / WEIGHTS, each.plan, precision, progress))
+
     with staged(destination, sum(weights_size(each.plan, precision) for each in sources)) as staging:
         draft_bundles = []
         if source.draft_model:
             (folder := staging / DRAFT_MODEL).mkdir()
-            draft_bundles.append(_write_bundle(folder, source.draft_model, gpu, progress, None, tries_cache)[0])
-        bundle, agreement = _write_bundle(staging, source, gpu, progress, warming, tries_cache, calibrate, verify)
+            draft_model = write_weights_of(source.draft_model, folder)
+            draft_bundles.append(finish_bundle(folder, draft_model, gpu, progress, None, tries_cache)[0])
+        source = write_weights_of(source, staging)
+        bundle, agreement = finish_bundle(staging, source, gpu, progress, warming, tries_cache, calibrate, verify)
         if not warming.was_interrupted:  # otherwise the first load builds them
             for written in (bundle, *draft_bundles):
                 gpu.build_engines(written, progress)
@@ -108,7 +112,7 @@ def export(
     return Bundle(destination, bundle.manifest), agreement
 
 
-def _write_bundle(
+def finish_bundle(
     folder: Path,
     source: ExportSource,
     gpu: GpuExport,
@@ -118,12 +122,8 @@ def _write_bundle(
     calibrate: bool = False,
     verify: bool = False,
 ) -> tuple[Bundle, Agreement | None]:
-    """Write one model's weights, graphs, tokenizer, warm table and manifest into `folder`."""
+    """Write one model's graphs, tokenizer, warm table and manifest into the `folder` that holds its weights."""
     manifest = source.manifest
-    tensors = write_weights(folder / WEIGHTS, source.plan, manifest.precision, progress)
-    if DRAFTER in manifest.parts:
-        tensors |= make_kv_views(manifest.parts[DRAFTER], tensors)
-    manifest = replace(manifest, tensors=tensors)
     manifest = replace(manifest, native_matrices=_write_cpu_graphs(folder, manifest))
     (folder / TOKENIZER).write_bytes(source.tokenizer.to_str().encode())
     if tries_cache and manifest.native_matrices is not None and overflows_native_cache(Bundle(folder, manifest)):

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from treespec.bundle.compatibility import require_same_kind, require_same_tokens
 from treespec.bundle.manifest import TOKENIZER
 from treespec.bundle.resolve import local_folder
-from treespec.bundle.schema import EXPORTER_REVISION, Manifest, Precision
+from treespec.bundle.schema import DRAFTER, EXPORTER_REVISION, Manifest, Precision, StoredTensor
 from treespec.core.options import choose_context
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
@@ -27,7 +27,7 @@ from treespec_export.checkpoint.tokenizer import (
 from treespec_export.models.architecture import Architecture, read_architecture, read_config
 from treespec_export.models.block_config import read_block_layout, require_fit
 from treespec_export.steps.locating import Located, locate_model
-from treespec_export.weights.block_drafters import plan_drafter
+from treespec_export.weights.block_drafters import make_kv_views, plan_drafter
 from treespec_export.weights.mapping import plan_tensors
 from treespec_export.weights.mtp_head import describe_mtp_head, plan_mtp_head
 from treespec_export.weights.planned import PlannedTensor
@@ -46,6 +46,12 @@ class ExportSource:
     tokenizer: Tokenizer
     manifest: Manifest  # without tensors and files
     draft_model: "ExportSource | None" = None
+
+    def with_tensors(self, tensors: dict[str, StoredTensor]) -> "ExportSource":
+        """Return the source with a manifest that says where the plan's tensors were written."""
+        if drafter := self.manifest.parts.get(DRAFTER):
+            tensors = tensors | make_kv_views(drafter, tensors)
+        return replace(self, manifest=replace(self.manifest, tensors=tensors))
 
 
 def read_source(
