@@ -1,10 +1,12 @@
 """Lending KV caches to sequences, and keeping those of finished ones, so that no prefix is computed twice."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeGuard, TypeVar
 
+from treespec.backends.checkpoints import Checkpoints, Priority
+from treespec.backends.kv_cache import KVCache
 from treespec.core.tree import shared_length
 from treespec.errors import ResourceError
 
@@ -27,6 +29,14 @@ class PooledCache(Protocol):
 
     @property
     def nbytes(self) -> int: ...
+
+    @property
+    def state_bytes(self) -> int: ...
+
+    @property
+    def checkpoints(self) -> Checkpoints: ...
+
+    def restorable(self, length: int) -> int: ...
 
     def reserve(self, count: int) -> None: ...
 
@@ -57,11 +67,25 @@ class _Entry(Generic[Cache]):
 
     @property
     def nbytes(self) -> int:
-        """The memory that it holds. While it is in use, that includes what it is about to need."""
+        """Its memory apart from checkpoints. While it is in use, that includes what it is about to need."""
         cache = self.cache
         if not self.is_in_use:
             return cache.nbytes
-        return max(cache.nbytes, (max(len(cache.tokens), self.prompt_length) + _GROWTH) * cache.token_bytes)
+        tokens = max(len(cache.tokens), self.prompt_length) + _GROWTH
+        return max(cache.nbytes, tokens * cache.token_bytes + cache.state_bytes)
+
+    @property
+    def running_bytes(self) -> int:
+        """The memory that it cannot do without while it is in use, with the checkpoints for its next request."""
+        return self.nbytes + max(len(self.cache.checkpoints.lengths(Priority.NEEDED)), 1) * self.cache.state_bytes
+
+    def is_covered_by(self, other: Self) -> bool:
+        """Tell whether another cache begins with all of its tokens, and can go back to wherever it is likely to."""
+        tokens = self.cache.tokens
+        return shared_length(tokens, other.cache.tokens) == len(tokens) and all(
+            other.cache.restorable(length) == length
+            for length in (len(tokens), *self.cache.checkpoints.lengths(Priority.SHARED))
+        )
 
     def is_continued_by(self, prompt: Sequence[int], shared: int) -> bool:
         """Tell whether it is idle and this prompt, which begins with `shared` of its tokens, is of its conversation.
@@ -77,6 +101,7 @@ class CachePool(Generic[Cache]):
     """Gives each running sequence a cache of its own, and keeps idle caches within a limit on memory.
 
     The least recently used go first. A single cache may exceed the limit, so that one conversation always works.
+    A hybrid model's checkpoints count too, and most of them can go without their cache.
     """
 
     def __init__(self, new_cache: Callable[[], Cache]) -> None:
@@ -92,26 +117,40 @@ class CachePool(Generic[Cache]):
     @property
     def nbytes(self) -> int:
         """The memory of all caches. Any thread may ask."""
-        return sum(cache.nbytes for cache in self.caches)
+        caches = self.caches
+        return sum(cache.nbytes for cache in caches) + _checkpoint_bytes(caches)
 
     def has_room_for(self, tokens: int) -> bool:
         """Tell whether a further sequence of this length fits beside those that are running."""
         if not (in_use := self._in_use()):
             return True
-        needed = (tokens + _REPLY_ROOM) * in_use[0].cache.token_bytes
-        return sum(entry.nbytes for entry in in_use) + needed <= self.limit
+        needed = (tokens + _REPLY_ROOM) * in_use[0].cache.token_bytes + 2 * in_use[0].cache.state_bytes
+        return sum(entry.running_bytes for entry in in_use) + needed <= self.limit
 
     def is_overfull(self) -> bool:
         """Tell whether the running sequences have outgrown the limit, so that one must give its cache back."""
-        return len(in_use := self._in_use()) > 1 and sum(entry.nbytes for entry in in_use) > self.limit
+        return len(in_use := self._in_use()) > 1 and sum(entry.running_bytes for entry in in_use) > self.limit
 
-    def acquire(self, prompt: Sequence[int]) -> Cache:
-        """Lend a cache that begins with as much of `prompt` as any cache does. It may hold other tokens after that."""
-        shared, is_continued, best = self._find_best(prompt)
+    def find_branch(self, prompt: Sequence[int]) -> int:
+        """Return where `prompt` parts from a hybrid model's other conversations, for a checkpoint there. Else 0."""
+        hybrids = (entry for entry in self._entries if entry.cache.state_bytes)
+        matches = ((shared_length(entry.cache.tokens, prompt), entry) for entry in hybrids)
+        branch = max((shared for shared, entry in matches if not entry.is_continued_by(prompt, shared)), default=0)
+        return min(branch, len(prompt) - 1)
+
+    def acquire(self, prompt: Sequence[int], recomputed: int = 0) -> Cache:
+        """Lend a cache that begins with as much of `prompt` as any cache can restore. Other tokens may follow that.
+
+        The caller will compute the last `recomputed` tokens in any case, so a recurrent state must not include them.
+        """
+        reusable = prompt[: max(len(prompt) - recomputed, 0)]
+        shared, is_continued, best = self._find_best(prompt, len(reusable))
         entry = best if best and is_continued else self._branch_from(best, shared, len(prompt))
         entry.cache.reserve(len(prompt) + _REPLY_ROOM)
+        if _is_hybrid(entry.cache):  # now, while the checkpoint is certain to be there
+            entry.cache.truncate(shared_length(entry.cache.tokens, reusable))
         if self.store:
-            self.store.restore(entry.cache, prompt)
+            self.store.restore(entry.cache, reusable if entry.cache.state_bytes else prompt)
         entry.prompt_length, entry.is_in_use = len(prompt), True
         self._entries = [*(other for other in self._entries if other is not entry), entry]
         self._evict()
@@ -119,26 +158,33 @@ class CachePool(Generic[Cache]):
 
     def update(self) -> None:
         """Follow the growth of the caches in use: evict idle ones to make room, and store the new tokens."""
+        if self.is_overfull():  # a prefill's log is large, and costs less to make again than a sequence's place
+            for entry in self._in_use():
+                if _is_hybrid(entry.cache) and not entry.cache.pending_tokens:
+                    entry.cache.free_log()
         self._evict()
         if self.store:
             for entry in self._in_use():
                 self.store.save_new(entry.cache)
 
     def release(self, cache: Cache) -> None:
-        """Take a cache back. Of two idle caches of which one begins with the whole of the other, the longer is kept."""
+        """Take a cache back. Of two idle caches of which one can restore all that the other can, only that is kept."""
         (kept,) = (entry for entry in self._entries if entry.cache is cache)
         kept.is_in_use = False
+        if _is_hybrid(cache):
+            cache.truncate(len(cache.tokens))
+            cache.free_log()
         dropped = []
         for other in self._entries:
             if not (other.is_in_use or other.cache is cache):
                 shorter, longer = sorted([other, kept], key=lambda entry: len(entry.cache.tokens))
-                if shared_length(shorter.cache.tokens, longer.cache.tokens) == len(shorter.cache.tokens):
+                if shorter.is_covered_by(longer):
                     dropped.append(shorter)
                     kept = longer
         self._entries = [*(entry for entry in self._entries if entry is not kept and entry not in dropped), kept]
-        self._evict()
         if self.store:
             self.store.save(cache)
+        self._evict()
 
     def drop_lent(self) -> None:
         """Forget the caches that are in use, which the caller knows will never be given back."""
@@ -151,18 +197,22 @@ class CachePool(Generic[Cache]):
     def _in_use(self) -> list[_Entry[Cache]]:
         return [entry for entry in self._entries if entry.is_in_use]
 
-    def _find_best(self, prompt: Sequence[int]) -> tuple[int, bool, _Entry[Cache] | None]:
-        """Return the longest cached prefix's length, whether the prompt may take that cache over, and its entry."""
+    def _find_best(self, prompt: Sequence[int], limit: int) -> tuple[int, bool, _Entry[Cache] | None]:
+        """Return the longest restorable prefix within `limit`, whether the prompt may take it over, and its entry."""
         matches = ((shared_length(entry.cache.tokens, prompt), entry) for entry in reversed(self._entries))
-        ranked = ((shared, entry.is_continued_by(prompt, shared), entry) for shared, entry in matches)
+        ranked = (
+            (entry.cache.restorable(min(shared, limit)), entry.is_continued_by(prompt, shared), entry)
+            for shared, entry in matches
+        )
         return max(ranked, key=lambda match: match[:2], default=(0, False, None))
 
     def _branch_from(self, source: _Entry[Cache] | None, shared: int, prompt_length: int) -> _Entry[Cache]:
         """Make room for another conversation, and return an entry that has the source's first `shared` tokens."""
-        token_bytes = source.cache.token_bytes if source else 0
-        evicted = self._evict((prompt_length + _GROWTH) * token_bytes, further_caches=1)
+        token_bytes, state_bytes = (source.cache.token_bytes, source.cache.state_bytes) if source else (0, 0)
+        evicted = self._evict((prompt_length + _GROWTH) * token_bytes + state_bytes, 1, source if shared else None)
         # Using an evicted cache again saves the page faults of new memory, but must not waste much of it.
-        evicted = [entry for entry in evicted if entry.nbytes <= 2 * (prompt_length + _REPLY_ROOM) * token_bytes]
+        largest = 2 * (prompt_length + _REPLY_ROOM) * token_bytes + state_bytes
+        evicted = [entry for entry in evicted if entry.nbytes <= largest]
         if source and source in evicted:
             return source
         entry = evicted.pop() if evicted else self._new_entry()
@@ -181,15 +231,43 @@ class CachePool(Generic[Cache]):
                 raise
             return idle[0]
 
-    def _evict(self, further_bytes: int = 0, further_caches: int = 0) -> list[_Entry[Cache]]:
-        """Remove and return idle caches, the least recently used first, until the rest fit with this much more."""
+    def _evict(
+        self, further_bytes: int = 0, further_caches: int = 0, source: _Entry[Cache] | None = None
+    ) -> list[_Entry[Cache]]:
+        """Drop checkpoints and idle caches until the rest fit with this much more, and return those caches.
+
+        The spare checkpoints of all but the latest conversation go first, then the idle caches, and then the other
+        checkpoints that are not needed. `source` keeps its checkpoints, since one is about to be copied.
+        """
+        room = self.limit - further_bytes
+        self._drop_checkpoints([entry for entry in self._entries[:-1] if entry is not source], Priority.SPARE, room)
         evicted: list[_Entry[Cache]] = []
-        total = further_bytes + sum(entry.nbytes for entry in self._entries)
         for entry in [entry for entry in self._entries if not entry.is_in_use]:
             count = len(self._entries) + further_caches
-            if count == 1 or (total <= self.limit and count <= MAX_CACHES):
+            if count == 1 or (self._total_bytes() <= room and count <= MAX_CACHES):
                 break
             self._entries.remove(entry)
             evicted.append(entry)
-            total -= entry.nbytes
+        for priority in (Priority.SPARE, Priority.SHARED):
+            self._drop_checkpoints([entry for entry in self._entries if entry is not source], priority, room)
         return evicted
+
+    def _drop_checkpoints(self, entries: list[_Entry[Cache]], most: Priority, room: float) -> None:
+        for checkpoints in (entry.cache.checkpoints for entry in entries):
+            while checkpoints.states:
+                if self._total_bytes() <= room:
+                    return
+                if not checkpoints.drop_one(most):
+                    break
+
+    def _total_bytes(self) -> int:
+        return sum(entry.nbytes for entry in self._entries) + _checkpoint_bytes(self.caches)
+
+
+def _is_hybrid(cache: PooledCache) -> TypeGuard[KVCache]:
+    return isinstance(cache, KVCache) and cache.state_bytes > 0
+
+
+def _checkpoint_bytes(caches: Iterable[PooledCache]) -> int:
+    """Return the memory of these caches' checkpoints. One that several share counts once."""
+    return sum({id(state): state.nbytes for cache in caches for state in cache.checkpoints.states.values()}.values())

@@ -3,6 +3,9 @@
 A text is stored in blocks, a file for each, and a file is named by a hash of the model and of all the tokens up to its
 end. So texts share the files of their common prefix, and nothing but that very text can find a file. A checksum covers
 the name and the content, and a file that fails it is removed. Any number of processes may share a folder.
+
+A hybrid model's blocks are useless without its recurrent state. So each of its checkpoints has a file too, with the
+state and the last block up to there, and a text is restored only as far as such a file.
 """
 
 import hashlib
@@ -15,15 +18,18 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treespec.backends.checkpoints import Priority
 from treespec.backends.kv_cache import SLOT_BLOCK, KVCache
 from treespec.core.tree import shared_length
 from treespec.errors import TreespecError
+from treespec.utils.arrays import Floats
 from treespec.utils.files import error_class_for
 
 FORMAT_VERSION = 1  # it must also rise if a release changes the keys and values that a bundle computes
@@ -68,6 +74,9 @@ class PrefixStore:
 
     def restore(self, cache: KVCache, prompt: Sequence[int]) -> None:
         """Extend the cache's part of the prompt by the stored blocks that follow it."""
+        if cache.state_bytes:
+            self._restore_checkpoint(cache, prompt)
+            return
         first = (shared := shared_length(cache.tokens, prompt)) // SLOT_BLOCK
         for index, path in enumerate(self._paths(prompt)[first:], first):
             start, slots = index * SLOT_BLOCK, self._read(path, SLOT_BLOCK * cache.token_bytes)
@@ -77,22 +86,27 @@ class PrefixStore:
 
     def save_new(self, cache: KVCache) -> None:
         """Write the blocks after the last one that is stored."""
-        paths = self._paths(cache.tokens)
+        paths = self._paths(_worth_storing(cache))
         with self._surviving_failure():
             first = next((index + 1 for index in reversed(range(len(paths))) if paths[index].exists()), 0)
             for index in range(first, len(paths)):
-                self._write(paths[index], cache, index)
+                self._write(paths[index], cache, (index + 1) * SLOT_BLOCK)
 
     def save(self, cache: KVCache) -> None:
-        """Write all blocks that are missing, and mark the others as used.
+        """Write all blocks and pinned checkpoints that are missing, and mark the others as used.
 
-        A block is useless without those before it, so they get later times and are evicted after it.
+        A file is useless without the blocks before it, so they get later times and are evicted after it.
         """
-        now_ns = time.time_ns()
+        now_ns, paths = time.time_ns(), self._paths(_worth_storing(cache))
+        files = [((index + 1) * SLOT_BLOCK, path, None) for index, path in enumerate(paths)]
+        states = [
+            (end, self._checkpoint_path(cache.tokens[:end]), cache.checkpoints.states[end])
+            for end in cache.checkpoints.lengths(Priority.SHARED)
+        ]
         with self._surviving_failure():
-            for index, path in enumerate(self._paths(cache.tokens)):
+            for index, (end, path, state) in enumerate(sorted([*files, *states], key=lambda file: file[0])):
                 if not path.exists():
-                    self._write(path, cache, index)
+                    self._write(path, cache, end, state)
                 with suppress(FileNotFoundError):  # another process has just evicted it
                     os.utime(path, ns=(now_ns - index * _TICK_NS,) * 2)
 
@@ -108,6 +122,34 @@ class PrefixStore:
             paths.append(self._folder / f"{running.hexdigest()}.kv")
         return paths
 
+    def _checkpoint_path(self, tokens: Sequence[int] | NDArray[Any]) -> Path:
+        """Return the file of the checkpoint after a text. Its name has the length, so that a prompt can look for it."""
+        key = self._seed.copy()
+        key.update(np.array(tokens, "<i4"))
+        return self._folder / f"{len(tokens)}-{key.hexdigest()}.kv"
+
+    def _restore_checkpoint(self, cache: KVCache, prompt: Sequence[int]) -> None:
+        """Extend a hybrid model's cache, which holds a prefix of the prompt, to the last checkpoint that is whole."""
+        ids, paths, block_bytes = np.array(prompt, "<i4"), self._paths(prompt), SLOT_BLOCK * cache.token_bytes
+        for length in sorted(self._checkpoint_lengths(), reverse=True):
+            if not (
+                len(cache.tokens) < length <= len(prompt) and (path := self._checkpoint_path(ids[:length])).exists()
+            ):
+                continue
+            blocks = paths[len(cache.tokens) // SLOT_BLOCK : (length - 1) // SLOT_BLOCK]
+            if all(map(Path.exists, blocks)) and (arrays := self._read(path, block_bytes + cache.state_bytes)):
+                state, *last_block = arrays
+                slots = chain((self._read(block, block_bytes) or [] for block in blocks), [last_block])
+                if cache.load_checkpoint(list(prompt[:length]), takewhile(len, slots), state):
+                    return
+
+    def _checkpoint_lengths(self) -> set[int]:
+        """Return the lengths of all texts that have a checkpoint."""
+        with suppress(OSError):
+            starts = {name.partition("-")[0] for name in os.listdir(self._folder)}  # noqa: PTH208 (there are thousands)
+            return {int(start) for start in starts if start.isdecimal()}
+        return set()
+
     def _read(self, path: Path, slot_bytes: int) -> list[NDArray[Any]] | None:
         try:
             with path.open("rb") as file:
@@ -122,21 +164,24 @@ class PrefixStore:
             arrays.append(np.load(stream, allow_pickle=False))
         return arrays
 
-    def _write(self, path: Path, cache: KVCache, index: int) -> None:
-        """Write a block under a temporary name, and rename it. The checksum makes waiting for the disk needless."""
-        self._make_room(SLOT_BLOCK * cache.token_bytes + _MAX_HEADER_BYTES)
-        body = io.BytesIO()
-        for array in cache.read_slots(index * SLOT_BLOCK, (index + 1) * SLOT_BLOCK):
+    def _write(self, path: Path, cache: KVCache, end: int, state: Floats | None = None) -> None:
+        """Write any state, and the last block of the first `end` tokens, which need not be whole.
+
+        The file gets its name once it is complete. The checksum makes waiting for the disk needless.
+        """
+        states, body = [] if state is None else [state], io.BytesIO()
+        self._make_room(SLOT_BLOCK * cache.token_bytes + len(states) * cache.state_bytes + _MAX_HEADER_BYTES)
+        for array in (*states, *cache.read_slots((end - 1) // SLOT_BLOCK * SLOT_BLOCK, end)):
             np.save(body, array, allow_pickle=False)
         for folder in (self._root, self._folder):  # the user may have removed them meanwhile
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(".partial", dir=self._folder)
+        descriptor, unfinished = tempfile.mkstemp(".partial", dir=self._folder)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 file.writelines([_header_for(path, body.getbuffer()), body.getbuffer()])
-            Path(partial).replace(path)
+            Path(unfinished).replace(path)
         finally:
-            Path(partial).unlink(missing_ok=True)
+            Path(unfinished).unlink(missing_ok=True)
 
     def _make_room(self, size: int) -> None:
         """Evict the least recently used files of any model, if a file of this size would pass the limits."""
@@ -163,6 +208,11 @@ class PrefixStore:
                 reason = str(getattr(error, "strerror", None) or error).rstrip(".") or "Memory is short"
                 logger.warning("Cannot save a prefix in %s, which only costs speed. %s.", self._root, reason)
             self._has_warned = True
+
+
+def _worth_storing(cache: KVCache) -> list[int]:
+    """Return the tokens whose blocks could be restored. For a hybrid model, they end at its last pinned checkpoint."""
+    return cache.tokens[: max(cache.checkpoints.pins, default=0)] if cache.state_bytes else cache.tokens
 
 
 def _header_for(path: Path, body: bytes | memoryview) -> bytes:

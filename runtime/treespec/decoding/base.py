@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from treespec.backends.base import Backend, Batch, Logits, TreeBatch
 from treespec.backends.cache_pool import CachePool
 from treespec.backends.kv_cache import KVCache
+from treespec.core.boundaries import NO_BOUNDARIES, Boundaries
 from treespec.core.options import Options
 from treespec.core.tree import Tree
 from treespec.sampling.sampler import Sampler
@@ -29,6 +30,7 @@ class SequenceSpec:
     sampler: Sampler
     # What `prompt` was made from, for a drafter that has its own template.
     source: tuple[Prompt, EncodedPrompt] | None = None
+    boundaries: Boundaries = NO_BOUNDARIES  # only a hybrid model needs them
 
 
 class ForwardPass(NamedTuple):
@@ -78,6 +80,9 @@ class DecodingSequence(Protocol):
 
     def accept(self, logits: Logits) -> Step | None:
         """Take the logits of the proposed pass. Return None if the pass only filled a cache."""
+
+    def share_prefix(self, length: int) -> int:
+        """During a prefill, prepare for another sequence to copy `length` tokens. Return how many it will get."""
 
     def release(self) -> None:
         """Give the caches back, so that a later request can reuse their prefix."""

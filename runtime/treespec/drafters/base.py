@@ -76,7 +76,8 @@ class Drafter(Protocol):
     def begin(self, prompt: Sequence[int], num_cached: int) -> int:
         """Start on a prompt whose first `num_cached` tokens are in the KV cache.
 
-        Return how many of those the prefill may skip. That is fewer if the drafter needs their logits.
+        Return how many of those the prefill may skip. That is fewer if the drafter needs their logits. A hybrid
+        model skips them all regardless, so `observe_prompt` may then start later.
         """
 
     def observe_prompt(self, start: int, logits: Logits) -> None:

@@ -72,12 +72,15 @@ class GooseDrafter:
         return known
 
     def observe_prompt(self, start: int, logits: Logits) -> None:
+        self._rows += [[]] * (start - len(self._rows))  # a hybrid model computes no cached token again for its logits
         self._rows += _top_successors(logits)
         self._store_prompt_rows(range(start, start + len(logits.ids)))
 
     def _store_prompt_rows(self, positions: range) -> None:
         for position in positions:
             token, row = self._text[position], self._rows[position]
+            if not row:
+                continue
             self._table[(token,)] = row
             if position:
                 self._table[self._text[position - 1], token] = row

@@ -32,7 +32,7 @@ class RunningJobs:
             for pool in self._decoder.pools:
                 pool.drop_lent()
         for job in waiting:
-            if any(_is_computing_prefix_of(other, job) for other in self.jobs):
+            if any(_will_share_prefix(other, job) for other in self.jobs):
                 continue
             while not (self._has_memory_for(job) and len(self.jobs) < self._max_jobs):
                 if not (paused := [other for other in self.jobs if not other.may_run]):
@@ -55,10 +55,10 @@ class RunningJobs:
     def fit_memory(self) -> None:
         """Keep the caches within their limit. If those in use outgrow it, paused jobs give way, and then the latest."""
         pools = self._decoder.pools
-        while len(self.jobs) > (1 if pools[0].is_overfull() else self._max_jobs):
-            self.preempt(min(reversed(self.jobs), key=lambda job: job.may_run))
         for pool in pools:
             pool.update()
+        while len(self.jobs) > (1 if pools[0].is_overfull() else self._max_jobs):
+            self.preempt(min(reversed(self.jobs), key=lambda job: job.may_run))
 
     @property
     def _max_jobs(self) -> int:
@@ -74,10 +74,12 @@ def _patience_ends_at(paused: Job) -> float:
     return paused.active_at + min(max(paused.request.output.prefill_s, MIN_PATIENCE_S), MAX_PATIENCE_S)
 
 
-def _is_computing_prefix_of(running: Job, waiting: Job) -> bool:
-    """Tell whether one job is busy prefilling tokens that the other needs, and can then copy."""
-    status = running.request.sequence.status
+def _will_share_prefix(running: Job, waiting: Job) -> bool:
+    """Tell whether one job is busy prefilling tokens that the other needs. If so, see that they can be copied."""
+    sequence = running.request.sequence
+    status = sequence.status
     if status.prefilled is None or running.was_left_out:
         return False
     shared = shared_length(running.request.prompt_ids, waiting.request.prompt_ids[:-1])
-    return status.prefilled < shared and shared - status.cached_tokens >= _MIN_AWAITED
+    is_worthwhile = status.prefilled < shared and shared - status.cached_tokens >= _MIN_AWAITED
+    return is_worthwhile and status.prefilled < sequence.share_prefix(shared)

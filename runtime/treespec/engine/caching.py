@@ -17,6 +17,7 @@ from treespec.profiling.profile import ProfileKey
 DEFAULT_PARALLEL, MAX_PARALLEL = 8, 32
 
 _MAX_DEFAULT_BYTES = 4 << 30
+_TYPICAL_TOKENS, _TYPICAL_STATES = 4096, 3  # of a conversation. The states are a hybrid model's own and two checkpoints
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +43,11 @@ class CacheSettings:
         return cls(parallel, limit, None if cache_dir is None else open_cache_folder(cache_dir))
 
     def apply(self, decoder: Decoder, bundles: list[Bundle], key: ProfileKey) -> None:
-        """Set up the pools of a model and of any draft model. Each gets room for the same number of tokens."""
-        token_bytes = [pool.new_cache().token_bytes for pool in decoder.pools]
-        for pool, size in zip(decoder.pools, token_bytes, strict=True):
-            pool.limit = self.limit * size // max(sum(token_bytes), 1)
+        """Set up the pools of a model and of any draft model. Each gets room for as many conversations."""
+        caches = (pool.new_cache() for pool in decoder.pools)
+        sizes = [_TYPICAL_TOKENS * cache.token_bytes + _TYPICAL_STATES * cache.state_bytes for cache in caches]
+        for pool, size in zip(decoder.pools, sizes, strict=True):
+            pool.limit = self.limit * size // max(sum(sizes), 1)
         if self.folder and bundles[0].manifest.diffusion:
             logger.warning("A diffusion model's prefixes are not stored, so cache-dir has no effect.")
         elif self.folder:

@@ -26,6 +26,10 @@ class PassTimer:
 
     def time(self, context: int, size: int) -> Sample:
         """Time a forward pass of `size` tokens after `context` cached ones."""
+        if self._cache.state_bytes and self._cache.pending_tokens and len(self._cache.tokens) == context:
+            # A round's pass first replays the tokens that the round before accepted. Which they were does not matter.
+            self._cache.commit([0])
+            del self._cache.tokens[context:]
         if self._cache.truncate(context) != context:
             self._cache.fill(context)
         # Equal tokens would all choose the same experts, which would make the pass too quick.

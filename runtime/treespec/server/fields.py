@@ -229,7 +229,9 @@ class ExtraFields:
             if reads("enable_thinking"):
                 self.options["think"] = True
             if level and reads("reasoning_effort"):
-                self._add_template_variable("reasoning_effort", level)
+                self._add_template_variable("reasoning_effort", nearest := engine.loaded.encoder.nearest_effort(level))
+                if nearest != level:
+                    self.warnings.append(f"{field} is taken as {nearest}, since this model has no level {level}.")
             elif level:
                 self.warnings.append(f"{field} only switches thinking on or off, since this model has no levels.")
 

@@ -24,9 +24,11 @@ from treespec.text.conversation import (
     describe_tools,
     put_tools_in_system_message,
     with_standard_names,
+    with_thinking_apart,
     write_calls_as_text,
 )
 from treespec.text.messages import Message
+from treespec.text.tags import THINKING_TAGS
 
 Variables = Mapping[str, Any]
 
@@ -78,11 +80,17 @@ class ChatTemplate:
         )
         return self._probe([{"role": "system", "content": "?"}, _QUESTION]) + before, after
 
+    def accepts(self, variables: Variables) -> bool:
+        """Tell whether it renders a question with these variables."""
+        return bool(self._probe([_QUESTION], variables=variables))
+
     def render(
         self, messages: Sequence[Message], tools: Sequence[Message] = (), variables: Variables | None = None
     ) -> str:
         """Return the prompt. The conversation is rewritten only as far as the template would refuse it or lose text."""
         conversation, variables = Conversation(list(map(with_standard_names, messages)), tools), variables or {}
+        if self._needs_thinking_apart:
+            conversation = replace(conversation, messages=list(map(with_thinking_apart, conversation.messages)))
         has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in conversation.messages)
         if tools or has_calls:
             conversation = replace(conversation, syntax=self.call_syntax)
@@ -133,6 +141,15 @@ class ChatTemplate:
         return chosen if least < unchanged else []
 
     @cached_property
+    def _needs_thinking_apart(self) -> bool:
+        """Whether it reads thinking only from its field, and would show a second block if the text had one."""
+        start, end = THINKING_TAGS[0]
+        if "reasoning_content" not in self.source:
+            return False
+        answer = {"role": "assistant", "content": f"{start}?{end}{_MARKER}"}
+        return self._probe([_QUESTION, answer]).partition(_MARKER)[0].count(end) > 1
+
+    @cached_property
     def _shows_tools(self) -> bool:
         tool = {"type": "function", "function": {"name": _MARKER, "description": "", "parameters": _PARAMETERS}}
         return _MARKER in self._probe([_QUESTION], [tool])
@@ -149,10 +166,12 @@ class ChatTemplate:
             [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result], _TOOLS
         )
 
-    def _probe(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> str:
+    def _probe(
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), variables: Variables | None = None
+    ) -> str:
         """Render a conversation as it is. The result is empty if the template refuses it."""
         try:
-            return self._render(Conversation(messages, tools), {})
+            return self._render(Conversation(messages, tools), variables or {})
         except (InvalidRequestError, TextTooLongError):
             return ""
 

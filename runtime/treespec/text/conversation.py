@@ -14,6 +14,7 @@ from typing import Any
 
 from treespec.text.call_syntax import HERMES, CallSyntax
 from treespec.text.messages import Message
+from treespec.text.tags import THINKING_TAGS
 
 _ROLES = {"developer": "system", "function": "tool"}
 _THINKING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -38,6 +39,19 @@ def with_standard_names(message: Message) -> Message:
         message = {**message, "role": _ROLES[message["role"]]}
     thinking = next((message[key] for key in _THINKING_KEYS if isinstance(message.get(key), str)), None)
     return message if thinking is None else {"thinking": thinking, **message, "reasoning_content": thinking}
+
+
+def with_thinking_apart(message: Message) -> Message:
+    """Move the thinking at the start of an assistant's text into the field for it. Its opening tag may be missing."""
+    start, end = THINKING_TAGS[0]
+    if message["role"] != "assistant" or "reasoning_content" in message or end not in message["content"]:
+        return message
+    thinking, _, answer = message["content"].partition(end)
+    return {
+        **message,
+        "content": answer.lstrip("\n"),
+        "reasoning_content": thinking.strip().removeprefix(start).strip(),
+    }
 
 
 def describe_tools(conversation: Conversation) -> Conversation:

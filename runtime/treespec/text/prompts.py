@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,8 +12,10 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from treespec.bundle.schema import TextSettings
+from treespec.core.boundaries import NO_BOUNDARIES, Boundaries
 from treespec.core.options import Options
 from treespec.errors import ContextOverflowError, InvalidRequestError, OptionError, TreespecError
+from treespec.text.boundaries import find_boundaries
 from treespec.text.call_syntax import HERMES, CallSyntax
 from treespec.text.chat_template import ChatTemplate, TextTooLongError
 from treespec.text.messages import Message, calls_in, check_messages
@@ -27,6 +30,7 @@ MAX_COUNTED = 1 << 18  # the most tokens that are counted for a caller, unless t
 _CHUNK = 16_384  # a longer text is counted this many characters at a time, before it is tokenized whole
 _ROOM_FOR_MARKERS = 32  # characters that escaping, or a trial of the template, may add for each token
 _CONTINUATION = "TREESPEC_CONTINUES_HERE "  # with a space, which shows whether the template trims a message
+_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal")
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +78,15 @@ class PromptEncoder:
     def reads(self, variable: str) -> bool:
         """Tell whether the chat template mentions a variable."""
         return any(variable in each.source for each in (self._template, self._tool_use_template) if each)
+
+    def nearest_effort(self, level: str) -> str:
+        """Return the `reasoning_effort` that the template accepts and that is nearest to `level`, the higher of two."""
+        if level not in _EFFORTS or not (template := self._template):
+            return level
+        nearest = sorted(_EFFORTS, key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(level)))
+        return next(
+            (each for each in nearest if template.accepts({"enable_thinking": True, "reasoning_effort": each})), level
+        )
 
     @cached_property
     def chat_end_ids(self) -> list[int]:
@@ -130,6 +143,21 @@ class PromptEncoder:
             raise self._overflow(str(len(prompt)))
         return EncodedPrompt(self._check(lambda: ids))
 
+    def find_boundaries(self, prompt: Prompt, encoded: EncodedPrompt, options: Options) -> Boundaries:
+        """Return where later prompts are likely to part from this one, which `prepare` has encoded."""
+        if encoded.is_raw:
+            return NO_BOUNDARIES
+        messages, escape = self._messages_of(prompt, options), self._escape_for(options)
+
+        def render(other: list[dict[str, Any]], has_header: bool) -> str:
+            changed = replace(options, add_generation_prompt=has_header, continue_final_message=False)
+            with suppress(InvalidRequestError, TextTooLongError):
+                return self._render(other, changed, escape)[0]
+            return ""
+
+        text, _ = self._render(messages, options, escape)
+        return find_boundaries(messages, text, render, partial(self._special.count_tokens, text, encoded.ids))
+
     @cached_property
     def _special(self) -> SpecialTokens:
         return SpecialTokens(
@@ -173,15 +201,16 @@ class PromptEncoder:
     def _render_safely(self, messages: list[dict[str, Any]], options: Options) -> tuple[str, ChatTemplate]:
         """Return the prompt's text, in which only the template's own special tokens are whole, and that template."""
         special = self._special
-        text, template = self._render(
-            messages, options, (lambda text, _: text) if options.parse_special else special.escape
-        )
+        text, template = self._render(messages, options, self._escape_for(options))
         self._refuse_if_far_too_long(special.unescape(text))
         if not options.parse_special and special.has_brackets([messages, options.tools, options.chat_template_kwargs]):
             with suppress(InvalidRequestError):
                 if special.count(text) > special.count(self._render(messages, options, special.without_brackets)[0]):
                     return self._render(messages, options, special.escape_brackets)
         return text, template
+
+    def _escape_for(self, options: Options) -> Escape:
+        return (lambda text, _: text) if options.parse_special else self._special.escape
 
     def _render(self, messages: list[dict[str, Any]], options: Options, escape: Escape) -> tuple[str, ChatTemplate]:
         messages = [map_strings(escape, message, message["role"] == "assistant") for message in messages]

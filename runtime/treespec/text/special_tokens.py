@@ -17,6 +17,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from treespec.core.tree import shared_length
 from treespec.text.chat_template import TextTooLongError
 
 Escape = Callable[[str, bool], str]  # from a string, and whether it is an assistant's
@@ -87,6 +88,16 @@ class SpecialTokens:
         for token in plain.encode(self.unescape(aliased), add_special_tokens=False).ids:
             ids += [real_ids[token]] if token in real_ids else self._as_ordinary(token)
         return ids
+
+    def count_tokens(self, text: str, ids: list[int], characters: int) -> int:
+        """Count the tokens within the first characters of a rendered prompt, whose tokens are `ids`.
+
+        Tokenizing begins anew at each special token, so only the text after the last of those is tokenized again.
+        """
+        spellings = (found.start() for found in self._spelling.finditer(text, 0, characters))
+        indices = (index for index, token in enumerate(ids) if token in self._id_set)
+        start, index = max(zip(spellings, indices, strict=False), default=(0, 0))
+        return index + shared_length(self.encode(text[start:characters]), ids[index:])
 
     def _as_ordinary(self, token: int) -> list[int]:
         """Split a special token that the tokenizer's model itself has formed from ordinary text, as Unigram does."""

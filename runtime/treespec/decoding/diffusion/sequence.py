@@ -67,6 +67,9 @@ class DiffusionSequence:
         assert not isinstance(step, ForwardPass)
         return step
 
+    def share_prefix(self, length: int) -> int:
+        return length
+
     def release(self) -> None:
         while self._caches:
             model, cache = self._caches.popitem()

@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from treespec.backends.base import Backend, Batch
+from treespec.backends.checkpoints import Checkpoints
 from treespec.core.tree import shared_length
 from treespec.decoding.base import ForwardPass
 
@@ -18,9 +19,12 @@ Edges = list[int]  # 0, followed by the position at which each span ends
 
 
 class SpanCache:
+    state_bytes = 0  # no diffusion model has a recurrent state
+
     def __init__(self, backend: Backend) -> None:
         self._backend, self._cache = backend, backend.new_cache()
         self._edges: Edges = [0]  # of the committed spans
+        self.checkpoints = Checkpoints()
 
     @property
     def tokens(self) -> list[int]:
@@ -33,6 +37,9 @@ class SpanCache:
     @property
     def nbytes(self) -> int:
         return self._cache.nbytes
+
+    def restorable(self, length: int) -> int:
+        return self._cache.restorable(length)
 
     def reserve(self, count: int) -> None:
         self._cache.reserve(count)

@@ -94,9 +94,9 @@ class Forest:
             size = int(np.flatnonzero(seconds <= longest_s)[-1]) + 1
         room = max(min(max(size, roots + _MIN_CHUNK), self._max_tokens) - roots, 1)
         chunks = dict.fromkeys(prefilling, 0)
-        chunks[prefilling[0]] = min(int(_OLDEST_SHARE * room), prefilling[0].tokens_to_prefill)
+        chunks[prefilling[0]] = prefilling[0].limit_chunk(int(_OLDEST_SHARE * room))
         for each in sorted(prefilling, key=lambda each: each.tokens_to_prefill):
-            chunks[each] = min(each.tokens_to_prefill, chunks[each] + room - sum(chunks.values()))
+            chunks[each] = each.limit_chunk(chunks[each] + room - sum(chunks.values()))
         return {each: count for each, count in chunks.items() if count}
 
     def _estimate(self, tokens: dict[SpeculativeSequence, int]) -> Floats | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from treespec.backends.base import Backend, Batch, Logits, TreeBatch
 from treespec.backends.cache_pool import CachePool
+from treespec.backends.checkpoint_plan import CheckpointPlan
 from treespec.backends.kv_cache import KVCache
 from treespec.core.tree import Tree, shared_length
 from treespec.decoding.base import ForwardPass, SequenceSpec, SequenceStatus, Step
@@ -40,19 +41,22 @@ class SpeculativeSequence:
     ) -> None:
         self.status = SequenceStatus()
         self._backend, self._caches, self._new_strategy, self._clock = backend, caches, new_strategy, clock
-        self._sampler = spec.sampler
+        self._sampler, self._end_ids, self._boundaries = spec.sampler, spec.end_ids, spec.boundaries
         self._baseline: PlainBaseline | None = PlainBaseline()  # None once a pass has been shared
         self._text = list(spec.prompt)  # and the reply so far. After the prefill, the cache lacks only its last token
         self._max_length, self._has_started = len(spec.prompt) + spec.max_tokens, False
 
     def start(self, progress: Progress) -> None:
-        text = self._text
-        self._cache = cache = self._caches.acquire(text)
+        text, branch = self._text, self._caches.find_branch(self._text)
+        # The last token is always computed, since its logits are needed.
+        self._cache = cache = self._caches.acquire(text, recomputed=1)
         try:
             self._strategy = self._new_strategy(cache, progress)
-            # The last token is always computed, since its logits are needed.
-            reusable = cache.truncate(shared_length(cache.tokens, text[:-1]))
-            num_cached = cache.truncate(self._strategy.drafter.begin(text, reusable))
+            num_cached = cache.truncate(shared_length(cache.tokens, text[:-1]))
+            skippable = self._strategy.drafter.begin(text, num_cached)
+            if not cache.state_bytes:  # a recurrent state would fall back much further than the drafter asks
+                num_cached = cache.truncate(skippable)
+            self._checkpoints = CheckpointPlan(cache, len(text), self._boundaries, branch, self._backend.prefill_chunk)
         except BaseException:
             self._caches.release(cache)
             raise
@@ -67,6 +71,13 @@ class SpeculativeSequence:
     @property
     def tokens_to_prefill(self) -> int:
         return 0 if self.status.prefilled is None else len(self._text) - self.status.prefilled
+
+    def limit_chunk(self, size: int) -> int:
+        """Return how many tokens of the prefill the next pass can take, if it has room for `size`."""
+        return self._checkpoints.limit_chunk(min(size, self.tokens_to_prefill))
+
+    def share_prefix(self, length: int) -> int:
+        return self._checkpoints.share(length)
 
     def propose(self) -> ForwardPass:
         if self.status.prefilled is not None:
@@ -93,7 +104,7 @@ class SpeculativeSequence:
     def propose_chunk(self, size: int) -> ForwardPass:
         """Propose the next tokens of the prefill, at most `size`."""
         start = len(self._cache.tokens)
-        chunk = self._text[start : start + size]
+        chunk = self._text[start : start + self.limit_chunk(size)]
         logits_start = 0 if self._strategy.drafter.needs_prompt_logits else len(chunk) - 1
         batch = Batch.causal(chunk, start, logits_start, self._sampler.temperature)
         return ForwardPass(self._backend, batch, self._cache)
@@ -109,7 +120,7 @@ class SpeculativeSequence:
         verification = Verification(tree, logits, path, tokens)
         strategy.drafter.observe(draft, verification)
         strategy.drafter.extend(tokens)
-        self._cache.commit(path)
+        self._cache.commit(path[: self._count_in_reply(tokens)])
         self._text += tokens
         timings = times and Timings(times[1] - times[0], verified_at - times[1], self._clock() - verified_at)
         strategy.budget.record(plan, draft, verification, timings)
@@ -123,7 +134,7 @@ class SpeculativeSequence:
         self._caches.release(self._cache)
         self._strategy.drafter.close()
         # A stream that its reader keeps must not keep the cache and the drafter's tables in memory.
-        del self._cache, self._strategy
+        del self._cache, self._strategy, self._checkpoints
 
     def _limits(self, context: int) -> Limits:
         """Return the limits that the cache's room, the reply's length and the backend set on a tree."""
@@ -132,15 +143,22 @@ class SpeculativeSequence:
         depth = min(tokens_left - 1, self._backend.max_tree_depth or tokens_left)
         return Limits(nodes, depth, 0.0, self._strategy.branches, self._sampler.noise())
 
+    def _count_in_reply(self, tokens: list[int]) -> int:
+        """Count a round's tokens up to the reply's end. A recurrent state that went further would serve no prompt."""
+        count = next((count for count, token in enumerate(tokens, 1) if token in self._end_ids), len(tokens))
+        return min(count, self._max_length - len(self._text))
+
     def _accept_chunk(self, logits: Logits) -> Step | None:
         """Commit a chunk of the prefill. The last chunk's logits give the next token."""
         cache, drafter, rows = self._cache, self._strategy.drafter, len(logits.ids)
         cache.commit(range(len(cache.pending_tokens)))
         drafter.observe_prompt(len(cache.tokens) - rows, logits)
         if len(cache.tokens) < len(self._text):
+            self._checkpoints.save_if_due()
             self.status.prefilled = len(cache.tokens)
             return None
         self.status.prefilled = None
+        cache.free_log()  # which has grown to a chunk's size
         if len(self._text) == self._max_length:  # no token was asked for
             return Step([])
         tokens = [self._sampler.choose(logits, rows - 1)]

@@ -12,8 +12,10 @@ import numpy as np
 
 from treespec.backends.base import Backend, Batch
 from treespec.backends.cache_pool import CachePool
+from treespec.backends.checkpoint_plan import CheckpointPlan
 from treespec.backends.kv_cache import KVCache
 from treespec.core.beam_search import BEAMS, CHILDREN
+from treespec.core.boundaries import NO_BOUNDARIES
 from treespec.core.tree import shared_length
 from treespec.drafters.neural.pending_tree import PendingTree
 from treespec.errors import ResourceError, TreespecError
@@ -46,13 +48,16 @@ class DraftRunner:
         self._model, self._backend, self._scored = model, model.backend, scored
         self.cache = KVCache(0)  # `begin` replaces this, unless there is no memory for a cache
         self._num_computed = 0  # the text's tokens that are either in the cache or have been left out
+        self._checkpoints: CheckpointPlan | None = None  # for the prompt, until some of it is left out
         self.pending: PendingTree | None = None  # of the last draft
         self.passes = 0  # for the last draft
 
     def begin(self, prompt: Sequence[int]) -> None:
         with self.survive_failure(prompt):
-            self.cache = self._model.caches.acquire(prompt)
-            self._num_computed = self.cache.truncate(shared_length(self.cache.tokens, prompt[: -self._scored]))
+            branch = self._model.caches.find_branch(prompt)
+            self.cache = cache = self._model.caches.acquire(prompt, recomputed=self._scored)
+            self._num_computed = cache.truncate(shared_length(cache.tokens, prompt[: -self._scored]))
+            self._checkpoints = CheckpointPlan(cache, len(prompt), NO_BOUNDARIES, branch, self._backend.prefill_chunk)
 
     def close(self) -> None:
         if self.cache.capacity:
@@ -121,7 +126,13 @@ class DraftRunner:
         if len(cache.tokens) + len(text) - self._num_computed > cache.capacity:
             cache.truncate(0)
             self._num_computed = max(len(text) - min(restart, cache.capacity // 2), 0)
-        while chunk := text[self._num_computed : max(min(length, self._num_computed + self._backend.prefill_chunk), 0)]:
-            self._backend.forward(Batch.causal(chunk, len(cache.tokens), len(chunk) - 1), cache)
-            cache.commit(range(len(chunk)))
-            self._num_computed += len(chunk)
+        if len(cache.tokens) != self._num_computed:
+            self._checkpoints = None
+        while (size := min(length - self._num_computed, self._backend.prefill_chunk)) > 0:
+            size = self._checkpoints.limit_chunk(size) if self._checkpoints else size
+            chunk = text[self._num_computed : self._num_computed + size]
+            self._backend.forward(Batch.causal(chunk, len(cache.tokens), size - 1), cache)
+            cache.commit(range(size))
+            self._num_computed += size
+            if self._checkpoints:
+                self._checkpoints.save_if_due()
