@@ -35,6 +35,8 @@ class AttentionSettings:
     scale: float | None = None  # multiplies the scores; by default 1 / sqrt(head_dim)
     softcap: float = 0.0  # scaled scores become softcap * tanh(score / softcap); 0 turns this off
     window: int = 0  # the sliding window in positions, including the token's own; 0 turns it off
+    skips_first: bool = False  # only the token at position 0 attends to that position, as in an MTP head
+    hides_later: bool = False  # no token attends to a later position, whatever the attention mask says
 
     def __post_init__(self) -> None:
         if self.head_dim not in HEAD_DIMS:
@@ -64,6 +66,7 @@ class AttentionSettings:
         scale = self.head_dim**-0.5 if self.scale is None else self.scale
         integers = {"HEADS": self.heads, "KV_HEADS": self.kv_heads, "HEAD_DIM": self.head_dim, "WINDOW": self.window}
         integers |= {"ROTARY_PAIRS": len(self.frequencies), "TILE_KEYS": self.tile_keys, "THREADS": _THREADS}
+        integers |= {"SKIPS_FIRST": self.skips_first, "HIDES_LATER": self.hides_later}
         floats = {"SCALE": [scale], "SOFTCAP": [self.softcap], "AMPLITUDE": [self.amplitude]}
         floats["FREQUENCIES"] = list(self.frequencies)
         return {name: int(value) for name, value in integers.items()} | {
@@ -84,11 +87,13 @@ class Attention(AttentionSettings):
     """
 
     # `causal` says that tokens attend only to their ancestors. Only then are their bits the same in every batch.
+    # It implies `hides_later`.
     causal: bool = False
     # With `is_fp16`, `packed` and `attended` are fp16. Otherwise `packed` is fp32, and `attended` follows `bits`.
     is_fp16: bool = False
     norm_epsilon: float = 0.0
     reach: int = MAX_BATCH_TOKENS  # the stored name for max_batch_tokens: the most uncommitted tokens
+    is_gated: bool = False  # `attended` goes to a gate and not to a matmul, so it is not quantized
 
     def defines(self, is_shared: bool = False) -> dict[str, object]:
         limits = {"RECENT": EXACT_DEPTH * bool(self.causal), "MAX_BATCH_TOKENS": int(self.reach)}
@@ -97,7 +102,7 @@ class Attention(AttentionSettings):
     @property
     def bits(self) -> int:
         """The bits of each number in `attended`, which is quantized for the next matmul if its width allows."""
-        return 16 if self.is_fp16 else 32 if self.heads * self.head_dim % BLOCK else 8
+        return 16 if self.is_fp16 else 32 if self.is_gated or self.heads * self.head_dim % BLOCK else 8
 
     def outputs(self) -> dict[str, Tensor]:
         cache, width = Tensor("float16", (1, self.kv_heads, SLOTS, self.head_dim)), self.heads * self.head_dim

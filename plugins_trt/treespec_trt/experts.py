@@ -22,7 +22,8 @@ class Experts:
 
     It takes the tokens both as floats, in `input`, and as `quantized`. The weights are the fp32 `router`, its optional
     `bias`, and the stacked matrices of all experts, `gate_up` and `down`. These are packed, unless `bits` is 32. Only
-    the chosen experts' weights are read.
+    the chosen experts' weights are read. With the fp32 vector `shared_gate`, `shared` is multiplied by the sigmoid of
+    its product with `input`.
     """
 
     hidden: int
@@ -89,4 +90,5 @@ class Experts:
         yield matmul.launch(Call(device, down_tensors, count), TILES["32x8"], max_groups, reads_choices=True)
 
         grid = (rows, blocks_for(self.hidden, _THREADS), 1)
-        yield kernel("combine").launch(grid, [results, weights, shared, mixed], [self.chosen, self.hidden])
+        addresses = [results, weights, shared, floats, *call.at("shared_gate"), mixed]
+        yield kernel("combine").launch(grid, addresses, [self.chosen, self.hidden])

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from treespec_trt.driver import Device, Launch, aligned
+from treespec_trt.layout import MAX_BATCH_TOKENS, MAX_SEQUENCES
 
 ROWS, SLOTS = "rows", "slots"  # the dimensions that vary: the batch's tokens, and the KV cache's slots
 
@@ -30,6 +31,11 @@ class Tensor:
     def rows_of(cls, width: int, dtype: str = "float32") -> "Tensor":
         """Return the type of a tensor with `width` numbers for each token."""
         return cls(dtype, (1, ROWS, width))
+
+    @classmethod
+    def log_of(cls, width: int) -> "Tensor":
+        """Return the type of a log, which has `width` numbers for each uncommitted token."""
+        return cls("float32", (1, 1, MAX_BATCH_TOKENS, width))
 
     def with_rows(self, rows: int | None) -> "Tensor":
         """Return this type with its ROWS dimension fixed at `rows`, or unchanged if that is None."""
@@ -54,6 +60,11 @@ class Call:
     slots: int = 0
     workspace: int = 0  # the address of the scratch memory that is still free
     is_shared: bool = False  # whether the rows belong to several sequences, as kernels/layout.cuh describes
+
+    @property
+    def sequences(self) -> int:
+        """The number of entries in `spans` and in `layout`."""
+        return MAX_SEQUENCES if self.is_shared else 1
 
     def at(self, *names: str) -> list[int]:
         """Return the addresses of these tensors. A tensor that the call leaves out gets a null pointer."""

@@ -30,6 +30,11 @@ def quantized_rows(width: int) -> Tensor:
     return Tensor.rows_of(width // 4 + width // BLOCK, "int32")
 
 
+def floats_and_quantized(width: int) -> dict[str, Tensor]:
+    """Return the outputs of a kernel that can give its `results` also as `quantized`, if their width allows that."""
+    return {"results": Tensor.rows_of(width)} | ({} if width % BLOCK else {"quantized": quantized_rows(width)})
+
+
 def repack(
     device: Device, integers: int, scales: int, packed: int, shape: tuple[int, int], bits: int, outputs: range
 ) -> Launch:

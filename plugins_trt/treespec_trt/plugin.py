@@ -2,7 +2,7 @@
 
 One class implements them all, by putting the launches of a `PluginNode` on TensorRT's stream.
 
-The attention plugins declare no alias between their cache inputs and outputs, since that would cost a copy in every
+The plugins declare no alias between the inputs and outputs of a cache or a log, since that would cost a copy in every
 layer. Instead the runtime binds both to one address, and the kernels use the outputs. If TensorRT passes two different
 addresses after all, the forward pass fails.
 """

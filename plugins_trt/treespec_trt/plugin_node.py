@@ -103,6 +103,8 @@ class PluginNode:
         at = dict(zip([*self.inputs, *self.outputs], addresses, strict=True))
         if any(at.get(f"past_{cache}") != at.get(f"present_{cache}") for cache in ("keys", "values")):
             raise CudaError("TensorRT gave the attention plugin a copy of the cache, which it must update in place")
+        if at.get("past_log") != at.get("present_log"):
+            raise CudaError("TensorRT gave a plugin a copy of the recurrent layers' log, which it must update in place")
         return self.operation.launches(Call(device, at, rows, slots, workspace))
 
 

@@ -5,7 +5,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from treespec_trt.attention import Attention
+from treespec_trt.deltanet import DeltaNet, WalkPlan
+from treespec_trt.elementwise import BlockConv, SigmoidGate
 from treespec_trt.experts import Experts
+from treespec_trt.hidden_log import LogHidden, ParentHidden
 from treespec_trt.matmul import Product
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.operation import Operation, Tensor
@@ -15,6 +18,7 @@ from treespec_trt.top_logits import TopLogits
 
 _FORMAT = {"format": "treespec-program", "format_version": 1}
 _KINDS: list[type[Operation]] = [Attention, BeamSearch, Embed, Experts, Normalize, Product, Quantize, TopLogits]
+_KINDS += [BlockConv, DeltaNet, LogHidden, ParentHidden, SigmoidGate, WalkPlan]
 OPERATIONS = {kind.__name__: kind for kind in _KINDS}
 
 

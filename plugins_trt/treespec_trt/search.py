@@ -26,7 +26,8 @@ class BeamSearch:
     - `request`: the root's token, how many beams to keep, and how many children of each beam may compete;
     - for each depth, the drafter's `hidden` state, and the `top_ids`, `top_logits` and `log_totals` of `TopLogits`;
     - the correction head's embedding `table` and its `readout` matrix;
-    - for a GRU head, the padded fp16 matrices `gru_input`, `gru_state` and `mix`.
+    - for a GRU head, the padded fp16 matrices `gru_input`, `gru_state` and `mix`;
+    - for DFlash 2's selector, the padded fp16 matrix `markov_gate`.
 
     Beams beyond the requested number get a score of -1e9.
     """
@@ -41,6 +42,12 @@ class BeamSearch:
     rank: int  # the width of `readout`
     readout_bits: int
     state: int = 0  # the size of the GRU's state, or 0 for a Markov head
+    is_gated: bool = False  # a Markov head's features are multiplied by `markov_gate` times the depth's hidden state
+    candidates: int = CANDIDATES  # how many of a depth's best tokens the head chooses among
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.candidates <= CANDIDATES:
+            raise ValueError(f"a correction head can have 1 to {CANDIDATES} candidates, not {self.candidates}")
 
     def outputs(self) -> dict[str, Tensor]:
         children, beams = (self.depth, BEAMS, CHILDREN), (self.depth, BEAMS)
@@ -54,6 +61,8 @@ class BeamSearch:
     def launches(self, call: Call) -> Iterator[Launch]:
         search = _Launches(self, call)
         yield search.choose_beams(-1)
+        if self.is_gated:
+            yield search.compute_gates()
         for depth in range(self.depth):
             if self.state:
                 yield from search.step_gru(depth)
@@ -73,6 +82,15 @@ class _Launches:
         )
         self._token_gates, self._state_gates, self._mixed = (
             call.scratch(4 * BEAMS * width) for width in (self._gates_width, self._gates_width, padded(search.rank))
+        )
+        self._markov_gates = call.scratch(4 * search.depth * padded(search.rank) * search.is_gated)
+
+    def compute_gates(self) -> Launch:
+        search, stride = self._search, padded(self._search.rank)
+        return self._kernel("compute_gates").launch(
+            (search.depth, stride // (_THREADS // 32), 1),
+            [*self._call.at("hidden", "markov_gate"), self._markov_gates],
+            [search.hidden, stride],
         )
 
     def choose_beams(self, depth: int) -> Launch:
@@ -106,10 +124,11 @@ class _Launches:
         candidates = self._at_depth(depth, search.top, "top_ids", "top_logits") + self._at_depth(depth, 1, "log_totals")
         readout = self._call.at("readout") if depth >= search.plain_depths else [0]
         features = [self._mixed, 0] if search.state else [0, self._embedded]
+        features.append(self._markov_gates + 4 * depth * padded(search.rank) if search.is_gated else 0)
         return self._kernel("list_children").launch(
             (BEAMS, 1, 1),
             [*candidates, *readout, *features, *self._at_depth(depth, BEAMS * CHILDREN, "ids", "log_probs")],
-            [search.readout_bits, search.vocab, search.rank, padded(search.rank)],
+            [search.readout_bits, search.vocab, search.rank, padded(search.rank), min(search.candidates, search.top)],
         )
 
     def _multiply(self, inputs: int, width: int, matrix: str, results: int, outputs: int) -> Launch:

@@ -9,6 +9,8 @@ import numpy as np
 from treespec_trt.arrays import Array, from_device, to_device
 from treespec_trt.attention import Addresses, AttentionSettings, TreeAttention
 from treespec_trt.cache import CacheKernels, CacheShape
+from treespec_trt.deltanet import DeltaNet
+from treespec_trt.deltanet_check import deltanet_error
 from treespec_trt.driver import Device
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MOVES_WORDS, moves_for, write_layout, write_mask, write_moves
 from treespec_trt.matmul_check import matmul_error
@@ -44,7 +46,7 @@ class BatchCase:
         positions, mask = self.positions_and_mask()
         distances = positions[self.pending :, None] - np.concatenate([np.arange(self.committed), positions])
         mask = np.pad(mask, ((0, 0), (self.committed, 0)), constant_values=True)
-        return np.asarray(mask & (distances < window) if window else mask)
+        return np.asarray(mask & (np.abs(distances) < window) if window else mask)
 
 
 def expected_attention(settings: AttentionSettings, case: BatchCase, packed: Array, past: Array) -> tuple[Array, Array]:
@@ -67,7 +69,10 @@ def expected_attention(settings: AttentionSettings, case: BatchCase, packed: Arr
     scores = numbers[:, :heads].transpose(1, 0, 2) @ keys.transpose(0, 2, 1) * scale
     if settings.softcap:
         scores = settings.softcap * np.tanh(scores / settings.softcap)
-    scores = np.where(case.full_mask(settings.window), scores, -np.inf)
+    key_positions = np.concatenate([np.arange(case.committed), case.positions_and_mask()[0]])
+    is_later, is_first = key_positions > positions[:, None], (key_positions == 0) & (positions[:, None] > 0)
+    hidden = is_later & settings.hides_later | is_first & settings.skips_first
+    scores = np.where(case.full_mask(settings.window) & ~hidden, scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=2, keepdims=True))
     return cache, (weights / weights.sum(axis=2, keepdims=True) @ values).transpose(1, 0, 2)
 
@@ -186,4 +191,5 @@ def check_kernels(device: Device) -> dict[str, float]:
     errors["slot copies"] = max(slot_copy_error(device, cache, 7, 130) for cache in caches)
     errors["mask"] = max(mask_error(device, cache, BATCH_CASES[3], 3, window) for cache in caches for window in (0, 9))
     errors["product"] = matmul_error(device)
+    errors["linear attention"] = deltanet_error(device, DeltaNet(1, 2, 128, 128, 4, 256, 1e-6), rows=21, pending=5)
     return errors

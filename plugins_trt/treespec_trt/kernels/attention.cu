@@ -23,7 +23,7 @@
 // cache's offset from `spans`, which may be null.
 //
 // attention.py defines HEADS, KV_HEADS, HEAD_DIM, SCALE, SOFTCAP, WINDOW, ROTARY_PAIRS, FREQUENCIES, AMPLITUDE, RECENT,
-// SEQUENCES, TILE_KEYS and THREADS. A SOFTCAP or WINDOW of 0 turns that feature off.
+// SKIPS_FIRST, HIDES_LATER, SEQUENCES, TILE_KEYS and THREADS. A SOFTCAP or WINDOW of 0 turns that feature off.
 
 #include "quantized.cuh"
 #include "layout.cuh"
@@ -127,6 +127,12 @@ struct Head {
     unsigned* means;
     Extent extent;
     int rows, parts;
+
+    __device__ bool is_attended(int row, int slot) const {
+        if (!attends_to(layout, mask_bits, extent, row, slot, WINDOW)) return false;
+        if (HIDES_LATER && distance_to(layout, extent, row, slot) < 0) return false;
+        return !SKIPS_FIRST || position_of(layout, extent, slot) > 0 || distance_to(layout, extent, row, slot) == 0;
+    }
 };
 
 // One warp's online softmax for 16 queries, over tiles of KEYS keys. For each tile, call `score`, `apply_mask` if it is
@@ -282,11 +288,11 @@ __device__ inline void attend_to_split(const Head& head, Tile& key_tile, Tile& v
         if (has_queries) {
             state.score(key_tile, 0);
             // Most tiles need no mask, because their keys are committed, not recent, and within every token's window.
-            if (slot + TILE_KEYS + RECENT > extent.committed || (WINDOW && slot < extent.committed + MAX_BATCH_TOKENS - WINDOW)) {
+            if (slot + TILE_KEYS + RECENT > extent.committed || (WINDOW && slot < extent.committed + MAX_BATCH_TOKENS - WINDOW) ||
+                (SKIPS_FIRST && slot == 0)) {
                 state.apply_mask([&](int half, int key) {
                     const int row = state.query(half) / GROUP;
-                    return attends_to(head.layout, head.mask_bits, extent, row, slot + key, WINDOW) &&
-                           (!RECENT || distance_to(head.layout, extent, row, slot + key) >= RECENT);
+                    return head.is_attended(row, slot + key) && (!RECENT || distance_to(head.layout, extent, row, slot + key) >= RECENT);
                 });
             }
             state.update_softmax();
@@ -314,7 +320,7 @@ __device__ inline void attend_to_recent(const Head& head, Tile& key_tile, Tile& 
     for (int task = 0; task < TASKS && row_of(task) < head.rows; ++task) {
         for (int slot = max(extent.committed - RECENT, 0) + threadIdx.x; slot < extent.end; slot += THREADS) {
             const unsigned distance = distance_to(head.layout, extent, row_of(task), slot);
-            if (distance < RECENT && attends_to(head.layout, head.mask_bits, extent, row_of(task), slot, WINDOW)) {
+            if (distance < RECENT && head.is_attended(row_of(task), slot)) {
                 slots[(task + 1) * RECENT - 1 - distance] = slot;
             }
         }

@@ -87,14 +87,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) group_by_expert(
 }
 
 // Adds up each row's weighted results in the order of its choices, and then adds `shared`, the result of the shared
-// expert, unless that is null. The grid is (rows, pieces of a row).
+// expert, unless that is null. With a `shared_gate`, that result is multiplied by sigmoid(dot(inputs, shared_gate)). The
+// grid is (rows, pieces of a row).
 extern "C" __global__ void __launch_bounds__(THREADS) combine(
     const float* __restrict__ results, const float* __restrict__ weights, const float* __restrict__ shared,
-    float* __restrict__ mixed, int chosen, int width
+    const float* __restrict__ inputs, const float* __restrict__ shared_gate, float* __restrict__ mixed, int chosen, int width
 ) {
     const int row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
+    float gate = 1;
+    if (shared_gate) {
+        float dot = 0;
+        for (int at = threadIdx.x; at < width; at += THREADS) dot = fmaf(inputs[row * width + at], shared_gate[at], dot);
+        gate = sigmoid(block_sum<THREADS>(dot));
+    }
     if (column >= width) return;
     float sum = 0;
     for (int choice = row * chosen; choice < (row + 1) * chosen; ++choice) sum += weights[choice] * results[choice * width + column];
-    mixed[row * width + column] = shared ? sum + shared[row * width + column] : sum;
+    mixed[row * width + column] = shared ? sum + gate * shared[row * width + column] : sum;
 }

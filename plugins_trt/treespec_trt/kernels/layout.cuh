@@ -50,10 +50,10 @@ __device__ inline int distance_to(const Layout* layout, Extent extent, int row, 
     return layout->positions[extent.first_new - extent.committed + row] - position_of(layout, extent, slot);
 }
 
-// Returns whether a row attends to a slot. A window of 0 means no sliding window.
+// Returns whether a row attends to a slot. A sliding window reaches both ways, and one of 0 means none.
 __device__ inline bool attends_to(const Layout* layout, const MaskRow* mask_bits, Extent extent, int row, int slot, int window) {
     if (slot >= extent.end) return false;
     const int index = slot - extent.committed;
     if (index >= 0 && !(mask_bits[row].words[index / 32] >> index % 32 & 1)) return false;
-    return window == 0 || distance_to(layout, extent, row, slot) < window;
+    return window == 0 || abs(distance_to(layout, extent, row, slot)) < window;
 }

@@ -38,6 +38,13 @@ __device__ inline void quantize_four(float4 values, unsigned* quantized, int row
     if (column % BLOCK == 0) activation_scales(quantized, rows, blocks)[place] = __float_as_int(peak / 127);
 }
 
+// Stores four numbers of a row of `quads` such fours, as floats and quantized, unless the respective pointer is null or
+// `wanted` is not set. The whole warp must call it.
+__device__ inline void store_four(float4 values, float4* floats, unsigned* quantized, int row, int quad, int rows, int quads, bool wanted) {
+    if (floats && wanted) floats[row * quads + quad] = values;
+    if (quantized) quantize_four(values, quantized, row, 4 * quad, rows, 4 * quads / BLOCK, wanted);
+}
+
 // A packed matrix is a sequence of *panels*, each with the weights of 16 outputs. A panel holds a *tile* of 16 x 64
 // weights for each block of inputs, and then its scales.
 //

@@ -2,8 +2,9 @@
 //
 // A block drafter predicts all depths at once, so its logits at one depth do not depend on the token chosen at the
 // depth before. A small *correction head* adds that dependence, from the path's GRU state (Domino) or from its last
-// token (a Markov head, as in DSpark). At each depth, search.py launches `half_matmul` and `step_gru` if the head has a
-// GRU, then `list_children`, and then `choose_beams`.
+// token (a Markov head, as in DSpark). DFlash 2's selector is a Markov head with a gate for each depth, from
+// `compute_gates`. At each depth, search.py launches `half_matmul` and `step_gru` if the head has a GRU, then
+// `list_children`, and then `choose_beams`.
 //
 // search.py defines THREADS, BEAMS, CHILDREN, CANDIDATES and DEAD, the score that marks an unused beam or child. The
 // head's inputs are fp16 [BEAMS, stride]. Like its matrices, they are padded with zeros to their stride.
@@ -105,26 +106,47 @@ extern "C" __global__ void __launch_bounds__(THREADS) step_gru(
     }
 }
 
-// Lists each beam's best CHILDREN among this depth's CANDIDATES tokens. A thread block handles one beam.
+// Computes gates [depths, stride] = hidden [depths, width] x matrix [stride, width]^T, where the matrix is fp16. A warp
+// computes one gate, and the grid is (depths, stride / warps).
+extern "C" __global__ void __launch_bounds__(THREADS) compute_gates(
+    const float4* __restrict__ hidden, const uint2* __restrict__ matrix, float* __restrict__ gates, int width, int stride
+) {
+    const int depth = blockIdx.x, output = (blockIdx.y * THREADS + threadIdx.x) / 32, quads = width / 4;
+    float sum = 0;
+#pragma unroll 8
+    for (int quad = threadIdx.x % 32; quad < quads; quad += 32) {
+        const float4 values = hidden[depth * quads + quad];
+        const uint2 weights = matrix[output * quads + quad];
+        const float2 low = unpack_halves(weights.x), high = unpack_halves(weights.y);
+        sum += values.x * low.x + values.y * low.y + values.z * high.x + values.w * high.y;
+    }
+    sum = warp_sum(sum);
+    if (threadIdx.x % 32 == 0) gates[depth * stride + output] = sum;
+}
+
+// Lists each beam's best CHILDREN among this depth's `count` best tokens, which are at most CANDIDATES. If they are fewer
+// than CHILDREN, the other children are DEAD. A thread block handles one beam.
 //
 // A candidate's logit is corrected by the dot product of its row of `readout` with the beam's features. The features
-// are SiLU(`mixed`) for a GRU head, and `embedded` for a Markov head. The probabilities are then normalized over the
-// candidates. If `readout` is null, they are neither corrected nor normalized again.
+// are SiLU(`mixed`) for a GRU head, and `embedded` for a Markov head, times any `gates`. The probabilities are then
+// normalized over the candidates. If `readout` is null, they are neither corrected nor normalized again.
 extern "C" __global__ void __launch_bounds__(THREADS) list_children(
     const int* __restrict__ top_ids, const float* __restrict__ top_logits, const float* __restrict__ log_total,
     const uint4* __restrict__ readout, const float* __restrict__ mixed, const Half* __restrict__ embedded,
-    int* __restrict__ ids, float* __restrict__ log_probs, int readout_bits, int vocab, int rank, int features_stride
+    const float* __restrict__ gates, int* __restrict__ ids, float* __restrict__ log_probs,
+    int readout_bits, int vocab, int rank, int features_stride, int count
 ) {
     constexpr int THREADS_PER_CANDIDATE = THREADS / CANDIDATES;
     __shared__ Key keys[CANDIDATES];
     const int beam = blockIdx.x, candidate = threadIdx.x / THREADS_PER_CANDIDATE;
     float correction = 0;
-    for (int at = threadIdx.x % THREADS_PER_CANDIDATE; at < rank && readout; at += THREADS_PER_CANDIDATE) {
+    for (int at = threadIdx.x % THREADS_PER_CANDIDATE; at < rank && readout && candidate < count; at += THREADS_PER_CANDIDATE) {
         const int place = beam * features_stride + at;
         const float feature = mixed ? mixed[place] * sigmoid(mixed[place]) : from_half(embedded[place]);
-        correction += feature * Table{readout, readout_bits, vocab, rank}.at(top_ids[candidate], at);
+        correction += feature * (gates ? gates[at] : 1) * Table{readout, readout_bits, vocab, rank}.at(top_ids[candidate], at);
     }
-    const float logit = top_logits[candidate] - *log_total + warp_sum<THREADS_PER_CANDIDATE>(correction);
+    correction = warp_sum<THREADS_PER_CANDIDATE>(correction);
+    const float logit = candidate < count ? top_logits[candidate] - *log_total + correction : DEAD;
     const bool is_leader = threadIdx.x % THREADS_PER_CANDIDATE == 0;
     if (is_leader) keys[candidate] = key_of(logit, candidate);
     __syncthreads();
@@ -132,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) list_children(
     for (const Key key : keys) best = fmaxf(best, value_of(key));
     const float total = block_sum<THREADS>(is_leader ? expf(logit - best) : 0);
     if (const int place = is_leader ? rank_among(keys, CANDIDATES, keys[candidate]) : CHILDREN; place < CHILDREN) {
-        ids[beam * CHILDREN + place] = top_ids[candidate];
-        log_probs[beam * CHILDREN + place] = readout ? logit - best - logf(total) : logit;
+        ids[beam * CHILDREN + place] = top_ids[min(candidate, count - 1)];
+        log_probs[beam * CHILDREN + place] = readout && candidate < count ? logit - best - logf(total) : logit;
     }
 }

@@ -22,6 +22,8 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 
 static int min(int a, int b) { return a < b ? a : b; }
 static int max(int a, int b) { return a > b ? a : b; }
+static int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 static int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 static float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 static int atomicAdd(int* address, int value) { return (*address += value) - value; }

@@ -1,7 +1,7 @@
 """The decoder's operations in treespec's own GPU kernels, as a program that cuda-native and TensorRT both run.
 
 A dense layer takes ten launches: two norms, four matmuls, three for attention, and one to quantize the input of the
-MLP's down projection.
+MLP's down projection. Linear attention takes three too, and one more for the whole pass, which plans its walk.
 """
 
 from collections.abc import Sequence
@@ -16,13 +16,16 @@ from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
 from treespec.bundle.schema import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
 from treespec_trt.attention import Attention
+from treespec_trt.deltanet import DeltaNet, WalkPlan
+from treespec_trt.elementwise import BlockConv, SigmoidGate
 from treespec_trt.experts import Experts
+from treespec_trt.hidden_log import LogHidden, ParentHidden
 from treespec_trt.matmul import Product, skipped_words
 from treespec_trt.norm import Normalize, Quantize
 from treespec_trt.operation import ROWS, Operation, Tensor
 from treespec_trt.packing import BLOCK, Embed
 from treespec_trt.program import Program, Weight
-from treespec_trt.search import BeamSearch
+from treespec_trt.search import CANDIDATES, BeamSearch
 from treespec_trt.top_logits import TopLogits
 
 
@@ -36,6 +39,11 @@ class Activations:
     width: int
     floats: str | None
     quantized: str | None = None
+
+
+def _activations(width: int, results: dict[str, str]) -> Activations:
+    """Return the value of an operation whose outputs are those of `floats_and_quantized`."""
+    return Activations(width, results["results"], results.get("quantized"))
 
 
 def build_program(manifest: Manifest, part: str) -> Program:
@@ -54,6 +62,7 @@ class KernelLowering:
         """Start a lowering. `num_tokens` fixes the size of the batch, as for a drafter's block."""
         self._program, self._manifest, self._num_tokens = program, manifest, num_tokens
         self._spec, self._tensors = manifest.decoder(part), manifest.tensors
+        self._walk_plan: str | None = None
 
     def embed(self) -> Activations:
         manifest, drafter, hidden = self._manifest, self._manifest.block_drafter, self._spec.hidden
@@ -97,10 +106,40 @@ class KernelLowering:
     def attention(self, layer: int, packed: Activations) -> Activations:
         spec = self._spec.attention(layer)
         width, attended = spec.heads * spec.head_dim, self._attend(layer, packed, spec.heads)["attended"]
-        return Activations(width, attended) if width % BLOCK else Activations(width, None, attended)
+        return Activations(width, attended) if width % BLOCK or spec.output_gate else Activations(width, None, attended)
 
     def store_kv(self, layer: int, packed: Activations) -> None:
         self._attend(layer, packed, heads=0)
+
+    def sigmoid_gate(self, values: Activations, gates: Activations) -> Activations:
+        return _activations(
+            values.width, self._add(SigmoidGate(values.width), values=values.floats, gates=gates.floats)
+        )
+
+    def linear_attention(self, layer: int, inputs: Activations, packed: Activations) -> Activations:
+        spec, index = self._spec.linear_attention(layer), self._spec.cache_index(layer)
+        self._walk_plan = self._walk_plan or self._add(WalkPlan(), **self._layout_and_mask())["plan"]
+        weights = ("conv", "decay_and_beta", "a_log", "dt_bias", "state_norm")
+        results = self._add(
+            DeltaNet(**vars(spec), hidden=inputs.width, norm_epsilon=self._spec.norm_epsilon),
+            input=inputs.floats,
+            packed=packed.floats,
+            plan=self._walk_plan,
+            state=self._input(f"state.{index}", "float32", *spec.state_shape),
+            conv_state=self._input(f"conv_state.{index}", "float32", *spec.conv_state_shape),
+            past_log=self._log(f"past_log.{index}", spec.log_width),
+            **self._layout_and_mask(),
+            **{name: self._weight(self._spec.tensor(layer, name)) for name in weights},
+        )
+        self._program.expose(results["present_log"], f"present_log.{index}")
+        return _activations(spec.value_width, results)
+
+    def block_conv(self, layer: int, values: Activations, kernels: Activations, base: str, side: int) -> Activations:
+        spec = self._spec.layers[layer].block_conv
+        assert spec
+        conv = BlockConv(values.width, spec.kernel, spec.group_size, side)
+        results = self._add(conv, values=values.floats, kernels=kernels.floats, base=self._weight(base))
+        return _activations(values.width, results)
 
     def experts(self, inputs: Activations, layer: int, shared: Activations | None) -> Activations:
         spec, name = self._spec.layers[layer].experts, partial(self._spec.tensor, layer)
@@ -115,8 +154,25 @@ class KernelLowering:
             gate_up=self._weight(name("experts.gate_up")),
             down=self._weight(name("experts.down")),
             shared=shared.floats if shared else None,
+            shared_gate=self._weight(name("shared_gate")) if spec.shared_gate else None,
         )
         return Activations(inputs.width, results["mixed"])
+
+    def log_hidden(self, hidden: Activations) -> None:
+        log = self._log("past_hidden_log", hidden.width)
+        results = self._add(LogHidden(hidden.width), hidden=hidden.floats, past_log=log, **self._layout_and_mask())
+        self._program.expose(results["present_log"], "present_hidden_log")
+
+    def parent_hidden(self) -> Activations:
+        # A pass that has written to the log reads it by its new name, so that TensorRT keeps the two steps in order.
+        width, is_written = self._spec.hidden, "present_hidden_log" in self._program.outputs
+        results = self._add(
+            ParentHidden(width),
+            last_hidden=self._input("last_hidden", "float32", 1, width),
+            log="present_hidden_log" if is_written else self._log("past_hidden_log", width),
+            **self._layout_and_mask(),
+        )
+        return Activations(width, results["parents"])
 
     def compute_logits(self, normed: Activations) -> None:
         manifest, logits_start = self._manifest, self._input("first_scored", "int32", 1)
@@ -138,7 +194,8 @@ class KernelLowering:
         predicting = self._add(Normalize(normed.width, first_row=drafter.first_row), input=normed.floats)
         self._program.expose(predicting["normed"], f"{DRAFTER}hidden")
         quantized = Activations(normed.width, None, predicting["quantized"])
-        logits = self._apply_head(self._describe_product(drafter.head), quantized, drafter.head)
+        product = replace(self._describe_product(drafter.head), cap=drafter.logit_softcap)
+        logits = self._apply_head(product, quantized, drafter.head)
         top = self._output_logits(logits, DRAFT_LOGITS)
         if drafter.correction != "none":
             self._add_beam_search(drafter, top)
@@ -156,6 +213,8 @@ class KernelLowering:
             rank=readout.shape[1],
             readout_bits=BITS[readout.encoding],
             state=self._tensors[f"{DRAFTER}gru_state"].shape[1] if drafter.correction == "gru" else 0,
+            is_gated=drafter.correction == "selector",
+            candidates=drafter.candidates or CANDIDATES,
         )
         head = {name: DRAFTER + name for name in CORRECTION_TENSORS[drafter.correction] if name != "markov"}
         results = self._add(
@@ -178,24 +237,35 @@ class KernelLowering:
             scale=spec.scale,
             softcap=spec.softcap,
             window=spec.window,
+            skips_first=spec.skips_first,
             causal=spec.causal,
             norm_epsilon=self._spec.norm_epsilon,
             reach=max_batch_tokens,  # this field and `amplitude` are keys of the stored program
+            is_gated=spec.output_gate,
         )
-        cache, place = attention.outputs()["present_keys"], f"{self._spec.part}{layer}"
+        cache, place = attention.outputs()["present_keys"], f"{self._spec.part}{self._spec.cache_index(layer)}"
         results = self._add(
             attention,
             packed=packed.floats,
             past_keys=self._input(f"past_keys.{place}", cache.dtype, *cache.shape),
             past_values=self._input(f"past_values.{place}", cache.dtype, *cache.shape),
-            layout=self._input("layout", "int32", 2 + max_batch_tokens),
-            visible=self._input("visible", "int32", ROWS, max_batch_tokens // 32),  # the attention mask, as bits
+            **self._layout_and_mask(),
             query_weights=self._weight(self._spec.tensor(layer, "q_norm")) if spec.qk_norm and heads else None,
             key_weights=self._weight(self._spec.tensor(layer, "k_norm")) if spec.qk_norm else None,
         )
         for name in ("present_keys", "present_values"):
             self._program.expose(results[name], f"{name}.{place}")
         return results
+
+    def _layout_and_mask(self) -> dict[str, str]:
+        max_batch_tokens = buckets_for(self._manifest)[-1]
+        return {
+            "layout": self._input("layout", "int32", 2 + max_batch_tokens),
+            "visible": self._input("visible", "int32", ROWS, max_batch_tokens // 32),  # the attention mask, as bits
+        }
+
+    def _log(self, name: str, width: int) -> str:
+        return self._input(name, "float32", *Tensor.log_of(width).shape)
 
     def _apply_head(self, product: Product, normed: Activations, head: str, **options: str) -> Activations:
         """Add an output head's product, with the input by which the runtime reduces a packed head for drafting."""

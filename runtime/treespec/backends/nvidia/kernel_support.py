@@ -8,6 +8,7 @@ def kernel_refusal(manifest: Manifest) -> str | None:
     from treespec_trt.attention import HEAD_DIMS  # imported late, so that a run on the CPU starts sooner
     from treespec_trt.matmul import MAX_FLOAT_OUTPUTS
     from treespec_trt.packing import BLOCK
+    from treespec_trt.search import CANDIDATES
     from treespec_trt.top_logits import MAX_VOCAB
 
     if manifest.precision not in ("int4", "int8"):
@@ -18,9 +19,21 @@ def kernel_refusal(manifest: Manifest) -> str | None:
             return f"{refused}: the head size is {dims.head_dim}, not one of {', '.join(map(str, HEAD_DIMS))}."
         if dims.vocab > (limit := MAX_FLOAT_OUTPUTS if dims.hidden % BLOCK else MAX_VOCAB):
             return f"{refused}: it has {dims.vocab:,} tokens, and the limit is {limit:,}."
-        # A block drafter joins the target hidden states in whole blocks, and the norms load four numbers at a time.
+        # A drafter joins its inputs in whole blocks, and the norms load four numbers at a time.
         if dims.hidden % (step := BLOCK if part == DRAFTER else 4):
             return f"{refused}: the hidden size is {dims.hidden}, which is not a multiple of {step}."
+    if (drafter := manifest.block_drafter) and (drafter.candidates or 0) > CANDIDATES:
+        reason = f"its selector has {drafter.candidates} candidates, and the limit is {CANDIDATES}"
+        return f"treespec's GPU kernels cannot run this drafter: {reason}."
+    return replay_refusal(manifest)
+
+
+def replay_refusal(manifest: Manifest) -> str | None:
+    """Return a sentence on why no GPU backend can commit to this model's recurrent state, or None."""
+    from treespec_trt.deltanet import DeltaNetSizes, size_refusal
+
+    if (linear := manifest.shape.linear) and (reason := size_refusal(DeltaNetSizes(**vars(linear.spec)))):
+        return f"treespec's GPU kernels cannot run this model: {reason}."
     return None
 
 
@@ -33,4 +46,6 @@ def is_looked_up_on_gpu(table: str, manifest: Manifest) -> bool:
     drafter = manifest.block_drafter
     corrects = drafter is not None and drafter.correction != "none" and table == drafter.correction_table
     is_head = table in ("head", drafter.head if drafter else None)
-    return corrects or is_head or (table == manifest.embedding and manifest.embedding_scale != 1)
+    is_scaled = table == manifest.embedding and manifest.embedding_scale != 1
+    is_scaled |= drafter is not None and table == drafter.embedding and drafter.embedding_scale != 1
+    return corrects or is_head or is_scaled
