@@ -11,8 +11,8 @@ from typing import Any
 
 from treespec.bundle.drafter_record import DrafterRecord, remove_record
 from treespec.bundle.hub_names import parse_hub_name
-from treespec.bundle.short_names import hub_id_of
 from treespec.bundle.manifest import MTP_DRAFTER
+from treespec.bundle.short_names import hub_id_of
 from treespec.core.options import NO_DRAFTER
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object, retry_rename

@@ -1,7 +1,7 @@
 """`--drafter auto`: opening a checkpoint with the first drafter in the catalogue that promises a gain and works.
 
-Such a drafter is optional. It never fails the load, and never moves the model to another backend. A model's own MTP head
-comes after the block drafters, and takes the place of all draft models.
+Such a drafter is optional. It never fails the load, and never moves the model to another backend. A model's own MTP
+head comes after the block drafters, and takes the place of all draft models.
 """
 
 import logging
