@@ -52,7 +52,7 @@ class Ancestry:
         """Each token's path within the batch, the token itself included."""
         op = self._graph.op
         ancestors = op("Gather", self._ancestors, self._log_indices, axis=1)
-        return AncestorMask(op("Add", ancestors, self.identity), self._compare_all("Greater", self._own))
+        return AncestorMask(op("Add", ancestors, self.identity), self.below_blocks(1))
 
     @cached_property
     def among_pending(self) -> AncestorMask:
@@ -67,13 +67,13 @@ class Ancestry:
     @cached_property
     def identity(self) -> ir.Value:
         """The identity matrix [tokens, tokens]."""
-        return self._compare_all("Equal", self._own)
+        return self._graph.op("Sub", self._compare_all("GreaterOrEqual", self._own), self.below_blocks(1))
 
-    def same_block(self, size: int) -> ir.Value:
-        """Return the matrix [tokens, tokens] that has blocks of ones of this size along its diagonal."""
+    def below_blocks(self, size: int) -> ir.Value:
+        """Return the matrix [tokens, tokens] that is one below the square blocks of this size along its diagonal."""
         op = self._graph.op
         blocks = op("Floor", op("Div", op("Sub", self._own, self._first), self._graph.scalar(size)))
-        return self._compare_all("Equal", blocks)
+        return self._compare_all("Greater", blocks)
 
     def parent_rows(self, last_committed: ir.Value, log: ir.Value) -> ir.Value:
         """Return each token's parent's row of a log [rows, width], or `last_committed` [1, width] for a root."""
@@ -107,7 +107,8 @@ class Ancestry:
         """Step back from one token [tokens, 1] on each path. The committed tokens count down from -1."""
         graph, op = self._graph, self._graph.op
         earlier = op("Mul", self._ancestors, self._compare("Less", self._columns, indices))
-        after = op("ReduceMax", op("Mul", earlier, op("Add", self._columns, graph.scalar(1))), graph.constant([1]))
+        numbered = op("Mul", earlier, op("Add", self._columns, graph.scalar(1)))
+        after, _ = graph.node("TopK", numbered, graph.constant([1]), outputs=2)
         return op("Sub", op("Min", after, indices), graph.scalar(1))
 
     def _gather(self, rows: ir.Value, indices: ir.Value) -> ir.Value:
@@ -117,7 +118,7 @@ class Ancestry:
         return self._graph.op("Cast", self._graph.op(operator, left, right), to=FLOAT)
 
     def _compare_all(self, operator: str, vector: ir.Value) -> ir.Value:
-        return self._compare(operator, self._graph.op("Unsqueeze", vector, self._graph.constant([1])), vector)
+        return self._compare(operator, self._graph.reshape(vector, -1, 1), vector)
 
     @property
     def _log_indices(self) -> ir.Value:

@@ -108,8 +108,7 @@ class DeltaNet:
         graph, op, ancestry = self._graph, self._graph.op, self._ancestry
         decays, total = [], graph.scalar(0)
         for mask, each in ((ancestry.among_new, log_decays), (ancestry.among_pending, pending_log_decays)):
-            by_head = op("Unsqueeze", op("Transpose", each, perm=[1, 0]), graph.constant([1]))
-            terms = op("Mul", by_head, mask.on_path)
+            terms = op("Mul", graph.reshape(op("Transpose", each, perm=[1, 0]), 0, 1, -1), mask.on_path)
             decays.append(op("Mul", op("Exp", op("Add", op("MatMul", terms, mask.later), total)), mask.on_path))
             total = op("Add", total, op("ReduceSum", terms, graph.constant([2])))
         return _Decays(state=op("Exp", total), pending=decays[1], new=decays[0])
@@ -129,9 +128,8 @@ class DeltaNet:
     @cached_property
     def _joining_masks(self) -> list[ir.Value]:
         """For s = 1, 2, 4, ...: the entries below the diagonal that share a block of 2s, but none of s."""
-        op, ancestry = self._graph.op, self._ancestry
-        blocks = [ancestry.same_block(1 << level) for level in range(self._max_tokens.bit_length())]
-        return [op("Mul", op("Sub", large, small), ancestry.among_new.later) for small, large in pairwise(blocks)]
+        below = [self._ancestry.below_blocks(1 << level) for level in range(self._max_tokens.bit_length())]
+        return [self._graph.op("Sub", small, large) for small, large in pairwise(below)]
 
     def _normalize(self, heads: ir.Value) -> ir.Value:
         graph, op = self._graph, self._graph.op

@@ -54,8 +54,9 @@ def silu(graph: Graph, value: ir.Value) -> ir.Value:
 
 
 def softplus(graph: Graph, value: ir.Value) -> ir.Value:
-    """Return log(1 + exp(value)). The operator gets nothing positive, since it need not guard against overflow."""
-    return graph.op("Add", graph.op("Relu", value), graph.op("Softplus", graph.op("Neg", graph.op("Abs", value))))
+    """Return log(1 + exp(value)). It is spelled out because a backend's Softplus need not guard against overflow."""
+    small = graph.op("Exp", graph.op("Neg", graph.op("Abs", value)))
+    return graph.op("Add", graph.op("Relu", value), graph.op("Log", graph.op("Add", small, graph.scalar(1))))
 
 
 def gelu(graph: Graph, value: ir.Value) -> ir.Value:

@@ -26,6 +26,7 @@ def add_tree_builder(
     op, head = graph.op, HEADS[drafter.correction](graph, linear)
     root, beams, children = (graph.slice(graph.input("search", INT32, [3]), 0, at, at + 1) for at in range(3))
     beam_mask, child_mask = _mask_from(graph, beams, BEAMS), _mask_from(graph, children, CHILDREN)
+    count = drafter.candidates or CANDIDATES
     parent_of = graph.constant(np.arange(BEAMS * CHILDREN) // CHILDREN, np.int32)
 
     def slice_depth(value: ir.Value, depth: int, width: int) -> ir.Value:
@@ -35,15 +36,14 @@ def add_tree_builder(
     scores = graph.constant([0] + [DEAD] * (BEAMS - 1), np.float32)
     outputs: dict[str, list[ir.Value]] = {"ids": [], "log_probs": [], "chosen": [], "scores": []}
     for depth in range(drafter.depth):
-        candidates, log_probs = slice_depth(top_ids, depth, CANDIDATES), slice_depth(top_log_probs, depth, CANDIDATES)
+        candidates, log_probs = slice_depth(top_ids, depth, count), slice_depth(top_log_probs, depth, count)
         if depth < drafter.plain_depths:
             log_probs = _repeat_for_beams(graph, log_probs)
         else:
             features = head.features(states, _repeat_for_beams(graph, slice_depth(hidden, depth, drafter.shape.hidden)))
             readout = op("Transpose", lookup(graph, f"{DRAFTER}readout", candidates), perm=[1, 0])
             log_probs = op("LogSoftmax", op("Add", log_probs, op("MatMul", features, readout)), axis=1)
-        log_probs, ranks = graph.node("TopK", log_probs, graph.constant([CHILDREN]), outputs=2)
-        ids = op("Gather", candidates, ranks)
+        ids, log_probs = _best_children(graph, candidates, log_probs, count)
         paths = op("Add", op("Add", log_probs, child_mask), graph.reshape(scores, BEAMS, 1))
         scores, chosen = graph.node("TopK", graph.reshape(paths, -1), graph.constant([BEAMS]), outputs=2)
         scores, chosen = op("Add", scores, beam_mask), graph.cast(chosen, INT64, INT32)
@@ -58,6 +58,17 @@ def add_tree_builder(
         shape = [drafter.depth, BEAMS, CHILDREN] if name in ("ids", "log_probs") else [drafter.depth, BEAMS]
         stacked = graph.reshape(op("Concat", *values, axis=0), *shape)
         graph.output(stacked, f"lattice.{name}", INT32 if name in ("ids", "chosen") else FLOAT, shape)
+
+
+def _best_children(graph: Graph, candidates: ir.Value, log_probs: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
+    """Return the ids and log-probabilities [BEAMS, CHILDREN] of each beam's best among the `count` candidates."""
+    log_probs, ranks = graph.node("TopK", log_probs, graph.constant([min(count, CHILDREN)]), outputs=2)
+    ids = graph.op("Gather", candidates, ranks)
+    if count < CHILDREN:
+        empty = np.zeros((BEAMS, CHILDREN - count))
+        ids = graph.op("Concat", ids, graph.constant(empty, np.int32), axis=1)
+        log_probs = graph.op("Concat", log_probs, graph.constant(empty + DEAD, np.float32), axis=1)
+    return ids, log_probs
 
 
 def _repeat_for_beams(graph: Graph, row: ir.Value) -> ir.Value:

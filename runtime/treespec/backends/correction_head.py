@@ -11,7 +11,7 @@ from treespec.backends.embedding import Embedding
 from treespec.backends.ort import open_cpu_session
 from treespec.bundle.manifest import CORRECTION, Bundle
 from treespec.bundle.schema import DRAFTER
-from treespec.core.beam_search import CANDIDATES, CHILDREN, Expansion
+from treespec.core.beam_search import CANDIDATES, CHILDREN, DEAD, Expansion
 from treespec.utils.arrays import Floats, Ints
 
 
@@ -27,13 +27,15 @@ class CorrectionHead:
         """Return the function that gives a beam search each beam's children.
 
         With `exact`, the head corrects the whole vocabulary, and gives only the best child. Without, it corrects only
-        the depth's top CANDIDATES, and they share all the probability.
+        the depth's top CANDIDATES, and they share all the probability. A drafter that has a number of `candidates`
+        of its own always chooses among that many.
         """
+        count, exact = self._drafter.candidates or CANDIDATES, exact and not self._drafter.candidates
         hidden, states = block.hidden(), np.zeros((1, self._state_size), np.float32)
 
         def expand(depth: int, parents: Ints, tokens: Ints) -> tuple[Ints, Floats]:
             nonlocal states
-            ids, beams, is_plain = block.ids[depth, :CANDIDATES], len(tokens), depth < self._drafter.plain_depths
+            ids, beams, is_plain = block.ids[depth, :count], len(tokens), depth < self._drafter.plain_depths
             inputs = {
                 "tokens": self._embed(tokens),
                 "states": states[parents],
@@ -44,13 +46,21 @@ class CorrectionHead:
             states, corrections, exact_corrections = self._session.run(None, inputs)
             if is_plain:
                 return marginal_children(block, depth, beams)
-            logits = exact_corrections + block.full(depth) if exact else corrections + block.values[depth, :CANDIDATES]
+            logits = exact_corrections + block.full(depth) if exact else corrections + block.values[depth, :count]
             logits -= logits.max(axis=1, keepdims=True)
             best = logits.argmax(axis=1)[:, None] if exact else np.argsort(-logits, kind="stable")[:, :CHILDREN]
             log_probs = logits[np.arange(beams)[:, None], best] - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-            return best if exact else ids[best], log_probs
+            return (best, log_probs) if exact else _pad_children(ids[best], log_probs)
 
         return expand
+
+
+def _pad_children(ids: Ints, log_probs: Floats) -> tuple[Ints, Floats]:
+    """Add empty children where there are too few candidates, as the search on a GPU does."""
+    if missing := CHILDREN - ids.shape[1]:
+        widths = (0, 0), (0, missing)
+        return np.pad(ids, widths), np.pad(log_probs, widths, constant_values=DEAD)
+    return ids, log_probs
 
 
 def marginal_children(block: BlockLogits, depth: int, beams: int) -> tuple[Ints, Floats]:

@@ -119,12 +119,12 @@ class OnnxLowering(ABC):
         assert spec
         groups = self._spec.hidden // spec.group_size
         values = graph.reshape(values, -1, groups, spec.group_size)
-        terms = []
+        zeros, terms = graph.constant(np.zeros((1, groups, spec.group_size)), np.float32), []
         for row in range(side * spec.kernel, (side + 1) * spec.kernel):
             fixed = graph.reshape(graph.slice(graph.weight(base), 0, row, row + 1), 1, groups, -1)
             varying = graph.reshape(graph.slice(kernels, 2, row * groups, (row + 1) * groups), -1, groups, 1)
             terms.append(op("Mul", op("Add", fixed, varying), values))
-            values = graph.slice(op("Pad", values, graph.constant([1, 0, 0, 0, 0, 0])), 0, 0, -1)  # one token later
+            values = graph.slice(op("Concat", zeros, values, axis=0), 0, 0, -1)  # one token later
         return graph.reshape(op("Sum", *terms), 1, -1, self._spec.hidden)
 
     def experts(self, inputs: ir.Value, layer: int, shared: ir.Value | None) -> ir.Value:

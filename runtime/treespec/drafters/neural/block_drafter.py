@@ -1,11 +1,11 @@
-"""Block drafters (DFlash, Domino, DSpark), which predict a whole block of tokens in one forward pass."""
+"""Block drafters (DFlash, DFlash 2, Domino, DSpark), which predict a whole block of tokens in one forward pass."""
 
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from treespec.backends.base import BlockDraftingBackend
+from treespec.backends.base import BlockDraftingBackend, BlockLogits
 from treespec.backends.cache_pool import CachePool
 from treespec.backends.correction_head import CorrectionHead, marginal_children
 from treespec.backends.kv_cache import KVCache
@@ -24,6 +24,7 @@ class BlockDraftModel:
         self._backend, self._bundle, self._threads = backend, bundle, threads
         self.depth = bundle.manifest.block_drafter.depth
         self.is_conditional = bundle.manifest.block_drafter.correction != "none"
+        self._candidates = bundle.manifest.block_drafter.candidates
 
     @cached_property
     def _correction_head(self) -> CorrectionHead:
@@ -37,7 +38,7 @@ class BlockDraftModel:
         logits = self._backend.draft(root, search, cache)
         if not np.isfinite(logits.logsumexps).all():
             return []
-        marginals = BeamSearchResult(logits.ids[:, None], (logits.values - logits.logsumexps[:, None])[:, None])
+        marginals = self._marginals(logits)
         if not search.beams:
             return [marginals]
         if logits.beams:
@@ -45,6 +46,14 @@ class BlockDraftModel:
         if self.is_conditional:
             return [beam_search(root, search, self._correction_head.expansion(logits, search.exact)), marginals]
         return [beam_search(root, search, lambda depth, _, tokens: marginal_children(logits, depth, len(tokens)))]
+
+    def _marginals(self, logits: BlockLogits) -> BeamSearchResult:
+        """Return each depth's distribution before any correction. A drafter's `candidates` share all of it."""
+        ids, values, logsumexps = logits.ids, logits.values, logits.logsumexps
+        if count := self._candidates:
+            ids, values = ids[:, :count], values[:, :count]
+            logsumexps = np.logaddexp.reduce(values, axis=1)
+        return BeamSearchResult(ids[:, None], (values - logsumexps[:, None])[:, None])
 
 
 class _BlockDrafter:
