@@ -5,6 +5,7 @@ returns an error for every node: the root mean square of the differences of its 
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -94,7 +95,7 @@ def run_round(backend, cache, each):
     for node in range(len(mask)):
         mask[node, path_of(each.parents, node)] = True
     tokens, positions, errors = np.array(each.tokens), len(cache.tokens) + mask.sum(axis=1) - 1, []
-    for start, end in zip([0, *each.ends], each.ends, strict=False):
+    for start, end in pairwise([0, *each.ends]):
         logits = backend.forward(Batch(tokens[start:end], positions[start:end], mask[start:end, :end]), cache)
         errors += errors_of(logits, each.logits[start:end])
     return errors
@@ -120,12 +121,10 @@ def commit_without(manifest, name):
     stale = np.repeat([each == name for each in sizes], list(sizes.values()))
 
     def commit(cache, path):
+        before = cache.read_state()
         cache.commit(path)
-        after = cache.read_state()
-        cache.write_state(np.where(stale, commit.before, after) if len(path) and commit.before is not None else after)
-        commit.before = cache.read_state()
+        cache.write_state(np.where(stale, before, cache.read_state()))
 
-    commit.before = None
     return commit
 
 
@@ -162,7 +161,7 @@ def mtp_errors(backend, script, drafts, commit=lambda cache, path: cache.commit(
             errors += run_round(backend, cache, each)
             commit(cache, each.accepted)
         bounds = np.searchsorted(tree.depths, range(max(tree.depths) + 2)).tolist()
-        for first, end in zip(bounds, bounds[1:], strict=False):
+        for first, end in pairwise(bounds):
             logits = backend.forward_mtp(TreeBatch(tree.prefix(end), len(cache.tokens), 1.0, first=first), cache)
             head_errors += errors_of(logits, expected[first:end])
     return np.array(errors), np.array(head_errors)
