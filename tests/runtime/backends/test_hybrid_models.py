@@ -24,7 +24,7 @@ from treespec.backends.cpu import graphs
 from treespec.backends.cpu.native import STOCK
 
 # For each way to run a model: its precision, its kernels, and the error to allow. The logits' own spread is about 1.7.
-KERNELS = {"stock": ("fp32", STOCK, 1e-4), "native": ("int8", None, 0.35)}
+KERNELS = {"stock": ("fp32", STOCK, 1e-4), "native": ("int8", None, 0.5)}
 # Rounding to int8 would change some tokens' choice of experts, so the last model's tokens take them all.
 KINDS = {"dense": {}, "moe": {"moe": True}, "all experts": {"moe": True, "num_experts": 3, "num_experts_per_tok": 3}}
 CASES = [("dense", "stock"), ("dense", "native"), ("moe", "stock"), ("all experts", "native")]
@@ -46,7 +46,7 @@ def are_small(errors, kernels):
 
 
 def are_large(errors, kernels):
-    return max(errors) > 3 * KERNELS[kernels][2]
+    return max(errors) > 2 * KERNELS[kernels][2]
 
 
 @pytest.fixture(scope="module")

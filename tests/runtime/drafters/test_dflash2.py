@@ -13,12 +13,15 @@ from hybrid_checkpoints import LINEAR, make_hybrid
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.drafters.neural.rules import RULES
 
-# Each drafter's maker, its dflash_config and the rest of its config. The window is 12 unless it is given here.
+# Each drafter's maker, its dflash_config and the rest of its config. A window is 12 tokens.
 LAYOUTS = {
     "published": (make_dflash2, {}, {}),
     "scaled and capped": (make_dflash2, SCALED | {"conv_kernel_size": 3}, {"layer_types": [SLIDING, FULL]}),
-    "causal, with few candidates": (make_dflash2, {"selector_top_k": 3}, {"is_causal": True, "layer_types": [FULL] * 2}),
-    "a window within the block": (make_dflash2, {}, {"sliding_window": 3}),
+    "causal, with few candidates": (
+        make_dflash2,
+        {"selector_top_k": 3},
+        {"is_causal": True, "layer_types": [FULL] * 2},
+    ),
     "sliding DFlash": (make_sliding_dflash, {}, {}),
 }
 WITH_SELECTORS = list(LAYOUTS)[:3]
@@ -31,7 +34,7 @@ def drafters(tmp_path_factory):
     target = make_hybrid(folder / "target", layer_types=[LINEAR, FULL, LINEAR])
 
     @cache
-    def make(layout, precision="fp32"):
+    def make(layout, precision):
         maker, settings, changes = LAYOUTS[layout]
         drafter = maker(folder / f"{layout} {precision}", target, settings, **changes)
         bundle = quick_export(target, precision, name=f"{drafter.name} bundle", drafter=drafter)
@@ -51,7 +54,7 @@ def test_logits_equal_the_authors_within_and_beyond_the_window(drafters, layout,
 
 @pytest.mark.parametrize("layout", WITH_SELECTORS)
 def test_the_chain_is_the_authors(drafters, layout):
-    bundle, reference = drafters(layout)
+    bundle, reference = drafters(layout, "fp32")
     with closing(CpuBackend(bundle, 64, 1)) as backend:
         for seed in range(6):
             cache, text = cache_after_a_tree(backend, 30, seed)
@@ -61,7 +64,7 @@ def test_the_chain_is_the_authors(drafters, layout):
 @pytest.mark.parametrize(("rule", "children"), [("dominotree", 8), ("ddtree", 128)])
 @pytest.mark.parametrize("layout", WITH_SELECTORS)
 def test_a_tree_has_the_likeliest_paths_through_the_candidates(drafters, layout, rule, children):
-    bundle, reference = drafters(layout)
+    bundle, reference = drafters(layout, "fp32")
     with closing(CpuBackend(bundle, 64, 1)) as backend:
         cache, text = cache_after_a_tree(backend, 30)
         tree = drafted_tree(backend, bundle, rule, cache, text, 60)

@@ -11,6 +11,7 @@ from functools import cache
 import numpy as np
 import onnx_ir as ir
 
+from treespec.backends.masks import mask_spec
 from treespec.bundle.schema import FloatType, Manifest
 from treespec.core.layers import AttentionSpec, RopeSpec
 from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
@@ -135,11 +136,17 @@ class PluginLowering(StandardLowering):
     """Lowers one part for TensorRT, with attention in the TreeAttention plugin, which is fp16 throughout."""
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
-        *_, attended = self._add_plugin_node(layer, packed, attention_settings(self._spec.attention(layer)))
+        *_, attended = self._add_plugin_node(layer, packed, self._settings(layer))
         return self._graph.cast(attended, HALF, FLOAT)
 
     def _store_kv(self, layer: int, packed: ir.Value) -> None:
-        self._add_plugin_node(layer, packed, replace(attention_settings(self._spec.attention(layer)), heads=0))
+        self._add_plugin_node(layer, packed, replace(self._settings(layer), heads=0))
+
+    def _settings(self, layer: int) -> AttentionSettings:
+        spec = self._spec.attention(layer)
+        return replace(
+            attention_settings(spec), hides_later=mask_spec(self._manifest, self._spec.part, spec).hides_later
+        )
 
     def _add_plugin_node(self, layer: int, packed: ir.Value, settings: AttentionSettings) -> Sequence[ir.Value]:
         graph = self._graph
@@ -170,4 +177,5 @@ def attention_settings(spec: AttentionSpec) -> AttentionSettings:
         spec.scale,
         spec.softcap,
         spec.window,
+        skips_first=spec.skips_first,
     )
