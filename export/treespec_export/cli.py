@@ -20,8 +20,8 @@ from treespec.utils.subprocesses import reporting, unwind_when_terminated
 @click.option(
     "--drafter",
     metavar="MODEL",
-    help="A DFlash, Domino or DSpark drafter that was trained for the model, a small model, "
-    "or auto for the catalogue's choice.  [default: none]",
+    help="A DFlash, DFlash 2, Domino or DSpark drafter that was trained for the model, a small model, "
+    "auto for the catalogue's choice, mtp for the model's own head, or none.  [default: mtp if it has one, else none]",
 )
 @click.option("--precision", type=click.Choice(["int4", "int8", "fp16", "fp32"]), default="int4", show_default=True)
 @click.option(
@@ -38,7 +38,7 @@ from treespec.utils.subprocesses import reporting, unwind_when_terminated
     type=click.IntRange(0, 128),
     help="How many built-in prompts the model answers to fill the n-gram drafter's warm table. "
     "With fewer, the export is faster and decoding is slower.  "
-    "[default: 128, fewer above two billion weights, and 0 with a drafter]",
+    "[default: 128, fewer above two billion weights, and 0 with a drafter or for a large model]",
 )
 @click.option("--warm-only", is_flag=True, help="Add a warm table to MODEL's cached bundle, or to the bundle MODEL.")
 @click.option("--calibrate", is_flag=True, help="Quantize to int4 by GPTQ on the model's own text: slower, but closer.")

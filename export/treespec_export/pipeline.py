@@ -12,6 +12,7 @@ from treespec.bundle.manifest import (
     CORRECTION,
     DRAFT_MODEL,
     MANIFEST,
+    MTP_DRAFTER,
     NATIVE,
     TOKENIZER,
     WARM_TABLE,
@@ -33,7 +34,7 @@ from treespec_export.graph.lowering.native import NativeLowering
 from treespec_export.steps.auto_drafter import read_with_auto_drafter, suggest_drafter
 from treespec_export.steps.calibrate import calibrate_weights
 from treespec_export.steps.gpu import GpuExport
-from treespec_export.steps.numerics import overflows_native_cache
+from treespec_export.steps.memory import overflows_cache
 from treespec_export.steps.sources import ExportSource, read_source
 from treespec_export.steps.staging import check_destination, staged
 from treespec_export.steps.verify import Agreement, compare_with_reference, require_reference
@@ -72,9 +73,11 @@ def export(
     if drafter == AUTO_DRAFTER:
         source = read_with_auto_drafter(model, precision, context, gpu.free_video_memory, progress)
     else:
-        named = None if drafter == NO_DRAFTER else drafter
+        named = None if drafter in (NO_DRAFTER, MTP_DRAFTER) else drafter
         with_mtp = on_first_use or drafter != NO_DRAFTER  # a cached bundle serves later runs with any --drafter
         source = read_source(model, named, precision, context, progress, not on_first_use, with_mtp)
+    if drafter == MTP_DRAFTER and not (source.manifest.mtp or on_first_use):
+        raise TreespecError(f"{model} has no MTP head that treespec can use. Export it without --drafter {drafter}.")
     if calibrate and source.manifest.shape.experts:
         raise TreespecError("--calibrate does not reach experts, which are most of this model. Export without it.")
     if source.manifest.diffusion and warm_prompts:
@@ -83,7 +86,7 @@ def export(
     for each in sources:
         gpu.check_beforehand(each.manifest)
 
-    has_drafter = source.draft_model or source.manifest.block_drafter
+    has_drafter = source.draft_model or DRAFTER in source.manifest.parts
     # A neural drafter predicts most of what a warm table would.
     is_cold = source.manifest.diffusion or (warm_prompts is None and (on_first_use or has_drafter))
     warming = Warming(0 if is_cold else warm_prompts, destination, keeps_old_table=on_first_use)
@@ -126,7 +129,7 @@ def finish_bundle(
     manifest = source.manifest
     manifest = replace(manifest, native_matrices=_write_cpu_graphs(folder, manifest))
     (folder / TOKENIZER).write_bytes(source.tokenizer.to_str().encode())
-    if tries_cache and manifest.native_matrices is not None and overflows_native_cache(Bundle(folder, manifest)):
+    if tries_cache and manifest.native_matrices is not None and overflows_cache(Bundle(folder, manifest), progress):
         logger.warning("This model's attention overflows fp16, so on the CPU it gets ONNX Runtime's slower operators.")
         manifest = replace(manifest, native_matrices=None)
         for part in manifest.parts:

@@ -14,6 +14,7 @@ import treespec
 from caches import cache_of
 from checkpoints import make_checkpoint, random_ids, reference_model
 from gpu_models import FAMILIES
+from hybrid_checkpoints import make_hybrid
 from treespec.backends import base
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.core.beam_search import BeamSearchConfig
@@ -91,10 +92,17 @@ def test_the_dflash_package_loads_a_headless_one_and_gives_the_same_logits(data,
         )
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_moe"])
-def test_a_batch_of_answers_is_what_each_prompt_gets_alone(tmp_path, family):
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_moe", "qwen3_5"])
+def test_a_batch_of_answers_is_what_each_prompt_gets_alone(tmp_path, monkeypatch, family):
     changes = FAMILIES.get(family, {"num_experts": 8}) | {"tie_word_embeddings": False}
-    folder = make_checkpoint(tmp_path / "model", family, eos_token_id=list(range(0, 250, 9)), **changes)
+    folder, end_ids = tmp_path / "model", list(range(0, 250, 9))
+    if family == "qwen3_5":
+        make_hybrid(folder, mtp=True, vision=True, eos_token_id=end_ids)
+        monkeypatch.setattr(
+            "treespec_export.distill.target._PREFILL_TOKENS", 40
+        )  # so that the padding fills whole chunks
+    else:
+        make_checkpoint(folder, family, eos_token_id=end_ids, **changes)
     source, model = read_source(folder, None, "fp32", None, no_progress), reference_model(folder)
     prompts, samples = [random_ids(length, length) for length in (1, 4, 9, 9, 20, 30)], [False] * 5 + [True]
     torch.manual_seed(0)

@@ -21,11 +21,10 @@ from treespec_export.checkpoint.weights_files import (
     list_files,
     read_index,
     require_weights,
+    shard_names,
 )
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
-VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "visual.")
-MTP_PREFIX = "mtp."
 
 _SLICE_ELEMENTS = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
@@ -58,15 +57,19 @@ class Checkpoint:
         self.tensors: dict[str, SourceTensor] = {}
         files = list_files(folder)
         weights = weights or require_weights(files, Config.read(folder / CONFIG), folder)
-        index = read_index(folder, weights)
-        for shard in sorted(set(index.values())) or [weights]:
+        index, shards = read_index(folder, weights), shard_names(folder, weights)
+        for shard in shards:
             self._add_shard(shard, index)
-        if absent := index.keys() - {tensor.key for tensor in self.tensors.values()}:
+        listed = {name for name, shard in index.items() if shard in shards}
+        if absent := listed - {tensor.key for tensor in self.tensors.values()}:
             name = min(absent)
             raise TreespecError(f"{folder / index[name]} lacks {name}, which {weights} places there. {DOWNLOAD_AGAIN}")
         is_renamed = any(name != tensor.key for name, tensor in self.tensors.items())
         # Whether transformers, given just the folder, loads these same tensors.
-        self.is_standard = weights in (SINGLE_FILE, INDEX) and not is_renamed and ADAPTER_CONFIG not in files
+        is_whole = all((folder / shard).is_file() for shard in set(index.values()))
+        self.is_standard = (
+            weights in (SINGLE_FILE, INDEX) and is_whole and not is_renamed and ADAPTER_CONFIG not in files
+        )
 
     def _add_shard(self, shard: str, index: dict[str, str]) -> None:
         path = self.folder / shard
@@ -107,11 +110,6 @@ def row_ranges(shape: list[int], rows: range | None = None) -> Iterator[range]:
     rows = rows or range(shape[0])
     step = max(1, _SLICE_ELEMENTS // shape[1]) if len(shape) > 1 else len(rows)
     return (range(start, min(start + step, rows.stop)) for start in rows[::step])
-
-
-def name_in_text_model(name: str) -> str:
-    """Return a tensor's name without the prefixes that differ between a model's classes, such as `model.`."""
-    return re.sub(r"^(?:model\.|language_model\.)+", "", name)
 
 
 @contextmanager

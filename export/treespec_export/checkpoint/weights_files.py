@@ -8,6 +8,7 @@ from treespec.bundle.checkpoint_files import ADAPTER_CONFIG
 from treespec.bundle.hub_names import NO_GGUF
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import DOWNLOAD_AGAIN, Config
+from treespec_export.checkpoint.tensor_names import is_vision
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -90,8 +91,9 @@ def read_index(folder: Path, weights: str) -> dict[str, str]:
 
 
 def shard_names(folder: Path, weights: str) -> list[str]:
-    """Return the safetensors files that `weights` stands for: those that it lists, or itself."""
-    return sorted(set(read_index(folder, weights).values())) or [weights]
+    """Return the safetensors files that `weights` stands for: itself, or those that it lists for the text model."""
+    index = read_index(folder, weights)
+    return sorted({shard for name, shard in index.items() if not is_vision(name)} or set(index.values())) or [weights]
 
 
 def _is_inside_folder(name: object) -> bool:

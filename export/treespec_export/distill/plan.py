@@ -43,7 +43,7 @@ def make_plan(
     if is_bundle(model):
         raise TreespecError(f"{model} is a bundle. Name the checkpoint that it was exported from.")
     workspace = Workspace(output)
-    target = read_source(model, None, "fp32", None, progress)
+    target = read_source(model, None, "fp32", None, progress, with_mtp=False)
     if target.manifest.diffusion:
         raise TreespecError(
             f"{model} is a diffusion model, which has no trees to draft. Use a smaller sibling instead."

@@ -44,12 +44,17 @@ class FrozenTarget:
         # Later releases of transformers call the `past_key_values` argument `cache`.
         is_renamed = "cache" in inspect.signature(self._model.forward).parameters
         self._cache_keyword = "cache" if is_renamed else "past_key_values"
+        self._is_recurrent = source.manifest.shape.linear is not None
         self._text, self.device = source.manifest.text, device
         self._end_ids = PromptEncoder(source.tokenizer, self._text, source.manifest.max_context).chat_end_ids
         self.embedding: Tensor = self._model.get_input_embeddings().weight
         self.head: Tensor = (head := self._model.get_output_embeddings()).weight
         # The sequences' last tokens are not contiguous, which would make torch copy the whole head once for each.
         head.register_forward_pre_hook(lambda module, inputs: inputs[0].contiguous())
+
+    def _new_cache(self) -> Any:
+        # Only the config tells a cache of recurrent layers. It would also crop the caches of sliding layers.
+        return transformers.DynamicCache(config=self._model.config if self._is_recurrent else None)
 
     @torch.no_grad()
     def hidden_states(self, tokens: Tensor, layers: list[int]) -> Tensor:
@@ -76,7 +81,7 @@ class FrozenTarget:
         attention_mask = torch.tensor(
             [[0] * (longest - len(each)) + [1] * len(each) for each in prompts], device=device
         )
-        cache, active = transformers.DynamicCache(), torch.arange(len(prompts), device=device)
+        cache, active = self._new_cache(), torch.arange(len(prompts), device=device)
         noise = _TEMPERATURE * torch.tensor(samples, device=device)
         end_ids = torch.tensor(self._end_ids, device=device)
         written = torch.full((len(prompts), max_tokens), -1, device=device)
@@ -106,7 +111,7 @@ class FrozenTarget:
                 break
             if is_running.float().mean() < 0.9:
                 # Dropping finished sequences copies the KV cache, so it waits until several have finished.
-                cache.batch_select_indices(kept := is_running.nonzero()[:, 0])
+                cache.reorder_cache(kept := is_running.nonzero()[:, 0])
                 active, attention_mask = active[kept], attention_mask[kept]
                 chosen, is_running = chosen[kept], is_running[kept]
             output = forward(chosen, attention_mask := torch.nn.functional.pad(attention_mask, (0, 1), value=1))

@@ -56,6 +56,7 @@ class Architecture:
     linear_layers: frozenset[int] = frozenset()
     routing: Routing | None = None
     block_conv: BlockConvSpec | None = None
+    declares_mtp: bool = False  # a fine-tune's config may do so though its weights have no head
     mtp_refusal: str | None = None  # why an MTP head of this model could not be used
 
     def has_experts(self, layer: int) -> bool:
@@ -174,6 +175,7 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
         bidirectional_layers=frozenset(range(dims.layers) if family.diffusion else ()),
         linear_layers=linear_layers,
         routing=routing,
+        declares_mtp=bool(config.get("mtp_num_hidden_layers")),
         mtp_refusal=_explain_unsupported_mtp(config),
     )
 

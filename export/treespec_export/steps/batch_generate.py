@@ -1,17 +1,23 @@
 """Generating answers to many prompts at once.
 
-The answers share one KV cache as pending tokens, and the attention mask keeps them apart. A forward pass over sixteen
-tokens costs a fraction of sixteen passes over one.
+A forward pass over sixteen tokens costs a fraction of sixteen passes over one. The answers share one KV cache as
+pending tokens, and the attention mask keeps them apart. But a recurrent state logs megabytes for each pending token.
+With such a state, each answer has a cache of its own, and commits as it goes.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from treespec.backends.base import Backend, Batch
+from treespec.backends.base import Batch
+from treespec.backends.cpu.backend import CpuBackend
 from treespec.core.tree import shared_length
+from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats, Ints
+
+Entry = tuple[int, int, int]  # the index of an answer, a position and a token
+TopLogits = tuple[Ints, Floats]
 
 
 @dataclass
@@ -26,7 +32,7 @@ class GeneratedAnswer:
 
 
 def generate_answers(
-    backend: Backend,
+    backend: CpuBackend,
     prompts: list[list[int]],
     max_tokens: int,
     end_ids: Collection[int],
@@ -37,38 +43,70 @@ def generate_answers(
     With a temperature, tokens are sampled from the top logits alone, and the first prompt seeds the noise.
     """
     random = np.random.default_rng(prompts[0])
-    # The prompts' common prefix, which is mostly the chat template's, is computed once.
-    prefix = prompts[0][: min(shared_length(prompts[0], prompt[:-1]) for prompt in prompts)]
-    cache = backend.new_cache()
-    if prefix:
-        backend.forward(Batch.causal(prefix, 0, logits_start=len(prefix) - 1), cache)
-        cache.commit(range(len(prefix)))
-    answers = [GeneratedAnswer(prompt, logits_start=len(prefix)) for prompt in prompts]
-    owners: list[int] = []  # the answer that each pending token belongs to
-
-    def forward(entries: list[tuple[int, int, int]]) -> None:
-        """Run one forward pass. Each entry is the index of an answer, a position and a token."""
-        indices, positions, tokens = np.array(entries).T
-        earlier = len(owners)
-        owners.extend(indices)
-        mask = np.equal.outer(indices, owners) & np.tri(len(entries), len(owners), earlier, np.bool_)
-        output = backend.forward(Batch(tokens, positions, mask), cache)
-        for (index, position, _), ids, logits in zip(entries, output.ids.copy(), output.values.copy(), strict=True):
+    caches = _OwnCaches(backend, len(prompts)) if backend.new_cache().state_bytes else _SharedCache(backend, prompts)
+    answers = [GeneratedAnswer(prompt, logits_start=caches.prefix) for prompt in prompts]
+    entries = [
+        (index, *entry) for index, prompt in enumerate(prompts) for entry in list(enumerate(prompt))[caches.prefix :]
+    ]
+    while entries:
+        for (index, position, _), (ids, logits) in zip(entries, caches.forward(entries), strict=True):
             answer = answers[index]
             answer.ids.append(ids)
             answer.logits.append(logits)
             if position >= len(answer.prompt) - 1:
                 answer.tokens.append(int(ids[np.argmax(logits + temperature * random.gumbel(size=len(ids)))]))
-
-    entries = [
-        (index, *entry) for index, prompt in enumerate(prompts) for entry in list(enumerate(prompt))[len(prefix) :]
-    ]
-    for start in range(0, len(entries), backend.prefill_chunk):
-        forward(entries[start : start + backend.prefill_chunk])
-    while entries := [
-        (index, len(answer.prompt) + len(answer.tokens) - 1, answer.tokens[-1])
-        for index, answer in enumerate(answers)
-        if len(answer.tokens) < max_tokens and answer.tokens[-1] not in end_ids
-    ]:
-        forward(entries)
+        entries = [
+            (index, len(answer.prompt) + len(answer.tokens) - 1, answer.tokens[-1])
+            for index, answer in enumerate(answers)
+            if len(answer.tokens) < max_tokens and answer.tokens[-1] not in end_ids
+        ]
     return answers
+
+
+class _SharedCache:
+    def __init__(self, backend: CpuBackend, prompts: list[list[int]]) -> None:
+        self._backend, self._cache = backend, backend.new_cache()
+        self._owners: list[int] = []  # the answer that each pending token belongs to
+        # The prompts' common prefix, which is mostly the chat template's, is computed once.
+        self.prefix = min(shared_length(prompts[0], prompt[:-1]) for prompt in prompts)
+        if self.prefix:
+            backend.forward(Batch.causal(prompts[0][: self.prefix], 0, logits_start=self.prefix - 1), self._cache)
+            self._cache.commit(range(self.prefix))
+
+    def forward(self, entries: list[Entry]) -> Iterator[TopLogits]:
+        for start in range(0, len(entries), size := self._backend.prefill_chunk):
+            indices, positions, tokens = np.array(entries[start : start + size]).T
+            earlier = len(self._owners)
+            self._owners.extend(indices)
+            mask = np.equal.outer(indices, self._owners) & np.tri(len(tokens), len(self._owners), earlier, np.bool_)
+            output = self._backend.forward(Batch(tokens, positions, mask), self._cache)
+            yield from zip(output.ids.copy(), output.values.copy(), strict=True)
+
+
+class _OwnCaches:
+    prefix = 0
+
+    def __init__(self, backend: CpuBackend, count: int) -> None:
+        self._backend, self._caches = backend, [backend.new_cache() for _ in range(count)]
+
+    def forward(self, entries: list[Entry]) -> Iterator[TopLogits]:
+        if len(entries) == len({index for index, _, _ in entries}) <= self._backend.max_sequences > 1:
+            yield from self._forward_together(entries)
+            return
+        for index, cache in enumerate(self._caches):
+            tokens = [token for owner, _, token in entries if owner == index]
+            for start in range(0, len(tokens), size := self._backend.prefill_chunk):
+                chunk = tokens[start : start + size]
+                output = self._backend.forward(Batch.causal(chunk, len(cache.tokens)), cache)
+                yield from zip(output.ids.copy(), output.values.copy(), strict=True)
+                cache.commit(range(len(chunk)))
+            if len(tokens) > 1:
+                cache.free_log()
+
+    def _forward_together(self, entries: list[Entry]) -> Iterator[TopLogits]:
+        batches = [(Batch.causal([token], position), self._caches[index]) for index, position, token in entries]
+        for (_, cache), output in zip(batches, self._backend.forward_many(batches), strict=True):
+            if isinstance(output, TreespecError):
+                raise output
+            cache.commit([0])
+            yield output.ids[0].copy(), output.values[0].copy()

@@ -35,6 +35,7 @@ _TEMPERATURE = 1.5  # greedy text is so predictable that calibrating on it does 
 _TYPICAL_TOKENS = 18_000  # in the built-in prompts and their answers together
 _FACTORING_BYTES = 36  # for each entry of a Hessian, since NumPy factors a copy in float64
 _TOKENS_PER_UPDATE = 1024  # smaller updates of the Hessians would be limited by memory bandwidth
+_SAME_INPUT = {"up": "gate", "attention_gate": "qk"}
 
 logger = logging.getLogger("treespec.export")
 
@@ -90,9 +91,9 @@ def calibrate_weights(bundle: Bundle, source: ExportSource, progress: Progress) 
 
 
 def _first_with_same_input(name: str) -> str:
-    """Return the name of the first matrix that takes this one's input: the gate for `up`, and otherwise itself."""
+    """Return the name of the first matrix that takes this one's input, which is often this one."""
     layer, _, matrix = name.rpartition(".")
-    return f"{layer}.gate" if matrix == "up" else name
+    return f"{layer}.{_SAME_INPUT[matrix]}" if matrix in _SAME_INPUT else name
 
 
 def _memory_for_hessians(bundle: Bundle, widest: int) -> int:

@@ -10,12 +10,14 @@ import transformers
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_cpu import BLOCK
-from treespec_export.checkpoint.reader import Checkpoint, name_in_text_model
+from treespec_export.checkpoint.reader import Checkpoint
+from treespec_export.checkpoint.tensor_names import name_in_text_model
 from treespec_export.graph.rounding import round_to_int8
 from treespec_export.models.architecture import Architecture, read_architecture
 from treespec_export.weights.mapping import plan_tensors
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FP32_MODULES = (".in_proj_a", ".in_proj_b", ".shared_expert_gate")
 
 
 def load_reference(
@@ -37,6 +39,8 @@ def load_reference(
         if architecture.family.diffusion:
             return _load_as_glm(checkpoint, architecture, weights)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if architecture.tied:  # a multimodal config may say so only outside its text model
+            config.get_text_config().tie_word_embeddings = True
         rope = getattr(config, "rope_parameters", None) or {}
         if "long_factor" in rope and context > rope["original_max_position_embeddings"]:
             rope["short_factor"] = rope["long_factor"]  # a bundle for this context uses the long factors throughout
@@ -80,6 +84,8 @@ def round_activations(model: Any) -> None:
         return torch.from_numpy(round_to_int8(inputs.flatten(0, -2).numpy())).view_as(inputs), *others
 
     for name, module in model.named_modules():
+        if name.endswith(_FP32_MODULES):
+            continue
         if isinstance(module, torch.nn.Linear) or name.endswith(".experts"):
             module.register_forward_pre_hook(round_inputs)
 

@@ -1,6 +1,7 @@
 """Giving a bundle its warm table: during an export, or afterwards."""
 
 import json
+import logging
 import os
 import shutil
 from contextlib import suppress
@@ -13,12 +14,16 @@ from treespec.bundle import checksums
 from treespec.bundle.compatibility import require_same_tokens
 from treespec.bundle.hashing import describe_file
 from treespec.bundle.manifest import MANIFEST, TOKENIZER, WARM_TABLE, Bundle, read_raw_manifest
+from treespec.bundle.resolve import join_command
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.errors import TreespecError
 from treespec.text.prompts import load_tokenizer
 from treespec.utils.progress import Progress
+from treespec_export.steps.memory import is_small
 from treespec_export.steps.staging import staged
-from treespec_export.steps.warmup import derive_warm_table
+from treespec_export.steps.warmup import WARMING_BATCH, derive_warm_table
+
+logger = logging.getLogger("treespec.export")
 
 
 @dataclass
@@ -40,6 +45,12 @@ class Warming:
                 require_same_tokens(tokenizer, load_tokenizer(self.destination / TOKENIZER), "")
                 return WarmTable.load(self.destination / WARM_TABLE, bundle.manifest.shape.vocab)
         if self.prompts == 0:
+            return WarmTable.empty()
+        if self.prompts is None and not is_small(bundle, WARMING_BATCH):
+            logger.warning(
+                "The bundle gets no warm table, since that would load this large model. To add one, run: %s",
+                join_command("treespec-export", self.destination, "--warm-only"),
+            )
             return WarmTable.empty()
         try:
             return derive_warm_table(bundle, tokenizer, self.prompts, progress)

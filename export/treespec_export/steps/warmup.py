@@ -25,7 +25,7 @@ from treespec.utils.progress import Progress
 from treespec_export.steps.batch_generate import GeneratedAnswer, generate_answers
 from treespec_export.steps.ngram_averages import NgramAverages
 
-_BATCH = 16
+WARMING_BATCH = 16
 _ANSWER_TOKENS = 96
 _LONGEST_PROMPT = 256
 # A larger model answers fewer prompts by default, so that the work, its weights times the prompts, stays near this.
@@ -66,7 +66,7 @@ def built_in_prompts() -> list[str]:
 
 def _default_count(manifest: Manifest) -> int:
     weights = sum(math.prod(tensor.shape) for tensor in manifest.tensors.values())
-    return min(max(int(_WEIGHTS_TIMES_PROMPTS / weights), _BATCH), manifest.text.token_count // 32)
+    return min(max(int(_WEIGHTS_TIMES_PROMPTS / weights), WARMING_BATCH), manifest.text.token_count // 32)
 
 
 def with_earlier(prompt: str, answer: str) -> str:
@@ -85,12 +85,12 @@ def answer_prompts(
     longest_prompt = min(_LONGEST_PROMPT, manifest.max_context - answer_tokens)
     encoder = PromptEncoder(tokenizer, manifest.text, longest_prompt)
     options = Options(raw=manifest.text.chat_template is None, think=False)
-    with closing(CpuBackend(bundle, _BATCH * (longest_prompt + answer_tokens), default_threads())) as backend:
-        for start in range(0, len(prompts), _BATCH):
+    with closing(CpuBackend(bundle, WARMING_BATCH * (longest_prompt + answer_tokens), default_threads())) as backend:
+        for start in range(0, len(prompts), WARMING_BATCH):
             progress(stage, start, len(prompts))
-            earlier = [tokenizer.decode(answer.tokens) for answer in answers[-_BATCH:]]
+            earlier = [tokenizer.decode(answer.tokens) for answer in answers[-WARMING_BATCH:]]
             batch = []
-            for index, prompt in enumerate(prompts[start : start + _BATCH]):
+            for index, prompt in enumerate(prompts[start : start + WARMING_BATCH]):
                 if earlier or EARLIER not in prompt:
                     text = with_earlier(prompt, earlier[index % len(earlier)] if earlier else "")
                     with suppress(InvalidRequestError):  # too long for this model, or beyond its tokenizer

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from treespec.bundle.schema import Precision
 from treespec.errors import TreespecError
-from treespec_export.checkpoint.reader import FLOAT_TYPES, MTP_PREFIX, VISION_PREFIXES, Checkpoint
+from treespec_export.checkpoint.reader import FLOAT_TYPES, Checkpoint
+from treespec_export.checkpoint.tensor_names import MTP_PREFIX, VISION_PREFIXES
 from treespec_export.models.architecture import Architecture
 from treespec_export.weights.layer_tensors import plan_layers
 from treespec_export.weights.planned import PlannedTensor

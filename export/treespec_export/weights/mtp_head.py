@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from treespec.bundle.schema import DRAFTER, MtpHead
 from treespec.errors import TreespecError
-from treespec_export.checkpoint.reader import MTP_PREFIX, Checkpoint, name_in_text_model
+from treespec_export.checkpoint.reader import Checkpoint
+from treespec_export.checkpoint.tensor_names import MTP_PREFIX, is_mtp
 from treespec_export.models.architecture import Architecture
 from treespec_export.weights.layer_tensors import plan_layers
 from treespec_export.weights.mapping import check_plan
@@ -24,7 +25,7 @@ def describe_mtp_head(model: Architecture) -> MtpHead:
 
 def plan_mtp_head(model: Architecture, checkpoint: Checkpoint) -> list[PlannedTensor]:
     """List the head's tensors, or none if there is no usable head. A faulty head costs only a notice."""
-    names = {name for name in checkpoint.tensors if name_in_text_model(name).startswith(MTP_PREFIX)}
+    names = set(filter(is_mtp, checkpoint.tensors))
     if not names:
         return []
     prefix, hidden = min(names).partition(MTP_PREFIX)[0] + MTP_PREFIX, model.shape.hidden

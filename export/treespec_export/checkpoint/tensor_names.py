@@ -1,0 +1,19 @@
+"""Telling from a tensor's name which part of a checkpoint it belongs to."""
+
+import re
+
+VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "visual.")
+MTP_PREFIX = "mtp."
+
+
+def name_in_text_model(name: str) -> str:
+    """Return a tensor's name without the prefixes that differ between a model's classes, such as `model.`."""
+    return re.sub(r"^(?:model\.|language_model\.)+", "", name)
+
+
+def is_vision(name: str) -> bool:
+    return name_in_text_model(name).startswith(VISION_PREFIXES)
+
+
+def is_mtp(name: str) -> bool:
+    return name_in_text_model(name).startswith(MTP_PREFIX)

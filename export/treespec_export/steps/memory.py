@@ -1,0 +1,67 @@
+"""Keeping an export's memory bounded. By default it loads only a small model, and streams the weights of any other."""
+
+import numpy as np
+
+from treespec.backends.base import TOP_LOGITS
+from treespec.backends.cpu.native import STOCK, kernels_for
+from treespec.backends.forward_pass import build_part
+from treespec.bundle.manifest import WEIGHTS, Bundle
+from treespec.bundle.schema import DRAFTER, TARGET
+from treespec.utils.arrays import Floats
+from treespec.utils.progress import Progress
+from treespec_export.graph.logit_summary import LogitSummary
+from treespec_export.graph.lowering.eager import EagerBatch, EagerLowering
+from treespec_export.graph.rounding import Rounding
+from treespec_export.graph.weight_reader import WeightReader
+from treespec_export.steps.numerics import overflows_native_cache
+from treespec_export.steps.verify import sample_ids
+
+_MAX_LOADED_BYTES = 3e9  # with the caches and the process itself, an export then stays within 4 GB
+_SHORT_TEXT = 32
+
+
+def is_small(bundle: Bundle, sequences: int = 1) -> bool:
+    """Tell whether an export may load the model unasked, and run this many sequences at once."""
+    manifest = bundle.manifest
+    copies = 2 if kernels_for(manifest) == STOCK else 1  # ONNX Runtime widens or repacks the mapped weights
+    return copies * (bundle.folder / WEIGHTS).stat().st_size + sequences * manifest.state_bytes <= _MAX_LOADED_BYTES
+
+
+def overflows_cache(bundle: Bundle, progress: Progress) -> bool:
+    """Tell whether the model's keys or values overflow the fp16 KV cache of treespec's CPU operators."""
+    if is_small(bundle):
+        return overflows_native_cache(bundle)
+    manifest, watcher = bundle.manifest, _CacheWatcher()
+    tokens = np.array(sample_ids(bundle)[: min(_SHORT_TEXT, manifest.max_context)])
+    positions, done = np.arange(len(tokens)), iter(range(1, manifest.shape.layers + 1))
+    nothing, mask = positions[:0], np.tri(len(tokens), dtype=np.bool_)
+    batches = {
+        TARGET: EagerBatch(tokens, positions, nothing, mask, nothing),
+        # Only the drafter's context is computed, and not its own token.
+        DRAFTER: EagerBatch(
+            tokens[:1], positions[:1], positions, np.ones((1, len(tokens) + 1), np.bool_), nothing, positions - 1
+        ),
+    }
+
+    def report() -> None:
+        progress("Checking attention's range", next(done), manifest.shape.layers)
+
+    with (bundle.folder / WEIGHTS).open("rb") as file, np.errstate(all="ignore"):
+        weights, unused = WeightReader(file, manifest.tensors), LogitSummary(0, TOP_LOGITS, 1)
+        build_part(
+            manifest, TARGET, lambda part: _WithoutHead(manifest, part, weights, watcher, batches[part], unused, report)
+        )
+    return watcher.has_overflowed
+
+
+class _CacheWatcher(Rounding):
+    has_overflowed = False
+
+    def round_qkv(self, values: Floats) -> Floats:
+        self.has_overflowed |= bool(np.abs(values).max() >= np.finfo(np.float16).max)
+        return values
+
+
+class _WithoutHead(EagerLowering):
+    def compute_logits(self, normed: Floats) -> None:
+        """Skip the logits, which no cache holds."""
