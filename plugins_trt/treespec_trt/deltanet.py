@@ -104,8 +104,8 @@ class DeltaNet(DeltaNetSizes):
 
     `packed` is the convolution's input and then the norm's gate, and `input` is what they were projected from. The fp32
     weights are `conv`, `decay_and_beta`, `a_log`, `dt_bias` and `state_norm`. `plan` is `WalkPlan`'s, for the same
-    `layout` and `visible`. The committed `state` and `conv_state` are only read. Each token writes its row of the log in
-    place, so `present_log` must have the address of `past_log`. Padding writes no row, and its results are zeros.
+    `layout` and `visible`. The committed `state` and `conv_state` are only read. Each token writes its row of the log
+    in place, so `present_log` must have the address of `past_log`. Padding writes no row, and its results are zeros.
 
     A call may add `spans`, whose offsets lead to each sequence's state and log as they do to its KV cache.
     """

@@ -36,13 +36,14 @@ def resources_in(log):
     return found
 
 
-def disassemble(cubin):
-    """Return the Instructions of a cubin with one kernel, by their addresses."""
+def disassemble(cubin, kernel=None):
+    """Return the Instructions of the named kernel, or of a cubin's only one, by their addresses."""
     cuobjdump, nvdisasm = _tool("cuobjdump"), _tool("nvdisasm")
     with TemporaryDirectory() as work:
         (path := Path(work, "kernel.cubin")).write_bytes(cubin)
         environment = os.environ | {"NVDISASM_PATH": str(Path(nvdisasm).parent)}
-        text = subprocess.check_output([cuobjdump, "-sass", path], env=environment, text=True)
+        chosen = ["-fun", kernel] if kernel else []
+        text = subprocess.check_output([cuobjdump, "-sass", *chosen, path], env=environment, text=True)
     code = {}
     for place, condition, opcode, operands in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+ +)?([\w.]+)([^;]*);", text):
         address = int(place, 16)

@@ -5,6 +5,7 @@ Each kernel and each compute capability has a case that runs by default. The oth
 
 import re
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from machine_code import disassemble, reachable_from, resources_in
 
 from treespec_trt import compiler, experts, norm, search, top_logits
 from treespec_trt.attention import HEAD_DIMS, Attention
+from treespec_trt.deltanet import KEY_DIMS, DeltaNetSizes
 from treespec_trt.driver import blocks_for
 from treespec_trt.matmul import TILES
 
@@ -24,13 +26,18 @@ REGISTERS = 65_536
 
 OTHER_SOURCES = {
     "cache.cu": {},
+    "elementwise.cu": {},
     "experts.cu": experts.DEFINES,
     "float_matmul.cu": {},
+    "hidden_log.cu": {},
     "norm.cu": norm.DEFINES,
     "packing.cu": {},
     "search.cu": search.DEFINES,
     "top_logits.cu": top_logits.DEFINES,
+    "walk_plan.cu": {},
 }
+LINEAR_SIZES = {"27B": DeltaNetSizes(16, 48, 128, 128, 4), "2B": DeltaNetSizes(16, 16, 128, 128, 4)}
+LINEAR_SIZES |= {f"keys of {size}": DeltaNetSizes(1, 3, size, 48 if size == 16 else 256, 8) for size in KEY_DIMS}
 QUICK_TILES = {
     75: ["32x32"],
     80: ["32x8"],
@@ -68,7 +75,8 @@ def blocks_that_fit(kernel, threads, capability):
 
 
 def test_no_source_is_left_out():
-    assert {path.name for path in compiler._KERNELS.glob("*.cu")} == {"attention.cu", "matmul.cu", *OTHER_SOURCES}
+    with_own_tests = {"attention.cu", "deltanet.cu", "matmul.cu", "replay.cu"}
+    assert {path.name for path in compiler._KERNELS.glob("*.cu")} == {*with_own_tests, *OTHER_SOURCES}
 
 
 @pytest.mark.parametrize(
@@ -95,11 +103,31 @@ def test_attention_compiles_without_spills_or_warnings_and_fits_as_often_as_its_
     size, causal = int(variant.split()[0]), "causal" in variant
     # Every feature is on, which takes the most registers.
     attention = Attention(8, 2, size, (0.5,) * (size // 2), softcap=30, window=100, causal=causal)
+    attention = replace(attention, skips_first=True, hides_later=not causal)
     kernels = compile_cleanly("attention.cu", defines := attention.defines("shared" in variant), capability)
     assert kernels.keys() == {"rotate_and_store", "attend", "merge"}
     # With a multiprocessor for each KV head, each split is a thread block that should be resident on it.
     gpu = SimpleNamespace(multiprocessors=attention.kv_heads, shared_memory=1024 * SHARED_KB[capability])
     assert min(blocks_that_fit(kernels["attend"], defines["THREADS"], capability)) >= attention.splits(gpu)
+
+
+@pytest.mark.parametrize(
+    ("model", "capability"),
+    on_every_capability(LINEAR_SIZES, lambda model, capability: model == "27B" and capability in (75, 86, 120)),
+)
+def test_linear_attention_and_its_replay_keep_the_state_in_registers(model, capability):
+    sizes = LINEAR_SIZES[model]
+    for source, names in {"replay.cu": {"replay"}, "deltanet.cu": {"prepare", "walk", "gated_norm"}}.items():
+        cubin, log = compiler.compile_cubin(source, sizes.defines(), capability)
+        kernels = resources_in(log)
+        assert kernels.keys() == names and "warning" not in log, log
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+    if model == "27B":  # all tiles are resident on 64 multiprocessors, or on 96 of Turing's
+        assert min(blocks_that_fit(kernels["walk"], sizes.tile_threads, capability)) >= (2 if capability == 75 else 3)
+        opcodes = {instruction.opcode for instruction in disassemble(cubin, "walk").values()}
+        assert any(re.match(r"LDS\S*\.128", opcode) for opcode in opcodes)
+        assert any(opcode.startswith("LDGSTS") for opcode in opcodes) == (capability >= 80)  # asynchronous copies
+        assert not any(re.match(r"LDL|STL|ATOM|RED\b|REDG", opcode) for opcode in opcodes)
 
 
 def find_flaws(tile, capability, **changed_defines):

@@ -14,6 +14,7 @@ pytest.importorskip("cuda.bindings")
 from treespec_trt.arrays import run_operation, to_device
 from treespec_trt.attention import EXACT_DEPTH, Attention
 from treespec_trt.driver import Device
+from treespec_trt.elementwise import SigmoidGate
 from treespec_trt.experts import Experts
 from treespec_trt.layout import (
     LAYOUT_WORDS,
@@ -92,6 +93,17 @@ def test_normalize_adds_the_update_then_normalizes_and_quantizes(device, width, 
     np.testing.assert_allclose(found["sum"][0], total, atol=1e-5)
     np.testing.assert_allclose(found["normed"][0], rms_norm(total, tensors["weights"], 0.1), atol=1e-5)
     np.testing.assert_array_equal(found["quantized"].ravel(), quantize(found["normed"][0]).as_activations())
+
+
+@pytest.mark.parametrize("width", [96, 576])
+def test_the_sigmoid_gate_matches_numpy_and_is_quantized_if_its_width_allows(device, width):
+    values, gates = floats(np.random.default_rng(0), 2, 3, width)
+    gates[0, :2] = -200, 200
+    found = run_operation(device, SigmoidGate(width), 3, {"values": values, "gates": gates})
+    np.testing.assert_allclose(found["results"][0], values / (1 + np.exp(-gates.astype(float))), atol=1e-6)
+    assert ("quantized" in found) == (width == 576)
+    if width == 576:
+        np.testing.assert_array_equal(found["quantized"].ravel(), quantize(found["results"][0]).as_activations())
 
 
 def test_tokens_are_looked_up_in_a_packed_or_a_plain_table_and_never_outside_it(device):
@@ -194,6 +206,11 @@ def test_experts_match_numpy_and_a_row_gets_the_same_bits_alone(device, experts)
         found - inputs, expected_mixture(experts, inputs, router, bias, gate_up, down), atol=5e-3
     )
     np.testing.assert_array_equal(mix(inputs[13:14]), found[13:14])
+    weights["shared_gate"], routed = floats(generator, hidden) / 8, found - inputs
+    found = mix(inputs)
+    gates = 1 / (1 + np.exp(-inputs @ weights["shared_gate"]))
+    np.testing.assert_allclose(found, routed + gates[:, None] * inputs, atol=1e-5)
+    np.testing.assert_array_equal(mix(inputs[13:14]), found[13:14])
     inputs[:20] = np.nan  # as in TensorRT's builder, which runs a plugin on whatever its buffers hold
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(mix(inputs)[20], found[20])
@@ -204,6 +221,13 @@ CAUSAL = {
     for name, settings in VARIANTS.items()
     if settings.heads * settings.head_dim % 64 == 0 < settings.heads
 } | {"head 16, groups of 20": Attention(20, 1, 16, (1.0, 0.1, 0.01), causal=True, norm_epsilon=0.01)}
+# Qwen3.5's attention, which turns a quarter of each head, and that of its MTP head.
+QWEN3_5 = {
+    f"groups of {group}": Attention(
+        group, 1, 256, tuple(1e7 ** -(np.arange(32) / 32)), skips_first=group == 6, causal=True, is_gated=True
+    )
+    for group in (4, 6, 8)
+}
 
 
 @pytest.mark.parametrize("variant", CAUSAL)
@@ -228,6 +252,38 @@ def test_causal_attention_norms_its_heads_and_matches_numpy_at_any_depth(device,
         packed[:, heads:-kv_heads] = rms_norm(packed[:, heads:-kv_heads], weights["key_weights"], 0.01)
         expected = expected_attention(attention, case, packed, cache[:, :, :earlier])[1].reshape(case.rows, -1)
         np.testing.assert_allclose(found, expected, atol=TOLERANCE + np.abs(expected).max() / 254)
+
+
+def attention_and_expected(device, attention, case, expected_as):
+    """Return the float results of a gated attention, and NumPy's for the settings `expected_as`."""
+    generator, earlier = np.random.default_rng(case.seed), case.end - case.rows
+    packed = floats(generator, case.rows, attention.heads + 2 * attention.kv_heads, attention.head_dim)
+    cache = floats(generator, 2, attention.kv_heads, case.end, attention.head_dim).astype(np.float16)
+    cache[1, :, 0] = 100 * attention.skips_first  # a value that would show, however small its weight
+    tensors = dict(zip(("layout", "visible"), upload_layout_and_mask(device, case), strict=True))
+    tensors |= {"packed": packed, "present_keys": cache[0], "present_values": cache[1]}
+    found = run_operation(device, attention, case.rows, tensors, case.end)["attended"][0]
+    return found, expected_attention(expected_as, case, packed, cache[:, :, :earlier])[1].reshape(found.shape)
+
+
+@pytest.mark.parametrize(
+    "variant", [name if "6" in name else pytest.param(name, marks=pytest.mark.large) for name in QWEN3_5]
+)
+def test_gated_attention_gives_floats_and_an_mtp_heads_hides_the_first_position(device, variant):
+    for case in (BatchCase(0, 1), BatchCase(0, 40, seed=1), BatchCase(1, 3, 2, seed=2), BatchCase(300, 11, seed=3)):
+        found, expected = attention_and_expected(device, QWEN3_5[variant], case, QWEN3_5[variant])
+        np.testing.assert_allclose(found, expected, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("rule", [{}, {"causal": True}, {"hides_later": True}], ids=["both ways", "causal", "plugin"])
+def test_a_sliding_layer_needs_no_more_than_a_blocks_mask_of_ones(device, rule):
+    attention = Attention(2, 1, 32, window=5, is_gated=True, **rule)
+    for committed in (0, 3, 130):
+        block = BatchCase(committed, 16, kind="block")
+        found, expected = attention_and_expected(device, attention, block, replace(attention, hides_later=bool(rule)))
+        np.testing.assert_allclose(found, expected, atol=TOLERANCE)
+        as_prompt = attention_and_expected(device, attention, replace(block, kind="prefill"), attention)[1]
+        assert np.allclose(found, as_prompt, atol=TOLERANCE) == bool(rule)
 
 
 @pytest.mark.parametrize("variant", CAUSAL)

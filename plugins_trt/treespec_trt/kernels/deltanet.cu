@@ -4,7 +4,7 @@
 // 3. `gated_norm` normalizes each head's output, gates it, and quantizes it for the next matmul.
 //
 // The first two also write each token's row of the log, from which replay.cu commits a path. A token's state is always
-// its parent's after one `StateTile::updated`, whether that ran in this walk, from the log or in a commit. So a token
+// its parent's after one `StateTile::update`, whether that ran in this walk, from the log or in a commit. So a token
 // gets the same bits in any tree, in a prompt and alone.
 //
 // deltanet.py defines THREADS, GATE_ROWS and GATE_OUTPUTS, and what state_tile.cuh needs.
@@ -165,7 +165,24 @@ __device__ inline void replay_ancestors(StateTile& tile, const Token& token, con
     }
 }
 
-// Writes each token's deltas to the log, and its output, S^T query, to `outputs`, which is [rows, VALUE_WIDTH]. The grid
+// Computes a token's deltas and its output from its parent's state S, and updates `tile` if the token has children. The
+// output is the new state's product with the query, which equals decay * S^T query + delta * dot(key, query). In that
+// form it does not wait for the update, and a leaf needs none.
+__device__ inline void take_step(StateTile& tile, const Staged& inputs, bool has_children, float* deltas, float* outputs, TilePlace place) {
+    const float decay = inputs.gates[0], beta = inputs.gates[1], *values = inputs.values + place.column % TILE_COLUMNS;
+    const Slice key = Slice::of<true>(inputs.key, place), query = Slice::of<true>(inputs.query, place);
+    const float2 recalled = tile.times(key), read = tile.times(query);
+    const float overlap = key.dot(query);
+    const float2 delta = {beta * (values[0] - decay * recalled.x), beta * (values[1] - decay * recalled.y)};
+    const float2 output = {fmaf(overlap, delta.x, decay * read.x), fmaf(overlap, delta.y, decay * read.y)};
+    if (has_children) tile.update(decay, key, delta);
+    if (place.lane == 0) {
+        deltas[place.column] = delta.x, deltas[place.column + 1] = delta.y;
+        *reinterpret_cast<float2*>(outputs + place.column) = output;
+    }
+}
+
+// Writes each token's deltas to the log, and its output to `outputs`, which is [rows, VALUE_WIDTH]. The grid
 // is (tiles, sequences). The launch bound keeps all 192 tiles of the largest model resident on 64 multiprocessors.
 extern "C" __global__ void __launch_bounds__(TILE_THREADS, TILE_THREADS > 128 ? 1 : 3) walk(
     const Prepared* __restrict__ prepared, const Step* __restrict__ plan, const float* __restrict__ state, float* log,
@@ -184,39 +201,30 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, TILE_THREADS > 128 ? 
     __syncthreads();
     start_staging(staged[0], steps, sequence.rows, prepared, place);
 
-    for (int turn = 0; turn < sequence.rows && steps[turn].row >= 0; ++turn) {
-        const int half = turn / STAGED_STEPS % 2;
-        if (const int next = turn + STAGED_STEPS; turn % STAGED_STEPS == 0) {
-            finish_copies();
-            __syncthreads();
-            start_staging(staged[1 - half], steps + next, sequence.rows - next, prepared, place);
-        }
-        const Step step = steps[turn];
-        const Token token(sequence, masks, step.row);
-        if (step.parent_in == NOWHERE) {
+    // The outer loop moves states, and the inner one takes the steps that need no move. In a single loop the compiler
+    // would turn the moves into selects, which every step would pay for.
+    for (int turn = 0; turn < sequence.rows && steps[turn].row >= 0;) {
+        const Step first = steps[turn];
+        if (first.parent_in == NOWHERE) {
             __syncthreads();  // another lane has logged this thread's deltas
             tile.load(state, place);
-            replay_ancestors(tile, token, log, place);
+            replay_ancestors(tile, Token(sequence, masks, first.row), log, place);
         }
 #pragma unroll
         for (int at = 0; at < SAVED_STATES; ++at) {
-            if (step.parent_in == at) tile = saved[at];
-            if (step.save_to == at) saved[at] = tile;
+            if (first.parent_in == at) tile = saved[at];
+            if (first.save_to == at) saved[at] = tile;
         }
-
-        const Staged& own = staged[half][turn % STAGED_STEPS];
-        const float decay = own.gates[0], beta = own.gates[1], *values = own.values + place.column % TILE_COLUMNS;
-        const Slice key = Slice::of<true>(own.key, place);
-        const float2 recalled = tile.times(key);
-        const float2 delta = {beta * (values[0] - decay * recalled.x), beta * (values[1] - decay * recalled.y)};
-        float2 output;
-        if (step.has_children) output = (tile = tile.updated(decay, key, delta)).times(Slice::of<true>(own.query, place));
-        else output = tile.updated(decay, key, delta).times(Slice::of<true>(own.query, place));
-        if (place.lane == 0) {
-            float* deltas = log + token.index * LOG_WIDTH + LOG_DELTAS + place.column;
-            deltas[0] = delta.x, deltas[1] = delta.y;
-            *reinterpret_cast<float2*>(outputs + step.row * VALUE_WIDTH + place.column) = output;
-        }
+        do {
+            const int half = turn / STAGED_STEPS % 2, row = steps[turn].row;
+            if (const int next = turn + STAGED_STEPS; turn % STAGED_STEPS == 0) {
+                finish_copies();
+                __syncthreads();
+                start_staging(staged[1 - half], steps + next, sequence.rows - next, prepared, place);
+            }
+            float* deltas = log + (sequence.pending + row - sequence.first_row) * LOG_WIDTH + LOG_DELTAS;
+            take_step(tile, staged[half][turn % STAGED_STEPS], steps[turn].has_children, deltas, outputs + row * VALUE_WIDTH, place);
+        } while (++turn < sequence.rows && steps[turn].moves_no_state());
     }
     finish_copies();
 }

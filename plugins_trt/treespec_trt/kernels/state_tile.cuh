@@ -40,6 +40,14 @@ struct Slice {
         }
         return slice;
     }
+
+    // Returns the product of the two whole vectors. The whole warp must call it.
+    __device__ float dot(const Slice& other) const {
+        float sum = 0;
+#pragma unroll
+        for (int at = 0; at < 4 * QUADS; ++at) sum = fmaf(numbers[at], other.numbers[at], sum);
+        return warp_sum<COLUMN_LANES>(sum);
+    }
 };
 
 struct StateTile {
@@ -66,20 +74,18 @@ struct StateTile {
         return {warp_sum<COLUMN_LANES>(sums[0].x + sums[1].x), warp_sum<COLUMN_LANES>(sums[0].y + sums[1].y)};
     }
 
-    // Returns decay * S + outer(key, delta).
-    __device__ StateTile updated(float decay, const Slice& key, float2 delta) const {
-        StateTile next;
+    // S = decay * S + outer(key, delta).
+    __device__ void update(float decay, const Slice& key, float2 delta) {
 #pragma unroll
         for (int at = 0; at < 4 * QUADS; ++at) {
-            next.pairs[at] = {fmaf(key.numbers[at], delta.x, decay * pairs[at].x), fmaf(key.numbers[at], delta.y, decay * pairs[at].y)};
+            pairs[at] = {fmaf(key.numbers[at], delta.x, decay * pairs[at].x), fmaf(key.numbers[at], delta.y, decay * pairs[at].y)};
         }
-        return next;
     }
 
     // Repeats the update of the token with this row of the log.
     __device__ void replay(const float* logged, TilePlace place) {
         const Slice key = Slice::of<LOG_WIDTH % 4 == 0>(logged + LOG_KEYS + place.key_head * KEY_DIM, place);
         const float* deltas = logged + LOG_DELTAS + place.column;
-        *this = updated(expf(logged[LOG_DECAYS + place.head]), key, {deltas[0], deltas[1]});
+        update(expf(logged[LOG_DECAYS + place.head]), key, {deltas[0], deltas[1]});
     }
 };

@@ -13,4 +13,6 @@ struct alignas(16) Step {
     int parent_in;     // where the state after the token's parent is
     int save_to;       // where to save that state for the token's siblings, or NOWHERE
     int has_children;  // if not, the parent's state stays in hand
+
+    __device__ bool moves_no_state() const { return row >= 0 && parent_in == IN_HAND && save_to == NOWHERE; }
 };
