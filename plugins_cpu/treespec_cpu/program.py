@@ -126,6 +126,6 @@ class Program:
     """Operations in launch order. The caller keeps alive all the memory that they point to."""
 
     def __init__(self, operations: Sequence[Structure]) -> None:
-        self._arguments = list(operations)
+        self.arguments = list(operations)
         listed = (_Operation(_KINDS.index(type(each)), addressof(each)) for each in operations)
         self.operations = (_Operation * len(operations))(*listed)

@@ -84,7 +84,7 @@ class Options:
     think: bool | None = _option(
         None,
         bool,
-        "Whether the model thinks before it answers.  [default: the template's, and off with a named block drafter]",
+        "Whether the model thinks before it answers.  [default: the template's, or a named block drafter's mode]",
     )
 
     temperature: float = _option(
@@ -335,7 +335,7 @@ def require_drafter_for(rule: str, has_drafter: bool) -> None:
     """Refuse a tree rule that needs a neural drafter, if the model has none."""
     if rule in NEURAL_RULES and not has_drafter:
         raise InvalidRequestError(
-            f"The tree rule {rule!r} needs a block drafter or a small model, and this model has neither. "
+            f"The tree rule {rule!r} needs a block drafter, an MTP head or a small model, and this model has none. "
             "Name one with --drafter, or choose auto."
         )
 

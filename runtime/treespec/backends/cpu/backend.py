@@ -176,7 +176,9 @@ class CpuBackend:
         try:
             self.outputs = self._executor.run(part, inputs, cache)
         except RuntimeError as error:
-            if cache.has_overflowed(end := len(cache.tokens) + len(inputs.positions)):
+            # An MTP head writes only its own uncommitted slots, and its failure must not cost the target's text.
+            is_mtp = part == DRAFTER and not self._drafter
+            if not is_mtp and cache.has_overflowed(end := len(cache.tokens) + len(inputs.positions)):
                 _erase(cache, end)
                 raise CacheOverflowError(
                     "This model's keys or values overflow fp16, in which treespec's CPU operators cache them. "
@@ -196,3 +198,4 @@ def _erase(cache: CpuKVCache, slots: int) -> None:
     """Empty a cache after a failed pass. A NaN left in it would spoil even the tokens that do not attend to it."""
     cache.overwrite(slots, 0)
     cache.truncate(0)
+    cache.free_log()
