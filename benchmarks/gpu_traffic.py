@@ -1,4 +1,4 @@
-"""Counts the bytes, launches and tensor core instructions of cuda-native's forward passes, at Qwen3-4B's shape.
+"""Counts the bytes, launches and tensor core instructions of cuda-native's forward passes, at real models' shapes.
 
 It runs on the simulated GPU, so it needs Linux and g++ but no GPU. The weights are zeros, and each matmul has its
 default tile. Bytes are counted in whole sectors of 32. The traffic to video memory is the distinct sectors of each
@@ -7,7 +7,7 @@ launch, and the traffic to L2 is the distinct sectors of each thread block. No c
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -19,13 +19,15 @@ from typing import Any
 
 import click
 from random_bundles import write_empty_checkpoint
-from random_checkpoints import QWEN3_4B, QWEN3_TOKENS
+from random_checkpoints import QWEN3_4B, QWEN3_5_27B, QWEN3_5_TOKENS, QWEN3_TOKENS, cut
 
 from treespec.bundle.schema import BYTES_PER_NUMBER, Manifest
 from treespec.cli.terminal import run_program, write
 from treespec.utils.paths import home
 from treespec_trt.attention import Attention
+from treespec_trt.deltanet import DeltaNet, WalkPlan
 from treespec_trt.driver import Device
+from treespec_trt.operation import Call
 from treespec_trt.program import Node
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
@@ -36,6 +38,7 @@ Totals = Any  # of simulated.traffic
 _LARGEST_TREE = 128  # a larger batch is a chunk of a prompt
 _SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1}
+_SMALL_LINEAR = {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 
 
 class CountedModel:
@@ -51,6 +54,9 @@ class CountedModel:
         is_prompt = rows > _LARGEST_TREE
         return counted_pass.count_node(self._driver, self.device, self.program, node, rows, context, is_prompt)
 
+    def count_replay(self, operation: DeltaNet, tokens: int) -> Totals:
+        return counted_pass.count_replay(self._driver, self.device, operation, tokens)
+
     def count_once(self, node: Node, rows: int, context: int) -> Totals:
         """Return the node's Totals, reusing those of an identical node, such as one in an earlier layer."""
         setting = (context, self.device.multiprocessors) if isinstance(node.operation, Attention) else ()
@@ -60,8 +66,12 @@ class CountedModel:
 
 
 @contextmanager
-def counted_model(small: bool) -> Iterator[CountedModel]:
-    config, tokens = (QWEN3_4B | _SMALL, _SMALL["vocab_size"]) if small else (QWEN3_4B, QWEN3_TOKENS)
+def counted_model(
+    small: bool, config: Mapping[str, Any] = QWEN3_4B, tokens: int = QWEN3_TOKENS
+) -> Iterator[CountedModel]:
+    if small:
+        config = {**config, **_SMALL, **(_SMALL_LINEAR if "linear_num_key_heads" in config else {})}
+        tokens = config["vocab_size"]
     (libraries := home() / "simulated").mkdir(parents=True, exist_ok=True)  # keeps compiled kernels for the next run
     with (
         TemporaryDirectory() as work,
@@ -95,7 +105,7 @@ _multiprocessors = click.option("--multiprocessors", multiple=True, default=[28,
 @_multiprocessors
 @_small
 def one_row(contexts: tuple[int, ...], multiprocessors: tuple[int, ...], small: bool) -> None:
-    """Count the bytes read in a forward pass of one token, against the weights plus the used KV cache.
+    """Count the bytes read in a pass of one token at Qwen3-4B's shape, against the weights plus the used KV cache.
 
     Every node of every layer is run. Only attention depends on the context and the GPU, so only attention is run again.
     """
@@ -149,6 +159,45 @@ def attention(
                     )
                     cells = (f"{own:>12,.0f} {own / other - 1:+7.2%}" for own, other in zip(new, old, strict=True))
                     write(f"{rows:>4}{context:>9}{model.device.multiprocessors:>17}{''.join(cells)}\n")
+
+
+@main.command()
+@click.option("--rows", "row_counts", multiple=True, default=[1, 16, 64], show_default=True)
+@click.option("--accepted", default=4, show_default=True, help="The most tokens that a pass commits.")
+@click.option("--gb-per-s", default=900.0, show_default=True, help="The bandwidth that the estimate assumes.")
+@click.option("--launch-us", default=2.5, show_default=True, help="The time that it assumes for a launch.")
+@click.option("--step-us", default=0.25, show_default=True, help="The time that it assumes for a row of a walk.")
+@_small
+def recurrent(
+    row_counts: tuple[int, ...], accepted: int, gb_per_s: float, launch_us: float, step_us: float, small: bool
+) -> None:
+    """Count the launches and bytes of the recurrent layers' own kernels at Qwen3.5-27B's shape, with the replay.
+
+    One layer is run, and counted for all. The rest of the pass is taken to move only its matrices, once, so the shares
+    are upper bounds. The share of time is an estimate, from bytes / bandwidth + launches and steps times their costs.
+    """
+    write("rows  launches  of all  video memory, MB  L2, MB  share of bytes  estimated ms  estimated share of time\n")
+    with counted_model(small, cut(QWEN3_5_27B, mtp=False), QWEN3_5_TOKENS) as model:
+        program = model.program
+        (plan,) = (node for node in program.nodes if isinstance(node.operation, WalkPlan))
+        layers = [node for node in program.nodes if isinstance(node.operation, DeltaNet)]
+        operation = layers[0].operation
+        assert isinstance(operation, DeltaNet)
+        own_weights = {name for node in layers for name in node.inputs.values()}
+        matrices = sum(program.tensors[name].size(0) for name in program.weights.keys() - own_weights)
+        # The two more are `compact` and `replay`.
+        launches = 2 + sum(len([*node.operation.launches(Call(model.device, {}, 1))]) for node in program.nodes)
+        for rows in row_counts:
+            layer = model.count(layers[0], rows, 0) + model.count_replay(operation, min(rows, accepted))
+            own = reduce(add, [layer] * len(layers), model.count(plan, rows, 0))
+            own_launches, (megabytes, l2_megabytes, _) = own.launches - len(layers) + 1, _figures(own)  # one replay
+            own_ms = megabytes / gb_per_s + (own_launches * launch_us + len(layers) * rows * step_us) / 1000
+            other_ms = matrices / 1e6 / gb_per_s + (launches - own_launches) * launch_us / 1000
+            write(
+                f"{rows:>4}{own_launches:>10}{launches:>8}{megabytes:>18,.0f}{l2_megabytes:>8,.0f}"
+                f"{megabytes / (megabytes + matrices / 1e6):>16.1%}{own_ms:>14.2f}{own_ms / (own_ms + other_ms):>25.1%}\n"
+            )
+        write(f"The other weights are {matrices / 1e6:,.0f} MB.\n")
 
 
 def _figures(totals: Totals) -> tuple[float, float, float]:

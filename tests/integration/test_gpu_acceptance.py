@@ -14,6 +14,7 @@ from treespec.profiling.profile import Profile
 ROOT = Path(__file__).parents[2]
 SCRIPT, ON_SIMULATED_GPU = ROOT / "benchmarks/gpu_acceptance.py", ROOT / "tests/on-simulated-gpu"
 STEPS = ["1-kernels", "2-bits", "3-models", "4-products", "5-attention", "6-passes", "7-reply", "8-sharing"]
+STEPS += ["9-recurrent"]
 
 
 @pytest.fixture

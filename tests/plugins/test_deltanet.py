@@ -3,6 +3,7 @@
 import shutil
 from contextlib import closing
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -70,7 +71,7 @@ def test_a_token_gets_the_same_bits_whether_its_ancestors_are_in_the_batch_pendi
     np.testing.assert_allclose(whole, layer.expected(state, tree)[1], atol=TOLERANCE)
 
     in_parts, cuts = LayerOnDevice(device, layer, [state]), [0, *np.sort(generator.choice(60, 3, False)) + 1, count]
-    for start, end in zip(cuts, cuts[1:], strict=False):
+    for start, end in pairwise(cuts):
         found = in_parts.run(Forest(tokens[:end], tree.parents[:end], int(start)), padding=2)["results"][0]
         np.testing.assert_array_equal(found[:-2], whole[start:end])
 

@@ -10,11 +10,13 @@ from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.steps.sources import read_source
 from treespec_export.weights.writer import choose_encoding
-from treespec_trt.arrays import to_device
+from treespec_trt.arrays import run_operation, to_device
+from treespec_trt.deltanet import WalkPlan
 from treespec_trt.driver import enqueue_all
 from treespec_trt.layout import write_layout, write_mask
 from treespec_trt.operation import Call, workspace_size
 from treespec_trt.packing import BLOCK
+from treespec_trt.replay import PATH_WORDS, Layers, Replay, ReplayAddresses, write_path
 from treespec_trt.selfcheck import BatchCase
 
 
@@ -45,13 +47,28 @@ def count_node(driver, device, program, node, rows, context, is_prompt=False):
                 array = np.zeros(tensor.dimensions(rows), tensor.dtype)
                 _fill(port, array, case)
                 addresses[port] = to_device(device, array)
-            elif not port.startswith("past_"):  # the kernels use the cache's `present_` names
+            elif not port.startswith("past_"):  # the kernels use the `present_` names
                 addresses[port] = device.allocate(tensor.size(rows, slots))
+        if "plan" in node.inputs:
+            run_operation(device, WalkPlan(), rows, addresses)
         workspace = device.allocate(workspace_size(node.operation, device, rows))
         with counting(driver) as launches:
             enqueue_all(node.operation.launches(Call(device, addresses, rows, slots, workspace)), device.stream)
             device.synchronize()
     return sum((launch.totals() for launch in launches), Totals())
+
+
+def count_replay(driver, device, sizes, tokens):
+    """Return the Totals of committing this many tokens to one linear layer."""
+    write_path(path := np.zeros(PATH_WORDS, np.int32), range(tokens))
+    floats = sizes.value_width * sizes.key_dim, (sizes.conv_kernel - 1) * sizes.conv_width, tokens * sizes.log_width
+    with device.temporary():
+        at = ReplayAddresses(*(Layers(device.allocate(4 * count), 0) for count in floats))
+        launches = Replay(device, sizes, 1).launches(at, to_device(device, path))
+        with counting(driver) as counted:
+            enqueue_all(launches, device.stream)
+            device.synchronize()
+    return counted[0].totals()
 
 
 def _fill(port, array, case):
