@@ -60,8 +60,22 @@ class CacheKernels:
         grid = (blocks_for(count * chunks, _THREADS), shape.planes, 1)
         self._copy_slots(grid, [destination, source], [shape.slots * chunks, count * chunks], self._stream)
 
-    def expand_mask(self, mask: int, layout: int, mask_bits: int, rows: int, group: int, window: int) -> None:
-        """Write the additive attention mask, [group * rows, slots] in the cache's type, from its bits."""
-        slots, is_fp16 = self._shape.slots, int(self._shape.itemsize == 2)
-        grid = (blocks_for(slots // 2, _THREADS), rows, 1)
-        self._expand_mask(grid, [mask, layout, mask_bits], [rows, slots, group, window, is_fp16], self._stream)
+    def expand_mask(
+        self,
+        mask: int,
+        layout: int,
+        mask_bits: int,
+        rows: int,
+        group: int,
+        window: int,
+        hides_later: bool = False,
+        skips_first: bool = False,
+    ) -> None:
+        """Write the additive attention mask, [group * rows, slots] in the cache's type, from its bits.
+
+        Beyond what the bits hide, `hides_later` hides the slots after a token's own, and `skips_first` hides slot 0 from
+        all tokens but its own.
+        """
+        slots, is_fp16 = self._shape.slots, self._shape.itemsize == 2
+        grid, flags = (blocks_for(slots // 2, _THREADS), rows, 1), map(int, (hides_later, skips_first, is_fp16))
+        self._expand_mask(grid, [mask, layout, mask_bits], [rows, slots, group, window, *flags], self._stream)

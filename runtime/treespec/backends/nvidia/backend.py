@@ -23,6 +23,7 @@ from treespec.backends.nvidia.staging import HostArrays, ListedBatch, stage, sta
 from treespec.bundle.manifest import Bundle
 from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.core.beam_search import BEAMS, BeamSearchConfig, BeamSearchResult
+from treespec.core.tree import parents_of
 from treespec.errors import BackendError, TreespecError
 from treespec.utils.arrays import Floats, Ints
 from treespec.utils.paths import home
@@ -64,7 +65,7 @@ class DeviceLogits(NamedTuple):
 
 
 class GpuBackend:
-    """A `BatchingBackend` and a `BlockDraftingBackend`, as far as its executors and its bundle allow."""
+    """A `BatchingBackend`, a `BlockDraftingBackend` and an `MtpBackend`, as far as its executors and bundle allow."""
 
     min_turn_s = 0.1
     prefill_chunk = MAX_BATCH_TOKENS
@@ -78,7 +79,7 @@ class GpuBackend:
         open_executor: Callable[[str, Device], Executor],
         max_sequences: int = 1,
     ) -> None:
-        """Load the bundle, calling `open_executor` for the target and for any block drafter.
+        """Load the bundle, calling `open_executor` for each of its parts.
 
         `max_sequences` above 1 needs a `SharingExecutor`. It is lowered to the number of KV caches that fit.
         """
@@ -86,13 +87,11 @@ class GpuBackend:
         assert manifest.gpu
         self.name, self.capacity = name, capacity
         self.replays = True  # whether to replay CUDA graphs. If not, each pass launches its kernels one by one
-        self._window, self._drafter = manifest.window, manifest.block_drafter
-        self._sizes = buckets_for(manifest)
+        self._drafter = manifest.block_drafter
+        self._sizes = {part: buckets_for(manifest, part) for part in manifest.parts}
         self._new_reduced_heads = {part: partial(GpuReducedHead, size) for part, size in vocabs(manifest).items()}
-        self.max_batch_tokens = self._sizes[-1]
-        sizes = [(TARGET, bucket) for bucket in self._sizes[: bisect_left(self._sizes, capacity) + 1]]
-        if self._drafter:
-            sizes.append((DRAFTER, self._drafter.rows))
+        self.max_batch_tokens = self._sizes[TARGET][-1]
+        sizes = [(part, size) for part, each in self._sizes.items() for size in each[: bisect_left(each, capacity) + 1]]
         cache_type = manifest.gpu.caches[name]
         self._caches = {part: cache_shape(shape, capacity, cache_type) for part, shape in manifest.parts.items()}
         with wrap_cuda_errors(name), ExitStack() as owned:
@@ -107,10 +106,10 @@ class GpuBackend:
             owned.callback(self._device.synchronize)  # nothing may be freed while it is in use
             self.max_tree_depth = self._executors[TARGET].max_tree_depth
             names = {part: executor.names for part, executor in self._executors.items()}
-            tables = {TARGET: None} | ({DRAFTER: self._drafter.embedding} if self._drafter else {})
+            tables = {TARGET: None, DRAFTER: self._drafter.embedding if self._drafter else None}
             self._embed = {part: Embedding(bundle, tables[part]) for part in names if "embeddings" in names[part]}
             self._buffers = Buffers(self._device, manifest, self._caches, names)
-            regions = Regions(self._device, self._caches, self._buffers.caches, self._kernels)
+            self._regions = regions = Regions(self._device, self._caches, self._buffers, self._kernels)
             self._swapper = CacheSwapper(name, regions)
             self._host = {(part, size): self._buffers.host(part, size) for part, size in sizes}
             self._tensors = {(part, size): self._buffers.tensors(part, size) for part, size in sizes}
@@ -119,8 +118,7 @@ class GpuBackend:
                 self._prepare(part, size)
             for executor in self._executors.values():
                 executor.save_caches()
-            for part in self._caches:  # of what the warm-ups wrote
-                regions.zero(FIRST_REGION, part)
+            regions.zero(FIRST_REGION)  # of what the warm-ups wrote
             regions.allow_more()
             self.max_sequences = min(max_sequences, regions.limit)
             self._reads_spans = self.max_sequences > 1  # if not, a pass finds its cache in the first region
@@ -159,11 +157,11 @@ class GpuBackend:
         If their caches no longer fit in video memory together, they run one by one, and `max_sequences` falls.
         """
         if not (1 < len(batches) <= self.max_sequences and self._swapper.reserve(len(batches))):
-            self.max_sequences = min(self.max_sequences, self._swapper.regions.limit)
+            self.max_sequences = min(self.max_sequences, self._regions.limit)
             return [_keep_on_host(self._forward_alone(batch, cache)) for batch, cache in batches]
         listed = [self._list_batch(batch, cache) for batch, cache in batches]
         caches = [batch.cache for batch in listed]
-        size = self._sizes[bisect_left(self._sizes, sum(len(batch.tokens) for batch in listed))]
+        size = self._bucket(TARGET, sum(len(batch.tokens) for batch in listed))
         assert size <= MAX_BATCH_TOKENS and len(set(caches)) == len(caches)
         for batch in listed:
             assert len(batch.cache.pending_tokens) + len(batch.tokens) <= self.max_batch_tokens
@@ -187,12 +185,7 @@ class GpuBackend:
         self._run_alone(DRAFTER, size, block, search.reduced_head)
         ids, values, logsumexps = (host[DRAFTER + name].copy() for name in ("top_ids", "top_logits", "log_totals"))
         if not np.isfinite(logsumexps).all():
-            # An overflow in the drafter's keys or values would spoil every later block, so they are erased. The filler
-            # token keeps the next prompt from reusing this cache's prefix, so that its prefill writes them again.
-            assert cache.region is not None
-            with wrap_cuda_errors(self.name):
-                self._swapper.regions.zero(cache.region, DRAFTER)
-            cache.tokens[:1] = [FILLER_TOKEN] * bool(cache.tokens)
+            self._erase_drafter(cache)
         beams = None
         if "lattice.ids" in host and 0 < search.beams <= BEAMS:
             arrays = (host[f"lattice.{name}"].copy() for name in ("ids", "log_probs", "chosen", "scores"))
@@ -200,14 +193,41 @@ class GpuBackend:
         full, hidden = (partial(self._fetch, DRAFTER + name) for name in ("logits", "hidden"))
         return BlockLogits(ids, values, logsumexps[:, 0], full, hidden, beams)
 
+    def forward_mtp(self, batch: TreeBatch, cache: KVCache) -> DeviceLogits:
+        """Run the MTP head on at most BEAMS nodes. If it overflows, its logits are not finite."""
+        assert DRAFTER in self._sizes and not self._drafter and isinstance(cache, GpuKVCache) and not cache.pending_tokens
+        size, earlier = self._bucket(DRAFTER, batch.size), [batch.start + at for at in batch.tree.depths[: batch.first]]
+        assert len(cache.tokens) + len(batch.tree) <= self.capacity and batch.first + size <= self.max_batch_tokens
+        listed = ListedBatch(cache, *batch.as_lists(), earlier, batch.logits_start, batch.temperature)
+        self._run_alone(DRAFTER, size, listed, batch.reduced_head)
+        logits = self._results(DRAFTER, self._host[DRAFTER, size], listed, 0)
+        if not math.isfinite(sum(logits.logsumexps)):
+            self._erase_drafter(cache)
+        return logits
+
+    def _erase_drafter(self, cache: GpuKVCache) -> None:
+        """Erase a drafter's keys and values after an overflow, which would spoil every later draft.
+
+        The filler token keeps the next prompt from reusing this cache's prefix, so that its prefill writes them again.
+        """
+        assert cache.region is not None
+        with wrap_cuda_errors(self.name):
+            self._regions.zero_drafter(cache.region)
+        cache.tokens[:1] = [FILLER_TOKEN] * bool(cache.tokens)
+
+    def _bucket(self, part: str, tokens: int) -> int:
+        return self._sizes[part][bisect_left(self._sizes[part], tokens)]
+
     def _list_batch(self, batch: Batch | TreeBatch, cache: KVCache) -> ListedBatch:
         tokens, positions, mask = batch.as_lists()
         assert isinstance(cache, GpuKVCache) and cache.used_slots + len(tokens) <= self.capacity
-        return ListedBatch(cache, tokens, positions, mask, batch.logits_start, batch.temperature)
+        if cache.state_bytes:
+            parents_of(cache.pending_masks + mask)  # the device takes for granted that the mask is a forest's
+        return ListedBatch(cache, tokens, positions, mask, cache.pending_positions, batch.logits_start, batch.temperature)
 
     def _forward_alone(self, batch: Batch | TreeBatch, cache: KVCache) -> DeviceLogits | BackendError:
         listed = self._list_batch(batch, cache)
-        size = self._sizes[bisect_left(self._sizes, len(listed.tokens))]
+        size = self._bucket(TARGET, len(listed.tokens))
         assert len(cache.pending_tokens) + size <= self.max_batch_tokens
         self._run_alone(TARGET, size, listed, batch.reduced_head)
         return self._read_logits(self._host[TARGET, size], listed, 0)
@@ -228,7 +248,7 @@ class GpuBackend:
         assert isinstance(executor, SharingExecutor)
         with wrap_cuda_errors(self.name):
             self._device.activate()
-            self._shared_passes[size] = SharedPass(self._device, self._buffers, executor, self._kernels, size)
+            self._shared_passes[size] = SharedPass(self._regions, self._buffers, executor, size)
         return self._shared_passes[size]
 
     def _stage_head(self, part: str, host: HostArrays, batch: ListedBatch, wants_reduced: bool) -> None:
@@ -245,8 +265,8 @@ class GpuBackend:
             enqueue()
             self._device.synchronize()
             for cache in caches:
-                cache.moves = []
-        except BaseException:  # Ctrl-C too. It is unknown whether the moves were made, so the caches cannot be trusted
+                cache.moves, cache.accepted = [], []
+        except BaseException:  # Ctrl-C too. It is unknown whether the commits were made, so no cache can be trusted
             with wrap_cuda_errors(self.name):
                 self._swapper.erase(caches)
                 raise
@@ -255,30 +275,31 @@ class GpuBackend:
         """Enqueue a whole forward pass. The device reads all that varies from the inputs, so it can be replayed."""
         buffers, tensors = self._buffers, self._tensors[part, size]
         buffers.upload_inputs(part, size)
-        spans = tensors["spans"].address if "spans" in tensors else 0
-        for each, cache in buffers.caches.items():
-            self._kernels[each].compact(cache, tensors["moves"].address, spans)
-        for mask in buffers.masks[part]:
-            window = self._window if self._window and mask == "window_mask" else 0
-            output, layout, visible = (tensors[name].address for name in (mask, "layout", "visible"))
-            self._kernels[part].expand_mask(output, layout, visible, size, buffers.groups[part], window)
+        self._regions.enqueue_commit(tensors)
+        for name, mask in buffers.masks[part].items():
+            output, layout, visible = (tensors[each].address for each in (name, "layout", "visible"))
+            self._kernels[part].expand_mask(output, layout, visible, size, buffers.groups[part], *mask)
         self._executors[part].enqueue(size, self.replays)
         buffers.download_results(part, size)
 
     def _read_logits(self, host: HostArrays, batch: ListedBatch, first_row: int) -> DeviceLogits | BackendError:
         """Make a finished batch's tokens pending, and return its logits. If those are not finite, empty its cache."""
-        # An executor may leave anything in the other rows of its results.
-        rows = slice(first_row + batch.logits_start, first_row + len(batch.tokens))
-        logsumexps = host["log_totals"][rows, 0].tolist()
-        if not math.isfinite(sum(logsumexps)):
+        logits = self._results(TARGET, host, batch, first_row)
+        if not math.isfinite(sum(logits.logsumexps)):
             self._swapper.erase([batch.cache])
             return BackendError(
                 "The GPU produced logits that are not finite, most likely because fp16 overflowed. "
                 "Export with --precision fp32, or use --backend cpu."
             )
-        batch.cache.add_pending(batch.tokens, batch.positions)
-        ids, values = host["top_ids"][rows].copy(), host["top_logits"][rows].copy()
-        return DeviceLogits(ids, values, logsumexps, lambda row: self._fetch("logits", rows.start + row))
+        batch.cache.add_pending(batch.tokens, batch.positions, batch.mask)
+        return logits
+
+    def _results(self, part: str, host: HostArrays, batch: ListedBatch, first_row: int) -> DeviceLogits:
+        # An executor may leave anything in the other rows of its results.
+        rows = slice(first_row + batch.logits_start, first_row + len(batch.tokens))
+        ids, values = host[f"{part}top_ids"][rows].copy(), host[f"{part}top_logits"][rows].copy()
+        logsumexps = host[f"{part}log_totals"][rows, 0].tolist()
+        return DeviceLogits(ids, values, logsumexps, lambda row: self._fetch(f"{part}logits", rows.start + row))
 
     def _fetch(self, name: str, index: int = 0) -> Floats:
         with wrap_cuda_errors(self.name):

@@ -14,36 +14,41 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
+from treespec.backends.masks import mask_specs
+from treespec.backends.nvidia.state_layout import StateLayout
 from treespec.bundle.schema import DRAFTER, TARGET, BlockDrafter, FloatType, Manifest, ModelDims
 from treespec.core.beam_search import BEAMS, CHILDREN
 from treespec_trt.cache import CacheShape
 from treespec_trt.driver import Device, aligned, blocks_for
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MAX_BATCH_TOKENS, MAX_SEQUENCES, MOVES_WORDS, SPAN_WORDS
 from treespec_trt.matmul import skipped_words
+from treespec_trt.replay import PATH_WORDS
 
 TREE_BUCKETS = (1, 4, 8, 16, 32, 64, 128)
 BUCKETS = (*TREE_BUCKETS, MAX_BATCH_TOKENS)  # a batch is padded to the next of these; each has a CUDA graph
-MASKS = {TARGET: ("mask", "window_mask"), DRAFTER: (f"{DRAFTER}mask",)}
+MTP_BUCKETS = (1, 4, 8, 16, BEAMS)  # an MTP head's batch has at most a node for each beam
 
 SPARE_SLOTS = 128  # room in the KV cache for the most padding that a batch can have
 
 _ROWS = -1  # stands for the batch size in a shape, and -n for n times the batch size
 
 
-def buckets_for(manifest: Manifest) -> tuple[int, ...]:
-    """Return the sizes to which batches are padded. A diffusion model needs larger ones, for a whole canvas."""
+def buckets_for(manifest: Manifest, part: str = TARGET) -> tuple[int, ...]:
+    """Return the sizes to which a part's batches are padded. A diffusion model needs larger ones, for its canvas."""
+    if part == DRAFTER:
+        return (manifest.block_drafter.rows,) if manifest.block_drafter else MTP_BUCKETS
     return (*BUCKETS, 384, 512, 640) if manifest.diffusion else BUCKETS
 
 
 def vocabs(manifest: Manifest) -> dict[str, int]:
     """Return the number of each part's logits. Only a block drafter's include the vocabulary's padding."""
-    drafter = manifest.block_drafter
-    return {TARGET: manifest.text.token_count} | ({DRAFTER: drafter.shape.vocab} if drafter else {})
+    sizes, drafter = dict.fromkeys(manifest.parts, manifest.text.token_count), manifest.block_drafter
+    return sizes | ({DRAFTER: drafter.shape.vocab} if drafter else {})
 
 
 def cache_shape(shape: ModelDims, capacity: int, cache_type: FloatType) -> CacheShape:
     return CacheShape(
-        shape.layers, shape.kv_heads, slots_for(capacity), shape.head_dim, 2 if cache_type == "fp16" else 4
+        shape.kv_layers, shape.kv_heads, slots_for(capacity), shape.head_dim, 2 if cache_type == "fp16" else 4
     )
 
 
@@ -121,39 +126,46 @@ class Buffers:
         self, device: Device, manifest: Manifest, caches: Mapping[str, CacheShape], names: Mapping[str, Collection[str]]
     ) -> None:
         """Allocate everything. By part, `caches` has the KV cache's shape and `names` the executor's tensors."""
-        self._device, self._max_batch_tokens = device, buckets_for(manifest)[-1]
+        self._device, self._max_rows = device, {part: buckets_for(manifest, part)[-1] for part in caches}
         self._on_device: dict[str, tuple[_Spec, int]] = {}  # tensors that are never copied, with their addresses
         self._fetched: dict[str, NDArray[np.float32]] = {}  # pinned room for one piece of such an output
+        self.state_layout = StateLayout(manifest)
         self.groups = {part: shape.heads // shape.kv_heads for part, shape in manifest.parts.items()}
-        self.masks = {part: [name for name in MASKS[part] if name in names[part]] for part in caches}
-        # The KV cache's compaction reads `moves`, and the full masks are expanded from `layout` and `visible`.
+        self.masks = {
+            part: {name: mask for name, mask in mask_specs(manifest, part).items() if name in names[part]}
+            for part in caches
+        }
+        # Every pass begins with the last commit, and the full masks are expanded from `layout` and `visible`.
+        commit = ("moves", "path") if self.state_layout.size else ("moves",)
         self._wanted = {
-            part: {*names[part], "moves", *(("layout", "visible") if self.masks[part] else ())} for part in caches
+            part: {*names[part], *commit, *(("layout", "visible") if self.masks[part] else ())} for part in caches
         }
         specs = self._describe_inputs(manifest, set[str]().union(*self._wanted.values()))
-        self._inputs = {False: _Block(device, specs, self._max_batch_tokens)}  # by whether the pass is a shared one
-        results = {TARGET: self._add_logits(TARGET, _ROWS, manifest.text.token_count, TOP_LOGITS)}
-        if manifest.block_drafter:
-            results[DRAFTER] = self._add_drafter(manifest.block_drafter)
-        self._results = {part: _Block(device, specs, self._max_batch_tokens) for part, specs in results.items()}
-        # One allocation holds all parts, so that a single offset leads from each to its place in another KV cache.
-        address, self.caches = device.allocate(sum(cache.size for cache in caches.values())), dict[str, int]()
+        self._inputs = {False: _Block(device, specs, self._max_rows[TARGET])}  # by whether the pass is a shared one
+        self._results = {part: _Block(device, self._add_outputs(manifest, part), self._max_rows[part]) for part in caches}
+        # One allocation holds all of a sequence, so that a single offset leads from each tensor to another region's.
+        self.region_size = sum(cache.size for cache in caches.values()) + self.state_layout.size
+        address, self.caches = device.allocate(self.region_size), dict[str, int]()
         for part, cache in caches.items():
             self._add_cache(part, cache, address)
             address += cache.size
+        self.state = address
+        for name, offset, shape in self.state_layout.tensors():
+            self._on_device[name] = _Spec(np.float32, shape), self.state + offset
 
     def add_shared_inputs(self) -> None:
         """Allocate the inputs of shared passes. They are apart, so that a lone sequence's upload stays small."""
         specs = {name: spec for name, spec in self._inputs[False].specs.items() if name in self._wanted[TARGET]}
-        for name in ("moves", "spans", "layout"):
+        for name in specs.keys() & {"moves", "path", "spans", "layout"}:
             specs[name] = _Spec(np.int32, (MAX_SEQUENCES, *specs[name].shape))
         specs["temperature"] = _Spec(np.float32, (_ROWS,))
         self._inputs[True] = _Block(self._device, specs, MAX_BATCH_TOKENS)
 
     def _describe_inputs(self, manifest: Manifest, wanted: Container[str]) -> dict[str, _Spec]:
-        further = self._max_batch_tokens - MAX_BATCH_TOKENS
+        further = self._max_rows[TARGET] - MAX_BATCH_TOKENS
         specs = {
             "moves": _Spec(np.int32, (MOVES_WORDS + further,)),
+            "path": _Spec(np.int32, (PATH_WORDS,)),
             "spans": _Spec(np.int32, (SPAN_WORDS,)),
             "layout": _Spec(np.int32, (LAYOUT_WORDS + further,)),
             "first_slot": _Spec(np.int64, (1,)),
@@ -164,15 +176,21 @@ class Buffers:
             **{f"{part}skipped": _Spec(np.int32, (skipped_words(size),)) for part, size in vocabs(manifest).items()},
             "tokens": _Spec(np.int32, (_ROWS,)),
             "positions": _Spec(np.int32, (_ROWS,)),
+            "log_indices": _Spec(np.int32, (_ROWS,)),
             "visible": _Spec(np.int32, (_ROWS, MASK_WORDS + further // 32)),
             # This is last, so that the upload can leave it out for a part that looks its tokens up on the device.
             "embeddings": _Spec(np.float32, (_ROWS, manifest.shape.hidden), is_batched=True),
         }
         return {name: spec for name, spec in specs.items() if name in wanted}
 
+    def _add_outputs(self, manifest: Manifest, part: str) -> dict[str, _Spec]:
+        """Allocate the outputs that stay on the device, and describe the results that each pass copies to the host."""
+        if part == DRAFTER and manifest.block_drafter:
+            return self._add_block_outputs(manifest.block_drafter)
+        return self._add_logits(part, _ROWS, manifest.text.token_count, TOP_LOGITS)
+
     def _add_logits(self, part: str, rows: int, tokens: int, top: int) -> dict[str, _Spec]:
-        """Allocate the logits, and describe the results that each pass copies to the host."""
-        self._allocate(f"{part}logits", _Spec(np.float32, (rows, tokens), is_batched=True))
+        self._allocate(part, f"{part}logits", _Spec(np.float32, (rows, tokens), is_batched=True))
         self._fetched[f"{part}logits"] = self._device.allocate_pinned((tokens,), np.float32)
         return {
             f"{part}top_ids": _Spec(np.int32, (rows, min(top, tokens)), is_batched=True),
@@ -180,10 +198,10 @@ class Buffers:
             f"{part}log_totals": _Spec(np.float32, (rows, 1), is_batched=True),
         }
 
-    def _add_drafter(self, drafter: BlockDrafter) -> dict[str, _Spec]:
+    def _add_block_outputs(self, drafter: BlockDrafter) -> dict[str, _Spec]:
         depth, hidden = drafter.depth, drafter.shape.hidden
         results = self._add_logits(DRAFTER, depth, drafter.shape.vocab, DRAFT_LOGITS)
-        self._allocate(f"{DRAFTER}hidden", _Spec(np.float32, (depth, hidden), is_batched=True))
+        self._allocate(DRAFTER, f"{DRAFTER}hidden", _Spec(np.float32, (depth, hidden), is_batched=True))
         self._fetched[f"{DRAFTER}hidden"] = self._device.allocate_pinned((depth, hidden), np.float32)
         if drafter.correction != "none":
             results["lattice.ids"] = _Spec(np.int32, (depth, BEAMS, CHILDREN))
@@ -195,15 +213,15 @@ class Buffers:
     def _add_cache(self, part: str, cache: CacheShape, address: int) -> None:
         dtype, self.caches[part] = np.dtype(f"f{cache.itemsize}"), address
         for name in self.masks[part]:
-            self._allocate(name, _Spec(dtype, (1, _ROWS * self.groups[part], cache.slots), is_batched=True))
+            self._allocate(part, name, _Spec(dtype, (1, _ROWS * self.groups[part], cache.slots), is_batched=True))
         spec = _Spec(dtype, (cache.kv_heads, cache.slots, cache.head_dim), is_batched=True)
         for index in range(2 * cache.layers):
             # One address for a layer's past and present makes attention write in place.
             name, place = f"{'values' if index % 2 else 'keys'}.{part}{index // 2}", address + index * cache.tensor_size
             self._on_device[f"past_{name}"] = self._on_device[f"present_{name}"] = spec, place
 
-    def _allocate(self, name: str, spec: _Spec) -> None:
-        self._on_device[name] = spec, self._device.allocate(spec.size(self._max_batch_tokens))
+    def _allocate(self, part: str, name: str, spec: _Spec) -> None:
+        self._on_device[name] = spec, self._device.allocate(spec.size(self._max_rows[part]))
 
     def tensors(self, part: str, rows: int, shared: bool = False) -> dict[str, Tensor]:
         """Return the tensors that the part's executor may bind for batches of `rows` tokens."""

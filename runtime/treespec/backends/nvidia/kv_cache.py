@@ -1,7 +1,7 @@
 """KV caches on a GPU.
 
 A cache is *resident* while it has a region of video memory. When a forward pass needs a region and no more can be
-allocated, the cache that was used longest ago is swapped out to host memory.
+allocated, the cache that was used longest ago is swapped out to host memory. Any recurrent state goes with it.
 """
 
 import itertools
@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.nvidia.cuda_errors import wrap_cuda_errors
+from treespec.backends.nvidia.recurrent_state import HostState
 from treespec.backends.nvidia.reduced_head import GpuReducedHead
 from treespec.backends.nvidia.regions import FIRST_REGION, HostSlots, Regions
 from treespec.backends.reduced_head import LazyReducedHead
 from treespec.errors import BackendError
+from treespec.utils.arrays import Floats
 from treespec_trt.layout import Move, moves_for
 
 _MAX_WASTE = 1 / 8  # of a swapped-out cache's slots, against those that it uses. Freeing them costs a copy of the rest
@@ -26,14 +28,17 @@ _MAX_WASTE = 1 / 8  # of a swapped-out cache's slots, against those that it uses
 
 class GpuKVCache(KVCache):
     def __init__(self, capacity: int, swapper: "CacheSwapper") -> None:
-        super().__init__(capacity)
+        super().__init__(capacity, swapper.state_bytes)
         self._swapper = swapper
         self.region: int | None = None  # while it is resident
         self.last_use = 0  # in the swapper's count of uses
         self.swapped: HostSlots = []  # while it is not. This may be empty if the cache is
-        # What the last `commit` left to do on the device. The cache's next pass begins with these moves, so that they
-        # cost no launch of their own.
+        # The recurrent state while it is not in the region. It is uploaded when the cache is next brought in.
+        self.host_state = HostState() if self.state_bytes else None
+        # What the last `commit` left to do on the device: the slots to move, and the rows of the log to replay. The
+        # cache's next pass begins with both, so that they cost no launch of their own.
         self.moves: list[Move] = []
+        self.accepted: list[int] = []
         self.reduced_head = LazyReducedHead[GpuReducedHead]()
 
     @property
@@ -46,7 +51,8 @@ class GpuKVCache(KVCache):
 
     @property
     def nbytes(self) -> int:
-        return max(super().nbytes, sum(slots.nbytes for slots in self.swapped))
+        spare = max(sum(slots.nbytes for slots in self.swapped) - len(self.tokens) * self.token_bytes, 0)
+        return super().nbytes + spare + self.state_bytes + (self.host_state.log_bytes if self.host_state else 0)
 
     def commit(self, path: Sequence[int]) -> None:
         super().commit(path)
@@ -71,7 +77,24 @@ class GpuKVCache(KVCache):
         self._swapper.append(self, len(tokens), slots)
         self.tokens += tokens
 
+    def read_state(self) -> Floats:
+        if self.host_state is None or self.accepted:
+            return self._swapper.read_state(self)
+        numbers = self.host_state.numbers
+        return np.zeros(self.state_bytes // 4, np.float32) if numbers is None else numbers.copy()
+
+    def write_state(self, state: Floats | None) -> None:
+        if state is not None and (state.dtype, state.shape) != (np.float32, (self.state_bytes // 4,)):
+            raise BackendError("The stored recurrent state does not fit this model.")
+        self.host_state, self.accepted = HostState(None if state is None else state.copy()), []
+
+    def free_log(self) -> None:
+        if self.host_state and not self.accepted:
+            self.host_state = HostState(self.host_state.numbers)
+
     def _compact(self, path: Sequence[int]) -> None:
+        if self.state_bytes:
+            self.accepted = list(path)
         moves = moves_for(len(self.tokens), path)
         if self.region is not None:
             self.moves = moves
@@ -97,6 +120,7 @@ class CacheSwapper:
     def __init__(self, backend: str, regions: Regions) -> None:
         self._backend, self._is_closed, self.regions = backend, False, regions
         self.token_bytes = sum(shape.planes * shape.slot_size for shape in regions.shapes.values())
+        self.state_bytes = regions.states.state_bytes if regions.states else 0
         # By region. Weak, so that a cache that nobody holds any more is never saved.
         self._residents = weakref.WeakValueDictionary[int, GpuKVCache]()
         self._uses = itertools.count(1)
@@ -120,21 +144,24 @@ class CacheSwapper:
                 region = self._vacate(beside)
                 assert region is not None
                 self._move(cache, region)
+        self._upload_state(cache)
 
     def bring_to_first_region(self, cache: GpuKVCache) -> None:
         """Put a cache where the graphs are bound. The one that is there goes to another region, or else to the host."""
         if cache.region is None and FIRST_REGION not in self._residents:
             self.bring_in(cache)  # which takes the first vacant region
-        if cache.region == FIRST_REGION:
-            return
-        with self._on_device():
-            if other := self._residents.get(FIRST_REGION):
-                self._move(other, self._vacate(beside=(cache, other)))
-            self._move(cache, FIRST_REGION)
+        if cache.region != FIRST_REGION:
+            with self._on_device():
+                if other := self._residents.get(FIRST_REGION):
+                    self._move(other, self._vacate(beside=(cache, other)))
+                self._move(cache, FIRST_REGION)
+        self._upload_state(cache)
 
     def copy(self, cache: GpuKVCache, source: GpuKVCache, count: int) -> None:
         """Give an empty cache the first `count` slots of `source`. They stay on the device if they are there."""
         self._detach(cache)
+        if cache.state_bytes and cache.host_state is None:  # the zeros that it had in its region
+            cache.write_state(None)
         if source.region is None or not count:
             cache.swapped = [slots[:, :count].copy() for slots in source.swapped]
             return
@@ -155,6 +182,16 @@ class CacheSwapper:
             self._finish_moves(cache)
             return self.regions.download(cache.region, start, end)
 
+    def read_state(self, cache: GpuKVCache) -> Floats:
+        """Download a cache's recurrent state, after its last commit."""
+        self.bring_in(cache)
+        assert cache.region is not None and self.regions.states
+        with self._on_device():
+            self._finish_replay(cache)
+            numbers = self.regions.states.download(cache.region, 0).numbers
+        assert numbers is not None
+        return numbers
+
     def append(self, cache: GpuKVCache, count: int, slots: Sequence[NDArray[Any]]) -> None:
         """Upload `count` slots, to follow a cache's committed ones."""
         expected = [(np.dtype(np.uint8), shape) for shape in self.regions.host_shapes(count)]
@@ -167,15 +204,14 @@ class CacheSwapper:
             self.regions.upload(cache.region, len(cache.tokens), slots)
 
     def erase(self, caches: Collection[GpuKVCache]) -> None:
-        """Empty these resident caches, and zero their regions, in which even an unused slot must be finite."""
+        """Empty these resident caches and zero their regions, in which even unused slots and log rows must be finite."""
         for cache in caches:
             cache.truncate(0)
             cache.moves = []
         with self._on_device():
             for cache in caches:
                 assert cache.region is not None
-                for part in self.regions.shapes:
-                    self.regions.zero(cache.region, part)
+                self.regions.zero(cache.region)
             self.regions.device.synchronize()
 
     def close(self) -> None:
@@ -201,6 +237,7 @@ class CacheSwapper:
     def _move(self, cache: GpuKVCache, region: int | None) -> None:
         """Move a cache to a vacant region, or a resident one to the host if `region` is None."""
         self._finish_moves(cache)
+        self._move_state(cache, region)
         if region is None:
             assert cache.region is not None
             swapped = self.regions.download(cache.region, 0, cache.used_slots)
@@ -212,6 +249,35 @@ class CacheSwapper:
         elif cache.swapped:
             self.regions.upload(region, 0, [slots[:, : cache.used_slots] for slots in cache.swapped])
         self._attach(cache, region)
+
+    def _move_state(self, cache: GpuKVCache, region: int | None) -> None:
+        """Copy a recurrent state that is in the cache's region, with its pending tokens' log, as `_move` says."""
+        if (states := self.regions.states) and cache.host_state is None:
+            assert cache.region is not None
+            self._finish_replay(cache)
+            if region is None:
+                cache.host_state = states.download(cache.region, len(cache.pending_tokens))
+            else:
+                states.copy(region, cache.region, len(cache.pending_tokens))
+
+    def _upload_state(self, cache: GpuKVCache) -> None:
+        if cache.host_state:
+            assert cache.region is not None and self.regions.states
+            with self._on_device():
+                self.regions.states.upload(cache.region, cache.host_state)
+            cache.host_state = None
+
+    def _finish_replay(self, cache: GpuKVCache) -> None:
+        """Run the replay that was left for the cache's next pass."""
+        if cache.accepted:
+            assert cache.region is not None and self.regions.states
+            path = self.regions.states.upload_path(cache.accepted)
+            try:
+                self.regions.states.enqueue_replay(path, region=cache.region)
+                cache.accepted = []
+            except BaseException:  # it is unknown whether the replay was launched, and a second one would be wrong
+                cache.truncate(0)
+                raise
 
     def _finish_moves(self, cache: GpuKVCache) -> None:
         """Make the moves that were left for the cache's next pass."""

@@ -1,15 +1,20 @@
 """The video memory that holds KV caches, and the copies into it, out of it and within it.
 
-A *region* has room for one cache at full capacity, with all its parts. The first region is allocated with the model,
-and the graphs are bound to its addresses. Any region is known by its offset in bytes from that one.
+A *region* has room for one cache at full capacity, with all its parts and any recurrent state. The first region is
+allocated with the model, and the graphs are bound to its addresses. Any region is known by its offset in bytes from
+that one.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treespec.backends.nvidia.buffers import Buffers, Tensor
+from treespec.backends.nvidia.recurrent_state import RecurrentStates
+from treespec.backends.nvidia.transfer import Transfer
+from treespec.bundle.schema import DRAFTER
 from treespec_trt import CudaOutOfMemoryError
 from treespec_trt.cache import CacheKernels, CacheShape
 from treespec_trt.driver import Device
@@ -17,8 +22,6 @@ from treespec_trt.layout import MAX_SEQUENCES
 
 FIRST_REGION = 0
 LEAST_HEADROOM = 300e6  # the video memory that should stay free. Windows slows down when it runs out
-
-_STAGING_BYTES = 16 << 20  # pinning memory for a whole cache would take longer than the copies
 
 # A range of a cache's slots in host memory. For each part, it has [planes, slots, bytes of a slot].
 HostSlots = list[NDArray[np.uint8]]
@@ -28,16 +31,14 @@ class Regions:
     """Allocates regions as they are needed, and copies ranges of their slots."""
 
     def __init__(
-        self,
-        device: Device,
-        shapes: Mapping[str, CacheShape],
-        addresses: Mapping[str, int],
-        kernels: Mapping[str, CacheKernels],
+        self, device: Device, shapes: Mapping[str, CacheShape], buffers: Buffers, kernels: Mapping[str, CacheKernels]
     ) -> None:
-        """Take over the first region, whose parts are at `addresses`."""
-        self.device, self.shapes, self._addresses, self._kernels = device, shapes, addresses, kernels
-        self._size = sum(shape.size for shape in shapes.values())
-        self._staging: NDArray[np.uint8] | None = None
+        """Take over the first region, which `buffers` has allocated."""
+        self.device, self.shapes, self._addresses, self._kernels = device, shapes, buffers.caches, kernels
+        layout, self._size = buffers.state_layout, buffers.region_size
+        pitches = [*map(_pitch, shapes.values()), *(each.pitch for each in (layout.state | layout.logs).values())]
+        self._transfer = Transfer(device, max(pitches), self._size)
+        self.states = RecurrentStates(device, layout, buffers.state, self._transfer) if layout.size else None
         self.offsets, self.limit = [FIRST_REGION], 1
 
     def allow_more(self) -> None:
@@ -54,8 +55,22 @@ class Regions:
         self.limit = len(self.offsets)
         return False
 
-    def zero(self, region: int, part: str) -> None:
-        self.device.zero(self._address(region, part, 0), self.shapes[part].size)
+    def enqueue_commit(self, inputs: Mapping[str, Tensor], sequences: int = 1) -> None:
+        """Start what the last commit of each of a pass's sequences left to do: its moves, and its replay."""
+        spans = inputs["spans"].address if "spans" in inputs else 0
+        for part, kernels in self._kernels.items():
+            kernels.compact(self._addresses[part], inputs["moves"].address, spans, sequences)
+        if self.states:
+            self.states.enqueue_replay(inputs["path"].address, spans, sequences)
+
+    def zero(self, region: int) -> None:
+        self.device.zero(min(self._addresses.values()) + region, self._size)
+
+    def zero_drafter(self, region: int) -> None:
+        """Start zeroing all that a drafter's forward pass writes."""
+        self.device.zero(self._address(region, DRAFTER, 0), self.shapes[DRAFTER].size)
+        if self.states:
+            self.states.zero_hidden_log(region)
 
     def copy(self, region: int, slot: int, source_region: int, source_slot: int, count: int) -> None:
         """Start copying `count` slots on the device."""
@@ -70,32 +85,18 @@ class Regions:
 
     def download(self, region: int, start: int, end: int) -> HostSlots:
         slots = [np.empty(shape, np.uint8) for shape in self.host_shapes(end - start)]
-        for planes, pinned, address, pitch in self._staged(region, start, slots):
-            self.device.download_rows(pinned, address, pitch)
-            self.device.synchronize()
-            planes[...] = pinned
+        for (part, shape), planes in zip(self.shapes.items(), slots, strict=True):
+            self._transfer.download(planes, self._address(region, part, start), _pitch(shape))
         return slots
 
     def upload(self, region: int, start: int, slots: Sequence[NDArray[np.uint8]]) -> None:
-        for planes, pinned, address, pitch in self._staged(region, start, slots):
-            pinned[...] = planes
-            self.device.upload_rows(address, pitch, pinned)
-            self.device.synchronize()
-
-    def _staged(
-        self, region: int, start: int, slots: Sequence[NDArray[np.uint8]]
-    ) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8], int, int]]:
-        """Yield a few planes of `slots` at a time, with pinned memory of their shape, their address and their pitch."""
-        if self._staging is None:
-            largest_plane = max(shape.size // shape.planes for shape in self.shapes.values())
-            self._staging = self.device.allocate_pinned([max(min(_STAGING_BYTES, self._size), largest_plane)], np.uint8)
-        self.device.synchronize()  # a copy that Ctrl-C left running may still use the pinned memory
-        for (part, shape), array in zip(self.shapes.items(), slots, strict=True):
-            if array.size:
-                step, pitch = self._staging.size // array[0].size, shape.size // shape.planes
-                for first in range(0, shape.planes, step):
-                    planes, address = array[first : first + step], self._address(region, part, start) + first * pitch
-                    yield planes, self._staging[: planes.size].reshape(planes.shape), address, pitch
+        for (part, shape), planes in zip(self.shapes.items(), slots, strict=True):
+            self._transfer.upload(self._address(region, part, start), _pitch(shape), planes)
 
     def _address(self, region: int, part: str, slot: int) -> int:
         return self._addresses[part] + region + slot * self.shapes[part].slot_size
+
+
+def _pitch(shape: CacheShape) -> int:
+    """Return the bytes from one plane to the next."""
+    return shape.slots * shape.slot_size

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
 from treespec.backends.nvidia.buffers import Buffers, Tensor
+from treespec.backends.nvidia.regions import Regions
 from treespec.bundle.schema import TARGET
-from treespec_trt.cache import CacheKernels
-from treespec_trt.driver import Device, Launch, enqueue_all
+from treespec_trt.driver import Launch, enqueue_all
 from treespec_trt.layout import MAX_SEQUENCES
 
 
@@ -21,24 +21,15 @@ class SharingExecutor(Protocol):
 class SharedPass:
     """The target model's shared pass at one size, recorded as a CUDA graph. It serves any sequences of that total."""
 
-    def __init__(
-        self,
-        device: Device,
-        buffers: Buffers,
-        executor: SharingExecutor,
-        kernels: Mapping[str, CacheKernels],
-        size: int,
-    ) -> None:
-        self._device, self._buffers, self._kernels, self._size = device, buffers, kernels, size
+    def __init__(self, regions: Regions, buffers: Buffers, executor: SharingExecutor, size: int) -> None:
+        self._regions, self._buffers, self._size = regions, buffers, size
         self._tensors = buffers.tensors(TARGET, size, shared=True)
         self.host = buffers.host(TARGET, size, shared=True)
         self._launches = executor.shared_launches(size, self._tensors)
-        self.replay = device.capture(self.enqueue)
+        self.replay = regions.device.capture(self.enqueue)
 
     def enqueue(self) -> None:
-        moves, spans = (self._tensors[name].address for name in ("moves", "spans"))
         self._buffers.upload_inputs(TARGET, self._size, shared=True)
-        for part, cache in self._buffers.caches.items():
-            self._kernels[part].compact(cache, moves, spans, MAX_SEQUENCES)
-        enqueue_all(self._launches, self._device.stream)
+        self._regions.enqueue_commit(self._tensors, MAX_SEQUENCES)
+        enqueue_all(self._launches, self._regions.device.stream)
         self._buffers.download_results(TARGET, self._size)

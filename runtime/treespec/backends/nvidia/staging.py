@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from treespec.backends.embedding import Embedding
 from treespec.backends.nvidia.kv_cache import GpuKVCache
 from treespec_trt.layout import Words, write_layout, write_mask_bits, write_moves, write_span
+from treespec_trt.replay import write_path
 
 HostArrays = Mapping[str, NDArray[Any]]
 
@@ -20,6 +21,7 @@ class ListedBatch(NamedTuple):
     tokens: list[int]
     positions: list[int]
     mask: list[int]
+    earlier: Sequence[int] = ()  # the positions of the uncommitted tokens before it: pending ones, or an MTP head's
     logits_start: int = 0
     temperature: float = 1.0
 
@@ -29,15 +31,19 @@ def stage(host: HostArrays, size: int, batch: ListedBatch, embed: Embedding | No
     # Padding repeats the last token, which keeps its keys and values finite. That matters because attention
     # multiplies even a masked slot's value, by zero.
     cache, padding = batch.cache, size - len(batch.tokens)
-    positions, first_slot = batch.positions + batch.positions[-1:] * padding, cache.used_slots
+    positions, first_slot = batch.positions + batch.positions[-1:] * padding, len(cache.tokens) + len(batch.earlier)
     _stage_tokens(host, batch.tokens + batch.tokens[-1:] * padding, embed)
     write_moves(host["moves"], cache.moves)
+    if "path" in host:
+        write_path(host["path"], cache.accepted)
     if "spans" in host:
         write_span(host["spans"], cache.region or 0, 0, size)
     if "positions" in host:
         host["positions"][:] = positions
+    if "log_indices" in host:
+        host["log_indices"][:] = range(len(batch.earlier), len(batch.earlier) + size)
     if "layout" in host:
-        _stage_layout(host["layout"], cache, positions)
+        _stage_layout(host["layout"], batch, positions)
     if "visible" in host:
         write_mask_bits(host["visible"], batch.mask)
     for name, value in (
@@ -64,13 +70,15 @@ def stage_shared(host: HostArrays, size: int, batches: Sequence[ListedBatch], em
         assert batch.cache.region is not None
         write_span(host["spans"][sequence], batch.cache.region, len(tokens), len(batch.tokens))
         write_moves(host["moves"][sequence], batch.cache.moves)
-        _stage_layout(host["layout"][sequence], batch.cache, batch.positions)
+        _stage_layout(host["layout"][sequence], batch, batch.positions)
         host["temperature"][len(tokens) :] = batch.temperature
         tokens += batch.tokens
         mask += batch.mask
     for unused in range(len(batches), len(host["spans"])):
         write_span(host["spans"][unused], 0, size, 0)
         write_moves(host["moves"][unused], [])
+    for sequence, path in enumerate(host.get("path", ())):
+        write_path(path, batches[order[sequence]].cache.accepted if sequence < len(batches) else [])
     _stage_tokens(host, tokens, embed)
     write_mask_bits(host["visible"], mask)
     host["first_scored"][0] = padding + batches[order[0]].logits_start
@@ -84,7 +92,7 @@ def _stage_tokens(host: HostArrays, tokens: list[int], embed: Embedding | None) 
         embed(np.array(tokens), out=host["embeddings"])
 
 
-def _stage_layout(layout: Words, cache: GpuKVCache, positions: list[int]) -> None:
-    if cache.pending_positions:
-        write_layout(layout, len(cache.tokens), 0, cache.pending_positions)
-    write_layout(layout, len(cache.tokens), len(cache.pending_positions), positions)
+def _stage_layout(layout: Words, batch: ListedBatch, positions: list[int]) -> None:
+    if batch.earlier:
+        write_layout(layout, len(batch.cache.tokens), 0, batch.earlier)
+    write_layout(layout, len(batch.cache.tokens), len(batch.earlier), positions)

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from treespec.backends.nvidia.buffers import TREE_BUCKETS, Tensor, buckets_for
+from treespec.backends.nvidia.buffers import MTP_BUCKETS, TREE_BUCKETS, Tensor, buckets_for
 from treespec.backends.nvidia.executors.kernel_model import KernelModel
 from treespec.bundle.hashing import sampled_hash
-from treespec.bundle.schema import Manifest
+from treespec.bundle.schema import DRAFTER, Manifest
 from treespec.errors import BackendError, TreespecError
 from treespec.utils.files import write_atomically
 from treespec.utils.paths import home
@@ -35,8 +35,10 @@ Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 
-def profiles_for(manifest: Manifest, uses_own_kernels: bool, portable: bool) -> list[list[int]]:
-    """Return an engine's optimisation profiles. With treespec's kernels, one profile serves every batch size."""
+def profiles_for(manifest: Manifest, part: str, uses_own_kernels: bool, portable: bool) -> list[list[int]]:
+    """Return the optimisation profiles of a part's engine. With treespec's kernels, one serves every batch size."""
+    if part == DRAFTER and manifest.mtp:
+        return [[1, 8, MTP_BUCKETS[-1]]]
     if uses_own_kernels:
         return [[1, 32, buckets_for(manifest)[-1]]]
     return [list(profile) for profile in (PORTABLE_PROFILES if portable else PROFILES)]

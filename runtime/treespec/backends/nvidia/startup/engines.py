@@ -87,7 +87,7 @@ class EngineKey:
             files[SPECS[backend].program_file(part)].sha256,
             "" if uses_own_kernels else files[WEIGHTS].sha256,
             slots_for(capacity),
-            profiles_for(bundle.manifest, uses_own_kernels, portable),
+            profiles_for(bundle.manifest, part, uses_own_kernels, portable),
             "" if portable else source_digest(),
             part,
             valid_length and can_take_valid_length(backend, bundle.manifest, part),
