@@ -1,28 +1,27 @@
-"""The sizes in bytes from which backends estimate their video memory. Each covers a model and its block drafter."""
+"""The sizes in bytes from which backends estimate their video memory. Each covers all of a bundle's parts."""
 
 import math
 
+from treespec.backends.masks import mask_specs
 from treespec.backends.nvidia.buffers import buckets_for, cache_shape
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
+from treespec.backends.nvidia.state_layout import StateLayout
 from treespec.bundle.schema import BYTES_PER_NUMBER, FloatType, Manifest
-from treespec_trt.layout import MAX_BATCH_TOKENS
+
+
+def region_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> int:
+    """Return the size of one sequence's KV caches, recurrent state and logs."""
+    caches = sum(cache_shape(dims, capacity, cache_type).size for dims in manifest.parts.values())
+    return caches + StateLayout(manifest).size
 
 
 def cache_and_logits_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
-    """Return the size of a graph's KV caches and logits. The logits count twice: as output and as scratch."""
-    all_dims = manifest.parts.values()
-    return sum(
-        cache_shape(dims, capacity, cache_type).size + 2 * MAX_BATCH_TOKENS * dims.vocab * 4 for dims in all_dims
-    )
+    """Return the size of one region and of the logits.
 
-
-def kernel_buffers_size(manifest: Manifest, capacity: int) -> float:
-    """Return the size of the KV caches and logits of treespec's kernels.
-
-    The logits count twice, since tuning the output head's kernel needs a copy of them.
+    The logits count twice. A library keeps a copy as scratch, and tuning treespec's kernel for the head needs one too.
     """
-    caches = sum(cache_shape(dims, capacity, "fp16").size for dims in manifest.parts.values())
-    return caches + 2 * buckets_for(manifest)[-1] * manifest.shape.vocab * 4
+    logits = sum(buckets_for(manifest, part)[-1] * dims.vocab * 4 for part, dims in manifest.parts.items())
+    return region_size(manifest, cache_type, capacity) + 2 * logits
 
 
 def stored_weights_size(manifest: Manifest) -> float:
@@ -50,9 +49,10 @@ def graph_weights_size(manifest: Manifest, int8_bytes: int = 1) -> float:
 
 
 def standard_attention_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
-    """Return the extra size of ONNX's attention: a mask over the whole KV cache, and a copy of one layer's cache."""
+    """Return the extra size of ONNX's attention: masks over the whole KV cache, and a copy of one layer's cache."""
     size = 0
-    for dims in manifest.parts.values():
+    for part, dims in manifest.parts.items():
         cache = cache_shape(dims, capacity, cache_type)
-        size += MAX_BATCH_TOKENS * dims.heads // dims.kv_heads * cache.slots * cache.itemsize + 2 * cache.tensor_size
+        mask_rows = len(mask_specs(manifest, part)) * buckets_for(manifest, part)[-1] * dims.heads // dims.kv_heads
+        size += mask_rows * cache.slots * cache.itemsize + 2 * cache.tensor_size
     return size

@@ -48,7 +48,7 @@ class _EngineSpec(BackendSpec):
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
         if manifest.shape.experts and not self.uses_own_kernels(manifest):
             return f"{manifest.source} is a mixture of experts, for which TensorRT has no usable operator."
-        return None
+        return super().model_refusal(manifest, capability)
 
     def opener(self, bundle: Bundle, programs: Mapping[str, Path]) -> ExecutorOpener:
         from treespec.backends.nvidia.executors.tensorrt import EngineExecutor
@@ -105,7 +105,8 @@ class TensorRtRtxSpec(_EngineSpec):
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
         if refused := super().model_refusal(manifest, capability):
             return refused
-        needs_fp32 = manifest.gpu and (manifest.gpu.fp32_matrices or manifest.gpu.caches.get(self.name) == "fp32")
+        overflows = manifest.gpu and (manifest.gpu.fp32_matrices or manifest.gpu.caches.get(self.name) == "fp32")
+        needs_fp32 = overflows or manifest.shape.linear  # a recurrent state is multiplied in fp32
         if capability == TURING and (needs_fp32 or manifest.precision != "fp16"):
             lacking = "fp32" if needs_fp32 else manifest.precision
             return f"On GTX 16 and RTX 20 cards TensorRT-RTX has fp16, but no {lacking}."

@@ -6,7 +6,8 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from treespec.backends.nvidia.footprint import kernel_buffers_size, stored_weights_size
+from treespec.backends.nvidia.footprint import cache_and_logits_size, stored_weights_size
+from treespec.backends.nvidia.kernel_support import replay_refusal
 from treespec.bundle.manifest import Bundle, graph_file
 from treespec.bundle.schema import FloatType, Manifest
 
@@ -72,7 +73,7 @@ class BackendSpec(ABC):
         `capability` is None if the GPU is unknown. The exporter calls this too, with a manifest that has no tensors,
         files or GPU graphs yet.
         """
-        return None
+        return replay_refusal(manifest)
 
     def cache_type(self, manifest: Manifest, attention_overflows: bool) -> FloatType:
         """Return the type that the exporter gives the backend's attention and KV cache."""
@@ -80,11 +81,11 @@ class BackendSpec(ABC):
         return "fp32" if needs_fp32 and not self.uses_own_kernels(manifest) else "fp16"
 
     def video_memory(self, manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
-        """Return the video memory that the model and its block drafter take, beyond a process's fixed overhead.
+        """Return the video memory that all the bundle's parts take, beyond a process's fixed overhead.
 
         This default is for treespec's own kernels.
         """
-        return stored_weights_size(manifest) + kernel_buffers_size(manifest, capacity)
+        return stored_weights_size(manifest) + cache_and_logits_size(manifest, "fp16", capacity)
 
     def build_memory(self, manifest: Manifest, part: str) -> float:
         """Return the RAM that the weights take while the part's engine is built."""
