@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from treespec.backends.base import TOP_LOGITS, Batch
 from treespec.backends.cpu.backend import CacheOverflowError, CpuBackend
 from treespec.backends.forward_pass import build_part
-from treespec.backends.nvidia.startup.reference import MEASURED_OUTLIERS, TEMPERATURE, Probe, Reference, largest_error
+from treespec.backends.nvidia.startup.probe import TEMPERATURE, Probe
+from treespec.backends.nvidia.startup.reference import MEASURED_OUTLIERS, Reference, largest_error
 from treespec.bundle.manifest import WEIGHTS, Bundle
 from treespec.bundle.schema import TARGET
 from treespec.errors import TreespecError
@@ -67,7 +68,10 @@ def measure_numerics(bundle: Bundle, progress: Progress) -> Numerics:
     """Run the probe in float32, and then with each kind of rounding. The model is never in memory as a whole."""
     precision, probe = bundle.manifest.precision, Probe.over(sample_ids(bundle), bundle.manifest)
     is_quantized, done = precision in ("int4", "int8"), count()
-    total = (3 if is_quantized else 2) * sum(dims.layers for dims in bundle.manifest.parts.values())
+    layers = sum(dims.layers for dims in bundle.manifest.parts.values())
+    if bundle.manifest.mtp:  # its one layer runs once for each depth
+        layers += max(probe.mtp_tree(0).depths)
+    total = (3 if is_quantized else 2) * layers
 
     def report() -> None:
         progress(_STAGE, next(done), total)
@@ -100,7 +104,7 @@ def run_probe(
     `wanted` has a row of token ids for each row of logits. Their logits are returned along with the top ones.
     """
     manifest = bundle.manifest
-    batches, indices = flatten_probe(probe, manifest.block_drafter)
+    batches, indices = flatten_probe(probe, manifest)
     top = min(TOP_LOGITS, manifest.text.token_count)
     summaries = {
         part: LogitSummary(len(at), top, TEMPERATURE if part == TARGET else 1, None if wanted is None else wanted[at])
@@ -114,7 +118,8 @@ def run_probe(
             for part, batch in batches.items()
         }
         for part in manifest.parts:  # the target model comes first, because its pass stores the drafter's keys
-            build_part(manifest, part, lowerings.__getitem__)
+            while lowerings[part].runs_left:
+                build_part(manifest, part, lowerings.__getitem__)
     result = ProbeLogits(*(_interleave(summaries, indices, name) for name in ProbeLogits._fields))
     if not np.isfinite(result.logsumexps).all():
         raise TreespecError("The model produced logits that are not finite. Check the checkpoint and export it again.")

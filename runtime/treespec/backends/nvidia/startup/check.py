@@ -20,7 +20,8 @@ from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.engines import can_take_valid_length
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
-from treespec.backends.nvidia.startup.reference import CAPACITY, backend_error
+from treespec.backends.nvidia.startup.probe import CAPACITY
+from treespec.backends.nvidia.startup.reference import backend_error
 from treespec.backends.nvidia.startup.shared_check import shares_exactly
 from treespec.backends.nvidia.startup.support import version_of
 from treespec.bundle.hashing import sampled_hash

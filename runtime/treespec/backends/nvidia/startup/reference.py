@@ -1,127 +1,26 @@
 """The reference logits, which an export records and a GPU backend must reproduce before it serves."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.backends.base import Backend, Batch, BlockDraftingBackend, Logits
+from treespec.backends.base import Backend, BlockDraftingBackend
 from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.kv_cache import KVCache
-from treespec.backends.nvidia.buffers import BUCKETS
+from treespec.backends.nvidia.startup.probe import CAPACITY, TEMPERATURE, Probe
 from treespec.bundle.manifest import REFERENCE, Bundle
-from treespec.bundle.schema import Manifest
 from treespec.core.beam_search import BEAMS, CHILDREN, BeamSearchConfig
-from treespec.core.tree import Tree
-from treespec.utils.arrays import Bools, Floats, Ints
-from treespec_trt.layout import MAX_BATCH_TOKENS
-
-# The smallest KV cache that a check needs. A probe's later passes run only if the cache has room for them.
-CAPACITY = MAX_BATCH_TOKENS
-TEMPERATURE = 0.7  # at which the target's log-sum-exps are computed
+from treespec.utils.arrays import Floats, Ints
 
 # In a mixture of experts, rounding may tip a near-tie between two experts. That moves the token's logits ten times as
 # far as any other's, and which tokens it hits is chance. So the tokens with the largest errors are ignored: a few when
 # the export measures the effect of rounding, and more in the check, which must not refuse a healthy GPU.
 MEASURED_OUTLIERS, CHECKED_OUTLIERS = 2, 8
 
-_LONGEST_PATH = 6
-# Prefill chunks that take the context past 1,100 tokens, which is beyond the sliding windows of Gemma 3.
-_LONG_CHUNKS = (MAX_BATCH_TOKENS, MAX_BATCH_TOKENS, MAX_BATCH_TOKENS, 190)
-_LOGITS_IN_LONG_CHUNK = 2
-_LONG_TREE = 18
 _LONG = "long_"  # the prefix of the stored arrays for the passes that do not fit CAPACITY
-
-
-@dataclass(frozen=True)
-class Probe:
-    """A fixed series of forward passes. Each batch is a tree, of which one path is then committed."""
-
-    sizes: Ints  # [passes]
-    tokens: Ints  # [tokens of all passes]
-    parents: Ints  # [tokens of all passes]: an index within the same pass, or -1 for its root
-    kept: Bools  # [tokens of all passes]: whether the token is committed
-    drafts: Ints  # [passes]: the depths that a block drafter is then asked for, after the pass's last token
-    logits_start: Ints  # [passes]: the tokens before this index skip the output head
-
-    @classmethod
-    def over(cls, text: Sequence[int], manifest: Manifest) -> "Probe":
-        """Make a probe whose committed tokens follow `text`.
-
-        It begins with a prefill, a tree for each of the other buckets, and a single token. As far as the model's
-        context allows, it goes on with long prefill chunks, another tree and another single token.
-        """
-        generator, upcoming = np.random.default_rng(0), cycle(text)
-        depth = manifest.block_drafter.depth if manifest.block_drafter else 0
-        passes: list[tuple[int, int, int]] = []  # the size, the draft's depth and logits_start
-        tokens: list[int] = []
-        parents: list[int] = []
-        kept: list[bool] = []
-
-        def add_chunk(size: int, logits_start: int) -> None:
-            passes.append((size, 0, logits_start))
-            tokens.extend(islice(upcoming, size))
-            parents.extend(range(-1, size - 1))
-            kept.extend([True] * size)
-
-        def add_tree(size: int, draft: int) -> None:
-            passes.append((size, draft, 0))
-            # The path skips tokens, so that committing it has to move slots of the KV cache.
-            path = np.linspace(0, size - 1, min(_LONGEST_PATH, (size + 1) // 2)).astype(int).tolist()
-            steps = {child: parent for parent, child in pairwise([-1, *path])}
-            for node in range(size):
-                kept.append(node in steps)
-                parents.append(steps[node] if kept[-1] else int(generator.integers(node)))
-                tokens.append(next(upcoming) if kept[-1] else int(generator.choice(text)))
-
-        prefill, *trees = (smaller + 2 for smaller in reversed(BUCKETS[:-1]))
-        add_chunk(prefill, logits_start=0)
-        for size in (*trees, 1):
-            add_tree(size, draft=depth if size in (trees[0], 1) else 0)
-        for size in _LONG_CHUNKS:
-            add_chunk(size, logits_start=size - _LOGITS_IN_LONG_CHUNK)
-        add_tree(_LONG_TREE, draft=depth)
-        add_tree(1, draft=0)
-        sizes, drafts, logits_start = np.array(passes).T
-        whole = cls(sizes, np.array(tokens), np.array(parents), np.array(kept), drafts, logits_start)
-        return whole.within(manifest.max_context)
-
-    def within(self, capacity: int) -> "Probe":
-        """Return a probe of the first passes: as many as fit a KV cache of `capacity`, or of CAPACITY if larger."""
-        committed = np.cumsum([0, *(self.kept[rows].sum() for rows in self.passes())])[:-1]
-        count = int(np.logical_and.accumulate(committed + self.sizes <= max(capacity, CAPACITY)).sum())
-        passes, rows = slice(count), slice(self.sizes[:count].sum())
-        by_token = self.tokens[rows], self.parents[rows], self.kept[rows]
-        return Probe(self.sizes[passes], *by_token, self.drafts[passes], self.logits_start[passes])
-
-    def passes(self) -> list[slice]:
-        """Return each pass's slice of `tokens`, `parents` and `kept`."""
-        return [slice(*ends) for ends in pairwise([0, *self.sizes.cumsum().tolist()])]
-
-    def tree(self, rows: slice) -> Tree:
-        """Build the tree of one of `passes`."""
-        tree = Tree.root(int(self.tokens[rows.start]))
-        for row in range(rows.start + 1, rows.stop):
-            tree.add(int(self.parents[row]), int(self.tokens[row]), 1)
-        return tree
-
-    def run(self, backend: Backend, cache: KVCache) -> Iterator[Logits]:
-        """Run the passes from an empty cache, and yield the logits of each pass and of each draft."""
-        cache.truncate(0)
-        for rows, depth, logits_start in zip(self.passes(), self.drafts, self.logits_start.tolist(), strict=True):
-            tree = self.tree(rows)
-            positions = len(cache.tokens) + np.array(tree.depths)
-            yield backend.forward(
-                Batch(self.tokens[rows], positions, tree.attention_mask(), logits_start, TEMPERATURE), cache
-            )
-            cache.commit(np.flatnonzero(self.kept[rows]).tolist())
-            if depth:
-                assert isinstance(backend, BlockDraftingBackend)
-                yield backend.draft(tree.tokens[-1], BeamSearchConfig(0, int(depth)), cache)
 
 
 @dataclass(frozen=True)
@@ -180,12 +79,14 @@ class Reference:
     def load(cls, path: Path) -> "Reference":
         with np.load(path, allow_pickle=False) as stored:
 
-            def read(name: str) -> NDArray[Any]:
-                is_absent = name in ("drafts", "first_scored") and name not in stored  # as in older files
-                short: NDArray[Any] = np.zeros_like(stored["sizes"]) if is_absent else stored[name]
-                return np.concatenate([short, stored.get(_LONG + name, short[:0])])
+            def read(name: str, default: Ints | None = None) -> NDArray[Any]:
+                if name not in stored and default is not None:  # as in older files
+                    return default
+                return np.concatenate([stored[name], stored.get(_LONG + name, stored[name][:0])])
 
-            probe = Probe(*map(read, ("sizes", "tokens", "parents", "kept", "drafts", "first_scored")))
+            sizes, *by_token = map(read, ("sizes", "tokens", "parents", "kept"))
+            by_pass = (read(name, np.zeros_like(sizes)) for name in ("drafts", "first_scored", "splits"))
+            probe = Probe(sizes, *by_token, *by_pass, *(read(name, sizes[:0]) for name in ("mtp_tokens", "mtp_parents")))
             return cls(probe, *map(read, ("ids", "logits", "log_totals")))
 
 

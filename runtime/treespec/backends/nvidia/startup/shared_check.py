@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treespec.backends.base import Batch, Logits
+from treespec.backends.base import Batch, Logits, TreeBatch
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.nvidia.backend import GpuBackend
 from treespec.bundle.schema import Manifest
@@ -63,9 +63,11 @@ def logits_bits(logits: Logits) -> bytes:
 
 
 def _draft_bits(gpu: GpuBackend, cache: KVCache, manifest: Manifest) -> list[bytes]:
-    """Return the bits of any block drafter's logits, which depend on what the target's passes stored for it."""
-    drafter = manifest.block_drafter
-    return [logits_bits(gpu.draft(cache.tokens[-1], BeamSearchConfig(0, drafter.depth), cache))] if drafter else []
+    """Return the bits of any drafter's logits, which depend on what the target's passes stored for it."""
+    root, drafter = cache.tokens[-1], manifest.block_drafter
+    if manifest.mtp:
+        return [logits_bits(gpu.forward_mtp(TreeBatch(Tree.root(root), len(cache.tokens), 1.0), cache))]
+    return [logits_bits(gpu.draft(root, BeamSearchConfig(0, drafter.depth), cache))] if drafter else []
 
 
 def _script(index: int, manifest: Manifest) -> Iterator[_Step]:
