@@ -12,7 +12,8 @@ from gpu_steps import ROOT, Result
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
-from treespec.backends.nvidia.startup.reference import CAPACITY, backend_error
+from treespec.backends.nvidia.startup.probe import CAPACITY
+from treespec.backends.nvidia.startup.reference import backend_error
 from treespec.backends.nvidia.startup.shared_check import shares_exactly
 from treespec.bundle.manifest import Bundle
 from treespec.utils.progress import no_progress

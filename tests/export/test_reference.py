@@ -19,7 +19,8 @@ from stored_weights import model_with_stored_weights, stored_tensor
 from treespec import TreespecError
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK
-from treespec.backends.nvidia.startup.reference import CAPACITY, TEMPERATURE, Reference
+from treespec.backends.nvidia.startup.probe import CAPACITY, TEMPERATURE
+from treespec.backends.nvidia.startup.reference import Reference
 from treespec.bundle.manifest import Bundle
 from treespec.utils.progress import no_progress
 from treespec_export.graph import weight_reader

@@ -52,7 +52,7 @@ class GpuKVCache(KVCache):
     @property
     def nbytes(self) -> int:
         spare = max(sum(slots.nbytes for slots in self.swapped) - len(self.tokens) * self.token_bytes, 0)
-        return super().nbytes + spare + self.state_bytes + (self.host_state.log_bytes if self.host_state else 0)
+        return super().nbytes + spare + (self.host_state.log_bytes if self.host_state else 0)
 
     def commit(self, path: Sequence[int]) -> None:
         super().commit(path)
@@ -86,7 +86,8 @@ class GpuKVCache(KVCache):
     def write_state(self, state: Floats | None) -> None:
         if state is not None and (state.dtype, state.shape) != (np.float32, (self.state_bytes // 4,)):
             raise BackendError("The stored recurrent state does not fit this model.")
-        self.host_state, self.accepted = HostState(None if state is None else state.copy()), []
+        may_change = state is not None and state.flags.writeable  # a checkpoint cannot, so it needs no copy
+        self.host_state, self.accepted = HostState(np.copy(state) if may_change else state), []
 
     def free_log(self) -> None:
         if self.host_state and not self.accepted:
