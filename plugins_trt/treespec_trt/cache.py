@@ -73,8 +73,8 @@ class CacheKernels:
     ) -> None:
         """Write the additive attention mask, [group * rows, slots] in the cache's type, from its bits.
 
-        Beyond what the bits hide, `hides_later` hides the slots after a token's own, and `skips_first` hides slot 0 from
-        all tokens but its own.
+        Beyond what the bits hide, `hides_later` hides the slots after a token's own, and `skips_first` hides slot 0
+        from all tokens but its own.
         """
         slots, is_fp16 = self._shape.slots, self._shape.itemsize == 2
         grid, flags = (blocks_for(slots // 2, _THREADS), rows, 1), map(int, (hides_later, skips_first, is_fp16))

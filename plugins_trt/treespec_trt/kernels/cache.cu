@@ -34,7 +34,7 @@ extern "C" __global__ void copy_slots(uint4* destination, const uint4* source, i
 
 // Writes the additive attention mask, [group * rows, slots], for a graph that folds each group of query heads into the
 // rows. A thread writes two slots of one row, for every head of the group. The value for a masked slot is finite, so
-// that a run of masked keys cannot give a NaN. A window reaches both ways, since a block's tokens may see later ones.
+// that a run of masked keys cannot give a NaN.
 extern "C" __global__ void expand_mask(
     void* mask, const Layout* layout, const MaskRow* mask_bits, int rows, int slots, int group, int window,
     int hides_later, int skips_first, int is_fp16
@@ -45,9 +45,8 @@ extern "C" __global__ void expand_mask(
     const float masked = is_fp16 ? -65504.0f : -1e30f;
     const int own_slot = extent.first_new + row;
     const auto value_at = [&](int slot) {
-        if ((hides_later && slot > own_slot) || (skips_first && slot == 0 && own_slot != 0)) return masked;
-        if (!attends_to(layout, mask_bits, extent, row, slot, window)) return masked;
-        return window == 0 || -distance_to(layout, extent, row, slot) < window ? 0.0f : masked;
+        const bool is_hidden = (hides_later && slot > own_slot) || (skips_first && slot == 0 && own_slot != 0);
+        return !is_hidden && attends_to(layout, mask_bits, extent, row, slot, window) ? 0.0f : masked;
     };
     const float even = value_at(2 * pair), odd = value_at(2 * pair + 1);
     for (int head = 0; head < group; ++head) {

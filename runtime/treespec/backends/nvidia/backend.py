@@ -195,7 +195,9 @@ class GpuBackend:
 
     def forward_mtp(self, batch: TreeBatch, cache: KVCache) -> DeviceLogits:
         """Run the MTP head on at most BEAMS nodes. If it overflows, its logits are not finite."""
-        assert DRAFTER in self._sizes and not self._drafter and isinstance(cache, GpuKVCache) and not cache.pending_tokens
+        assert (
+            DRAFTER in self._sizes and not self._drafter and isinstance(cache, GpuKVCache) and not cache.pending_tokens
+        )
         size, earlier = self._bucket(DRAFTER, batch.size), [batch.start + at for at in batch.tree.depths[: batch.first]]
         assert len(cache.tokens) + len(batch.tree) <= self.capacity and batch.first + size <= self.max_batch_tokens
         listed = ListedBatch(cache, *batch.as_lists(), earlier, batch.logits_start, batch.temperature)
@@ -223,7 +225,9 @@ class GpuBackend:
         assert isinstance(cache, GpuKVCache) and cache.used_slots + len(tokens) <= self.capacity
         if cache.state_bytes:
             parents_of(cache.pending_masks + mask)  # the device takes for granted that the mask is a forest's
-        return ListedBatch(cache, tokens, positions, mask, cache.pending_positions, batch.logits_start, batch.temperature)
+        return ListedBatch(
+            cache, tokens, positions, mask, cache.pending_positions, batch.logits_start, batch.temperature
+        )
 
     def _forward_alone(self, batch: Batch | TreeBatch, cache: KVCache) -> DeviceLogits | BackendError:
         listed = self._list_batch(batch, cache)

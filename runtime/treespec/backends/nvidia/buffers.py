@@ -142,7 +142,9 @@ class Buffers:
         }
         specs = self._describe_inputs(manifest, set[str]().union(*self._wanted.values()))
         self._inputs = {False: _Block(device, specs, self._max_rows[TARGET])}  # by whether the pass is a shared one
-        self._results = {part: _Block(device, self._add_outputs(manifest, part), self._max_rows[part]) for part in caches}
+        self._results = {
+            part: _Block(device, self._add_outputs(manifest, part), self._max_rows[part]) for part in caches
+        }
         # One allocation holds all of a sequence, so that a single offset leads from each tensor to another region's.
         self.region_size = sum(cache.size for cache in caches.values()) + self.state_layout.size
         address, self.caches = device.allocate(self.region_size), dict[str, int]()

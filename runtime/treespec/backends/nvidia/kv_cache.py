@@ -205,7 +205,7 @@ class CacheSwapper:
             self.regions.upload(cache.region, len(cache.tokens), slots)
 
     def erase(self, caches: Collection[GpuKVCache]) -> None:
-        """Empty these resident caches and zero their regions, in which even unused slots and log rows must be finite."""
+        """Empty these resident caches and zero their regions, where even unused slots and log rows must be finite."""
         for cache in caches:
             cache.truncate(0)
             cache.moves = []

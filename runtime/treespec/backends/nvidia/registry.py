@@ -39,7 +39,9 @@ class CudaNativeSpec(BackendSpec):
         from treespec.backends.nvidia.executors.kernel_model import KernelModel
 
         model_on = cache(partial(KernelModel, bundle))
-        return lambda part, device: KernelExecutor(model_on(device), part, buckets_for(bundle.manifest, part)[-1], device)
+        return lambda part, device: KernelExecutor(
+            model_on(device), part, buckets_for(bundle.manifest, part)[-1], device
+        )
 
 
 class _EngineSpec(BackendSpec):

@@ -86,7 +86,9 @@ class Reference:
 
             sizes, *by_token = map(read, ("sizes", "tokens", "parents", "kept"))
             by_pass = (read(name, np.zeros_like(sizes)) for name in ("drafts", "first_scored", "splits"))
-            probe = Probe(sizes, *by_token, *by_pass, *(read(name, sizes[:0]) for name in ("mtp_tokens", "mtp_parents")))
+            probe = Probe(
+                sizes, *by_token, *by_pass, *(read(name, sizes[:0]) for name in ("mtp_tokens", "mtp_parents"))
+            )
             return cls(probe, *map(read, ("ids", "logits", "log_totals")))
 
 
