@@ -68,6 +68,7 @@ def test_the_traffic_benchmark_counts_a_small_model(host_libraries):
     assert re.search(
         r"\n +8 +300 +2( +[\d,]+ +\+[\d.]+%){3}\n", output_of("gpu_traffic.py", "attention", "--rows=8", *settings)
     )
+    assert re.search(r"\n +8 +11 +49 .*%\n", output_of("gpu_traffic.py", "recurrent", "--rows=8", "--small"))
 
 
 def test_the_draft_passes_benchmark_gives_a_share_for_each_size(story_bundle):
