@@ -76,6 +76,7 @@ def export(
         named = None if drafter in (NO_DRAFTER, MTP_DRAFTER) else drafter
         with_mtp = on_first_use or drafter != NO_DRAFTER  # a cached bundle serves later runs with any --drafter
         source = read_source(model, named, precision, context, progress, not on_first_use, with_mtp)
+    source = source.without_damaged_mtp_head()
     if drafter == MTP_DRAFTER and not (source.manifest.mtp or on_first_use):
         raise TreespecError(f"{model} has no MTP head that treespec can use. Export it without --drafter {drafter}.")
     if calibrate and source.manifest.shape.experts:

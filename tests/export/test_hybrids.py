@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import treespec
+from byte_text import EOS
 from checkpoints import (
     assert_matches_transformers,
     bundle_logits,
@@ -82,21 +83,25 @@ def test_a_sparse_config_gets_the_defaults_of_transformers(tmp_path):
     ids = random_ids(40)
     expected = reference_logits(reference_model(folder), ids)
     dropped = ["layer_types", "rope_parameters", "partial_rotary_factor", "tie_word_embeddings", "model_type"]
-    edit_text_config(folder, dropped, output_gate_type="swish", attn_output_gate=True)
-    np.testing.assert_allclose(bundle_logits(quick_export(folder), ids), expected, atol=2e-4)
+    edit_text_config(folder, dropped, output_gate_type="swish", attn_output_gate=True, eos_token_id=9)
+    np.testing.assert_allclose(bundle_logits(bundle := quick_export(folder), ids), expected, atol=2e-4)
+    assert bundle.manifest.text.end_ids == [9, EOS]
     np.testing.assert_allclose(verify.reference_logits(folder, ids), expected, atol=1e-5)
 
 
-def test_experts_may_come_one_by_one(forms, tmp_path):
-    def unstack(tensors):
+def test_experts_may_come_one_by_one_and_names_may_repeat_their_prefix(forms, tmp_path):
+    def rearrange(tensors):
         for name in [name for name in tensors if ".experts." in name]:
             prefix, _, kind = name.rpartition(".")
             parts = ["down"] if kind == "down_proj" else ["gate", "up"]
             for index, expert in enumerate(tensors.pop(name)):
                 for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
                     tensors[f"{prefix}.{index}.{part}_proj.weight"] = matrix.clone()
+        for name in list(tensors):
+            repeated = name.replace("language_model.", "language_model." * 3).replace("visual", "language_model.visual")
+            tensors[repeated] = tensors.pop(name)
 
-    edit_tensors(folder := make_hybrid(tmp_path / "model", **FORMS["experts"]), unstack)
+    edit_tensors(folder := make_hybrid(tmp_path / "model", **FORMS["experts"]), rearrange)
     assert quick_export(folder).manifest.files == quick_export(forms("experts")).manifest.files
 
 
@@ -128,13 +133,14 @@ def test_a_bundle_requires_only_the_features_that_it_uses(forms, tmp_path):
         ({}, lambda tensors: tensors.pop("mtp.norm.weight"), "lacks mtp.norm.weight"),
         ({}, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(3)}), "mtp.fc.weight has the shape"),
         ({}, lambda tensors: tensors.update({"mtp.fc.weight_scale_inv": torch.ones(3)}), "quantised"),
+        ({}, lambda tensors: tensors["mtp.fc.weight"][5].fill_(torch.nan), "not finite"),
     ],
 )
 def test_a_head_that_cannot_serve_costs_a_notice(tmp_path, caplog, changes, edit, named):
     edit_tensors(folder := make_hybrid(tmp_path / "model", mtp=True), edit)
     edit_json(folder / "config.json", **changes)
-    source = read(folder)
-    assert source.manifest.mtp is None and not any("drafter" in tensor.name for tensor in source.plan)
+    manifest = quick_export(folder).manifest
+    assert manifest.mtp is None and not any("drafter" in name for name in manifest.tensors)
     assert "MTP head is left out" in caplog.text and named in caplog.text
 
 

@@ -180,16 +180,18 @@ def test_sampling_defaults_come_from_the_config_if_there_is_no_generation_config
     assert read_sampling_defaults(folder) == {"temperature": expected.temperature, "top_p": expected.top_p}
 
 
-TEXT = "It's 2024, isn't it?  Caf\u00e9 cafe\u0301 12345 the theme\n\n\tthen THE END'S near"
+TEXT = (
+    "It's 2024, isn't it?  Caf\u00e9 cafe\u0301 12345 the theme\n\n\tthen THE END'S near \u0939\u093f\u0902\u0926\u0940"
+)
 
 
-@pytest.fixture(scope="module", params=["Qwen2Tokenizer", "GPT2TokenizerFast", "legacy", "fast"])
+@pytest.fixture(scope="module", params=["Qwen2Tokenizer", "GPT2TokenizerFast", "legacy", "fast", "qwen3_5"])
 def tokenizer_pair(request, tmp_path_factory):
     """Our tokenizer and transformers', from the same files."""
     folder, tokenizer = tmp_path_factory.mktemp("tokenizer"), Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([TEXT], trainer)
     tokenizer.model.save(str(folder))
     size = tokenizer.get_vocab_size()
@@ -203,8 +205,13 @@ def tokenizer_pair(request, tmp_path_factory):
     else:
         listed = [{"content": "<|endoftext|>", "special": True}, {"content": "<tool>", "special": False}]
         config["added_tokens_decoder"] = dict(enumerate(listed, size))
+    given = {}
+    if request.param == "qwen3_5":  # its class in transformers does not look for these files
+        given = {"vocab": str(folder / "vocab.json"), "merges": str(folder / "merges.txt")}
+        config["tokenizer_class"] = "Qwen2Tokenizer"
+        (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5"}))
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return read_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    return read_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder, **given)
 
 
 @given(st.lists(st.sampled_from([TEXT, *TEXT.split(" "), " ", "<tool>", "<x>", "<|endoftext|>"]) | st.text(max_size=3)))

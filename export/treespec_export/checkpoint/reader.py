@@ -29,8 +29,10 @@ FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 _SLICE_ELEMENTS = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
 # What the wrappers of PEFT, DistributedDataParallel, torch.compile and FSDP add to the names of a model's tensors.
+# Some releases of transformers also repeat `language_model.` when they save a multimodal model.
 _WRAPPERS = re.compile(
     r"^(?:base_model\.model\.|module\.|_orig_mod\.)+|\b(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module)\."
+    r"|(?<=language_model\.)(?:language_model\.)+"
 )
 
 

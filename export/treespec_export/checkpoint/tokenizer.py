@@ -152,9 +152,9 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer, embedding_rows: int) 
         ChatTemplate(template, special_tokens)  # raises now if the template does not compile
 
     # Any of the three files may name an end token that the others omit, so all of them count.
-    end_ids = _read_end_ids(Config.read(folder / "generation_config.json")) | _read_end_ids(
-        Config.read(folder / "config.json")
-    )
+    config = Config.read(folder / "config.json")
+    end_ids = _read_end_ids(Config.read(folder / "generation_config.json")) | _read_end_ids(config)
+    end_ids |= _read_end_ids(Config(config.section("text_config"), config.origin))
     if (end_token := special_tokens.get("eos_token")) in vocabulary:
         end_ids.add(vocabulary[end_token])
     return TextSettings(

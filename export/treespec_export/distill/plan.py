@@ -76,6 +76,7 @@ def drafter_config(target: Manifest, head: bool, layers: int | None, block_size:
         state, rank = (max(round(share * dims.hidden / 64) * 64, min(128, dims.hidden)) for share in (0.4, 0.1))
         own |= {"projector_type": "domino", "gru_hidden_dim": state, "emb_dim": rank}
         own |= {"pure_draft_prefix_len": 1, "shift_label": True}
+    active_width = dims.experts.chosen * dims.experts.width + dims.experts.shared if dims.experts else 0
     return {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
@@ -85,7 +86,7 @@ def drafter_config(target: Manifest, head: bool, layers: int | None, block_size:
         "num_hidden_layers": layers,
         "layer_types": ["full_attention"] * layers,
         "hidden_size": dims.hidden,
-        "intermediate_size": min(dims.intermediate, 4 * dims.hidden),
+        "intermediate_size": min(max(dims.intermediate, active_width), 4 * dims.hidden),
         "num_attention_heads": dims.heads,
         "num_key_value_heads": dims.kv_heads,
         "head_dim": dims.head_dim,

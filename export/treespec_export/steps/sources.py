@@ -29,7 +29,7 @@ from treespec_export.models.block_config import read_block_layout, require_fit
 from treespec_export.steps.locating import Located, locate_model
 from treespec_export.weights.block_drafters import make_kv_views, plan_drafter
 from treespec_export.weights.mapping import plan_tensors
-from treespec_export.weights.mtp_head import describe_mtp_head, plan_mtp_head
+from treespec_export.weights.mtp_head import describe_mtp_head, is_readable, plan_mtp_head
 from treespec_export.weights.planned import PlannedTensor
 
 DEFAULT_CONTEXT = 8192
@@ -46,6 +46,13 @@ class ExportSource:
     tokenizer: Tokenizer
     manifest: Manifest  # without tensors and files
     draft_model: "ExportSource | None" = None
+
+    def without_damaged_mtp_head(self) -> "ExportSource":
+        """Read any MTP head's weights, and drop the head if that fails. A drafter must not stop its model."""
+        if not self.manifest.mtp or is_readable([each for each in self.plan if each.name.startswith(DRAFTER)]):
+            return self
+        plan = [tensor for tensor in self.plan if not tensor.name.startswith(DRAFTER)]
+        return replace(self, plan=plan, manifest=replace(self.manifest, mtp=None))
 
     def with_tensors(self, tensors: dict[str, StoredTensor]) -> "ExportSource":
         """Return the source with a manifest that says where the plan's tensors were written."""

@@ -1,6 +1,7 @@
 """Reading the multi-token prediction head that a checkpoint holds beside its model."""
 
 import logging
+from collections import deque
 from dataclasses import replace
 
 from treespec.bundle.schema import DRAFTER, MtpHead
@@ -11,6 +12,8 @@ from treespec_export.models.architecture import Architecture
 from treespec_export.weights.layer_tensors import plan_layers
 from treespec_export.weights.mapping import check_plan
 from treespec_export.weights.planned import PlannedTensor
+
+_LEFT_OUT = "The model's MTP head is left out, which only costs speed. %s"
 
 logger = logging.getLogger("treespec.export")
 
@@ -40,8 +43,19 @@ def plan_mtp_head(model: Architecture, checkpoint: Checkpoint) -> list[PlannedTe
             raise TreespecError(model.mtp_refusal)
         return check_plan(plan, checkpoint, among=names)
     except TreespecError as error:
-        logger.warning("The model's MTP head is left out, which only costs speed. %s", error)
+        logger.warning(_LEFT_OUT, error)
         return []
+
+
+def is_readable(head: list[PlannedTensor]) -> bool:
+    """Tell whether all of a head's values can be read and are finite. If not, say that the head is left out."""
+    try:
+        for tensor in head:
+            deque(tensor.slices(), maxlen=0)
+    except TreespecError as error:
+        logger.warning(_LEFT_OUT, error)
+        return False
+    return True
 
 
 def _head_architecture(model: Architecture) -> Architecture:
