@@ -24,21 +24,32 @@ class AncestorMask(NamedTuple):
 class Ancestry:
     """Derives what it offers from the attention mask, once for all layers."""
 
-    def __init__(self, graph: Graph, on_gpu: bool) -> None:
-        self._graph, self._on_gpu = graph, on_gpu
+    def __init__(self, graph: Graph, on_gpu: bool, scatters_logs: bool) -> None:
+        self._graph, self._on_gpu, self._scatters_logs = graph, on_gpu, scatters_logs
         self._nearest: dict[int, tuple[ir.Value, ir.Value, ir.Value]] = {}
 
     def past_log(self, name: str, width: int) -> ir.Value:
-        """Return the input that holds a log. It has four axes, since TensorRT's TensorScatter takes only those."""
+        """Return the input that holds a log. It has the four axes of a KV cache."""
         return self._graph.input(f"past_{name}", FLOAT, self._log_shape(width))
 
     def write_log(self, name: str, width: int, rows: ir.Value) -> ir.Value:
         """Write the new tokens' rows of a log, and return the whole log."""
-        graph = self._graph
-        rows = graph.reshape(rows, 1, 1, -1, width)
-        log = graph.op("TensorScatter", self.past_log(name, width), rows, self._pending_count, axis=2)
+        graph, op, past = self._graph, self._graph.op, self.past_log(name, width)
+        if self._scatters_logs:
+            log = op("TensorScatter", past, graph.reshape(rows, 1, 1, -1, width), self._pending_count, axis=2)
+        else:
+            # This is safe in place, in any order: a pending row keeps its value, and no other is used before the write.
+            is_pending, sources = self._log_sources
+            log = op("Where", is_pending, past, self._gather(graph.reshape(rows, -1, width), sources))
         graph.output(log, f"present_{name}", FLOAT, self._log_shape(width))
         return log
+
+    @cached_property
+    def _log_sources(self) -> tuple[ir.Value, ir.Value]:
+        """Whether each row of a log is pending, and the new token whose row it gets if not. The last one repeats."""
+        graph, op = self._graph, self._graph.op
+        offsets = op("Sub", op("Min", self._columns, graph.slice(self._own, 0, -1)), self._first)
+        return graph.reshape(op("Less", offsets, graph.scalar(0)), -1, 1), op("Relu", offsets)
 
     def _log_shape(self, width: int) -> list[int | str]:
         return [1, 1, MAX_BATCH_TOKENS if self._on_gpu else "log_rows", width]

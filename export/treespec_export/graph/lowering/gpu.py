@@ -27,6 +27,7 @@ class StandardLowering(OnnxLowering):
     """Lowers one part to standard ONNX operators alone, for TensorRT-RTX."""
 
     on_gpu = True
+    scatters_logs = False  # TensorRT-RTX 1.7's compiler crashes on a log's TensorScatter among those of the KV cache
 
     def __init__(
         self, graph: Graph, manifest: Manifest, part: str, cache_type: FloatType, fp32_matrices: Collection[str]
@@ -123,6 +124,8 @@ class StandardLowering(OnnxLowering):
 
 class CudaLowering(StandardLowering):
     """Lowers one part for ONNX Runtime's CUDA provider, which would run a DequantizeLinear in every forward pass."""
+
+    scatters_logs = True
 
     def _quantized_matmul(self, inputs: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
         return matmul_nbits(self._graph, inputs, name, dtype)

@@ -27,12 +27,13 @@ class OnnxLowering(ABC):
 
     # On a GPU, shapes depend only on the number of tokens, and the host normally copies just a summary of the logits.
     on_gpu: bool
+    scatters_logs = True  # if not, a pass writes the whole log of a recurrent state, and not just its own rows
 
     def __init__(self, graph: Graph, manifest: Manifest, part: str) -> None:
         self._graph = graph
         self._manifest = manifest
         self._spec = manifest.decoder(part)
-        self._ancestry = Ancestry(graph, self.on_gpu)
+        self._ancestry = Ancestry(graph, self.on_gpu, self.scatters_logs)
         self._delta_net = DeltaNet(graph, self._spec, self._ancestry, self.on_gpu)
         self._hidden_log: ir.Value | None = None  # once this pass has written it
 
