@@ -2,7 +2,9 @@
 
 import random
 import time
+from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 
@@ -11,10 +13,11 @@ from internals import loaded_of
 from treespec.api.model import Model
 from treespec.backends.base import TOP_LOGITS
 from treespec.backends.cache_pool import CachePool
-from treespec.backends.kv_cache import KVCache
+from treespec.backends.kv_cache import SLOT_BLOCK, KVCache
 from treespec.backends.logits import HostLogits
 from treespec.bundle.manifest import Bundle
-from treespec.bundle.schema import Manifest, ModelDims, TextSettings
+from treespec.bundle.schema import LinearLayers, Manifest, ModelDims, TextSettings
+from treespec.core.layers import LinearAttentionSpec
 from treespec.core.options import Options
 from treespec.core.tree import Tree
 from treespec.decoding.base import SequenceSpec
@@ -68,6 +71,64 @@ class ScriptedCache(KVCache):
         pass
 
 
+class HybridCache(KVCache):
+    """Its recurrent state is a checksum of the tokens that have been replayed, and a token's slot is one of its prefix.
+
+    So `check` notices any wrong rewind, copy or restore.
+    """
+
+    token_bytes = 1024
+
+    def __init__(self, capacity, state_bytes=100 * 1024):
+        super().__init__(capacity, state_bytes)
+        self.state, self.slots, self.log_bytes = 0, [], 0
+
+    @property
+    def nbytes(self):
+        return super().nbytes + self.log_bytes
+
+    def check(self):
+        sums = list(accumulate(self.tokens, _add_to_checksum, initial=0))
+        assert self.state == sums[-1] and self.slots[: len(self.tokens)] == sums[1:]
+        assert all(
+            length <= len(self.tokens) and state[0] == sums[length] for length, state in self.checkpoints.states.items()
+        )
+
+    def add_pending(self, tokens, positions, masks=()):
+        self.check()
+        super().add_pending(tokens, positions, masks)
+        self.log_bytes = max(self.log_bytes, len(self.pending_tokens) * self.state_bytes // 50)
+
+    def read_slots(self, start, end):
+        assert start % SLOT_BLOCK == 0 and start < end <= len(self.tokens)
+        return [np.array(self.slots[start:end])]
+
+    def append_slots(self, tokens, slots):
+        self.slots[len(self.tokens) :] = slots[0].tolist()
+        self.tokens += tokens
+
+    def read_state(self):
+        return np.full(self.state_bytes // 4, self.state, np.float32)
+
+    def write_state(self, state):
+        self.state = 0 if state is None else int(state[0])
+
+    def free_log(self):
+        assert not self.pending_tokens
+        self.log_bytes = 0
+
+    def _compact(self, path):
+        sums = list(accumulate((self.pending_tokens[index] for index in path), _add_to_checksum, initial=self.state))
+        self.state, self.slots[len(self.tokens) :] = sums[-1], sums[1:]
+
+    def _copy_slots(self, source, count):
+        self.slots = source.slots[:count]
+
+
+def _add_to_checksum(checksum, token):
+    return (checksum * 31 + token + 1) % 16_777_213  # which float32 holds exactly
+
+
 class ScriptedBackend:
     """Each row's logits are `script(tokens that the row sees)`, so a wrong mask or commit changes the text."""
 
@@ -78,13 +139,14 @@ class ScriptedBackend:
     max_sequences, min_turn_s = 8, 0.0
     context = computed = 0  # the committed tokens at the last forward pass, and the tokens of all passes together
 
-    def __init__(self, script, capacity=4096, milliseconds=lambda rows: 0):
+    def __init__(self, script, capacity=4096, milliseconds=lambda rows: 0, is_hybrid=False):
         self.script, self.capacity, self.milliseconds = script, capacity, milliseconds
-        self.clock = Clock()
+        self.clock, self.is_hybrid = Clock(), is_hybrid
+        self.passes = []  # the size of each batch
         self.shared_passes = []  # the size of each batch, for each call of `forward_many`
 
     def new_cache(self):
-        return ScriptedCache(self.capacity)
+        return (HybridCache if self.is_hybrid else ScriptedCache)(self.capacity)
 
     def forward(self, batch, cache):
         cache.add_pending(batch.tokens.tolist(), batch.positions.tolist())
@@ -92,6 +154,7 @@ class ScriptedBackend:
         texts = [cache.tokens + np.array(cache.pending_tokens)[mask].tolist() for mask in batch.attention_mask]
         assert [len(text) - 1 for text in texts] == batch.positions.tolist()
         self.context, self.computed = len(cache.tokens), self.computed + len(texts)
+        self.passes.append(len(texts))
         self.clock.now += self.milliseconds(len(texts)) / 1000
         return logits_of([self.script(text) for text in texts[batch.logits_start :]], batch.temperature)
 
@@ -191,15 +254,19 @@ def scripted_model(
     parallel=8,
     max_sequences=8,
     milliseconds=lambda tokens: 10 + tokens,
+    is_hybrid=False,
 ):
     """The real API over a scripted backend. A `drafter` takes the place of every rule but `off`."""
     tokenizer = tokenizer or byte_tokenizer()
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     longest = max(8, *map(len, tokenizer.get_vocab()))
     text = TextSettings(template, special, list(end_ids), tokenizer.get_vocab_size(), longest, tool_use)
-    bundle = Bundle(None, Manifest("test", "fp32", PROFILE_KEY.shape, context, context, None, text, {}, "head", {}, {}))
+    shape = replace(
+        PROFILE_KEY.shape, linear=LinearLayers(1, LinearAttentionSpec(1, 1, 8, 8, 4)) if is_hybrid else None
+    )
+    bundle = Bundle(None, Manifest("test", "fp32", shape, context, context, None, text, {}, "head", {}, {}))
     encoder, profile = PromptEncoder(tokenizer, text, context), profile_of(milliseconds)
-    backend = ScriptedBackend(script, context)
+    backend = ScriptedBackend(script, context, is_hybrid=is_hybrid)
     backend.max_sequences = max_sequences
     decoder = SpeculativeDecoder(backend, WarmTable.empty(), lambda progress: profile, None)
     if drafter:

@@ -92,7 +92,11 @@ def list_cached_models() -> list[CachedModel]:
                 exported_at = folder.stat().st_mtime
             draft_folder = folder.with_name(cache_label(drafter)) if (drafter := bundle.auto_drafter) else None
             unique_name = name if len(namesakes) == 1 else folder.name
-            models.append(CachedModel(unique_name, name, folder, bundle.drafter is not None, draft_folder, exported_at))
+            models.append(
+                CachedModel(
+                    unique_name, name, folder, bundle.drafter is not None or bundle.has_mtp, draft_folder, exported_at
+                )
+            )
     return models
 
 

@@ -8,13 +8,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from treespec.backends.base import Backend, Batch
 from treespec.backends.cache_pool import CachePool
 from treespec.backends.checkpoint_plan import CheckpointPlan
 from treespec.backends.kv_cache import KVCache
-from treespec.core.beam_search import BEAMS, CHILDREN
+from treespec.core.beam_search import BEAMS
 from treespec.core.boundaries import NO_BOUNDARIES
 from treespec.core.tree import shared_length
 from treespec.drafters.neural.pending_tree import PendingTree
@@ -82,16 +80,10 @@ class DraftRunner:
         return self.pending
 
     def forward(self, pending: PendingTree, reduced_head: bool) -> None:
-        """Compute any nodes that no forward pass has seen, and store their predictions.
-
-        The softmax is over the top logits alone, since one over the whole vocabulary would cost more than the search.
-        """
+        """Compute any nodes that no forward pass has seen, and store their predictions."""
         if pending.num_waiting:
             logits = self._backend.forward(pending.next_batch(len(self.cache.tokens), reduced_head), self.cache)
-            shifted = logits.values - logits.values[:, :1]
-            pending.record(
-                logits.ids[:, :CHILDREN], shifted[:, :CHILDREN] - np.log(np.exp(shifted).sum(1, keepdims=True))
-            )
+            pending.record_logits(logits)
             self.passes += 1
 
     @contextmanager
