@@ -12,7 +12,7 @@ ADDED = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"
 
 _EFFORT = (
     "{% if thinks %}{% set level = reasoning_effort | default('xhigh') %}"
-    "{% set ns.notes = {'low': ['Be quick.'], 'medium': [], 'xhigh': ['Take all the time that the task needs.']}[level] %}"
+    "{% set ns.notes = {'low': ['Be quick.'], 'medium': [], 'xhigh': ['Take your time.']}[level] %}"
     "{% if ns.notes is undefined %}{{ raise_exception('No such effort') }}{% endif %}{% endif %}"
 )
 _SYSTEM = (
@@ -35,14 +35,16 @@ _ASSISTANT = (
     "<think>\n{{ thought | trim }}\n</think>\n\n{% endif %}{{ answer }}" + _CALLS + "<|im_end|>\n"
 )
 _TURNS = (
-    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}{% set ns.question = loop.index %}{% endif %}{% endfor %}"
+    "{% for m in messages if m.role != 'system' %}"
+    "{% if m.role == 'user' %}{% set ns.question = loop.index %}{% endif %}{% endfor %}"
     "{% if not ns.question or messages[1:] | selectattr('role', 'eq', 'system') | list %}"
     "{{ raise_exception('It needs a question, and system text comes first') }}{% endif %}"
     "{% for m in messages if m.role != 'system' %}{% if m.role == 'assistant' %}"
     + _ASSISTANT
     + "{% elif m.role == 'user' %}"
     "<|im_start|>user\n{{ m.content | trim }}<|im_end|>\n{% else %}"
-    "{{ '<|im_start|>user' if loop.first or loop.previtem.role != 'tool' }}\n<tool_response>\n{{ m.content | trim }}\n</tool_response>"
+    "{{ '<|im_start|>user' if loop.first or loop.previtem.role != 'tool' }}"
+    "\n<tool_response>\n{{ m.content | trim }}\n</tool_response>"
     "{{ '<|im_end|>\n' if loop.last or loop.nextitem.role != 'tool' }}{% endif %}{% endfor %}"
 )
 _CUE = (

@@ -15,14 +15,14 @@ _DISTANCES = (8192, 1024, 128)  # from a prompt's end. Near each, the end of a c
 
 
 class CheckpointPlan:
-    """The checkpoints that one prefill has yet to save. A cache without a recurrent state gets none."""
+    """The checkpoints that one request has yet to save. A cache without a recurrent state gets none."""
 
     def __init__(self, cache: KVCache, length: int, boundaries: Boundaries, branch: int, chunk: int) -> None:
         """Plan for a prompt of `length` tokens, of which the cache holds a prefix.
 
         The prompt parts from another conversation after `branch` tokens. `chunk` is the backend's `prefill_chunk`.
         """
-        self._cache, self._planned = cache, set[int]()
+        self._cache, self._planned, self._thinking_end = cache, set[int](), boundaries.thinking_end
         if not cache.state_bytes:
             return
         start = len(cache.tokens)
@@ -45,6 +45,12 @@ class CheckpointPlan:
         """Save a checkpoint if one is planned after the committed tokens."""
         if (length := len(self._cache.tokens)) in self._planned:
             self._planned.remove(length)
+            self._cache.save_checkpoint()
+
+    def save_if_thinking_ends(self, tokens: list[int]) -> None:
+        """Save a checkpoint before the commit of a round that has sampled these tokens, if they end a long thought."""
+        length = len(self._cache.tokens)
+        if self._thinking_end in tokens and length - self._at_or_before(length) >= _MIN_GAP[Priority.SHARED]:
             self._cache.save_checkpoint()
 
     def share(self, length: int) -> int:

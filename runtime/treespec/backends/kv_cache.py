@@ -84,8 +84,9 @@ class KVCache:
                 self.checkpoints.copy_prefix(source.checkpoints, length)
 
     def save_checkpoint(self) -> None:
-        """Keep a copy of the recurrent state, if there is memory for one. No tokens may be pending."""
-        self.free_log()  # first, since a prefill's log is larger than the copy
+        """Keep a copy of the recurrent state, if there is memory for one."""
+        if not self.pending_tokens:
+            self.free_log()  # first, since a prefill's log is larger than the copy
         with suppress(MemoryError):
             self.checkpoints.add(len(self.tokens), self.read_state())
 

@@ -123,6 +123,8 @@ class CallGrammar:
             # One terminal with the closing tag, since llguidance's lexer never gives back what it has read.
             self.rules[name := f"VALUE{len(self.rules)}"] = f"(({texts}) & {_NO_CLOSING_TAG}) {_VALUE_END}"
             return name
+        if schema.get("type") == "boolean" and schema.keys() <= {"type", "title", "description", "default"}:
+            return f'("true" | "false" | "True" | "False") {_VALUE_END}'  # Qwen3.5's template teaches Python's spelling
         if '"$ref"' in json.dumps(schema):  # it becomes a document of its own, so the targets must come along
             schema = {**_move_references(schema), "$defs": {"tool": _move_references(parameters)}}
             self._copied_characters += len(json.dumps(schema))

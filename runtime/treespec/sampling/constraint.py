@@ -20,10 +20,14 @@ class Constraint:
         width: int,
         opening: Sequence[int] = (),
         starts_after: int | None = None,
+        separator: Sequence[int] = (),
     ) -> None:
-        """The reply is forced to begin with `opening`. The grammar applies only after the token `starts_after`."""
+        """The reply is forced to begin with `opening`.
+
+        The grammar applies only after the token `starts_after`, and the `separator` that is forced to follow it.
+        """
         self._matcher, self._end_ids, self._width = matcher, end_ids, width
-        self._starts_after = starts_after
+        self._starts_after, self._separator = starts_after, separator
         self._has_ended = False
         self.forced = deque(opening)  # the tokens that must come next. The matcher has consumed them already
         self._queue_forced_tokens()
@@ -59,6 +63,7 @@ class Constraint:
             self._queue_forced_tokens()
         elif token == self._starts_after:
             self._starts_after = None
+            self.forced += self._separator
             self._queue_forced_tokens()
 
     @property

@@ -68,7 +68,8 @@ class Grammars:
         thinks = options.is_constrained and None not in (start, end) and (prompt.is_thinking or options.think)
         thinks = thinks and (prompt.is_thinking or not prompt.continues_text or prompt.is_raw)
         opening = [start] if thinks and start is not None and not prompt.is_thinking else []
-        constraint = Constraint(matcher, self._end_ids, self._token_count, opening, end if thinks else None)
+        separator = self._literal(prompt.after_thinking.encode()) if thinks and prompt.after_thinking else []
+        constraint = Constraint(matcher, self._end_ids, self._token_count, opening, end if thinks else None, separator)
         return Format(constraint, sorted(unenforced))
 
     def call_checker(self, tools: Sequence[Tool], is_compiled: bool) -> Callable[[ToolCall], bool]:

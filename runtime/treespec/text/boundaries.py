@@ -10,11 +10,18 @@ Messages = list[dict[str, Any]]
 
 _OLDER_TURNS = (2, 4, 8)  # counted from the last user's message, which is 1
 _OTHER_TEXT = "\N{OBJECT REPLACEMENT CHARACTER}"  # no real message begins like it
-_QUESTION, _ANSWER = ({"role": role, "content": _OTHER_TEXT} for role in ("user", "assistant"))
+_THOUGHT = "treespec_thought"
+_QUESTION = {"role": "user", "content": _OTHER_TEXT}
+_ANSWER = {"role": "assistant", "content": _OTHER_TEXT, "reasoning_content": _THOUGHT}
 
 
 def find_boundaries(
-    messages: Messages, text: str, render: Callable[[Messages, bool], str], count_tokens: Callable[[int], int]
+    messages: Messages,
+    text: str,
+    render: Callable[[Messages, bool], str],
+    count_tokens: Callable[[int], int],
+    thinking_end: int | None,
+    has_tools: bool,
 ) -> Boundaries:
     """Return the boundaries of `text`, the prompt of these messages.
 
@@ -22,16 +29,25 @@ def find_boundaries(
     `count_tokens` gives the number of the prompt's tokens that lie within so many of its characters.
     """
 
-    def in_common(other: Messages, has_header: bool = True) -> int:
+    def in_common(other: str) -> int:
         # The last common token is left out, since it may merge with the text that follows it.
-        return max(count_tokens(shared_length(_characters(text), _characters(render(other, has_header)))) - 1, 0)
+        return max(count_tokens(shared_length(_characters(text), _characters(other))) - 1, 0)
+
+    def asking_after(earlier: Messages) -> str:
+        return render([*earlier, _QUESTION], True)
 
     questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
     first = next((at for at, each in enumerate(messages) if each["role"] not in ("system", "developer")), len(messages))
-    next_turn = [*messages, *[_ANSWER] * (messages[-1]["role"] != "assistant"), _QUESTION]
-    replies = {in_common(messages, has_header=False), in_common(next_turn)} - {0}
-    turns = (in_common([*messages[: questions[-age]], _QUESTION]) for age in _OLDER_TURNS if age < len(questions))
-    return Boundaries(tuple(sorted(replies)), in_common([*messages[:first], _QUESTION]), tuple(turns))
+    next_turn = asking_after(messages if messages[-1]["role"] == "assistant" else [*messages, _ANSWER])
+    keeps_thinking = has_tools or _THOUGHT in next_turn  # within a loop of calls, templates do
+    return Boundaries(
+        replies=tuple(sorted({in_common(render(messages, False)), in_common(next_turn)} - {0})),
+        system=in_common(asking_after(messages[:first])),
+        turns=tuple(
+            in_common(asking_after(messages[: questions[-age]])) for age in _OLDER_TURNS if age < len(questions)
+        ),
+        thinking_end=thinking_end if keeps_thinking else None,
+    )
 
 
 def _characters(text: str) -> Sequence[int]:

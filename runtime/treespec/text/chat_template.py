@@ -80,6 +80,15 @@ class ChatTemplate:
         )
         return self._probe([{"role": "system", "content": "?"}, _QUESTION]) + before, after
 
+    @cached_property
+    def after_thinking(self) -> str:
+        """The line breaks that it writes between an assistant's thinking and its answer."""
+        if "reasoning_content" not in self.source:
+            return ""
+        text = self._probe([_QUESTION, {"role": "assistant", "content": _MARKER, "reasoning_content": "?"}])
+        found = re.search(rf"{THINKING_TAGS[0][1]}(\n+){_MARKER}", text)
+        return found[1] if found else ""
+
     def accepts(self, variables: Variables) -> bool:
         """Tell whether it renders a question with these variables."""
         return bool(self._probe([_QUESTION], variables=variables))

@@ -55,6 +55,7 @@ class EncodedPrompt(NamedTuple):
     is_thinking: bool = False  # whether the prompt leaves a thinking block open
     has_thought: bool = False  # whether it ends with a closed one, as when thinking is switched off
     syntax: CallSyntax = HERMES
+    after_thinking: str = ""  # the line breaks that the template puts between thinking and an answer
 
 
 class PromptEncoder:
@@ -156,7 +157,9 @@ class PromptEncoder:
             return ""
 
         text, _ = self._render(messages, options, escape)
-        return find_boundaries(messages, text, render, partial(self._special.count_tokens, text, encoded.ids))
+        count_tokens = partial(self._special.count_tokens, text, encoded.ids)
+        thinking_end = self._tokenizer.token_to_id(self.thinking_tags[1])
+        return find_boundaries(messages, text, render, count_tokens, thinking_end, bool(options.tools))
 
     @cached_property
     def _special(self) -> SpecialTokens:
@@ -196,7 +199,8 @@ class PromptEncoder:
         encode = partial(self._tokenize, text, False) if options.parse_special else partial(self._special.encode, text)
         is_thinking = text.rstrip().endswith(start) or begun.rfind(start) > begun.rfind(end)
         syntax = template.call_syntax if options.tools else HERMES
-        return EncodedPrompt(self._check(encode), False, bool(begun), is_thinking, text.rstrip().endswith(end), syntax)
+        ids, has_thought = self._check(encode), text.rstrip().endswith(end)
+        return EncodedPrompt(ids, False, bool(begun), is_thinking, has_thought, syntax, template.after_thinking)
 
     def _render_safely(self, messages: list[dict[str, Any]], options: Options) -> tuple[str, ChatTemplate]:
         """Return the prompt's text, in which only the template's own special tokens are whole, and that template."""

@@ -89,7 +89,8 @@ def test_a_state_that_could_not_be_written_is_never_used(monkeypatch):
 
 
 def test_checkpoints_thin_out_with_age():
-    assert chat(pool := new_pool(), [10] * 200, 60) == [0, *range(300, 6200, 100)]
+    pool = new_pool()
+    assert chat(pool, [10] * 200, 60) == [0, *range(300, 6200, 100)]
     (cache,) = pool.caches
     saved = lengths(cache)
     assert len(saved) == MAX_CHECKPOINTS and saved[0] == 200 and saved[-2:] == [6100, 6200]
@@ -97,10 +98,11 @@ def test_checkpoints_thin_out_with_age():
     assert all(6200 - before <= 4 * (6300 - after) for before, after in pairwise(saved))
 
 
-@pytest.mark.parametrize(("limit", "kept"), [(0, [1200]), (1253 + 3 * STATE, [200, 1200])])
+@pytest.mark.parametrize(("limit", "kept"), [(0, [1200]), (1350 + 3 * STATE, [200, 1200])])
 def test_the_checkpoint_for_the_next_turn_goes_last(limit, kept):
-    assert chat(pool := new_pool(limit), [10] * 200, 10) == [0, *range(300, 1200, 100)]
-    assert lengths(*pool.caches) in (kept, kept[-1:]) and (not limit or pool.nbytes <= pool.limit)
+    pool = new_pool(limit)
+    assert chat(pool, [10] * 200, 10) == [0, *range(300, 1200, 100)]
+    assert lengths(*pool.caches) == kept and (not limit or pool.nbytes <= pool.limit)
 
 
 def test_spare_checkpoints_go_before_a_conversation_does():
@@ -109,7 +111,7 @@ def test_spare_checkpoints_go_before_a_conversation_does():
         for index, text in enumerate(texts):
             assert chat(pool, text, 1) == [len(text) - 100 if turn else 200 * bool(index)]
             assert pool.nbytes <= pool.limit
-    assert len(lengths(pool.caches[0])) < len(lengths(pool.caches[-1]))
+    assert all(len(lengths(cache)) <= 3 for cache in pool.caches)
 
 
 def test_a_shared_checkpoint_counts_once_and_an_idle_cache_has_no_log():
@@ -123,7 +125,7 @@ def test_the_longest_match_loses_to_one_that_can_be_restored():
     pool = new_pool()
     converse(pool, [1] * 300, Boundaries((290,)))
     converse(pool, [1] * 100 + [2] * 50, Boundaries((140,), 90))
-    assert converse(pool, [1] * 200 + [3] * 50) == 100
+    assert converse(pool, [1] * 200 + [3] * 50) == 90
 
 
 def test_a_prefix_of_another_cache_is_kept_if_that_cannot_go_back_to_it():
@@ -170,7 +172,8 @@ def test_a_checkpoint_outlives_its_process_with_only_the_blocks_before_it(tmp_pa
     chat(new_pool(folder=tmp_path), text := [10] * 200, 2)
     assert len([*tmp_path.rglob("*.kv")]) == 400 // 32 + 3
     assert chat(new_pool(folder=tmp_path), text, 1) == [400]
-    assert converse(pool := new_pool(folder=tmp_path), [10] * 200 + [5] * 50) == 200
+    pool = new_pool(folder=tmp_path)
+    assert converse(pool, [10] * 200 + [5] * 50) == 200
     assert converse(pool, text[:399]) == 300
     assert converse(new_pool(folder=tmp_path), [10] * 199 + [6]) == 0
 

@@ -6,42 +6,22 @@ import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from queue import SimpleQueue
+from functools import cache
 
 import pytest
 from torch.nn.functional import pad
 
 import treespec
 from checkpoints import edit_json, edit_tensors
-from internals import engine_of, loaded_of
+from internals import engine_of, loaded_of, run_at_once
 from scripted import ScriptedCache, babble, peak, scripted_model
 from servers import wait_until
 from treespec.decoding.speculative.decoder import SpeculativeDecoder
-from treespec.engine.job import Job
 from treespec.errors import BackendError
-from treespec.utils.progress import PREFILLING, no_progress
+from treespec.utils.progress import PREFILLING
 from treespec_export.pipeline import export
 
 PLAIN = {"raw": True, "tree": "off"}
-
-
-def run_at_once(model, requests, deliver=lambda index, outcome: None):
-    """Submit (prompt, options) pairs before the scheduler can run any. Return each one's reply or error."""
-    engine, ended, all_sent = engine_of(model), SimpleQueue(), threading.Event()
-
-    def receive(index, outcome):
-        deliver(index, outcome)
-        if isinstance(outcome, BaseException) or outcome.reply:
-            ended.put((index, getattr(outcome, "reply", outcome)))
-
-    prepared = [engine.prepare(prompt, engine.resolve_options(options)) for prompt, options in requests]
-    engine.scheduler._send(all_sent.wait)
-    for index, request in enumerate(prepared):
-        engine.scheduler.submit(Job(request, partial(receive, index), no_progress))
-    all_sent.set()
-    results = dict(ended.get(timeout=60) for _ in requests)
-    return [results[index] for index in range(len(requests))]
 
 
 @pytest.fixture(scope="module")

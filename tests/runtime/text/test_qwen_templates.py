@@ -109,8 +109,7 @@ def test_a_chats_earlier_thinking_is_dropped_or_shown_once(version, keeps):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_loop_of_calls_is_read_and_computes_only_the_results(version, options):
     options = {"tools": [TOOL], "think": True, **options}
-    is_enforced = "tool_choice" in options or "strict" in options["tools"][0]
-    model = qwen(version, *THOUGHT, *written_call("3.6" if is_enforced else version))
+    model = qwen(version, *THOUGHT, *written_call(version))
     chat = model.chat(**options)
     events = list(chat.stream("Oslo?"))
     for _ in range(2):
@@ -119,8 +118,7 @@ def test_a_loop_of_calls_is_read_and_computes_only_the_results(version, options)
         assert [(each.name, each.arguments) for each in first.tool_calls] == [("weather", ARGUMENTS)]
         assert json.loads("".join(delta.arguments for event in events for delta in event.call_deltas)) == ARGUMENTS
         events = list(chat.stream([RESULT]))
-        if not (is_enforced and version == "3.5"):
-            assert events[-1].reply.cached_tokens == first.prompt_tokens + len(first.token_ids) - 1
+        assert events[-1].reply.cached_tokens == first.prompt_tokens + len(first.token_ids) - 1
 
 
 @pytest.mark.parametrize("version", VERSIONS)

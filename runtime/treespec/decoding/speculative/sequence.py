@@ -120,6 +120,7 @@ class SpeculativeSequence:
         verification = Verification(tree, logits, path, tokens)
         strategy.drafter.observe(draft, verification)
         strategy.drafter.extend(tokens)
+        self._checkpoints.save_if_thinking_ends(tokens)
         self._cache.commit(path[: self._count_in_reply(tokens)])
         self._text += tokens
         timings = times and Timings(times[1] - times[0], verified_at - times[1], self._clock() - verified_at)
