@@ -54,12 +54,11 @@ class CheckpointPlan:
             self._cache.save_checkpoint()
 
     def share(self, length: int) -> int:
-        """Plan for another cache to copy the first `length` tokens. Return how many of them it will get."""
+        """Plan for another cache to copy `length` tokens, which are more than this has. Return how many it will get."""
         if not self._cache.state_bytes:
             return length
         self._add(length, _MIN_GAP[Priority.SHARED])
         self._cache.checkpoints.pins.setdefault(point := self._at_or_before(length), Priority.SHARED)
-        self.save_if_due()
         return point
 
     def _add(self, point: int, min_gap: int) -> None:

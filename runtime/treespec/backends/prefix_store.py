@@ -125,7 +125,7 @@ class PrefixStore:
     def _checkpoint_path(self, tokens: Sequence[int] | NDArray[Any]) -> Path:
         """Return the file of the checkpoint after a text. Its name has the length, so that a prompt can look for it."""
         key = self._seed.copy()
-        key.update(np.array(tokens, "<i4"))
+        key.update(np.array(tokens, "<i4").tobytes())
         return self._folder / f"{len(tokens)}-{key.hexdigest()}.kv"
 
     def _restore_checkpoint(self, cache: KVCache, prompt: Sequence[int]) -> None:
