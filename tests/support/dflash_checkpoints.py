@@ -33,7 +33,9 @@ def make_sliding_dflash(folder, target, settings=(), **changes):
 
 
 def authors_class(config):
-    return getattr(pytest.importorskip("dflash.model"), config["architectures"][0])
+    # It is in no extra, since its pins, which only its own benchmarks need, would hold back huggingface_hub.
+    module = pytest.importorskip("dflash.model", reason="needs `pip install --no-deps dflash==0.1.0`")
+    return getattr(module, config["architectures"][0])
 
 
 def published_tensors(model):

@@ -27,6 +27,7 @@ from treespec_export.checkpoint.weights_files import (
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 
 _SLICE_ELEMENTS = 1 << 20
+_SLICES_PER_MAPPING = 64  # the file is then opened anew, so that its mapped pages do not pile up
 _LFS_POINTER = b"version https://git-lfs"
 # What the wrappers of PEFT, DistributedDataParallel, torch.compile and FSDP add to the names of a model's tensors.
 # Some releases of transformers also repeat `language_model.` when they save a multimodal model.
@@ -88,13 +89,18 @@ class Checkpoint:
     def slices(self, name: str, rows: range | None = None) -> Iterator[Floats]:
         """Yield the tensor, or the given `rows` of it, in float32 and a few whole rows at a time."""
         tensor = self.tensors[name]
-        with _open_safetensors(tensor.path) as file:  # reopened for each tensor, so that mapped pages do not pile up
-            view = file.get_slice(tensor.key)
-            for each in row_ranges(tensor.shape, rows):
-                values = view[each.start : each.stop].astype(np.float32)
-                if not np.isfinite(values).all():
-                    raise TreespecError(f"{name} in {tensor.path} holds values that are not finite. {DOWNLOAD_AGAIN}")
-                yield values
+        ranges = list(row_ranges(tensor.shape, rows))
+        for first in range(0, len(ranges), _SLICES_PER_MAPPING):
+            with _open_safetensors(tensor.path) as file:
+                view = file.get_slice(tensor.key)
+                for each in ranges[first : first + _SLICES_PER_MAPPING]:
+                    values = view[each.start : each.stop].astype(np.float32)
+                    if not np.isfinite(values).all():
+                        raise TreespecError(
+                            f"{name} in {tensor.path} holds values that are not finite. {DOWNLOAD_AGAIN}"
+                        )
+                    yield values
+                del view  # it keeps the file mapped
 
     def read(self, name: str, rows: range | None = None) -> Floats:
         """Return the tensor, or the given `rows` of it, in float32 and in one piece."""
