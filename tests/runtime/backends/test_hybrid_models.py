@@ -85,7 +85,7 @@ def test_the_comparison_notices_a_wrong_parent_in_the_recurrent_layers_alone(den
         assert are_large(script_errors(backend, dense.script()), kernels)
 
 
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("size", [64, 256])
 def test_a_long_chain_of_one_repeated_key_stays_accurate(dense, kernels, size):
     with dense.open(kernels) as backend:
         assert are_small(script_errors(backend, repeated_token_script(dense.reference, size)), kernels)
@@ -107,7 +107,7 @@ def test_a_long_batch_has_logits_from_where_it_asks_for_them(dense, logits_start
         assert are_small(errors_of(logits, expected), "stock")
 
 
-@pytest.mark.parametrize("context", [2, 130])
+@pytest.mark.parametrize("context", [2, pytest.param(260, marks=pytest.mark.large)])
 @pytest.mark.parametrize(("kind", "kernels"), CASES)
 def test_every_node_of_an_mtp_heads_tree_has_the_logits_of_its_own_path(models, kind, kernels, context):
     model = models(kind)

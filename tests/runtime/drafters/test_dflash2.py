@@ -73,7 +73,12 @@ def test_a_tree_has_the_likeliest_paths_through_the_candidates(drafters, layout,
 
 
 @pytest.mark.parametrize(
-    ("layout", "precision"), [("published", "fp32"), ("published", "int8"), ("causal, with few candidates", "int8")]
+    ("layout", "precision"),
+    [
+        ("published", "fp32"),
+        pytest.param("published", "int8", marks=pytest.mark.large),
+        ("causal, with few candidates", "int8"),
+    ],
 )
 def test_every_tree_rule_gives_the_text_of_plain_decoding(drafters, layout, precision):
     with treespec.load(drafters(layout, precision)[0].folder) as model:
