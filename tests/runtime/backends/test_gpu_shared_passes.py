@@ -1,8 +1,6 @@
 """Several sequences on one GPU backend: each must get the bits that it gets alone, wherever its cache has been."""
 
-import random
 import shutil
-from contextlib import closing
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -13,18 +11,15 @@ import treespec
 from checkpoints import make_checkpoint, quick_export, random_ids
 from drafter_checkpoints import make_drafter
 from gpu_models import path_to, random_tree, wide_checkpoint
+from gpu_sequences import CAPACITY, assert_each_is_as_alone, block_bits, interleave, next_bits, opened, prefilled
 from internals import loaded_of
 from treespec.backends.base import Batch, TreeBatch
 from treespec.backends.nvidia.regions import LEAST_HEADROOM
-from treespec.backends.nvidia.startup.gpu_info import find_gpu
-from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.shared_check import logits_bits, shares_exactly
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.errors import BackendError
-from treespec.utils.progress import no_progress
 
 NATIVE = "cuda-native"
-CAPACITY = 160
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_hidden_layers": 2}
 COPIES_THROUGH_HOST = "cuMemcpy2DAsync"
 
@@ -43,120 +38,10 @@ def gpu(gpu_kind, request):
         request.getfixturevalue("simulate")()
 
 
-def opened(bundle, name=NATIVE, regions=None, may_share=True):
-    """Open a backend that has video memory for `regions` caches, or for as many as fit."""
-    prepared = PreparedBackend.prepare(name, bundle, CAPACITY, find_gpu(), no_progress)
-    backend = replace(prepared, may_share=may_share).open()
-    if regions:
-        backend._swapper.regions.limit, backend.max_sequences = regions, min(regions, backend.max_sequences)
-    return closing(backend)
-
-
-def prefilled(backend, tokens):
-    cache = backend.new_cache()
-    backend.forward(Batch.causal(tokens, 0, len(tokens) - 1), cache)
-    cache.commit(range(len(tokens)))
-    return cache
-
-
-def next_bits(backend, cache):
-    """Return the bits of one more token's logits, and drop that token."""
-    bits = logits_bits(backend.forward(Batch.causal([5], len(cache.tokens)), cache))
-    cache.commit([])
-    return bits
-
-
-class Conversation:
-    """A cache, with a log of all that has happened to it and of the bits that it gave."""
-
-    def __init__(self, backend, generator):
-        self.backend, self.generator, self.cache = backend, generator, backend.new_cache()
-        self.log, self.tree = [], None  # the tree is that of the pending tokens
-
-    def propose(self):
-        """Return a chunk of a prompt, the first nodes of a tree, or more nodes of the pending tree."""
-        generator, start, pending = self.generator, len(self.cache.tokens), len(self.cache.pending_tokens)
-        temperature = float(generator.choice([0.5, 1, 1.7]))
-        if not pending and generator.random() < (0.2 if start > 30 else 0.8):
-            size, self.tree = int(generator.integers(1, 28)), None
-            tokens = generator.integers(256, size=size).tolist()
-            return Batch.causal(tokens, start, int(generator.integers(size + 1)), temperature)
-        tree = random_tree(generator, pending + int(generator.integers(1, 6)))
-        if pending:
-            tree, extra = self.tree, tree
-            for node in range(pending, len(extra.tokens)):
-                tree.add(extra.parents[node], extra.tokens[node], 1)
-        self.tree, batch = tree, TreeBatch(tree, start, temperature, first=pending)
-        return Batch(batch.tokens, batch.positions, batch.attention_mask, 0, temperature)
-
-    def do(self, action):
-        self.log.append((action, action(self.backend, self.cache)))
-
-    def note(self, batch, logits):
-        self.log.append((lambda backend, cache: logits_bits(backend.forward(batch, cache)), logits_bits(logits)))
-
-    def commit(self):
-        pending = len(self.cache.pending_tokens)
-        path = path_to(self.tree, int(self.generator.integers(pending))) if self.tree else range(pending)
-        self.do(lambda _, cache: cache.commit(path))
-
-    def truncate(self, length):
-        self.do(lambda _, cache: cache.truncate(length))
-
-    def take_prefix(self, source, length, through_slots):
-        if through_slots:
-            slots = source.cache.read_slots(0, length)
-            self.cache.truncate(0)
-            self.cache.append_slots(source.cache.tokens[:length], slots)
-        else:
-            self.cache.copy_prefix(source.cache, length)
-        self.log = list(source.log)
-        self.truncate(length)
-
-
-def interleave(backend, seed, steps, has_drafter):
-    """Run random operations on five conversations, and return them."""
-    choices, generator = random.Random(seed), np.random.default_rng(seed)
-    everyone = [Conversation(backend, generator) for _ in range(5)]
-    for _ in range(steps):
-        members = choices.sample(everyone, choices.randint(1, min(backend.max_sequences, 5)))
-        for each in members:
-            if each.cache.used_slots > CAPACITY - 40:
-                each.truncate(50)
-        batches = [(each.propose(), each.cache) for each in members]
-        results = backend.forward_many(batches) if len(batches) > 1 else [backend.forward(*batches[0])]
-        for each, (batch, _), logits in zip(members, batches, results, strict=True):
-            each.note(batch, logits)
-        for each in everyone:  # some commit only after others have had passes, and perhaps on the host
-            if each.cache.pending_tokens and (not each.tree or choices.random() < 0.6):
-                each.commit()
-        one, other = choices.sample(everyone, 2)
-        kind, length = choices.random(), choices.randint(len(other.cache.tokens) // 2, len(other.cache.tokens))
-        if kind < 0.15:
-            other.truncate(length)
-        elif kind < 0.55:
-            one.take_prefix(other, length, through_slots=kind < 0.3)
-        elif has_drafter and one.cache.tokens and not one.cache.pending_tokens:
-            one.do(lambda backend, cache: logits_bits(backend.draft(7, BeamSearchConfig(0, 2), cache)))
-    for each in everyone:
-        each.truncate(CAPACITY - 1)
-        each.do(next_bits)
-        each.do(lambda _, cache: list(cache.tokens))
-    return everyone
-
-
-def assert_each_is_as_alone(backend, conversations):
-    cache = backend.new_cache()
-    for conversation in conversations:
-        cache.truncate(0)
-        for turn, (action, found) in enumerate(conversation.log):
-            assert action(backend, cache) == found, turn
-
-
 @pytest.mark.parametrize(("seed", "regions", "may_share"), [(0, 8, True), (1, 3, True), (2, 3, False), (3, 1, False)])
 def test_any_interleaving_gives_each_sequence_the_bits_that_it_gets_alone(gpu, bundle, seed, regions, may_share):
     with opened(bundle, regions=regions, may_share=may_share) as backend:
-        conversations = interleave(backend, seed, 14 if may_share else 24, has_drafter=True)
+        conversations = interleave(backend, seed, 14 if may_share else 24, draft=block_bits)
         assert bool(backend._shared_passes) == may_share
     with opened(bundle, regions=1, may_share=False) as backend:
         assert_each_is_as_alone(backend, conversations)
@@ -167,7 +52,7 @@ def test_the_other_backends_take_turns_and_restore_prefixes(simulate, gpu_story_
     simulate()
     with opened(gpu_story_bundle, name, regions=3) as backend:
         assert backend.max_sequences == 1
-        assert_each_is_as_alone(backend, interleave(backend, 4, 20, has_drafter=False))
+        assert_each_is_as_alone(backend, interleave(backend, 4, 20))
 
 
 @pytest.mark.parametrize("model", ["mixture", "diffusion"])

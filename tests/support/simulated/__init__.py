@@ -37,7 +37,8 @@ class Machine:
     # Maps a backend's name to a fault: "wrong mask", "wrong position", "wrong block", "wrong search", "empty graph",
     # "crash", "no build", "no libraries", "no capture", "wrong length", "staged cache" or "late plugins". The key
     # "kernels" takes "wrong mask" or "wrong position", and affects every backend that launches treespec's kernels.
-    # It also takes "shared cache" or "shared crash", which affect only passes that several sequences share.
+    # It also takes "shared cache" or "shared crash", which affect only passes that several sequences share, and
+    # "missed replay" or "wrong path", which affect every backend's commits to a recurrent state.
     faults: dict = field(default_factory=dict)
 
 

@@ -17,6 +17,8 @@ from types import SimpleNamespace
 import numpy as np
 from cuda.bindings import driver as real
 
+from treespec_trt.replay import PATH_WORDS
+
 OK = real.CUresult.CUDA_SUCCESS
 POISON = 0xFF  # NaN in every float type
 _MARGIN = 4096
@@ -371,7 +373,8 @@ class SimulatedDriver:
     def _inject_fault(self, kernel, arguments, sequences):
         """Make treespec's own kernels treat a tree as a chain, in its positions or its mask, if a fault asks for it.
 
-        The other faults affect only shared passes, where they give all sequences one cache, or end the process.
+        Two faults spoil the replay of a commit: it leaves out the path's last token, or takes the log's first rows. The
+        others affect only shared passes, where they give all sequences one cache, or end the process.
         """
         fault = self.machine.faults.get("kernels")
         if kernel == "compact" and sequences > 1:
@@ -379,6 +382,12 @@ class SimulatedDriver:
                 os.abort()
             if fault == "shared cache":
                 self.array(arguments[2], np.int64, [sequences, 2])[:, 0] = 0
+        elif kernel == "replay" and fault in ("missed replay", "wrong path"):
+            path = self.array(arguments[5], np.int32, [PATH_WORDS])
+            if fault == "missed replay":
+                path[0] = max(path[0] - 1, 0)
+            else:
+                path[1:] = np.arange(PATH_WORDS - 1)
         elif (fault, kernel) == ("wrong position", "rotate_and_store"):
             layout = self.array(arguments[3], np.int32, [2 + (rows := arguments[8])])
             layout[2:] = layout[0] + np.arange(rows)

@@ -75,9 +75,11 @@ class Probe:
                 tokens.append(next(upcoming) if kept[-1] else int(generator.choice(text)))
 
         prefill, *trees = (smaller + 2 for smaller in reversed(BUCKETS[:-1]))
+        if manifest.mtp:  # only after a short text does it show whether the head attends to slot 0
+            add_tree(trees[-1], draft_rows)
         add_chunk(prefill, logits_start=0)
         for size in trees:
-            add_tree(size, draft=draft_rows if size == trees[0] else 0)
+            add_tree(size, draft=draft_rows if size == trees[0] and manifest.block_drafter else 0)
         if manifest.shape.linear:  # such layers take pending ancestors from their log
             add_tree(_SPLIT_TREE, split=_SPLIT_TREE // 2)
         add_tree(1, draft_rows)
