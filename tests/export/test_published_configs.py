@@ -12,27 +12,14 @@ import transformers
 from dflash_checkpoints import authors_class, published_tensors
 from hybrid_checkpoints import mtp_tensors, new_mtp_model
 from mock_hub import files_of, serve_hub, use_environment
-from published_configs import DRAFTERS, MODELS
+from published_configs import DRAFTERS, MODELS, headers_of, saved
 from treespec import TreespecError
-from treespec_export.checkpoint.reader import SourceTensor
 from treespec_export.models.architecture import read_architecture, read_config
 from treespec_export.models.block_config import read_block_layout, require_fit
 from treespec_export.pipeline import export
 from treespec_export.weights.block_drafters import plan_drafter
 from treespec_export.weights.mapping import plan_tensors
 from treespec_export.weights.mtp_head import plan_mtp_head
-
-
-def saved(folder, config):
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-def headers_of(tensors):
-    """Return what planning reads of a checkpoint. A plan is refused unless it has just these names and shapes."""
-    headers = {name: SourceTensor(None, name, list(tensor.shape), "BF16") for name, tensor in tensors.items()}
-    return SimpleNamespace(folder="the reference", tensors=headers)
 
 
 def count(tensors):

@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 
 from checkpoints import edit_tensors, make_checkpoint
+from hybrid_checkpoints import FULL, LINEAR
 from treespec.backends.embedding import Embedding
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.builder import sized_graph
@@ -29,6 +30,10 @@ FAMILIES = {
     "smollm3": {"no_rope_layers": [1, 0]},
 }
 PRECISIONS = ("int4", "int8", "fp16", "fp32")
+# A layer's convolution window is no multiple of 256 bytes here, so the layers' arrays have gaps between them.
+SMALL_HYBRID = {"hidden_size": 64, "head_dim": 16, "layer_types": [LINEAR, LINEAR, FULL]}
+SMALL_HYBRID |= {"linear_num_key_heads": 3, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
+SMALL_HYBRID["max_position_embeddings"] = 320  # which leaves out the long passes of the check
 
 
 def wide_checkpoint(folder, family="llama", **changes):

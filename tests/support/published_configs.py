@@ -1,5 +1,10 @@
 """The values that decide the arithmetic in published configs of Qwen3.5, Qwen3.6 and their block drafters."""
 
+import json
+from types import SimpleNamespace
+
+from treespec_export.checkpoint.reader import SourceTensor
+
 _ROPE = {"rope_type": "default", "rope_theta": 10_000_000}
 _TEXT = {
     "attention_bias": False,
@@ -110,3 +115,15 @@ DRAFTERS = {
         "vocab_size": 202_048,
     },
 }
+
+
+def saved(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def headers_of(tensors):
+    """Return what planning reads of a checkpoint. A plan is refused unless it has just these names and shapes."""
+    headers = {name: SourceTensor(None, name, list(tensor.shape), "BF16") for name, tensor in tensors.items()}
+    return SimpleNamespace(folder="the reference", tensors=headers)

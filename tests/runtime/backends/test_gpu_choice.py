@@ -144,7 +144,7 @@ def test_on_turing_each_refusal_names_a_remedy_that_works(simulate, int4_bundle,
 @pytest.mark.parametrize("size", [250e6, 400e6])
 def test_a_gpu_that_is_nearly_full_after_loading_is_warned_of(simulate, gpu_story_bundle, monkeypatch, caplog, size):
     simulate(memory=int(size))
-    monkeypatch.setattr(memory, "_OVERHEAD", 0)  # an estimate that is too low
+    monkeypatch.setattr(memory, "OVERHEAD", 0)  # an estimate that is too low
     assert backend_of(gpu_story_bundle.folder, backend="cuda") == "cuda"
     assert bool(re.search(r"only 2\d\d MB of video memory left.*smaller --context", caplog.text)) == (size < 300e6)
 

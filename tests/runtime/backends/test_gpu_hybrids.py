@@ -12,9 +12,9 @@ import treespec
 from checkpoints import quick_export, random_ids, reference_model
 from dflash_checkpoints import SCALED, SLIDING, ReferenceDflash, make_dflash2, make_sliding_dflash
 from dflash_checks import block_error, cache_after_a_tree
-from gpu_models import path_to, random_tree
+from gpu_models import SMALL_HYBRID, path_to, random_tree
 from gpu_sequences import assert_each_is_as_alone, interleave, mtp_bits, next_bits, opened, prefilled
-from hybrid_checkpoints import FULL, LINEAR, ReferenceMtp, make_hybrid
+from hybrid_checkpoints import FULL, ReferenceMtp, make_hybrid
 from hybrid_checks import commit_without, make_mtp_drafts, make_script, mtp_errors, script_errors
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
@@ -30,9 +30,6 @@ from treespec.core.tree import Tree
 from treespec.utils.progress import no_progress
 
 NATIVE = "cuda-native"
-# A layer's convolution window is no multiple of 256 bytes here, so the layers' arrays have gaps between them.
-SMALL = {"hidden_size": 64, "head_dim": 16, "layer_types": [LINEAR, LINEAR, FULL], "max_position_embeddings": 320}
-SMALL |= {"linear_num_key_heads": 3, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 # Rounding would change some tokens' choice of experts, so they take them all.
 EXPERTS = {"moe": True, "num_experts": 3, "num_experts_per_tok": 3, "shared_expert_intermediate_size": 64}
 KINDS = {"dense": {"intermediate_size": 64}, "moe": EXPERTS}
@@ -64,7 +61,7 @@ class Model:
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     def make(kind):
-        return Model(make_hybrid(tmp_path_factory.mktemp("gpu-hybrid") / "model", mtp=True, **SMALL | KINDS[kind]))
+        return Model(make_hybrid(tmp_path_factory.mktemp("gpu-hybrid") / "model", mtp=True, **SMALL_HYBRID | KINDS[kind]))
 
     return cache(make)
 

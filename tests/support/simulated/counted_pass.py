@@ -1,7 +1,5 @@
 """Counts the memory traffic of a model's forward pass, by running the nodes of its cuda-native program on zeros."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from simulated.traffic import Totals, counting
@@ -20,14 +18,19 @@ from treespec_trt.replay import PATH_WORDS, Layers, Replay, ReplayAddresses, wri
 from treespec_trt.selfcheck import BatchCase
 
 
-def planned_model(checkpoint, precision):
-    """Return the manifest and the program that an export would write, without reading a weight."""
-    source, tensors = read_source(checkpoint, None, precision, None, no_progress), {}
+def planned_manifest(checkpoint, precision, drafter=None):
+    """Return the manifest that an export would write, without reading a weight."""
+    source, tensors = read_source(checkpoint, drafter, precision, None, no_progress), {}
     for tensor in source.plan:
         encoding = choose_encoding(tensor, precision)
         block = {"int4": BLOCK, "int8": tensor.shape[-1]}.get(encoding)
         tensors[tensor.name] = StoredTensor(encoding, tensor.shape, 0, block)
-    manifest = replace(source.manifest, tensors=tensors)
+    return source.with_tensors(tensors).manifest
+
+
+def planned_model(checkpoint, precision):
+    """Return that manifest, and the target model's program."""
+    manifest = planned_manifest(checkpoint, precision)
     return manifest, build_program(manifest, TARGET)
 
 

@@ -1,12 +1,13 @@
 """The sizes in bytes from which backends estimate their video memory. Each covers all of a bundle's parts."""
 
 import math
+from dataclasses import replace
 
 from treespec.backends.masks import mask_specs
 from treespec.backends.nvidia.buffers import buckets_for, cache_shape
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
 from treespec.backends.nvidia.state_layout import StateLayout
-from treespec.bundle.schema import BYTES_PER_NUMBER, FloatType, Manifest
+from treespec.bundle.schema import BYTES_PER_NUMBER, DRAFTER, TARGET, FloatType, Manifest
 
 
 def region_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> int:
@@ -30,7 +31,9 @@ def stored_weights_size(manifest: Manifest) -> float:
     Before the export has written any tensors, it is estimated from the dims.
     """
     if not manifest.tensors:
-        return sum(dims.matrices_size(manifest.precision) for dims in manifest.parts.values())
+        has_own_head = {TARGET: True, DRAFTER: manifest.block_drafter and manifest.block_drafter.head != "head"}
+        counted = (dims if has_own_head[part] else replace(dims, vocab=0) for part, dims in manifest.parts.items())
+        return sum(dims.matrices_size(manifest.precision) for dims in counted)
     embeddings = {manifest.embedding, *([manifest.block_drafter.embedding] if manifest.block_drafter else [])}
     return sum(
         math.prod(tensor.shape) * (BYTES_PER_NUMBER[tensor.encoding] + (2 / tensor.block if tensor.block else 0))

@@ -16,7 +16,7 @@ from treespec_trt import CudaError
 from treespec_trt.driver import Device
 from treespec_trt.layout import MAX_BATCH_TOKENS
 
-_OVERHEAD = 600e6  # an allowance for the CUDA context, the libraries' kernels and activations
+OVERHEAD = 600e6  # an allowance for the CUDA context, the libraries' kernels and activations
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def describe_memory_shortage(
     """Return sentences that name a context that would fit, if the GPU has too little free memory, or else None."""
 
     def needed(context: int) -> float:
-        return _OVERHEAD + SPECS[backend].video_memory(manifest, cache_type, context)
+        return OVERHEAD + SPECS[backend].video_memory(manifest, cache_type, context)
 
     if needed(capacity) <= gpu.free_memory:
         return None

@@ -1,0 +1,91 @@
+"""The estimate of video memory for models with recurrent layers: against allocations, and at Qwen3.8-27B's size."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from checkpoints import quick_export, write_byte_tokenizer
+from dflash_checkpoints import authors_class, make_dflash2
+from gpu_models import SMALL_HYBRID
+from hybrid_checkpoints import make_hybrid
+from published_configs import DRAFTERS, MODELS, headers_of, saved
+from simulated.counted_pass import planned_manifest
+from treespec.backends.nvidia.buffers import buckets_for
+from treespec.backends.nvidia.executors.cuda_native import plan_scratch
+from treespec.backends.nvidia.executors.weights import weight_size
+from treespec.backends.nvidia.footprint import region_size, stored_weights_size
+from treespec.backends.nvidia.registry import SPECS
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
+from treespec.backends.nvidia.startup.memory import OVERHEAD, describe_memory_shortage
+from treespec.backends.nvidia.startup.prepared import PreparedBackend, estimate_video_memory
+from treespec.backends.nvidia.state_layout import StateLayout
+from treespec.bundle.schema import DRAFTER
+from treespec.utils.progress import no_progress
+from treespec_export.graph.lowering.kernels import build_program
+from treespec_export.steps import sources
+
+NATIVE = "cuda-native"
+MANUAL = Path(__file__).parents[3] / "docs/gpu.md"
+
+
+@pytest.fixture(scope="module")
+def large_manifest(tmp_path_factory):
+    """The manifest that an int4 export of the 27B model with DFlash 2 would write."""
+    folder, config = tmp_path_factory.mktemp("27B"), DRAFTERS["Qwen3.8-27B-DFlash2"]
+    target, drafter = saved(folder / "target", MODELS["Qwen3.6-27B"]), saved(folder / "drafter", config)
+    with torch.device("meta"):
+        models = {
+            target: transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(target)),
+            drafter: authors_class(config)(transformers.Qwen3Config.from_pretrained(drafter)),
+        }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sources, "Checkpoint", lambda folder: headers_of(models[folder].state_dict()))
+        return planned_manifest(write_byte_tokenizer(target), "int4", drafter)
+
+
+def test_27b_with_dflash2_fits_24_gb_as_the_manual_says(simulate, large_manifest):
+    simulate(kernels_only=False)
+    gpu, manual = replace(find_gpu(), free_memory=int(24e9)), MANUAL.read_text("utf-8")
+    totals = []
+    for context in (8192, 32_768):
+        assert describe_memory_shortage(NATIVE, large_manifest, "fp16", context, gpu) is None
+        totals.append(OVERHEAD + SPECS[NATIVE].video_memory(large_manifest, "fp16", context))
+        print(context, totals, region_size(large_manifest, "fp16", context), stored_weights_size(large_manifest), StateLayout(large_manifest).size, large_manifest.state_bytes)
+    assert "| **Total** | | **{:.1f} GB** | **{:.1f} GB** |".format(*(total / 1e9 for total in totals)) in manual
+
+
+def test_27b_s_programs_take_the_estimated_weights_and_a_small_part_of_the_allowance(large_manifest):
+    programs = {part: build_program(large_manifest, part) for part in large_manifest.parts}
+    weights = {name: weight for program in programs.values() for name, weight in program.weights.items()}
+    uploaded = sum(weight_size(weight, large_manifest.tensors) for weight in weights.values())
+    scratch = sum(plan_scratch(program, buckets_for(large_manifest, part)[-1])[1] for part, program in programs.items())
+    print(uploaded, scratch)
+    assert stored_weights_size(large_manifest) == pytest.approx(uploaded, rel=0.005)
+    assert stored_weights_size(replace(large_manifest, tensors={})) == pytest.approx(uploaded, rel=0.05)
+    assert scratch < OVERHEAD / 3
+
+
+def test_a_tree_of_64_tokens_uses_less_than_300_mb_of_27b_s_log(large_manifest):
+    log = StateLayout(large_manifest).logs["log"]
+    assert round(log.layers * 64 * 4 * log.shape[-1] / 1e6) == 227
+
+
+@pytest.mark.parametrize("drafter", ["mtp", pytest.param("dflash2", marks=pytest.mark.large)])
+def test_the_estimate_is_what_a_tiny_model_allocates(simulate, tmp_path, drafter):
+    folder = make_hybrid(tmp_path / "model", mtp=True, **SMALL_HYBRID, intermediate_size=64)
+    block = make_dflash2(tmp_path / "drafter", folder, {"conv_group_size": 4}) if drafter == "dflash2" else None
+    bundle, device, sizes = quick_export(folder, "int8", drafter=block, backends=[NATIVE]), simulate(), []
+    manifest = bundle.manifest
+    for context in (256, 8192):
+        with closing(PreparedBackend.prepare(NATIVE, bundle, context, find_gpu(), no_progress).open()):
+            allocations = [len(each.data) for each in device.device_memory.values()]
+        assert region_size(manifest, "fp16", context) in allocations
+        sizes.append((sum(allocations), estimate_video_memory(NATIVE, manifest, context)))
+        print(sizes, sorted(allocations), stored_weights_size(manifest))
+    (taken, estimate), (more_taken, larger_estimate) = sizes
+    assert more_taken - taken == larger_estimate - estimate
