@@ -61,7 +61,9 @@ class Model:
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     def make(kind):
-        return Model(make_hybrid(tmp_path_factory.mktemp("gpu-hybrid") / "model", mtp=True, **SMALL_HYBRID | KINDS[kind]))
+        return Model(
+            make_hybrid(tmp_path_factory.mktemp("gpu-hybrid") / "model", mtp=True, **SMALL_HYBRID | KINDS[kind])
+        )
 
     return cache(make)
 
@@ -146,7 +148,9 @@ def test_a_node_gets_the_very_logits_and_state_of_plain_decoding(require, dense,
         large("tensorrt-rtx", "fp16", 7, 2),
     ],
 )
-def test_any_interleaving_gives_each_sequence_the_bits_that_it_gets_alone(require, dense, name, precision, seed, regions):
+def test_any_interleaving_gives_each_sequence_the_bits_that_it_gets_alone(
+    require, dense, name, precision, seed, regions
+):
     require(name)
     with opened(dense.bundle(precision), name, regions) as backend:
         conversations = interleave(backend, seed, 10 if backend.max_sequences > 1 else 40, mtp_bits)
@@ -257,7 +261,9 @@ QUICK = [("dflash2", NATIVE, "int8"), ("dflash2", "cuda", "fp16"), ("causal", "t
 OTHERS = [(layout, *each) for layout, each in product(DRAFTERS, [*EACH_BACKEND, ("tensorrt", "int8")])]
 
 
-@pytest.mark.parametrize(("layout", "name", "precision"), QUICK + [large(*case) for case in OTHERS if case not in QUICK])
+@pytest.mark.parametrize(
+    ("layout", "name", "precision"), QUICK + [large(*case) for case in OTHERS if case not in QUICK]
+)
 def test_a_block_drafter_matches_its_authors_package(require, dense, tmp_path, layout, name, precision):
     require(name)
     maker, settings, changes = DRAFTERS[layout]

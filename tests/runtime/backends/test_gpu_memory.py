@@ -24,10 +24,12 @@ from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.memory import OVERHEAD, describe_memory_shortage
 from treespec.backends.nvidia.startup.prepared import PreparedBackend, estimate_video_memory
 from treespec.backends.nvidia.state_layout import StateLayout
-from treespec.bundle.schema import DRAFTER
+from treespec.bundle.schema import TARGET
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.steps import sources
+from treespec_trt.driver import Device
+from treespec_trt.operation import workspace_size
 
 NATIVE = "cuda-native"
 MANUAL = Path(__file__).parents[3] / "docs/gpu.md"
@@ -40,7 +42,9 @@ def large_manifest(tmp_path_factory):
     target, drafter = saved(folder / "target", MODELS["Qwen3.6-27B"]), saved(folder / "drafter", config)
     with torch.device("meta"):
         models = {
-            target: transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.from_pretrained(target)),
+            target: transformers.AutoModelForImageTextToText.from_config(
+                transformers.AutoConfig.from_pretrained(target)
+            ),
             drafter: authors_class(config)(transformers.Qwen3Config.from_pretrained(drafter)),
         }
     with pytest.MonkeyPatch.context() as patch:
@@ -49,13 +53,12 @@ def large_manifest(tmp_path_factory):
 
 
 def test_27b_with_dflash2_fits_24_gb_as_the_manual_says(simulate, large_manifest):
-    simulate(kernels_only=False)
+    simulate()
     gpu, manual = replace(find_gpu(), free_memory=int(24e9)), MANUAL.read_text("utf-8")
     totals = []
     for context in (8192, 32_768):
         assert describe_memory_shortage(NATIVE, large_manifest, "fp16", context, gpu) is None
         totals.append(OVERHEAD + SPECS[NATIVE].video_memory(large_manifest, "fp16", context))
-        print(context, totals, region_size(large_manifest, "fp16", context), stored_weights_size(large_manifest), StateLayout(large_manifest).size, large_manifest.state_bytes)
     assert "| **Total** | | **{:.1f} GB** | **{:.1f} GB** |".format(*(total / 1e9 for total in totals)) in manual
 
 
@@ -64,10 +67,19 @@ def test_27b_s_programs_take_the_estimated_weights_and_a_small_part_of_the_allow
     weights = {name: weight for program in programs.values() for name, weight in program.weights.items()}
     uploaded = sum(weight_size(weight, large_manifest.tensors) for weight in weights.values())
     scratch = sum(plan_scratch(program, buckets_for(large_manifest, part)[-1])[1] for part, program in programs.items())
-    print(uploaded, scratch)
     assert stored_weights_size(large_manifest) == pytest.approx(uploaded, rel=0.005)
     assert stored_weights_size(replace(large_manifest, tensors={})) == pytest.approx(uploaded, rel=0.05)
     assert scratch < OVERHEAD / 3
+
+
+@pytest.mark.large
+def test_27b_s_kernels_need_little_workspace_on_a_large_gpu(simulate, large_manifest):
+    simulate(kernels_only=True, multiprocessors=170)
+    with closing(Device()) as device:
+        for part in large_manifest.parts:
+            rows, nodes = buckets_for(large_manifest, part)[-1], build_program(large_manifest, part).nodes
+            uses = {(node.operation, node.rows or rows) for node in nodes}
+            assert max(workspace_size(operation, device, count) for operation, count in uses) < OVERHEAD / 6
 
 
 def test_a_tree_of_64_tokens_uses_less_than_300_mb_of_27b_s_log(large_manifest):
@@ -84,8 +96,10 @@ def test_the_estimate_is_what_a_tiny_model_allocates(simulate, tmp_path, drafter
     for context in (256, 8192):
         with closing(PreparedBackend.prepare(NATIVE, bundle, context, find_gpu(), no_progress).open()):
             allocations = [len(each.data) for each in device.device_memory.values()]
-        assert region_size(manifest, "fp16", context) in allocations
+        logits = [4 * buckets_for(manifest, part)[-1] * 258 for part in manifest.parts if part == TARGET or not block]
+        assert {region_size(manifest, "fp16", context), *logits} <= set(allocations)
+        assert pytest.approx(stored_weights_size(manifest), rel=0.15) in allocations  # each tensor is aligned
         sizes.append((sum(allocations), estimate_video_memory(NATIVE, manifest, context)))
-        print(sizes, sorted(allocations), stored_weights_size(manifest))
     (taken, estimate), (more_taken, larger_estimate) = sizes
     assert more_taken - taken == larger_estimate - estimate
+    assert 0 < taken - estimate < 2e6  # the activations, which are left to the allowance
