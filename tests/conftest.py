@@ -97,6 +97,25 @@ def drafted_story(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def hybrid_story(tmp_path_factory):
+    """Call it for a bundle of the trained hybrid model with its MTP head. Tests must not change it."""
+    from treespec_export.pipeline import export
+
+    @cache
+    def bundle(precision, backend):
+        settings = {"precision": precision, "backends": [backend], "warm_prompts": 0}
+        return export(DATA / "hybrid", tmp_path_factory.mktemp("hybrid") / "bundle", **settings)[0]
+
+    return lambda precision="fp32", backend="cpu": bundle(precision, backend)
+
+
+@pytest.fixture(scope="session")
+def held_out_prompts():
+    """The story prompts that the hybrid model was not trained on."""
+    return [json.loads(line)["prompt"] for line in (DATA / "story-prompts.jsonl").read_text().splitlines()[-100:]]
+
+
+@pytest.fixture(scope="session")
 def sorter_bundle(tmp_path_factory):
     """The large diffusion model in fp32, with the small one as its drafter. Tests must not change it."""
     from treespec_export.pipeline import export
