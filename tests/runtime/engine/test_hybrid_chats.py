@@ -1,6 +1,7 @@
 """A hybrid model's conversations start from checkpoints, and get the replies of a cold start."""
 
 import random
+from functools import cache
 from string import ascii_lowercase
 
 import pytest
@@ -118,21 +119,17 @@ def test_a_timed_pass_replays_a_token_as_a_round_does():
 @pytest.fixture(scope="module")
 def chat_bundle(tmp_path_factory):
     """Call it for a tiny hybrid model with Qwen's tokens and template."""
-    made = {}
 
-    def bundle(precision, version="3.6", seed=0):
-        if (key := (precision, version, seed)) not in made:
-            size = 258 + len(SPECIAL) + len(ADDED)
-            folder = make_hybrid(
-                tmp_path_factory.mktemp("hybrid") / "model", seed=seed, vocab_size=size, max_position_embeddings=4096
-            )
-            tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-            tokenizer.add_special_tokens(list(SPECIAL))
-            tokenizer.add_tokens(list(ADDED))
-            tokenizer.save(str(folder / "tokenizer.json"))
-            edit_json(folder / "tokenizer_config.json", chat_template=qwen_template(version))
-            made[key] = quick_export(folder, precision).folder
-        return made[key]
+    @cache
+    def bundle(precision, version, mtp, backend="cpu"):
+        sizes = {"vocab_size": 258 + len(SPECIAL) + len(ADDED), "max_position_embeddings": 4096}
+        folder = make_hybrid(tmp_path_factory.mktemp("hybrid") / "model", mtp=mtp, **sizes)
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_special_tokens(list(SPECIAL))
+        tokenizer.add_tokens(list(ADDED))
+        tokenizer.save(str(folder / "tokenizer.json"))
+        edit_json(folder / "tokenizer_config.json", chat_template=qwen_template(version))
+        return quick_export(folder, precision, backends=[backend]).folder
 
     return bundle
 
@@ -159,7 +156,7 @@ THINKING = {
 @pytest.mark.parametrize("version", [pytest.param("3.5", marks=pytest.mark.large), "3.6", "3.8"])
 def test_turn_10_of_a_chat_with_thinking_computes_the_last_answer_and_the_new_message(chat_bundle, version):
     options = THINKING | {"logit_bias": dict.fromkeys(byte_tokenizer().encode(ascii_lowercase).ids, 30)}
-    with treespec.load(chat_bundle("int8", version), context=4096, threads=1) as model:
+    with treespec.load(chat_bundle("int8", version, False), context=4096, threads=1) as model:
         chat = model.chat(system=SYSTEM, **options)
         *_, before, last = [chat.send(question := f"Where is harbour number {turn}?") for turn in range(10)]
         assert before.thinking_tokens > MARGIN and len(before.answer) == 20
@@ -172,11 +169,11 @@ def history(turns):
     return [each for turn in range(turns) for each in (user(f"Where is harbour {turn}?"), answer)]
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_a_retry_an_edit_and_another_conversation_get_the_replies_of_a_cold_start(chat_bundle, precision):
+@pytest.mark.parametrize(("precision", "mtp"), [("int8", False), ("int4", True)])
+def test_a_retry_an_edit_and_another_conversation_get_the_replies_of_a_cold_start(chat_bundle, precision, mtp):
     options = {"system": SYSTEM, "max_tokens": 12, "logprobs": 2, "budget": 6}
     prompts = [[*history(6), user("And home?")]] * 2 + [[*history(5), user("Or Oslo?")], [user("Who are you?")]]
-    with treespec.load(chat_bundle(precision), context=1024, threads=1) as model:
+    with treespec.load(chat_bundle(precision, "3.6", mtp), context=1024, threads=1) as model:
         replies = [model.generate(prompt, **options) for prompt in prompts]
         header = len("assistant") + 5  # the tokens from the line break before it to that after <think>
         new = [header, *(len(prompt[-1]["content"]) + 2 + header for prompt in prompts[2:])]
@@ -186,8 +183,8 @@ def test_a_retry_an_edit_and_another_conversation_get_the_replies_of_a_cold_star
         ]
 
 
-@pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_several_clients_with_formats_get_the_replies_of_a_cold_start(chat_bundle, precision):
+@pytest.mark.parametrize(("precision", "mtp"), [("int8", False), ("int4", True)])
+def test_several_clients_with_formats_get_the_replies_of_a_cold_start(chat_bundle, precision, mtp):
     formats = [
         {},
         {"schema": {"type": "object", "properties": {"north": {"type": "boolean"}}, "required": ["north"]}},
@@ -199,7 +196,7 @@ def test_several_clients_with_formats_get_the_replies_of_a_cold_start(chat_bundl
         ([user(f"{index}: which way is the harbour?")], shared | each | {"seed": index})
         for index, each in enumerate(formats)
     ]
-    with treespec.load(chat_bundle(precision), context=1024, threads=1) as model:
+    with treespec.load(chat_bundle(precision, "3.6", mtp), context=1024, threads=1) as model:
         backend, sizes = loaded_of(model).backend, []
         forward_many = backend.forward_many
         backend.forward_many = lambda batches: sizes.append(len(batches)) or forward_many(batches)
@@ -219,9 +216,9 @@ def test_several_clients_with_formats_get_the_replies_of_a_cold_start(chat_bundl
 def test_a_chat_goes_on_from_disk(chat_bundle, tmp_path, kernels, monkeypatch):
     monkeypatch.setenv("TREESPEC_CPU_KERNELS", kernels)
     options, prompt = {"max_tokens": 4, "logprobs": 2, **COLD}, [*history(2), user("And home?")]
-    with treespec.load(chat_bundle("int8"), context=1024, threads=1, cache_dir=tmp_path) as model:
+    with treespec.load(chat_bundle("int8", "3.6", False), context=1024, threads=1, cache_dir=tmp_path) as model:
         first = model.generate(prompt[:-2], **options)
-    with treespec.load(chat_bundle("int8"), context=1024, threads=1, cache_dir=tmp_path) as model:
+    with treespec.load(chat_bundle("int8", "3.6", False), context=1024, threads=1, cache_dir=tmp_path) as model:
         reply, cold = model.generate(prompt, **options), cold_reply(model, prompt, **options)
     assert reply.cached_tokens == first.prompt_tokens - 14
     assert reply.token_ids == cold.token_ids and (kernels or reply.logprobs == cold.logprobs)
@@ -230,7 +227,7 @@ def test_a_chat_goes_on_from_disk(chat_bundle, tmp_path, kernels, monkeypatch):
 @pytest.mark.parametrize("tree", ["auto", "ddtree"])
 @pytest.mark.parametrize("target", ["the same vocabulary", "another"])
 def test_a_hybrid_draft_model_reads_only_what_is_new(chat_bundle, story_bundle, target, tree, caplog):
-    folder, is_same = chat_bundle("int8"), target == "the same vocabulary"
+    folder, is_same = chat_bundle("int8", "3.6", False), target == "the same vocabulary"
     with treespec.load(
         folder if is_same else story_bundle, drafter=folder, context=None if not is_same else 1024, threads=1
     ) as model:
@@ -246,3 +243,18 @@ def test_a_hybrid_draft_model_reads_only_what_is_new(chat_bundle, story_bundle, 
         assert reached[0] == 0 < reached[1] < reached[2] and "failed" not in caplog.text
         assert not is_same or (max(reply.accepted) > 2 and reached[2] >= reply.cached_tokens - 16)
         assert reply.token_ids == cold_reply(model, prompt, max_tokens=12).token_ids
+
+
+@pytest.mark.large
+def test_checkpoints_in_memory_and_on_disk_serve_the_simulated_gpu(chat_bundle, simulate, tmp_path):
+    simulate()
+    folder, options = chat_bundle("int8", "3.6", True, "cuda-native"), {"max_tokens": 3, "logprobs": 2, "budget": 2}
+    prompts = [[{"role": "system", "content": SYSTEM[:40]}, user(text)] for text in ("Where is the harbour?", "Who?")]
+    settings = {"backend": "cuda-native", "context": 256, "cache_dir": tmp_path}
+    with treespec.load(folder, **settings) as model:
+        cold, other, retry = (model.generate(prompts[index], **options) for index in (0, 1, 0))
+    with treespec.load(folder, **settings) as model:
+        stored = model.generate(prompts[0], **options)
+        assert other.logprobs == cold_reply(model, prompts[1], **options).logprobs
+    assert cold.cached_tokens == 0 and 40 < other.cached_tokens < retry.cached_tokens == stored.cached_tokens
+    assert retry.logprobs == stored.logprobs == cold.logprobs

@@ -166,6 +166,14 @@ def test_each_spelling_of_thinking_reaches_the_template(asked, shown):
         assert message_of(url, **asked)["content"] == shown
 
 
+@pytest.mark.parametrize(("asked", "taken"), [("high", "xhigh"), ("minimal", "low"), ("medium", "medium")])
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(asked, taken):
+    check = "{{ raise_exception('?') if reasoning_effort | default('low') not in ('xhigh', 'medium', 'low') }}"
+    with serving(reciting_model(str, template=check + "{{ reasoning_effort }}[assistant]")) as url:
+        _, answer, warning = post(url, reasoning_effort=asked)
+    assert answer["choices"][0]["message"]["content"] == taken and ("no level" in (warning or "")) == (asked != taken)
+
+
 def test_a_model_that_always_thinks_is_stopped_by_no_effort():
     model = saying_model(
         "hm", THINK[1], "Yo", added=THINK, template=TEMPLATE + THINK[0], otherwise=lambda _: peak(X, 260) / 2

@@ -141,13 +141,6 @@ def test_arguments_may_be_a_mapping_or_json(version):
         assert "".join(written_call(version)) in text and "<tool_response>\nRain\n</tool_response>" in text
 
 
-@pytest.mark.parametrize(
-    ("asked", "taken"), [("high", "xhigh"), ("max", "xhigh"), ("minimal", "low"), ("medium", "medium")]
-)
-def test_an_effort_that_the_template_refuses_becomes_the_nearest(asked, taken):
-    assert loaded_of(qwen("3.8")).encoder.nearest_effort(asked) == taken
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("has_special_tokens", [True, False])
 @pytest.mark.parametrize("version", ["3.5", "3.8"])
