@@ -1,4 +1,4 @@
-"""Checks a tiny dense model and a tiny mixture of experts on the GPU, and again under compute-sanitizer if it works."""
+"""Checks tiny dense, hybrid and mixture-of-experts models on the GPU, and again under compute-sanitizer if it works."""
 
 import json
 import shutil
@@ -23,6 +23,7 @@ BACKEND = "cuda-native"
 
 _DATA = ROOT / "tests" / "data"
 _MODELS = {"dense": (_DATA / "storyteller", _DATA / "drafters/domino"), "mixture": (_DATA / "sorters/large", None)}
+_MODELS["hybrid"] = _DATA / "hybrid", None  # it has its own MTP head
 _SANITIZER_FOUND_ERRORS = 86
 _USE_THE_GPU = "from treespec_trt.driver import Device; device = Device(); device.allocate(4); device.close()"
 

@@ -1,7 +1,7 @@
 """Checks and times the kernels of Qwen3.5's recurrent layers at 27B's widths, and finds their share of a pass.
 
 Their time is that of the walk's plan, of each layer's three launches, and of the replay. It leaves out the layers'
-matmuls. The pass has fewer layers than 27B and a tiny output head, which can only make the share larger.
+matmuls. The pass has fewer layers than 27B and a tiny output head, and a real head would make the share smaller.
 """
 
 from collections.abc import Iterator

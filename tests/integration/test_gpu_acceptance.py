@@ -67,7 +67,7 @@ def test_the_models_run_again_under_a_sanitizer_and_its_findings_fail_the_step(r
     monkeypatch.setenv("PATH", f"{sanitizer.parent}{os.pathsep}{os.environ['PATH']}")
     assert run("python", SCRIPT, "-o", "out", "--step", "models").returncode == 1
     results = read_steps(tmp_path / "out")["3-models"]["results"]
-    expected = [(tool, tool != "racecheck") for tool in (None, "memcheck", "racecheck") for _ in range(2)]
+    expected = [(tool, tool != "racecheck") for tool in (None, "memcheck", "racecheck") for _ in range(3)]
     assert [(result.get("sanitizer"), result["passed"]) for result in results] == expected
 
 
