@@ -173,8 +173,8 @@ def recurrent(
 ) -> None:
     """Count the launches and bytes of the recurrent layers' own kernels at Qwen3.5-27B's shape, with the replay.
 
-    One layer is run, and counted for all. The rest of the pass is taken to move only its matrices, once, so the shares
-    are upper bounds. The share of time is an estimate, from bytes / bandwidth + launches and steps times their costs.
+    One layer is run, and counted for all. The rest of the pass is taken to move only its matrices, so the share of
+    bytes is an upper bound. That of time is an estimate: bytes / bandwidth + launches and steps times their costs.
     """
     write("rows  launches  of all  video memory, MB  L2, MB  share of bytes  estimated ms  estimated share of time\n")
     with counted_model(small, cut(QWEN3_5_27B, mtp=False), QWEN3_5_TOKENS) as model:
@@ -193,9 +193,10 @@ def recurrent(
             own_launches, (megabytes, l2_megabytes, _) = own.launches - len(layers) + 1, _figures(own)  # one replay
             own_ms = megabytes / gb_per_s + (own_launches * launch_us + len(layers) * rows * step_us) / 1000
             other_ms = matrices / 1e6 / gb_per_s + (launches - own_launches) * launch_us / 1000
+            of_bytes, of_time = megabytes / (megabytes + matrices / 1e6), own_ms / (own_ms + other_ms)
             write(
                 f"{rows:>4}{own_launches:>10}{launches:>8}{megabytes:>18,.0f}{l2_megabytes:>8,.0f}"
-                f"{megabytes / (megabytes + matrices / 1e6):>16.1%}{own_ms:>14.2f}{own_ms / (own_ms + other_ms):>25.1%}\n"
+                f"{of_bytes:>16.1%}{own_ms:>14.2f}{of_time:>25.1%}\n"
             )
         write(f"The other weights are {matrices / 1e6:,.0f} MB.\n")
 

@@ -136,7 +136,7 @@ class LayerOnDevice:
         regions = np.array([np.concatenate([state.matrices.ravel(), state.window.ravel(), log]) for state in states])
         self._region_size, address = regions[0].nbytes, to_device(device, regions)
         starts = np.cumsum([address, self._like.matrices.nbytes, self._like.window.nbytes]).tolist()
-        self._arrays = ReplayAddresses(*(Layers(start, 0) for start in starts))
+        self._arrays = ReplayAddresses(Layers(starts[0], 0), Layers(starts[1], 0), Layers(starts[2], 0))
         self.addresses = dict(zip(("state", "conv_state", "present_log"), starts, strict=True))
         self.addresses |= {name: to_device(device, array) for name, array in layer.weights.items()}
 
@@ -161,8 +161,8 @@ class LayerOnDevice:
             write_path(words[index], path)
             write_span(spans[index], index * self._region_size, 0, 0)
         with self._device.temporary():
-            addresses = (to_device(self._device, array) for array in (words, spans))
-            launches = Replay(self._device, self._operation, 1).launches(self._arrays, *addresses, len(paths))
+            paths_at, spans_at = (to_device(self._device, array) for array in (words, spans))
+            launches = Replay(self._device, self._operation, 1).launches(self._arrays, paths_at, spans_at, len(paths))
             enqueue_all(launches, self._device.stream)
 
     def state(self, sequence: int = 0) -> State:

@@ -1,6 +1,5 @@
 """Gated DeltaNet's kernels and the replay against NumPy, on the simulated GPU and on a real one if there is one."""
 
-import shutil
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
@@ -10,7 +9,8 @@ import pytest
 
 pytest.importorskip("cuda.bindings")
 
-from treespec_trt import compiler
+from planted_faults import plant
+
 from treespec_trt.arrays import from_device, run_operation, to_device
 from treespec_trt.deltanet import DeltaNet, WalkPlan
 from treespec_trt.deltanet_check import (
@@ -227,21 +227,17 @@ def test_each_token_gets_the_hidden_state_that_its_parent_logged(device, sequenc
     ("file", "right", "wrong"),
     [
         ("walk_plan.cu", ": token.parent()", ": token.index - 1"),
-        ("walk_plan.cu", "in_hand = has_children ? index : parent", "in_hand = parent"),
+        ("walk_plan.cu", "in_hand == parent ? IN_HAND : saved_in", "IN_HAND"),
         ("deltanet.cu", "index = token.ancestor_before(index)", "index = max(index - 1, COMMITTED)"),
         ("replay.cu", "channel < CHANNELS;", "channel < 0;"),
         ("replay.cu", "int token = 0; token < path.count", "int token = 1; token < path.count"),
         pytest.param("deltanet.cu", "if (ancestor < token.index)", "if (false)", marks=pytest.mark.large),
         pytest.param("deltanet.cu", "finish_copies();\n                __sync", "__sync", marks=pytest.mark.large),
     ],
-    ids=["wrong parent", "child's state", "chain's window", "stale window", "missed replay", "no ancestors", "no wait"],
+    ids=["wrong parent", "last state", "chain's window", "stale window", "missed replay", "no ancestors", "no wait"],
 )
 def test_a_planted_fault_is_caught(simulate, tmp_path, monkeypatch, file, right, wrong):
-    kernels = shutil.copytree(compiler._KERNELS, tmp_path / "kernels")
-    source = (kernels / file).read_text()
-    assert source.count(right) == 1
-    (kernels / file).write_text(source.replace(right, wrong))
-    monkeypatch.setattr(compiler, "_KERNELS", kernels)
+    plant(tmp_path, monkeypatch, file, {right: wrong})
     simulate(kernels_only=True)
     with closing(Device()) as device:
         assert deltanet_error(device, SMALL, rows=16, pending=4, seed=1) > 100 * TOLERANCE

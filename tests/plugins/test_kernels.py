@@ -1,7 +1,6 @@
 """The attention and KV cache kernels against NumPy, on the simulated GPU and on a real one if there is one."""
 
 import re
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,6 +9,8 @@ import numpy as np
 import pytest
 
 pytest.importorskip("cuda.bindings")
+
+from planted_faults import plant
 
 from treespec_trt import CudaError, compiler
 from treespec_trt.arrays import from_device, to_device
@@ -135,11 +136,7 @@ def test_the_numpy_reference_agrees_with_torch():
     ids=["no barrier", "no wait", "reads unused slots", "one mask word"],
 )
 def test_the_shim_catches_a_planted_fault(simulate, tmp_path, monkeypatch, file, right, wrong):
-    kernels = shutil.copytree(compiler._KERNELS, tmp_path / "kernels")
-    source = (kernels / file).read_text()
-    assert source.count(right) == 1
-    (kernels / file).write_text(source.replace(right, wrong))
-    monkeypatch.setattr(compiler, "_KERNELS", kernels)
+    plant(tmp_path, monkeypatch, file, {right: wrong})
     simulate(kernels_only=True)
     with pytest.raises(AssertionError, match=r"wrong numbers|copy in flight"):
         error = attention_error(Device(), VARIANTS["head 32, no rotary, own scale"], BatchCase(70, 50, seed=30))

@@ -4,7 +4,6 @@ Each kernel and each compute capability has a case that runs by default. The oth
 """
 
 import re
-import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,6 +12,7 @@ import pytest
 pytest.importorskip("cuda.bindings")
 
 from machine_code import disassemble, reachable_from, resources_in
+from planted_faults import plant
 
 from treespec_trt import compiler, experts, norm, search, top_logits
 from treespec_trt.attention import HEAD_DIMS, Attention
@@ -204,11 +204,5 @@ def test_the_matmuls_machine_code_is_as_designed(tile, capability):
     ids=["slow instructions", "registers", "plain cores"],
 )
 def test_planted_flaws_are_found(tmp_path, monkeypatch, edits, defines, flaws):
-    kernels = shutil.copytree(compiler._KERNELS, tmp_path / "kernels")
-    source = (kernels / "matmul.cu").read_text()
-    for right, wrong in edits.items():
-        assert source.count(right) == 1
-        source = source.replace(right, wrong)
-    (kernels / "matmul.cu").write_text(source)
-    monkeypatch.setattr(compiler, "_KERNELS", kernels)
+    plant(tmp_path, monkeypatch, "matmul.cu", edits)
     assert find_flaws(TILES["16x8"], 86, **defines) == flaws
