@@ -256,3 +256,11 @@ def test_a_planted_fault_is_caught(simulate, tmp_path, monkeypatch, file, right,
 def test_sizes_that_the_kernels_cannot_run_are_named(change, named):
     with pytest.raises(ValueError, match=named):
         replace(SMALL, **change).defines()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("capability", [75, 89])
+def test_27bs_sizes_are_right_with_and_without_asynchronous_copies(simulate, capability):
+    simulate(kernels_only=True, capability=capability)
+    with closing(Device()) as device:
+        assert deltanet_error(device, DeltaNet(16, 48, 128, 128, 4, 5120, 1e-6), rows=16, pending=3) < TOLERANCE
