@@ -2,6 +2,7 @@
 
 import json
 import math
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -89,6 +90,19 @@ def test_only_qwens_drafters_fit_qwen(tmp_path):
     fit("Qwen3.8-27B-DFlash2")
     with pytest.raises(TreespecError, match="hidden_size is 6656"):
         fit("Muse-Glimmer-30B-DFlash2")
+
+
+@pytest.mark.parametrize("size", ["27B", "35B-A3B"])
+def test_the_benchmarks_random_models_have_the_published_shapes(data, tmp_path, monkeypatch, size):
+    monkeypatch.syspath_prepend(data.parents[1] / "benchmarks")
+    benchmarks = import_module("random_checkpoints")
+    published = read_architecture(saved(tmp_path, MODELS[f"Qwen3.5-{size}"]))
+    config = benchmarks.QWEN3_5_SHAPES[size]
+    random = read_architecture(saved(tmp_path, config))
+    assert (random.shape, random.tied, random.layer_specs()) == (published.shape, False, published.layer_specs())
+    shapes = (item for shard in benchmarks.qwen3_shapes(config) for item in shard.items())
+    checkpoint = headers_of({name: SimpleNamespace(shape=shape) for name, shape in shapes})
+    assert plan_tensors(published, checkpoint, "int4") and plan_mtp_head(published, checkpoint)
 
 
 def variant(config, section, outer=(), **changes):
