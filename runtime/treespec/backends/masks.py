@@ -39,9 +39,10 @@ def mask_spec(manifest: Manifest, part: str, attention: AttentionSpec) -> MaskSp
 def mask_specs(manifest: Manifest, part: str) -> dict[str, MaskSpec]:
     """Return the masks that a part's graph may take, by name."""
     drafter = manifest.block_drafter or manifest.mtp
-    layers = drafter.layers if drafter and part == DRAFTER else manifest.layers
-    if layers is None:  # a bundle of the first release, whose drafter has no sliding layers
-        specs = [MaskSpec(), MaskSpec((manifest.window or 0) if part == TARGET else 0)]
-    else:
-        specs = [mask_spec(manifest, part, layer.attention) for layer in layers if layer.attention]
+    if part == TARGET:
+        specs = [MaskSpec(), MaskSpec(manifest.window or 0)]
+    elif drafter and drafter.layers:
+        specs = [mask_spec(manifest, part, layer.attention) for layer in drafter.layers if layer.attention]
+    else:  # a block drafter of the first release
+        specs = [MaskSpec()]
     return {spec.input_name(part): spec for spec in specs}
