@@ -132,15 +132,20 @@ class DrafterChoice:
         # A block drafter is started with its bundle even if it is not used. So a GPU may need a bundle without it.
         avoids_pair = bool(self._gpu_backends) or any(each.stage == "cpu" for each in self.failures.values())
         # That bundle also lacks the MTP head that hybrid models come with.
-        avoids_pair |= bool(self.failures and self.target.manifest.shape.linear)
+        avoids_pair |= bool(self.failures) and self._is_hybrid and is_downloaded(self._model)
         if avoids_pair not in self._opened:
             for_gpu = bool(self._gpu_backends)
             self._opened[avoids_pair] = open_alone(self._model, self._context, self._progress, for_gpu, avoids_pair)
         return self._opened[avoids_pair]
 
     @property
+    def _is_hybrid(self) -> bool:
+        return self.target.manifest.shape.linear is not None
+
+    @property
     def _has_mtp(self) -> bool:
-        return self._alone[0][0].manifest.mtp is not None
+        """Whether the model alone has an MTP head. Finding that out exports it, so other models are not asked."""
+        return self._is_hybrid and self._alone[0][0].manifest.mtp is not None
 
     def _beats_mtp(self, drafter: Entry) -> bool:
         """Tell whether a drafter goes before any MTP head, which `target` does not show if it is from a cached pair."""

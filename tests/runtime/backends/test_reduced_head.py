@@ -11,13 +11,15 @@ import treespec
 from checkpoints import quick_export
 from drafter_checkpoints import make_drafter
 from gpu_models import wide_checkpoint
+from hybrid_checkpoints import make_hybrid
 from internals import loaded_of
 from treespec.backends import reduced_head
-from treespec.backends.base import Batch
+from treespec.backends.base import Batch, TreeBatch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.core.beam_search import BeamSearchConfig
+from treespec.core.tree import Tree
 from treespec.utils.progress import no_progress
 
 NATIVE, VOCAB, FREQUENT, MAX_ADDED = "cuda-native", 258, 128, 32
@@ -41,13 +43,14 @@ def backend_name(request):
 def backend(backend_name, tmp_path):
     target = wide_checkpoint(tmp_path / "target")
     drafter = make_drafter(tmp_path / "drafter", target, "dflash")
-    bundle = quick_export(target, "int4", drafter=drafter, backends=[backend_name])
-    if backend_name == NATIVE:
-        opened = PreparedBackend.prepare(NATIVE, bundle, 160, find_gpu(), no_progress).open()
-    else:
-        opened = CpuBackend(bundle, 160, 2)
-    with closing(opened):
+    with start(backend_name, quick_export(target, "int4", drafter=drafter, backends=[backend_name])) as opened:
         yield opened
+
+
+def start(backend_name, bundle):
+    if backend_name == NATIVE:
+        return closing(PreparedBackend.prepare(NATIVE, bundle, 160, find_gpu(), no_progress).open())
+    return closing(CpuBackend(bundle, 160, 2))
 
 
 def scored_count(logits):
@@ -92,6 +95,19 @@ def test_a_block_drafter_scores_the_tokens_of_the_models_passes(backend):
         assert (reduced.values[:2] == np.take_along_axis(whole, reduced.ids[:2], 1)).all()
         counts.append(scored_count(reduced))
     assert counts[0] < counts[1] < VOCAB
+
+
+def test_an_mtp_head_scores_frequent_and_seen_tokens_as_the_whole_head_does(backend_name, tmp_path):
+    folder = make_hybrid(tmp_path / "model", mtp=True, layer_types=["linear_attention", "full_attention"])
+    with start(backend_name, quick_export(folder, "int4", backends=[backend_name])) as backend:
+        text = [5, *range(200, 216)]
+        backend.forward(Batch.causal(text, 0), cache := backend.new_cache())
+        cache.commit(range(len(text)))
+        batch = TreeBatch(Tree.root(9), len(text), 1.0)
+        whole = backend.forward_mtp(batch, cache).full(0).copy()
+        reduced = backend.forward_mtp(batch._replace(reduced_head=True), cache)
+        assert scored_count(reduced) < VOCAB and (reduced.values[0] == whole[reduced.ids[0]]).all()
+        assert whole[[*{*range(FREQUENT), *text} - set(reduced.ids[0].tolist())]].max() <= reduced.values[0, -1]
 
 
 @pytest.mark.parametrize("name", ["domino", "itself"])

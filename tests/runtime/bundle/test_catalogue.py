@@ -7,11 +7,12 @@ from dataclasses import replace
 import pytest
 
 from treespec.bundle import catalogue
-from treespec.bundle.catalogue import find_drafters
+from treespec.bundle.catalogue import default_thinking, find_drafters
 from treespec.bundle.drafter_costs import Target
 from treespec.bundle.hub_names import HubModel, parse_hub_name
 from treespec.bundle.manifest import Bundle
-from treespec.bundle.schema import Diffusion, Experts, ModelDims
+from treespec.bundle.schema import Diffusion, Experts, LinearLayers, ModelDims, MtpHead
+from treespec.core.layers import LinearAttentionSpec
 from treespec.errors import NewerFormatError
 from treespec_export.distill.comparison import compare_with_catalogue
 from treespec_export.distill.plan import drafter_config
@@ -26,6 +27,9 @@ DIMS = {
     "Qwen/Qwen3-4B": ModelDims(36, 2560, 9728, 32, 8, 128, 151936),
     "acme/7B": ModelDims(32, 4096, 14336, 32, 8, 128, 32000),
     "acme/3B-A0.3B": ModelDims(24, 1024, 512, 16, 8, 64, 49152, Experts(24, 64, 4, 512, 0)),
+    "Qwen/Qwen3.8-27B": ModelDims(
+        64, 5120, 17408, 24, 4, 256, 248320, linear=LinearLayers(48, LinearAttentionSpec(16, 48, 128, 128, 4))
+    ),
 }
 
 
@@ -100,6 +104,35 @@ def test_the_first_drafter_that_promises_a_gain(manifest_of, model, on_cpu, on_g
     assert (first(None), first(24 << 30)) == (on_cpu, on_gpu)
     assert first(500 << 20) == on_cpu  # the model does not fit on this GPU
     assert first(None, diffusion=Diffusion(1, 2)) is None
+
+
+def test_releases_of_one_shape_have_their_own_drafters_which_want_thinking():
+    drafters = [find_drafters(HubModel(f"Qwen/Qwen{release}-27B"))[0] for release in ("3.5", "3.6", "3.8")]
+    assert [each.name for each in drafters] == [
+        "z-lab/Qwen3.5-27B-DFlash",
+        "z-lab/Qwen3.6-27B-DFlash",
+        "z-lab/Qwen3.8-27B-DFlash2",
+    ]
+    for source in (drafters[0].name, "incoai/Qwen3.8-27B-DFlash2@main", "qwen3.5-9b-dflash"):
+        assert default_thinking(source) is True
+    assert default_thinking("z-lab/Qwen3-8B-DFlash-b16") is default_thinking("my-drafter") is False
+
+
+def test_a_model_with_an_mtp_head_takes_no_draft_model(manifest_of):
+    def promising(**changes):
+        target = Target.of(manifest_of(name, **changes), None, None)
+        return [each.name for each in find_drafters(HubModel(name)) if target.promises_gain(each)]
+
+    name = "Qwen/Qwen3.8-27B"
+    assert promising() == ["z-lab/Qwen3.8-27B-DFlash2", "Qwen/Qwen3.5-0.8B", SMOL]
+    assert promising(mtp=MtpHead(replace(DIMS[name], layers=1, linear=None), [])) == ["z-lab/Qwen3.8-27B-DFlash2"]
+
+
+def test_only_a_hybrids_attention_layers_count_for_its_cache(manifest_of):
+    drafter, manifest = find_drafters(HubModel("Qwen/Qwen3.8-27B"))[0], manifest_of("Qwen/Qwen3.8-27B")
+    target = Target.of(manifest, 32768, int(22e9))  # a cache for all 64 layers would take 8.6 GB, and not 2.1
+    assert (target.is_on_gpu, target.describe_shortage(drafter)) == (True, None)
+    assert "video memory" in Target.of(manifest, 32768, int(19e9)).describe_shortage(drafter)
 
 
 def test_a_drafter_must_fit_in_video_memory_beside_the_model_and_both_caches(manifest_of):

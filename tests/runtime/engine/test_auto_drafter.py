@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 import treespec
 from commands import run_treespec, succeeded
+from internals import loaded_of
 from mock_hub import files_of, serve_hub, use_environment
 from treespec import TreespecError, cli
 from treespec.backends.cpu.backend import CpuBackend
@@ -26,6 +27,7 @@ format = "treespec-catalogue"
 format_version = 1
 models = [
     { names = ["acme/blocked"], drafters = ["acme/dflash", "acme/domino"] },
+    { names = ["acme/hybrid"], drafters = ["acme/dflash", "acme/small"] },
     { names = ["acme/story", "acme/other"], drafters = ["acme/large", "acme/small", "acme/spare"] },
 ]
 [drafters]
@@ -51,6 +53,7 @@ def hub(data, tmp_path, empty_home, monkeypatch):
     # Its last weight differs, since the verdict of a GPU's check is remembered by the hash of the weights.
     repositories["acme/small"] = story | {"model.safetensors": story["model.safetensors"][:-2] + b"\0\0"}
     repositories |= {f"acme/{name}": files_of(data / "drafters" / name) for name in ("dflash", "domino")}
+    repositories["acme/hybrid"] = files_of(data / "hybrid")
     repositories["acme/blocked"] = story | {"chat_template.jinja": b"{{ enable_thinking | default('Ada') }}"}
 
     def run_exporter(destination, progress, sources, replaces=None):
@@ -213,6 +216,51 @@ def test_a_model_that_is_cached_only_with_its_block_drafter_runs_without_it_too(
     assert drafter_of("acme/blocked", drafter="none") is None
     monkeypatch.setattr(drafter_costs.psutil, "virtual_memory", lambda: SimpleNamespace(total=1 << 34, available=10**8))
     assert (drafter_of("acme/blocked"), len(hub.exports)) == (None, 1)
+
+
+def test_the_mtp_head_takes_the_place_of_a_missing_block_drafter_and_of_all_draft_models(hub, caplog):
+    del hub.repositories["acme/dflash"]
+    assert drafter_of("acme/hybrid") == "mtp"
+    (notice,) = notices(caplog)
+    assert ("acme/dflash" in notice, "MTP head drafts instead" in notice, "acme/small" in notice) == (True, True, False)
+    assert [drafter_of("acme/hybrid", drafter=name) for name in ("none", None, "mtp")] == [None, "mtp", "mtp"]
+    assert hub.exports == ["acme--hybrid"]
+    assert drafter_of("acme/hybrid", drafter="acme/small") == "acme/small"
+
+    assert [each["drafter"] for each in json.loads(command("list", "--json"))][:2] == ["mtp", None]
+    shown, report = json.loads(command("show", "acme/hybrid", "--json")), command("doctor", "acme/hybrid")
+    # Each of three layers has six states of 32 by 64, and three inputs of 512. The head reads a hidden state of 64.
+    assert (shown["drafter"], shown["state_bytes"]) == ("mtp", 4 * (3 * (6 * 32 * 64 + 3 * 512) + 64))
+    assert ("own MTP head" in report, "acme/dflash" in report, "acme/small" in report) == (True, True, False)
+    assert "Ada" in command("run", "acme/hybrid", PROMPT, "--tree", "dartree", "--max-tokens", 8, "--backend", "cpu")
+    assert "Removed acme/hybrid" in command("rm", "acme/hybrid", "--drafter", "mtp")
+
+
+def test_a_block_drafter_goes_before_the_mtp_head_while_it_fits(hub, monkeypatch, caplog):
+    assert (drafter_of("acme/hybrid"), "--drafter mtp" in caplog.text) == ("acme/dflash", True)
+    assert (drafter_of("acme/hybrid", drafter="none"), len(hub.exports)) == (None, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(drafter_costs.Target, "describe_shortage", lambda target, drafter: "It does not fit.")
+        assert (drafter_of("acme/hybrid"), "acme/small" in notices(caplog)[0]) == ("mtp", False)
+    assert (drafter_of("acme/hybrid"), drafter_of("acme/hybrid", drafter="mtp")) == ("acme/dflash", "mtp")
+    assert hub.exports == ["acme--hybrid--with--acme--dflash", "acme--hybrid"]
+
+
+def test_a_model_without_an_mtp_head_is_refused_before_its_export(hub, story_bundle):
+    for model in ("acme/story", story_bundle):
+        with pytest.raises(TreespecError, match="has no MTP head"):
+            drafter_of(model, drafter="mtp")
+    assert hub.exports == []
+
+
+def test_a_named_block_drafter_sets_its_own_thinking_mode_and_the_mtp_head_none(hub, tmp_path):
+    def prompt_of(drafter):
+        with treespec.load("acme/hybrid", drafter=drafter, backend="cpu") as model:
+            return loaded_of(model).tokenizer.decode(model.tokenize(PROMPT))
+
+    hub.repositories["acme/hybrid"]["chat_template.jinja"] = b"{{ enable_thinking | default('Ada') }}"
+    (tmp_path / "catalogue.toml").write_text((tmp_path / "catalogue.toml").read_text().replace('"off"', '"on"'))
+    assert [prompt_of(name) for name in ("acme/dflash", "auto", "mtp")] == ["True", "Ada", "Ada"]
 
 
 def test_a_shortage_of_memory_fetches_no_lesser_drafter(hub, monkeypatch):

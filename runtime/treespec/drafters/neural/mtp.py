@@ -1,6 +1,5 @@
 """The checkpoint's own MTP head as the drafter. Like a draft model, it takes a forward pass for each depth."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -10,28 +9,21 @@ import numpy as np
 from treespec.backends.base import MtpBackend
 from treespec.backends.cache_pool import CachePool
 from treespec.backends.kv_cache import KVCache
-from treespec.core.beam_search import BEAMS
 from treespec.core.tree import Tree
 from treespec.drafters.base import DraftPrompt
 from treespec.drafters.neural.draft_model import MAX_PASSES, DraftModelDrafter, SameTokens
 from treespec.drafters.neural.pending_tree import PendingTree
-from treespec.drafters.neural.runner import DEPTH
+from treespec.drafters.neural.runner import MAX_PENDING, AutoregressiveModel
 from treespec.errors import BackendError, TreespecError
 
-_MAX_NODES = DEPTH * BEAMS  # of one draft. They fit a GPU's `max_batch_tokens`
 
-logger = logging.getLogger(__name__)
-
-
-class MtpDraftModel:
+class MtpDraftModel(AutoregressiveModel):
     """A model's MTP head. It runs on that model's backend, and its keys and values are in that model's caches."""
 
-    depth = DEPTH
     pools: Sequence[CachePool[KVCache]] = ()
 
     def __init__(self, backend: MtpBackend, vocab_size: int) -> None:
         self.backend, self._vocab_size = backend, vocab_size
-        self.has_failed = False  # so that only the first failure is reported
 
     def new_drafter(self, target_cache: KVCache, prompt: DraftPrompt | None = None) -> "_MtpDrafter":
         return _MtpDrafter(_MtpRunner(self, target_cache), SameTokens(self._vocab_size, self._vocab_size))
@@ -73,7 +65,7 @@ class _MtpRunner:
 
     def begin_draft(self, text: Sequence[int]) -> PendingTree:
         assert len(self._cache.tokens) == len(text) - 1
-        room = min(self._cache.capacity - len(self._cache.tokens), _MAX_NODES)
+        room = min(self._cache.capacity - len(self._cache.tokens), MAX_PENDING)
         self.pending, self.passes = PendingTree(text[-1:], 1, room), 0
         return self.pending
 
@@ -83,7 +75,7 @@ class _MtpRunner:
             logits = self._model.backend.forward_mtp(pending.next_batch(len(self._cache.tokens), True), self._cache)
             if not np.isfinite(logits.values).all():
                 raise BackendError("The MTP head produced logits that are not finite.")
-            pending.record_logits(logits)
+            pending.record(logits)
             self.passes += 1
 
     @contextmanager
@@ -93,9 +85,8 @@ class _MtpRunner:
         except (TreespecError, MemoryError) as error:
             if len(self._cache.tokens) < len(text) - 1:  # the target's cache is lost, so the reply would go on wrongly
                 raise
-            if not self._model.has_failed:
-                logger.warning("The drafter failed, which only costs speed. %s", str(error) or "Memory is short.")
-            self.pending, self._model.has_failed = None, True
+            self._model.report_failure(error)
+            self.pending = None
 
     def close(self) -> None:
         pass

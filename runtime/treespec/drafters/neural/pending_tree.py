@@ -52,16 +52,13 @@ class PendingTree:
         first = self.num_computed
         return TreeBatch(self.tree, committed, 1.0, max(self.first_scored - first, 0), reduced_head, first)
 
-    def record_logits(self, logits: Logits) -> None:
+    def record(self, logits: Logits) -> None:
         """Store the predictions of the forward pass over `next_batch`.
 
         The softmax is over the top logits alone, since one over the whole vocabulary would cost more than the search.
         """
         shifted = logits.values - logits.values[:, :1]
-        self.record(logits.ids[:, :CHILDREN], shifted[:, :CHILDREN] - np.log(np.exp(shifted).sum(1, keepdims=True)))
-
-    def record(self, ids: Ints, log_probs: Floats) -> None:
-        """Store the predictions of the forward pass over `next_batch`."""
+        ids, log_probs = logits.ids[:, :CHILDREN], shifted[:, :CHILDREN] - np.log(np.exp(shifted).sum(1, keepdims=True))
         self.num_computed = end = len(self.tree)
         rows, listed = ids.shape
         self.ids[end - rows : end, :listed], self.log_probs[end - rows : end, :listed] = ids, log_probs

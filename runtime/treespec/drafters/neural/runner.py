@@ -19,7 +19,7 @@ from treespec.drafters.neural.pending_tree import PendingTree
 from treespec.errors import ResourceError, TreespecError
 
 DEPTH = 8  # the most tokens in a row that a beam search predicts
-_MAX_PENDING = DEPTH * BEAMS  # for one draft. They fit a GPU's `max_batch_tokens`
+MAX_PENDING = DEPTH * BEAMS  # for one draft. They fit a GPU's `max_batch_tokens`
 _MAX_CATCH_UP = 32  # the tokens that it computes after a pause. It leaves out any before those
 _MAX_RESTART = 256  # the tokens that it computes again when its cache fills in the middle of a reply
 _TAIL = 8  # at most this many of the text's last tokens share a forward pass with draft tokens
@@ -27,15 +27,25 @@ _TAIL = 8  # at most this many of the text's last tokens share a forward pass wi
 logger = logging.getLogger(__name__)
 
 
-class LoadedDraftModel:
-    """A draft model's backend and KV caches, which all of a model's sequences share."""
+class AutoregressiveModel:
+    """What the weights of a draft model and of an MTP head have in common."""
 
     depth = DEPTH
+    has_failed = False
+
+    def report_failure(self, error: Exception) -> None:
+        """Give a notice for the first failure alone."""
+        if not self.has_failed:
+            logger.warning("The drafter failed, which only costs speed. %s", str(error) or "Memory is short.")
+        self.has_failed = True
+
+
+class LoadedDraftModel(AutoregressiveModel):
+    """A draft model's backend and KV caches, which all of a model's sequences share."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend, self.caches = backend, CachePool(backend.new_cache)
         self.pools: Sequence[CachePool[KVCache]] = [self.caches]
-        self.has_failed = False  # so that only the first failure is reported
 
 
 class DraftRunner:
@@ -75,7 +85,7 @@ class DraftRunner:
         self.passes = 0
         self._commit_accepted(text)
         self._prefill_to(text, len(text) - _TAIL, _MAX_RESTART)
-        capacity = min(self.cache.capacity - len(self.cache.tokens), _MAX_PENDING)
+        capacity = min(self.cache.capacity - len(self.cache.tokens), MAX_PENDING)
         self.pending = PendingTree(text[self._num_computed :], self._scored, capacity)
         return self.pending
 
@@ -83,7 +93,7 @@ class DraftRunner:
         """Compute any nodes that no forward pass has seen, and store their predictions."""
         if pending.num_waiting:
             logits = self._backend.forward(pending.next_batch(len(self.cache.tokens), reduced_head), self.cache)
-            pending.record_logits(logits)
+            pending.record(logits)
             self.passes += 1
 
     @contextmanager
@@ -92,10 +102,9 @@ class DraftRunner:
         try:
             yield
         except (TreespecError, MemoryError) as error:
-            if not self._model.has_failed:
-                logger.warning("The drafter failed, which only costs speed. %s", str(error) or "Memory is short.")
+            self._model.report_failure(error)
             self.cache.truncate(0)
-            self._num_computed, self.pending, self._model.has_failed = max(len(text) - self._scored, 0), None, True
+            self._num_computed, self.pending = max(len(text) - self._scored, 0), None
 
     def _commit_accepted(self, text: Sequence[int]) -> None:
         """Commit the last draft's tokens as far as the text has followed them, so that they are not computed again."""
