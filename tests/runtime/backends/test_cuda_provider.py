@@ -13,11 +13,15 @@ import onnxruntime
 import pytest
 
 from checkpoints import quick_export
+from dflash_checkpoints import SCALED, make_dflash2
 from drafter_checkpoints import make_drafter
 from gpu_models import wide_checkpoint
+from hybrid_checkpoints import FULL, LINEAR, make_hybrid
+from treespec.backends.nvidia.buffers import buckets_for
 
 PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 SUPPORT = Path(__file__).parents[2] / "support"
+_OTHER_HYBRIDS = [("dflash2", "int8", False), ("mtp", "fp16", False), ("dflash2", "fp32", True)]
 
 pytestmark = pytest.mark.skipif(not PROVIDER.exists(), reason="needs onnxruntime-gpu on Linux")
 
@@ -92,6 +96,16 @@ def test_it_takes_experts_and_their_router(hollow_libraries, host_libraries, tmp
     assert_captured(bundle, hollow_libraries, host_libraries)
 
 
+@pytest.mark.parametrize(
+    ("drafter", "precision", "moe"),
+    [("mtp", "int4", True), *(pytest.param(*case, marks=pytest.mark.large) for case in _OTHER_HYBRIDS)],
+)
+def test_it_takes_recurrent_layers_and_their_drafters(hollow_libraries, host_libraries, tmp_path, drafter, precision, moe):
+    target = make_hybrid(tmp_path / "model", moe, mtp=True, layer_types=[LINEAR, FULL], max_position_embeddings=256)
+    block = make_dflash2(tmp_path / "drafter", target, SCALED) if drafter == "dflash2" else None
+    assert_captured(quick_export(target, precision, backends=["cuda"], drafter=block), hollow_libraries, host_libraries)
+
+
 def assert_captured(bundle, hollow_libraries, host_libraries):
     environment = os.environ | {"LD_LIBRARY_PATH": str(hollow_libraries), "PYTHONPATH": str(SUPPORT)}
     command = [sys.executable, "-c", SCRIPT, bundle.folder, host_libraries]
@@ -99,4 +113,5 @@ def assert_captured(bundle, hollow_libraries, host_libraries):
     assert (result.returncode, result.stderr) == (0, "")
     captured_at_load, captured_in_all, misuses, launches = json.loads(result.stdout)
     assert captured_in_all == captured_at_load > 8 * 20
-    assert (misuses, launches) == (0, [count + bool(bundle.manifest.block_drafter) for count in (8, 9, 9)])
+    sizes = sum(len(buckets_for(bundle.manifest, part)) for part in bundle.manifest.parts)
+    assert (misuses, launches) == (0, [sizes, sizes + 1, sizes + 1])
