@@ -100,7 +100,9 @@ def test_it_takes_experts_and_their_router(hollow_libraries, host_libraries, tmp
     ("drafter", "precision", "moe"),
     [("mtp", "int4", True), *(pytest.param(*case, marks=pytest.mark.large) for case in _OTHER_HYBRIDS)],
 )
-def test_it_takes_recurrent_layers_and_their_drafters(hollow_libraries, host_libraries, tmp_path, drafter, precision, moe):
+def test_it_takes_recurrent_layers_and_their_drafters(
+    hollow_libraries, host_libraries, tmp_path, drafter, precision, moe
+):
     target = make_hybrid(tmp_path / "model", moe, mtp=True, layer_types=[LINEAR, FULL], max_position_embeddings=256)
     block = make_dflash2(tmp_path / "drafter", target, SCALED) if drafter == "dflash2" else None
     assert_captured(quick_export(target, precision, backends=["cuda"], drafter=block), hollow_libraries, host_libraries)

@@ -1,4 +1,4 @@
-"""Recurrent layers, MTP heads and DFlash 2 on the GPU backends: on the simulated device, and on a GPU if there is one."""
+"""Recurrent layers, MTP heads and DFlash 2 on the GPU backends: on the simulated device, and on any real GPU."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -18,16 +18,18 @@ from hybrid_checkpoints import FULL, ReferenceMtp, make_hybrid
 from hybrid_checks import commit_without, make_mtp_drafts, make_script, mtp_errors, script_errors
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
+from treespec.backends import reduced_head
 from treespec.backends.base import Batch, TreeBatch
+from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.reference import backend_error, beam_search_error
-from treespec.backends.nvidia.startup.shared_check import logits_bits
 from treespec.backends.nvidia.startup.support import model_refusal, survey_machine
 from treespec.core.options import GPU_BACKENDS
 from treespec.core.tree import Tree
 from treespec.utils.progress import no_progress
+from treespec_export.pipeline import export
 
 NATIVE = "cuda-native"
 # Rounding would change some tokens' choice of experts, so they take them all.
@@ -90,7 +92,6 @@ def test_every_node_of_the_model_and_of_its_mtp_head_matches_transformers(requir
     require(name)
     with opened(dense.bundle(precision), name) as backend:
         errors, head_errors = mtp_errors(backend, dense.script, dense.drafts)
-    print(name, errors.max(), head_errors.max())
     assert max(errors.max(), head_errors.max()) < TOLERANCES[precision]
 
 
@@ -106,7 +107,6 @@ def test_every_kind_and_precision_matches_transformers_and_passes_the_check(requ
         script = make_script(model_with_stored_weights(models(kind).folder, bundle), context=200)
         with opened_for_check(bundle, name) as backend:
             errors = script_errors(backend, script).max(), backend_error(backend, bundle)
-        print(kind, precision, name, errors, tolerance_for(name, bundle))
         assert errors[0] < TOLERANCES[precision] and errors[1] < tolerance_for(name, bundle)
 
 
@@ -141,8 +141,8 @@ def test_a_node_gets_the_very_logits_and_state_of_plain_decoding(require, dense,
     ("name", "precision", "seed", "regions"),
     [
         (NATIVE, "int8", 0, 3),
-        ("cuda", "fp16", 1, 1),
-        ("cuda", "fp16", 2, 3),
+        ("cuda", "fp16", 1, 2),
+        large("cuda", "fp16", 2, 1),
         *(large(NATIVE, "int8", seed, regions) for seed, regions in enumerate((1, 2, 8), 3)),
         large("tensorrt", "int8", 6, 2),
         large("tensorrt-rtx", "fp16", 7, 2),
@@ -217,13 +217,25 @@ def test_a_round_with_a_commit_and_a_draft_is_a_graph_for_each_pass(simulate, de
         assert device.calls == dict.fromkeys(["cuCtxSetCurrent", "cuGraphLaunch", "cuStreamSynchronize"], 2)
 
 
+def test_the_mtp_head_skips_rare_tokens_of_the_models_own_output_head(simulate, dense, monkeypatch):
+    monkeypatch.setattr(reduced_head, "_MIN_FREQUENT", 128)
+    monkeypatch.setattr(reduced_head, "_MAX_ADDED", 32)
+    simulate()
+    with opened(bundle := dense.bundle("int8")) as backend:
+        cache, root = prefilled(backend, [1, 200, 3]), TreeBatch(Tree.root(4), 3, 1.0)
+        whole = backend.forward_mtp(root, cache).full(0)
+        reduced = backend.forward_mtp(root._replace(reduced_head=True), cache).full(0)
+    scored = np.flatnonzero(reduced > -1e20)
+    assert {*range(128), 200} <= set(scored) and len(scored) < len(whole) and (reduced == whole)[scored].all()
+    assert all("weights.head" in read_program(bundle, part).weights for part in bundle.manifest.parts)
+
+
 @pytest.mark.parametrize("fault", [None, "missed replay", "wrong path"])
 @pytest.mark.parametrize(("name", "precision"), [("cuda", "fp16"), *(large(*each) for each in EACH_BACKEND[:3])])
 def test_the_check_notices_a_wrong_replay(simulate, dense, name, precision, fault):
     simulate(faults={"kernels": fault})
     with opened_for_check(bundle := dense.bundle(precision), name) as backend:
         error, tolerance = backend_error(backend, bundle), tolerance_for(name, bundle)
-    print(name, fault, error, tolerance)
     assert (error > tolerance) == bool(fault)
 
 
@@ -235,10 +247,53 @@ def test_the_check_notices_a_fault_in_the_mtp_head_alone(simulate, dense):
         assert backend_error(backend, bundle) > tolerance_for("cuda", bundle)
 
 
+@pytest.mark.large
 def test_auto_falls_back_from_a_gpu_that_misses_a_replay(simulate, dense, empty_home, caplog):
     simulate(faults={"kernels": "missed replay"}, packages={"nvidia-cublas": "13.0.0"})
     with treespec.load(dense.bundle("fp16").folder, context=8) as model:
         assert model.backend == "cpu" and "differ from the bundle's reference" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("cuda", "fp32"), large(NATIVE, "int4"), large("tensorrt", "int4"), large("tensorrt-rtx", "fp16")],
+)
+def test_a_trained_mtp_head_leaves_the_text_as_it_is_and_is_accepted_as_on_the_cpu(
+    require, hybrid_story, held_out_prompts, name, precision
+):
+    require(name)
+    tokens_a_round, prompts = {}, held_out_prompts[: 2 if precision == "fp32" else 6]
+    for backend in (name, "cpu"):
+        with treespec.load(hybrid_story(precision, "cuda").folder, backend=backend, context=128) as model:
+            assert (model.backend, model.drafter) == (backend, "mtp")
+            replies = []
+            for prompt in prompts:
+                plain = model.generate(prompt, tree="off", max_tokens=24)
+                replies += [model.generate(prompt, tree=rule, budget=7, max_tokens=24) for rule in ("chain", "dartree")]
+                sampled = [
+                    model.generate(prompt, tree=rule, max_tokens=12, temperature=1, seed=1) for rule in ("off", "auto")
+                ]
+                if precision != "fp16":  # whose rounding depends on the batch, and may tip this model's near-ties
+                    assert [reply.token_ids for reply in replies[-2:]] == [plain.token_ids] * 2
+                    assert sampled[0].token_ids == sampled[1].token_ids
+        rounds = [accepted + 1 for reply in replies for accepted in reply.accepted]
+        tokens_a_round[backend] = np.mean(rounds)
+    assert tokens_a_round[name] == pytest.approx(tokens_a_round["cpu"], rel=0.15) and tokens_a_round[name] > 2
+
+
+@pytest.mark.parametrize(("name", "precision"), [large("cuda", "fp32"), large(NATIVE, "int8")])
+def test_a_hybrid_draft_model_and_a_next_turn_write_the_text_of_a_cold_start(require, data, tmp_path, name, precision):
+    require(name)
+    settings = {"drafter": data / "hybrid", "precision": precision, "backends": ["cuda"], "warm_prompts": 0}
+    bundle, messages = export(data / "hybrid", tmp_path / "bundle", **settings)[0], [{"role": "user", "content": "Ada"}]
+    with treespec.load(bundle.folder, backend=name, context=128) as model:
+        first = model.generate(messages, tree="dartree", budget=7, max_tokens=16)
+        messages += [{"role": "assistant", "content": first.text[:-3]}, {"role": "user", "content": "Go on."}]
+        second = model.generate(messages, tree="chain", max_tokens=16)
+        model.reset()
+        cold = model.generate(messages, tree="off", max_tokens=16)
+    assert second.token_ids == cold.token_ids and second.cached_tokens > cold.cached_tokens == 0
+    assert len(second.accepted) <= 3  # the drafter is the model itself
 
 
 def test_sizes_and_cards_that_cannot_be_served_are_refused_from_the_manifest(dense):
@@ -251,13 +306,13 @@ def test_sizes_and_cards_that_cannot_be_served_are_refused_from_the_manifest(den
     assert "no fp32" in model_refusal("tensorrt-rtx", dense.bundle("fp16").manifest, 75)
 
 
-# Between them, the two drafters have every kind of mask: causal or not, and sliding or not.
+# Between them, these have every kind of mask: causal or not, and sliding or not.
 DRAFTERS = {
     "dflash2": (make_dflash2, SCALED | {"conv_group_size": 4, "selector_top_k": 5}, {"layer_types": [SLIDING, FULL]}),
     "sliding": (make_sliding_dflash, {}, {}),
     "causal": (make_dflash2, {"conv_group_size": 4}, {"is_causal": True, "layer_types": [SLIDING, FULL]}),
 }
-QUICK = [("dflash2", NATIVE, "int8"), ("dflash2", "cuda", "fp16"), ("causal", "tensorrt-rtx", "fp16")]
+QUICK = [("dflash2", NATIVE, "int8"), ("causal", "cuda", "fp16"), ("dflash2", "tensorrt-rtx", "fp16")]
 OTHERS = [(layout, *each) for layout, each in product(DRAFTERS, [*EACH_BACKEND, ("tensorrt", "int8")])]
 
 
@@ -273,6 +328,5 @@ def test_a_block_drafter_matches_its_authors_package(require, dense, tmp_path, l
     with opened(bundle, name) as backend:
         for length in (6, 40):  # within the window, and beyond it
             cache, text = cache_after_a_tree(backend, length)
-            print(layout, name, block_error(backend, reference, cache, text))
             assert block_error(backend, reference, cache, text) < TOLERANCES[precision]
         assert beam_search_error(backend, cache, bundle) < 0.02

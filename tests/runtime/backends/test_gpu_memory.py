@@ -1,6 +1,5 @@
 """The estimate of video memory for models with recurrent layers: against allocations, and at Qwen3.8-27B's size."""
 
-import json
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path

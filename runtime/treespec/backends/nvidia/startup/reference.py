@@ -12,7 +12,7 @@ from treespec.backends.correction_head import CorrectionHead
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.nvidia.startup.probe import CAPACITY, TEMPERATURE, Probe
 from treespec.bundle.manifest import REFERENCE, Bundle
-from treespec.core.beam_search import BEAMS, CHILDREN, BeamSearchConfig
+from treespec.core.beam_search import BEAMS, CHILDREN, DEAD, BeamSearchConfig
 from treespec.utils.arrays import Floats, Ints
 
 # In a mixture of experts, rounding may tip a near-tie between two experts. That moves the token's logits ten times as
@@ -128,13 +128,17 @@ def beam_search_error(backend: Backend, cache: KVCache, bundle: Bundle) -> float
         for depth in range(drafter.depth):
             _, log_probs = expand(depth, parents, tokens)
             extended = (paths[:, None] + search.log_probs[depth, : len(paths)]).ravel()
-            chosen = search.chosen[depth, : len(extended)]
-            paths = search.scores[depth, : len(chosen)]
+            best = -np.sort(-extended[extended > DEAD / 2])[:BEAMS]  # the beams after these are empty, and arbitrary
+            if not best.size:
+                return np.inf
+            chosen, paths = search.chosen[depth, : len(best)], search.scores[depth, : len(best)]
             # Compared by rank, since near-ties may swap.
-            differences = (search.log_probs[depth, : len(log_probs)] - log_probs, extended[chosen] - paths)
-            errors += [
-                np.sqrt(np.mean(np.square(each))) for each in (*differences, -np.sort(-extended)[:BEAMS] - paths)
-            ]
+            differences = (
+                search.log_probs[depth, : len(log_probs)] - log_probs,
+                extended[chosen] - paths,
+                best - paths,
+            )
+            errors += [np.sqrt(np.mean(np.square(each))) for each in differences]
             parents, tokens = chosen // CHILDREN, search.ids[depth].ravel()[chosen]
     except IndexError:  # a beam or a token that does not exist
         return np.inf
