@@ -13,7 +13,15 @@ import numpy as np
 from treespec.backends.base import Batch, BlockLogits, Logits, TreeBatch
 from treespec.backends.embedding import Embedding
 from treespec.backends.kv_cache import FILLER_TOKEN, KVCache
-from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape, vocabs
+from treespec.backends.nvidia.buffers import (
+    MTP_BUCKETS,
+    TREE_BUCKETS,
+    Buffers,
+    Tensor,
+    buckets_for,
+    cache_shape,
+    vocabs,
+)
 from treespec.backends.nvidia.cuda_errors import wrap_cuda_errors
 from treespec.backends.nvidia.kv_cache import CacheSwapper, GpuKVCache
 from treespec.backends.nvidia.reduced_head import GpuReducedHead
@@ -195,9 +203,7 @@ class GpuBackend:
 
     def forward_mtp(self, batch: TreeBatch, cache: KVCache) -> DeviceLogits:
         """Run the MTP head on at most BEAMS nodes. If it overflows, its logits are not finite."""
-        assert (
-            DRAFTER in self._sizes and not self._drafter and isinstance(cache, GpuKVCache) and not cache.pending_tokens
-        )
+        assert self._sizes.get(DRAFTER) == MTP_BUCKETS and isinstance(cache, GpuKVCache) and not cache.pending_tokens
         size, earlier = self._bucket(DRAFTER, batch.size), [batch.start + at for at in batch.tree.depths[: batch.first]]
         assert len(cache.tokens) + len(batch.tree) <= self.capacity and batch.first + size <= self.max_batch_tokens
         listed = ListedBatch(cache, *batch.as_lists(), earlier, batch.logits_start, batch.temperature)
@@ -225,9 +231,8 @@ class GpuBackend:
         assert isinstance(cache, GpuKVCache) and cache.used_slots + len(tokens) <= self.capacity
         if cache.state_bytes:
             parents_of(cache.pending_masks + mask)  # the device takes for granted that the mask is a forest's
-        return ListedBatch(
-            cache, tokens, positions, mask, cache.pending_positions, batch.logits_start, batch.temperature
-        )
+        earlier = cache.pending_positions
+        return ListedBatch(cache, tokens, positions, mask, earlier, batch.logits_start, batch.temperature)
 
     def _forward_alone(self, batch: Batch | TreeBatch, cache: KVCache) -> DeviceLogits | BackendError:
         listed = self._list_batch(batch, cache)

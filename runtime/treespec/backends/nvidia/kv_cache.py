@@ -84,10 +84,11 @@ class GpuKVCache(KVCache):
         return np.zeros(self.state_bytes // 4, np.float32) if numbers is None else numbers.copy()
 
     def write_state(self, state: Floats | None) -> None:
-        if state is not None and (state.dtype, state.shape) != (np.float32, (self.state_bytes // 4,)):
-            raise BackendError("The stored recurrent state does not fit this model.")
-        may_change = state is not None and state.flags.writeable  # a checkpoint cannot, so it needs no copy
-        self.host_state, self.accepted = HostState(np.copy(state) if may_change else state), []
+        if state is not None:
+            if state.dtype != np.float32 or state.shape != (self.state_bytes // 4,):
+                raise BackendError("The stored recurrent state does not fit this model.")
+            state = state.copy() if state.flags.writeable else state  # a checkpoint never changes
+        self.host_state, self.accepted = HostState(state), []
 
     def free_log(self) -> None:
         if self.host_state and not self.accepted:
