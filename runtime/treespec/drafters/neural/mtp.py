@@ -1,7 +1,7 @@
 """The checkpoint's own MTP head as the drafter. Like a draft model, it takes a forward pass for each depth."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import accumulate
 
 import numpy as np
@@ -14,7 +14,7 @@ from treespec.drafters.base import DraftPrompt
 from treespec.drafters.neural.draft_model import MAX_PASSES, DraftModelDrafter, SameTokens
 from treespec.drafters.neural.pending_tree import PendingTree
 from treespec.drafters.neural.runner import MAX_PENDING, AutoregressiveModel
-from treespec.errors import BackendError, TreespecError
+from treespec.errors import BackendError
 
 
 class MtpDraftModel(AutoregressiveModel):
@@ -78,15 +78,13 @@ class _MtpRunner:
             pending.record(logits)
             self.passes += 1
 
-    @contextmanager
-    def survive_failure(self, text: Sequence[int]) -> Iterator[None]:
-        try:
-            yield
-        except (TreespecError, MemoryError) as error:
-            if len(self._cache.tokens) < len(text) - 1:  # the target's cache is lost, so the reply would go on wrongly
-                raise
-            self._model.report_failure(error)
+    def survive_failure(self, text: Sequence[int]) -> AbstractContextManager[None]:
+        def recover(error: Exception) -> None:
             self.pending = None
+            if len(self._cache.tokens) < len(text) - 1:  # the target's cache is lost, so the reply would go on wrongly
+                raise error
+
+        return self._model.survive_failure(recover)
 
     def close(self) -> None:
         pass

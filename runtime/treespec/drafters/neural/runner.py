@@ -5,8 +5,8 @@ only makes its predictions worse.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from treespec.backends.base import Backend, Batch
 from treespec.backends.cache_pool import CachePool
@@ -33,11 +33,16 @@ class AutoregressiveModel:
     depth = DEPTH
     has_failed = False
 
-    def report_failure(self, error: Exception) -> None:
-        """Give a notice for the first failure alone."""
-        if not self.has_failed:
-            logger.warning("The drafter failed, which only costs speed. %s", str(error) or "Memory is short.")
-        self.has_failed = True
+    @contextmanager
+    def survive_failure(self, recover: Callable[[Exception], None]) -> Iterator[None]:
+        """Hand a failure of the backend to `recover`, and give a notice for the first one alone."""
+        try:
+            yield
+        except (TreespecError, MemoryError) as error:
+            recover(error)
+            if not self.has_failed:
+                logger.warning("The drafter failed, which only costs speed. %s", str(error) or "Memory is short.")
+            self.has_failed = True
 
 
 class LoadedDraftModel(AutoregressiveModel):
@@ -96,15 +101,14 @@ class DraftRunner:
             pending.record(logits)
             self.passes += 1
 
-    @contextmanager
-    def survive_failure(self, text: Sequence[int]) -> Iterator[None]:
+    def survive_failure(self, text: Sequence[int]) -> AbstractContextManager[None]:
         """Turn a failure of the backend into a notice and an empty cache. The reply does not depend on the drafter."""
-        try:
-            yield
-        except (TreespecError, MemoryError) as error:
-            self._model.report_failure(error)
+
+        def recover(error: Exception) -> None:
             self.cache.truncate(0)
             self._num_computed, self.pending = max(len(text) - self._scored, 0), None
+
+        return self._model.survive_failure(recover)
 
     def _commit_accepted(self, text: Sequence[int]) -> None:
         """Commit the last draft's tokens as far as the text has followed them, so that they are not computed again."""
