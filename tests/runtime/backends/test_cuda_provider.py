@@ -115,5 +115,5 @@ def assert_captured(bundle, hollow_libraries, host_libraries):
     assert (result.returncode, result.stderr) == (0, "")
     captured_at_load, captured_in_all, misuses, launches = json.loads(result.stdout)
     assert captured_in_all == captured_at_load > 8 * 20
-    sizes = sum(len(buckets_for(bundle.manifest, part)) for part in bundle.manifest.parts)
+    sizes = sum(size <= 256 for part in bundle.manifest.parts for size in buckets_for(bundle.manifest, part))
     assert (misuses, launches) == (0, [sizes, sizes + 1, sizes + 1])
