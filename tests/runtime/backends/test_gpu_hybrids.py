@@ -276,7 +276,7 @@ def test_a_trained_mtp_head_leaves_the_text_as_it_is_and_is_accepted_as_on_the_c
                 if precision != "fp16":  # whose rounding depends on the batch, and may tip this model's near-ties
                     assert [reply.token_ids for reply in replies[-2:]] == [plain.token_ids] * 2
                     assert sampled[0].token_ids == sampled[1].token_ids
-        rounds = [accepted + 1 for reply in replies for accepted in reply.accepted]
+        rounds = [tokens for reply in replies for tokens in reply.accepted]
         tokens_a_round[backend] = np.mean(rounds)
     assert tokens_a_round[name] == pytest.approx(tokens_a_round["cpu"], rel=0.15) and tokens_a_round[name] > 2
 
