@@ -91,4 +91,4 @@ def test_the_warm_table_benchmark_gets_one_text_from_all_four_contenders(data, t
 @pytest.mark.large
 def test_the_hybrid_benchmark_gives_the_recurrent_layers_share_and_the_log_of_a_tree():
     output = output_of("hybrid_models.py", "passes", "--shape=2B", "--layers=4", "--rows=64", "--repeats=1")
-    assert re.search(r"\| 64 \|.* \d\.\d% \| 8 \|", output)  # 64 tokens of 3 × 10,256 + 2,048 floats
+    assert re.search(r"\| 64 \|.* \d\.\d% \| 8 \|", output)  # 64 tokens of 3 * 10,256 + 2,048 floats

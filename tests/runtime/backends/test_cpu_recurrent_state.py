@@ -102,7 +102,8 @@ def test_an_mtp_heads_failure_leaves_the_targets_text(bundle):
 def test_a_trees_parents_are_read_from_its_mask_and_any_other_mask_is_refused(seed):
     generator = np.random.default_rng(seed)
     tree = random_tree(generator, int(generator.integers(3, 100)))
-    assert parents_of(masks := tree.ancestors()) == tree.parents
+    masks = tree.ancestors()
+    assert parents_of(masks) == tree.parents
     node = int(generator.integers(1, len(tree) - 1))
     wrong_masks = [masks[node] ^ 1 << node, masks[node] | 2 << node]  # without itself, and with a later token
     wrong_masks += [masks[node] ^ 1] * (tree.depths[node] > 1)  # with its parent, but without the root
