@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import Literal
 
 from treespec.backends.base import Backend
 from treespec.backends.cpu.backend import CpuBackend
@@ -28,6 +29,8 @@ from treespec.profiling.ranking import Ranking, find_ranking
 from treespec.utils.cpu_info import cpu_name
 from treespec.utils.progress import Progress
 
+MtpUse = Literal["unused", "optional", "required"]  # of the target's MTP head
+
 logger = logging.getLogger(__name__)
 
 
@@ -42,12 +45,18 @@ class Plan:
     def of(
         cls, support: GpuSupport, backends: Sequence[str], models: Sequence[BundleWithCapacity], retry: bool = False
     ) -> "Plan":
-        """Plan for `models`, the target and any draft model. Unless `retry`, a remembered failure skips a backend."""
+        """Plan for `models`, the target and any draft model. Unless `retry`, a remembered failure skips a backend.
+
+        An MTP head has no say in the choice of a backend.
+        """
         (bundle, capacity), gpu = models[0], support.gpu
         if gpu is None or support.machine_problem:
             return cls(
                 {name: SkipReason(support.machine_problem or support.skip_reasons[name]) for name in backends}, None
             )
+        from treespec.backends.nvidia.startup.prepared import without_mtp  # late, so that the CPU starts sooner
+
+        models = [(without_mtp(each), context) for each, context in models]
         skip_reasons = {
             name: SkipReason(support.skip_reasons[name])
             if name in support.skip_reasons
@@ -86,6 +95,7 @@ class Selection:
             raise TreespecError(f"There is no backend {asked!r}. Choose one of {', '.join(BACKENDS)}.")
         choose_kernels()  # so that a mistake in the choice of CPU kernels is reported before a long export
         self._asked = asked
+        self.has_dropped_mtp = False  # whether the last `start` had to leave out an optional MTP head
         self._candidates = [backend for backend in GPU_BACKENDS if asked in ("auto", backend)]
         self.support = survey_machine() if self._candidates else GpuSupport(None, {}, False)
         if asked in self.support.skip_reasons:
@@ -98,24 +108,34 @@ class Selection:
             read_tolerance_override()  # an invalid value must stop the load, and not make it fall back
 
     def start(
-        self, models: Sequence[BundleWithCapacity], threads: int | None, progress: Progress, has_drafter: bool = False
+        self,
+        models: Sequence[BundleWithCapacity],
+        threads: int | None,
+        progress: Progress,
+        has_drafter: bool = False,
+        mtp: MtpUse = "unused",
     ) -> tuple[list[Backend], ProfileKey]:
         """Start the target and any draft model on one device. Return their backends and the target's profile key.
 
         With `threads` of None, the CPU backend uses as many cores as are free from moment to moment.
         """
+        self.has_dropped_mtp = False
         (bundle, capacity), gpu, skipped = models[0], self.support.gpu, dict[str, SkipReason]()
-        drafter_note = ", and so does its neural drafter" if has_drafter else ""
+        drafter_note = ", and so does its neural drafter" if has_drafter or mtp != "unused" else ""
         plan = Plan.of(self.support, self._candidates, models, retry=self._asked != "auto")
         for name, reason in plan.skip_reasons.items():
             if reason is None:
                 assert gpu
                 try:
-                    backends = _start_on_gpu(name, models, gpu, progress)
+                    backends, no_mtp = self._start_with_any_mtp(name, models, mtp, progress)
                 except TreespecError as error:
                     reason = SkipReason.from_error(error)
                 else:
-                    self._announce(f"the {gpu.name} with {name}{drafter_note}", plan.explain(name), skipped)
+                    where = f"the {gpu.name} with {name}{'' if no_mtp else drafter_note}"
+                    self._announce(where, plan.explain(name), skipped)
+                    if no_mtp:
+                        self.has_dropped_mtp = True
+                        logger.warning("The model's MTP head is not used, which only costs speed. %s", no_mtp.text)
                     return backends, gpu_profile_key(name, bundle.manifest, capacity, gpu)
             if self._asked == name:
                 raise self._cannot_start(reason)
@@ -128,6 +148,21 @@ class Selection:
         else:
             self._announce(f"the CPU{drafter_note}", None, self._select_actionable(skipped))
         return backends, cpu_profile_key(bundle.manifest, shared.maximum)
+
+    def _start_with_any_mtp(
+        self, name: str, models: Sequence[BundleWithCapacity], mtp: MtpUse, progress: Progress
+    ) -> tuple[list[Backend], SkipReason | None]:
+        """Start a GPU backend. If it starts only without an optional MTP head, also return why."""
+        gpu, reason, retry = self.support.gpu, None, self._asked != "auto" or mtp == "required"
+        assert gpu
+        if mtp != "unused" and not (reason := find_skip_reason(name, models, gpu, retry)):
+            try:
+                return _start_on_gpu(name, models, gpu, progress, with_mtp=True), None
+            except TreespecError as error:
+                reason = SkipReason.from_error(error)
+        if reason and mtp == "required":
+            raise reason.error_class(reason.text)
+        return _start_on_gpu(name, models, gpu, progress, with_mtp=False), reason
 
     def _explain_missing_gpu(self) -> str | None:
         """Return why no GPU was found, if one was looked for. A machine without a driver most likely has none."""
@@ -161,7 +196,9 @@ def _predates(manifest: Manifest, backend: str) -> bool:
     return manifest.gpu is not None and backend not in manifest.gpu.caches | manifest.gpu.refusals
 
 
-def _start_on_gpu(name: str, models: Sequence[BundleWithCapacity], gpu: GpuInfo, progress: Progress) -> list[Backend]:
+def _start_on_gpu(
+    name: str, models: Sequence[BundleWithCapacity], gpu: GpuInfo, progress: Progress, with_mtp: bool
+) -> list[Backend]:
     """Prepare and check the backend for every model, and then load them all."""
     from treespec.backends.nvidia.startup.check import prepare_checked_backend
     from treespec.backends.nvidia.startup.memory import warn_if_nearly_full
@@ -169,7 +206,7 @@ def _start_on_gpu(name: str, models: Sequence[BundleWithCapacity], gpu: GpuInfo,
     prepared = []
     for index, (bundle, capacity) in enumerate(models):
         try:
-            prepared.append(prepare_checked_backend(name, bundle, capacity, gpu, progress))
+            prepared.append(prepare_checked_backend(name, bundle, capacity, gpu, progress, with_mtp))
         except TreespecError as error:
             raise type(error)(prefix_with_drafter(models, index, str(error))) from None
     with ExitStack() as started:

@@ -19,7 +19,7 @@ from treespec.core.option_specs import check_number
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
 from treespec.decoding.base import Decoder
 from treespec.engine.auto_drafter import DrafterChoice
-from treespec.engine.backend_selection import Selection
+from treespec.engine.backend_selection import MtpUse, Selection
 from treespec.engine.caching import DEFAULT_PARALLEL, CacheSettings
 from treespec.engine.decoders import open_decoder
 from treespec.engine.models import Models, open_alone, open_models, without_block_drafter
@@ -73,10 +73,10 @@ class LoadedModel:
             return _start_with_auto_drafter(DrafterChoice(model, context, selection.support, backend, progress), start)
         if drafter == NO_DRAFTER:
             models = open_alone(model, context, progress, selection.wants_gpu)
-            return start(models, uses_block_drafter=False, may_use_mtp=False)
+            return start(models, uses_block_drafter=False, mtp="unused")
         named = None if drafter == AUTO_DRAFTER else drafter
         models = open_models(model, context, progress, selection.wants_gpu, named)
-        loaded = start(models)
+        loaded = start(models, mtp="required" if named == MTP_DRAFTER else "optional")
         if named and loaded.drafter_name:
             forget_failure(loaded.bundle.manifest.source, loaded.drafter_name)
         return loaded
@@ -90,7 +90,7 @@ class LoadedModel:
         caching: CacheSettings,
         progress: Progress,
         uses_block_drafter: bool = True,
-        may_use_mtp: bool = True,
+        mtp: MtpUse = "optional",
         is_automatic: bool = False,
     ) -> "LoadedModel":
         """Start bundles that are open. `is_automatic` says that the user did not name the drafter."""
@@ -101,15 +101,16 @@ class LoadedModel:
             draft_tokenizer = load_tokenizer(draft_bundle.folder / TOKENIZER)
             require_same_tokens(tokenizer, draft_tokenizer, draft_bundle.manifest.source)
         block_drafter = manifest.block_drafter if uses_block_drafter and not draft_bundle else None
-        uses_mtp = may_use_mtp and manifest.mtp is not None and not draft_bundle
-        name = MTP_DRAFTER if uses_mtp else block_drafter.source if block_drafter else None
-        name = draft_bundle.manifest.source if draft_bundle else name
+        mtp = mtp if manifest.mtp and not draft_bundle else "unused"
+        name = draft_bundle.manifest.source if draft_bundle else block_drafter.source if block_drafter else None
         think = None
         if block_drafter and not (is_automatic or block_drafter.is_automatic):
             think = default_thinking(block_drafter.source)
         encoder = PromptEncoder(tokenizer, manifest.text, context, think)
         progress(LOADING, 1, 2)
-        backends, key = selection.start(models, threads, progress, name is not None)
+        backends, key = selection.start(models, threads, progress, name is not None, mtp)
+        uses_mtp = mtp != "unused" and not selection.has_dropped_mtp
+        name = MTP_DRAFTER if uses_mtp else name
         with ExitStack() as on_failure:
             for each in backends:
                 on_failure.callback(each.close)

@@ -16,14 +16,17 @@ from gpu_models import SMALL_HYBRID, path_to, random_tree
 from gpu_sequences import assert_each_is_as_alone, interleave, mtp_bits, next_bits, opened, prefilled
 from hybrid_checkpoints import FULL, ReferenceMtp, make_hybrid
 from hybrid_checks import commit_without, make_mtp_drafts, make_script, mtp_errors, script_errors
+from internals import loaded_of
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends import reduced_head
 from treespec.backends.base import Batch, TreeBatch
 from treespec.backends.nvidia.executors.kernel_model import read_program
+from treespec.backends.nvidia.startup import check
 from treespec.backends.nvidia.startup.check import tolerance_for
 from treespec.backends.nvidia.startup.gpu_info import find_gpu
-from treespec.backends.nvidia.startup.prepared import PreparedBackend
+from treespec.backends.nvidia.startup.memory import OVERHEAD
+from treespec.backends.nvidia.startup.prepared import PreparedBackend, estimate_video_memory
 from treespec.backends.nvidia.startup.reference import backend_error, beam_search_error
 from treespec.backends.nvidia.startup.support import model_refusal, survey_machine
 from treespec.core.options import GPU_BACKENDS
@@ -245,6 +248,46 @@ def test_the_check_notices_a_fault_in_the_mtp_head_alone(simulate, dense):
         masks = backend._buffers.masks["drafter."]
         masks |= {name: mask._replace(skips_first=False) for name, mask in masks.items()}
         assert backend_error(backend, bundle) > tolerance_for("cuda", bundle)
+
+
+@pytest.mark.parametrize(("name", "precision"), [("cuda", "fp16"), *(large(*each) for each in EACH_BACKEND[:3])])
+@pytest.mark.parametrize("fault", [None, "missed replay"])
+def test_the_model_is_checked_without_its_mtp_head(simulate, dense, name, precision, fault):
+    simulate(faults={"kernels": fault})
+    prepared = PreparedBackend.prepare(
+        name, bundle := dense.bundle(precision), 256, find_gpu(), no_progress, with_mtp=False
+    )
+    with closing(prepared.open()) as backend:
+        assert [*backend._executors] == [""] and not backend.runs_mtp
+        assert (backend_error(backend, bundle, with_mtp=False) > tolerance_for(name, bundle)) == bool(fault)
+
+
+def test_an_mtp_head_that_does_not_fit_costs_a_notice_unless_it_was_named(
+    simulate, dense, empty_home, monkeypatch, caplog
+):
+    bundle = dense.bundle("fp16")
+    needed = OVERHEAD + estimate_video_memory("cuda", bundle.manifest, 8)
+    simulate(memory=int(needed) - 1000, packages={"nvidia-cublas": "13.0.0"})
+    monkeypatch.setattr(check, "check", lambda *arguments: check.Errors(0, 0))  # which would take a child process
+    with treespec.load(bundle.folder, context=8) as model:
+        assert (model.backend, model.drafter) == ("cuda", None) and "MTP head is not used" in caplog.text
+        assert len(model.generate("a", raw=True, tree="off", max_tokens=2).token_ids) == 2
+    with pytest.raises(TreespecError, match="video memory"):
+        treespec.load(bundle.folder, backend="cuda", context=8, drafter="mtp")
+    caplog.clear()
+    with treespec.load(bundle.folder, context=8, drafter="none") as model:
+        assert model.backend == "cuda" and "MTP" not in caplog.text
+
+
+@pytest.mark.large
+def test_an_mtp_head_that_fails_the_check_costs_a_notice(simulate, dense, empty_home, monkeypatch, caplog):
+    simulate(faults={"kernels": "wrong last state"}, packages={})
+    for _ in range(2):
+        caplog.clear()
+        with treespec.load(dense.bundle("int8").folder, context=8) as model:
+            assert (model.backend, model.drafter, loaded_of(model).backend.max_sequences > 1) == (NATIVE, None, True)
+        assert "MTP head is not used" in caplog.text and "differ from the bundle's reference" in caplog.text
+        monkeypatch.setattr(check, "check", lambda *arguments: pytest.fail("The verdicts were not remembered."))
 
 
 @pytest.mark.large

@@ -38,7 +38,8 @@ class Machine:
     # "crash", "no build", "no libraries", "no capture", "wrong length", "staged cache" or "late plugins". The key
     # "kernels" takes "wrong mask" or "wrong position", and affects every backend that launches treespec's kernels.
     # It also takes "shared cache" or "shared crash", which affect only passes that several sequences share, and
-    # "missed replay" or "wrong path", which affect every backend's commits to a recurrent state.
+    # "missed replay" or "wrong path", which affect every backend's commits to a recurrent state, and
+    # "wrong last state", which affects only an MTP head that treespec's kernels run.
     faults: dict = field(default_factory=dict)
 
 

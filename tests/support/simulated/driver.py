@@ -373,8 +373,9 @@ class SimulatedDriver:
     def _inject_fault(self, kernel, arguments, sequences):
         """Make treespec's own kernels treat a tree as a chain, in its positions or its mask, if a fault asks for it.
 
-        Two faults spoil the replay of a commit: it leaves out the path's last token, or takes the log's first rows. The
-        others affect only shared passes, where they give all sequences one cache, or end the process.
+        Two faults spoil the replay of a commit: it leaves out the path's last token, or takes the log's first rows. One
+        spoils the hidden state that an MTP head starts from. The others affect only shared passes, where they give all
+        sequences one cache, or end the process.
         """
         fault = self.machine.faults.get("kernels")
         if kernel == "compact" and sequences > 1:
@@ -388,6 +389,8 @@ class SimulatedDriver:
                 path[0] = max(path[0] - 1, 0)
             else:
                 path[1:] = np.arange(PATH_WORDS - 1)
+        elif (fault, kernel) == ("wrong last state", "parent_hidden"):
+            self.array(arguments[0], np.float32, [4 * arguments[8]])[:] = 1
         elif (fault, kernel) == ("wrong position", "rotate_and_store"):
             layout = self.array(arguments[3], np.int32, [2 + (rows := arguments[8])])
             layout[2:] = layout[0] + np.arange(rows)

@@ -3,7 +3,7 @@
 import math
 import weakref
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -13,15 +13,7 @@ import numpy as np
 from treespec.backends.base import Batch, BlockLogits, Logits, TreeBatch
 from treespec.backends.embedding import Embedding
 from treespec.backends.kv_cache import FILLER_TOKEN, KVCache
-from treespec.backends.nvidia.buffers import (
-    MTP_BUCKETS,
-    TREE_BUCKETS,
-    Buffers,
-    Tensor,
-    buckets_for,
-    cache_shape,
-    vocabs,
-)
+from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape, vocabs
 from treespec.backends.nvidia.cuda_errors import wrap_cuda_errors
 from treespec.backends.nvidia.kv_cache import CacheSwapper, GpuKVCache
 from treespec.backends.nvidia.reduced_head import GpuReducedHead
@@ -86,9 +78,11 @@ class GpuBackend:
         capacity: int,
         open_executor: Callable[[str, Device], Executor],
         max_sequences: int = 1,
+        parts: Collection[str] = (),
     ) -> None:
-        """Load the bundle, calling `open_executor` for each of its parts.
+        """Load the bundle, calling `open_executor` for each of `parts`, or by default for all that it has.
 
+        Every part gets a KV cache, since the target's pass writes them all.
         `max_sequences` above 1 needs a `SharingExecutor`. It is lowered to the number of KV caches that fit.
         """
         manifest = bundle.manifest
@@ -96,7 +90,8 @@ class GpuBackend:
         self.name, self.capacity = name, capacity
         self.replays = True  # whether to replay CUDA graphs. If not, each pass launches its kernels one by one
         self._drafter = manifest.block_drafter
-        self._sizes = {part: buckets_for(manifest, part) for part in manifest.parts}
+        self._sizes = {part: buckets_for(manifest, part) for part in parts or manifest.parts}
+        self.runs_mtp = manifest.mtp is not None and DRAFTER in self._sizes
         self._new_reduced_heads = {part: partial(GpuReducedHead, size) for part, size in vocabs(manifest).items()}
         self.max_batch_tokens = self._sizes[TARGET][-1]
         sizes = [(part, size) for part, each in self._sizes.items() for size in each[: bisect_left(each, capacity) + 1]]
@@ -109,7 +104,7 @@ class GpuBackend:
                 part: CacheKernels(cache, self._device, self.max_batch_tokens) for part, cache in self._caches.items()
             }
             self._executors = {
-                part: owned.enter_context(closing(open_executor(part, self._device))) for part in self._caches
+                part: owned.enter_context(closing(open_executor(part, self._device))) for part in self._sizes
             }
             owned.callback(self._device.synchronize)  # nothing may be freed while it is in use
             self.max_tree_depth = self._executors[TARGET].max_tree_depth
@@ -203,7 +198,7 @@ class GpuBackend:
 
     def forward_mtp(self, batch: TreeBatch, cache: KVCache) -> DeviceLogits:
         """Run the MTP head on at most BEAMS nodes. If it overflows, its logits are not finite."""
-        assert self._sizes.get(DRAFTER) == MTP_BUCKETS and isinstance(cache, GpuKVCache) and not cache.pending_tokens
+        assert self.runs_mtp and isinstance(cache, GpuKVCache) and not cache.pending_tokens
         size, earlier = self._bucket(DRAFTER, batch.size), [batch.start + at for at in batch.tree.depths[: batch.first]]
         assert len(cache.tokens) + len(batch.tree) <= self.capacity and batch.first + size <= self.max_batch_tokens
         listed = ListedBatch(cache, *batch.as_lists(), earlier, batch.logits_start, batch.temperature)

@@ -125,7 +125,7 @@ class Buffers:
     def __init__(
         self, device: Device, manifest: Manifest, caches: Mapping[str, CacheShape], names: Mapping[str, Collection[str]]
     ) -> None:
-        """Allocate everything. By part, `caches` has the KV cache's shape and `names` the executor's tensors."""
+        """Allocate everything. By part, `caches` has the KV cache's shape and `names` any executor's tensors."""
         self._device, self._max_rows = device, {part: buckets_for(manifest, part)[-1] for part in caches}
         self._on_device: dict[str, tuple[_Spec, int]] = {}  # tensors that are never copied, with their addresses
         self._fetched: dict[str, NDArray[np.float32]] = {}  # pinned room for one piece of such an output
@@ -133,17 +133,17 @@ class Buffers:
         self.groups = {part: shape.heads // shape.kv_heads for part, shape in manifest.parts.items()}
         self.masks = {
             part: {name: mask for name, mask in mask_specs(manifest, part).items() if name in names[part]}
-            for part in caches
+            for part in names
         }
         # Every pass begins with the last commit, and the full masks are expanded from `layout` and `visible`.
         commit = ("moves", "path") if self.state_layout.size else ("moves",)
         self._wanted = {
-            part: {*names[part], *commit, *(("layout", "visible") if self.masks[part] else ())} for part in caches
+            part: {*names[part], *commit, *(("layout", "visible") if self.masks[part] else ())} for part in names
         }
         specs = self._describe_inputs(manifest, set[str]().union(*self._wanted.values()))
         self._inputs = {False: _Block(device, specs, self._max_rows[TARGET])}  # by whether the pass is a shared one
         self._results = {
-            part: _Block(device, self._add_outputs(manifest, part), self._max_rows[part]) for part in caches
+            part: _Block(device, self._add_outputs(manifest, part), self._max_rows[part]) for part in names
         }
         # One allocation holds all of a sequence, so that a single offset leads from each tensor to another region's.
         self.region_size = sum(cache.size for cache in caches.values()) + self.state_layout.size
@@ -214,7 +214,7 @@ class Buffers:
 
     def _add_cache(self, part: str, cache: CacheShape, address: int) -> None:
         dtype, self.caches[part] = np.dtype(f"f{cache.itemsize}"), address
-        for name in self.masks[part]:
+        for name in self.masks.get(part, ()):
             self._allocate(part, name, _Spec(dtype, (1, _ROWS * self.groups[part], cache.slots), is_batched=True))
         spec = _Spec(dtype, (cache.kv_heads, cache.slots, cache.head_dim), is_batched=True)
         for index in range(2 * cache.layers):

@@ -38,7 +38,7 @@ class CudaNativeSpec(BackendSpec):
         from treespec.backends.nvidia.executors.cuda_native import KernelExecutor
         from treespec.backends.nvidia.executors.kernel_model import KernelModel
 
-        model_on = cache(partial(KernelModel, bundle))
+        model_on = cache(partial(KernelModel, bundle, programs))
         return lambda part, device: KernelExecutor(
             model_on(device), part, buckets_for(bundle.manifest, part)[-1], device
         )
@@ -85,7 +85,7 @@ class TensorRtSpec(_EngineSpec):
         from treespec.backends.nvidia.executors.kernel_model import KernelModel
         from treespec.backends.nvidia.executors.tensorrt import KernelEngineExecutor
 
-        model_on = cache(partial(KernelModel, bundle))
+        model_on = cache(partial(KernelModel, bundle, programs))
         return lambda part, device: KernelEngineExecutor(self.name, programs[part], device, model_on(device), part)
 
 

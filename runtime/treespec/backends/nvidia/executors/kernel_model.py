@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,10 +44,10 @@ def read_program(bundle: Bundle, part: str) -> Program:
 
 
 class KernelModel:
-    """The programs of all parts, with one copy of each weight on the GPU, and the tiles that were tuned for them."""
+    """The programs of some parts, with one copy of each weight on the GPU, and the tiles that were tuned for them."""
 
-    def __init__(self, bundle: Bundle, device: Device) -> None:
-        self.programs = {part: read_program(bundle, part) for part in bundle.manifest.parts}
+    def __init__(self, bundle: Bundle, parts: Collection[str], device: Device) -> None:
+        self.programs = {part: read_program(bundle, part) for part in parts}
         weights = {name: weight for program in self.programs.values() for name, weight in program.weights.items()}
         self.addresses = upload_weights(bundle, weights, device)
         self._device = device

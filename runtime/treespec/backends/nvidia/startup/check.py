@@ -19,7 +19,7 @@ from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.engines import can_take_valid_length
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
-from treespec.backends.nvidia.startup.prepared import PreparedBackend
+from treespec.backends.nvidia.startup.prepared import PreparedBackend, without_mtp
 from treespec.backends.nvidia.startup.probe import CAPACITY
 from treespec.backends.nvidia.startup.reference import backend_error
 from treespec.backends.nvidia.startup.shared_check import shares_exactly
@@ -81,16 +81,18 @@ def tolerance_for(backend: str, bundle: Bundle, gpu: GpuInfo | None = None) -> f
 
 
 def prepare_checked_backend(
-    backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo, progress: Progress
+    backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo, progress: Progress, with_mtp: bool = False
 ) -> PreparedBackend:
     """Build the backend's engines and check its logits, unless both were done before.
 
+    An MTP head is left out, unless `with_mtp`.
     A BackendError is remembered, since it would happen again. Any other error, such as a ResourceError, is not.
     """
-    record, tolerance = _failure_record(backend, bundle, capacity, gpu), tolerance_for(backend, bundle, gpu)
+    record = _failure_record(backend, bundle if with_mtp else without_mtp(bundle), capacity, gpu)
+    tolerance = tolerance_for(backend, bundle, gpu)
     try:
         prepared, errors = prepare_and_check(
-            backend, bundle, capacity, gpu, progress, lambda prepared: _check_once(prepared, gpu, progress)
+            backend, bundle, capacity, gpu, progress, lambda prepared: _check_once(prepared, gpu, progress), with_mtp
         )
         if not errors.are_within(tolerance):
             raise BackendError(
@@ -126,6 +128,7 @@ def prepare_and_check(
     gpu: GpuInfo,
     progress: Progress,
     find_errors: Callable[[PreparedBackend], Errors],
+    with_mtp: bool = True,
 ) -> tuple[PreparedBackend, Errors]:
     """Find or build the engines, and measure their errors with `find_errors`.
 
@@ -135,7 +138,7 @@ def prepare_and_check(
     tolerance = tolerance_for(backend, bundle, gpu)
 
     def attempt(valid_length: bool) -> tuple[PreparedBackend, Errors]:
-        prepared = PreparedBackend.prepare(backend, bundle, capacity, gpu, progress, valid_length)
+        prepared = PreparedBackend.prepare(backend, bundle, capacity, gpu, progress, valid_length, with_mtp)
         return prepared, find_errors(prepared)
 
     record = _record_path(_cache_key(backend, bundle, 0, gpu), "valid length")
@@ -215,11 +218,11 @@ def measure_errors(backend: dict[str, Any], progress: Progress) -> dict[str, Any
     with closing(prepared.open()) as gpu:
         progress(_STAGE, 1, 3)
         # Replay comes first. Otherwise a CUDA graph that did nothing could pass, on the results of the launches.
-        replayed = backend_error(gpu, prepared.bundle)
+        replayed = backend_error(gpu, prepared.bundle, gpu.runs_mtp)
         is_exact = shares_exactly(gpu, prepared.bundle.manifest)
         progress(_STAGE, 2, 3)
         gpu.replays = False
-        errors = Errors(backend_error(gpu, prepared.bundle), replayed)
+        errors = Errors(backend_error(gpu, prepared.bundle, gpu.runs_mtp), replayed)
     if prepared.max_sequences > 1:
         if is_exact is None:  # a later start may find more memory, so small caches stand in for the real ones
             with closing(replace(prepared, capacity=CAPACITY).open()) as gpu:

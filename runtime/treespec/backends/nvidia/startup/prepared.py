@@ -1,6 +1,6 @@
 """Preparing a bundle for one GPU backend, so that it can be checked and then run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.memory import describe_memory_shortage
 from treespec.backends.nvidia.startup.support import refusal
 from treespec.bundle.manifest import Bundle
-from treespec.bundle.schema import Manifest
+from treespec.bundle.schema import DRAFTER, Manifest
 from treespec.utils.paths import wrap_os_errors
 from treespec.utils.progress import Progress
 
@@ -23,12 +23,19 @@ class PreparedBackend:
     backend: str
     bundle: Bundle
     capacity: int
-    programs: dict[str, Path]  # for each part, the engine, or the bundle's file if the backend builds none
+    programs: dict[str, Path]  # for each part that runs, the engine, or the bundle's file if the backend builds none
     may_share: bool = True  # whether sequences may share a forward pass, if the backend can do that
 
     @classmethod
     def prepare(
-        cls, backend: str, bundle: Bundle, capacity: int, gpu: GpuInfo, progress: Progress, valid_length: bool = True
+        cls,
+        backend: str,
+        bundle: Bundle,
+        capacity: int,
+        gpu: GpuInfo,
+        progress: Progress,
+        valid_length: bool = True,
+        with_mtp: bool = True,
     ) -> "PreparedBackend":
         """Find or build the engines. The caller must first have checked `find_refusal_or_shortage`."""
 
@@ -37,8 +44,9 @@ class PreparedBackend:
                 return bundle.folder / SPECS[backend].program_file(part)
             return provide_engine(EngineKey.of(backend, bundle, capacity, gpu, part, valid_length), bundle, progress)
 
+        parts = (bundle if with_mtp else without_mtp(bundle)).manifest.parts
         with wrap_os_errors(bundle.folder):
-            return cls(backend, bundle, capacity, {part: program(part) for part in bundle.manifest.parts})
+            return cls(backend, bundle, capacity, {part: program(part) for part in parts})
 
     def to_request(self) -> dict[str, Any]:
         """Return it as JSON data, for a child process."""
@@ -64,7 +72,21 @@ class PreparedBackend:
 
     def open(self) -> GpuBackend:
         opener = SPECS[self.backend].opener(self.bundle, self.programs)
-        return GpuBackend(self.backend, self.bundle, self.capacity, opener, self.max_sequences)
+        return GpuBackend(self.backend, self.bundle, self.capacity, opener, self.max_sequences, self.programs)
+
+
+def without_mtp(bundle: Bundle) -> Bundle:
+    """Describe a bundle as if it had no MTP head, to plan for a start that leaves the head out.
+
+    The target's pass still writes the head's KV cache. So the tensors that it needs for that remain, and an estimate
+    of memory leaves that one layer's cache to its allowance.
+    """
+    manifest = bundle.manifest
+    if manifest.mtp is None:
+        return bundle
+    layer = f"{DRAFTER}layers."
+    tensors = {name: each for name, each in manifest.tensors.items() if not name.startswith(layer) or ".kv" in name}
+    return replace(bundle, manifest=replace(manifest, mtp=None, tensors=tensors))
 
 
 def estimate_video_memory(backend: str, manifest: Manifest, capacity: int) -> float:

@@ -1,6 +1,6 @@
 """The reference logits, which an export records and a GPU backend must reproduce before it serves."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,14 @@ class Reference:
         errors: Floats = np.max([_rms(each) for each in differences], axis=0)
         return errors
 
+    def without_drafts(self) -> "Reference":
+        """Return the reference for the target's passes alone."""
+        probe = self.probe
+        counts = np.stack([probe.sizes - probe.logits_start, probe.drafts], axis=1).ravel()
+        rows = np.repeat(np.arange(len(counts)) % 2 == 0, counts)
+        undrafted = replace(probe, drafts=np.zeros_like(probe.drafts))
+        return Reference(undrafted, self.ids[rows], self.logits[rows], self.logsumexps[rows])
+
     def save(self, path: Path) -> None:
         """Write the arrays. The first release runs every pass that it finds, so the long passes get other names."""
         short = self.probe.within(CAPACITY)
@@ -103,10 +111,12 @@ def largest_error(errors: Floats, outliers: int) -> float:
     return float(np.sort(errors)[-1 - outliers]) if np.isfinite(errors).all() else np.inf
 
 
-def backend_error(backend: Backend, bundle: Bundle) -> float:
+def backend_error(backend: Backend, bundle: Bundle, with_mtp: bool = True) -> float:
     """Return the error that the check compares with the tolerance: of the logits, or of a drafter's beam search."""
     outliers = CHECKED_OUTLIERS if bundle.manifest.shape.experts else 0
     reference, cache = Reference.load(bundle.folder / REFERENCE), backend.new_cache()
+    if bundle.manifest.mtp and not with_mtp:
+        reference = reference.without_drafts()
     return max(reference.error_of(backend, cache, outliers), beam_search_error(backend, cache, bundle))
 
 

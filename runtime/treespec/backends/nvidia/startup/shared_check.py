@@ -65,7 +65,7 @@ def logits_bits(logits: Logits) -> bytes:
 def _draft_bits(gpu: GpuBackend, cache: KVCache, manifest: Manifest) -> list[bytes]:
     """Return the bits of any drafter's logits, which depend on what the target's passes stored for it."""
     root, drafter = cache.tokens[-1], manifest.block_drafter
-    if manifest.mtp:
+    if gpu.runs_mtp:
         return [logits_bits(gpu.forward_mtp(TreeBatch(Tree.root(root), len(cache.tokens), 1.0), cache))]
     return [logits_bits(gpu.draft(root, BeamSearchConfig(0, drafter.depth), cache))] if drafter else []
 
