@@ -218,6 +218,33 @@ def test_only_a_small_model_without_a_head_is_warmed_unasked(forms, tmp_path, mo
     assert not is_warmed(drafter="none") and "--warm-only" in caplog.text
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp32"])
+def test_the_estimate_for_warming_covers_what_its_caches_hold(tmp_path, monkeypatch, precision):
+    bundle, caches = quick_export(make_hybrid(tmp_path / "model"), precision), []
+    with closing(CpuBackend(bundle, 64, 1)) as backend:
+        new_cache = backend.new_cache
+        monkeypatch.setattr(backend, "new_cache", lambda: caches.append(new_cache()) or caches[-1])
+        generate_answers(backend, [random_ids(28, seed) for seed in range(16)], 4, ())
+    held = sum(cache.nbytes for cache in caches[1:])  # the first was only asked whether it has a state
+    estimate = memory.running_size(bundle.manifest, 16, 32, 2 if precision == "int8" else 4)
+    assert held <= estimate < 1.5 * held
+    monkeypatch.setattr(memory, "_MAX_RUNNING_BYTES", held)
+    assert not memory.is_small(bundle, 16, 32)
+
+
+def test_an_index_may_list_an_mtp_head_that_the_weights_lack(tmp_path):
+    folder, shard = make_hybrid(tmp_path / "model", mtp=True), "model.safetensors-00001-of-00001.safetensors"
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
+    save_file({name: each for name, each in tensors.items() if not name.startswith("mtp.")}, folder / shard)
+    assert quick_export(folder, "fp32").manifest.mtp is None
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / shard)
+    with pytest.raises(TreespecError, match=r"lacks model\.norm\.weight, which"):
+        quick_export(folder, "fp32")
+
+
 @pytest.mark.parametrize("layer", ["model.layers.3", "mtp.layers.0"])
 @pytest.mark.parametrize(("factor", "overflows"), [(5e3, False), (5e4, True)])
 def test_a_large_model_is_checked_for_overflow_without_loading_it(tmp_path, monkeypatch, layer, factor, overflows):

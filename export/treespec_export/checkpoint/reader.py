@@ -15,6 +15,7 @@ from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, CONFIG
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.config import DOWNLOAD_AGAIN, Config
+from treespec_export.checkpoint.tensor_names import is_mtp
 from treespec_export.checkpoint.weights_files import (
     INDEX,
     SINGLE_FILE,
@@ -63,7 +64,8 @@ class Checkpoint:
         index, shards = read_index(folder, weights), shard_names(folder, weights)
         for shard in shards:
             self._add_shard(shard, index)
-        listed = {name for name, shard in index.items() if shard in shards}
+        # A fine-tune may keep its base's index without the MTP head, which is optional.
+        listed = {name for name, shard in index.items() if shard in shards and not is_mtp(name)}
         if absent := listed - {tensor.key for tensor in self.tensors.values()}:
             name = min(absent)
             raise TreespecError(f"{folder / index[name]} lacks {name}, which {weights} places there. {DOWNLOAD_AGAIN}")

@@ -3,10 +3,11 @@
 import numpy as np
 
 from treespec.backends.base import TOP_LOGITS
+from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK, kernels_for
 from treespec.backends.forward_pass import build_part
 from treespec.bundle.manifest import WEIGHTS, Bundle
-from treespec.bundle.schema import DRAFTER, TARGET
+from treespec.bundle.schema import DRAFTER, TARGET, Manifest
 from treespec.utils.arrays import Floats
 from treespec.utils.progress import Progress
 from treespec_export.graph.logit_summary import LogitSummary
@@ -16,15 +17,27 @@ from treespec_export.graph.weight_reader import WeightReader
 from treespec_export.steps.numerics import overflows_native_cache
 from treespec_export.steps.verify import sample_ids
 
-_MAX_LOADED_BYTES = 3e9  # with the caches and the process itself, an export then stays within 4 GB
+_MAX_LOADED_BYTES = 3e9  # of weights
+_MAX_RUNNING_BYTES = 3.4e9  # with caches and logits. With the process and its tokenizer, an export stays within 4 GB
+_LEAST_LOG_ROWS = 16  # that the CPU backend gives a sequence's log
 _SHORT_TEXT = 32
 
 
-def is_small(bundle: Bundle, sequences: int = 1) -> bool:
-    """Tell whether an export may load the model unasked, and run this many sequences at once."""
-    manifest = bundle.manifest
-    copies = 2 if kernels_for(manifest) == STOCK else 1  # ONNX Runtime widens or repacks the mapped weights
-    return copies * (bundle.folder / WEIGHTS).stat().st_size + sequences * manifest.state_bytes <= _MAX_LOADED_BYTES
+def is_small(bundle: Bundle, sequences: int = 1, tokens: int = _SHORT_TEXT) -> bool:
+    """Tell whether an export may load the model unasked, and run this many sequences of `tokens` at once."""
+    is_stock = kernels_for(bundle.manifest) == STOCK  # ONNX Runtime widens or repacks the mapped weights
+    weights = (2 if is_stock else 1) * (bundle.folder / WEIGHTS).stat().st_size
+    running = running_size(bundle.manifest, sequences, tokens, cache_itemsize=4 if is_stock else 2)
+    return weights <= _MAX_LOADED_BYTES and weights + running <= _MAX_RUNNING_BYTES
+
+
+def running_size(manifest: Manifest, sequences: int, tokens: int, cache_itemsize: int) -> int:
+    """Return the bytes of these sequences' caches, states and logs on the CPU, and of a prefill's log and logits."""
+    linear, rows = manifest.shape.linear, min(sequences * tokens, CpuBackend.prefill_chunk)
+    slot = sum(2 * dims.kv_layers * dims.kv_heads * dims.head_dim for dims in manifest.parts.values()) * cache_itemsize
+    log_row = 4 * linear.count * linear.spec.log_width if linear else 0
+    logits = 2 * 4 * manifest.shape.vocab  # a pass's logits are kept until the next has made its own
+    return sequences * (tokens * slot + manifest.state_bytes + _LEAST_LOG_ROWS * log_row) + rows * (log_row + logits)
 
 
 def overflows_cache(bundle: Bundle, progress: Progress) -> bool:

@@ -21,7 +21,7 @@ from treespec.text.prompts import load_tokenizer
 from treespec.utils.progress import Progress
 from treespec_export.steps.memory import is_small
 from treespec_export.steps.staging import staged
-from treespec_export.steps.warmup import WARMING_BATCH, derive_warm_table
+from treespec_export.steps.warmup import WARMING_BATCH, WARMING_TOKENS, derive_warm_table
 
 logger = logging.getLogger("treespec.export")
 
@@ -46,7 +46,7 @@ class Warming:
                 return WarmTable.load(self.destination / WARM_TABLE, bundle.manifest.shape.vocab)
         if self.prompts == 0:
             return WarmTable.empty()
-        if self.prompts is None and not is_small(bundle, WARMING_BATCH):
+        if self.prompts is None and not is_small(bundle, WARMING_BATCH, WARMING_TOKENS):
             logger.warning(
                 "The bundle gets no warm table, since that would load this large model. To add one, run: %s",
                 join_command("treespec-export", self.destination, "--warm-only"),

@@ -26,6 +26,7 @@ from treespec_export.steps.batch_generate import GeneratedAnswer, generate_answe
 from treespec_export.steps.ngram_averages import NgramAverages
 
 WARMING_BATCH = 16
+WARMING_TOKENS = 176  # more than a batch's mean prompt and answer, since few prompts hold an earlier answer
 _ANSWER_TOKENS = 96
 _LONGEST_PROMPT = 256
 # A larger model answers fewer prompts by default, so that the work, its weights times the prompts, stays near this.
