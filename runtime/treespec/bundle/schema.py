@@ -72,7 +72,7 @@ class ModelDims:
     head_dim: int
     vocab: int
     experts: Experts | None = None
-    linear: LinearLayers | None = None
+    linear: LinearLayers | None = field(default=None, repr=False)  # the repr names a model's stored prefixes
 
     @property
     def kv_layers(self) -> int:

@@ -7,6 +7,7 @@ import random
 import shutil
 import stat
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,8 +16,10 @@ import pytest
 import treespec
 from checkpoints import edit_tensors
 from internals import loaded_of
+from scripted import PROFILE_KEY, babble, scripted_model
 from treespec.backends import prefix_store
 from treespec.backends.kv_cache import SLOT_BLOCK
+from treespec.engine.caching import CacheSettings
 from treespec_export.pipeline import export
 
 PROMPT = "Once upon a time there was a fox, and it was 12345 years old. " * 5
@@ -85,6 +88,14 @@ def test_a_changed_model_or_other_kernels_find_nothing(bundle, data, tmp_path, m
     assert ask(export(checkpoint, own, **SETTINGS)[0].folder, tmp_path).cached_tokens == 0
     monkeypatch.setenv("TREESPEC_CPU_KERNELS", "plain")
     assert ask(bundle, tmp_path).cached_tokens == 0
+
+
+def test_a_models_folder_keeps_the_name_that_earlier_releases_gave_it(tmp_path):
+    (tmp_path / "manifest.json").write_text("{}")
+    model = scripted_model(babble())
+    bundle = replace(loaded_of(model).bundle, folder=tmp_path)
+    CacheSettings.of(None, None, tmp_path).apply(loaded_of(model).decoder, [bundle], PROFILE_KEY)
+    assert loaded_of(model).decoder.caches.store._folder.name == "1316f75ac8f49d3a"
 
 
 def flip_a_bit(path, others, generator):
