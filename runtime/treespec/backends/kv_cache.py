@@ -1,7 +1,7 @@
 """`KVCache`: the keys and values of one sequence, which a forward pass reads and extends."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Self
 
 from numpy.typing import NDArray
@@ -47,8 +47,9 @@ class KVCache:
         The indices must rise, and their tokens' positions must follow the committed ones without a gap.
         """
         if pending := self.pending_tokens:
-            self._compact(path)
-            self.tokens += [pending[index] for index in path]
+            with self._emptied_on_failure() if self.state_bytes else nullcontext():
+                self._compact(path)
+                self.tokens += [pending[index] for index in path]
             self._drop_pending()
 
     def restorable(self, length: int) -> int:

@@ -1,6 +1,8 @@
 """With treespec's CPU kernels, a hybrid model's token has the same bits however it is batched or replayed."""
 
+import sys
 from contextlib import closing
+from itertools import count
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from hybrid_checks import path_of, prefill, random_parents
 from treespec.backends.base import Batch, TreeBatch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.threads import CpuThreads
+from treespec.backends.kv_cache import FILLER_TOKEN
 from treespec.core.tree import Tree, parents_of
 from treespec.errors import BackendError
 from treespec_cpu import load_library
@@ -84,6 +87,42 @@ def test_a_shared_pass_replays_each_sequence_once_even_if_it_fails_halfway(bundl
         for logits, tree, text in zip(shared, trees, texts, strict=True):
             own = text + [tree.tokens[node] for node in path_of(tree.parents, len(tree) - 1)]
             assert logits.all_logits[-1].tobytes() == last_logits(backend, own).tobytes()
+
+
+def interrupt_at(line):
+    """Return a trace function that raises KeyboardInterrupt before this line of those that caches and states run."""
+    lines = count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename.endswith(("kv_cache.py", "recurrent_state.py")) else None
+
+    return trace
+
+
+@pytest.mark.parametrize("kernels", [None, "onnxruntime"])
+def test_a_ctrl_c_at_any_line_of_a_round_leaves_no_state_that_is_not_its_texts(bundle, kernels):
+    text, tracing = random_ids(8), sys.gettrace()
+    with closing(CpuBackend(bundle, 64, 1, kernels)) as backend:
+        states = {}
+        for length in (3, 6):
+            prefill(backend, cache := backend.new_cache(), text[:length])
+            states[length] = cache.read_state()
+        for line in count():
+            prefill(backend, cache := backend.new_cache(), text[:3])
+            sys.settrace(interrupt_at(line))
+            try:
+                prefill(backend, cache, text[3:6])
+                cache.free_log()
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(tracing)
+            if cache.tokens != [FILLER_TOKEN]:
+                np.testing.assert_allclose(cache.read_state(), states[len(cache.tokens)], atol=0.05)
+        assert line > 30
 
 
 def test_an_mtp_heads_failure_leaves_the_targets_text(bundle):

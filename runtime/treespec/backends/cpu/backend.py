@@ -138,7 +138,7 @@ class CpuBackend:
         parents = []
         if cache.state:
             parents = parents_of(cache.pending_masks + mask)
-            cache.state.reserve(len(positions), len(cache.pending_tokens))
+            cache.reserve_log(len(positions), len(cache.pending_tokens))
         embeddings = self._embed[TARGET](tokens)
         return PassInputs(tokens, embeddings, positions, mask, batch.logits_start, batch.reduced_head, parents)
 
@@ -147,7 +147,7 @@ class CpuBackend:
         tree, (tokens, _, mask) = batch.tree, batch.as_lists()
         assert len(cache.tokens) + len(tree) <= self.capacity
         cache.occupy(len(cache.tokens) + len(tree))
-        cache.state.reserve(len(tree), batch.first)
+        cache.reserve_log(len(tree), batch.first)
         positions, embeddings = [batch.start + depth for depth in tree.depths], self._embed[TARGET](tokens)
         inputs = PassInputs(tokens, embeddings, positions, mask, batch.logits_start, batch.reduced_head, tree.parents)
         outputs = self._run(DRAFTER, inputs, cache)

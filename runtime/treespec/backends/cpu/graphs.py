@@ -59,8 +59,7 @@ class GraphExecutor:
         }
 
     def run(self, part: str, inputs: PassInputs, cache: CpuKVCache) -> Mapping[str, NDArray[Any]]:
-        if cache.state:
-            cache.state.replay()
+        cache.replay()
         count, step = len(inputs.tokens), MAX_RECURRENT_TOKENS
         if count <= step or part != TARGET or not self._has_linear_attention:
             return self._run_once(part, inputs, cache)

@@ -57,8 +57,21 @@ class CpuKVCache(KVCache):
         self._write(len(self.tokens), end, slots)
         self.tokens += tokens
 
+    def replay(self) -> None:
+        """Bring any recurrent state up to date with the last commit. A replay that is cut short spoils it."""
+        if self.state and self.state.accepted:
+            with self._emptied_on_failure():
+                self.state.replay()
+
+    def reserve_log(self, rows: int, pending: int) -> None:
+        """Make room in the logs for `rows` uncommitted tokens, of which the first `pending` are there already."""
+        if self.state and rows > self.state.rows:
+            self.replay()
+            self.state.reserve(rows, pending)
+
     def read_state(self) -> Floats:
         assert self.state
+        self.replay()
         return self.state.read()
 
     def write_state(self, state: Floats | None) -> None:
@@ -67,6 +80,7 @@ class CpuKVCache(KVCache):
 
     def free_log(self) -> None:
         if self.state:
+            self.replay()
             self.state.free_logs()
 
     def has_overflowed(self, count: int) -> bool:

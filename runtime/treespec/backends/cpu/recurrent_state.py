@@ -20,7 +20,7 @@ _MIN_LOG_ROWS = 16
 class RecurrentState:
     """A commit only notes the accepted path. treespec's kernels replay it in the next pass, which reads the state.
 
-    Whatever else reads `arrays` must call `replay` first.
+    Whatever else reads the state, or grows or frees the logs, must call `replay` first.
     """
 
     def __init__(self, manifest: Manifest) -> None:
@@ -43,13 +43,11 @@ class RecurrentState:
     def nbytes(self) -> int:
         return self._numbers.nbytes + self.log.nbytes + self.hidden_log.nbytes
 
-    def reserve(self, rows: int, pending: int) -> None:
-        """Make room in the logs for `rows` uncommitted tokens, of which the first `pending` are there already."""
-        if rows > self.rows:
-            self.replay()
-            log, hidden_log = self.log, self.hidden_log
-            self._allocate_logs(max(1 << (rows - 1).bit_length(), _MIN_LOG_ROWS))
-            self.log[:, :pending], self.hidden_log[:pending] = log[:, :pending], hidden_log[:pending]
+    def reserve(self, rows: int, kept: int) -> None:
+        """Move the logs to memory with room for `rows` tokens, and keep their first `kept` rows."""
+        log, hidden_log = self.log, self.hidden_log
+        self._allocate_logs(max(1 << (rows - 1).bit_length(), _MIN_LOG_ROWS))
+        self.log[:, :kept], self.hidden_log[:kept] = log[:, :kept], hidden_log[:kept]
 
     def commit(self, path: Sequence[int]) -> None:
         if path and self._hidden:
@@ -57,20 +55,17 @@ class RecurrentState:
         self.accepted = list(path) if self._linear else []
 
     def replay(self) -> None:
-        """Bring the state up to date with the last commit."""
-        if self.accepted:
-            self._replay_accepted()
-            self.accepted = []
+        """Apply the accepted rows, of which there must be some."""
+        self._replay_accepted()
+        self.accepted = []
 
     def read(self) -> Floats:
-        self.replay()
         return self._numbers.copy()
 
     def write(self, numbers: Floats | None) -> None:
         self._numbers[:], self.accepted = 0 if numbers is None else numbers, []
 
     def free_logs(self) -> None:
-        self.replay()
         self._allocate_logs(0)
 
     def _allocate_logs(self, rows: int) -> None:
