@@ -196,8 +196,9 @@ class ChatTemplate:
         except TextTooLongError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
+            reason = f"{error!s:.300}".rstrip(".")
             raise InvalidRequestError(
-                f"The model's chat template refused these messages: {error!s:.300}. Change them, or send a raw prompt."
+                f"The model's chat template refused these messages: {reason}. Change them, or send a raw prompt."
             ) from None
 
 

@@ -72,6 +72,7 @@ def test_templates_render_as_in_transformers(folder, place):
     ("source", "words"),
     [
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ raise_exception('No question.') }}", r"No question\. Change"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
     ],
