@@ -119,14 +119,24 @@ class Chat:
         """
         before, answer = deepcopy(self.messages), dict[str, Any]()
         begun = history.kept.pop() if continues else {"role": "assistant", "content": ""}
+        tags, text, is_thinking = self._engine.loaded.encoder.thinking_tags, begun["content"], False
 
         def record(event: Event) -> None:
+            nonlocal text, is_thinking
             if not answer:
                 if self.messages != before:
                     raise InvalidRequestError("The chat changed before this stream was read. Send the turn again.")
                 answer.update(begun)
                 self._begin_turn(history, answer)
-            answer["content"] += event.text
+            text += event.text
+            is_thinking = (is_thinking or bool(event.thinking)) and not (event.answer or continues)
+            # Thinking that the prompt opened has no tag until it ends. As `content`, it would pass for an answer.
+            if is_thinking and not (text.lstrip().startswith(tags[0]) or tags[1] in text):
+                answer["reasoning_content"] = text
+            else:
+                answer["content"] = text
+                if "reasoning_content" not in begun:
+                    answer.pop("reasoning_content", None)
             if event.reply and event.reply.tool_calls:
                 answer.update(_message_with_calls(event.reply), content=begun["content"] + event.reply.answer)
 

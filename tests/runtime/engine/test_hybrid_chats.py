@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from itertools import islice
 from string import ascii_lowercase
 
 import pytest
@@ -47,6 +48,16 @@ def test_a_turn_computes_the_last_answer_and_the_new_message_with_one_cut(versio
         backend.passes.clear()
         reply = chat.send(question := f"Where is harbour {turn}?")
         assert not turn or sum(backend.passes[:2]) == prefilled(reply) <= len("Steer north." + question) + MARGIN
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_thinking_that_was_cut_short_is_no_answer_and_is_not_computed_again(version):
+    chat = thinking_model(version).chat(system=SYSTEM, **COLD)
+    thought = "".join(event.text for event in islice(chat.stream("Where?"), 95))  # its reader leaves, as after Ctrl-C
+    assert len(thought) > MARGIN
+    assert chat.messages[-1] == {"role": "assistant", "content": "", "reasoning_content": thought}
+    assert prefilled(reply := chat.send("Why?")) <= len("Why?") + MARGIN
+    assert reply.answer == "Steer north." and chat.messages[-1] == {"role": "assistant", "content": reply.text}
 
 
 @pytest.mark.parametrize("version", VERSIONS)
