@@ -88,9 +88,11 @@ def test_the_operators_pass_their_tests_under_sanitizers(tmp_path):
     preloaded = [subprocess.check_output(["clang", f"-print-file-name={name}"], text=True).strip() for name in names]
     program = f"import pytest, treespec_cpu as cpu; cpu.library_path = lambda _: {str(library)!r}; exit(pytest.main())"
     names = ["plugins/test_cpu_operators.py", "export/test_experts.py", "runtime/backends/test_cpu_programs.py"]
+    names += ["runtime/backends/test_cpu_recurrent_state.py", "runtime/drafters/test_dflash2.py"]
     files = [ROOT / "tests" / name for name in names]
+    chosen = "(cpu_operators and not doctor) or native_node or share or recurrent_state or (dflash2 and native)"
     subprocess.run(
-        [sys.executable, "-c", program, *files, "-k", "(cpu_operators and not doctor) or native_node or share"],
+        [sys.executable, "-c", program, *files, "-k", chosen],
         env=os.environ | {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0"},
         check=True,
     )
