@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -65,6 +65,10 @@ class Config:
     def refuse(self, key: str, remedy: str) -> NoReturn:
         """Raise because the key's value, though valid, asks for something that treespec does not implement."""
         raise TreespecError(f"{self.describe_unsupported(key)} {remedy}")
+
+    def find_unsupported(self, supported: Mapping[str, Sequence[object]]) -> str | None:
+        """Return the first of these keys that is set to none of its supported values."""
+        return next((key for key, values in supported.items() if self.get(key) not in (None, *values)), None)
 
     def describe_unsupported(self, key: str) -> str:
         return f"{self.origin} sets {key} to {self._format_value(key)}, which treespec does not implement."

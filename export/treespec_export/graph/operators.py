@@ -65,7 +65,7 @@ def gelu(graph: Graph, value: ir.Value) -> ir.Value:
 
 def soft_cap(graph: Graph, value: ir.Value, cap: float) -> ir.Value:
     """Return cap * tanh(value / cap), for a float32 value."""
-    bound = graph.constant([cap], np.float32)
+    bound = graph.scalar(cap)
     return graph.op("Mul", graph.op("Tanh", graph.op("Div", value, bound)), bound)
 
 

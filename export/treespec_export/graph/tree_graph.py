@@ -78,4 +78,4 @@ def _repeat_for_beams(graph: Graph, row: ir.Value) -> ir.Value:
 def _mask_from(graph: Graph, first: ir.Value, count: int) -> ir.Value:
     """Return `count` scores that are zero before the index `first`, and DEAD from there on."""
     alive = graph.op("Less", graph.constant(np.arange(count), np.int32), first)
-    return graph.op("Where", alive, graph.constant([0], np.float32), graph.constant([DEAD], np.float32))
+    return graph.op("Where", alive, graph.scalar(0), graph.scalar(DEAD))

@@ -141,9 +141,9 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
         if config.get(key):
             config.refuse(key, _UNQUANTISED)
     activation_key, *activations = _ACTIVATIONS[family.activation]
-    for key, values in {**_SUPPORTED_VALUES, activation_key: activations}.items():
-        if key not in family.supported_keys and config.get(key) not in (None, *values):
-            config.refuse(key, "Use a model without it.")
+    limited = {key: values for key, values in _SUPPORTED_VALUES.items() if key not in family.supported_keys}
+    if unsupported := config.find_unsupported({**limited, activation_key: activations}):
+        config.refuse(unsupported, "Use a model without it.")
 
     dims = _read_dims(config, family)
     experts, routing = read_experts(config, family, dims.layers)
@@ -181,10 +181,8 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
 
 
 def _explain_unsupported_mtp(config: Config) -> str | None:
-    for key, values in _SUPPORTED_MTP_VALUES.items():
-        if config.get(key) not in (None, *values):
-            return config.describe_unsupported(key)
-    return None
+    key = config.find_unsupported(_SUPPORTED_MTP_VALUES)
+    return key and config.describe_unsupported(key)
 
 
 def _find_family(config: Config) -> Family:

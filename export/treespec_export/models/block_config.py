@@ -109,9 +109,8 @@ def read_block_layout(file: Config, source: str) -> BlockLayout:
 
 def _read_family(config: Config) -> BlockFamily:
     """Return the drafter's family, after refusing the keys that it does not implement."""
-    for key, values in _SUPPORTED_VALUES.items():
-        if config.get(key) not in (None, *values):
-            config.refuse(key, _REMEDY)
+    if key := config.find_unsupported(_SUPPORTED_VALUES):
+        config.refuse(key, _REMEDY)
     if (named := config.get("architectures")) not in ([name] for name in _CLASSES):
         config.refuse("architectures", f"The block drafters are {', '.join(_CLASSES)}.")
     if config.get("draft_vocab_size") not in (None, config.get("vocab_size")):
@@ -122,9 +121,8 @@ def _read_family(config: Config) -> BlockFamily:
             config.refuse("projector_type", f"It does not go with {named[0]}.")
         family = "domino" if family == "dflash" else family
     foreign: dict[str, tuple[object, ...]] = {} if family == "dflash2" else dict.fromkeys(_DFLASH2_KEYS, ())
-    for key, values in (foreign if family.startswith("dflash") else foreign | _DFLASH_KEYS).items():
-        if config.get(key) not in (None, *values):
-            config.refuse(key, f"It does not go with a {family} drafter.")
+    if key := config.find_unsupported(foreign if family.startswith("dflash") else foreign | _DFLASH_KEYS):
+        config.refuse(key, f"It does not go with a {family} drafter.")
     return family
 
 

@@ -2,6 +2,7 @@
 
 from treespec.bundle.schema import LinearLayers
 from treespec.core.layers import LinearAttentionSpec
+from treespec_cpu import MAX_CONV_KERNEL, STATE_DIM_STEP
 from treespec_export.checkpoint.config import Config
 from treespec_export.models.families import Family
 
@@ -11,8 +12,8 @@ _SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "attn_output_gate": (True,),
 }
 # What the kernels can hold.
-_HEAD_DIMS = range(16, 257, 16)
-_CONV_KERNELS = range(2, 9)
+_HEAD_DIMS = range(STATE_DIM_STEP, 257, STATE_DIM_STEP)
+_CONV_KERNELS = range(2, MAX_CONV_KERNEL + 1)
 
 
 def read_linear_layers(config: Config, family: Family, layers: int) -> tuple[LinearLayers | None, frozenset[int]]:
@@ -22,9 +23,8 @@ def read_linear_layers(config: Config, family: Family, layers: int) -> tuple[Lin
     """
     if not family.linear_attention:
         return None, frozenset()
-    for key, values in _SUPPORTED_VALUES.items():
-        if config.get(key) not in (None, *values):
-            config.refuse(key, "Use a model without it.")
+    if unsupported := config.find_unsupported(_SUPPORTED_VALUES):
+        config.refuse(unsupported, "Use a model without it.")
     if kinds := config.get(key := "layer_types"):
         linear = frozenset(layer for layer in range(layers) if kinds[layer] == "linear_attention")
     else:

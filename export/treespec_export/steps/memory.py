@@ -5,6 +5,7 @@ import numpy as np
 from treespec.backends.base import TOP_LOGITS
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK, kernels_for
+from treespec.backends.cpu.recurrent_state import LOG_STEP
 from treespec.backends.forward_pass import build_part
 from treespec.bundle.manifest import WEIGHTS, Bundle
 from treespec.bundle.schema import DRAFTER, TARGET, Manifest
@@ -19,7 +20,6 @@ from treespec_export.steps.verify import sample_ids
 
 _MAX_LOADED_BYTES = 3e9  # of weights
 _MAX_RUNNING_BYTES = 3.4e9  # with caches and logits. With the process and its tokenizer, an export stays within 4 GB
-_LEAST_LOG_ROWS = 16  # that the CPU backend gives a sequence's log
 _SHORT_TEXT = 32
 
 
@@ -37,7 +37,7 @@ def running_size(manifest: Manifest, sequences: int, tokens: int, cache_itemsize
     slot = sum(2 * dims.kv_layers * dims.kv_heads * dims.head_dim for dims in manifest.parts.values()) * cache_itemsize
     log_row = 4 * linear.count * linear.spec.log_width if linear else 0
     logits = 2 * 4 * manifest.shape.vocab  # a pass's logits are kept until the next has made its own
-    return sequences * (tokens * slot + manifest.state_bytes + _LEAST_LOG_ROWS * log_row) + rows * (log_row + logits)
+    return sequences * (tokens * slot + manifest.state_bytes + LOG_STEP * log_row) + rows * (log_row + logits)
 
 
 def overflows_cache(bundle: Bundle, progress: Progress) -> bool:

@@ -13,7 +13,7 @@ class Priority(IntEnum):
 
     SPARE = 0
     SHARED = 1  # other conversations are likely to start from it
-    NEEDED = 2  # this conversation's next request is. It goes only with its cache
+    NEEDED = 2  # this conversation's next request is likely to start from it. It goes only with its cache
 
 
 class Checkpoints:

@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
 import onnx_ir as ir
 
 from treespec.backends.masks import mask_spec
@@ -106,7 +105,7 @@ class StandardLowering(OnnxLowering):
     def _attend_with_cap(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
         """Attend with a soft cap, in plain operators, since TensorRT-RTX rejects a soft cap on its Attention."""
         graph, dtype, (queries, keys, values, mask) = self._graph, self._cache_type, inputs
-        scale = graph.cast(graph.constant([spec.scale], np.float32), FLOAT, dtype)
+        scale = graph.cast(graph.scalar(spec.scale), FLOAT, dtype)
         scores = graph.op("MatMul", graph.op("Mul", queries, scale), graph.op("Transpose", keys, perm=[0, 1, 3, 2]))
         scores = soft_cap(graph, graph.cast(scores, dtype, FLOAT), spec.softcap)
         weights = graph.op("Softmax", graph.op("Add", scores, graph.cast(mask, dtype, FLOAT)), axis=3)

@@ -59,7 +59,7 @@ class OnnxLowering(ABC):
     def embed(self) -> ir.Value:
         graph, scale = self._graph, self._spec.embedding_scale
         embeddings = graph.input("embeddings", FLOAT, [1, "rows", self._spec.hidden])
-        return embeddings if scale == 1 else graph.op("Mul", embeddings, graph.constant([scale], np.float32))
+        return embeddings if scale == 1 else graph.op("Mul", embeddings, graph.scalar(scale))
 
     def norm(self, inputs: ir.Value, name: str) -> ir.Value:
         return self._graph.op("RMSNormalization", inputs, self._graph.weight(name), epsilon=self._spec.norm_epsilon)
@@ -150,8 +150,8 @@ class OnnxLowering(ABC):
         # A residual stream has outliers that would overflow fp16, so each token is scaled down for the matmul.
         graph, joined = self._graph, self._graph.op("Concat", *states, axis=2)
         squares = graph.op("ReduceSum", graph.op("Mul", joined, joined), graph.constant([2]))
-        squares = graph.op("Div", squares, graph.constant([MAX_TARGET_STATE_NORM**2], np.float32))
-        scales = graph.op("Sqrt", graph.op("Add", squares, graph.constant([1], np.float32)))
+        squares = graph.op("Div", squares, graph.scalar(MAX_TARGET_STATE_NORM**2))
+        scales = graph.op("Sqrt", graph.op("Add", squares, graph.scalar(1)))
         return graph.op("Mul", self.linear(graph.op("Div", joined, scales), f"{DRAFTER}fuse"), scales)
 
     def compute_logits(self, normed: ir.Value) -> None:
@@ -176,7 +176,7 @@ class OnnxLowering(ABC):
         if drafter.logit_softcap:
             logits = soft_cap(graph, logits, drafter.logit_softcap)
         ids, top_logits = self._output_logits(logits, depths, drafter.shape.vocab, DRAFT_LOGITS)
-        logsumexps = self._output_logsumexps(logits, top_logits, depths, graph.constant([1], np.float32))
+        logsumexps = self._output_logsumexps(logits, top_logits, depths, graph.scalar(1))
         if self.on_gpu and drafter.correction != "none":
             add_tree_builder(graph, self.linear, drafter, hidden, ids, graph.op("Sub", top_logits, logsumexps))
 

@@ -14,7 +14,7 @@ from treespec.bundle.schema import Manifest
 from treespec.utils.arrays import Floats
 from treespec_cpu import STATE_DIM_STEP, Library, program
 
-_LOG_STEP = 16  # the logs grow by this many rows. Doubling would waste hundreds of megabytes on a large model
+LOG_STEP = 16  # the logs grow by this many rows. Doubling would waste hundreds of megabytes on a large model
 
 
 class RecurrentState:
@@ -46,7 +46,7 @@ class RecurrentState:
     def reserve(self, rows: int, kept: int) -> None:
         """Move the logs to memory with room for `rows` tokens, and keep their first `kept` rows."""
         log, hidden_log = self.log, self.hidden_log
-        self._allocate_logs(rows + -rows % _LOG_STEP)
+        self._allocate_logs(rows + -rows % LOG_STEP)
         self.log[:, :kept], self.hidden_log[:kept] = log[:, :kept], hidden_log[:kept]
 
     def commit(self, path: Sequence[int]) -> None:
