@@ -21,7 +21,17 @@ from treespec.bundle.manifest import (
     graph_file,
 )
 from treespec.bundle.resolve import join_command
-from treespec.bundle.schema import DFLASH2, DRAFTER, GPU_KERNELS, LINEAR_ATTENTION, MTP, Manifest, Precision
+from treespec.bundle.schema import (
+    DFLASH2,
+    DRAFTER,
+    GPU_KERNELS,
+    INT4_BLOCK_32,
+    INT4_MINIMA,
+    LINEAR_ATTENTION,
+    MTP,
+    Manifest,
+    Precision,
+)
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.errors import TreespecError
@@ -159,6 +169,8 @@ def _list_features(manifest: Manifest) -> list[str]:
         GPU_KERNELS: manifest.gpu and manifest.gpu.int8_rounding is not None,
         LINEAR_ATTENTION: any(not layer.attention or layer.attention.output_gate for layer in manifest.layers or ()),
         MTP: manifest.mtp,
+        INT4_BLOCK_32: any(tensor.block == 32 for tensor in manifest.tensors.values()),
+        INT4_MINIMA: any(tensor.minima_offset is not None for tensor in manifest.tensors.values()),
         DFLASH2: drafter
         and (
             drafter.family == "dflash2"

@@ -24,6 +24,7 @@ from treespec_export.checkpoint.weights_files import (
     require_weights,
     shard_names,
 )
+from treespec_export.quantization.blocks import BlockFormat, QuantizedRows
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 
@@ -45,7 +46,9 @@ class SourceTensor:
     path: Path
     key: str  # its name in the file
     shape: list[int]
-    dtype: str
+    dtype: str  # as safetensors names it, or the name of its quantization, like Q4_K or AWQ
+    bits: int | None = None  # set if it is a quantized matrix that can be read: the bits of each integer or small float
+    block_format: BlockFormat | None = None  # set if a bundle can keep its own integers, which `quantized_slices` gives
 
 
 class Checkpoint:
@@ -55,6 +58,7 @@ class Checkpoint:
     """
 
     vocab: int | None = None  # set if an adapter decides the size of the vocabulary, in place of config.json
+    quantization: str | None = None  # what its users call a quantized checkpoint's format, like Q4_K_M or AWQ
 
     def __init__(self, folder: Path, weights: str | None = None) -> None:
         self.folder = folder
@@ -103,6 +107,10 @@ class Checkpoint:
                         )
                     yield values
                 del view  # it keeps the file mapped
+
+    def quantized_slices(self, name: str, rows: range | None = None) -> Iterator[QuantizedRows]:
+        """Yield what `slices` does as the tensor's own integers. Only a tensor with a `block_format` has them."""
+        raise NotImplementedError
 
     def read(self, name: str, rows: range | None = None) -> Floats:
         """Return the tensor, or the given `rows` of it, in float32 and in one piece."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from treespec.bundle.schema import StoredTensor
 from treespec.utils.arrays import Floats
+from treespec_export.quantization.blocks import QuantizedRows
 
 _SLICE_ELEMENTS = 1 << 22
 
@@ -38,16 +39,10 @@ class WeightReader:
         if stored.block is None:
             dtype = np.float16 if stored.encoding == "fp16" else np.float32
             return self._read(stored.offset, dtype, rows, width).astype(np.float32, copy=False).reshape(shape)
-        scales = self.scales(name, rows)
-        if stored.encoding == "int4":
-            # Each nibble moves to the top of a byte of its own, where it reads as 16 times its value.
-            pairs = self._read(stored.offset, np.uint8, rows, width // 2).astype(np.uint16)
-            integers, scales = (((pairs << 4) | (pairs << 8)) & 0xF0F0).view(np.int8), scales / 16
-        else:
-            integers = self._read(stored.offset, np.int8, rows, width)
-        blocks = integers.astype(np.float32).reshape(len(rows), -1, stored.block)
-        blocks *= scales[..., None]
-        return blocks.reshape(shape)
+        bits, starts = 4 if stored.encoding == "int4" else 8, (start for start, _ in stored.extents[1:])
+        scales, *minima = (self._read(start, np.float16, rows, width // stored.block) for start in starts)
+        integers = self._read(stored.offset, np.uint8, rows, width * bits // 8)
+        return QuantizedRows(bits, integers, scales, *minima).dequantize()
 
     def scales(self, name: str, rows: range) -> Floats:
         """Read the scales [rows, blocks] of consecutive rows of a quantized matrix."""

@@ -106,7 +106,7 @@ def check_plan(
         )
     for name, shape in expected.items():
         found = checkpoint.tensors[name]
-        if found.dtype not in FLOAT_TYPES:
+        if found.dtype not in FLOAT_TYPES and found.bits is None:
             raise TreespecError(f"{name} is stored as {found.dtype}. Export a checkpoint in F32, F16 or BF16.")
         if found.shape != shape:
             raise TreespecError(f"{name} has the shape {found.shape}, where config.json implies {shape}. {remedy}")

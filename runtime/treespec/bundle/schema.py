@@ -20,7 +20,9 @@ GPU_KERNELS = "gpu-kernels"  # the bundle has programs for treespec's own GPU ke
 LINEAR_ATTENTION = "linear-attention"  # Qwen3.5's layers: Gated DeltaNet, and gates on attention and the shared expert
 MTP = "mtp"  # the bundle has an MTP head
 DFLASH2 = "dflash2"  # its block drafter has sliding layers, convolutions, a selector, or scaled embeddings or logits
-FEATURES = (GPU_KERNELS, LINEAR_ATTENTION, MTP, DFLASH2)
+INT4_BLOCK_32 = "int4-block-32"  # an int4 matrix has a scale, of either sign, for every 32 inputs
+INT4_MINIMA = "int4-minima"  # an int4 matrix has unsigned integers, and a minimum beside each scale
+FEATURES = (GPU_KERNELS, LINEAR_ATTENTION, MTP, DFLASH2, INT4_BLOCK_32, INT4_MINIMA)
 
 # A bundle has one or two parts, each with its own graph: the target model, and any block drafter or MTP head. A part's
 # name is the prefix of the names of its tensors, caches and outputs.
@@ -118,13 +120,30 @@ class ModelDims:
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor lies in the weights file. A quantized matrix is its integers times its float16 scales."""
+    """Where a tensor lies in the weights file.
+
+    A quantized matrix is its signed integers times its float16 scales. An int4 matrix may have a float16 minimum for
+    each scale, and is then `scale * integer + minimum` with unsigned integers.
+    """
 
     encoding: Precision
     shape: list[int]  # [outputs, inputs] for a matrix
     offset: int
     block: int | None = None  # how many consecutive inputs share a scale
     scales_offset: int | None = None
+    minima_offset: int | None = None
+
+    @property
+    def extents(self) -> list[tuple[int, int]]:
+        """The start and the end in bytes of its values, and of any scales and minima."""
+        count = math.prod(self.shape)
+        extents = [(self.offset, self.offset + count * int(8 * BYTES_PER_NUMBER[self.encoding]) // 8)]
+        starts = [start for start in (self.scales_offset, self.minima_offset) if start is not None]
+        return extents + [(start, start + 2 * count // self.block) for start in starts if self.block]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(end - start for start, end in self.extents)
 
 
 @dataclass(frozen=True)
@@ -240,6 +259,8 @@ class Manifest:
     hub_commits: dict[str, str] = field(default_factory=dict)  # by id, for the model and any drafter from the hub
     family: str | None = None  # the model_type of its architecture; None in bundles of earlier releases
     mtp: MtpHead | None = None  # never together with `block_drafter`
+    quantization: str | None = None  # the format of a checkpoint that was quantized already, like Q4_K_M or AWQ
+    base_model: str | None = None  # the Hugging Face id of the model that such a checkpoint says it is a copy of
 
     @property
     def parameters(self) -> int:

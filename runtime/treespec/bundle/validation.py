@@ -3,7 +3,6 @@
 import math
 
 from treespec.bundle.schema import (
-    BYTES_PER_NUMBER,
     CORRECTION_TENSORS,
     DRAFTER,
     MAX_BLOCK_ROWS,
@@ -16,6 +15,7 @@ from treespec.bundle.schema import (
 from treespec.core.layers import LayerSpec, find_invalid_field
 
 _MAX_COUNT = 2**31 - 1  # graphs and kernels hold sizes and positions in int32
+_BLOCK_32 = ("int4", 32, 0)  # the only blocks that are no multiple of 64, in a matrix whose width still is one
 
 
 def validate_manifest(manifest: Manifest) -> None:
@@ -55,7 +55,7 @@ def validate_manifest(manifest: Manifest) -> None:
         stored = manifest.tensors.get(name)
         if not stored or len(stored.shape) != 2 or min(*stored.shape, stored.block or 0, stored.scales_offset or 0) < 1:
             raise ValueError(f"{name} is not a quantized matrix")
-        if stored.block and stored.block % 64:
+        if stored.block and stored.block % 64 and (stored.encoding, stored.block, stored.shape[1] % 64) != _BLOCK_32:
             raise ValueError(f"the block of {name} does not fit its shape")
     if manifest.block_drafter:
         _check_block_drafter(manifest.block_drafter, manifest)
@@ -73,9 +73,11 @@ def _check_tensor(name: str, stored: StoredTensor, file_size: float) -> None:
     is_quantized = stored.encoding in ("int4", "int8")
     if not is_quantized == (stored.block is not None) == (stored.scales_offset is not None):
         raise ValueError(f"the encoding of {name} does not fit its scales")
+    if stored.minima_offset is not None and stored.encoding != "int4":
+        raise ValueError(f"the encoding of {name} does not fit its minima")
     if stored.block is not None and (len(stored.shape) != 2 or stored.block < 1 or stored.shape[1] % stored.block):
         raise ValueError(f"the block of {name} does not fit its shape")
-    if not all(0 <= start < end <= file_size for start, end in _extents(stored)):
+    if not all(0 <= start < end <= file_size for start, end in stored.extents):
         raise ValueError(f"{name} does not lie within the weights file")
 
 
@@ -88,8 +90,8 @@ def validate_layout(manifest: Manifest, size: int) -> None:
     for name, stored in manifest.tensors.items():
         whole = manifest.tensors.get(name.replace(".kv", ".qkv")) if ".kv" in name else None
         if whole is None:
-            extents += [(*extent, name) for extent in _extents(stored)]
-        elif [end for _, end in _extents(stored)] != [end for _, end in _extents(whole)]:
+            extents += [(*extent, name) for extent in stored.extents]
+        elif [end for _, end in stored.extents] != [end for _, end in whole.extents]:
             raise ValueError(f"{name} is not the last rows of its qkv")
     filled, last = 0, ""
     for start, end, name in sorted(extents):
@@ -98,15 +100,6 @@ def validate_layout(manifest: Manifest, size: int) -> None:
         filled, last = end, name
     if filled != size:
         raise ValueError(f"{last} does not end where the weights file does")
-
-
-def _extents(stored: StoredTensor) -> list[tuple[int, int]]:
-    """Return the start and the end in bytes of a tensor's values, and of any scales."""
-    count = math.prod(stored.shape)
-    extents = [(stored.offset, stored.offset + count * int(8 * BYTES_PER_NUMBER[stored.encoding]) // 8)]
-    if stored.block and stored.scales_offset is not None:
-        extents.append((stored.scales_offset, stored.scales_offset + 2 * count // stored.block))
-    return extents
 
 
 def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
