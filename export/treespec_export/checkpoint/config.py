@@ -11,6 +11,10 @@ from treespec.utils.files import read_json_object
 
 DOWNLOAD_AGAIN = "Download or copy the checkpoint again."
 MODELOPT_CONFIG = "hf_quant_config.json"  # the only sign that NVIDIA's ModelOpt has quantised a checkpoint
+GPTQ_CONFIG = "quantize_config.json"
+AWQ_CONFIG = "quant_config.json"
+# The files beside config.json that may say how a checkpoint is quantized.
+QUANTIZATION_CONFIGS = (MODELOPT_CONFIG, GPTQ_CONFIG, AWQ_CONFIG)
 _CORRECT = "Correct the file, or download or copy the checkpoint again."
 
 
