@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from treespec.bundle.checkpoint_files import find_gguf
 from treespec.bundle.drafter_record import DrafterRecord, remove_record
+from treespec.bundle.gguf_files import first_part, is_gguf, is_gguf_path
 from treespec.bundle.hub_names import parse_hub_name
 from treespec.bundle.manifest import MTP_DRAFTER
+from treespec.bundle.ollama_store import is_ollama_name, normalize_name
 from treespec.bundle.short_names import hub_id_of
 from treespec.core.options import NO_DRAFTER
 from treespec.errors import TreespecError
@@ -28,7 +31,7 @@ class CachedBundle:
     """A bundle in treespec's cache, as `treespec list` shows it."""
 
     folder: Path
-    model: str  # its Hugging Face id, or the name of its checkpoint's folder
+    model: str  # its Hugging Face id, its name in Ollama, or the name of its checkpoint's folder or file
     drafter: str | None
     precision: str | None  # None if the manifest cannot be read
     has_mtp: bool = False
@@ -59,12 +62,25 @@ def folder_size(folder: Path) -> int:
 
 def cache_label(model: str | os.PathLike[str]) -> str:
     """Return the start of the folder name of a checkpoint's cached bundle."""
-    if os.path.isdir(path := os.path.expanduser(model)):  # noqa: PTH111, PTH112 (the methods may raise)
-        return f"local-{digest(str(Path(path).resolve()))}"
+    if local := _identify_local(model):
+        return f"local-{digest(local)}"
     with suppress(TreespecError):
         if hub_model := parse_hub_name(str(model)):
             return hub_model.label
     return str(model).replace("/", "--")
+
+
+def _identify_local(model: str | os.PathLike[str]) -> str | None:
+    """Return the one spelling of a checkpoint on this machine. A GGUF file or a model of Ollama's may be gone."""
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (the method may raise)
+    with suppress(TreespecError, OSError, ValueError):
+        if file := find_gguf(path):
+            return str(file)
+    if os.path.isdir(path):  # noqa: PTH112 (the method may raise)
+        return str(path.resolve())
+    if is_ollama_name(model):
+        return (normalize_name(str(model)) or str(model)).lower()
+    return str(first_part(path)) if is_gguf_path(model) else None
 
 
 def cached_bundles() -> list[CachedBundle]:
@@ -81,11 +97,13 @@ def find_cached(model: str, drafter: str | None) -> list[CachedBundle]:
     """
     bundles = cached_bundles()
     model, drafter = expand_short_name(model, bundles), drafter and expand_short_name(drafter, bundles)
+    labels = {name: cache_label(name) for name in (model, drafter or model)}
 
     def is_named(name: str, label: str, listed: str | None) -> bool:
-        own = cache_label(name)
-        is_folder = os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112 (the methods may raise)
-        return label == own or label.startswith(f"{own}-") if is_folder else name == listed or label == own
+        own = labels[name]
+        if own.startswith("local-") and (label == own or label.startswith(f"{own}-")):
+            return True
+        return not _is_on_disk(name) and (name == listed or label == own)
 
     def matches(each: CachedBundle) -> bool:
         label, _, drafter_label = each.folder.name.partition(WITH)
@@ -97,9 +115,14 @@ def find_cached(model: str, drafter: str | None) -> list[CachedBundle]:
 
 
 def expand_short_name(name: str, bundles: list[CachedBundle]) -> str:
-    """Return a short name's id. Any other name stays, and so does that of a folder or of one of these bundles."""
-    is_taken = os.path.isdir(name) or any(name in (each.model, each.drafter) for each in bundles)  # noqa: PTH112
+    """Return a short name's id. Any other name stays, and so does that of a path or of one of these bundles."""
+    is_taken = _is_on_disk(name) or any(name in (each.model, each.drafter) for each in bundles)
     return name if is_taken else hub_id_of(name) or name
+
+
+def _is_on_disk(name: str) -> bool:
+    """Tell whether a name is the path of a folder or of a GGUF file."""
+    return os.path.isdir(path := os.path.expanduser(name)) or is_gguf(Path(path))  # noqa: PTH111, PTH112 (they may raise)
 
 
 def remove_cached(bundle: CachedBundle) -> int:

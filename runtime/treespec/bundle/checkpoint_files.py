@@ -1,11 +1,20 @@
-"""What the runtime knows of a checkpoint's folder without the exporter: which files count, and an adapter's base."""
+"""What the runtime knows of a checkpoint's files without the exporter: which files count, and an adapter's base."""
 
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
-from treespec.bundle.hub_names import NO_GGUF
+from treespec.bundle.gguf_files import (
+    first_part,
+    gguf_files,
+    gguf_models,
+    gguf_name,
+    gguf_parts,
+    has_all_parts,
+    is_gguf,
+)
+from treespec.bundle.manifest import MANIFEST, WEIGHTS
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object
 
@@ -29,6 +38,47 @@ def checkpoint_files(folder: Path) -> dict[str, Path]:
 def folder_state(folder: Path) -> FolderState:
     """Return the name, size and modification time of each file that an export may read."""
     return [(name, path.stat().st_size, path.stat().st_mtime_ns) for name, path in checkpoint_files(folder).items()]
+
+
+def checkpoint_state(path: Path) -> FolderState:
+    """Return the same for a checkpoint's folder, or for the parts of a GGUF file."""
+    if path.is_dir():
+        return folder_state(path)
+    return [(part.name, part.stat().st_size, part.stat().st_mtime_ns) for part in gguf_parts(path) if part.is_file()]
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Tell whether `path` is a folder with a config, or a GGUF file with all its parts."""
+    return has_config(path) or (is_gguf(path) and has_all_parts(path))
+
+
+def checkpoint_name(path: Path) -> str:
+    """Return the name that a bundle records for a checkpoint's folder or a GGUF file."""
+    return gguf_name(first_part(path)) if is_gguf(path) else path.resolve().name
+
+
+def absolute_path(path: Path) -> Path:
+    """Return the one path that stands for a folder or a GGUF file, from any working directory."""
+    return first_part(path) if is_gguf(path) else path.resolve()
+
+
+def find_gguf(path: Path) -> Path | None:
+    """Return the first part of the model in a GGUF file, or in a folder whose only weights are one such model."""
+    if is_gguf(path):
+        return first_part(path)
+    if not (files := gguf_files(path)) or _has_other_model(path):
+        return None
+    if len(models := gguf_models(path) or files) > 1:
+        names = ", ".join(each.name for each in models)
+        raise TreespecError(f"{path} holds several GGUF files: {names}. Pass one of them, such as {models[0]}.")
+    return first_part(models[0])
+
+
+def _has_other_model(folder: Path) -> bool:
+    """Tell whether a folder is a bundle, an adapter or a safetensors checkpoint. GGUF may come with a config too."""
+    if (folder / ADAPTER_CONFIG).exists() or ((folder / MANIFEST).exists() and (folder / WEIGHTS).exists()):
+        return True
+    return has_config(folder) and any(folder.glob("*.safetensors"))
 
 
 def has_config(folder: Path) -> bool:
@@ -56,8 +106,10 @@ def explain_missing_config(folder: Path) -> str:
     if models := [path for path in paths if has_config(path)]:
         last = max(models, key=lambda path: [int(number) for number in re.findall(r"[0-9]+", path.name)])
         return f"{folder} has no {CONFIG} of its own, but a folder inside it has a model. Pass one, such as {last}."
-    if any(path.suffix.lower() == ".gguf" for path in paths):
-        return f"{folder} holds a GGUF file, and {NO_GGUF}"
+    if files := [file for path in paths for file in gguf_models(path)]:
+        return (
+            f"{folder} has no model of its own, but a folder inside it has a GGUF file. Pass one, such as {files[0]}."
+        )
     if (folder / "params.json").is_file():
         return (
             f"{folder} is in Meta's or Mistral's own format, with no {CONFIG}. Get the model in transformers' format."
@@ -66,5 +118,5 @@ def explain_missing_config(folder: Path) -> str:
         return f"{folder} has an adapter's weights, but no {ADAPTER_CONFIG}. Copy it from the trainer's output."
     return (
         f"{folder} has neither a checkpoint's {CONFIG}, nor an adapter's {ADAPTER_CONFIG}, nor a bundle's "
-        "manifest.json. Check the path."
+        "manifest.json, nor a GGUF file. Check the path."
     )

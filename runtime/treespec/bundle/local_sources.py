@@ -1,4 +1,4 @@
-"""The record, kept in a cached bundle, of the folders on this machine that it was exported from."""
+"""The record, kept in a cached bundle, of the checkpoints on this machine that it was exported from."""
 
 import json
 from contextlib import suppress
@@ -17,7 +17,7 @@ _FORMAT = FileFormat("treespec-local-sources", 1, "a record of a bundle's source
 
 @dataclass(frozen=True)
 class LocalSources:
-    """The folders that a cached bundle came from. They are not in its manifest, which travels to other machines."""
+    """The paths, or names in Ollama, that a cached bundle came from. A manifest travels, so it has no paths."""
 
     model: str | None = None
     drafter: str | None = None

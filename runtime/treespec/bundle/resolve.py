@@ -11,18 +11,24 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from treespec.bundle.bundle_cache import WITH, cache_label, cached_bundles, find_cached
+from treespec.bundle.bundle_cache import WITH, cache_label, find_cached
 from treespec.bundle.checkpoint_files import (
     FolderState,
+    absolute_path,
+    checkpoint_name,
+    checkpoint_state,
     explain_missing_config,
+    find_gguf,
     find_local_base,
-    folder_state,
     has_config,
 )
+from treespec.bundle.gguf_files import is_gguf_path
 from treespec.bundle.hub_cache import cached_snapshot
-from treespec.bundle.hub_names import NO_GGUF, HubModel, parse_hub_name
+from treespec.bundle.hub_names import HubModel, parse_hub_name
+from treespec.bundle.listed_names import find_listed, find_orphan
 from treespec.bundle.local_sources import LocalSources, hash_bases
 from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
+from treespec.bundle.ollama_store import OllamaModel, explain_missing_model, find_manifest, is_ollama_name, read_model
 from treespec.bundle.schema import Manifest
 from treespec.bundle.short_names import hub_id_of
 from treespec.bundle.updates import find_update
@@ -35,67 +41,76 @@ from treespec.utils.subprocesses import run_child
 _LONGEST_NAME = 210  # of a cached folder; the exporter's temporary names add to it, up to the limit of 255
 
 Name = str | os.PathLike[str]
+Place = Path | HubModel | OllamaModel  # a path is that of a folder, or of a GGUF file
 
 logger = logging.getLogger(__name__)
 
 
-def locate(model: Name) -> Path | HubModel:
-    """Return what `model` names: a folder, a model that `treespec list` shows, or else a short name or an id."""
+def locate(model: Name) -> Place:
+    """Return what `model` names: a path, a model of Ollama's, one that `treespec list` shows, a short name or an id.
+
+    For GGUF, that is the absolute path of the model's first part, whichever part, link or folder was named.
+    """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise TreespecError(f"A model is named by a folder or a Hugging Face id, not by {model!r}.")
+        raise TreespecError(f"A model is named by a path or a Hugging Face id, not by {model!r}.")
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (the method raises for an unknown user)
-    if os.path.isdir(path):  # noqa: PTH112 (the method raises for a name that is too long)
-        return path
-    if os.path.exists(path):  # noqa: PTH110
-        if path.suffix.lower() == ".gguf":
-            raise TreespecError(f"{path} is a GGUF file, and {NO_GGUF}")
-        raise TreespecError(f"{path} is a file. Pass the folder of a bundle, a safetensors checkpoint or a LoRA.")
-    if isinstance(model, str) and (found := _find_listed(model) or parse_hub_name(hub_id_of(model) or model)):
-        return found
-    raise TreespecError(f"There is no folder {path}. Pass a bundle, a checkpoint folder or an id like owner/name.")
+    if os.path.exists(path):  # noqa: PTH110 (the method raises for a name that is too long)
+        with wrap_os_errors(path):
+            return _locate_path(path)
+    if is_ollama_name(model):
+        return _locate_in_ollama(str(model))
+    if isinstance(model, str) and (listed := find_listed(model)):
+        return listed
+    if is_gguf_path(model):
+        raise TreespecError(_explain_missing_file(path))
+    if isinstance(model, str) and (on_hub := parse_hub_name(hub_id_of(model) or model)):
+        return on_hub
+    raise TreespecError(
+        f"There is no folder {path}. Pass a bundle, a checkpoint folder, a GGUF file or an id like owner/name."
+    )
+
+
+def _locate_path(path: Path) -> Path:
+    if (file := find_gguf(path)) and not file.is_file():
+        raise TreespecError(f"{file}, the first part of a split model, is missing. Put all the parts in one folder.")
+    if file or path.is_dir():
+        return file or path
+    if not os.access(path, os.R_OK):
+        raise TreespecError(f"Cannot read {path}. Check its permissions.")
+    raise TreespecError(
+        f"{path} is a file, but not in GGUF. Pass the folder of a bundle, a safetensors checkpoint or a LoRA."
+    )
+
+
+def _locate_in_ollama(name: str) -> OllamaModel | Path:
+    """Return a stored model, or its bundle once Ollama has removed it."""
+    if stored := find_manifest(name):
+        return read_model(*stored)
+    if bundle := find_orphan(name):
+        return bundle
+    raise TreespecError(explain_missing_model(name))
+
+
+def _explain_missing_file(path: Path) -> str:
+    problem = f"{path} is a link to a file that is missing." if os.path.lexists(path) else f"There is no file {path}."
+    if cached := find_cached(str(path), None):
+        return f"{problem} Its bundle is still cached. To run that, pass {cached[0].model}."
+    return f"{problem} Check the path."
 
 
 def local_folder(model: Name) -> Path | None:
-    """Return the folder that `model` names, or None if it is on the Hugging Face hub."""
-    return found if isinstance(found := locate(model), Path) else None
-
-
-def _find_listed(name: str) -> Path | None:
-    """Return the checkpoint's folder that `treespec list` shows under this name, or its bundle if it is gone."""
-    if "/" in name:
-        return None
-    checkpoints: set[Path] = set()
-    bundles: dict[str, Path] = {}  # one for each checkpoint, without a drafter if there is a choice
-    for each in cached_bundles():
-        if name in (each.model, each.drafter):
-            sources, label = LocalSources.read(each.folder), each.folder.name.partition(WITH)[0]
-            folder = sources.model if name == each.model else sources.drafter
-            if folder and has_config(Path(folder)):
-                checkpoints.add(Path(folder))
-            elif name == each.model and label.startswith("local-"):
-                bundles.setdefault(label.split("-")[1], each.folder)
-    if len(found := checkpoints or set(bundles.values())) > 1:
-        raise TreespecError(f"Several models are listed as {name}. Pass one of {', '.join(sorted(map(str, found)))}.")
-    return next(iter(found), None)
-
-
-def find_orphaned_pair(model: Name, drafter: Name | None) -> Path | None:
-    """Return the bundle that `treespec list` shows under these two names, if a folder that it came from is gone."""
-    pairs = [] if drafter is None else find_cached(str(model), str(drafter))
-    if len(pairs) != 1 or pairs[0].drafter is None:
-        return None
-    sources = LocalSources.read(pairs[0].folder)
-    if sources.model and has_config(checkpoint := Path(sources.model)):
-        exported_at = (pairs[0].folder / MANIFEST).stat().st_mtime_ns
-        if any(changed_at > exported_at for _, _, changed_at in folder_state(checkpoint)):
-            return None  # it is another model now
-    is_orphaned = any(folder and not has_config(Path(folder)) for folder in (sources.model, sources.drafter))
-    return pairs[0].folder if is_orphaned else None
+    """Return the folder that `model` names, or None if it is a GGUF file or is on the Hugging Face hub."""
+    return found if isinstance(found := locate(model), Path) and found.is_dir() else None
 
 
 def listed_name(model: Name) -> str:
     """Return the name under which `treespec list` shows a checkpoint."""
-    return place.resolve().name if isinstance(place := locate(model), Path) else str(place)
+    return checkpoint_name(place) if isinstance(place := locate(model), Path) else str(place)
+
+
+def full_name(model: Name) -> str:
+    """Return a name that means the same model from any working directory."""
+    return str(absolute_path(place) if isinstance(place := locate(model), Path) else place)
 
 
 def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter: Name | None = None) -> Bundle:
@@ -125,7 +140,7 @@ def is_cached(model: Name, drafter: Name | None = None) -> bool:
 def is_downloaded(model: Name) -> bool:
     """Tell whether weights of a checkpoint are on this machine."""
     place = locate(model)
-    return isinstance(place, Path) or any(cached_snapshot(place).glob("*.safetensors"))
+    return not isinstance(place, HubModel) or any(cached_snapshot(place).glob("*.safetensors"))
 
 
 def describe_checkpoint(model: Name, progress: Progress) -> Manifest:
@@ -178,7 +193,7 @@ def join_command(*words: object) -> str:
 
 
 def is_bundle(model: Name) -> bool:
-    """Tell whether `model` names a bundle, as opposed to a checkpoint's folder or a Hugging Face id."""
+    """Tell whether `model` names a bundle, as opposed to a checkpoint."""
     folder = local_folder(model)
     with wrap_os_errors(model):
         if folder is None or (has_config(folder) and not (folder / WEIGHTS).exists()):
@@ -199,13 +214,16 @@ class _Source:
     name: str  # as the exporter is given it
     label: str  # in the name of the cached folder
     state: FolderState  # empty for a model on the hub
-    place: Path | HubModel
+    place: Place
 
     @classmethod
     def of(cls, model: Name) -> "_Source":
         if isinstance(place := locate(model), HubModel):
             return cls(str(place), place.label, [], place)
-        return cls(str(place.resolve()), cache_label(place), folder_state(place), place)
+        if isinstance(place, OllamaModel):  # a blob is named after its content
+            state = [(place.path.name, 0, 0), (digest([place.params, place.system]), 0, 0)]
+            return cls(place.name, cache_label(place.name), state, place)
+        return cls(str(absolute_path(place)), cache_label(place), checkpoint_state(place), place)
 
 
 def _sources_of(model: Name, drafter: Name | None) -> list[_Source]:
@@ -228,9 +246,10 @@ def _cached_folder(model: Name, drafter: Name | None = None) -> Path:
 
 
 def _describe_sources(sources: list[_Source]) -> LocalSources:
-    """Return the sources' folders, and the present state of the local base of any adapter among them."""
-    folders = (each.place if isinstance(each.place, Path) else cached_snapshot(each.place) for each in sources)
-    model, drafter, *_ = (*(each.name if isinstance(each.place, Path) else None for each in sources), None)
+    """Return the local sources, and the present state of the local base of any adapter among them."""
+    places = (each.place for each in sources if not isinstance(each.place, OllamaModel))
+    folders = (place if isinstance(place, Path) else cached_snapshot(place) for place in places)
+    model, drafter, *_ = (*(None if isinstance(each.place, HubModel) else each.name for each in sources), None)
     return LocalSources(model, drafter, hash_bases([base for base in map(find_local_base, folders) if base]))
 
 

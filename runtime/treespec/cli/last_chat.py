@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treespec.api.chat_file import SavedChat, encode_chat, read_chat
-from treespec.bundle.resolve import locate
+from treespec.bundle.resolve import full_name
 from treespec.cli.terminal import say
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.files import write_atomically
@@ -62,8 +62,8 @@ class ChatKeeper:
 
     def _prepare(self) -> None:
         """Name the model so that it is found from any folder, and refuse to replace a later release's file."""
-        with suppress(TreespecError):  # its folder has been removed since it was loaded
-            self._model = str(place.resolve() if isinstance(place := locate(self._model), Path) else place)
+        with suppress(TreespecError):  # it has been removed since it was loaded
+            self._model = full_name(self._model)
         try:
             read_last_chat()
         except NewerFormatError:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from treespec.bundle.catalogue import find_only_pair, is_draft_model
 from treespec.bundle.compatibility import require_same_kind
+from treespec.bundle.listed_names import find_orphaned_pair
 from treespec.bundle.manifest import MTP_DRAFTER, Bundle
 from treespec.bundle.resolve import (
     Name,
     advise_new_export,
     describe_checkpoint,
-    find_orphaned_pair,
     is_bundle,
     is_cached,
     locate,
