@@ -24,6 +24,13 @@ from treespec.bundle.hub_names import HubModel, parse_hub_name
         ("https://huggingface.co/acme/story/tree/refs/pr/3", "acme/story@refs/pr/3"),
         ("https://huggingface.co/acme/story/blob/v1.0/config.json", "acme/story@v1.0"),
         ("https://huggingface.co/acme/story/commit/12fd25f", "acme/story@12fd25f"),
+        ("acme/story:q4_k_m", "acme/story:Q4_K_M"),
+        ("hf.co/acme/story:UD-Q4_K_XL@v1", "acme/story:UD-Q4_K_XL@v1"),
+        ("acme/story@refs/pr/3:F16", "acme/story:F16@refs/pr/3"),
+        ("hf.co/acme/story:latest", "acme/story"),
+        ("hf.co/acme/story:big/Story.gguf", "acme/story:big/Story.gguf"),
+        ("https://huggingface.co/acme/story/resolve/main/story.gguf?download=true", "acme/story:story.gguf"),
+        ("https://huggingface.co/acme/story/blob/v1/Q8_0/a%20b.gguf", "acme/story:Q8_0/a b.gguf@v1"),
         ("./acme/story", "None"),
         ("C:\\models\\story", "None"),
         ("a/b/c", "None"),
@@ -36,14 +43,13 @@ def test_names_and_addresses(name, expected):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("acme/story:Q4_K_M", "does not read GGUF"),
-        ("hf.co/acme/story-GGUF:Q4_K_M", "does not read GGUF"),
-        ("https://huggingface.co/acme/story/resolve/main/story.gguf?download=true", "does not read GGUF"),
         ("ollama:qwen3:4b", "does not use Ollama's own models"),
         ("https://huggingface.co/datasets/acme/stories", "not a model's page"),
         ("https://huggingface.co/acme", "not a model's page"),
         ("https://huggingface.co/acme/story/tree/main/checkpoint-5", "folder checkpoint-5"),
         ("https://example.com/acme/story", "HF_ENDPOINT"),
+        ("acme/story:", "no valid tag"),
+        ("acme/story:../x.gguf", "no valid tag"),
         ("acme/story@", "no valid revision"),
         ("acme/story@../../x", "no valid revision"),
     ],
@@ -60,6 +66,12 @@ _WORD = st.from_regex(r"[a-c0-9][a-c0-9._-]{0,5}", fullmatch=True)
 def test_a_name_and_its_page_give_the_same_model(owner, name, revision):
     model, page = HubModel(f"{owner}/{name}", revision), f"hf.co/{owner}/{name}/tree/{quote(revision, safe='')}"
     assert parse_hub_name(str(model)) == parse_hub_name(page) == model
+
+
+@given(_WORD, st.lists(_WORD, min_size=1, max_size=3).map("/".join), _WORD)
+def test_a_file_and_its_page_give_the_same_model(name, file, revision):
+    model, page = HubModel(f"acme/{name}", revision, f"{file}.gguf"), f"hf.co/acme/{name}/blob/{revision}/{file}.gguf"
+    assert parse_hub_name(str(model)) == HubModel.of(str(model)) == parse_hub_name(page) == model
 
 
 @given(
