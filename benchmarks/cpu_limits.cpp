@@ -45,8 +45,8 @@ double repeat_instruction(Step step) {
     return double(pool.size()) * ROUNDS * CHAINS * LANES;
 }
 
-double multiply(int rows) {
-    MatMul matmul = {activations, nullptr, nullptr, results, {memory, OUTPUTS, 4}, {}, nullptr, INPUTS};
+double multiply(int rows, int format = 1) {
+    MatMul matmul = {activations, nullptr, nullptr, results, {memory, OUTPUTS, format}, {}, nullptr, INPUTS};
     const int count = int(MEMORY / matmul.bytes()) / (rows > 32 ? 4 : 1);
     for (int index = 0; index < count; ++index, matmul.matrix.packed += matmul.bytes()) matmul.launch(pool, KERNELS, rows);
     return double(count) * rows * INPUTS * OUTPUTS;

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,23 @@ MAX_CONV_KERNEL, STATE_DIM_STEP = 8, 16  # these too. A recurrent state's two si
 MAX_EXPERTS = 1024  # must match source/experts.h
 
 
+class BlockFormat(NamedTuple):
+    """How a packed matrix is quantized."""
+
+    bits: int
+    block: int = BLOCK  # the inputs that share a scale, and any minimum
+    has_minima: bool = False
+
+    def packed_shape(self, outputs: int, inputs: int) -> tuple[int, int, int]:
+        """Return the shape of a packed matrix: [panels of outputs, blocks of inputs, bytes]."""
+        header = 4 if self.has_minima else 2
+        return -(-outputs // PANEL), inputs // self.block, PANEL * (self.block * self.bits // 8 + header)
+
+
+# The formats that the kernels are compiled for, in the order of source/jobs.h.
+FORMATS = (BlockFormat(8), *(BlockFormat(4, block, minima) for block in (BLOCK, 32) for minima in (False, True)))
+
+
 class Library:
     """The compiled operators, loaded through ctypes. ONNX Runtime loads the same file from `path`."""
 
@@ -32,31 +49,39 @@ class Library:
         self.functions.stalled_seconds.restype = ctypes.c_double
         for name in ("pack", "compact_cache", "replay", "serve", "dismiss"):
             getattr(self.functions, name).restype = None
-        self.functions.pack.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int] * 3, ctypes.c_void_p]
+        self.functions.pack.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 3, *[ctypes.c_int] * 3, ctypes.c_void_p]
         names = takewhile(lambda name: name is not None, map(self.functions.kernels_name, count()))
         # The ISA variants that this CPU can run, fastest first. Each name maps to the value that selects the variant in
         # an operator's `kernels` input.
         self.kernels: dict[str, int] = {name.decode(): index for index, name in enumerate(names) if name}
 
     def pack(
-        self, integers: NDArray[np.uint8], scales: NDArray[np.float16], bits: int, packed: NDArray[np.uint8]
+        self,
+        block_format: BlockFormat,
+        packed: NDArray[np.uint8],
+        integers: NDArray[np.uint8],
+        scales: NDArray[np.float16],
+        minima: NDArray[np.float16] | None = None,
     ) -> None:
         """Rearrange a bundle's matrix into `packed`, in the layout that the kernels read.
 
-        `integers` is [outputs, inputs * bits / 8], as the bundle stores it. `scales` is [outputs, scales per output].
+        `integers` is [outputs, inputs * bits / 8], as the bundle stores it. `scales` and any `minima` are
+        [outputs, scales per output].
         """
-        outputs, inputs = len(integers), integers.shape[1] * 8 // bits
+        outputs, inputs = len(integers), integers.shape[1] * 8 // block_format.bits
         inputs_per_scale, rest = divmod(inputs, scales.shape[1])
-        arrays: list[tuple[NDArray[Any], type]] = [(integers, np.uint8), (scales, np.float16), (packed, np.uint8)]
-        if bits not in (4, 8) or rest or inputs_per_scale % BLOCK or len(scales) != outputs:
-            raise ValueError(f"scales {scales.shape} do not fit an int{bits} matrix of {outputs} by {inputs}")
-        if packed.shape != packed_shape(outputs, inputs, bits):
-            raise ValueError(f"the packed matrix must be {packed_shape(outputs, inputs, bits)}, not {packed.shape}")
-        if not all(array.flags.c_contiguous and array.dtype == dtype for array, dtype in arrays):
-            raise ValueError("the arrays must be contiguous, with integers and packed in uint8 and scales in float16")
-        self.functions.pack(
-            bits, integers.ctypes.data, scales.ctypes.data, outputs, inputs, inputs_per_scale, packed.ctypes.data
-        )
+        shape = block_format.packed_shape(outputs, inputs)
+        if rest or inputs_per_scale % block_format.block or len(scales) != outputs:
+            raise ValueError(f"scales {scales.shape} do not fit a matrix of {outputs} by {inputs} in {block_format}")
+        if (None if minima is None else minima.shape) != (scales.shape if block_format.has_minima else None):
+            raise ValueError(f"the minima do not fit scales {scales.shape} in {block_format}")
+        if packed.shape != shape:
+            raise ValueError(f"the packed matrix must be {shape}, not {packed.shape}")
+        arrays = [(integers, np.uint8), (scales, np.float16), (minima, np.float16), (packed, np.uint8)]
+        if not all(array is None or (array.flags.c_contiguous and array.dtype == dtype) for array, dtype in arrays):
+            raise ValueError("the arrays must be contiguous, with integers and packed in uint8 and the rest in float16")
+        *sources, destination = (None if array is None else array.ctypes.data for array, _ in arrays)
+        self.functions.pack(FORMATS.index(block_format), *sources, outputs, inputs, inputs_per_scale, destination)
 
     def compact_cache(self, cache: NDArray[np.float16], start: int, path: Sequence[int]) -> None:
         """Move each slot `start + path[index]` to `start + index`. `cache` is all layers, each of `cache_shape`."""
@@ -79,13 +104,11 @@ def load_library() -> Library | None:
         return None
 
 
-def packed_shape(outputs: int, inputs: int, bits: int) -> tuple[int, int, int]:
-    """Return the shape of a packed matrix: [panels of outputs, blocks of inputs, bytes]."""
-    return -(-outputs // PANEL), inputs // BLOCK, PANEL * (BLOCK * bits // 8 + 2)
-
-
 def copy_outputs(source: NDArray[np.uint8], outputs: Sequence[int], destination: NDArray[np.uint8], first: int) -> None:
-    """Copy some outputs' weights from one packed matrix to another, where they become the outputs from `first` on."""
+    """Copy some outputs' weights from one packed matrix to another, where they become the outputs from `first` on.
+
+    The two have the same format, without minima.
+    """
 
     def split(packed: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return views of the scales [panels, blocks, 2, 16] and of the words [panels, blocks, 2, 16, steps]."""

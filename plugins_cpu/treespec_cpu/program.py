@@ -16,7 +16,7 @@ class Failure(IntEnum):
 
 
 class PackedMatrix(Structure):
-    _fields_ = _fields(c_void_p, "packed") + _fields(c_int, "outputs bits")
+    _fields_ = _fields(c_void_p, "packed") + _fields(c_int, "outputs format")  # an index into FORMATS
 
 
 class MatMul(Structure):

@@ -33,6 +33,7 @@ from treespec.backends.base import Batch
 from treespec.backends.cpu import native as cpu_native
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.bundle.schema import Experts, ModelDims
+from treespec_cpu import FORMATS
 from treespec_export.pipeline import export
 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
@@ -121,14 +122,16 @@ def test_every_set_of_operators_computes_the_stored_model(tmp_path, monkeypatch,
 @settings(max_examples=15)
 @given(
     rows=st.integers(1, 45),
-    bits=st.sampled_from([4, 8]),
+    formats=st.tuples(*[st.sampled_from(FORMATS)] * 2),
     groups=st.sampled_from([(1, 1), (3, 2), (6, 4)]),
     chosen=st.integers(1, 8),
     flags=st.tuples(st.booleans(), st.booleans()),
 )
-def test_the_native_node_matches_numpy_and_is_batch_invariant(kernels, rows, bits, groups, chosen, flags):
+def test_the_native_node_matches_numpy_and_is_batch_invariant(kernels, rows, formats, groups, chosen, flags):
     generator, (groups, kept), (sigmoid, normalises) = np.random.default_rng(rows), groups, flags
-    (up, up_weights), (down, down_weights) = (random_matrix(generator, 12 * 128, width, bits) for width in (128, 64))
+    (up, up_weights), (down, down_weights) = (
+        random_matrix(generator, 12 * 128, width, each) for width, each in zip((128, 64), formats, strict=True)
+    )
     inputs, router, bias = (generator.normal(0, 0.4, shape).astype("f") for shape in [(1, rows, 128), (12, 128), 12])
     attributes = {"width": 64, "experts": 12, "chosen": chosen, "groups": groups, "kept_groups": kept, "scale": 2.5}
     attributes |= {"sigmoid": int(sigmoid), "normalises": int(normalises)}
@@ -145,9 +148,11 @@ def test_the_native_node_matches_numpy_and_is_batch_invariant(kernels, rows, bit
         choice_scores[np.argsort(np.sort(choice_scores)[:, -2:].sum(axis=1))[: groups - kept]] = -np.inf
         picked, expected = np.argsort(-choice_scores.ravel())[:chosen], 0
         for expert in picked:
-            gates, values = (up_weights[128 * expert :][:128] @ round_to_int8(row)).reshape(-1, 2).T
+            gates, values = (up_weights[128 * expert :][:128] @ round_to_int8(row, formats[0])).reshape(-1, 2).T
             weight = 2.5 * scores[expert] / (scores[picked].sum() if normalises else 1)
-            expected += weight * down_weights[128 * expert :][:128] @ round_to_int8(gates * expit(gates) * values)
+            expected += (
+                weight * down_weights[128 * expert :][:128] @ round_to_int8(gates * expit(gates) * values, formats[1])
+            )
         np.testing.assert_allclose(result, expected, atol=5e-3 * np.abs(expected).max())
 
 

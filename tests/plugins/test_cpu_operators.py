@@ -27,6 +27,7 @@ from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.tree import Tree
 from treespec.diagnostics import doctor
+from treespec_cpu import FORMATS
 from treespec_export.pipeline import export
 
 
@@ -36,18 +37,18 @@ def kernels(request, monkeypatch):
     return np.array([LIBRARY.kernels[request.param]], np.int32)
 
 
-@settings(max_examples=30)
+@settings(max_examples=50)
 @given(
     rows=st.integers(1, 70),
     inputs=st.sampled_from([64, 192, 256]),
     outputs=st.sampled_from([1, 33, 96, 200]),
-    bits=st.sampled_from([4, 8]),
+    formats=st.tuples(*[st.sampled_from(FORMATS)] * 2),
 )
-def test_matmuls_match_numpy_and_a_row_gets_the_same_bits_in_any_batch(kernels, rows, inputs, outputs, bits):
-    generator = np.random.default_rng(rows)
-    (up, up_weights), (gate, gate_weights) = (random_matrix(generator, outputs, inputs, bits) for _ in range(2))
+def test_matmuls_match_numpy_and_a_row_gets_the_same_bits_in_any_batch(kernels, rows, inputs, outputs, formats):
+    generator, (first, second) = np.random.default_rng(rows), formats
+    (up, up_weights), (gate, gate_weights) = (random_matrix(generator, outputs, inputs, first) for _ in range(2))
     activations = (generator.standard_t(3, (1, rows, inputs)) * generator.choice([0, 1, 30], (rows, 1))).astype("f")
-    further, further_weights = random_matrix(generator, 40, inputs, 12 - bits)
+    further, further_weights = random_matrix(generator, 40, inputs, second)
     norm, addend = (generator.normal(1, 1, shape).astype("f") for shape in (inputs, (1, rows, outputs + 40)))
 
     def check(expected, *optional, addend=None, **attributes):
@@ -57,21 +58,24 @@ def test_matmuls_match_numpy_and_a_row_gets_the_same_bits_in_any_batch(kernels, 
         alone = run("Product", kernels, last, up, *optional, last_addend, columns=outputs, **attributes)
         assert alone.tobytes() == results[-1].tobytes()
 
-    plain = round_to_int8(activations[0])
-    normed = round_to_int8(activations[0] * norm) / np.sqrt(np.mean(activations[0] ** 2, axis=1, keepdims=True) + 1e-5)
+    plain = round_to_int8(activations[0], first)
+    rms = np.sqrt(np.mean(activations[0] ** 2, axis=1, keepdims=True) + 1e-5)
+    normed = round_to_int8(activations[0] * norm, first) / rms
     gated = (normed @ up_weights.T) * (gates := normed @ gate_weights.T) * expit(gates)
     check(plain @ up_weights.T)
     check(gated, norm, gate)
     gelu = gates / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gates + 0.044715 * gates**3)))
     check(normed @ up_weights.T * gelu, norm, gate, gelu=1)
-    joined = plain @ np.vstack([up_weights, further_weights]).T + addend[0]
+    joined = np.hstack([plain @ up_weights.T, round_to_int8(activations[0], second) @ further_weights.T]) + addend[0]
     check(joined, None, None, further, addend=addend, further_columns=40)
 
 
-def test_an_activation_that_is_not_finite_spreads_to_its_row_alone(kernels):
+@pytest.mark.parametrize("block_format", FORMATS, ids=str)
+def test_an_activation_that_is_not_finite_spreads_to_its_row_alone(kernels, block_format):
     activations = np.ones((1, 3, 64), np.float32)
     activations[0, :2, 9] = np.nan, np.inf
-    results = run("Product", kernels, activations, random_matrix(np.random.default_rng(0), 8, 64, 4)[0], columns=8)
+    matrix, _ = random_matrix(np.random.default_rng(0), 8, 64, block_format)
+    results = run("Product", kernels, activations, matrix, columns=8)
     assert np.isfinite(results).sum(axis=1).tolist() == [0, 0, 8]
 
 

@@ -8,7 +8,6 @@ import onnxruntime
 
 import treespec_cpu
 from stored_weights import dequantized
-from treespec_export.quantization.rtn import quantize_int4, quantize_int8
 
 LIBRARY = treespec_cpu.load_library()
 assert LIBRARY, "The CPU operators are not compiled. Run pip install -e ."
@@ -38,16 +37,22 @@ def run(operator, *inputs, **attributes):
     return make_session(operator, types, **attributes).run(None, given)[0][0]
 
 
-def random_matrix(generator, outputs, inputs, bits):
+def random_matrix(generator, outputs, inputs, block_format):
     """Return a random quantized matrix twice: packed for the operators, and dequantized as ONNX would."""
-    integers, scales = (quantize_int4 if bits == 4 else quantize_int8)(generator.normal(0, 0.1, (outputs, inputs)))
-    packed = np.empty(treespec_cpu.packed_shape(outputs, inputs, bits), np.uint8)
-    LIBRARY.pack(integers, scales, bits, packed)
-    return packed, dequantized(integers, scales, [outputs, inputs], bits)
+    bits, block, has_minima = block_format
+    integers = generator.integers(0, 256, (outputs, inputs * bits // 8), np.uint8)
+    scales = generator.normal(0, 0.3 / 2**bits, (outputs, inputs // block if bits == 4 else 1)).astype(np.float16)
+    minima = (generator.normal(-7, 2, scales.shape) * scales).astype(np.float16) if has_minima else None
+    packed = np.empty(block_format.packed_shape(outputs, inputs), np.uint8)
+    LIBRARY.pack(block_format, packed, integers, scales, minima)
+    if minima is None:
+        return packed, dequantized(integers, scales, [outputs, inputs], bits)
+    unsigned = np.stack([integers & 15, integers >> 4], axis=-1).reshape(outputs, -1, block)
+    return packed, (unsigned * scales[..., None].astype(float) + minima[..., None]).reshape(outputs, inputs)
 
 
-def round_to_int8(values):
-    """Quantize activations as the kernels do, in blocks of 64, and return the floats that the result stands for."""
-    blocks = values.reshape(-1, 64)
+def round_to_int8(values, block_format):
+    """Quantize activations as the kernels do for a matrix of this format, and return the floats that they stand for."""
+    blocks = values.reshape(-1, block_format.block)
     peaks = np.abs(blocks).max(axis=1, keepdims=True)
     return (np.rint(blocks * (127 / np.maximum(peaks, 1e-9))) * (peaks / 127)).reshape(values.shape).astype(float)

@@ -86,9 +86,9 @@ VECTORS_OF(8)
 inline bool is_supported() { return X86().avx2; }
 BEGIN_TARGET("avx2,fma,f16c")
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-// Here a lane holds two 16-bit sums of 32 products each. They may wrap around on the way, but their final values are
-// within 8 * 127 * 32 of zero, which fits.
-inline Ints start_nibbles(const QuantizedBlock& row) { return __builtin_bit_cast(int32_t, row.half_offsets); }
+// Here a lane holds two 16-bit sums of up to 32 products each. They may wrap around on the way, but their final values
+// are within 8 * 127 * 32 of zero, which fits.
+inline Ints start_nibbles(const BlockSums& row) { return __builtin_bit_cast(int32_t, row.half_offsets); }
 inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
     sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(weights), _mm256_set1_epi32(activations))));
     asm("" : "+x"(sums));  // stops the compiler from regrouping the additions and running out of registers
@@ -97,7 +97,7 @@ inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
 inline Ints finish_nibbles(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
 // `maddubs` saturates if two full-range unsigned bytes are added. So the offset is removed, and each weight's sign is
 // moved to its activation.
-inline Ints start_bytes(const QuantizedBlock&) { return 0; }
+inline Ints start_bytes(const BlockSums&) { return 0; }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
     const __m256i bytes = __m256i(weights ^ int32_t(0x80808080));
     sums += finish_nibbles(Ints(_mm256_maddubs_epi16(_mm256_abs_epi8(bytes), _mm256_sign_epi8(_mm256_set1_epi32(activations), bytes))));
@@ -136,14 +136,14 @@ VECTORS_OF(16)
 inline bool is_supported() { return X86().avx512; }
 BEGIN_TARGET(AVX512)
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-inline Ints start_nibbles(const QuantizedBlock& row) { return __builtin_bit_cast(int32_t, row.half_offsets); }
+inline Ints start_nibbles(const BlockSums& row) { return __builtin_bit_cast(int32_t, row.half_offsets); }
 inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
     sums = Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(weights), _mm512_set1_epi32(activations))));
     asm("" : "+v"(sums));
     return sums;
 }
 inline Ints finish_nibbles(Ints sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
-inline Ints start_bytes(const QuantizedBlock&) { return 0; }
+inline Ints start_bytes(const BlockSums&) { return 0; }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
     const __m512i bytes = __m512i(weights ^ int32_t(0x80808080)), factors = _mm512_set1_epi32(activations);
     const __m512i signed_factors = _mm512_mask_sub_epi8(factors, _mm512_movepi8_mask(bytes), _mm512_setzero_si512(), factors);
@@ -203,8 +203,8 @@ inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
     return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(vdupq_n_s32(activations))));
 }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) { return dot_nibbles(sums, weights ^ int32_t(0x80808080), activations); }
-inline Ints start_nibbles(const QuantizedBlock& row) { return -8 * row.sum; }
-inline Ints start_bytes(const QuantizedBlock&) { return 0; }
+inline Ints start_nibbles(const BlockSums& row) { return -8 * row.sum; }
+inline Ints start_bytes(const BlockSums&) { return 0; }
 inline Ints finish_nibbles(Ints sums) { return sums; }
 #include "kernels.h"
 END_TARGET
@@ -234,11 +234,11 @@ inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
 }
 // USMMLA multiplies two outputs by two rows over eight inputs, which is twice a dot product's work. Its lanes are the
 // first output's sums for the two rows, and then the second output's. An odd last row is paired with itself.
-template <int ROWS, typename LoadWeights>
-__attribute__((always_inline)) inline void dot_tile_in_pairs(const QuantizedBlock* rows, Ints (&sums)[ROWS][TILE_VECTORS], LoadWeights load_weights) {
+template <int SIZE, int ROWS, typename LoadWeights>
+__attribute__((always_inline)) inline void dot_tile_in_pairs(const QuantizedBlock<SIZE>* rows, Ints (&sums)[ROWS][TILE_VECTORS], LoadWeights load_weights) {
     constexpr int PAIRS = blocks_for(ROWS, 2);
     int32x4_t squares[PAIRS][TILE_VECTORS][2] = {};
-    for (int word = 0; word < BLOCK / 4; word += 2) {
+    for (int word = 0; word < SIZE / 4; word += 2) {
         UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
             const int32x4_t first = int32x4_t(load_weights(word, column)), second = int32x4_t(load_weights(word + 1, column));
             const int32x4_t outputs[2] = {vzip1q_s32(first, second), vzip2q_s32(first, second)};

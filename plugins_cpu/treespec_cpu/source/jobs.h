@@ -11,27 +11,48 @@ constexpr int min_of(int a, int b) { return a < b ? a : b; }
 constexpr int max_of(int a, int b) { return a > b ? a : b; }
 
 // A packed matrix is [panels, blocks, bytes], in the order in which the matmul reads it. A panel is PANEL outputs, and
-// a block is one panel's weights for BLOCK inputs.
+// a block is one panel's weights for BLOCK or SMALL_BLOCK inputs. The inputs are a multiple of BLOCK in either case.
 //
-// A block holds PANEL fp16 scales, and then 32-bit words in the shape [2, steps, 16]: two halves of 16 outputs each, so
-// that one step of one half is a cache line. A word holds one output's weights for four consecutive inputs, a byte
-// each, with an offset that makes them unsigned. In int4, the bytes' upper halves hold the next four inputs' weights.
-constexpr int PANEL = 32, BLOCK = 64;
-constexpr int block_bytes(int bits) { return PANEL * (BLOCK * bits / 8 + 2); }
-constexpr int word_offset(int bits, int step, int output) { return 2 * PANEL + output / 16 * 2 * BLOCK * bits + 64 * step + output % 16 * 4; }
+// A block holds PANEL fp16 scales, as many minima if the matrix has those, and then 32-bit words in the shape
+// [2, steps, 16]: two halves of 16 outputs each, so that one step of one half is a cache line. A word holds one output's
+// weights for four consecutive inputs, a byte each. In int4, the bytes' upper halves hold the next four inputs' weights.
+// Weights without minima have an offset that makes them unsigned, and the others are unsigned already.
+constexpr int PANEL = 32, BLOCK = 64, SMALL_BLOCK = 32;
+
+struct BlockFormat {
+    int bits, block, has_minima;
+
+    constexpr int header_bytes() const { return 2 * PANEL * (1 + has_minima); }
+    constexpr int block_bytes() const { return header_bytes() + PANEL * block * bits / 8; }
+    constexpr size_t panel_bytes(int inputs) const { return size_t(inputs / block) * block_bytes(); }
+    constexpr int word_offset(int step, int output) const { return output / 16 * 2 * block * bits + 64 * step + output % 16 * 4; }  // after the header
+};
+
+// The formats that the kernels are compiled for. No two have the same `block_bytes`.
+constexpr BlockFormat FORMATS[] = {{8, BLOCK}, {4, BLOCK}, {4, BLOCK, true}, {4, SMALL_BLOCK}, {4, SMALL_BLOCK, true}};
+constexpr int FORMAT_COUNT = sizeof FORMATS / sizeof *FORMATS;
 
 struct PackedMatrix {
     const uint8_t* packed;
-    int outputs, bits;
+    int outputs, format;  // an index into FORMATS
 };
 
-// BLOCK activations of one row, quantized to int8. The sums serve to cancel the weights' offset.
-struct QuantizedBlock {
-    int32_t words[BLOCK / 4];
+// The scale and the sums of a block of one row's activations, which are quantized to int8.
+struct BlockSums {
     float scale;
-    int32_t sum;
+    float scaled_sum;         // multiplies the weights' minima
+    int32_t sum;              // this and the next serve to cancel the weights' offset
     int16_t half_offsets[2];  // -8 times the sum over the first two bytes of every word, and over the last two
 };
+
+// Activations have blocks of the same size as the matrix that they are multiplied by.
+template <int SIZE>
+struct QuantizedBlock : BlockSums {
+    int32_t words[SIZE / 4];
+};
+
+// Returns the bytes that hold one row's quantized activations, in blocks of either size.
+constexpr size_t quantized_bytes(int inputs) { return inputs / SMALL_BLOCK * sizeof(QuantizedBlock<SMALL_BLOCK>); }
 
 // A matmul with the operations around it fused in. The ONNX operator's name is "Product".
 //
@@ -40,11 +61,11 @@ struct QuantizedBlock {
 //
 // `norm`, `gate` and `addend` may each be null, which leaves that step out.
 struct QuantizedMatMul {
-    int rows, inputs, outputs, bits;
+    int rows, inputs, outputs, format;
     const float* activations;  // [rows, inputs]
     const uint8_t *matrix, *gate;
-    QuantizedBlock* quantized;  // scratch: [inputs / BLOCK, rows]
-    float* results;             // [rows, stride]; only the first `outputs` columns are written
+    uint8_t* quantized;  // scratch: QuantizedBlock [blocks, rows]
+    float* results;      // [rows, stride]; only the first `outputs` columns are written
     int stride;
     const float *addend, *norm;  // [rows, stride] and [inputs]
     float epsilon;

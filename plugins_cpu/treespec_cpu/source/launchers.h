@@ -27,18 +27,23 @@ void for_each_if(bool in_parallel, Threads& threads, int count, Task task) {
     for (int index = 0; index < count; ++index) task(index);
 }
 
-// Runs a matmul. A second matrix shares the quantized activations of the first, and in each row its outputs follow the
-// first's. It may have another precision, as the values' projection does beside that of the queries and keys.
+// Runs a matmul. In each row, a second matrix's outputs follow the first's. It may have another format, as the values'
+// projection does beside that of the queries and keys. If their blocks agree, the two share the quantized activations.
 template <typename Threads>
 Failure launch_matmul(Threads& threads, const Kernels& kernels, QuantizedMatMul job, const PackedMatrix& further) {
     if (!job.rows) return NO_FAILURE;
-    const Scratch<QuantizedBlock> quantized(size_t(job.rows) * (job.inputs / BLOCK));
+    const bool blocks_differ = further.outputs && FORMATS[further.format].block != FORMATS[job.format].block;
+    const size_t bytes = job.rows * quantized_bytes(job.inputs);
+    const Scratch<uint8_t> quantized(bytes * (1 + blocks_differ));
     if (!(job.quantized = quantized.items)) return OUT_OF_MEMORY;
     QuantizedMatMul second = job;
-    second.matrix = further.packed, second.outputs = further.outputs, second.bits = further.bits, second.gate = nullptr;
-    second.results += job.outputs, second.addend += job.addend ? job.outputs : 0;
+    second.matrix = further.packed, second.outputs = further.outputs, second.format = further.format, second.gate = nullptr;
+    second.quantized += blocks_differ * bytes, second.results += job.outputs, second.addend += job.addend ? job.outputs : 0;
     const bool is_large = int64_t{job.rows} * (job.inputs / BLOCK) > MAX_SERIAL_BLOCKS;
-    for_each_if(is_large, threads, job.rows, [&](int row) { kernels.quantize_row(job, row); });
+    for_each_if(is_large, threads, job.rows, [&](int row) {
+        kernels.quantize_row(job, row);
+        if (blocks_differ) kernels.quantize_row(second, row);
+    });
     threads.start_matmul();
     threads.for_each(job.panels() + second.panels(), [&](int task) {
         task < job.panels() ? kernels.multiply_panel(job, task) : kernels.multiply_panel(second, task - job.panels());
@@ -110,12 +115,12 @@ Failure launch_linear_attention(Threads& threads, const Kernels& kernels, const 
 // quantized.
 template <typename Threads, typename Source>
 void multiply_by_experts(Threads& threads, const Kernels& kernels, const QuantizedMatMul& all, const ExpertSpan* spans, int used, Source prepare_row) {
-    const int blocks = all.inputs / BLOCK, pieces = min_of(blocks_for(12 * threads.size(), max_of(used, 1)), all.panels());
+    const int pieces = min_of(blocks_for(12 * threads.size(), max_of(used, 1)), all.panels());
     const auto job_of = [&](const ExpertSpan& span) {
         QuantizedMatMul job = all;
-        job.rows = span.count, job.matrix += size_t(span.expert) * all.panels() * blocks * block_bytes(all.bits);
+        job.rows = span.count, job.matrix += size_t(span.expert) * all.panels() * FORMATS[all.format].panel_bytes(all.inputs);
         job.activations += size_t(span.first) * all.inputs, job.results += size_t(span.first) * all.outputs;
-        return job.quantized += size_t(span.first) * blocks, job;
+        return job.quantized += span.first * quantized_bytes(all.inputs), job;
     };
     threads.for_each(used, [&](int index) {
         for (int row = 0; row < spans[index].count; ++row) prepare_row(spans[index].first + row), kernels.quantize_row(job_of(spans[index]), row);
@@ -134,10 +139,10 @@ Failure launch_experts(Threads& threads, const Kernels& kernels, const Experts& 
     const Scratch<int> row_at(places);
     // These have a row for each choice. `hidden_rows` holds first the experts' inputs and then their outputs.
     const Scratch<float> hidden_rows(size_t(places) * hidden), gate_up(size_t(places) * 2 * width), gated(size_t(places) * width);
-    const Scratch<QuantizedBlock> quantized(size_t(places) * (max_of(hidden, width) / BLOCK));
+    const Scratch<uint8_t> quantized(places * quantized_bytes(max_of(hidden, width)));
     if (!choices.items || !row_at.items || !hidden_rows.items || !gate_up.items || !gated.items || !quantized.items) return OUT_OF_MEMORY;
-    const QuantizedMatMul up = {places, hidden, 2 * width, job.gate_up.bits, hidden_rows.items, job.gate_up.packed, nullptr, quantized.items, gate_up.items, 2 * width};
-    const QuantizedMatMul down = {places, width, hidden, job.down.bits, gated.items, job.down.packed, nullptr, quantized.items, hidden_rows.items, hidden};
+    const QuantizedMatMul up = {places, hidden, 2 * width, job.gate_up.format, hidden_rows.items, job.gate_up.packed, nullptr, quantized.items, gate_up.items, 2 * width};
+    const QuantizedMatMul down = {places, width, hidden, job.down.format, gated.items, job.down.packed, nullptr, quantized.items, hidden_rows.items, hidden};
 
     threads.for_each(rows, [&](size_t row) {
         float scores[MAX_EXPERTS];

@@ -23,7 +23,7 @@ ort::Status* multiply(void* state, ort::Context* context) {
     TRY(read_matrix(node, matrix, job.inputs, job.outputs, first));
     REQUIRE(!gate.is_given || (gate.rank == 3 && !memcmp(gate.sizes, matrix.sizes, sizeof gate.sizes)), "the gate does not fit the matrix");
     if (second_matrix.is_given || node.second_outputs) TRY(read_matrix(node, second_matrix, job.inputs, int(node.second_outputs), further));
-    job.matrix = first.packed, job.bits = first.bits, job.gate = static_cast<const uint8_t*>(gate.data);
+    job.matrix = first.packed, job.format = first.format, job.gate = static_cast<const uint8_t*>(gate.data);
     TRY(make_output(node, context, job.rows, job.stride, job.results));
     Threads threads = {node, context};
     return threads.report(launch_matmul(threads, *kernels, job, further));

@@ -82,10 +82,12 @@ struct Threads {
     }
 };
 
-// Describes a packed matrix, after checking its shape. The size of a block tells int4 from int8.
+// Describes a packed matrix, after checking its shape. The size of a block tells its format.
 ort::Status* read_matrix(const Node& node, const Tensor& packed, int inputs, int outputs, PackedMatrix& matrix) {
-    matrix = {static_cast<const uint8_t*>(packed.data), outputs, packed.sizes[2] == block_bytes(4) ? 4 : 8};
-    const bool fits = packed.sizes[0] == blocks_for(outputs, PANEL) && packed.sizes[1] == inputs / BLOCK && packed.sizes[2] == block_bytes(matrix.bits);
+    matrix = {static_cast<const uint8_t*>(packed.data), outputs, FORMAT_COUNT - 1};
+    while (matrix.format && FORMATS[matrix.format].block_bytes() != packed.sizes[2]) --matrix.format;
+    const BlockFormat& format = FORMATS[matrix.format];
+    const bool fits = packed.sizes[0] == blocks_for(outputs, PANEL) && packed.sizes[1] == inputs / format.block && packed.sizes[2] == format.block_bytes();
     REQUIRE(packed.rank == 3 && fits, "the packed matrix does not fit the inputs and outputs");
     return nullptr;
 }

@@ -71,8 +71,8 @@ EXPORTED const char* kernels_name(int variant) {
     return variant >= ISA_VARIANT_COUNT ? nullptr : ISA_VARIANTS[variant]->is_supported() ? ISA_VARIANTS[variant]->name : "";
 }
 
-EXPORTED void pack(int bits, const uint8_t* integers, const uint16_t* scales, int outputs, int inputs, int inputs_per_scale, uint8_t* packed) {
-    (bits == 4 ? pack_panels<4> : pack_panels<8>)(integers, scales, outputs, inputs, inputs_per_scale, packed);
+EXPORTED void pack(int format, const uint8_t* integers, const uint16_t* scales, const uint16_t* minima, int outputs, int inputs, int inputs_per_scale, uint8_t* packed) {
+    pack_panels(format, integers, scales, minima, outputs, inputs, inputs_per_scale, packed);
 }
 
 // Moves the slots `start + path[index]` to `start + index`. `cache` is [layers, 2, kv_heads, tiles, TILE * width].

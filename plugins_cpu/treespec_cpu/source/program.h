@@ -45,11 +45,11 @@ struct MatMul {
     int inputs, gelu;
     float epsilon;
 
-    size_t bytes() const { return size_t(blocks_for(matrix.outputs, PANEL)) * (inputs / BLOCK) * block_bytes(matrix.bits); }
+    size_t bytes() const { return blocks_for(matrix.outputs, PANEL) * FORMATS[matrix.format].panel_bytes(inputs); }
 
     Failure launch(ThreadPool& threads, const Kernels& kernels, int rows) const {
         const int stride = matrix.outputs + further.outputs;
-        const QuantizedMatMul job = {rows, inputs, matrix.outputs, matrix.bits, activations, matrix.packed, gate, nullptr, results, stride, addend, norm, epsilon, gelu != 0};
+        const QuantizedMatMul job = {rows, inputs, matrix.outputs, matrix.format, activations, matrix.packed, gate, nullptr, results, stride, addend, norm, epsilon, gelu != 0};
         return launch_matmul(threads, kernels, job, further);
     }
 };

@@ -37,6 +37,8 @@ def validate_manifest(manifest: Manifest) -> None:
     weights = manifest.files.get("weights.bin")
     for name, tensor in manifest.tensors.items():
         _check_tensor(name, tensor, weights.size if weights else math.inf)
+    if "head" in manifest.tensors and manifest.tensors["head"].minima_offset is not None:
+        raise ValueError("the head cannot have minima")
     if not embedding or embedding.shape != [dims.vocab, dims.hidden] or embedding.encoding == "int4":
         raise ValueError("the embedding does not fit the shape")
     if manifest.diffusion and not all(0 <= token < text.token_count for token in vars(manifest.diffusion).values()):

@@ -21,22 +21,26 @@ struct Array {
     operator Item*() const { return items; }
 };
 
-double matmul_error(const Kernels& kernels, int bits, int rows, int inputs, int outputs, bool gated) {
-    Array<uint8_t> integers(outputs * inputs * bits / 8), packed(blocks_for(outputs, PANEL) * inputs / BLOCK * block_bytes(bits));
-    Array<_Float16> scales(outputs * inputs / BLOCK);
+double matmul_error(const Kernels& kernels, int format, int rows, int inputs, int outputs, bool gated) {
+    const auto [bits, block, has_minima] = FORMATS[format];
+    Array<uint8_t> integers(outputs * inputs * bits / 8), packed(blocks_for(outputs, PANEL) * FORMATS[format].panel_bytes(inputs));
+    Array<_Float16> scales(outputs * inputs / block), minima(outputs * inputs / block);
     Array<float> activations(rows * inputs), results(rows * outputs);
-    Array<QuantizedBlock> quantized(rows * inputs / BLOCK);
+    Array<uint8_t> quantized(rows * quantized_bytes(inputs));
     // Whole numbers with a 127 in each block are quantized exactly. The first row and the first output hold extreme
     // values, to give the largest possible sums.
-    for (int at = 0; at < rows * inputs; ++at) activations[at] = at < inputs || at % BLOCK == 5 ? 127 : int(draw() % 255) - 127;
-    for (int at = 0; at < outputs * inputs * bits / 8; ++at) integers[at] = at < inputs * bits / 8 ? (bits == 4 ? 0x88 : 0x80) : draw();
-    for (int at = 0; at < outputs * inputs / BLOCK; ++at) scales[at] = _Float16((2 + uniform()) / (bits == 4 ? 8000 : 128000));
-    (bits == 4 ? pack_panels<4> : pack_panels<8>)(integers, reinterpret_cast<uint16_t*>(scales.items), outputs, inputs, BLOCK, packed);
-    const QuantizedMatMul job = {rows, inputs, outputs, bits, activations, packed, gated ? packed.items : nullptr, quantized, results, outputs};
+    for (int at = 0; at < rows * inputs; ++at) activations[at] = at < inputs || at % block == 5 ? 127 : int(draw() % 255) - 127;
+    for (int at = 0; at < outputs * inputs * bits / 8; ++at) integers[at] = at < inputs * bits / 8 ? (has_minima ? 0 : bits == 4 ? 0x88 : 0x80) : draw();
+    for (int at = 0; at < outputs * inputs / block; ++at) {
+        scales[at] = _Float16(3 * uniform() / (bits == 4 ? 8000 : 128000));
+        if (has_minima) minima[at] = _Float16((uniform() - 7) * scales[at]);
+    }
+    pack_panels(format, integers, reinterpret_cast<uint16_t*>(scales.items), reinterpret_cast<uint16_t*>(minima.items), outputs, inputs, block, packed);
+    const QuantizedMatMul job = {rows, inputs, outputs, format, activations, packed, gated ? packed.items : nullptr, quantized, results, outputs};
     for (int row = 0; row < rows; ++row) kernels.quantize_row(job, row);
     for (int panel = 0; panel < job.panels(); ++panel) kernels.multiply_panel(job, panel);
     Array<float> alone(outputs);
-    const QuantizedMatMul last = {1, inputs, outputs, bits, activations + (rows - 1) * inputs, packed, job.gate, quantized, alone, outputs};
+    const QuantizedMatMul last = {1, inputs, outputs, format, activations + (rows - 1) * inputs, packed, job.gate, quantized, alone, outputs};
     kernels.quantize_row(last, 0);
     for (int panel = 0; panel < last.panels(); ++panel) kernels.multiply_panel(last, panel);
     if (memcmp(alone, results + (rows - 1) * outputs, sizeof(float) * outputs)) return HUGE_VAL;
@@ -45,8 +49,9 @@ double matmul_error(const Kernels& kernels, int bits, int rows, int inputs, int 
         for (int output = 0; output < outputs; ++output) {
             double sum = 0;
             for (int input = 0, at = output * inputs; input < inputs; ++input, ++at) {
-                const int weight = bits == 8 ? int8_t(integers[at]) : int8_t(integers[at / 2] << (at % 2 ? 0 : 4)) >> 4;
-                sum += weight * double(scales[at / BLOCK]) * activations[row * inputs + input];
+                const int nibble = integers[at * bits / 8] >> at % 2 * 4 & 15;
+                const int integer = bits == 8 ? int8_t(integers[at]) : has_minima ? nibble : (nibble ^ 8) - 8;
+                sum += (integer * double(scales[at / block]) + double(minima[at / block])) * activations[row * inputs + input];
             }
             const double expected = gated ? sum * sum / (1 + exp(-sum)) : sum, error = fabs(results[row * outputs + output] - expected) / (1 + fabs(expected));
             if (!(error <= worst)) worst = error == error ? error : HUGE_VAL;
@@ -207,7 +212,7 @@ int main() {
         if (!kernels->is_supported()) continue;
         double matmul = 0, attention = 0, linear_attention = 0;
         for (int rows = 1; rows < 70; rows += rows < 18 ? 1 : 13) {
-            for (int kind = 0; kind < 4; ++kind) matmul = fmax(matmul, matmul_error(*kernels, 4 << kind % 2, rows, 64 + rows % 3 * 256, 1 + rows * 7, kind / 2));
+            for (int kind = 0; kind < 2 * FORMAT_COUNT; ++kind) matmul = fmax(matmul, matmul_error(*kernels, kind / 2, rows, 64 + rows % 3 * 256, 1 + rows * 7, kind % 2));
             attention = fmax(attention, attention_error(*kernels, 1 + rows % 4, 8 + rows % 5 * 24, 1 + rows * 17 % 90, rows, rows % 3 ? 0 : 1 + rows));
             const LinearSizes sizes = {1 + rows % 2, (1 + rows % 2) * (1 + rows % 3), 16 + rows % 2 * 16, 16 + rows % 5 * 16, 2 + rows % 4};
             linear_attention = fmax(linear_attention, linear_attention_error(*kernels, sizes, 1 + rows * rows % 90, rows));

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 import treespec_cpu
+from treespec.backends.cpu.native import format_of
 from treespec.bundle.schema import Manifest
 from treespec.core.layers import Activation
 from treespec_export.graph.builder import FLOAT, HALF, INT32, Graph
@@ -101,8 +102,8 @@ class NativeLowering(CpuLowering):
     def _packed_matrix(self, name: str) -> ir.Value:
         """Return the graph input through which the runtime passes the matrix, repacked for the kernels."""
         self._matrices[name] = None
-        outputs, inputs = self._graph.tensors[name].shape
-        panels, blocks, _ = treespec_cpu.packed_shape(outputs, inputs, 8)
+        stored = self._graph.tensors[name]
+        panels, blocks, _ = format_of(stored).packed_shape(*stored.shape)
         return self._graph.input(f"packed.{name}", ir.DataType.UINT8, [panels, blocks, f"{name}.bytes"])
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treespec.backends.cpu.native import format_of
 from treespec.backends.forward_pass import build_part
 from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation, RopeSpec
 from treespec.utils.arrays import Floats
-from treespec_cpu import MAX_CONV_KERNEL, MAX_EXPERTS, MAX_HEAD_DIM, STATE_DIM_STEP, packed_shape
+from treespec_cpu import FORMATS, MAX_CONV_KERNEL, MAX_EXPERTS, MAX_HEAD_DIM, STATE_DIM_STEP
 from treespec_cpu.program import (
     Add,
     BlockConv,
@@ -119,7 +120,7 @@ class _Lowering:
 
     def gated_linear(self, inputs: _Value, gate: str, up: str, activation: Activation) -> _Value:
         matmul, gates = self._matmul(inputs, up), self._matrix(gate, inputs.width)
-        self._require((gates.outputs, gates.bits) == (matmul.matrix.outputs, matmul.matrix.bits))
+        self._require((gates.outputs, gates.format) == (matmul.matrix.outputs, matmul.matrix.format))
         self._require(not {f"{gate}.bias", f"{up}.bias"} & self._manifest.tensors.keys())
         matmul.gate, matmul.gelu = gates.packed, activation == "gelu"
         return self._launch(matmul)
@@ -276,9 +277,8 @@ class _Lowering:
         stored, packed = self._manifest.tensors.get(name), self._lowered.weights.get(name)
         if stored is None or packed is None or stored.block is None or stored.shape[1] != inputs:
             raise UnsupportedModelError
-        bits = 4 if stored.encoding == "int4" else 8
-        assert packed.shape == packed_shape(stored.shape[0], inputs, bits)
-        return PackedMatrix(packed.ctypes.data, stored.shape[0], bits)
+        assert packed.shape == format_of(stored).packed_shape(*stored.shape)
+        return PackedMatrix(packed.ctypes.data, stored.shape[0], FORMATS.index(format_of(stored)))
 
     def _vector(self, name: str, size: int) -> int:
         array = self._lowered.weights.get(name)

@@ -20,7 +20,7 @@ from treespec.backends.reduced_head import LazyReducedHead
 from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle
 from treespec.bundle.schema import Manifest, ModelDims, StoredTensor
 from treespec.errors import TreespecError
-from treespec_cpu import PANEL, TILE, Library, cache_shape, load_library, packed_shape
+from treespec_cpu import BLOCK, PANEL, TILE, BlockFormat, Library, cache_shape, load_library
 
 KERNELS_VARIABLE = "TREESPEC_CPU_KERNELS"
 STOCK = "onnxruntime"
@@ -125,7 +125,7 @@ class NativeKVCache(CpuKVCache):
 def _pack(library: Library, bundle: Bundle, threads: int) -> dict[str, NDArray[Any]]:
     """Pack all matrices into one stretch of memory, in the order of their use. Every graph shares them."""
     tensors = {name: bundle.manifest.tensors[name] for name in bundle.manifest.native_matrices or ()}
-    shapes = [packed_shape(stored.shape[0], stored.shape[1], _bits(stored)) for stored in tensors.values()]
+    shapes = [format_of(stored).packed_shape(*stored.shape) for stored in tensors.values()]
     ends = list(accumulate(map(math.prod, shapes), initial=0))
     pieces = np.split(allocate_weights(ends[-1])[: ends[-1]], ends[1:-1])
     packed = {name: piece.reshape(shape) for name, piece, shape in zip(tensors, pieces, shapes, strict=False)}
@@ -138,27 +138,29 @@ def _pack(library: Library, bundle: Bundle, threads: int) -> dict[str, NDArray[A
 
 def _pack_matrix(library: Library, path: Path, stored: StoredTensor, packed: NDArray[np.uint8]) -> None:
     """Pack one matrix. The file is read instead of mapped, so that its pages do not count as this process's memory."""
-    assert stored.block and stored.scales_offset is not None
-    (outputs, inputs), bits = stored.shape, _bits(stored)
-    step = max(_PIECE_BYTES * 8 // (bits * inputs * PANEL), 1) * PANEL
-    scales, piece = (
-        np.empty((outputs, inputs // stored.block), np.float16),
-        np.empty((step, inputs * bits // 8), np.uint8),
-    )
+    assert stored.block
+    (outputs, inputs), block_format = stored.shape, format_of(stored)
+    step = max(_PIECE_BYTES * 8 // (block_format.bits * inputs * PANEL), 1) * PANEL
+    starts, missing = [start for start, _ in stored.extents], 0
+    # These take a piece's integers, its scales, and any minima.
+    buffers: list[NDArray[Any]] = [np.empty((step, inputs * block_format.bits // 8), np.uint8)]
+    buffers += [np.empty((step, inputs // stored.block), np.float16) for _ in starts[1:]]
     try:
         with path.open("rb") as file:
-            file.seek(stored.scales_offset)
-            missing = scales.nbytes - file.readinto(scales.data)
-            file.seek(stored.offset)
             for first in range(0, outputs, step):
-                integers = piece[: outputs - first]
-                missing += integers.nbytes - file.readinto(integers.data)
-                library.pack(integers, scales[first : first + step], bits, packed[first // PANEL :][: step // PANEL])
+                arrays = [buffer[: outputs - first] for buffer in buffers]
+                for start, array in zip(starts, arrays, strict=True):
+                    file.seek(start + first * array[0].nbytes)
+                    missing += array.nbytes - file.readinto(array.data)
+                library.pack(block_format, packed[first // PANEL :][: step // PANEL], *arrays)
     except (OSError, ValueError) as error:
         raise TreespecError(f"Cannot read a matrix from {path} ({error}). Export the model again.") from None
     if missing:
         raise TreespecError(f"{path} is shorter than its manifest says. Export the model again.")
 
 
-def _bits(stored: StoredTensor) -> int:
-    return 4 if stored.encoding == "int4" else 8
+def format_of(stored: StoredTensor) -> BlockFormat:
+    """Return the format in which a quantized matrix is packed. A scale for more than BLOCK inputs is repeated."""
+    assert stored.block
+    bits = 4 if stored.encoding == "int4" else 8
+    return BlockFormat(bits, min(stored.block, BLOCK), stored.minima_offset is not None)

@@ -28,4 +28,4 @@ class CpuReducedHead(ReducedHead):
     def apply(self, matmul: MatMul) -> None:
         """Make the whole head's matmul that of the reduced one, whose outputs stand for `token_ids`."""
         matmul.matrix.outputs = self.frequent
-        matmul.further = PackedMatrix(self._address, len(self.added), matmul.matrix.bits)
+        matmul.further = PackedMatrix(self._address, len(self.added), matmul.matrix.format)
