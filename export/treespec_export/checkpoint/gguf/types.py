@@ -1,0 +1,33 @@
+"""The types of GGUF tensors, as the `gguf` package lists them."""
+
+from dataclasses import dataclass
+
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from treespec.errors import TreespecError
+
+USE_A_COMMON_TYPE = "Use a file of a common type, such as Q4_K_M or Q8_0."
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A way to store weights, in which each row consists of whole blocks."""
+
+    name: str
+    block: int  # the weights in a block, which is 1 for floats
+    block_bytes: int
+
+    def nbytes(self, weights: int) -> int:
+        return weights // self.block * self.block_bytes
+
+
+def find_type(number: int, tensor: str, origin: str) -> TensorType:
+    """Return the type that a header gives a tensor."""
+    try:
+        known = GGMLQuantizationType(number)
+    except ValueError:
+        raise TreespecError(
+            f"In {origin}, the tensor {tensor!r:.80} has the type {number}, which treespec does not know. "
+            + USE_A_COMMON_TYPE
+        ) from None
+    return TensorType(known.name, *GGML_QUANT_SIZES[known])
