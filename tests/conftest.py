@@ -40,6 +40,8 @@ DATA = Path(__file__).parent / "data"
 def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TREESPEC_HOME", str(tmp_path_factory.mktemp("home")))
+        for variable in ("OLLAMA_MODELS", "LMSTUDIO_HOME"):  # so that no test sees the user's models
+            patch.setenv(variable, str(tmp_path_factory.getbasetemp() / "no store"))
         yield
 
 

@@ -26,7 +26,7 @@ def load(
     cache_ram: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> "Model":
-    """Load a bundle, a checkpoint folder or a Hugging Face id. The last two are exported once and then cached.
+    """Load a bundle, or export and cache a checkpoint folder, a GGUF file, a Hugging Face id or `ollama:NAME:TAG`.
 
     `drafter` names a block drafter that was trained for the model, a small model, or "mtp" for the model's own MTP
     head. "auto" takes a bundle's own drafter, and for a checkpoint the catalogue's choice, which it downloads, or the
@@ -45,7 +45,7 @@ class Model:
     """A loaded model, which `load` makes. Any number of threads and streams may use it, and they run together."""
 
     def __init__(self, engine: LLMEngine) -> None:
-        self.name = engine.name  # the model's id, or its folder's name
+        self.name = engine.name  # the model's id, its name in Ollama, or the name of its folder or file
         self.drafter = engine.drafter_name  # the same for its neural drafter, if it has one, or "mtp" for its MTP head
         self.context = engine.context  # the most tokens of prompt and reply together
         self.backend, self.device = engine.backend_name, engine.device  # the backend that was chosen, and its hardware

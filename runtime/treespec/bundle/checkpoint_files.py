@@ -16,7 +16,7 @@ from treespec.bundle.gguf_files import (
 )
 from treespec.bundle.manifest import MANIFEST, WEIGHTS
 from treespec.errors import TreespecError
-from treespec.utils.files import read_json_object
+from treespec.utils.files import list_folder, read_json_object
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -78,7 +78,11 @@ def _has_other_model(folder: Path) -> bool:
     """Tell whether a folder is a bundle, an adapter or a safetensors checkpoint. GGUF may come with a config too."""
     if (folder / ADAPTER_CONFIG).exists() or ((folder / MANIFEST).exists() and (folder / WEIGHTS).exists()):
         return True
-    return has_config(folder) and any(folder.glob("*.safetensors"))
+    return has_safetensors_model(folder)
+
+
+def has_safetensors_model(folder: Path) -> bool:
+    return has_config(folder) and any(path.suffix == ".safetensors" for path in list_folder(folder))
 
 
 def has_config(folder: Path) -> bool:

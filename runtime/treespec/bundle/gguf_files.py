@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from treespec.utils.files import list_folder
+
 MAGIC = b"GGUF"
 
 _SPLIT = re.compile(r"(?P<name>.*)-[0-9]{5}-of-(?P<count>(?!0{5})[0-9]{5})(?P<suffix>\.gguf)?", re.I | re.S)
@@ -72,10 +74,9 @@ def first_part(path: Path) -> Path:
 def gguf_files(folder: Path) -> list[Path]:
     """Return a folder's GGUF files, with only one part of each split model. An unreadable folder has none."""
     by_model: dict[Path, Path] = {}
-    with suppress(OSError):
-        for path in sorted(folder.iterdir()):
-            if has_gguf_suffix(path) and not path.name.startswith(".") and is_gguf(path):  # macOS leaves ._ files
-                by_model.setdefault(gguf_parts(path)[0], path)
+    for path in list_folder(folder):
+        if has_gguf_suffix(path) and not path.name.startswith(".") and is_gguf(path):  # macOS leaves ._ files
+            by_model.setdefault(gguf_parts(path)[0], path)
     return list(by_model.values())
 
 

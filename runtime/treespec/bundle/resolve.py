@@ -341,7 +341,9 @@ def _run_exporter(
     if len(sources) > 1:
         arguments += ["--drafter", sources[1].name]
     if replaces:
-        arguments += ["--precision", replaces.precision, "--context", str(replaces.default_context)]
+        arguments += ["--context", str(replaces.default_context)]
+        if not (replaces.quantization and replaces.precision == "int8"):  # that is its default, but not its drafter's
+            arguments += ["--precision", replaces.precision]
         variables["HF_HUB_OFFLINE"] = "1"
     _run_child("treespec_export", sources[0].name, arguments, progress, variables)
 

@@ -7,6 +7,7 @@ from functools import cache
 from urllib.parse import quote
 
 from treespec.bundle.catalogue_file import read_catalogue
+from treespec.bundle.ollama_store import OLLAMA, find_manifest
 
 _DEFAULT_TAG = "latest"
 _QUANTIZED = re.compile(r"\b(i?q[0-9]|b?fp?16)")  # in a tag like 8b-instruct-q4_K_M
@@ -46,15 +47,15 @@ def hub_id_of(name: str) -> str | None:
 
 def explain_unknown_name(name: str) -> str:
     """Return the message for a name without an owner that stands for no model. It suggests the closest short names."""
-    rest = name.removeprefix("ollama:")
-    family, _, tag = rest.partition("@")[0].lower().partition(":")
-    if rest != name:
-        problem = f"treespec does not use Ollama's own models, such as {name}."
-    elif family in _families():
+    family, _, tag = name.partition("@")[0].lower().partition(":")
+    if (stored := find_manifest(OLLAMA + name)) is not None:
+        return f"{name} is not one of treespec's short names. To use Ollama's model of that name, pass {stored[0]}."
+    if family in _families():
         problem = f"The catalogue has no tag {tag!r} for {family}."
-        problem += " A tag gives only the size, and treespec quantises the model itself." * bool(_QUANTIZED.search(tag))
+        if _QUANTIZED.search(tag):
+            problem += " A short name's tag gives only the size. For a GGUF file, pass owner/name:TAG."
     else:
-        problem = f"{name} is neither a folder, nor a name from `treespec list`, nor a short name, nor a full id."
+        problem = f"{name} is neither a path, nor a name from `treespec list`, nor a short name, nor a full id."
     hint = f" Did you mean {' or '.join(close)}?" if (close := _closest(family, tag)) else ""
     return (
         f"{problem}{hint} `treespec list --short-names` shows the short names. For any other model, pass an id like "

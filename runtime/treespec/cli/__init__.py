@@ -23,8 +23,8 @@ from treespec.cli.terminal import HELP, run_program
 def treespec() -> None:
     """Run language models locally, through speculation trees sized for this device.
 
-    MODEL is a bundle, a checkpoint folder, a Hugging Face id or a short name like smollm2:360m. All but the first are
-    exported on first use and cached. TREESPEC_HOME moves that cache.
+    MODEL is a bundle, a checkpoint folder, a GGUF file, a Hugging Face id, owner/name:Q4_K_M, ollama:NAME:TAG or a
+    short name like smollm2:360m. All but the first are exported on first use and cached. TREESPEC_HOME moves the cache.
     """
 
 

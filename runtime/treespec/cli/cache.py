@@ -1,6 +1,7 @@
 """`treespec list` and `treespec rm`."""
 
 import json
+from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -18,15 +19,19 @@ Entries = list[dict[str, Any]]
 
 @click.command("list")
 @click.option("--downloads", "of_downloads", is_flag=True, help="List only the downloaded checkpoints.")
+@click.option("--stores", "of_stores", is_flag=True, help="List only the models that Ollama and LM Studio have stored.")
 @click.option("--short-names", "of_names", is_flag=True, help="List the short names, such as qwen3:4b, instead.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list: of the bundles, unless another is asked for.")
-def list_bundles(of_downloads: bool, of_names: bool, as_json: bool) -> None:
-    """List the cached bundles, and the checkpoints that treespec has downloaded."""
+def list_bundles(of_downloads: bool, of_stores: bool, of_names: bool, as_json: bool) -> None:
+    """List the cached bundles, treespec's downloads, and the models of Ollama and LM Studio."""
     from treespec.bundle.downloads import downloads
     from treespec.utils.paths import home, wrap_os_errors
 
-    if of_downloads and of_names:
-        raise click.UsageError("--downloads and --short-names are different lists. Ask for one.")
+    if of_downloads + of_stores + of_names > 1:
+        raise click.UsageError("--downloads, --stores and --short-names are different lists. Ask for one.")
+    if of_stores:
+        _list_stores(as_json)
+        return
     with wrap_os_errors(home()):
         if of_names:
             entries = _describe_short_names()
@@ -47,6 +52,29 @@ def list_bundles(of_downloads: bool, of_names: bool, as_json: bool) -> None:
         say("The Hugging Face cache holds nothing that treespec downloaded.")
     else:
         say(f"No model is cached in {home()}. `treespec pull MODEL` gets one, and --short-names lists some.")
+    if not (as_json or of_downloads or of_names) and (stored := _describe_stores()):
+        write("\n" * (len(rows) > 1) + _format_stores(stored))
+
+
+def _list_stores(as_json: bool) -> None:
+    if (entries := _describe_stores()) or as_json:
+        write(json.dumps(entries) + "\n" if as_json else _format_stores(entries))
+    else:
+        say("No model of Ollama's or LM Studio's was found. OLLAMA_MODELS and LMSTUDIO_HOME say where to look.")
+
+
+def _describe_stores() -> Entries:
+    from treespec.bundle.stored_models import stored_models
+
+    return list(map(asdict, stored_models()))
+
+
+def _format_stores(entries: Entries) -> str:
+    rows = [["MODEL", "STORE", "SIZE", "IMPORTED"]]
+    for each in entries:
+        status = "yes" if each["imported"] else "unusable" if each["problem"] else "no"
+        rows.append([each["model"], each["store"], format_megabytes(each["bytes"]) if each["bytes"] else "-", status])
+    return format_columns(rows, left_columns=2) + "\n"
 
 
 def _describe_short_names() -> Entries:
@@ -93,7 +121,7 @@ def _format_bundles(entries: Entries, download_sizes: dict[str, int]) -> list[li
 @click.option("--downloads", "frees", is_flag=True, help="Also free the files that treespec downloaded for MODEL.")
 @click.option("--only-downloads", "keeps_bundles", is_flag=True, help="Free those files, and keep the bundles.")
 def rm(models: tuple[str, ...], drafter: str | None, frees: bool, keeps_bundles: bool) -> None:
-    """Remove a model's cached bundles and their engines. Your own checkpoints and bundles always stay."""
+    """Remove a model's cached bundles and their engines. Your own files, Ollama's and LM Studio's always stay."""
     from treespec.bundle.bundle_cache import find_cached
     from treespec.bundle.downloads import downloads_only_for, find_download, free_download
 

@@ -31,19 +31,22 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def complete_model(context: click.Context, parameter: click.Parameter, typed: str) -> "list[CompletionItem]":
-    """Complete MODEL in a shell: with cached models and short names, or else with folders."""
+    """Complete MODEL in a shell: with cached models, short names and Ollama's models, or else with paths."""
     from click.shell_completion import CompletionItem
 
     from treespec.bundle.bundle_cache import cached_bundles
+    from treespec.bundle.gguf_files import has_gguf_suffix
+    from treespec.bundle.ollama_store import list_manifests
     from treespec.bundle.short_names import short_names
 
     cached = [each.model for each in cached_bundles()]
     is_for_any = bool(typed) and context.command.name != "rm"
     short = [name for name, hub_id in short_names().items() if is_for_any or (typed and hub_id in cached)]
-    names = [name for name in (*cached, *short) if name.startswith(typed)]
-    if names and typed:  # a shell offers no folders of its own beside these
-        names += [f"{path}/" for path in Path().glob("*") if path.name.startswith(typed) and path.is_dir()]
-    return [CompletionItem(printable(name)) for name in dict.fromkeys(names)] or [CompletionItem(typed, type="dir")]
+    names = [name for name in (*cached, *short, *(list_manifests() if is_for_any else ())) if name.startswith(typed)]
+    if names and typed:  # a shell offers no paths of its own beside these
+        paths = sorted(path for path in Path().glob("*") if path.name.startswith(typed))
+        names += [f"{path}{'/' * path.is_dir()}" for path in paths if path.is_dir() or has_gguf_suffix(path)]
+    return [CompletionItem(printable(name)) for name in dict.fromkeys(names)] or [CompletionItem(typed, type="file")]
 
 
 def _read_schema(context: click.Context, parameter: click.Parameter, path: Path | None) -> object:

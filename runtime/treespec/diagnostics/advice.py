@@ -36,7 +36,10 @@ def suggest_speedups(model: str, models: Models, auto: DrafterChoice | None, sup
     if manifest.layers is None and manifest.precision in ("int4", "int8"):
         command = export_command(bundle, model, in_use, "--precision", manifest.precision)
         yield Finding("Faster if exported again", f"the first release's graphs are slower on the CPU. Run: {command}")
-    if manifest.precision != "int4":
+    if manifest.precision == "int8" and manifest.quantization:
+        remedy = f"Use a 4-bit copy of the model, such as Q4_K_M, in place of {manifest.quantization}."
+        yield Finding("Faster in int4", f"a pass reads fewer bytes, at some cost in accuracy. {remedy}")
+    elif manifest.precision != "int4":
         command = export_command(bundle, model, in_use, "--precision", "int4")
         yield Finding("Faster in int4", f"a pass reads fewer bytes, at some cost in accuracy. Run: {command}")
 

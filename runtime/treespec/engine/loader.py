@@ -15,6 +15,7 @@ from treespec.bundle.compatibility import require_same_tokens
 from treespec.bundle.drafter_record import forget_failure
 from treespec.bundle.manifest import MTP_DRAFTER, TOKENIZER, Bundle
 from treespec.bundle.resolve import Name, is_bundle
+from treespec.bundle.stored_models import suggest_stored_copy
 from treespec.core.option_specs import check_number
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
 from treespec.decoding.base import Decoder
@@ -69,6 +70,7 @@ class LoadedModel:
         threads = None if threads is None else choose_threads(threads)
         selection, caching = Selection(backend), CacheSettings.of(parallel, cache_ram, cache_dir)
         start = partial(cls._start, selection=selection, threads=threads, caching=caching, progress=progress)
+        suggest_stored_copy(model)
         if drafter == AUTO_DRAFTER and not is_bundle(model):
             return _start_with_auto_drafter(DrafterChoice(model, context, selection.support, backend, progress), start)
         if drafter == NO_DRAFTER:

@@ -14,6 +14,7 @@ from typing import Any
 from treespec.bundle.bundle_cache import WITH, CachedBundle, cache_label, cached_bundles
 from treespec.bundle.drafter_record import DrafterRecord
 from treespec.bundle.manifest import MANIFEST, TOKENIZER, read_raw_manifest
+from treespec.bundle.ollama_store import OLLAMA, is_ollama_name, normalize_name
 from treespec.bundle.resolve import Name
 from treespec.bundle.schema import Manifest
 from treespec.bundle.short_names import hub_id_of
@@ -104,12 +105,16 @@ def match_models(name: str, models: Sequence[CachedModel]) -> list[CachedModel]:
     """Return the models that a name may mean.
 
     An exact match comes first, then one that differs only in case or by Ollama's `:latest`, and then a short name's.
+    Last comes a model that was imported from Ollama, by the name that Ollama's clients know.
     """
     spellings: list[Callable[[str], str]] = [str, lambda text: text.casefold().removesuffix(":latest")]
     for spell in spellings:
         if found := [each for each in models if spell(name) in (spell(each.name), spell(each.listed_name))]:
             return found
-    return match_models(hub_id, models) if (hub_id := hub_id_of(name)) else []
+    if (hub_id := hub_id_of(name)) and (found := match_models(hub_id, models)):
+        return found
+    in_ollama = normalize_name(name if is_ollama_name(name) else OLLAMA + name) or ""
+    return [each for each in models if each.listed_name.lower() == in_ollama.lower()]
 
 
 def find_model(name: str, models: Sequence[CachedModel]) -> CachedModel:
@@ -124,7 +129,7 @@ def find_model(name: str, models: Sequence[CachedModel]) -> CachedModel:
 
 
 def _identify_checkpoint(bundle: CachedBundle) -> str:
-    """Return what tells two checkpoints with the same listed name apart: the hash of a local folder's path."""
+    """Return what tells two checkpoints with the same listed name apart: the hash of a local path."""
     label = bundle.folder.name.partition(WITH)[0]
     return label.split("-")[1] if label.startswith("local-") else ""
 

@@ -24,7 +24,7 @@ class ModelCard:
     size: int  # of its weights, in bytes
     digest: str  # the SHA-256 of its weights
     family: str  # the `model_type` of its architecture. An older bundle does not say, and then it is empty
-    precision: str
+    precision: str  # for a checkpoint that was quantized already, its own format, like Q4_K_M
     parameters: int
     chat_template: str | None
     can_think: bool
@@ -42,7 +42,7 @@ class ModelCard:
             size=weights.size if weights else 0,
             digest=weights.sha256 if weights else "",
             family=manifest.family or "",
-            precision=manifest.precision,
+            precision=manifest.quantization or manifest.precision,
             parameters=manifest.parameters,
             chat_template=manifest.text.chat_template,
             can_think=can_think,

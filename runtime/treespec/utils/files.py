@@ -115,6 +115,13 @@ def _refuse_null_character(path: Path) -> None:
         raise TreespecError(f"No file can be called {str(path)!r}. Take out the null character.")
 
 
+def list_folder(folder: Path) -> list[Path]:
+    """Return a folder's entries in order. Anything that is no folder, or cannot be read, has none."""
+    with suppress(OSError):
+        return sorted(folder.iterdir())
+    return []
+
+
 def strip_blank_lines(text: str) -> str:
     """Remove the blank lines that editors leave around a text. The first line keeps its indentation."""
     text = text.rstrip()

@@ -56,8 +56,7 @@ def test_a_folder_and_a_listed_model_win(data, tmp_path, empty_home, monkeypatch
         ("qwen3:5b", "no tag '5b' for qwen3. Did you mean qwen3:8b or qwen3:0.6b"),
         ("qwen3:", "no tag ''"),
         ("qwn3:4b", "Did you mean qwen3:4b"),
-        ("llama3.1:8b-instruct-q4_K_M", r"quantises the model itself. Did you mean llama3.1:8b\?"),
-        ("ollama:qwen3:4b", r"Ollama's own models.*Did you mean qwen3:4b\?"),
+        ("llama3.1:8b-instruct-q4_K_M", r"pass owner/name:TAG. Did you mean llama3.1:8b\?"),
         ("zephyr:7b", "full id. `treespec list --short-names`"),
     ],
 )
