@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
+from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
 from treespec_trt.layout import MASK_WORDS, MAX_BATCH_TOKENS
 

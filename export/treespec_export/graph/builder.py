@@ -1,15 +1,15 @@
-"""A thin layer over onnx-ir: nodes, constants, and weights that stay in the bundle's weights file."""
+"""Building an ONNX graph: nodes, constants, and weights that stay in the bundle's weights file."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx import ModelProto, helper
 
 from treespec.bundle.manifest import WEIGHTS
 from treespec.bundle.schema import StoredTensor
+from treespec_export.graph import ir
 
 MICROSOFT = "com.microsoft"
 FLOAT, HALF, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64
@@ -36,48 +36,72 @@ class Graph:
         """
         self.tensors = tensors
         self._slots, self._num_tokens = slots, num_tokens
-        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET}, name="decoder")
+        self._graph = ir.Body("decoder")
+        self._nodes = self._graph.nodes  # or those of a loop, while it is being built
+        self._opsets, self._value_ids, self._node_ids = {"": _OPSET}, count(), count()
         self._casts: dict[tuple[ir.Value, ir.DataType], ir.Value] = {}
         self._inputs: dict[str, ir.Value] = {}
         self._externals: dict[tuple[object, ...], ir.Value] = {}
+        self._external_names: set[str] = set()
 
     def input(self, name: str, dtype: ir.DataType, shape: Dimensions) -> ir.Value:
         """Return the named input. It is declared on first use, so that a graph has no input that it ignores."""
         if name not in self._inputs:
-            self._inputs[name] = ir.val(name, dtype, self._shape(shape))
+            self._inputs[name] = self._declare(ir.Value(name), dtype, shape)
             self._graph.inputs.append(self._inputs[name])
         return self._inputs[name]
 
     def output(self, value: ir.Value, name: str, dtype: ir.DataType, shape: Dimensions) -> None:
-        value.name, value.type, value.shape = name, ir.TensorType(dtype), self._shape(shape)
-        self._graph.outputs.append(value)
+        value.name = name
+        self._graph.outputs.append(self._declare(value, dtype, shape))
 
     def token_dimension(self, times: int = 1) -> int | str:
         """Return the dimension for `times` times the number of tokens in the batch, as a size or a symbol."""
         return times * self._num_tokens if self._num_tokens else "rows" if times == 1 else f"{times}*rows"
 
-    def _shape(self, shape: Dimensions) -> ir.Shape:
-        shape = [self.token_dimension() if size == "rows" else size for size in shape]
-        if self._slots is None:
-            return ir.Shape(shape)
-        sizes = [self._slots if size == "slots" else size for size in shape]
-        return ir.Shape(sizes, denotations=["slots" if size == "slots" else None for size in shape])
+    def _declare(self, value: ir.Value, dtype: ir.DataType, shape: Dimensions) -> ir.Value:
+        sizes: dict[int | str, int | str] = {"rows": self.token_dimension(), "slots": self._slots or "slots"}
+        value.dtype, value.shape = dtype, [sizes.get(size, size) for size in shape]
+        value.denotations = {axis: "slots" for axis, size in enumerate(shape) if size == "slots" and self._slots}
+        return value
+
+    def _new_value(self, producer: ir.Node | None = None) -> ir.Value:
+        return ir.Value(f"val_{next(self._value_ids)}", producer=producer)
 
     def node(
         self, operator: str, *inputs: ir.Value | None, outputs: int, domain: str = "", **attributes: Any
     ) -> Sequence[ir.Value]:
         """Add a node, and return its outputs."""
-        node = ir.node(operator, inputs, attributes, domain=domain, num_outputs=outputs)
-        self._graph.opset_imports.setdefault(domain, 1)
-        self._graph.append(node)
+        node = ir.Node(f"node_{operator}_{next(self._node_ids)}", operator, domain, list(inputs), attributes)
+        node.outputs = [self._new_value(node) for _ in range(outputs)]
+        for value in filter(None, inputs):
+            value.is_used = True
+        self._opsets.setdefault(domain, 1)
+        self._nodes.append(node)
         return node.outputs
 
     def op(self, operator: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         """Add a node with one output, and return that output."""
         return self.node(operator, *inputs, outputs=1, **attributes)[0]
 
+    def loop(
+        self, times: ir.Value, initial: ir.Value, shape: Dimensions, step: Callable[[ir.Value, ir.Value], ir.Value]
+    ) -> ir.Value:
+        """Add a loop over a float32 value of this shape, and return its last value.
+
+        `step` adds the nodes that make the next value from the iteration's number and the current value.
+        """
+        types: list[tuple[ir.DataType, Dimensions]] = [(INT64, []), (ir.DataType.BOOL, []), (FLOAT, shape)]
+        body = ir.Body("loop", [self._declare(self._new_value(), *each) for each in types])
+        iteration, condition, current = body.inputs
+        outside, self._nodes, self._casts = (self._nodes, self._casts), body.nodes, dict(self._casts)
+        results = self.op("Identity", condition), step(iteration, current)
+        self._nodes, self._casts = outside
+        body.outputs = [self._declare(result, *each) for result, each in zip(results, types[1:], strict=True)]
+        return self.op("Loop", times, None, initial, body=body)
+
     def constant(self, values: Any, dtype: type = np.int64) -> ir.Value:
-        return self.op("Constant", value=ir.tensor(np.asarray(values, dtype)))
+        return self.op("Constant", value=np.asarray(values, dtype))
 
     def scalar(self, value: float) -> ir.Value:
         """Return a float32 constant of the shape [1]."""
@@ -114,17 +138,17 @@ class Graph:
         """Return an initializer that points into the weights file, so the graph stays far below protobuf's 2 GB."""
         if (key := (offset, dtype, *shape)) in self._externals:
             return self._externals[key]
-        if name in self._graph.initializers:
+        if name in self._external_names:
             name = f"{name}.{len(self._externals)}"
-        length = math.prod(shape) * dtype.bitwidth // 8
-        tensor = ir.ExternalTensor(WEIGHTS, offset, length, dtype, shape=ir.Shape(shape), name=name)
-        value = self._externals[key] = ir.val(name, dtype, shape, const_value=tensor)
-        self._graph.register_initializer(value)
+        value = self._externals[key] = ir.Value(name, dtype, shape, external=(WEIGHTS, offset))
+        self._external_names.add(name)
+        self._graph.initializers.append(value)
         return value
 
     def serialize(self) -> bytes:
         """Drop the unused nodes, and return the contents of the ONNX file."""
-        model = ir.Model(self._graph, ir_version=12, producer_name="treespec")
-        RemoveUnusedNodesPass()(model)
-        serialized: bytes = ir.to_proto(model).SerializeToString()
+        opsets = [helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
+        model = ModelProto(ir_version=12, producer_name="treespec", opset_import=opsets)
+        self._graph.write(model.graph)
+        serialized: bytes = model.SerializeToString()
         return serialized

@@ -7,9 +7,8 @@ is that of a GRU. DSpark's and DFlash 2's is just a table's row for the newest t
 
 from collections.abc import Callable
 
-import onnx_ir as ir
-
 from treespec.bundle.schema import DRAFTER, BlockDrafter
+from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, INT64, Graph
 from treespec_export.graph.operators import silu
 

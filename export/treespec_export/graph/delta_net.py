@@ -9,10 +9,10 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 
 from treespec.backends.cpu.graphs import MAX_RECURRENT_TOKENS
 from treespec.core.layers import DecoderSpec, LinearAttentionSpec
+from treespec_export.graph import ir
 from treespec_export.graph.ancestry import Ancestry
 from treespec_export.graph.builder import FLOAT, Graph
 from treespec_export.graph.operators import silu, softplus

@@ -13,6 +13,7 @@ from treespec.bundle.schema import DRAFTER, FloatType, Manifest
 from treespec_export.graph.builder import Graph
 from treespec_export.graph.lowering.gpu import CudaLowering, PluginLowering, StandardLowering, attention_settings
 from treespec_export.graph.lowering.kernels import build_program
+from treespec_export.graph.moe import fits_fused_operator
 from treespec_export.graph.plugin_graph import add_program
 from treespec_export.graph.rounding import ATTENTION
 
@@ -66,6 +67,11 @@ class _StandardWriter(GraphWriter):
 
     lowering = StandardLowering
 
+    def refusal(self, overflowing: Collection[str]) -> str | None:
+        if any(tensor.block == 32 or tensor.minima_offset is not None for tensor in self._manifest.tensors.values()):
+            return "This model has int4 with blocks of 32 or with minima, which TensorRT's own operators lack."
+        return None
+
     def serialize(self, part: str, cache_type: FloatType, fp32_matrices: Collection[str]) -> bytes:
         graph = self._new_graph(part)
         lower = partial(self.lowering, graph, self._manifest, cache_type=cache_type, fp32_matrices=fp32_matrices)
@@ -90,7 +96,7 @@ class _TreeAttentionWriter(_StandardWriter):
                 )
         if ATTENTION in overflowing:
             return "This model's attention overflows fp16, the plugin's type, and needs fp32."
-        return None
+        return super().refusal(overflowing)
 
 
 class _CudaWriter(_StandardWriter):
@@ -99,8 +105,12 @@ class _CudaWriter(_StandardWriter):
     lowering = CudaLowering
 
     def refusal(self, overflowing: Collection[str]) -> str | None:
-        if any(".experts." in name and self._manifest.tensors[name].block for name in overflowing):
+        tensors = self._manifest.tensors
+        if any(".experts." in name and tensors[name].block for name in overflowing):
             return "This model's experts overflow fp16, in which ONNX Runtime runs quantised ones."
+        layers = [name.removesuffix("down") for name in tensors if name.endswith(".experts.down")]
+        if not all(fits_fused_operator(tensors[f"{layer}gate_up"], tensors[f"{layer}down"]) for layer in layers):
+            return "This model's experts have minima or mix formats, which ONNX Runtime cannot run on a GPU."
         return None
 
 

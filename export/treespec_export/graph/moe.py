@@ -1,18 +1,28 @@
 """A mixture of experts in ONNX Runtime's operators, for its CPU and CUDA providers.
 
 `MoE` and `QMoE` can route only by a softmax. So the graph chooses the experts itself, in float32, and gives the
-operator router logits whose softmax reproduces that choice and its weights.
+operator router logits whose softmax reproduces that choice and its weights. Experts in formats that those operators
+lack run one after another, which only the CPU provider can do.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import onnx_ir as ir
-
-from treespec.core.layers import DecoderSpec
+from treespec.bundle.schema import StoredTensor
+from treespec.core.layers import DecoderSpec, MoeSpec
+from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, HALF, MICROSOFT, Graph
-from treespec_export.graph.operators import unsigned_integers
+from treespec_export.graph.operators import silu
+from treespec_export.graph.quantized_matmul import NBitsMatrix, unsigned_integers
 
 _MASKED = -1e4  # stands for minus infinity, and is within fp16's range
+
+
+def fits_fused_operator(gate_up: StoredTensor, down: StoredTensor) -> bool:
+    """Tell whether `MoE` or `QMoE` can take a layer's experts. They have no minima, and one format for both stacks."""
+    if gate_up.encoding == down.encoding == "int4":
+        return gate_up.block == down.block and gate_up.minima_offset is None and down.minima_offset is None
+    return gate_up.encoding == down.encoding
 
 
 def add_mixture(
@@ -30,14 +40,35 @@ def add_mixture(
         choice_scores = _mask_other_groups(graph, choice_scores, experts.groups, experts.kept_groups)
     _, chosen = graph.node("TopK", choice_scores, graph.constant([experts.chosen]), outputs=2)
     weights = graph.op("Add", graph.op("GatherElements", scores, chosen, axis=1), graph.scalar(1e-20))
-    router_logits = graph.op(
-        "ScatterElements", _full_like(graph, scores, _MASKED), chosen, graph.op("Log", weights), axis=1
-    )
 
+    stacks = [spec.tensor(layer, f"experts.{name}") for name in ("gate_up", "down")]
+    if fits_fused_operator(*(graph.tensors[name] for name in stacks)):
+        masked = _full_like(graph, scores, _MASKED)
+        router_logits = graph.op("ScatterElements", masked, chosen, graph.op("Log", weights), axis=1)
+        mixed = _add_fused_operator(graph, experts, stacks, tokens, router_logits, dtype, qmoe_attributes)
+    else:
+        assert dtype == FLOAT
+        mixed = _add_loop(graph, experts, stacks, tokens, chosen, weights)
+    mixed = graph.op("Mul", mixed, graph.scalar(experts.scale))
+    if not experts.normalize:
+        mixed = graph.op("Mul", mixed, graph.op("ReduceSum", weights, graph.constant([1])))
+    return graph.reshape(mixed, 1, -1, spec.hidden)
+
+
+def _add_fused_operator(
+    graph: Graph,
+    experts: MoeSpec,
+    stacks: Sequence[str],
+    tokens: ir.Value,
+    router_logits: ir.Value,
+    dtype: ir.DataType,
+    qmoe_attributes: Mapping[str, int],
+) -> ir.Value:
+    """Return the weighted mean [tokens, hidden] of each token's experts, from `MoE` or `QMoE`."""
     operands: list[ir.Value | None] = [graph.cast(value, FLOAT, dtype) for value in (tokens, router_logits)]
-    for name in ("gate_up", "down"):
-        operands += _expert_operands(graph, spec.tensor(layer, f"experts.{name}"), experts.count, dtype)
-    stored = graph.tensors[spec.tensor(layer, "experts.down")]
+    for name in stacks:
+        operands += _expert_operands(graph, name, experts.count, dtype)
+    stored = graph.tensors[stacks[0]]
     settings: dict[str, Any] = {
         "k": experts.chosen,
         "normalize_routing_weights": 1,
@@ -49,10 +80,32 @@ def add_mixture(
         settings |= {"expert_weight_bits": 8} if stored.encoding == "int8" else {"block_size": stored.block}
         settings |= qmoe_attributes
     mixed = graph.op("QMoE" if stored.block else "MoE", *operands, domain=MICROSOFT, **settings)
-    mixed = graph.op("Mul", graph.cast(mixed, dtype, FLOAT), graph.scalar(experts.scale))
-    if not experts.normalize:
-        mixed = graph.op("Mul", mixed, graph.op("ReduceSum", weights, graph.constant([1])))
-    return graph.reshape(mixed, 1, -1, spec.hidden)
+    return graph.cast(mixed, dtype, FLOAT)
+
+
+def _add_loop(
+    graph: Graph, experts: MoeSpec, stacks: Sequence[str], tokens: ir.Value, chosen: ir.Value, weights: ir.Value
+) -> ir.Value:
+    """Return that mean from a loop over the experts in use. `chosen` and `weights` are [tokens, chosen].
+
+    It is slower, since MatMulNBits dequantizes a matrix that is no constant, and a CUDA graph cannot hold a loop.
+    """
+    op, (gate_up, down) = graph.op, (NBitsMatrix.of(graph, name, FLOAT, experts.count) for name in stacks)
+    shares = graph.reshape(op("Div", weights, op("ReduceSum", weights, graph.constant([1]))), -1, 1)
+    choices = graph.reshape(chosen, -1)
+    in_use = op("Unique", choices)
+
+    def add_expert(iteration: ir.Value, mixed: ir.Value) -> ir.Value:
+        expert = op("Gather", in_use, iteration)
+        picks = graph.reshape(op("NonZero", op("Equal", choices, expert)), -1)
+        rows = op("Div", picks, graph.constant(experts.chosen))
+        both = graph.reshape(gate_up.select(expert).multiply(op("Gather", tokens, rows)), -1, experts.width, 2)
+        gates, ups = (op("Gather", both, graph.constant(index), axis=2) for index in (0, 1))  # they are interleaved
+        outputs = down.select(expert).multiply(op("Mul", silu(graph, gates), ups))
+        weighted = op("Mul", outputs, op("Gather", shares, picks))
+        return op("ScatterND", mixed, graph.reshape(rows, -1, 1), weighted, reduction="add")
+
+    return graph.loop(op("Size", in_use), _full_like(graph, tokens, 0), ["rows", down.outputs], add_expert)
 
 
 def _mask_other_groups(graph: Graph, choice_scores: ir.Value, groups: int, kept: int) -> ir.Value:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from treespec.core.layers import DecoderSpec, RopeSpec
-from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, MICROSOFT, Graph
-from treespec_export.quantization.rtn import block_for
+from treespec_export.graph import ir
+from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 
 
 class CacheTensors:
@@ -95,51 +94,3 @@ def lookup(graph: Graph, name: str, tokens: ir.Value) -> ir.Value:
     signed = op("Sub", shifted, op("Mul", base, op("Div", op("Add", shifted, graph.constant([[[128]]])), base)))
     scales = graph.cast(op("Gather", graph.scales(name, HALF, [rows, 1]), tokens), HALF, FLOAT)
     return op("Mul", graph.reshape(graph.cast(signed, INT64, FLOAT), -1, width), scales)
-
-
-def unsigned_integers(graph: Graph, name: str, shape: Sequence[int]) -> ir.Value:
-    """Return a quantized matrix's bytes, shifted to the unsigned range that ONNX Runtime's own operators take.
-
-    Those with minima are unsigned already. They are copied all the same, so that the weights file never stays mapped.
-    """
-    stored = graph.tensors[name]
-    sign_bits = 0 if stored.minima_offset is not None else 0x88 if stored.encoding == "int4" else 0x80
-    integers = graph.external(name, stored.offset, ir.DataType.UINT8, shape)
-    return graph.op("BitwiseXor", integers, graph.constant(sign_bits, np.uint8))
-
-
-def matmul_nbits(graph: Graph, inputs: ir.Value, name: str, dtype: ir.DataType, accuracy_level: int = 0) -> ir.Value:
-    """Multiply [tokens, width] or [1, tokens, width] by a quantized matrix, with ONNX Runtime's MatMulNBits."""
-    stored = graph.tensors[name]
-    (outputs, width), bits = stored.shape, {"int4": 4, "int8": 8}[stored.encoding]
-    block = stored.block if bits == 4 else block_for(width)
-    assert block and stored.block
-    blocks = width // block
-    # The file holds signed integers and float16 scales, as standard ONNX wants them. MatMulNBits wants unsigned
-    # integers and a scale for every block. ONNX Runtime folds these conversions when it loads the graph.
-    integers = unsigned_integers(graph, name, [outputs, blocks, block * bits // 8])
-    scales = graph.scales(name, dtype, [outputs, width // stored.block])
-    if stored.block != block:
-        scales = graph.op("Expand", scales, graph.constant([outputs, blocks]))
-    layout = {"K": width, "N": outputs, "bits": bits, "block_size": block, "accuracy_level": accuracy_level}
-    product = graph.op("MatMulNBits", inputs, integers, scales, domain=MICROSOFT, **layout)
-    if stored.minima_offset is None:
-        return product
-    return graph.op("Add", product, _multiply_by_offsets(graph, inputs, name, dtype))
-
-
-def _multiply_by_offsets(graph: Graph, inputs: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
-    """Return [tokens, outputs]: what MatMulNBits leaves out for a matrix that has minima.
-
-    MatMulNBits takes a weight as `scale * (integer - 8)`, which leaves the offset `minimum + 8 * scale` for each block.
-    Its zero points cannot stand in: they are whole numbers on its fast paths, and a scale may be zero.
-    """
-    stored, op = graph.tensors[name], graph.op
-    assert stored.block and stored.minima_offset is not None
-    shape = [stored.shape[0], stored.shape[1] // stored.block]
-    minima = graph.cast(graph.external(f"{name}.minima", stored.minima_offset, HALF, shape), HALF, FLOAT)
-    offsets = op("Add", minima, op("Mul", graph.scales(name, FLOAT, shape), graph.scalar(8)))
-    # A block's sum could overflow fp16, so the inputs are averaged, and the offsets are multiplied by the block's size.
-    offsets = graph.cast(op("Transpose", op("Mul", offsets, graph.scalar(stored.block)), perm=[1, 0]), FLOAT, dtype)
-    means = op("ReduceMean", graph.reshape(inputs, -1, shape[1], stored.block), graph.constant([2]), keepdims=0)
-    return op("MatMul", means, offsets)

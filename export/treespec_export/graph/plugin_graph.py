@@ -1,8 +1,8 @@
 """Writing a program of treespec's own GPU kernels as an ONNX graph of TensorRT plugins."""
 
 import numpy as np
-import onnx_ir as ir
 
+from treespec_export.graph import ir
 from treespec_export.graph.builder import Graph
 from treespec_trt.plugin_node import NAMESPACE, NODE_FIELD, VERSION, PluginNode, plugin_name
 from treespec_trt.program import Program

@@ -6,10 +6,10 @@ DEAD.
 """
 
 import numpy as np
-import onnx_ir as ir
 
 from treespec.bundle.schema import DRAFTER, BlockDrafter
 from treespec.core.beam_search import BEAMS, CANDIDATES, CHILDREN, DEAD
+from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
 from treespec_export.graph.correction_head import HEADS, Linear
 from treespec_export.graph.operators import lookup

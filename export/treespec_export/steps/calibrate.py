@@ -8,7 +8,6 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
-import onnx_ir as ir
 import psutil
 
 from treespec.backends.base import Batch
@@ -22,6 +21,7 @@ from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import Progress
+from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, Graph
 from treespec_export.graph.lowering.cpu import CpuLowering
 from treespec_export.graph.lowering.native import NativeLowering

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 # Dependencies of treespec that only the exporter and the chat use. A TensorRT build needs onnx too.
-_NOT_FOR_SERVING = {"huggingface-hub", "onnx-ir", "prompt-toolkit", "safetensors", "tqdm"}
+_NOT_FOR_SERVING = {"huggingface-hub", "prompt-toolkit", "safetensors", "tqdm"}
 _ONLY_FOR_GPUS = {"ml-dtypes", "onnx"}
 _UNUSED_PARTS = ["llguidance.hf", "onnxruntime.transformers", "readline", "tkinter"]
 

@@ -7,14 +7,15 @@ so even a trivial node costs about 10 µs.
 from functools import cache, cached_property
 
 import numpy as np
-import onnx_ir as ir
 
 from treespec.bundle.schema import Manifest
 from treespec.core.layers import RopeSpec
+from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, INT32, INT64, MICROSOFT, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering
 from treespec_export.graph.moe import add_mixture
-from treespec_export.graph.operators import CacheTensors, apply_rope, matmul_nbits, rotary_tables
+from treespec_export.graph.operators import CacheTensors, apply_rope, rotary_tables
+from treespec_export.graph.quantized_matmul import NBitsMatrix
 
 
 class CpuLowering(OnnxLowering):
@@ -62,7 +63,7 @@ class CpuLowering(OnnxLowering):
     def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
         if self._graph.tensors[name].block is None:
             return self._graph.op("FusedMatMul", inputs, self._graph.weight(name), domain=MICROSOFT, transB=1)
-        return matmul_nbits(self._graph, inputs, name, FLOAT, self.accuracy_level)
+        return NBitsMatrix.of(self._graph, name, FLOAT).multiply(inputs, self.accuracy_level)
 
     def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
         return add_mixture(self._graph, self._spec, inputs, layer, FLOAT, accuracy_level=self.accuracy_level)

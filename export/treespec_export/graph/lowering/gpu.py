@@ -8,15 +8,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
-import onnx_ir as ir
-
 from treespec.backends.masks import mask_spec
 from treespec.bundle.schema import FloatType, Manifest
 from treespec.core.layers import AttentionSpec, RopeSpec
+from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering
 from treespec_export.graph.moe import add_mixture
-from treespec_export.graph.operators import CacheTensors, apply_rope, matmul_nbits, rotary_tables, soft_cap
+from treespec_export.graph.operators import CacheTensors, apply_rope, rotary_tables, soft_cap
+from treespec_export.graph.quantized_matmul import NBitsMatrix
 from treespec_trt.attention import AttentionSettings
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
 from treespec_trt.plugin_node import NAMESPACE, SETTINGS_FIELD, TREE_ATTENTION, VERSION
@@ -127,7 +127,7 @@ class CudaLowering(StandardLowering):
     scatters_logs = True
 
     def _quantized_matmul(self, inputs: ir.Value, name: str, dtype: ir.DataType) -> ir.Value:
-        return matmul_nbits(self._graph, inputs, name, dtype)
+        return NBitsMatrix.of(self._graph, name, dtype).multiply(inputs)
 
     def _attend(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
         used_slots = self._graph.input("used_slots", INT64, [1])

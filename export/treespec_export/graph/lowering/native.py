@@ -3,12 +3,12 @@
 from typing import cast
 
 import numpy as np
-import onnx_ir as ir
 
 import treespec_cpu
 from treespec.backends.cpu.native import format_of
 from treespec.bundle.schema import Manifest
 from treespec.core.layers import Activation
+from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, HALF, INT32, Graph
 from treespec_export.graph.lowering.cpu import CpuLowering
 
@@ -49,7 +49,7 @@ class NativeLowering(CpuLowering):
         appended. If an RMSNorm produced `inputs`, the node computes that norm itself, and the norm's own node is pruned
         unless something else reads it.
         """
-        tensors, producer, norm = self._graph.tensors, inputs.producer(), None
+        tensors, producer, norm = self._graph.tensors, inputs.producer, None
         if producer and producer.op_type == "RMSNormalization":
             inputs, norm = cast(list[ir.Value], producer.inputs)
         return self._add_node(
@@ -92,9 +92,9 @@ class NativeLowering(CpuLowering):
 
         `_quantized_matmul` later fuses the norm into the following Product node.
         """
-        graph, producer = self._graph, update.producer()
-        if producer and producer.op_type == "Product" and not update.uses():
-            producer.replace_input_with(len(producer.inputs) - 1, residual)
+        graph, producer = self._graph, update.producer
+        if producer and producer.op_type == "Product" and not update.is_used:
+            producer.inputs[-1] = residual
         else:
             update = graph.op("Add", residual, update)
         return update, self.norm(update, name)

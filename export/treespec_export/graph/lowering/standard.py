@@ -7,12 +7,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
-import onnx_ir as ir
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
 from treespec.backends.masks import mask_spec
 from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
+from treespec_export.graph import ir
 from treespec_export.graph.ancestry import Ancestry
 from treespec_export.graph.builder import FLOAT, INT32, INT64, Graph
 from treespec_export.graph.delta_net import DeltaNet
