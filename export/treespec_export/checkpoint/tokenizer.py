@@ -3,8 +3,9 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, pre_tokenizers
 
 from treespec.bundle.checkpoint_files import TOOL_USE_TEMPLATE
 from treespec.bundle.manifest import TOKENIZER
@@ -15,7 +16,13 @@ from treespec.text.chat_template import ChatTemplate
 from treespec.text.prompts import load_tokenizer
 from treespec.utils.files import read_text
 from treespec_export.checkpoint.config import Config
-from treespec_export.checkpoint.vocabulary import MERGES, SENTENCEPIECE, VOCABULARY, build_byte_level_tokenizer
+from treespec_export.checkpoint.vocabulary import (
+    MERGES,
+    SENTENCEPIECE,
+    VOCABULARY,
+    add_start_and_end,
+    build_byte_level_tokenizer,
+)
 
 TEXT_FILES = (
     TOKENIZER,
@@ -104,9 +111,7 @@ def _add_start_and_end_tokens(tokenizer: Tokenizer, config: Config) -> None:
     start, end = (
         [tokens[name]] if config.flag(f"add_{name}") and tokens.get(name) else [] for name in _NAMED_TOKENS[:2]
     )
-    if start or end:
-        ids = [(token, tokenizer.token_to_id(token)) for token in (*start, *end)]
-        tokenizer.post_processor = processors.TemplateProcessing(single=[*start, "$A", *end], special_tokens=ids)
+    add_start_and_end(tokenizer, start, end)
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, config: Config) -> None:
@@ -211,12 +216,17 @@ def read_sampling_defaults(folder: Path, adapter: Path | None = None) -> dict[st
     if ignored := [key for key, off in _NOT_APPLIED.items() if config.get(key, off) != off]:
         logger.warning("%s sets %s, which treespec does not apply.", config.origin, ", ".join(ignored))
     defaults["temperature"] = config.get("temperature", 1.0) if config.flag("do_sample") else 0.0
-    if defaults["top_k"] == -1:  # another spelling of "off"
+    return check_sampling_defaults(defaults, config.origin)
+
+
+def check_sampling_defaults(defaults: dict[str, Any], origin: str) -> dict[str, float]:
+    """Return the sampling options that are not None. Raise if one is out of range."""
+    if type(defaults["top_k"]) is int and defaults["top_k"] == -1:  # another spelling of "off"
         defaults["top_k"] = 0
     try:
         Options.of(defaults)
     except TreespecError as error:
-        raise TreespecError(f"In {config.origin}, {error} Correct the file.") from None
+        raise TreespecError(f"In {origin}, {error} Correct the file.") from None
     return {name: value for name, value in defaults.items() if value is not None}
 
 

@@ -156,6 +156,7 @@ class TextSettings:
     token_count: int  # logits past this are padding, and are never chosen
     longest_token: int  # in characters
     tool_use_template: str | None = None  # takes the place of `chat_template` in a request that has tools
+    default_system: str | None = None  # the system message of a conversation that has none
 
 
 @dataclass(frozen=True)

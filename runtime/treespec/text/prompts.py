@@ -183,6 +183,8 @@ class PromptEncoder:
                     "The messages already begin with a system prompt. Drop it or the system option."
                 )
             messages = [{"role": "system", "content": options.system}, *messages]
+        elif self._settings.default_system and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": self._settings.default_system}, *messages]
         # Templates drop an assistant's old thinking and may summarize a schema, so those count little or nothing here.
         tools = json.dumps(options.tools, ensure_ascii=False) if options.tools else ""
         texts = [each["content"] for each in messages if each["role"] != "assistant"]

@@ -1,0 +1,103 @@
+"""The chat templates, special tokens and end tokens of a GGUF file."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from treespec.bundle.schema import TextSettings
+from treespec.text.chat_template import ChatTemplate
+from treespec_export.checkpoint.config import Config
+from treespec_export.checkpoint.gguf.tokens import damaged, read_array, read_token_id
+
+# A template's variables, by GGUF's names for them, spelling included.
+_VARIABLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "seperator": "sep", "padding": "pad", "mask": "mask"}
+
+# A file often has only one of the end tokens that generation_config.json lists. A model whose turns close with one of
+# these keys also ends on its values. That a token exists says nothing: SmolLM3 has Llama 3's, and does not end on them.
+_ENDS_BY_CLOSER = {
+    "<|eot_id|>": ("<|eom_id|>", "<|end_of_text|>"),
+    "<|end|>": ("<|endoftext|>",),
+    "<end_of_turn>": ("<eos>",),
+    "<|im_end|>": (),
+}
+_END_ON_ENDOFTEXT = ("qwen", "phi3")  # the beginnings of architectures' names
+
+
+def _write_template(start: str, opener: str, closer: str, assistant: str, has_system: bool) -> str:
+    return (
+        start + "{% for message in messages if message.role != 'system' or " + str(has_system) + " %}"
+        + opener + "{{ '" + assistant + "' if message.role == 'assistant' else message.role }}\n"
+        "{{ message.content }}" + closer + "\n{% endfor %}"
+        "{% if add_generation_prompt %}" + opener + assistant + "\n{% endif %}"
+    )  # fmt: skip
+
+
+# Some of Ollama's files have no template, as Ollama keeps its own in Go's syntax. Their stop token tells the format.
+_TEMPLATES_BY_STOP = {
+    "<end_of_turn>": _write_template("{{ bos_token }}", "<start_of_turn>", "<end_of_turn>", "model", False),
+    "<|im_end|>": _write_template("", "<|im_start|>", "<|im_end|>", "assistant", True),
+}
+
+logger = logging.getLogger("treespec.export")
+
+
+def read_text_settings(
+    metadata: Config,
+    tokenizer: Tokenizer,
+    embedding_rows: int,
+    ollama_params: Mapping[str, Any] | None = None,
+    system: str | None = None,
+) -> TextSettings:
+    """Read the settings. `ollama_params` and `system` are the layers that Ollama keeps beside the file."""
+    count = min(tokenizer.get_vocab_size(with_added_tokens=False), embedding_rows)
+    added = {each.content: token for token, each in tokenizer.get_added_tokens_decoder().items() if token < count}
+    named = {variable: read_token_id(metadata, name, count) for name, variable in _VARIABLES.items()}
+    special_tokens = {f"{name}_token": tokenizer.id_to_token(each) for name, each in named.items() if each is not None}
+    stops = _read_ollama_stops(metadata, ollama_params or {}, added, count)
+    usual = next((source for stop, source in _TEMPLATES_BY_STOP.items() if added.get(stop) in stops), None)
+    template = _read_template(metadata, "tokenizer.chat_template", special_tokens) or usual
+    return TextSettings(
+        chat_template=template,
+        special_tokens=special_tokens,
+        end_ids=sorted(_add_usual_ends(metadata, stops | _read_end_ids(metadata, count), template or "", added)),
+        token_count=count,
+        longest_token=max(1, max(map(len, read_array(metadata, "tokens", str)))),
+        tool_use_template=_read_template(metadata, "tokenizer.chat_template.tool_use", special_tokens),
+        default_system=system or None,
+    )
+
+
+def _read_template(metadata: Config, key: str, special_tokens: Mapping[str, str]) -> str | None:
+    if not isinstance(source := metadata.get(key, ""), str):
+        metadata.reject(key, "a string")
+    ChatTemplate(source, special_tokens)  # raises now if the template does not compile
+    return source or None
+
+
+def _read_end_ids(metadata: Config, count: int) -> set[int]:
+    eos, eot, eom = (read_token_id(metadata, name, count) for name in ("eos", "eot", "eom"))
+    if eos is None and "tokenizer.ggml.eos_token_id" in metadata.values:
+        raise damaged(metadata, "eos_token_id")
+    return {token for token in (eos, eot, eom) if token is not None}
+
+
+def _read_ollama_stops(metadata: Config, params: Mapping[str, Any], added: Mapping[str, int], count: int) -> set[int]:
+    """Return the end tokens that only Ollama writes: a list in the file, and the stop strings that are one token."""
+    listed = read_array(metadata, "eos_token_ids", int) if "tokenizer.ggml.eos_token_ids" in metadata.values else []
+    stops = params.get("stop") or []
+    if not (isinstance(stops, list) and all(isinstance(each, str) for each in stops)):
+        Config(params, "the model's parameters in Ollama").reject("stop", "a list of strings")
+    if texts := [repr(each) for each in stops if each not in added]:
+        logger.warning("Ollama stops this model at %s. For treespec to do so, pass them as --stop.", ", ".join(texts))
+    return {token for token in listed if 0 <= token < count} | {added[each] for each in stops if each in added}
+
+
+def _add_usual_ends(metadata: Config, ends: set[int], template: str, added: Mapping[str, int]) -> set[int]:
+    """Add the end tokens that the model's original checkpoint has, judged by the token that closes its turns."""
+    usual = ["<|endoftext|>"] if str(metadata.get("general.architecture")).startswith(_END_ON_ENDOFTEXT) else []
+    for closer, others in _ENDS_BY_CLOSER.items():
+        if closer in added and (closer in template or added[closer] in ends):
+            usual += [closer, *others]
+    return ends | {added[each] for each in usual if each in added}
