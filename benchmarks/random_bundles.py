@@ -11,15 +11,12 @@ import numpy as np
 from random_checkpoints import qwen3_shapes, write_tokenizer
 
 from treespec.bundle.manifest import WEIGHTS, Bundle, graph_file
-from treespec.bundle.schema import BYTES_PER_NUMBER, TENSOR_ALIGNMENT, GpuGraphs, StoredTensor
+from treespec.bundle.schema import GpuGraphs, StoredTensor
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.pipeline import finish_bundle
 from treespec_export.steps.gpu import GpuExport
 from treespec_export.steps.sources import ExportSource, read_source
-from treespec_export.weights.planned import PlannedTensor
-from treespec_export.weights.writer import choose_encoding
-from treespec_trt.packing import BLOCK
 
 _NOISE_BYTES = 1 << 24  # one buffer of this size is written repeatedly
 
@@ -45,7 +42,9 @@ def _write_random_weights(folder: Path, config: Mapping[str, Any], tokens: int) 
     source = read_source(write_empty_checkpoint(folder, config, tokens), None, "int4", None, no_progress)
     noise = np.random.default_rng(0).bytes(_NOISE_BYTES)
     with (folder / WEIGHTS).open("wb") as file:
-        return source.with_tensors({tensor.name: _write_random(file, tensor, noise) for tensor in source.plan})
+        for tensor in source.plan:
+            _write_random(file, tensor.name, source.manifest.tensors[tensor.name], noise)
+    return source
 
 
 def write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
@@ -62,18 +61,17 @@ def write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int)
     return write_tokenizer(folder, tokens)
 
 
-def _write_random(file: BinaryIO, tensor: PlannedTensor, noise: bytes) -> StoredTensor:
+def _write_random(file: BinaryIO, name: str, stored: StoredTensor, noise: bytes) -> None:
     """Write one tensor: random values that keep the activations near one."""
-    file.write(bytes(-file.tell() % TENSOR_ALIGNMENT))
-    encoding, offset, count = choose_encoding(tensor, "int4"), file.tell(), math.prod(tensor.shape)
-    if encoding == "fp32":
-        values = np.random.default_rng(offset).normal(0, tensor.shape[-1] ** -0.5, count)
-        values += 1 if tensor.name.endswith("_norm") else -3 if tensor.name.endswith("a_log") else 0
+    (start, end), count, inputs = stored.extents[0], math.prod(stored.shape), stored.shape[-1]
+    file.seek(start)
+    if not (stored.block and stored.scales_offset):
+        values = np.random.default_rng(start).normal(0, inputs**-0.5, count)
+        values += 1 if name.endswith("_norm") else -3 if name.endswith("a_log") else 0
         file.write(values.astype(np.float32).tobytes())
-        return StoredTensor(encoding, tensor.shape, offset)
-    size, inputs = int(count * BYTES_PER_NUMBER[encoding]), tensor.shape[1]
-    for written in range(0, size, len(noise)):
-        file.write(noise[: size - written])
-    block, largest = (BLOCK, 8) if encoding == "int4" else (inputs, 128)
-    file.write(np.full(count // block, 1 / (largest * inputs**0.5), np.float16).tobytes())
-    return StoredTensor(encoding, tensor.shape, offset, block, offset + size)
+        return
+    for written in range(start, end, len(noise)):
+        file.write(noise[: end - written])
+    largest = 8 if stored.encoding == "int4" else 128
+    file.seek(stored.scales_offset)
+    file.write(np.full(count // stored.block, 1 / (largest * inputs**0.5), np.float16).tobytes())

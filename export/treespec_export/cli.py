@@ -23,7 +23,11 @@ from treespec.utils.subprocesses import reporting, unwind_when_terminated
     help="A DFlash, DFlash 2, Domino or DSpark drafter that was trained for the model, a small model, "
     "auto for the catalogue's choice, mtp for the model's own head, or none.  [default: mtp if it has one, else none]",
 )
-@click.option("--precision", type=click.Choice(["int4", "int8", "fp16", "fp32"]), default="int4", show_default=True)
+@click.option(
+    "--precision",
+    type=click.Choice(["int4", "int8", "fp16", "fp32"]),
+    help="[default: int4. A quantized checkpoint keeps its 4-bit integers, and its other matrices become int8]",
+)
 @click.option(
     "--backend",
     "backends",

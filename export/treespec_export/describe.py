@@ -17,4 +17,4 @@ if __name__ == "__main__":
 
             report(result=asdict(preview(sys.argv[1])))
         else:
-            report(result=asdict(read_source(sys.argv[1], None, "int4", None, progress).manifest))
+            report(result=asdict(read_source(sys.argv[1], None, None, None, progress).manifest))

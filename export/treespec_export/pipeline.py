@@ -49,7 +49,7 @@ from treespec_export.steps.sources import ExportSource, read_source
 from treespec_export.steps.staging import check_destination, staged
 from treespec_export.steps.verify import Agreement, compare_with_reference, require_reference
 from treespec_export.steps.warming import Warming
-from treespec_export.weights.writer import weights_size, write_weights
+from treespec_export.weights.writer import write_weights
 
 logger = logging.getLogger("treespec.export")
 
@@ -59,7 +59,7 @@ def export(
     destination: Path,
     *,
     drafter: str | Path | None = None,
-    precision: Precision = "int4",
+    precision: Precision | None = None,
     backends: Collection[str] = ("auto",),
     engines: bool = True,
     context: int | None = None,
@@ -74,7 +74,7 @@ def export(
     Every fault that the configs and the tensors' headers reveal is reported before anything is written.
     `on_first_use` marks an export that a reply is waiting for. It derives no warm table, and names no drafter.
     """
-    if calibrate and precision != "int4":
+    if calibrate and precision not in ("int4", None):
         raise TreespecError(f"--calibrate improves int4, and {precision} has no need of it. Drop one of the two.")
     if verify:
         require_reference()
@@ -104,9 +104,10 @@ def export(
     tries_cache = warm_prompts != 0 or calibrate or verify  # otherwise the export never loads the model
 
     def write_weights_of(each: ExportSource, folder: Path) -> ExportSource:
-        return each.with_tensors(write_weights(folder / WEIGHTS, each.plan, precision, progress))
+        written = write_weights(folder / WEIGHTS, each.plan, each.manifest.tensors, progress)
+        return replace(each, manifest=replace(each.manifest, files={WEIGHTS: written}))
 
-    with staged(destination, sum(weights_size(each.plan, precision) for each in sources)) as staging:
+    with staged(destination, sum(each.weights_size for each in sources)) as staging:
         draft_bundles = []
         if source.draft_model:
             (folder := staging / DRAFT_MODEL).mkdir()
@@ -148,6 +149,7 @@ def finish_bundle(
     unfinished = Bundle(folder, manifest)
     if calibrate:
         calibrate_weights(unfinished, source, progress)
+        manifest = replace(manifest, files={})  # the weights' hash is no longer that from their writing
     agreement = (
         compare_with_reference(source.checkpoint, unfinished, progress, allow_gptq=calibrate) if verify else None
     )
@@ -157,7 +159,9 @@ def finish_bundle(
     table = warming.make_table(unfinished, source.tokenizer, progress) if warming else WarmTable.empty()
     table.save(folder / WARM_TABLE)
     paths = sorted(filter(Path.is_file, folder.iterdir()))
-    manifest = replace(manifest, files={path.name: describe_file(path) for path in paths})
+    manifest = replace(
+        manifest, files={path.name: manifest.files.get(path.name) or describe_file(path) for path in paths}
+    )
     (folder / MANIFEST).write_bytes(manifest.to_json().encode())
     return Bundle(folder, manifest), agreement
 

@@ -6,6 +6,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 from checkpoints import reference_model
+from treespec.bundle.hashing import describe_file
 from treespec.core.layers import DecoderSpec
 from treespec_export import pipeline
 from treespec_export.checkpoint.reader import Checkpoint
@@ -13,9 +14,9 @@ from treespec_export.models.architecture import read_architecture
 from treespec_export.weights.mapping import plan_tensors
 
 
-def dequantized(integers, scales, shape, bits):
+def dequantized(integers, scales, shape, bits, minima=None):
     """Dequantize with ONNX's own reference implementation, which defines the meaning of the stored bytes."""
-    kind = onnx.TensorProto.INT4 if bits == 4 else onnx.TensorProto.INT8
+    kind = getattr(onnx.TensorProto, f"INT{bits}" if minima is None else f"UINT{bits}")
     stored = [
         onnx.helper.make_tensor("integers", kind, shape, integers.tobytes(), raw=True),
         onnx.numpy_helper.from_array(scales.astype(np.float32), "scales"),
@@ -24,7 +25,8 @@ def dequantized(integers, scales, shape, bits):
     node = onnx.helper.make_node("DequantizeLinear", ["integers", "scales"], ["matrix"], axis=1, block_size=block)
     output = onnx.helper.make_tensor_value_info("matrix", onnx.TensorProto.FLOAT, shape)
     model = onnx.helper.make_model(onnx.helper.make_graph([node], "g", [], [output], stored))
-    return ReferenceEvaluator(model).run(None, {})[0]
+    matrix = ReferenceEvaluator(model).run(None, {})[0]
+    return matrix if minima is None else matrix + minima.astype(np.float32).repeat(block, axis=1)
 
 
 def stored_tensor(bundle, name):
@@ -33,17 +35,27 @@ def stored_tensor(bundle, name):
     data = np.fromfile(path, np.uint8, count * bits // 8, offset=stored.offset)
     if stored.block is None:
         return data.view(f"float{bits}").reshape(stored.shape)
-    scales = np.fromfile(path, np.float16, count // stored.block, offset=stored.scales_offset)
-    return dequantized(data, scales.reshape(stored.shape[0], -1), stored.shape, bits)
+
+    def per_block(offset):
+        return np.fromfile(path, np.float16, count // stored.block, offset=offset).reshape(stored.shape[0], -1)
+
+    minima = stored.minima_offset and per_block(stored.minima_offset)
+    return dequantized(data, per_block(stored.scales_offset), stored.shape, bits, minima)
+
+
+def stored_as_planned(bundle, tensor):
+    """Return a tensor of a plan for fp32, whether the bundle has it whole, or as `qk` and `v`."""
+    parts = [tensor.name.replace(".qkv", part) for part in (".qk", ".v")]
+    names = [tensor.name] if tensor.name in bundle.manifest.tensors else parts
+    return np.concatenate([stored_tensor(bundle, name) for name in names]).astype(np.float32)
 
 
 def model_with_stored_weights(folder, bundle):
     """Return the checkpoint's model in transformers, with the bundle's dequantized weights in place of its own."""
     model = reference_model(folder)
     parameters = model.state_dict()
-    for tensor in plan_tensors(read_architecture(folder), Checkpoint(folder), bundle.manifest.precision):
-        values = stored_tensor(bundle, tensor.name).astype(np.float32)
-        for source, part in tensor.split_into_sources(values).items():
+    for tensor in plan_tensors(read_architecture(folder), Checkpoint(folder), "fp32"):
+        for source, part in tensor.split_into_sources(stored_as_planned(bundle, tensor)).items():
             parameters[source][np.concatenate(tensor.row_ranges(source))] = torch.tensor(part)
     return model
 
@@ -55,13 +67,13 @@ def edit_after_writing(monkeypatch, edit):
     """Make exports call `edit` with the faulty matrix's bytes and scales, mapped from the new weights file."""
     write_weights = pipeline.write_weights
 
-    def write_and_edit(path, *arguments, **settings):
-        tensors = write_weights(path, *arguments, **settings)
+    def write_and_edit(path, plan, tensors, progress):
+        write_weights(path, plan, tensors, progress)
         stored = tensors[FAULTY]
         count = int(np.prod(stored.shape))
         integers = np.memmap(path, np.uint8, "r+", stored.offset, count // (2 if stored.encoding == "int4" else 1))
         edit(integers, np.memmap(path, np.float16, "r+", stored.scales_offset, count // stored.block))
-        return tensors
+        return describe_file(path)
 
     monkeypatch.setattr(pipeline, "write_weights", write_and_edit)
 

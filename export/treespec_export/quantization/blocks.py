@@ -1,6 +1,8 @@
 """Rows of a quantized matrix in the form in which a bundle stores them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,15 @@ class BlockFormat:
     has_minima: bool = False
 
 
+def common_format(formats: Iterable[BlockFormat | None]) -> BlockFormat | None:
+    """Return the smallest format that holds the weights of all these exactly, or None if there is none."""
+    distinct = set(formats)
+    known = [each for each in distinct if each]
+    if len(known) < len(distinct) or len({each.bits for each in known}) != 1:
+        return None
+    return BlockFormat(known[0].bits, min(each.block for each in known), any(each.has_minima for each in known))
+
+
 @dataclass(frozen=True)
 class QuantizedRows:
     """Some whole rows of a quantized matrix."""
@@ -34,6 +45,21 @@ class QuantizedRows:
     def format(self) -> BlockFormat:
         block = self.integers.shape[1] * 8 // self.bits // self.scales.shape[1]
         return BlockFormat(self.bits, block, self.minima is not None)
+
+    @property
+    def arrays(self) -> list[NDArray[Any]]:
+        """The integers, the scales and any minima."""
+        return [self.integers, self.scales, *([] if self.minima is None else [self.minima])]
+
+    def widen(self, wider: BlockFormat) -> "QuantizedRows":
+        """Return the same weights in a format with shorter blocks, or with minima."""
+        integers, scales, minima = self.integers, self.scales, self.minima
+        if wider.has_minima and minima is None:
+            with np.errstate(over="ignore"):  # the writer checks the result
+                integers, minima = integers ^ np.uint8(0x88), scales * np.float16(-8)  # each integer grows by 8
+        if (repeats := self.format.block // wider.block) > 1:
+            scales, minima = scales.repeat(repeats, 1), None if minima is None else minima.repeat(repeats, 1)
+        return QuantizedRows(self.bits, integers, scales, minima)
 
     def dequantize(self) -> Floats:
         """Return the weights [rows, inputs]."""

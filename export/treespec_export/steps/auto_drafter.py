@@ -16,7 +16,11 @@ logger = logging.getLogger("treespec.export")
 
 
 def read_with_auto_drafter(
-    model: str | Path, precision: Precision, context: int | None, free_video_memory: int | None, progress: Progress
+    model: str | Path,
+    precision: Precision | None,
+    context: int | None,
+    free_video_memory: int | None,
+    progress: Progress,
 ) -> ExportSource:
     """Read a model with the first of the catalogue's drafters that works, or else alone."""
     alone = read_source(model, None, precision, context, progress)

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -16,6 +17,7 @@ from treespec.utils.progress import Progress
 from treespec_export.checkpoint.config import is_block_drafter
 from treespec_export.checkpoint.lora import MergedCheckpoint
 from treespec_export.checkpoint.lora_config import MERGE_IN_PEFT
+from treespec_export.checkpoint.quantized.reader import open_checkpoint
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.checkpoint.tokenizer import (
     override_text_settings,
@@ -28,6 +30,8 @@ from treespec_export.models.architecture import Architecture, read_architecture,
 from treespec_export.models.block_config import read_block_layout, require_fit
 from treespec_export.steps.locating import Located, locate_model
 from treespec_export.weights.block_drafters import make_kv_views, plan_drafter
+from treespec_export.weights.encodings import precision_of
+from treespec_export.weights.layout import lay_out
 from treespec_export.weights.mapping import plan_tensors
 from treespec_export.weights.mtp_head import describe_mtp_head, is_readable, plan_mtp_head
 from treespec_export.weights.planned import PlannedTensor
@@ -44,18 +48,27 @@ class ExportSource:
     checkpoint: Checkpoint
     plan: list[PlannedTensor]
     tokenizer: Tokenizer
-    manifest: Manifest  # without tensors and files
+    manifest: Manifest  # its tensors are where the plan's will be written. Its files are those that are written so far
     draft_model: "ExportSource | None" = None
+
+    @property
+    def weights_size(self) -> int:
+        """The size in bytes that the weights file will have."""
+        return max(end for stored in self.manifest.tensors.values() for _, end in stored.extents)
+
+    def with_plan(self, plan: list[PlannedTensor], **changes: Any) -> "ExportSource":
+        """Return the source with this plan laid out in its weights file, and these other `changes` to its manifest."""
+        changed = replace(self, plan=plan, manifest=replace(self.manifest, **changes))
+        return changed.with_tensors(lay_out(plan, self.manifest.requested_precision))
 
     def without_damaged_mtp_head(self) -> "ExportSource":
         """Read any MTP head's weights, and drop the head if that fails. A drafter must not stop its model."""
         if not self.manifest.mtp or is_readable([each for each in self.plan if each.name.startswith(DRAFTER)]):
             return self
-        plan = [tensor for tensor in self.plan if not tensor.name.startswith(DRAFTER)]
-        return replace(self, plan=plan, manifest=replace(self.manifest, mtp=None))
+        return self.with_plan([tensor for tensor in self.plan if not tensor.name.startswith(DRAFTER)], mtp=None)
 
     def with_tensors(self, tensors: dict[str, StoredTensor]) -> "ExportSource":
-        """Return the source with a manifest that says where the plan's tensors were written."""
+        """Return the source with a manifest that says where the plan's tensors lie."""
         if drafter := self.manifest.parts.get(DRAFTER):
             tensors = tensors | make_kv_views(drafter, tensors)
         return replace(self, manifest=replace(self.manifest, tensors=tensors))
@@ -64,7 +77,7 @@ class ExportSource:
 def read_source(
     model: str | Path,
     drafter: str | Path | None,
-    precision: Precision,
+    precision: Precision | None,
     context: int | None,
     progress: Progress,
     updates: bool = True,
@@ -102,10 +115,9 @@ def read_source(
     target = _read_model(locate_model(model, progress, check_fit, updates), precision, context)
     if (folder / TOKENIZER).is_file():
         require_same_tokens(target.tokenizer, read_tokenizer(folder), name)
-    block_drafter, plan = plan_drafter(layout, Checkpoint(folder), target.plan)
+    block_drafter, plan = plan_drafter(layout, open_checkpoint(folder), target.plan)
     hub_commits = target.manifest.hub_commits | drafter_commits
-    manifest = replace(target.manifest, block_drafter=block_drafter, hub_commits=hub_commits)
-    return replace(target, plan=target.plan + plan, manifest=manifest)
+    return target.with_plan(target.plan + plan, block_drafter=block_drafter, hub_commits=hub_commits)
 
 
 def _check_drafter(folder: Path) -> object:
@@ -114,9 +126,11 @@ def _check_drafter(folder: Path) -> object:
     return read_block_layout(config, folder.name) if is_block_drafter(config) else read_architecture(folder)
 
 
-def _read_model(located: Located, precision: Precision, context: int | None, with_mtp: bool = False) -> ExportSource:
+def _read_model(
+    located: Located, precision: Precision | None, context: int | None, with_mtp: bool = False
+) -> ExportSource:
     folder, adapter = located.folder, located.adapter
-    architecture, checkpoint = read_architecture(folder, context), Checkpoint(folder)
+    architecture, checkpoint = read_architecture(folder, context), open_checkpoint(folder)
     if adapter:
         plan_tensors(architecture, checkpoint, precision)  # so that a fault of the base is not blamed on the adapter
         embedding = architecture.family.checkpoint_name("embed_tokens")
@@ -131,10 +145,11 @@ def _read_model(located: Located, precision: Precision, context: int | None, wit
         )
     plan, tokenizer = plan_tensors(architecture, checkpoint, precision), read_tokenizer(folder, adapter)
     is_tied = all(tensor.name != "embedding" for tensor in plan)
-    manifest = begin_manifest(located, architecture, tokenizer, precision, context, is_tied)
-    if with_mtp and architecture.family.mtp and (head := plan_mtp_head(architecture, checkpoint)):
-        plan, manifest = plan + head, replace(manifest, mtp=describe_mtp_head(architecture))
-    return ExportSource(checkpoint, plan, tokenizer, manifest)
+    manifest = begin_manifest(located, architecture, tokenizer, precision_of(plan, precision), context, is_tied)
+    manifest = replace(manifest, requested_precision=precision, quantization=checkpoint.quantization)
+    head = plan_mtp_head(architecture, checkpoint) if with_mtp and architecture.family.mtp else []
+    source = ExportSource(checkpoint, plan, tokenizer, manifest)
+    return source.with_plan(plan + head, mtp=describe_mtp_head(architecture) if head else None)
 
 
 def begin_manifest(

@@ -6,9 +6,9 @@ from treespec.bundle.schema import DRAFTER, BlockDrafter, ModelDims, Precision, 
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.models.block_config import BlockLayout
 from treespec_export.weights.layer_tensors import plan_layers
+from treespec_export.weights.layout import view_last_rows
 from treespec_export.weights.mapping import check_plan
 from treespec_export.weights.planned import PlannedTensor
-from treespec_export.weights.writer import view_last_rows
 
 _OWN_TABLES = {"embedding": "embed_tokens.weight", "head": "lm_head.weight"}
 

@@ -1,13 +1,17 @@
 """Stacking a layer's experts into two tall matrices, from any of the layouts that checkpoints store them in."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treespec.bundle.schema import Experts
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.reader import Checkpoint
+from treespec_export.quantization.blocks import BlockFormat, QuantizedRows
 
 
 @dataclass(frozen=True)
@@ -41,19 +45,22 @@ class ExpertMatrices:
             return {f"{self.prefix}.{name}": [count, *shape] for name in names}
         return {f"{self.prefix}.{expert}.{name}.weight": shape for expert in range(count) for name in names}
 
-    def slices(self) -> Iterator[Floats]:
-        """Yield one expert's rows at a time, padded with zeros to the bundle's expert width."""
-        padding = self.experts.width - self.width
-        for pieces in self._read_each_expert():
-            rows = np.concatenate([piece.reshape(-1, piece.shape[-1]) for piece in pieces])
-            if self.is_down:
-                yield np.pad(rows, [(0, 0), (0, padding)])
-            else:
-                interleaved = rows.reshape(2, self.width, self.hidden).swapaxes(0, 1).reshape(-1, self.hidden)
-                yield np.pad(interleaved, [(0, 2 * padding), (0, 0)])
+    def read(self, expert: int) -> Floats:
+        """Return one expert's rows, padded with zeros to the bundle's expert width."""
+        pieces = [piece for each in self._rows_of(expert) for piece in self.checkpoint.slices(*each)]
+        return self._arrange([piece.reshape(-1, piece.shape[-1]) for piece in pieces], self.shape[1], 0)
+
+    def read_quantized(self, expert: int, stored: BlockFormat) -> QuantizedRows:
+        """Return what `read` does as the checkpoint's own integers, in the `stored` format."""
+        slices = (piece for each in self._rows_of(expert) for piece in self.checkpoint.quantized_slices(*each))
+        arrays = zip(*(piece.widen(stored).arrays for piece in slices), strict=True)
+        inputs = self.shape[1]
+        columns = (inputs * stored.bits // 8, inputs // stored.block, inputs // stored.block)
+        paddings = (0, 1, 0)  # of the integers, the scales and any minima. Some backends need scales above zero
+        return QuantizedRows(stored.bits, *map(self._arrange, arrays, columns, paddings))
 
     def split_into_sources(self, values: Floats) -> dict[str, Floats]:
-        """Undo `slices`: drop the padding, and return the matrices in the checkpoint's layout."""
+        """Undo `read`: drop the padding, and return the matrices in the checkpoint's layout."""
         count, sources = self.experts.count, self.sources
         if self.is_down:
             matrices = values.reshape(count, 1, self.hidden, -1)[..., : self.width]
@@ -66,10 +73,24 @@ class ExpertMatrices:
             parts = np.split(matrices, len(sources), axis=1)
         return {name: part.reshape(shape) for (name, shape), part in zip(sources.items(), parts, strict=True)}
 
-    def _read_each_expert(self) -> Iterator[list[Floats]]:
-        sources, count = list(self.sources), self.experts.count
-        is_stacked, per_expert = not sources[0].endswith(".weight"), len(sources) // count
-        for expert in range(count):
-            names = sources if is_stacked else sources[expert * per_expert :][:per_expert]
-            rows = range(expert, expert + 1) if is_stacked else None
-            yield [piece for name in names for piece in self.checkpoint.slices(name, rows)]
+    def _rows_of(self, expert: int) -> list[tuple[str, range | None]]:
+        """Return the checkpoint's tensors that hold an expert, each with its rows if it holds the others too."""
+        names = self._names
+        if not names[0].endswith(".weight"):
+            return [(name, range(expert, expert + 1)) for name in names]
+        per_expert = len(names) // self.experts.count
+        return [(name, None) for name in names[expert * per_expert :][:per_expert]]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self.sources)
+
+    def _arrange(self, pieces: Sequence[NDArray[Any]], columns: int, padding: int) -> NDArray[Any]:
+        """Join the pieces of an expert's weights, integers, scales or minima. Pad `down` to this many `columns`."""
+        rows = np.concatenate(pieces)
+        if self.is_down:
+            added = [(0, 0), (0, columns - rows.shape[1])]
+        else:
+            rows = rows.reshape(2, self.width, -1).swapaxes(0, 1).reshape(2 * self.width, -1)
+            added = [(0, 2 * (self.experts.width - self.width)), (0, 0)]
+        return np.pad(rows, added, constant_values=padding)

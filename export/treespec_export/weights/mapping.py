@@ -8,6 +8,7 @@ from treespec.errors import TreespecError
 from treespec_export.checkpoint.reader import FLOAT_TYPES, Checkpoint
 from treespec_export.checkpoint.tensor_names import MTP_PREFIX, VISION_PREFIXES
 from treespec_export.models.architecture import Architecture
+from treespec_export.weights.encodings import rounding_for
 from treespec_export.weights.layer_tensors import plan_layers
 from treespec_export.weights.planned import PlannedTensor
 
@@ -25,7 +26,9 @@ _UNUSED = ("rotary_emb.", "position_ids", "._extra_state", "v_head.")
 _QUANTIZED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".scales", ".absmax", ".SCB")
 
 
-def plan_tensors(architecture: Architecture, checkpoint: Checkpoint, precision: Precision) -> list[PlannedTensor]:
+def plan_tensors(
+    architecture: Architecture, checkpoint: Checkpoint, precision: Precision | None
+) -> list[PlannedTensor]:
     """List the bundle's tensors for a model, checked against the checkpoint.
 
     A model with tied weights gets a `head` but no `embedding`.
@@ -40,8 +43,8 @@ def plan_tensors(architecture: Architecture, checkpoint: Checkpoint, precision: 
         return PlannedTensor(name, checkpoint, {source: [dims.vocab, dims.hidden]}, "int8")
 
     plan = plan_layers(architecture, checkpoint, prefix)
-    if precision == "int4":
-        plan = [part for tensor in plan for part in _split_off_values(tensor, dims.kv_heads * dims.head_dim)]
+    if precision in ("int4", None):
+        plan = _store_values_apart(plan, checkpoint, precision, dims.kv_heads * dims.head_dim)
     untied = [plan_table("embedding", embedding), plan_table("head", head)]
     present = [name for name in (embedding, head) if name in checkpoint.tensors]
     if architecture.tied and len(present) < 2:
@@ -56,15 +59,33 @@ def plan_tensors(architecture: Architecture, checkpoint: Checkpoint, precision: 
     return plan + (untied[1:] if architecture.tied and checkpoint.are_equal(embedding, checkpoint, head) else untied)
 
 
-def _split_off_values(tensor: PlannedTensor, width: int) -> list[PlannedTensor]:
-    """Split a `qkv` tensor into `qk` and `v`, so that `v` can be int8. Return any other tensor as it is.
+def _store_values_apart(
+    plan: list[PlannedTensor], checkpoint: Checkpoint, precision: Precision | None, width: int
+) -> list[PlannedTensor]:
+    """Split each `qkv` whose value matrix needs an encoding of its own, and its bias, into `qk` and `v`.
 
-    The value matrices are a few percent of the weights, and would cause a quarter or more of int4's error.
+    Rounded to int4, the value matrices would cause a quarter or more of the error, though they are a few percent of the
+    weights. So they become int8. In a checkpoint that keeps its integers, they are apart only if their format differs.
     """
-    if ".qkv" not in tensor.name:
-        return [tensor]
+    is_rounded = rounding_for(checkpoint, precision) == "int4"
+    formats = {name: tensor.block_format for name, tensor in checkpoint.tensors.items()}
+    apart = {
+        tensor.name
+        for tensor in plan
+        if tensor.name.endswith(".qkv") and (is_rounded or len(set(map(formats.get, tensor.sources))) > 1)
+    }
+
+    def split(tensor: PlannedTensor) -> list[PlannedTensor]:
+        if tensor.name.removesuffix(".bias") not in apart:
+            return [tensor]
+        return _split_off_values(tensor, width, "int8" if is_rounded else "int4")
+
+    return [part for tensor in plan for part in split(tensor)]
+
+
+def _split_off_values(tensor: PlannedTensor, width: int, min_precision: Precision) -> list[PlannedTensor]:
     first = replace(tensor, name=tensor.name.replace(".qkv", ".qk"))
-    last = replace(tensor, name=tensor.name.replace(".qkv", ".v"), min_precision="int8")
+    last = replace(tensor, name=tensor.name.replace(".qkv", ".v"), min_precision=min_precision)
     *others, values = tensor.sources.items()
     if others:
         return [replace(first, sources=dict(others)), replace(last, sources=dict([values]), rows={})]

@@ -2,13 +2,24 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from treespec.bundle.schema import Precision
 from treespec.utils.arrays import Floats
-from treespec_export.checkpoint.reader import Checkpoint
+from treespec_export.checkpoint.reader import Checkpoint, row_ranges
+from treespec_export.quantization.blocks import BlockFormat, QuantizedRows, common_format
 from treespec_export.weights.expert_tensors import ExpertMatrices
+
+_SLICES_PER_PIECE = 4
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of one source. For stacked experts, `rows` are the experts, and `source` is empty."""
+
+    source: str
+    rows: range
 
 
 @dataclass(frozen=True)
@@ -36,10 +47,36 @@ class PlannedTensor:
         """Return the rows that the tensor takes from one of its sources."""
         return self.rows.get(source) or [range(self.sources[source][0])]
 
-    def slices(self) -> Iterator[Floats]:
-        """Yield the tensor in float32, a few whole rows at a time."""
-        for values in self._arranged_slices():
-            yield (values + self.offset) * self.scale if self.offset or self.scale != 1 else values
+    @property
+    def source_format(self) -> BlockFormat | None:
+        """The format in which it could keep the integers of its sources, if there is one."""
+        if self.reshaped or self.offset or self.scale != 1:
+            return None
+        return common_format(self.checkpoint.tensors[name].block_format for name in self.sources)
+
+    def pieces(self) -> Iterator[Piece]:
+        """Yield the runs of rows that make up the tensor, in order. Several threads may read one each."""
+        if self.experts:
+            yield from (Piece("", range(expert, expert + 1)) for expert in range(self.experts.experts.count))
+            return
+        for source, shape in self.sources.items():
+            for rows in self.row_ranges(source):
+                slices = [rows] if self.reshaped else list(row_ranges(shape, rows))
+                for first in range(0, len(slices), _SLICES_PER_PIECE):
+                    yield Piece(source, range(slices[first].start, slices[first:][:_SLICES_PER_PIECE][-1].stop))
+
+    def slices(self, piece: Piece | None = None) -> Iterator[Floats]:
+        """Yield the tensor, or one piece of it, in float32 and a few whole rows at a time."""
+        for each in [piece] if piece else self.pieces():
+            for values in self._arranged_slices(each):
+                yield (values + self.offset) * self.scale if self.offset or self.scale != 1 else values
+
+    def quantized_slices(self, piece: Piece, stored: BlockFormat) -> Iterator[QuantizedRows]:
+        """Yield a piece as its source's own integers. `stored` is the `source_format`, or a wider one."""
+        if self.experts:
+            yield self.experts.read_quantized(piece.rows.start, stored)
+        else:
+            yield from (rows.widen(stored) for rows in self.checkpoint.quantized_slices(*piece))
 
     def split_into_sources(self, values: Floats) -> dict[str, Floats]:
         """Undo `slices`: return each source's part of the whole tensor, which holds the rows of its `row_ranges`."""
@@ -56,13 +93,11 @@ class PlannedTensor:
     def _height(self, source: str) -> int:
         return sum(map(len, self.row_ranges(source)))
 
-    def _arranged_slices(self) -> Iterator[Floats]:
+    def _arranged_slices(self, piece: Piece) -> Iterator[Floats]:
         if self.experts:
-            yield from self.experts.slices()
+            yield self.experts.read(piece.rows.start)
         elif self.reshaped:
-            values = self.checkpoint.read(next(iter(self.sources)))
+            values = self.checkpoint.read(piece.source)
             yield np.ascontiguousarray(values.T if self.is_transposed else values).reshape(self.reshaped)
         else:
-            for source in self.sources:
-                for rows in self.row_ranges(source):
-                    yield from self.checkpoint.slices(source, rows)
+            yield from self.checkpoint.slices(*piece)

@@ -1,90 +1,119 @@
-"""Writing the bundle's one weights file, tensor by tensor."""
+"""Writing the bundle's one weights file. A few threads convert the tensors' pieces, and one hashes and writes them."""
 
+import hashlib
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
-from treespec.bundle.schema import BYTES_PER_NUMBER, Precision, StoredTensor
+from treespec.bundle.hashing import StoredFile, sampled_hash
+from treespec.bundle.schema import StoredTensor
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
+from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import Progress
-from treespec_export.quantization.rtn import block_for, quantize_int4, quantize_int8
-from treespec_export.weights.planned import PlannedTensor
+from treespec_export.quantization.blocks import BlockFormat
+from treespec_export.quantization.rtn import quantize_int4, quantize_int8
+from treespec_export.weights.planned import Piece, PlannedTensor
 
-_ALIGNMENT = 64
+_MAX_THREADS = 4  # more would wait for the one that hashes
 
-
-def choose_encoding(tensor: PlannedTensor, precision: Precision) -> Precision:
-    """Return the type in which a tensor is stored. Vectors, and matrices that cannot be quantized, stay fp32."""
-    encoding = max(precision, tensor.min_precision, key=BYTES_PER_NUMBER.__getitem__)
-    if len(tensor.shape) == 1 or (encoding.startswith("int") and not block_for(tensor.shape[1])):
-        return "fp32"
-    return encoding
-
-
-def weights_size(plan: list[PlannedTensor], precision: Precision) -> int:
-    """Estimate the size of the weights file in bytes, leaving out scales and padding."""
-    return int(sum(math.prod(tensor.shape) * BYTES_PER_NUMBER[choose_encoding(tensor, precision)] for tensor in plan))
+_Encoded = list[NDArray[Any]]  # a few rows as they are stored: their values, any scales, and any minima
 
 
 def write_weights(
-    path: Path, plan: list[PlannedTensor], precision: Precision, progress: Progress
-) -> dict[str, StoredTensor]:
-    """Convert and write every planned tensor. Return where and how each is stored."""
+    path: Path, plan: list[PlannedTensor], tensors: Mapping[str, StoredTensor], progress: Progress
+) -> StoredFile:
+    """Write every planned tensor where and how `tensors` says. Return the file's size and hashes."""
     done, total = 0, sum(math.prod(tensor.shape) for tensor in plan)
-
-    def read_with_progress(tensor: PlannedTensor) -> Iterator[Floats]:
-        nonlocal done
-        for values in tensor.slices():
-            yield values
-            done += values.size
-            progress("Converting weights", done, total)
-
-    with path.open("wb") as file:
-        return {
-            tensor.name: _write_tensor(file, tensor, choose_encoding(tensor, precision), read_with_progress(tensor))
-            for tensor in plan
-        }
-
-
-def _write_tensor(file: BinaryIO, tensor: PlannedTensor, encoding: Precision, slices: Iterable[Floats]) -> StoredTensor:
-    offset = _align(file)
-    too_large = TreespecError(f"{tensor.name} has weights too large for {encoding}. Export with --precision fp32.")
-    if encoding in ("fp16", "fp32"):
-        for values in slices:
-            if encoding == "fp16" and np.abs(values).max() > np.finfo(np.float16).max:
-                raise too_large
-            file.write(values.astype(np.float16 if encoding == "fp16" else np.float32, copy=False).data)
-        return StoredTensor(encoding, tensor.shape, offset)
-
-    quantize = quantize_int4 if encoding == "int4" else quantize_int8
-    all_scales = []
-    for values in slices:
-        integers, scales = quantize(values)
-        if not np.isfinite(scales).all():
-            raise too_large
-        file.write(integers.tobytes())
-        all_scales.append(scales)
-    scales_offset = _align(file)
-    file.write(np.concatenate(all_scales).tobytes())
-    return StoredTensor(encoding, tensor.shape, offset, tensor.shape[1] // scales.shape[1], scales_offset)
+    jobs = [_list_jobs(tensor, tensors[tensor.name]) for tensor in plan]
+    with path.open("wb") as file, closing(_run_in_order(job for each in jobs for job in each)) as pieces:
+        output = _HashedOutput(file)
+        for tensor, own_jobs in zip(plan, jobs, strict=True):
+            stored, held = tensors[tensor.name], []
+            output.pad_to(stored.offset)
+            for piece in islice(pieces, len(own_jobs)):
+                for values, *others in piece:
+                    output.write(values)
+                    held.append(others)
+                    done += len(values) * math.prod(stored.shape[1:])
+                progress("Converting weights", done, total)
+            for (start, _), arrays in zip(stored.extents[1:], zip(*held, strict=True), strict=True):
+                output.pad_to(start)
+                for array in arrays:
+                    output.write(array)
+            assert file.tell() == stored.extents[-1][1]
+    return StoredFile(path.stat().st_size, output.digest.hexdigest(), sampled_hash(path))
 
 
-def view_last_rows(stored: StoredTensor, count: int) -> StoredTensor:
-    """Describe the last `count` rows of a stored tensor as a tensor of their own, which shares its bytes."""
-    skipped = math.prod([stored.shape[0] - count, *stored.shape[1:]])
-    offset = stored.offset + int(skipped * BYTES_PER_NUMBER[stored.encoding])
-    view = replace(stored, shape=[count, *stored.shape[1:]], offset=offset)
-    if stored.block and stored.scales_offset is not None:
-        return replace(view, scales_offset=stored.scales_offset + 2 * skipped // stored.block)
-    return view
+def kept_format(tensor: PlannedTensor, stored: StoredTensor) -> BlockFormat | None:
+    """Return the stored format if the tensor keeps its sources' integers in it, and None if it is converted."""
+    source = tensor.source_format
+    if not (source and stored.block and stored.encoding == f"int{source.bits}"):
+        return None
+    return BlockFormat(source.bits, stored.block, stored.minima_offset is not None)
 
 
-def _align(file: BinaryIO) -> int:
-    """Pad the file to the next aligned offset, and return that offset."""
-    file.write(bytes(-file.tell() % _ALIGNMENT))
-    return file.tell()
+class _HashedOutput:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.digest = file, hashlib.sha256()
+
+    def write(self, array: NDArray[Any]) -> None:
+        data = np.ascontiguousarray(array).data
+        self.digest.update(data)
+        self._file.write(data)
+
+    def pad_to(self, offset: int) -> None:
+        self.write(np.zeros(offset - self._file.tell(), np.uint8))
+
+
+def _run_in_order(jobs: Iterable[Callable[[], list[_Encoded]]]) -> Generator[list[_Encoded], None, None]:
+    """Yield the jobs' results in order. Only a few run ahead, which bounds the memory."""
+    threads = min(default_threads(), _MAX_THREADS)
+    pool, pending = ThreadPoolExecutor(threads), deque[Future[list[_Encoded]]]()
+    try:
+        for job in jobs:
+            pending.append(pool.submit(job))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _list_jobs(tensor: PlannedTensor, stored: StoredTensor) -> list[Callable[[], list[_Encoded]]]:
+    kept = kept_format(tensor, stored)
+    return [partial(_encode_piece, tensor, stored, kept, piece) for piece in tensor.pieces()]
+
+
+def _encode_piece(
+    tensor: PlannedTensor, stored: StoredTensor, kept: BlockFormat | None, piece: Piece
+) -> list[_Encoded]:
+    if kept:
+        slices = [rows.arrays for rows in tensor.quantized_slices(piece, kept)]
+    else:
+        slices = [_convert(values, stored) for values in tensor.slices(piece)]
+    if not all(_is_finite(array) for arrays in slices for array in arrays if array.dtype == np.float16):
+        raise TreespecError(f"{tensor.name} has weights too large for {stored.encoding}. Export with --precision fp32.")
+    return slices
+
+
+def _convert(values: Floats, stored: StoredTensor) -> _Encoded:
+    if stored.block:
+        return list(quantize_int4(values) if stored.encoding == "int4" else quantize_int8(values))
+    with np.errstate(over="ignore"):  # the result is checked
+        return [values.astype(np.float16 if stored.encoding == "fp16" else np.float32, copy=False)]
+
+
+def _is_finite(halves: NDArray[np.float16]) -> bool:
+    """Tell whether no exponent is all ones. NumPy's own test is slow in float16."""
+    return bool((halves.view(np.uint16) & 0x7FFF).max() < 0x7C00)

@@ -262,6 +262,14 @@ class Manifest:
     mtp: MtpHead | None = None  # never together with `block_drafter`
     quantization: str | None = None  # the format of a checkpoint that was quantized already, like Q4_K_M or AWQ
     base_model: str | None = None  # the Hugging Face id of the model that such a checkpoint says it is a copy of
+    requested_precision: Precision | None = None  # the export's --precision; None if left out, and in earlier releases
+
+    @property
+    def precision_flags(self) -> list[str]:
+        """The exporter's flags that give every matrix the same encoding again."""
+        is_implied = self.quantization is not None or self.precision == "int4"
+        precision = self.requested_precision or (None if is_implied else self.precision)
+        return ["--precision", precision] if precision else []
 
     @property
     def parameters(self) -> int:

@@ -3,29 +3,22 @@
 import numpy as np
 
 from simulated.traffic import Totals, counting
-from treespec.bundle.schema import TARGET, StoredTensor
+from treespec.bundle.schema import TARGET
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.steps.sources import read_source
-from treespec_export.weights.writer import choose_encoding
 from treespec_trt.arrays import run_operation, to_device
 from treespec_trt.deltanet import WalkPlan
 from treespec_trt.driver import enqueue_all
 from treespec_trt.layout import write_layout, write_mask
 from treespec_trt.operation import Call, workspace_size
-from treespec_trt.packing import BLOCK
 from treespec_trt.replay import PATH_WORDS, Layers, Replay, ReplayAddresses, write_path
 from treespec_trt.selfcheck import BatchCase
 
 
 def planned_manifest(checkpoint, precision, drafter=None):
     """Return the manifest that an export would write, without reading a weight."""
-    source, tensors = read_source(checkpoint, drafter, precision, None, no_progress), {}
-    for tensor in source.plan:
-        encoding = choose_encoding(tensor, precision)
-        block = {"int4": BLOCK, "int8": tensor.shape[-1]}.get(encoding)
-        tensors[tensor.name] = StoredTensor(encoding, tensor.shape, 0, block)
-    return source.with_tensors(tensors).manifest
+    return read_source(checkpoint, drafter, precision, None, no_progress).manifest
 
 
 def planned_model(checkpoint, precision):
