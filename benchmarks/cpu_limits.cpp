@@ -14,6 +14,8 @@ using namespace VARIANT;
 constexpr size_t MEMORY = size_t{1} << 30;  // far more than the CPU's caches hold
 constexpr int INPUTS = 2048, OUTPUTS = 8192, HEADS = 32, HEAD_DIM = 64, CONTEXT = 8000, MAX_ROWS = 128, ROUNDS = 1 << 22;
 constexpr int CHAINS = LANES == 8 ? 12 : 24;  // independent sums, enough to hide an instruction's latency
+constexpr int INT4 = 1;                       // an index into FORMATS
+static_assert(FORMATS[INT4].block_bytes() == PANEL * (BLOCK / 2 + 2));
 
 ThreadPool pool;
 uint8_t* memory;
@@ -45,8 +47,8 @@ double repeat_instruction(Step step) {
     return double(pool.size()) * ROUNDS * CHAINS * LANES;
 }
 
-double multiply(int rows, int format = 1) {
-    MatMul matmul = {activations, nullptr, nullptr, results, {memory, OUTPUTS, format}, {}, nullptr, INPUTS};
+double multiply(int rows) {
+    MatMul matmul = {activations, nullptr, nullptr, results, {memory, OUTPUTS, INT4}, {}, nullptr, INPUTS};
     const int count = int(MEMORY / matmul.bytes()) / (rows > 32 ? 4 : 1);
     for (int index = 0; index < count; ++index, matmul.matrix.packed += matmul.bytes()) matmul.launch(pool, KERNELS, rows);
     return double(count) * rows * INPUTS * OUTPUTS;

@@ -81,7 +81,7 @@ __attribute__((always_inline)) inline void dot_tile(const uint8_t* words, const 
 #ifdef DOT_TILE_IN_PAIRS
     if constexpr (ROWS > 1) return dot_tile_in_pairs(rows, sums, [&](int word, int column) { return load_weights<F>(words, word, column, prefetcher); });
 #endif
-    _Pragma("unroll 4") for (int word = 0; word < FORMATS[F].block / 4; ++word) {
+    _Pragma("unroll 8") for (int word = 0; word < FORMATS[F].block / 4; ++word) {
         Ints weights[TILE_VECTORS];
         UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) weights[column] = load_weights<F>(words, word, column, prefetcher);
         UNROLLED for (int row = 0; row < ROWS; ++row) {
@@ -93,15 +93,16 @@ __attribute__((always_inline)) inline void dot_tile(const uint8_t* words, const 
     }
 }
 
-// Adds one block's contribution to `totals`, for TILE_VECTORS vectors of outputs from `first` on.
+// Adds one block's contribution to `totals` [ROWS, PANEL], for TILE_VECTORS vectors of outputs from `first` on.
 template <int F, int ROWS>
-__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const Activations<F>* rows, Floats (&totals)[ROWS][TILE_VECTORS], Prefetcher& prefetcher) {
+__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const Activations<F>* rows, float* totals, Prefetcher& prefetcher) {
     constexpr BlockFormat FORMAT = FORMATS[F];
     Ints sums[ROWS][TILE_VECTORS];
     UNROLLED for (int row = 0; row < ROWS; ++row) {
         UNROLLED for (Ints& sum : sums[row]) sum = FORMAT.bits == 4 ? start_nibbles(rows[row]) : start_bytes(rows[row]);
     }
     dot_tile<F>(block + FORMAT.header_bytes() + FORMAT.word_offset(0, first), rows, sums, prefetcher);
+    asm volatile("" ::: "memory");  // the sums need all registers, so what follows must not be loaded before this
     UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
         const uint8_t* header = block + 2 * (first + column * LANES);
         const Floats scales = load_halves(header);
@@ -109,29 +110,25 @@ __attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, i
         const Floats minima = FORMAT.has_minima ? multiply_add(scales, 8.0f, load_halves(header + 2 * PANEL)) : 0.0f;
         UNROLLED for (int row = 0; row < ROWS; ++row) {
             const Floats sum = __builtin_convertvector(FORMAT.bits == 4 ? finish_nibbles(sums[row][column]) : sums[row][column], Floats);
-            Floats& total = totals[row][column];
-            total = multiply_add(sum, scales * rows[row].scale, FORMAT.has_minima ? multiply_add(minima, rows[row].scaled_sum, total) : total);
+            float* place = totals + row * PANEL + first + column * LANES;
+            Floats total = load<Floats>(place);
+            if (FORMAT.has_minima) total = multiply_add(minima, rows[row].scaled_sum, total);
+            store(place, multiply_add(sum, scales * rows[row].scale, total));
         }
     }
 }
 
 // Multiplies `count` rows by consecutive blocks of one panel, whose activations are `stride` apart. The template recurses
-// until ROWS equals `count`, so that the loops unroll and the totals stay in registers as far as they fit.
+// until ROWS equals `count`, so that the loops unroll and the sums stay in registers.
 template <int F, int ROWS = TILE_ROWS>
 void multiply_blocks(const uint8_t* block, int blocks, const Activations<F>* rows, int count, int stride, float* totals, Prefetcher& shared) {
     if constexpr (ROWS > 1) {
         if (count < ROWS) return multiply_blocks<F, ROWS - 1>(block, blocks, rows, count, stride, totals, shared);
     }
     Prefetcher prefetcher = shared;
-    _Pragma("nounroll") for (int first = 0; first < PANEL; first += TILE_VECTORS * LANES) {
-        Floats tile[ROWS][TILE_VECTORS];
-        const auto place = [&](int at) { return totals + at / TILE_VECTORS * PANEL + first + at % TILE_VECTORS * LANES; };
-        UNROLLED for (int at = 0; at < ROWS * TILE_VECTORS; ++at) tile[at / TILE_VECTORS][at % TILE_VECTORS] = load<Floats>(place(at));
-        _Pragma("nounroll") for (int index = 0; index < blocks; ++index) {
-            for (int line = 0; !first && line < FORMATS[F].header_bytes() / 64; ++line) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
-            multiply_tile<F, ROWS>(block + index * FORMATS[F].block_bytes(), first, rows + size_t(index) * stride, tile, prefetcher);
-        }
-        UNROLLED for (int at = 0; at < ROWS * TILE_VECTORS; ++at) store(place(at), tile[at / TILE_VECTORS][at % TILE_VECTORS]);
+    _Pragma("nounroll") for (int index = 0; index < blocks; ++index, block += FORMATS[F].block_bytes(), rows += stride) {
+        for (int line = 0; line < FORMATS[F].header_bytes() / 64; ++line) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
+        _Pragma("nounroll") for (int first = 0; first < PANEL; first += TILE_VECTORS * LANES) multiply_tile<F, ROWS>(block, first, rows, totals, prefetcher);
     }
     shared = prefetcher;
 }
