@@ -20,6 +20,7 @@ from treespec_export.checkpoint.lora_config import MERGE_IN_PEFT, LoraConfig
 from treespec_export.checkpoint.reader import FLOAT_TYPES, Checkpoint, row_ranges
 from treespec_export.checkpoint.tensor_names import is_vision, name_in_text_model
 from treespec_export.checkpoint.weights_files import list_files, require_adapter_weights
+from treespec_export.quantization.blocks import QuantizedRows
 
 _HEAD = "lm_head"
 # A tensor's name in an adapter: a module, and a part of it. Some trainers leave in the adapter's name, "default".
@@ -53,6 +54,7 @@ class MergedCheckpoint(Checkpoint):
 
     def __init__(self, base: Checkpoint, folder: Path, embedding: str, tied: bool) -> None:
         self.folder, self.tensors, self.is_standard = base.folder, dict(base.tensors), False
+        self.quantization, self.optional = base.quantization, base.optional
         self._config = LoraConfig(folder)
         self._adapter = Checkpoint(folder, require_adapter_weights(list_files(folder), folder))
         self._read = lru_cache(maxsize=4)(self._adapter.read)  # enough for the factors of one layer's experts
@@ -73,6 +75,10 @@ class MergedCheckpoint(Checkpoint):
             if parts:
                 self._add_lora(module, parts)
         self.vocab = self._require_equal_tables() if changes_tables else None
+        for name, merged in self._merged.items():
+            if merged.update or merged.tokens:  # a quantized base's integers no longer give these weights
+                self.tensors[name] = replace(self.tensors[name], block_format=None)
+                self.optional -= {name}
 
     def slices(self, name: str, rows: range | None = None) -> Iterator[Floats]:
         merged, shape = self._merged[name], self.tensors[name].shape
@@ -95,6 +101,10 @@ class MergedCheckpoint(Checkpoint):
             if not np.isfinite(values).all():
                 self._refuse(f"makes values of {name} that are not finite", "Use an earlier checkpoint of it.")
             yield values
+
+    def quantized_slices(self, name: str, rows: range | None = None) -> Iterator[QuantizedRows]:
+        merged = self._merged[name]
+        return merged.checkpoint.quantized_slices(merged.name, rows)
 
     def _updated(self, name: str, rows: range) -> Floats:
         """Return these rows of a tensor with every change but DoRA's."""
@@ -163,6 +173,7 @@ class MergedCheckpoint(Checkpoint):
             shape = [found[0], *shape[1:]]
         self._require_shape(source, shape)
         self._merged[name], self.tensors[name] = _Merged(self._adapter, source), self._adapter.tensors[source]
+        self.optional -= {name}
 
     def _replace_tokens(self, module: str, source: str, is_tied: bool) -> None:
         """Replace the rows of the trainable tokens, in a tied head too unless that has trainable tokens of its own."""

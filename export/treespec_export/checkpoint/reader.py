@@ -59,6 +59,7 @@ class Checkpoint:
 
     vocab: int | None = None  # set if an adapter decides the size of the vocabulary, in place of config.json
     quantization: str | None = None  # what its users call a quantized checkpoint's format, like Q4_K_M or AWQ
+    optional: frozenset[str] = frozenset()  # biases that are all zeros, which a model that has none may leave unused
 
     def __init__(self, folder: Path, weights: str | None = None) -> None:
         self.folder = folder
