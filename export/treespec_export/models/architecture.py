@@ -8,7 +8,8 @@ from treespec.bundle.manifest import WEIGHTS
 from treespec.bundle.schema import TARGET, ModelDims
 from treespec.core.layers import AttentionSpec, BlockConvSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec.errors import TreespecError
-from treespec_export.checkpoint.config import MODELOPT_CONFIG, Config, is_block_drafter
+from treespec_export.checkpoint.config import Config, is_block_drafter
+from treespec_export.checkpoint.quantized.settings import read_quantization
 from treespec_export.models.families import FAMILIES, MULTIMODAL, Family
 from treespec_export.models.linear_config import read_linear_layers
 from treespec_export.models.moe_config import SHARED_WIDTH, Routing, read_experts
@@ -30,7 +31,6 @@ _SUPPORTED_MTP_VALUES: dict[str, tuple[object, ...]] = {
     "mtp_use_dedicated_embeddings": (False,),
     "mtp_hidden_states_first": (False,),
 }
-_UNQUANTISED = "Export the unquantised checkpoint; treespec quantises it itself."
 # For each activation: the config key that names it, and then the names that it may have there.
 _ACTIVATIONS = {"silu": ("hidden_act", "silu", "swish"), "gelu": ("hidden_activation", "gelu_pytorch_tanh")}
 
@@ -121,8 +121,7 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
             f"{folder} is a drafter that reads another model's hidden states, so it runs only if it is exported with "
             "that model. Name that model's checkpoint, and not a bundle, as MODEL, and this one with --drafter."
         )
-    if (folder / MODELOPT_CONFIG).is_file():
-        raise TreespecError(f"{folder} has {MODELOPT_CONFIG}, so it was quantised with ModelOpt. {_UNQUANTISED}")
+    read_quantization(folder)  # so that an unknown format is refused before its weights are downloaded
     for name, (model_type, text_architecture) in MULTIMODAL.items():
         if config.get("architectures") == [name] or config.get("model_type") == model_type:
             text = {"model_type": FAMILIES[text_architecture].model_type, **config.section("text_config")}
@@ -137,9 +136,6 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
 def parse_architecture(config: Config, family: Family, context: int | None = None) -> Architecture:
     """Interpret a config as that of a model of the given family."""
     config = Config({**family.defaults, **config.values}, config.origin)
-    for key in ("quantization_config", "quantization", "compression_config"):  # the last two: MLX, llm-compressor
-        if config.get(key):
-            config.refuse(key, _UNQUANTISED)
     activation_key, *activations = _ACTIVATIONS[family.activation]
     limited = {key: values for key, values in _SUPPORTED_VALUES.items() if key not in family.supported_keys}
     if unsupported := config.find_unsupported({**limited, activation_key: activations}):

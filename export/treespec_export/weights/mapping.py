@@ -111,7 +111,8 @@ def check_plan(
     for name in names:
         if name.endswith(_QUANTIZED_SUFFIXES):
             raise TreespecError(
-                f"{checkpoint.folder} holds {name}, so it is quantised. Export the original checkpoint."
+                f"{checkpoint.folder} holds {name}, so it is quantised, but its config.json does not say how. "
+                "Restore the config's quantization_config, or export the original checkpoint."
             )
         if ".lora_A." in name:
             raise TreespecError(
@@ -120,7 +121,7 @@ def check_plan(
             )
     if missing := [name for name in expected if name not in checkpoint.tensors]:
         raise TreespecError(f"{checkpoint.folder} lacks {_format_names(missing)}. {remedy}")
-    unused = (name for name in names if name not in expected)
+    unused = (name for name in names if name not in expected and name not in checkpoint.optional)
     if extra := [name for name in unused if not any(part in name for part in _UNUSED)]:
         raise TreespecError(
             f"{checkpoint.folder} holds {_format_names(extra)}, which its architecture does not use. {remedy}"

@@ -20,7 +20,9 @@ def open_gptq(parts: Parts, quantization: Quantization) -> IntegerMatrix:
     zeros = parts.take("qzeros", ["I32"], [scales.shape[0], None])
     bits = next((each for each in quantization.integer_bits if zeros.shape[1] * 32 == outputs * each), None)
     if bits is None or words * 32 % bits:
-        parts.refuse(f"has {list(weight.shape)} qweight and {list(zeros.shape)} qzeros, which fit no bits in the config")
+        parts.refuse(
+            f"has {list(weight.shape)} qweight and {list(zeros.shape)} qzeros, which fit no bits in the config"
+        )
     shape = outputs, words * 32 // bits
     _, group = parts.find_tile(shape, scales.shape[::-1], quantization.tiles)
 

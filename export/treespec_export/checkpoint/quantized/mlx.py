@@ -22,7 +22,9 @@ _FLOAT_MODES = {
     (8, 32): (ml_dtypes.float8_e4m3fn, "F8_E8M0"),
 }
 _STACKED_EXPERTS = re.compile(r"\.switch_mlp\.(\w+)\.weight$")
-_SHIFTED_NORM = re.compile(r"(norm|layers\.\d+\.(input_layernorm|post_attention_layernorm|self_attn\.[qk]_norm))\.weight")
+_SHIFTED_NORM = re.compile(
+    r"(norm|layers\.\d+\.(input_layernorm|post_attention_layernorm|self_attn\.[qk]_norm))\.weight"
+)
 
 
 def open_mlx(parts: Parts, quantization: Quantization) -> Matrix:

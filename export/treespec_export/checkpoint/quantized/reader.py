@@ -72,7 +72,9 @@ class QuantizedCheckpoint(Checkpoint):
         # AutoGPTQ has given every quantized module a bias, even in models that have none.
         biases = {name.removesuffix("weight") + "bias" for name in self._matrices} & self.tensors.keys()
         arrays = {name: files[self.tensors[name].path][self.tensors[name].key] for name in biases}
-        self.optional = frozenset(name for name, each in arrays.items() if each.dtype in DTYPES and not each.read().any())
+        self.optional = frozenset(
+            name for name, each in arrays.items() if each.dtype in DTYPES and not each.read().any()
+        )
 
     def slices(self, name: str, rows: range | None = None) -> Iterator[Floats]:
         if name not in self._matrices:

@@ -101,7 +101,9 @@ def _open_floats(parts: Parts, quantization: Quantization, weight: StoredArray) 
     def read_both_scales(rows: range) -> Floats:
         return read_scales(rows).astype(np.float32) * factor / divisor
 
-    return FloatMatrix(parts, shape, dtype, bits, tile[1], lambda rows: weight.read(rows).view(np.uint8), read_both_scales)
+    return FloatMatrix(
+        parts, shape, dtype, bits, tile[1], lambda rows: weight.read(rows).view(np.uint8), read_both_scales
+    )
 
 
 def _take_scales(
