@@ -246,7 +246,7 @@ def compare(
     manifest = contest.bundle.manifest
     bandwidth, read = (
         statistics.median(contest.bandwidths),
-        manifest.shape.matrices_size(manifest.precision, batch_size=1),
+        manifest.matrices_size(batch_size=1),
     )
     write(
         f"\nMemory gave {bandwidth / 1e9:.1f} GB/s, which limits plain decoding to {bandwidth / read:.1f} tokens/s.\n"

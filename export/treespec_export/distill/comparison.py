@@ -23,7 +23,7 @@ def compare_with_catalogue(model: str, manifest: Manifest, config: dict[str, Any
     """Return sentences that compare a drafter, given its config and its held-out chain, with the catalogue's."""
     support = survey_machine()
     free_video_memory = support.gpu.free_memory if support.gpu and support.usable else None
-    target = Target.of(replace(manifest, precision="int4"), None, free_video_memory)
+    target = Target.of(replace(manifest, precision="int4", tensors={}), None, free_video_memory)
     dims = replace(
         manifest.shape, layers=config["num_hidden_layers"], intermediate=config["intermediate_size"], experts=None
     )

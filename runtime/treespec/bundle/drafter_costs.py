@@ -28,7 +28,7 @@ class Target:
     def of(cls, manifest: Manifest, context: int | None, free_video_memory: int | None) -> "Target":
         """Place the model on the GPU, if there is a usable one and the model fits in its free memory."""
         context = context or manifest.default_context
-        needed = _OVERHEAD + _size(manifest.shape, manifest.precision, context)
+        needed = _OVERHEAD + manifest.matrices_size() + _cache_size(manifest.shape, context)
         if manifest.mtp:
             needed += _size(replace(manifest.mtp.shape, vocab=0), manifest.precision, context)  # the head is shared
         return cls(manifest, context, free_video_memory if needed <= (free_video_memory or 0) else None)
@@ -41,13 +41,19 @@ class Target:
         """Estimate the time of a drafter's forward pass over one token, as a share of this model's."""
         with_head = self.is_on_gpu or is_block  # on the CPU, a draft model's pass goes by its layers alone
 
-        def cost(dims: ModelDims, precision: Precision) -> float:
+        def cost(dims: ModelDims, width: float) -> float:
             in_layers, in_head = dims.matrix_weights(batch_size=1)
-            width = BYTES_PER_NUMBER[precision]
             read = in_layers * width + with_head * in_head * max(width, 1)
             return read + self.is_on_gpu * dims.layers * _LAUNCH_BYTES
 
-        return cost(drafter, precision) / cost(self.manifest.shape, self.manifest.precision)
+        return cost(drafter, BYTES_PER_NUMBER[precision]) / cost(self.manifest.shape, self._bytes_per_weight)
+
+    @property
+    def _bytes_per_weight(self) -> float:
+        """Those of the model's precision, and whatever an import's encodings take beyond the exporter's own."""
+        dims, precision = self.manifest.shape, self.manifest.precision
+        excess = self.manifest.matrices_size() - dims.matrices_size(precision)
+        return BYTES_PER_NUMBER[precision] + excess / dims.matrix_weights()[0]
 
     def promises_gain(self, drafter: Entry, precision: Precision = "int4") -> bool:
         """Tell whether a drafter is likely to pay. A block drafter is, since one pass gives its whole draft."""
@@ -61,7 +67,7 @@ class Target:
         """Return sentences on why the drafter does not fit in free memory beside this model, or None if it does."""
         # On the CPU, a KV cache takes memory only as it fills.
         context = self.context if self.is_on_gpu else 0
-        needed = _OVERHEAD + _size(self.manifest.shape, self.manifest.precision, context)
+        needed = _OVERHEAD + self.manifest.matrices_size() + _cache_size(self.manifest.shape, context)
         needed += _size(drafter.shape, "int4", context)
         free = psutil.virtual_memory().available if self.free_video_memory is None else self.free_video_memory
         if needed <= free:
@@ -73,8 +79,13 @@ class Target:
 
 
 def _size(dims: ModelDims, precision: Precision, context: int) -> float:
-    """Estimate the bytes of a model's weights, of a KV cache in fp16, and of any recurrent state with its log."""
-    size = dims.matrices_size(precision) + 4 * dims.kv_layers * dims.kv_heads * dims.head_dim * context
+    """Estimate the bytes of a drafter's weights and caches."""
+    return dims.matrices_size(precision) + _cache_size(dims, context)
+
+
+def _cache_size(dims: ModelDims, context: int) -> int:
+    """Return the bytes of a KV cache in fp16, and of any recurrent state with its log."""
+    size = 4 * dims.kv_layers * dims.kv_heads * dims.head_dim * context
     if linear := dims.linear:
         state = math.prod(linear.spec.state_shape) + math.prod(linear.spec.conv_state_shape)
         size += 4 * linear.count * (state + _LOG_ROWS * linear.spec.log_width)

@@ -53,6 +53,10 @@ class Experts:
     width: int  # the intermediate size of one expert
     shared: int  # the intermediate size of the shared expert, or 0 if there is none
 
+    def share_read(self, batch_size: int | None) -> float:
+        """Return the share of the experts that a batch of that many tokens is expected to read, or 1 for None."""
+        return 1 - (1 - self.chosen / self.count) ** batch_size if batch_size else 1
+
 
 @dataclass(frozen=True)
 class LinearLayers:
@@ -88,10 +92,8 @@ class ModelDims:
         """
         widths: float = self.layers * self.intermediate
         if experts := self.experts:
-            unused = (1 - experts.chosen / experts.count) ** batch_size if batch_size else 0
-            widths += experts.layers * (
-                experts.count * (1 - unused) * experts.width + experts.shared - self.intermediate
-            )
+            read = experts.count * experts.share_read(batch_size)
+            widths += experts.layers * (read * experts.width + experts.shared - self.intermediate)
         attention = 2 * self.kv_layers * (self.heads + self.kv_heads) * self.head_dim
         if linear := self.linear:
             attention += linear.count * (linear.spec.conv_width + 2 * linear.spec.value_width)
@@ -297,6 +299,27 @@ class Manifest:
     @property
     def state_bytes(self) -> int:
         return 4 * sum(map(math.prod, self.state_shapes.values()))
+
+    def layer_matrices(self, part: str) -> dict[str, StoredTensor]:
+        """Return the matrices of one part's layers, by name. A `kv` is left out, since it is a view of a `qkv`."""
+        return {
+            name: tensor
+            for name, tensor in self.tensors.items()
+            if name.startswith(f"{part}layers.") and len(tensor.shape) == 2 and ".kv" not in name
+        }
+
+    def matrices_size(self, part: str = TARGET, batch_size: int | None = None) -> float:
+        """Return the bytes of one part's layers and output head, or an estimate if the manifest has no tensors.
+
+        If `batch_size` is given, count only the experts that a batch of that many tokens is expected to read.
+        """
+        dims = self.parts[part]
+        if not self.tensors:
+            return dims.matrices_size(self.precision, batch_size=batch_size)
+        head = self.block_drafter.head if self.block_drafter and part == DRAFTER else "head"
+        read = dims.experts.share_read(batch_size) if dims.experts else 1
+        sizes = (each.nbytes * (read if ".experts." in name else 1) for name, each in self.layer_matrices(part).items())
+        return sum(sizes) + self.tensors[head].nbytes
 
     def decoder(self, part: str) -> DecoderSpec:
         """Return the description of one part. The manifest must have `layers`."""

@@ -24,6 +24,7 @@ from treespec.engine.skip_reasons import (
     prefix_with_drafter,
 )
 from treespec.errors import TreespecError
+from treespec.profiling.encodings import describe_encodings
 from treespec.profiling.profile import ProfileKey
 from treespec.profiling.ranking import Ranking, find_ranking
 from treespec.utils.cpu_info import cpu_name
@@ -218,7 +219,8 @@ def _start_on_gpu(
 
 def cpu_profile_key(manifest: Manifest, threads: int) -> ProfileKey:
     """Return the key of this model's profile on this machine's CPU."""
-    return ProfileKey(cpu_name(), threads, CpuBackend.name, kernels_for(manifest), manifest.precision, manifest.shape)
+    precision = describe_encodings(manifest)
+    return ProfileKey(cpu_name(), threads, CpuBackend.name, kernels_for(manifest), precision, manifest.shape)
 
 
 def gpu_profile_key(backend: str, manifest: Manifest, capacity: int, gpu: GpuInfo) -> ProfileKey:
@@ -229,4 +231,4 @@ def gpu_profile_key(backend: str, manifest: Manifest, capacity: int, gpu: GpuInf
         operators.insert(0, library_of(backend))
     if spec.reads_whole_cache:  # then every slot costs time, whether it is used or not
         operators.append(f"{slots_for(capacity)} slots")
-    return ProfileKey(gpu.name, 0, backend, ", ".join(operators), manifest.precision, manifest.shape)
+    return ProfileKey(gpu.name, 0, backend, ", ".join(operators), describe_encodings(manifest), manifest.shape)

@@ -41,20 +41,24 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ProfileKey:
-    """All that a profile depends on. Models with the same dims share a profile."""
+    """All that a profile depends on. Models with the same dims and encodings share a profile."""
 
     device: str
     threads: int  # 0 on a GPU
     backend: str
     operators: str  # the kernels or the library version that was timed
-    precision: str
+    precision: str  # as `describe_encodings` gives it
     shape: ModelDims
 
     def file_name(self) -> str:
-        device = re.sub("[^a-z0-9]+", "-", self.device.partition(" (cpu")[0].lower()).strip("-")[:40]
+        device, precision = _slug(self.device.partition(" (cpu")[0]), _slug(self.precision)
         runner, size = f"{self.threads}t" if self.threads else self.backend, f"{self.shape.layers}x{self.shape.hidden}"
         given = asdict(self, dict_factory=lambda fields: {name: value for name, value in fields if value is not None})
-        return f"{device}-{runner}-{self.precision}-{size}-{digest(given)[:8]}.json"
+        return f"{device}-{runner}-{precision}-{size}-{digest(given)[:8]}.json"
+
+
+def _slug(text: str) -> str:
+    return re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")[:40]
 
 
 @dataclass(frozen=True)
