@@ -12,10 +12,11 @@ from treespec.utils.files import list_folder, read_json_object, read_text
 
 def list_models() -> list[Path]:
     """Return a part of each GGUF model, and the folder of each other one. What cannot be read is left out."""
-    stores = dict.fromkeys(Path(os.path.realpath(each)) for each in _model_folders() if os.path.isdir(each))  # noqa: PTH112
+    stores = list(filter(os.path.isdir, _model_folders()))
     repositories = [each for store in stores for publisher in _subfolders(store) for each in _subfolders(publisher)]
     # A large model's repository has a folder for each quantization.
-    folders = [each for repository in repositories for each in (repository, *_subfolders(repository))]
+    found = (each for repository in repositories for each in (repository, *_subfolders(repository)))
+    folders = dict.fromkeys(each.resolve() for each in found)
     return [path for each in folders for path in (*[each] * has_safetensors_model(each), *gguf_models(each))]
 
 

@@ -75,6 +75,8 @@ def _locate_path(path: Path) -> Path:
         raise TreespecError(f"{file}, the first part of a split model, is missing. Put all the parts in one folder.")
     if file or path.is_dir():
         return file or path
+    if not path.is_file():
+        raise TreespecError(f"{path} is not a regular file. Save the model to one, and pass that.")
     if not os.access(path, os.R_OK):
         raise TreespecError(f"Cannot read {path}. Check its permissions.")
     raise TreespecError(

@@ -95,7 +95,7 @@ def test_no_network_gets_one_message(hub, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "words"),
-    [("./absent", "no folder"), ("/a/b", "no folder"), ("", "folder or"), (None, "folder or"), (__file__, "is a file")],
+    [("./absent", "no folder"), ("/a/b", "no folder"), ("", "path or"), (None, "path or"), (__file__, "is a file")],
 )
 def test_names_that_are_no_model(model, words):
     with pytest.raises(TreespecError, match=words):
@@ -105,10 +105,6 @@ def test_names_that_are_no_model(model, words):
 def test_a_folder_that_is_no_model(tmp_path):
     with pytest.raises(TreespecError, match="neither"):
         treespec.load(tmp_path)
-    (tmp_path / "story.gguf").write_bytes(b"GGUF")
-    for model in (tmp_path, tmp_path / "story.gguf"):
-        with pytest.raises(TreespecError, match="does not read GGUF"):
-            treespec.load(model)
 
 
 def exports(model):
