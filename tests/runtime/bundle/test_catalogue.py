@@ -37,7 +37,7 @@ DIMS = {
 def manifest_of(data):
     manifest = Bundle.open(data / "format-1/bundle").manifest
     return lambda name, **changes: replace(
-        manifest, **{"shape": DIMS[name], "precision": "int4", "default_context": 8192, **changes}
+        manifest, **{"shape": DIMS[name], "precision": "int4", "default_context": 8192, "tensors": {}, **changes}
     )
 
 
