@@ -32,6 +32,7 @@ from treespec.bundle.schema import (
     Manifest,
     Precision,
 )
+from treespec.cli.terminal import format_megabytes
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.errors import TreespecError
@@ -89,6 +90,11 @@ def export(
     source = source.without_damaged_mtp_head()
     if drafter == MTP_DRAFTER and not (source.manifest.mtp or on_first_use):
         raise TreespecError(f"{model} has no MTP head that treespec can use. Export it without --drafter {drafter}.")
+    if calibrate and (quantization := source.manifest.quantization):
+        raise TreespecError(
+            f"{model} is quantized already, as {quantization}, and --calibrate needs the original weights. "
+            "Export it without --calibrate, or export the unquantized model."
+        )
     if calibrate and source.manifest.shape.experts:
         raise TreespecError("--calibrate does not reach experts, which are most of this model. Export without it.")
     if source.manifest.diffusion and warm_prompts:
@@ -101,13 +107,17 @@ def export(
     # A neural drafter predicts most of what a warm table would.
     is_cold = source.manifest.diffusion or (warm_prompts is None and (on_first_use or has_drafter))
     warming = Warming(0 if is_cold else warm_prompts, destination, keeps_old_table=on_first_use)
-    tries_cache = warm_prompts != 0 or calibrate or verify  # otherwise the export never loads the model
+    # Without this trial or a warm table, the export never loads the model. Other programs cache an import's keys and
+    # values in fp16 too, so it gets no trial unless it is verified.
+    tries_cache = calibrate or verify or (warm_prompts != 0 and not source.is_import)
 
     def write_weights_of(each: ExportSource, folder: Path) -> ExportSource:
         written = write_weights(folder / WEIGHTS, each.plan, each.manifest.tensors, progress)
         return replace(each, manifest=replace(each.manifest, files={WEIGHTS: written}))
 
-    with staged(destination, sum(each.weights_size for each in sources)) as staging:
+    with staged(destination, size := sum(each.weights_size for each in sources)) as staging:
+        if any(each.is_import for each in sources):
+            logger.warning("The bundle of %s will take %s on disk.", source.manifest.source, format_megabytes(size))
         draft_bundles = []
         if source.draft_model:
             (folder := staging / DRAFT_MODEL).mkdir()

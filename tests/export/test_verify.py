@@ -14,7 +14,7 @@ from treespec import TreespecError
 from treespec.bundle.manifest import Bundle
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.pipeline import export
-from treespec_export.steps import calibrate, sources
+from treespec_export.steps import calibrate, model_files, sources
 from treespec_export.steps.verify_weights import read_checked_weights
 from treespec_export.weights.expert_tensors import ExpertMatrices
 
@@ -39,14 +39,14 @@ def store_the_wrong_layer(monkeypatch):
 
 
 def misread_the_rope(monkeypatch):
-    read_architecture = sources.read_architecture
+    read_architecture = model_files.read_architecture
 
     def misread(*arguments):
         architecture = read_architecture(*arguments)
         ropes = tuple(replace(rope, frequencies=rope.frequencies * 1.02) for rope in architecture.ropes)
         return replace(architecture, ropes=ropes)
 
-    monkeypatch.setattr(sources, "read_architecture", misread)
+    monkeypatch.setattr(model_files, "read_architecture", misread)
 
 
 @pytest.mark.parametrize(

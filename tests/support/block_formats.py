@@ -17,7 +17,7 @@ import numpy as np
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.pipeline import export
 from treespec_export.quantization.blocks import BlockFormat, QuantizedRows
-from treespec_export.steps import sources
+from treespec_export.steps import model_files
 
 BLOCK_64, BLOCK_32 = BlockFormat(4, 64), BlockFormat(4, 32)
 MINIMA_64, MINIMA_32 = BlockFormat(4, 64, has_minima=True), BlockFormat(4, 32, has_minima=True)
@@ -93,7 +93,7 @@ def quantized_as(formats, drafter=None, drafter_formats=None):
     def open_checkpoint(folder):
         return FormattedCheckpoint(folder, drafter_formats if folder == drafter else formats)
 
-    return mock.patch.object(sources, "open_checkpoint", open_checkpoint)
+    return mock.patch.object(model_files, "open_checkpoint", open_checkpoint)
 
 
 def export_in_formats(folder, formats, destination=None, drafter=None, drafter_formats=..., **settings):

@@ -126,4 +126,4 @@ def saved(folder, config):
 def headers_of(tensors):
     """Return what planning reads of a checkpoint. A plan is refused unless it has just these names and shapes."""
     headers = {name: SourceTensor(None, name, list(tensor.shape), "BF16") for name, tensor in tensors.items()}
-    return SimpleNamespace(folder="the reference", tensors=headers)
+    return SimpleNamespace(folder="the reference", tensors=headers, vocab=None, quantization=None)

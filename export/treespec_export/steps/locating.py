@@ -1,13 +1,14 @@
-"""Finding the folders of a model that the user named, and of an adapter's base. They are downloaded if need be."""
+"""Finding the files of a model that the user named, and of an adapter's base. They are downloaded if need be."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, BASE_KEY, find_local_base
+from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, BASE_KEY, checkpoint_name, find_local_base
 from treespec.bundle.hub_names import HubModel, parse_hub_name
-from treespec.bundle.resolve import locate
+from treespec.bundle.ollama_store import OllamaModel
+from treespec.bundle.resolve import Place, locate
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint.config import is_block_drafter
@@ -15,24 +16,36 @@ from treespec_export.checkpoint.lora_config import MERGE_IN_PEFT, LoraConfig, ha
 from treespec_export.checkpoint.tokenizer import has_vocabulary, read_tokenizer
 from treespec_export.checkpoint.weights_files import list_files, require_adapter_weights
 from treespec_export.models.architecture import read_config
+from treespec_export.steps.model_files import CheckpointFolder, ModelFiles
 
 logger = logging.getLogger("treespec.export")
+
+
+Check = Callable[[ModelFiles], object]
 
 
 @dataclass(frozen=True)
 class Located:
     """A model on this machine."""
 
-    folder: Path  # has the config and the weights; for an adapter, those of its base
-    name: str  # its Hugging Face id, or the name of its folder
-    hub_commits: dict[str, str]  # the commit of the model and of any base, by name, unless they are the user's folders
-    adapter: Path | None = None
+    files: ModelFiles  # for an adapter, those of its base with the adapter
+    name: str  # as `treespec list` shows it
+    hub_commits: dict[str, str]  # the commit of the model and of any base, by name, unless they are the user's files
+    base_model: str | None = None  # as in the manifest
 
 
-def locate_model(
-    model: str | Path, progress: Progress, check: Callable[[Path], object], updates: bool = True
-) -> Located:
-    """Find or download a model. `check` gets its folder, or its base's, as soon as the config is there.
+def open_files(place: Path | OllamaModel) -> ModelFiles:
+    """Open a checkpoint's folder, or a GGUF model. Of the latter, only the headers are read."""
+    path, ollama = (place, None) if isinstance(place, Path) else (place.path, place)
+    if path.is_dir():
+        return CheckpointFolder(path)
+    from treespec_export.steps.gguf_files import GgufFiles  # imported late, since few exports need it
+
+    return GgufFiles.open(path, ollama)
+
+
+def locate_model(model: str | Path, progress: Progress, check: Check, updates: bool = True) -> Located:
+    """Find or download a model. `check` gets its files, or its base's, as soon as the config or the header is there.
 
     Without `updates`, a downloaded copy is used even if the hub has a newer commit.
     """
@@ -44,43 +57,46 @@ def locate_model(
         return is_adapter(folder) and not has_model(folder)  # on the hub, a whole model is the adapter's merge
 
     def check_config(folder: Path) -> object:
-        return LoraConfig(folder).base_name() if is_adapter_here(folder) else check(folder)
+        return LoraConfig(folder).base_name() if is_adapter_here(folder) else check(CheckpointFolder(folder))
 
     def check_text(folder: Path) -> None:
         if has_vocabulary(folder) if is_adapter_here(folder) else not is_block_drafter(read_config(folder)):
             read_tokenizer(folder)
 
     found = _fetch(place, progress, check_config, check_text, updates)
-    if not is_adapter_here(found.folder):
-        check(found.folder)
+    folder = found.files.path
+    if not (isinstance(found.files, CheckpointFolder) and is_adapter_here(folder)):
+        check(found.files)
         return found
-    config = LoraConfig(found.folder)
-    require_adapter_weights(list_files(found.folder), found.folder)
-    if has_model(found.folder):
+    config = LoraConfig(folder)
+    require_adapter_weights(list_files(folder), folder)
+    if has_model(folder):
         logger.warning(
             "%s has both a whole model and an adapter, so the adapter is applied to that model, as in transformers. "
             "If it has been merged already, move %s away.",
-            found.folder,
+            folder,
             ADAPTER_CONFIG,
         )
-        check(found.folder)
-        return replace(found, adapter=found.folder)
+        check(found.files)
+        return replace(found, files=CheckpointFolder(folder, adapter=folder))
     base = _locate_base(found, config.base_name(), progress, check)
-    return Located(base.folder, found.name, found.hub_commits | base.hub_commits, found.folder)
+    return Located(CheckpointFolder(base.files.path, folder), found.name, found.hub_commits | base.hub_commits)
 
 
-def _locate_base(adapter: Located, name: str, progress: Progress, check: Callable[[Path], object]) -> Located:
+def _locate_base(adapter: Located, name: str, progress: Progress, check: Check) -> Located:
     def check_config(folder: Path) -> None:
         if is_adapter(folder) and not has_model(folder):
             raise TreespecError(f"It is an adapter too. {MERGE_IN_PEFT}")
-        check(folder)
+        check(CheckpointFolder(folder))
 
     try:
-        place = find_local_base(adapter.folder) or parse_hub_name(name)
+        place = find_local_base(adapter.files.path) or parse_hub_name(name)
         if place is None or (isinstance(place, HubModel) and "/" not in place.repository):
             raise TreespecError("There is no such checkpoint on this machine.")
-        base = _fetch(place, progress, check_config, None if has_vocabulary(adapter.folder) else read_tokenizer)
-        check_config(base.folder)
+        base = _fetch(place, progress, check_config, None if has_vocabulary(adapter.files.path) else read_tokenizer)
+        if not isinstance(base.files, CheckpointFolder):
+            raise TreespecError("It is a GGUF model, and treespec merges a LoRA only into safetensors.")
+        check_config(base.files.path)
     except TreespecError as error:
         copy = "a copy of the adapter's" if adapter.hub_commits else "the adapter's"
         raise type(error)(
@@ -91,15 +107,17 @@ def _locate_base(adapter: Located, name: str, progress: Progress, check: Callabl
 
 
 def _fetch(
-    place: Path | HubModel,
+    place: Place,
     progress: Progress,
     check: Callable[[Path], object],
     check_text: Callable[[Path], object] | None,
     updates: bool = True,
 ) -> Located:
-    if isinstance(place, Path):
-        return Located(place, place.resolve().name, {})
+    if not isinstance(place, HubModel):
+        return Located(open_files(place), checkpoint_name(place) if isinstance(place, Path) else str(place), {})
     from treespec_export.checkpoint.hub import download_checkpoint  # imported late, since it is slow to import
 
     snapshot = download_checkpoint(str(place), progress, check, check_text, updates)
-    return Located(snapshot, str(place), {str(place): snapshot.name})  # a snapshot is named after its commit
+    return Located(
+        open_files(snapshot), str(place), {str(place): snapshot.name}
+    )  # a snapshot is named after its commit

@@ -20,6 +20,7 @@ from treespec_export.steps.verify import sample_ids
 
 _MAX_LOADED_BYTES = 3e9  # of weights
 _MAX_RUNNING_BYTES = 3.4e9  # with caches and logits. With the process and its tokenizer, an export stays within 4 GB
+_MAX_RUNNING_IMPORT_BYTES = 1.5e9  # the same for a quantized checkpoint, whose export stays within 2 GB
 _SHORT_TEXT = 32
 
 
@@ -28,7 +29,8 @@ def is_small(bundle: Bundle, sequences: int = 1, tokens: int = _SHORT_TEXT) -> b
     is_stock = kernels_for(bundle.manifest) == STOCK  # ONNX Runtime widens or repacks the mapped weights
     weights = (2 if is_stock else 1) * (bundle.folder / WEIGHTS).stat().st_size
     running = running_size(bundle.manifest, sequences, tokens, cache_itemsize=4 if is_stock else 2)
-    return weights <= _MAX_LOADED_BYTES and weights + running <= _MAX_RUNNING_BYTES
+    limit = _MAX_RUNNING_IMPORT_BYTES if bundle.manifest.quantization else _MAX_RUNNING_BYTES
+    return weights <= _MAX_LOADED_BYTES and weights + running <= limit
 
 
 def running_size(manifest: Manifest, sequences: int, tokens: int, cache_itemsize: int) -> int:

@@ -6,29 +6,37 @@ from tempfile import TemporaryDirectory
 
 from treespec.bundle.checkpoint_files import find_local_base
 from treespec.bundle.hub_names import HubModel, parse_hub_name
+from treespec.bundle.ollama_store import OllamaModel
 from treespec.bundle.resolve import listed_name, locate
+from treespec.bundle.schema import Precision
 from treespec.diagnostics.description import Description
 from treespec.errors import TreespecError
+from treespec.utils.progress import no_progress
 from treespec_export.checkpoint.hub import download_without_weights
 from treespec_export.checkpoint.lora_config import LoraConfig, has_model, is_adapter
-from treespec_export.checkpoint.reader import Checkpoint
+from treespec_export.checkpoint.quantized.reader import open_checkpoint
+from treespec_export.checkpoint.quantized.settings import read_quantization
 from treespec_export.checkpoint.tensor_names import is_mtp
-from treespec_export.checkpoint.tokenizer import read_tokenizer
 from treespec_export.checkpoint.weights_files import find_weights, list_files, read_index
-from treespec_export.models.architecture import Architecture, read_architecture, read_config
+from treespec_export.models.architecture import Architecture, read_config
 from treespec_export.steps.locating import Located
-from treespec_export.steps.sources import begin_manifest
+from treespec_export.steps.model_files import CheckpointFolder
+from treespec_export.steps.sources import begin_manifest, read_source
 from treespec_export.weights.mtp_head import describe_mtp_head
 
 
 def preview(model: str) -> Description:
     """Describe the bundle that a first run would make of a checkpoint or a LoRA. Nothing is left on disk."""
+    place = locate(model)
+    if isinstance(place, OllamaModel) or (isinstance(place, Path) and place.is_file()):
+        source = read_source(model, None, None, None, no_progress)  # this reads only the GGUF's headers
+        return Description.of(source.manifest, source.tokenizer)
     with TemporaryDirectory() as scratch:
 
         def fetch(place: Path | HubModel) -> tuple[Path, int]:
             return (place, 0) if isinstance(place, Path) else download_without_weights(place, Path(scratch))
 
-        folder, to_download = fetch(locate(model))
+        folder, to_download = fetch(place)
         adapter = folder if is_adapter(folder) else None
         if adapter and not has_model(adapter):
             name = LoraConfig(adapter).base_name()
@@ -37,9 +45,12 @@ def preview(model: str) -> Description:
             folder, for_base = fetch(base)
             to_download += for_base
         try:
-            architecture, tokenizer = read_architecture(folder), read_tokenizer(folder, adapter)
-            located = Located(folder, listed_name(model), {}, adapter)
+            located = Located(files := CheckpointFolder(folder, adapter), listed_name(model), {})
+            architecture, tokenizer = files.architecture(), files.tokenizer()
             manifest = begin_manifest(located, architecture, tokenizer, "int4", None, architecture.tied)
+            if quantization := read_quantization(folder):  # without the weights, its precision is only the likely one
+                precision: Precision = "int4" if quantization.bits == 4 else "int8"
+                manifest = replace(manifest, quantization=quantization.name, precision=precision)
             if _has_mtp_head(folder, architecture):
                 manifest = replace(manifest, mtp=describe_mtp_head(architecture))
         except TreespecError as error:  # a path under `scratch` would mean nothing to the user
@@ -52,5 +63,5 @@ def _has_mtp_head(folder: Path, architecture: Architecture) -> bool:
     if not architecture.family.mtp or architecture.mtp_refusal:
         return False
     if weights := find_weights(list_files(folder), read_config(folder)):
-        return any(map(is_mtp, read_index(folder, weights) or Checkpoint(folder).tensors))
+        return any(map(is_mtp, read_index(folder, weights) or open_checkpoint(folder).tensors))
     return architecture.declares_mtp

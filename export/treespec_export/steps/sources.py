@@ -8,27 +8,21 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from treespec.bundle.compatibility import require_same_kind, require_same_tokens
-from treespec.bundle.manifest import TOKENIZER
-from treespec.bundle.resolve import local_folder
+from treespec.bundle.resolve import locate
 from treespec.bundle.schema import DRAFTER, EXPORTER_REVISION, Manifest, Precision, StoredTensor
 from treespec.core.options import choose_context
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint.config import is_block_drafter
-from treespec_export.checkpoint.lora import MergedCheckpoint
 from treespec_export.checkpoint.lora_config import MERGE_IN_PEFT
-from treespec_export.checkpoint.quantized.reader import open_checkpoint
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.checkpoint.tokenizer import (
-    override_text_settings,
     read_diffusion,
-    read_sampling_defaults,
-    read_text_settings,
-    read_tokenizer,
 )
-from treespec_export.models.architecture import Architecture, read_architecture, read_config
+from treespec_export.models.architecture import Architecture
 from treespec_export.models.block_config import read_block_layout, require_fit
 from treespec_export.steps.locating import Located, locate_model
+from treespec_export.steps.model_files import ModelFiles
 from treespec_export.weights.block_drafters import make_kv_views, plan_drafter
 from treespec_export.weights.encodings import precision_of
 from treespec_export.weights.layout import lay_out
@@ -55,6 +49,11 @@ class ExportSource:
     def weights_size(self) -> int:
         """The size in bytes that the weights file will have."""
         return max(end for stored in self.manifest.tensors.values() for _, end in stored.extents)
+
+    @property
+    def is_import(self) -> bool:
+        """Whether the model is a GGUF file or is quantized, and so was prepared for another program to run."""
+        return self.manifest.quantization is not None or self.checkpoint.folder.is_file()
 
     def with_plan(self, plan: list[PlannedTensor], **changes: Any) -> "ExportSource":
         """Return the source with this plan laid out in its weights file, and these other `changes` to its manifest."""
@@ -89,61 +88,65 @@ def read_source(
     `with_mtp` keeps any MTP head of the model, unless a block drafter takes its place.
     """
     if drafter is None:
-        return _read_model(locate_model(model, progress, read_architecture), precision, context, with_mtp)
-    local_folder(model)  # so that a misspelt path is reported before any download
+        return read_model(locate_model(model, progress, check_model), precision, context, with_mtp)
+    locate(model)  # so that a misspelt path is reported before any download
     located = locate_model(drafter, progress, _check_drafter)
-    folder, name, drafter_commits = located.folder, located.name, located.hub_commits
-    if not is_block_drafter(config := read_config(folder)):
-        target = _read_model(locate_model(model, progress, read_architecture), precision, context, with_mtp)
-        own_context = min(target.manifest.default_context, read_architecture(folder).max_context)
-        draft_model = _read_model(located, precision, own_context)
+    files, name, drafter_commits = located.files, located.name, located.hub_commits
+    if not is_block_drafter(config := files.config()):
+        target = read_model(locate_model(model, progress, check_model), precision, context, with_mtp)
+        own_context = min(target.manifest.default_context, files.architecture().max_context)
+        draft_model = read_model(located, precision, own_context)
         require_same_kind(target.manifest, draft_model.manifest)
         if target.manifest.diffusion:
             require_same_tokens(target.tokenizer, draft_model.tokenizer, name)
         manifest = replace(target.manifest, draft_model=name, hub_commits=target.manifest.hub_commits | drafter_commits)
         return replace(target, manifest=manifest, draft_model=draft_model)
 
-    if located.adapter:
+    if files.adapter:
         raise TreespecError(f"{name} is a LoRA of a block drafter, which treespec does not merge. {MERGE_IN_PEFT}")
     layout = read_block_layout(config, name)
 
-    def check_fit(target_folder: Path) -> None:
-        if (architecture := read_architecture(target_folder)).family.diffusion:
+    def check_fit(target_files: ModelFiles) -> None:
+        if (architecture := check_model(target_files)).family.diffusion:
             raise TreespecError(f"{name} drafts trees, which a diffusion model has none of. Use a smaller LLaDA2.")
         require_fit(config, layout.drafter, architecture.shape)
 
-    target = _read_model(locate_model(model, progress, check_fit, updates), precision, context)
-    if (folder / TOKENIZER).is_file():
-        require_same_tokens(target.tokenizer, read_tokenizer(folder), name)
-    block_drafter, plan = plan_drafter(layout, open_checkpoint(folder), target.plan)
+    target = read_model(locate_model(model, progress, check_fit, updates), precision, context)
+    if tokenizer := files.drafter_tokenizer():
+        require_same_tokens(target.tokenizer, tokenizer, name)
+    block_drafter, plan = plan_drafter(layout, files.checkpoint(), target.plan)
     hub_commits = target.manifest.hub_commits | drafter_commits
     return target.with_plan(target.plan + plan, block_drafter=block_drafter, hub_commits=hub_commits)
 
 
-def _check_drafter(folder: Path) -> object:
+def check_model(files: ModelFiles) -> Architecture:
+    """Return the architecture of a model, after raising for any fault that shows without its weights."""
+    files.check()
+    return files.architecture()
+
+
+def _check_drafter(files: ModelFiles) -> object:
     """Raise unless the config is that of a supported block drafter or draft model."""
-    config = read_config(folder)
-    return read_block_layout(config, folder.name) if is_block_drafter(config) else read_architecture(folder)
+    files.check(as_drafter=True)
+    config = files.config()
+    return read_block_layout(config, files.path.name) if is_block_drafter(config) else files.architecture()
 
 
-def _read_model(
+def read_model(
     located: Located, precision: Precision | None, context: int | None, with_mtp: bool = False
 ) -> ExportSource:
-    folder, adapter = located.folder, located.adapter
-    architecture, checkpoint = read_architecture(folder, context), open_checkpoint(folder)
-    if adapter:
-        plan_tensors(architecture, checkpoint, precision)  # so that a fault of the base is not blamed on the adapter
-        embedding = architecture.family.checkpoint_name("embed_tokens")
-        checkpoint = MergedCheckpoint(checkpoint, adapter, embedding, architecture.tied)
-        architecture = read_architecture(folder, context, checkpoint.vocab)
-    if architecture.max_context < (longest := read_config(folder).count("max_position_embeddings", 2)):
+    """Plan the bundle of one model alone. `with_mtp` keeps any MTP head."""
+    files = located.files
+    checkpoint = files.checkpoint()
+    architecture = files.architecture(context, checkpoint.vocab)
+    if architecture.max_context < (longest := files.config().count("max_position_embeddings", 2)):
         logger.warning(
             "This bundle holds up to %d tokens. For up to %d, with the model's rope for long texts, "
             "run treespec-export with a larger --context.",
             architecture.max_context,
             longest,
         )
-    plan, tokenizer = plan_tensors(architecture, checkpoint, precision), read_tokenizer(folder, adapter)
+    plan, tokenizer = plan_tensors(architecture, checkpoint, precision), files.tokenizer()
     is_tied = all(tensor.name != "embedding" for tensor in plan)
     manifest = begin_manifest(located, architecture, tokenizer, precision_of(plan, precision), context, is_tied)
     manifest = replace(manifest, requested_precision=precision, quantization=checkpoint.quantization)
@@ -161,12 +164,10 @@ def begin_manifest(
     is_tied: bool,
 ) -> Manifest:
     """Return a manifest without tensors and files. It reads no weights. `is_tied` makes the head the embedding too."""
-    folder, adapter = located.folder, located.adapter
-    diffusion, text = None, read_text_settings(folder, tokenizer, architecture.shape.vocab)
-    if adapter:
-        text = override_text_settings(text, read_text_settings(adapter, tokenizer, architecture.shape.vocab))
+    files = located.files
+    diffusion, text = None, files.text_settings(tokenizer, architecture.shape.vocab)
     if architecture.family.diffusion:
-        diffusion, text = read_diffusion(folder, tokenizer, text, architecture.shape.vocab)
+        diffusion, text = read_diffusion(files.path, tokenizer, text, architecture.shape.vocab)
     return Manifest(
         source=located.name,
         precision=precision,
@@ -175,7 +176,7 @@ def begin_manifest(
         default_context=choose_context(context, DEFAULT_CONTEXT, architecture.max_context),
         window=architecture.window,
         text=text,
-        sampling=read_sampling_defaults(folder, adapter),
+        sampling=files.sampling_defaults(),
         embedding="head" if is_tied else "embedding",
         tensors={},
         files={},
@@ -186,4 +187,5 @@ def begin_manifest(
         exporter_revision=EXPORTER_REVISION,
         hub_commits=located.hub_commits,
         family=architecture.family.model_type,
+        base_model=located.base_model,
     )

@@ -4,6 +4,8 @@ Errors are measured in rounding steps, the distance between two neighbouring val
 steps are worked out from the checkpoint, because the stored scales may be the thing that is wrong.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
@@ -14,9 +16,10 @@ from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.graph.weight_reader import WeightReader
-from treespec_export.models.architecture import read_architecture
+from treespec_export.steps.locating import open_files
 from treespec_export.weights.mapping import plan_tensors
 from treespec_export.weights.planned import PlannedTensor
+from treespec_export.weights.writer import kept_format
 
 _INTEGER_RANGES = {"int4": (-8, 7), "int8": (-127, 127)}
 _FP16_RELATIVE_STEP = float(np.finfo(np.float16).eps)
@@ -32,20 +35,22 @@ def read_checked_weights(checkpoint: Checkpoint, bundle: Bundle, allow_gptq: boo
 
     Raise if any is further from the checkpoint's than rounding can take it, or for int4 than GPTQ can, if allowed.
     """
-    architecture, manifest = read_architecture(checkpoint.folder, None, checkpoint.vocab), bundle.manifest
+    architecture, manifest = open_files(checkpoint.folder).architecture(None, checkpoint.vocab), bundle.manifest
     weights: dict[str, Floats] = {}
     with (bundle.folder / WEIGHTS).open("rb") as file:
         reader = WeightReader(file, manifest.tensors)
-        for tensor in plan_tensors(architecture, checkpoint, manifest.precision):
+        for tensor in plan_tensors(architecture, checkpoint, manifest.requested_precision):
             stored = manifest.tensors[tensor.name]
-            if stored.block:
+            is_kept = kept_format(tensor, stored) is not None
+            if stored.block and not is_kept:
                 _check_scales(tensor, reader)
             for source, values in tensor.split_into_sources(reader.whole(tensor.name)).items():
                 if source not in weights:
                     weights[source] = np.empty(checkpoint.tensors[source].shape, np.float32)
                 rows = tensor.row_ranges(source)
                 weights[source][np.concatenate(rows)] = values
-                mean, largest = _measure_errors(checkpoint, source, rows, values, stored)
+                steps = _scale_steps if is_kept else partial(_rounding_steps, stored=stored)
+                mean, largest = _measure_errors(checkpoint, source, rows, values, steps)
                 is_gptq = allow_gptq and stored.encoding == "int4"
                 error, limit = (mean, _MAX_MEAN_GPTQ_ERROR) if is_gptq else (largest, _MAX_ERROR)
                 if not error <= limit:
@@ -67,12 +72,12 @@ def _check_scales(tensor: PlannedTensor, reader: WeightReader) -> None:
 
 
 def _measure_errors(
-    checkpoint: Checkpoint, source: str, rows: list[range], found: Floats, stored: StoredTensor
+    checkpoint: Checkpoint, source: str, rows: list[range], found: Floats, steps: Callable[[Floats], Floats]
 ) -> tuple[float, float]:
     """Return the mean and the largest distance of `found` from these rows of the checkpoint's tensor, in steps."""
     means, largest, start = [], [], 0
     for original in (values for each in rows for values in checkpoint.slices(source, each)):
-        errors = np.abs(found[start : start + len(original)] - original) / _rounding_steps(original, stored)
+        errors = np.abs(found[start : start + len(original)] - original) / steps(original)
         start += len(original)
         means.append(errors.mean(dtype=np.float64) * len(original) / len(found))
         largest.append(errors.max())
@@ -89,6 +94,12 @@ def _rounding_steps(original: Floats, stored: StoredTensor) -> Floats:
     peaks = np.maximum.reduceat(magnitudes, np.arange(0, width, stored.block), axis=-1)
     steps: Floats = peaks / _INTEGER_RANGES[stored.encoding][1] + _FP16_SMALLEST_STEP
     return np.repeat(steps, stored.block, axis=-1)[..., :width]
+
+
+def _scale_steps(original: Floats) -> Floats:
+    """Return each row's step in a matrix that keeps its integers, where only scales and minima are rounded, to fp16."""
+    steps: Floats = 4 * _FP16_RELATIVE_STEP * np.abs(original).max(axis=-1, keepdims=True) + 128 * _FP16_SMALLEST_STEP
+    return steps
 
 
 def _refuse(problem: str) -> NoReturn:

@@ -343,9 +343,7 @@ def _run_exporter(
     if len(sources) > 1:
         arguments += ["--drafter", sources[1].name]
     if replaces:
-        arguments += ["--context", str(replaces.default_context)]
-        if not (replaces.quantization and replaces.precision == "int8"):  # that is its default, but not its drafter's
-            arguments += ["--precision", replaces.precision]
+        arguments += [*replaces.precision_flags, "--context", str(replaces.default_context)]
         variables["HF_HUB_OFFLINE"] = "1"
     _run_child("treespec_export", sources[0].name, arguments, progress, variables)
 

@@ -26,7 +26,7 @@ from treespec.backends.nvidia.state_layout import StateLayout
 from treespec.bundle.schema import TARGET
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
-from treespec_export.steps import sources
+from treespec_export.steps import model_files
 from treespec_trt.driver import Device
 from treespec_trt.operation import workspace_size
 
@@ -47,7 +47,7 @@ def large_manifest(tmp_path_factory):
             drafter: authors_class(config)(transformers.Qwen3Config.from_pretrained(drafter)),
         }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "Checkpoint", lambda folder: headers_of(models[folder].state_dict()))
+        patch.setattr(model_files, "open_checkpoint", lambda folder: headers_of(models[folder].state_dict()))
         return planned_manifest(write_byte_tokenizer(target), "int4", drafter)
 
 

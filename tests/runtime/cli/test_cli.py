@@ -18,7 +18,7 @@ from treespec.diagnostics.bench import BenchPrompt, Timing, summarise, take_turn
 from treespec.profiling.profile import Profile
 from treespec.utils.progress import no_progress
 from treespec_export import pipeline
-from treespec_export.steps import sources
+from treespec_export.steps import model_files
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX terminals or signals")
 ENDLESS = ["--temperature", "100", "--top-k", "30", "--seed", "1", "--tree", "off"]
@@ -251,8 +251,8 @@ def test_verification_tells_the_precisions_apart(data, tmp_path):
 
 
 def test_a_bundle_that_fails_verification_is_not_written(data, tmp_path, monkeypatch):
-    misread = replace(sources.read_architecture(data / "storyteller"), norm_epsilon=0.01)
-    monkeypatch.setattr(sources, "read_architecture", lambda *arguments: misread)
+    misread = replace(model_files.read_architecture(data / "storyteller"), norm_epsilon=0.01)
+    monkeypatch.setattr(model_files, "read_architecture", lambda *arguments: misread)
     with pytest.raises(TreespecError, match="too far off"):
         pipeline.export(data / "storyteller", tmp_path / "out", precision="fp32", verify=True)
     assert list(tmp_path.iterdir()) == []
