@@ -17,6 +17,7 @@ _MAX_SWEEPS = 5
 _CPU_BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 _SLOW_PASS_S = 0.012  # a slower model could not visit all those sizes three times
 _SWEEPS_TO_TRUST = 3
+_AGREEMENT = 1.1  # a timing is confirmed by another that is within this factor of it
 
 # The machine is busy if the threads ran for less than this share of the time, or if a quarter of the passes took this
 # many times as long as the fastest of their kind.
@@ -46,7 +47,7 @@ def measure_quick_profile(backend: Backend, key: ProfileKey, model: str, progres
     else:
         rows, method = sizes_up_to(backend.capacity // 2, BATCH_SIZES), f"roofline fitted to the {method}"
         table = fit_table(fastest, contexts, rows)
-        if sweeps >= _SWEEPS_TO_TRUST and not is_busy:
+        if (sweeps >= _SWEEPS_TO_TRUST or all(map(_is_confirmed, samples.values()))) and not is_busy:
             table = _through_timings(table, contexts, rows, fastest)
     milliseconds = [list(map(to_milliseconds, line)) for line in _never_falling(table).tolist()]
     padded = bool(backend.buckets)
@@ -72,7 +73,10 @@ def _choose_cells(backend: Backend, pass_s: float) -> list[_Cell]:
 def _sweep(
     timer: PassTimer, cells: Sequence[_Cell], least_sweeps: int, deadline: float, progress: Progress
 ) -> dict[_Cell, list[Sample]]:
-    """Visit the cells in turn, so that a spell of load spoils only one sample of each, for as long as time remains."""
+    """Visit the cells in turn, so that a spell of load spoils only one sample of each.
+
+    It goes on until each cell's fastest time is confirmed, or the time is up.
+    """
     samples: dict[_Cell, list[Sample]] = {cell: [] for cell in cells}
     total = _MAX_SWEEPS * len(cells)
     for sweep in range(_MAX_SWEEPS):
@@ -81,10 +85,17 @@ def _sweep(
             progress(STAGE, done, total)
             samples[cell].append(timer.time(*cell))
         now = time.perf_counter()
-        if sweep + 1 >= least_sweeps and now + (now - started_at) / 2 > deadline:  # this stops nearest the deadline
+        is_late = sweep + 1 >= least_sweeps and now + (now - started_at) / 2 > deadline  # this stops nearest to it
+        if is_late or all(map(_is_confirmed, samples.values())):
             break
     progress(STAGE, total, total)
     return samples
+
+
+def _is_confirmed(samples: Sequence[Sample]) -> bool:
+    """Tell whether the two fastest timings of a cell agree."""
+    fastest, *others = sorted(sample.seconds for sample in samples)
+    return bool(others) and others[0] <= _AGREEMENT * fastest
 
 
 def _is_busy(cells: Sequence[Sequence[Sample]], threads: int) -> bool:

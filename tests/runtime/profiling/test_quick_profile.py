@@ -84,6 +84,14 @@ def test_it_takes_about_a_second_or_else_seven_passes_and_holds_for_sizes_that_i
     assert profile.seconds(500) == pytest.approx(truth.seconds(500), rel=0.15)
 
 
+def test_it_stops_as_soon_as_its_timings_agree(monkeypatch):
+    passes = {}
+    for load in ("quiet", "erratic"):
+        (device := Device(monkeypatch, table_of(TABLES["135M"]), load)).measure()
+        passes[load] = device.sizes.count(32)  # once for each context in a sweep
+    assert passes == {"quiet": 4, "erratic": 10}
+
+
 def test_a_step_that_no_roofline_has_is_kept_on_a_quiet_machine(monkeypatch):
     truth = table_of([[2, 6, 6, 6, 7, 12, 48]] * 2)
     assert Device(monkeypatch, truth).measure().seconds(0)[:32] == pytest.approx(truth.seconds(0)[:32], rel=0.1)
