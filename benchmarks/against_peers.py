@@ -1,7 +1,8 @@
 """Compares treespec with llama.cpp and onnxruntime-genai, the peers, on Linux.
 
 All engines get the same checkpoint and the same prompt ids, and take turns. The peers are installed in an environment
-of their own in the work folder, and convert the model there with their own tools.
+of their own in the work folder, and convert the model there with their own tools. With --gguf, treespec too runs the
+file that llama.cpp has converted.
 """
 
 import json
@@ -23,6 +24,7 @@ from typing import cast
 import click
 import numpy as np
 from chart import bar_chart
+from gguf_reference import dequantized_logits
 from peers import FOLDER, Answer, Engine, Settings, genai, llama, worker
 
 from treespec.backends.cpu.native import kernels_for
@@ -74,8 +76,14 @@ def _measure_bandwidth(memory: Floats) -> float:
 class Contest:
     """Runs the contenders on one model. A contender is `PEER:SETTING`, or treespec's `RULE[+DRAFTER][@TEMPERATURE]`."""
 
-    def __init__(self, model: str, own_model: str, settings: Settings, progress: Progress) -> None:
-        """`own_model` is what treespec loads: the model's name too, or a bundle of it."""
+    def __init__(
+        self, model: str, own_model: str, settings: Settings, progress: Progress, gguf: Path | None = None
+    ) -> None:
+        """`own_model` is what treespec loads: the model's name too, or a bundle of it.
+
+        `gguf` is a file for llama.cpp, whose weights then take the place of the checkpoint's as the reference.
+        """
+        self._gguf = gguf
         self.bundle = bundle = open_bundle(own_model, progress)
         self.settings, self.progress, self._own_model = settings, progress, own_model
         self.checkpoint, self._name = find_checkpoint(model, progress)
@@ -96,7 +104,7 @@ class Contest:
 
     def peer_model(self, contender: str) -> Path:
         peer, _, setting = contender.partition(":")
-        return cast(Path, PEERS[peer].model_for(setting, self.checkpoint, self._name, self.settings.work))
+        return self._gguf or cast(Path, PEERS[peer].model_for(setting, self.checkpoint, self._name, self.settings.work))
 
     def start(self, contender: str, stack: ExitStack) -> Engine:
         """Start a contender's process, which `stack` will end."""
@@ -144,7 +152,8 @@ class Contest:
     def divergences(self, contenders: Sequence[str]) -> dict[str, float]:
         """Return each contender's KL divergence from transformers, on the text of `treespec-export --verify`."""
         ids, output = verified_ids(self.bundle), self.settings.work / "logits.npy"
-        reference = reference_logits(self.checkpoint, ids)
+        logits_of = partial(dequantized_logits, self._gguf) if self._gguf else reference_logits
+        reference = logits_of(self.checkpoint, ids)
         by_model = {self.bundle.folder: measure_agreement(reference, bundle_logits(self.bundle, ids, self.progress))}
         models = {
             name: self.peer_model(name) if name.partition(":")[0] in PEERS else self.bundle.folder
@@ -177,14 +186,15 @@ def _label(contender: str, rules: Sequence[str]) -> str:
 @click.argument("model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 @click.option("--work", type=click.Path(path_type=Path), required=True, help="For the peers' environment and models.")
 @click.option("--bundle", type=click.Path(path_type=Path), help="For treespec.  [default: the model's cached one]")
+@click.option("--gguf", metavar="TYPE", help="Give both treespec and llama.cpp one file of this type, such as Q4_K_M.")
 @click.option("--prompts", type=click.Path(path_type=Path), default=BUILT_IN_PROMPTS)
 @click.option(
     "--peer",
     "peers",
     multiple=True,
-    default=list(PEERS),
     type=click.Choice([*PEERS, *(f"{peer}:{each}" for peer, module in PEERS.items() for each in module.SETTINGS)]),
-    help="One setting, or a peer's name for its default and the fastest of its settings. May be repeated.",
+    help="One setting, or a peer's name for its default and the fastest of its settings. May be repeated.  "
+    "[default: all that can run the model]",
 )
 @click.option(
     "--tree", "rules", multiple=True, default=["off", "auto"], help="RULE[+DRAFTER][@TEMPERATURE]. May be repeated."
@@ -199,6 +209,7 @@ def compare(
     model: str,
     work: Path,
     bundle: Path | None,
+    gguf: str | None,
     prompts: Path,
     peers: list[str],
     rules: list[str],
@@ -208,6 +219,9 @@ def compare(
     **sizes: int,
 ) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    peers = peers or (["llama"] if gguf else list(PEERS))
+    if gguf and not all(peer.startswith("llama") for peer in peers):
+        raise TreespecError("Of the peers, only llama.cpp runs a GGUF file. Drop the others, or --gguf.")
     if quality:
         require_reference()
     for rule in rules:
@@ -215,7 +229,8 @@ def compare(
     entries, bars, work = read_prompts(prompts), progress_bars(), work.absolute()
     draft_checkpoint, draft_name = find_checkpoint(peer_drafter, bars)
     settings = Settings(work, draft_checkpoint, draft_name, **sizes)
-    contest = Contest(model, str(bundle or model), settings, bars)
+    file = llama.convert(*find_checkpoint(model, bars), work, gguf) if gguf else None
+    contest = Contest(model, str(bundle or file or model), settings, bars, file)
     if long_prompt:
         entries = [contest.long_prompt(each, long_prompt) for each in (entries, entries[::-1])]
     names = [*rules, *(name for peer in peers for name in (contest.screen(peer) if peer in PEERS else [peer]))]
@@ -232,7 +247,8 @@ def compare(
         }
     speeds = {name: groups[ALL][name].tokens_per_second for name in names}
     labels = {_label(name, rules): speed for name, speed in speeds.items()}
-    (work / "chart.svg").write_text(bar_chart(f"{Path(model).name}: tokens a second", labels, "treespec"))
+    title = f"{Path(model).name} {gguf or ''}".strip()
+    (work / "chart.svg").write_text(bar_chart(f"{title}: tokens a second", labels, "treespec"))
 
     divergences = contest.divergences(names) if quality else dict.fromkeys(names, math.nan)
     prompt_tokens = sum(len(contest.encode(entry.text)) for entry in entries)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import click
 
@@ -33,11 +34,16 @@ def measure(model: str, prompt: str, max_tokens: int, repeats: int) -> None:
     write(f"The first reply takes {first / bare:.2f} times a bare conversion.\n")
 
 
+def offline_in(home: Path) -> dict[str, str]:
+    """Return the environment for a run with this cache and no network."""
+    return os.environ | {"TREESPEC_HOME": str(home), "HF_HUB_OFFLINE": "1"}
+
+
 def time_from_nothing(arguments: list[str]) -> float:
     """Return the seconds that a module takes with an empty cache and no network."""
     with tempfile.TemporaryDirectory() as home:
         arguments = [f"{home}/{each}" if each == "bundle" else each for each in arguments]
-        variables = os.environ | {"TREESPEC_HOME": home, "HF_HUB_OFFLINE": "1"}
+        variables = offline_in(Path(home))
         started = time.perf_counter()
         result = subprocess.run(
             [sys.executable, "-m", *arguments], env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True

@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 import psutil
@@ -39,18 +40,25 @@ def measure(work: Path, backend: str, warm_prompts: int | None, size: str | None
 def measure_export(work: Path, *options: str) -> None:
     """Export `work`/target to `work`/bundle, and print the time, the peak memory and the files' sizes."""
     command = [sys.executable, "-m", "treespec_export", "target", "-o", "bundle", *options]
-    started, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, cwd=work) as export:
+    started = time.perf_counter()
+    peak = peak_resident(command, cwd=work)
+    write(f"{time.perf_counter() - started:.0f} s, and at most {peak / 1e9:.2f} GB resident in all its processes\n")
+    for path in sorted((work / "bundle").iterdir()):
+        write(f"{path.stat().st_size / 1e6:>10,.1f} MB  {path.name}\n")
+
+
+def peak_resident(command: list[str], **settings: Any) -> int:
+    """Run an export, and return the most bytes that its processes were seen to hold together."""
+    peak = 0
+    with subprocess.Popen(command, **settings) as export:
         while export.poll() is None:
             with suppress(psutil.Error):
                 process = psutil.Process(export.pid)
                 peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-            time.sleep(0.2)
+            time.sleep(0.05)
     if export.returncode:
         raise click.ClickException("The export failed.")
-    write(f"{time.perf_counter() - started:.0f} s, and at most {peak / 1e9:.2f} GB resident in all its processes\n")
-    for path in sorted((work / "bundle").iterdir()):
-        write(f"{path.stat().st_size / 1e6:>10,.1f} MB  {path.name}\n")
+    return peak
 
 
 if __name__ == "__main__":

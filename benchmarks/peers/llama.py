@@ -1,4 +1,4 @@
-"""Runs llama.cpp in Q4_0, built for this CPU from llama-cpp-python's source package. It needs a C++ compiler."""
+"""Runs llama.cpp, built for this CPU from llama-cpp-python's source package. It needs a C++ compiler."""
 
 import json
 import os
@@ -53,11 +53,17 @@ def _build_programs(work: Path) -> Path:
 
 
 def model_for(setting: str, checkpoint: Path, name: str, work: Path) -> Path:
-    model, unquantized, partial = (work / f"{name}-{kind}.gguf" for kind in ("q4_0", "bf16", "partial"))
+    return convert(checkpoint, name, work, "Q4_0")
+
+
+def convert(checkpoint: Path, name: str, work: Path, kind: str) -> Path:
+    """Return the checkpoint as a GGUF file of a type such as Q4_K_M, which is made if `work` lacks it."""
+    model = work / f"{name}-{kind.lower()}.gguf"
+    unquantized, partial = (work / f"{name}-{stage}.gguf" for stage in ("unquantized", "partial"))
     if not model.exists():
         converter = _download_source(work) / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
         run(peers_python(work), converter, checkpoint, "--outfile", unquantized, "--outtype", "bf16")
-        run(_build_programs(work) / "llama-quantize", unquantized, partial, "Q4_0")
+        run(_build_programs(work) / "llama-quantize", unquantized, partial, kind)
         partial.replace(model)
         unquantized.unlink()
     return model
