@@ -15,7 +15,7 @@ import sentencepiece
 
 DATA = Path(__file__).parents[1] / "data"
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 64}
-SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64, "rms_norm_eps": 1e-6}
+SIZES |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64, "rms_norm_eps": 1e-6, "sliding_window": 8}
 TRAINING = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "split_digits": True, "minloglevel": 2}
 TRAINING |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
 TURNS = ["<start_of_turn>", "<end_of_turn>"]
