@@ -1,10 +1,11 @@
 """Strict, typed reading of a checkpoint's JSON files."""
 
+import copy
 import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object
@@ -29,6 +30,12 @@ class Config:
     def read(cls, path: Path) -> "Config":
         """Read a JSON file. A file that does not exist reads as an empty object."""
         return cls(read_json_object(path, _CORRECT) if path.exists() else {}, str(path))
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """Return a config of other values, whose errors blame the same file in the same way."""
+        other = copy.copy(self)
+        other.values = values
+        return other
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)

@@ -1,4 +1,4 @@
-"""Reading a model's architecture from its config.json."""
+"""Reading a model's architecture from its config.json, or from the metadata of its GGUF file."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +9,8 @@ from treespec.bundle.schema import TARGET, ModelDims
 from treespec.core.layers import AttentionSpec, BlockConvSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config, is_block_drafter
+from treespec_export.checkpoint.gguf.model import GgufModel
+from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
 from treespec_export.checkpoint.quantized.settings import read_quantization
 from treespec_export.models.families import FAMILIES, MULTIMODAL, Family
 from treespec_export.models.linear_config import read_linear_layers
@@ -116,26 +118,37 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
     config's vocab_size, for an adapter that has resized the vocabulary.
     """
     config = read_config(folder)
-    if is_block_drafter(config):
-        raise TreespecError(
-            f"{folder} is a drafter that reads another model's hidden states, so it runs only if it is exported with "
-            "that model. Name that model's checkpoint, and not a bundle, as MODEL, and this one with --drafter."
-        )
+    _refuse_block_drafter(config, str(folder))
     read_quantization(folder)  # so that an unknown format is refused before its weights are downloaded
     for name, (model_type, text_architecture) in MULTIMODAL.items():
         if config.get("architectures") == [name] or config.get("model_type") == model_type:
             text = {"model_type": FAMILIES[text_architecture].model_type, **config.section("text_config")}
             if config.flag("tie_word_embeddings"):  # the head lies outside the text model
                 text["tie_word_embeddings"] = True
-            config = Config({**config.values, **text, "architectures": [text_architecture]}, config.origin)
+            config = config.with_values({**config.values, **text, "architectures": [text_architecture]})
     if vocab:
-        config = Config({**config.values, "vocab_size": vocab}, config.origin)
+        config = config.with_values({**config.values, "vocab_size": vocab})
     return parse_architecture(config, _find_family(config), context)
+
+
+def read_gguf_architecture(model: GgufModel, context: int | None = None) -> Architecture:
+    """Do what `read_architecture` does for a GGUF file, whose tensors must have the shapes that its metadata gives."""
+    config = GgufCheckpoint(model).config
+    _refuse_block_drafter(config, model.origin)
+    return parse_architecture(config, _find_family(config), context)
+
+
+def _refuse_block_drafter(config: Config, name: str) -> None:
+    if is_block_drafter(config):
+        raise TreespecError(
+            f"{name} is a drafter that reads another model's hidden states, so it runs only if it is exported with "
+            "that model. Name that model's checkpoint, and not a bundle, as MODEL, and this one with --drafter."
+        )
 
 
 def parse_architecture(config: Config, family: Family, context: int | None = None) -> Architecture:
     """Interpret a config as that of a model of the given family."""
-    config = Config({**family.defaults, **config.values}, config.origin)
+    config = config.with_values({**family.defaults, **config.values})
     activation_key, *activations = _ACTIVATIONS[family.activation]
     limited = {key: values for key, values in _SUPPORTED_VALUES.items() if key not in family.supported_keys}
     if unsupported := config.find_unsupported({**limited, activation_key: activations}):
@@ -217,7 +230,7 @@ def _read_dims(config: Config, family: Family) -> ModelDims:
     if heads % dims.kv_heads:
         config.reject("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
     if dims.head_dim % 8:
-        Config({"head_dim": dims.head_dim}, config.origin).refuse("head_dim", "It must be a multiple of 8.")
+        config.with_values({"head_dim": dims.head_dim}).refuse("head_dim", "It must be a multiple of 8.")
     if dims.layers > 1000:
         config.reject("num_hidden_layers", "at most 1000")
     return dims
@@ -244,7 +257,7 @@ def _read_sliding_layers(config: Config, family: Family, has_rope: list[bool]) -
         if not isinstance(layer_types, list) or len(layer_types) != len(layers):
             config.reject("layer_types", f"a list of {len(layers)} names")
         if unknown := [kind for kind in layer_types if kind not in allowed]:
-            Config({"layer_types": unknown[0]}, config.origin).refuse("layer_types", "Use a model without it.")
+            config.with_values({"layer_types": unknown[0]}).refuse("layer_types", "Use a model without it.")
     needs_flag = rule in ("all_if_enabled", "after_max_window_layers", "layers_without_rope")
     is_off = needs_flag and not config.flag("use_sliding_window")
     if rule == "never" or is_off or (config.get("sliding_window") is None and rule != "by_pattern"):

@@ -62,7 +62,7 @@ class BlockLayout:
 
 def read_block_layout(file: Config, source: str) -> BlockLayout:
     """Read a DFlash, DFlash 2, Domino or DSpark config, and refuse whatever treespec does not implement."""
-    config = Config({**file.values, **file.section("dflash_config")}, file.origin)
+    config = file.with_values({**file.values, **file.section("dflash_config")})
     family = _read_family(config)
     architecture = _read_backbone(config, family)
     if family == "dflash2" or architecture.sliding_layers:
@@ -133,7 +133,7 @@ def _read_backbone(config: Config, family: BlockFamily) -> Architecture:
         if config.get("use_sliding_window") and config.get("sliding_window") and not kinds:
             config.refuse("use_sliding_window", _REMEDY)
         qwen3 = replace(qwen3, sliding_window_rule="never")
-    backbone = Config({**config.values, "is_causal": None, "final_logit_softcapping": None}, config.origin)
+    backbone = config.with_values({**config.values, "is_causal": None, "final_logit_softcapping": None})
     architecture = parse_architecture(backbone, qwen3)
     # Unless is_causal decides for all layers, those listed as sliding are causal, even if their window is switched off.
     bidirectional = frozenset(

@@ -31,13 +31,13 @@ def read_rope(
     # Older configs keep the base at the top level, and the scaling under `rope_scaling`, which wins if both exist.
     scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
     if "rope_local_base_freq" in family.supported_keys:
-        parameters = Config(parameters, config.origin).section(layer_type)
+        parameters = config.with_values(parameters).section(layer_type)
     if layer_type == "sliding_attention":
         scaling, theta = {}, config.get("rope_local_base_freq")
     else:
         theta = config.get("rope_theta")
     nested = scaling or parameters
-    settings = Config(
+    settings = config.with_values(
         {
             "rope_type": nested.get("type", "default"),
             "rope_theta": parameters.get("rope_theta", theta),
@@ -46,8 +46,7 @@ def read_rope(
             "original_max_position_embeddings": config.get(
                 "original_max_position_embeddings", nested.get("original_max_position_embeddings", max_positions)
             ),
-        },
-        config.origin,
+        }
     )
     for key, value in nested.items():
         if isinstance(value, dict):
@@ -58,6 +57,8 @@ def read_rope(
     if not 0 < (width := int(head_dim * share)) <= head_dim or width % 2:
         settings.reject("partial_rotary_factor", "a share of the head that is a whole number of pairs")
     frequencies = settings.positive("rope_theta", 10_000) ** -(np.arange(0, width, 2) / width)
+    if settings.get("rope_freqs") is not None:  # a GGUF file has these factors in place of Llama 3's settings
+        frequencies /= _read_factors(settings, "rope_freqs", len(frequencies))
     kind = settings.get("rope_type", "default")
     # In Phi's older configs, "su" and "yarn" both mean LongRoPE.
     if "longrope" in family.supported_keys and kind in ("longrope", "su", "yarn"):
@@ -66,6 +67,15 @@ def read_rope(
         settings.refuse("rope_type", f"For this architecture the rope types are {', '.join(_SCALINGS)}.")
     rope = _SCALINGS[kind](frequencies, settings, max_positions)
     return replace(rope, max_positions=max(rope.max_positions, max_positions))
+
+
+def _read_factors(settings: Config, key: str, pairs: int) -> list[float]:
+    """Return the numbers that each frequency is to be divided by."""
+    factors: list[float] = settings.get(key)
+    are_numbers = isinstance(factors, list) and all(type(each) in (int, float) and each > 0 for each in factors)
+    if not are_numbers or len(factors) != pairs:
+        settings.reject(key, f"a list of {pairs} numbers above zero")
+    return factors
 
 
 def _compute_default(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
@@ -84,10 +94,7 @@ def _compute_longrope(frequencies: Floats, settings: Config, max_positions: int,
     """
     original = settings.count("original_max_position_embeddings", minimum=2)
     is_long = isinstance(context, int) and context > original
-    factors = settings.get(key := "long_factor" if is_long else "short_factor")
-    are_numbers = isinstance(factors, list) and all(type(each) in (int, float) and each > 0 for each in factors)
-    if not are_numbers or len(factors) != len(frequencies):
-        settings.reject(key, f"a list of {len(frequencies)} numbers above zero")
+    factors = _read_factors(settings, "long_factor" if is_long else "short_factor", len(frequencies))
     factor = max(settings.positive("factor", max_positions / original), 1)
     attention_factor = settings.positive("attention_factor", math.sqrt(1 + math.log(factor, original)))
     return Rope(frequencies / factors, attention_factor, max_positions if is_long else min(original, max_positions))

@@ -13,11 +13,10 @@ from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
+from treespec.bundle.gguf_files import MAGIC
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.gguf.metadata import DOWNLOAD_AGAIN, LazyValues, Metadata
 from treespec_export.checkpoint.gguf.types import TensorType, find_type
-
-MAGIC = b"GGUF"
 
 # The largest published headers have some 20 MB, a hundred keys and two thousand tensors.
 _MAX_HEADER_BYTES = 1 << 28

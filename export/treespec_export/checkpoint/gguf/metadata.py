@@ -1,5 +1,6 @@
-"""The keys and values of a GGUF file, as a `Config` whose errors suit a file that nobody edits by hand."""
+"""The keys and values of a GGUF file, as a `Config` whose errors suit a file that cannot be edited."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -7,7 +8,7 @@ from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config
 
 DOWNLOAD_AGAIN = "Download or copy the file again."
-CONVERT_AGAIN = "Download the file again, or use another GGUF file of this model."
+USE_ANOTHER_FILE = "Download the file again, or use another GGUF file of this model."
 
 
 class LazyValues(Mapping[str, Any]):
@@ -32,11 +33,7 @@ class LazyValues(Mapping[str, Any]):
 
 
 class Metadata(Config):
-    """Values from a GGUF file. `names` gives the file's own key for each value that is held under another."""
-
-    def __init__(self, values: Mapping[str, Any], origin: str, names: Mapping[str, str] | None = None) -> None:
-        super().__init__(values, origin)
-        self.names = names or {}
+    """The values of a GGUF file, under its own keys."""
 
     def text(self, key: str) -> str | None:
         """Return a string that only describes the file, or None if it is empty, absent or something else."""
@@ -45,11 +42,38 @@ class Metadata(Config):
 
     def reject(self, key: str, wanted: str) -> NoReturn:
         found = f"is {self._format_value(key)}" if self.get(key) is not None else "is missing"
-        for held, own in self.names.items():
-            wanted = wanted.replace(held, own) if "_" in held else wanted
-        name = self.names.get(key, key)
-        raise TreespecError(f"In {self.origin}, {name} {found}, but it must be {wanted}. {CONVERT_AGAIN}")
+        raise TreespecError(f"In {self.origin}, {key} {found}, but it must be {wanted}. {USE_ANOTHER_FILE}")
+
+
+class TranslatedConfig(Metadata):
+    """A config with transformers' keys, filled from a GGUF file. Its errors give the file's own keys and values."""
+
+    def __init__(self, file: Metadata, architecture: str) -> None:
+        self.values: dict[str, Any] = {}
+        self.origin, self.file, self.architecture = file.origin, file, architecture
+        self._own_keys: dict[str, str] = {}
+
+    def own_key(self, *endings: str) -> str:
+        """Return the file's first key that is the architecture's name and one of these endings, or else the first."""
+        keys = [f"{self.architecture}.{ending}" for ending in endings]
+        return next((key for key in keys if key in self.file.values), keys[0])
+
+    def take(self, key: str, *endings: str, default: Any = None) -> Any:
+        """Return the value of `own_key(*endings)`, and blame that key for any fault of `key`."""
+        self._own_keys[key] = self.own_key(*endings)
+        return self.file.get(self._own_keys[key], default)
+
+    def translate(self, key: str, *endings: str, default: Any = None) -> None:
+        """Set `key` to the value of `own_key(*endings)`. If that is None, the family's default does not apply."""
+        self.values[key] = self.take(key, *endings, default=default)
+
+    def reject(self, key: str, wanted: str) -> NoReturn:
+        wanted = re.sub(r"\w+", lambda word: self._own_keys.get(word[0], word[0]), wanted)
+        if key in self._own_keys:
+            self.file.reject(self._own_keys[key], wanted)
+        super().reject(key, wanted)
 
     def describe_unsupported(self, key: str) -> str:
-        name = self.names.get(key, key)
-        return f"{self.origin} sets {name} to {self._format_value(key)}, which treespec does not implement."
+        if self._own_keys.get(key) in self.file.values:
+            return self.file.describe_unsupported(self._own_keys[key])
+        return super().describe_unsupported(key)

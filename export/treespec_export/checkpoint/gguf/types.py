@@ -1,5 +1,6 @@
 """The types of GGUF tensors, as the `gguf` package lists them."""
 
+import re
 from dataclasses import dataclass
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -16,6 +17,11 @@ class TensorType:
     name: str
     block: int  # the weights in a block, which is 1 for floats
     block_bytes: int
+
+    @property
+    def bits(self) -> int | None:
+        """The bits of each quantized weight, without the scales, as the name gives them. None for floats."""
+        return int(re.findall(r"\d", self.name)[0]) if self.block > 1 else None
 
     def nbytes(self, weights: int) -> int:
         return weights // self.block * self.block_bytes
