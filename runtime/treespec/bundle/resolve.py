@@ -125,11 +125,12 @@ def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter:
         if is_bundle(model):
             return Bundle.open(local_folder(model) or Path(model), progress)
         sources = _sources_of(model, drafter)
-        stem, name = _cached_names(sources)
+        name = _cached_names(sources)[1]
+        is_new = not (home() / "bundles" / name).exists()
         bundle = _open_cached(sources, name, progress, for_gpu)
-        for outdated in bundle.folder.parent.glob(f"{stem}-{'[0-9a-f]' * 12}") if name != stem else ():
-            if outdated != bundle.folder:
-                shutil.rmtree(outdated, ignore_errors=True)
+        _remove_outdated(sources)
+        if is_new and sources[0].state:
+            _remove_outdated_pairs(sources[0])
         return bundle
 
 
@@ -245,6 +246,22 @@ def _cached_names(sources: list[_Source]) -> tuple[str, str]:
 
 def _cached_folder(model: Name, drafter: Name | None = None) -> Path:
     return home() / "bundles" / _cached_names(_sources_of(model, drafter))[1]
+
+
+def _remove_outdated(sources: list[_Source]) -> None:
+    """Remove the bundles of earlier states of these sources."""
+    stem, name = _cached_names(sources)
+    for outdated in (home() / "bundles").glob(f"{stem}-{'[0-9a-f]' * 12}") if name != stem else ():
+        if outdated.name != name:
+            shutil.rmtree(outdated, ignore_errors=True)
+
+
+def _remove_outdated_pairs(model: _Source) -> None:
+    """Do the same for the model alone and with each of its drafters, so that no server goes on offering old weights."""
+    for each in find_cached(model.name, None):
+        drafter = LocalSources.read(each.folder).drafter or each.drafter
+        with suppress(TreespecError):  # the drafter is gone
+            _remove_outdated([model, _Source.of(drafter)] if drafter else [model])
 
 
 def _describe_sources(sources: list[_Source]) -> LocalSources:

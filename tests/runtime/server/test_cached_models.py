@@ -147,3 +147,10 @@ def test_a_card_comes_from_the_manifest_and_the_context_is_cut_to_the_models_lim
     assert (card.precision, card.chat_template, card.can_think) == ("fp32", manifest.text.chat_template, False)
     assert card.context == open_and_close("acme/story", context=10**9)[1] == manifest.max_context
     assert find("acme/story").describe(64).context == open_and_close("acme/story", context=64)[1] == 64
+
+
+def test_a_model_from_ollama_has_its_own_name_unless_that_is_taken(cache):
+    cache("local-1-1", "ollama:qwen3:latest")
+    assert {find(name).folder.name for name in ("qwen3", "library/qwen3:latest", "ollama:qwen3")} == {"local-1-1"}
+    cache("Qwen--Qwen3-8B", "Qwen/Qwen3-8B")
+    assert [find(name).name for name in ("qwen3", "ollama:qwen3")] == ["Qwen/Qwen3-8B", "ollama:qwen3:latest"]
