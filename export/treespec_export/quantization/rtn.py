@@ -29,7 +29,8 @@ def quantize_int4(matrix: Floats) -> Quantized:
 
 def pack_int4(integers: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """Pack two neighbouring values of a row into each byte, with the first in the low nibble."""
-    return ((integers[:, 0::2] & 15) | (integers[:, 1::2] << 4)).view(np.uint8)
+    pairs = np.ascontiguousarray(integers).view("<u2") & 0x0F0F
+    return (pairs | (pairs >> 4)).astype(np.uint8)
 
 
 def quantize_int8(matrix: Floats) -> Quantized:
@@ -39,9 +40,12 @@ def quantize_int8(matrix: Floats) -> Quantized:
 
 def _quantize(blocks: Floats, lowest: int, highest: int) -> Quantized:
     # Take the smallest float16 scale that clips nothing, because a block's largest weights matter most.
-    exact = np.maximum(blocks.max(axis=2) / highest, blocks.min(axis=2) / lowest)
+    flat, starts = blocks.ravel(), np.arange(0, blocks.size, blocks.shape[2])  # twice as fast as reducing a short axis
+    exact = np.maximum(np.maximum.reduceat(flat, starts) / highest, np.minimum.reduceat(flat, starts) / lowest)
+    exact = exact.reshape(blocks.shape[:2])
     with np.errstate(over="ignore"):
         scales = exact.astype(np.float16)
     scales = np.where((scales < exact) | (scales == 0), np.nextafter(scales, np.float16(np.inf)), scales)
-    integers = np.rint(blocks / scales[..., None].astype(np.float32)).astype(np.int8)
+    steps = blocks / scales[..., None].astype(np.float32)
+    integers = np.rint(steps, out=steps).astype(np.int8)
     return integers.view(np.uint8).reshape(len(blocks), -1), scales

@@ -25,6 +25,7 @@ from treespec_export.quantization.rtn import quantize_int4, quantize_int8
 from treespec_export.weights.planned import Piece, PlannedTensor
 
 _MAX_THREADS = 4  # more would wait for the one that hashes
+_LARGEST_REUSED_BYTES = 31 << 20  # just below glibc's limit for blocks that it does not map one by one
 
 _Encoded = list[NDArray[Any]]  # a few rows as they are stored: their values, any scales, and any minima
 
@@ -77,6 +78,8 @@ class _HashedOutput:
 
 def _run_in_order(jobs: Iterable[Callable[[], list[_Encoded]]]) -> Generator[list[_Encoded], None, None]:
     """Yield the jobs' results in order. Only a few run ahead, which bounds the memory."""
+    # Once so large a block has been freed, glibc reuses smaller ones. Fresh pages for each would be slower.
+    np.empty(_LARGEST_REUSED_BYTES, np.uint8)
     threads = min(default_threads(), _MAX_THREADS)
     pool, pending = ThreadPoolExecutor(threads), deque[Future[list[_Encoded]]]()
     try:
