@@ -44,10 +44,18 @@ def _download_source(work: Path) -> Path:
     return folder
 
 
+def source_folder(work: Path) -> Path:
+    return _download_source(work) / "vendor" / "llama.cpp"
+
+
+def run_converter(checkpoint: Path, output: Path, work: Path, *options: str) -> None:
+    run(peers_python(work), source_folder(work) / "convert_hf_to_gguf.py", checkpoint, "--outfile", output, *options)
+
+
 def _build_programs(work: Path) -> Path:
     build, cmake = work / "llama-build", peers_python(work).with_name("cmake")
     if not all((build / "bin" / name).exists() for name in ("llama-server", "llama-quantize")):
-        run(cmake, "-S", _download_source(work) / "vendor" / "llama.cpp", "-B", build, *_BUILD_FLAGS)
+        run(cmake, "-S", source_folder(work), "-B", build, *_BUILD_FLAGS)
         run(cmake, "--build", build, "-j", os.cpu_count(), "--target", "llama-server", "llama-quantize")
     return build / "bin"
 
@@ -61,8 +69,7 @@ def convert(checkpoint: Path, name: str, work: Path, kind: str) -> Path:
     model = work / f"{name}-{kind.lower()}.gguf"
     unquantized, partial = (work / f"{name}-{stage}.gguf" for stage in ("unquantized", "partial"))
     if not model.exists():
-        converter = _download_source(work) / "vendor" / "llama.cpp" / "convert_hf_to_gguf.py"
-        run(peers_python(work), converter, checkpoint, "--outfile", unquantized, "--outtype", "bf16")
+        run_converter(checkpoint, unquantized, work, "--outtype", "bf16")
         run(_build_programs(work) / "llama-quantize", unquantized, partial, kind)
         partial.replace(model)
         unquantized.unlink()
