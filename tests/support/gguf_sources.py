@@ -1,0 +1,104 @@
+"""The tiny random checkpoints that the files in tests/data/gguf were converted from.
+
+Their weights come from NumPy's frozen generator and the tensors' names, so every machine writes the same ones again.
+"""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from checkpoints import edit_json, edit_tensors, make_checkpoint
+from drafter_checkpoints import make_drafter
+from hybrid_checkpoints import FULL, LINEAR, make_hybrid
+
+STORYTELLER = Path(__file__).parents[1] / "data" / "storyteller"
+
+_TOKENS = {"vocab_size": 504, "bos_token_id": 500, "eos_token_id": 502}  # of the storyteller's tokenizer
+_SMALL = _TOKENS | {"hidden_size": 32, "intermediate_size": 48, "tie_word_embeddings": True, "rms_norm_eps": 1e-3}
+_ROPE = {"rope_theta": 500.0, "original_max_position_embeddings": 16}
+_LLAMA3 = _ROPE | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = _ROPE | {"rope_type": "yarn", "factor": 16.0, "beta_fast": 2.0, "beta_slow": 0.1, "truncate": False}
+_LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
+_LONGROPE |= {"short_factor": [1.0, 1.25, 2.0], "long_factor": [1.5, 4.0, 9.5]}
+_GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 12}
+_GEMMA3_ROPES = {"full_attention": _LINEAR, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+# name -> transformers' model type, and its config
+DECODERS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    "llama3": ("llama", {"head_dim": 16, "rope_parameters": _LLAMA3}),
+    "mistral": ("mistral", {"sliding_window": None, "rope_parameters": _LINEAR}),
+    "mistral3": ("mistral", {"sliding_window": None, "head_dim": 16, "tie_word_embeddings": False}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5}),
+    "qwen2": ("qwen2", {"rope_parameters": _YARN}),
+    "qwen3": ("qwen3", {"head_dim": 24, "rope_parameters": _YARN | {"attention_factor": 1.5, "truncate": True}}),
+    "qwen3moe": ("qwen3_moe", _EXPERTS | {"moe_intermediate_size": 16, "norm_topk_prob": True}),
+    "experts": ("qwen3_moe", _EXPERTS | {"hidden_size": 64, "moe_intermediate_size": 64, "norm_topk_prob": True}),
+    "phi3": ("phi3", {"sliding_window": 12}),
+    "phi3-longrope": ("phi3", {"original_max_position_embeddings": 40, "rope_parameters": _LONGROPE}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _GEMMA | {"num_hidden_layers": 7, "rope_parameters": _GEMMA3_ROPES}),
+    # K-quants need widths that divide by 256.
+    "wide": ("llama", {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 1}),
+}
+_HYBRID = _TOKENS | {"hidden_size": 32, "head_dim": 16, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_HYBRID |= {"layer_types": [LINEAR, FULL, LINEAR, LINEAR, FULL]}
+HYBRIDS = {
+    "qwen35": _HYBRID | {"intermediate_size": 48, "tied": True},
+    "qwen35moe": _HYBRID | _EXPERTS | {"moe": True, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 24},
+}
+
+
+def make_source(folder, name):
+    """Write the checkpoint of one of the `DECODERS` or `HYBRIDS`, or "dflash2", a drafter for the storyteller."""
+    if name == "dflash2":
+        _make_dflash2(folder)
+    elif name in HYBRIDS:
+        make_hybrid(folder, mtp=True, **HYBRIDS[name])
+    else:
+        family, changes = DECODERS[name]
+        make_checkpoint(folder, family, **json.loads(json.dumps(_SMALL | changes)))
+    edit_tensors(folder, lambda tensors: _redraw(tensors, adds_one=name.startswith(("gemma", "qwen35"))))
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(STORYTELLER / file, folder)
+    return folder
+
+
+def _redraw(tensors, adds_one):
+    for name, tensor in tensors.items():
+        values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(tuple(tensor.shape))
+        if name.endswith(("A_log", "dt_bias")):
+            values -= 2
+        elif "norm" in name:
+            values = 0.15 * values + (not adds_one or "linear_attn" in name)
+        else:
+            values *= 0.15 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5
+        tensors[name] = torch.tensor(values, dtype=torch.float32).bfloat16()
+
+
+def _make_dflash2(folder):
+    settings = {"block_size": 5, "mask_token_id": 503, "target_layer_ids": [0, 2], "conv_kernel_size": 2}
+    settings |= {"conv_group_size": 8, "selector_rank": 16, "selector_top_k": 8, "input_embedding_scale": 1.7}
+    settings |= {"output_multiplier": 0.6, "final_logit_softcapping": 4.0}
+    window = {"use_sliding_window": True, "sliding_window": 12, "layer_types": ["sliding_attention", FULL]}
+    make_drafter(folder, STORYTELLER, "dflash", target_layer_ids=[0, 2])
+    edit_json(
+        folder / "config.json",
+        architectures=["DFlash2DraftModel"],
+        model_type="qwen3",
+        max_position_embeddings=512,
+        rms_norm_eps=1e-6,
+        is_causal=False,
+        dflash_config=settings,
+        **window,
+    )
+    shapes = {f"candidate_selector.{side}_codebook": [512, 16] for side in ("predecessor", "successor")}
+    shapes["candidate_selector.hidden_projection.weight"] = [16, 64]
+    for conv in (f"layers.{layer}.{step}_conv" for layer in (0, 1) for step in ("attention", "mlp")):
+        shapes |= {f"{conv}.base_kernel": [2, 2, 64], f"{conv}.kernel_projection.weight": [32, 64]}
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.zeros(shape) for name, shape in shapes.items()}))
