@@ -12,7 +12,8 @@ from pathlib import Path
 import onnxruntime
 import pytest
 
-from checkpoints import quick_export
+from block_formats import BLOCK_32, export_in_formats, mixed
+from checkpoints import make_checkpoint, quick_export
 from dflash_checkpoints import SCALED, make_dflash2
 from drafter_checkpoints import make_drafter
 from gpu_models import wide_checkpoint
@@ -106,6 +107,17 @@ def test_it_takes_recurrent_layers_and_their_drafters(
     target = make_hybrid(tmp_path / "model", moe, mtp=True, layer_types=[LINEAR, FULL], max_position_embeddings=256)
     block = make_dflash2(tmp_path / "drafter", target, SCALED) if drafter == "dflash2" else None
     assert_captured(quick_export(target, precision, backends=["cuda"], drafter=block), hollow_libraries, host_libraries)
+
+
+def test_it_takes_blocks_of_32_and_minima(hollow_libraries, host_libraries, tmp_path):
+    bundle = export_in_formats(wide_checkpoint(tmp_path / "model", "qwen3"), mixed, backends=["cuda"])
+    assert_captured(bundle, hollow_libraries, host_libraries)
+
+
+@pytest.mark.large
+def test_it_takes_experts_with_blocks_of_32(hollow_libraries, host_libraries, tmp_path):
+    folder = make_checkpoint(tmp_path / "model", "qwen3_moe", hidden_size=128, num_experts=8, moe_intermediate_size=64)
+    assert_captured(export_in_formats(folder, BLOCK_32, backends=["cuda"]), hollow_libraries, host_libraries)
 
 
 def assert_captured(bundle, hollow_libraries, host_libraries):
