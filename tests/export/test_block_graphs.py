@@ -1,5 +1,6 @@
 """int4 with blocks of 32 and with minima, in ONNX Runtime's own operators and in NumPy."""
 
+import re
 import shutil
 from contextlib import closing
 
@@ -83,9 +84,9 @@ def test_a_product_is_right_for_scales_of_either_sign_and_zero(tmp_path_factory,
 
 
 def with_int8_tables(formats):
-    """Give the embedding and the head the one format in which a bundle keeps them exactly."""
+    """Give the matrices that a bundle never has in int4 the one format in which it keeps them exactly."""
     choose = formats if callable(formats) else lambda name: formats
-    return lambda name: INT8 if "embed_tokens" in name or "lm_head" in name else choose(name)
+    return lambda name: INT8 if re.search(r"embed_tokens|lm_head|^fc\.|embed_proj\.2", name) else choose(name)
 
 
 def expected_logits(folder, formats):
