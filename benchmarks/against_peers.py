@@ -259,11 +259,7 @@ def compare(
             f"| {name} | {speeds[name]:.2f} | {prompt_tokens / sum(prefills):.1f} | {statistics.median(prefills):.2f} "
         )
         write(f"| {peaks[name] / 1e6:,.0f} | {size / 1e6:,.0f} | {divergences[name]:.3f} |\n")
-    manifest = contest.bundle.manifest
-    bandwidth, read = (
-        statistics.median(contest.bandwidths),
-        manifest.matrices_size(batch_size=1),
-    )
+    bandwidth, read = statistics.median(contest.bandwidths), contest.bundle.manifest.matrices_size(batch_size=1)
     write(
         f"\nMemory gave {bandwidth / 1e9:.1f} GB/s, which limits plain decoding to {bandwidth / read:.1f} tokens/s.\n"
     )
