@@ -93,7 +93,7 @@ def test_a_refusal_gives_its_real_cause(hub, status, headers, words):
         ("tokenizer.json", {}, "no tokenizer.json"),
         ("tokenizer.json", {"tokenizer.model": b"pieces"}, "save_pretrained"),
         ("", {"hf_quant_config.json": b"{}"}, "ModelOpt"),
-        ("config.json", {"story-Q4_K_M.gguf": b"GGUF"}, "does not read GGUF"),
+        ("config.json", {"story-Q4_K_M.gguf": b"GGUF"}, "story-Q4_K_M.gguf in acme/story is truncated"),
         ("config.json", {"checkpoint-9/config.json": b"{}"}, "such as checkpoint-9"),
         ("model.safetensors", {"consolidated.safetensors": b""}, "Mistral's own format"),
     ],

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import re
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -36,9 +37,16 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(listing).encode(), {})
         if file not in files:
             return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        if self.command == "GET":
+        body, headers = files[file], {"ETag": hashlib.sha1(files[file]).hexdigest(), "X-Repo-Commit": commit}
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            start, end = int(asked[1]), min(int(asked[2]) + 1, len(body))
+            hub.ranges.append((file, start, end))
+            if hub.has_ranges:
+                extent = f"bytes {start}-{end - 1}/{len(body)}"
+                return self.answer(206, body[start:end], headers | {"Content-Range": extent})
+        elif self.command == "GET":
             hub.downloads.add(file)
-        self.answer(200, files[file], {"ETag": hashlib.sha1(files[file]).hexdigest(), "X-Repo-Commit": commit})
+        self.answer(200, body, headers)
 
     do_HEAD = do_GET
 
@@ -50,7 +58,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # the client has all that it wants
+                self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass
@@ -61,12 +70,14 @@ def serve_hub(repositories, home):
     """Yield a server for `repositories`, a map from ids to files. Its `online` and `unreachable` are environments.
 
     A test may set `commit`, `revisions`, which maps a ref to a commit and its files, and `fail`, which gets a request's
-    method and path and may return a status and headers.
+    method and path and may return a status and headers. Requests for a part of a file go to `ranges`, and not to
+    `downloads`. Without `has_ranges`, they are answered with the whole file.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))  # ours, and never listening
         server.downloads, server.requests, server.commit, server.repositories = set(), 0, COMMIT, repositories
         server.revisions, server.fail = {}, lambda method, path: None
+        server.ranges, server.has_ranges = [], True
         shared = {"HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": ""}
         shared |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
         server.online = shared | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}

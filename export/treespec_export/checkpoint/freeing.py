@@ -32,7 +32,7 @@ def delete_download(download: Download) -> int:
         path.unlink(missing_ok=True)
     _delete_blobs(blobs, repository.parent)
     for snapshot in download.snapshots:
-        _remove_records(snapshot)
+        _remove_records(snapshot, download.model.tag)
     if not any(repository.glob("snapshots/*")) and not any(repository.glob("blobs/*")):
         shutil.rmtree(repository)  # only the library's notes are left
     return sum(size for path, size in sizes.items() if not path.exists())
@@ -55,9 +55,9 @@ def _delete_blobs(blobs: set[Path], cache: Path) -> None:
         raise TreespecError(f"Cannot delete {left}. Close any program that uses it, and run `hf cache rm`.")
 
 
-def _remove_records(snapshot: Path) -> None:
+def _remove_records(snapshot: Path, tag: str | None) -> None:
     """Remove a snapshot's listing. If the snapshot is empty, remove it too, with the branches that point at it."""
-    listing_path(snapshot).unlink(missing_ok=True)
+    listing_path(snapshot, tag).unlink(missing_ok=True)
     for folder in (*sorted(filter(Path.is_dir, snapshot.rglob("*")), reverse=True), snapshot):
         with suppress(OSError):  # it has another program's files
             folder.rmdir()

@@ -5,7 +5,7 @@ that it downloads, in the repository's folder in that cache.
 """
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,12 +13,13 @@ import huggingface_hub
 
 from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, CONFIG
 from treespec.bundle.hub_cache import cached_snapshot, repository_folder
-from treespec.bundle.hub_listing import Listing
-from treespec.bundle.hub_names import MAIN, NO_GGUF, HubModel
+from treespec.bundle.hub_listing import Listing, present_files
+from treespec.bundle.hub_names import HubModel
+from treespec.bundle.hub_snapshots import revision_snapshots
 from treespec.bundle.manifest import TOKENIZER
 from treespec.errors import TreespecError
 from treespec.utils.files import write_atomically
-from treespec_export.checkpoint.config import MODELOPT_CONFIG, Config, is_block_drafter
+from treespec_export.checkpoint.config import QUANTIZATION_CONFIGS, Config, is_block_drafter
 from treespec_export.checkpoint.tokenizer import SLOW_TOKENIZER_FILES, TEXT_FILES
 from treespec_export.checkpoint.weights_files import (
     find_weights,
@@ -40,9 +41,7 @@ def config_files(model: HubModel, files: Collection[str]) -> list[str]:
     if is_adapter_only(files):
         return [ADAPTER_CONFIG]
     if CONFIG in files:
-        return [name for name in (CONFIG, MODELOPT_CONFIG) if name in files]
-    if any(name.lower().endswith(".gguf") for name in files):
-        raise TreespecError(f"{model} holds GGUF files, and {NO_GGUF}")
+        return [name for name in (CONFIG, *QUANTIZATION_CONFIGS) if name in files]
     if inner := sorted(
         name.rpartition("/")[0] for name in files if name.endswith((f"/{CONFIG}", f"/{ADAPTER_CONFIG}"))
     ):
@@ -70,12 +69,12 @@ def record_listing(
     model: HubModel, snapshot: Path, files: Collection[str], fetched: Collection[str], etags: Collection[str] = ()
 ) -> None:
     """Keep the listing of a commit that is being downloaded, and add to what it says treespec has fetched."""
-    earlier = Listing.read(snapshot) or Listing([], [], [])
+    earlier = Listing.read(snapshot, model.tag) or Listing([], [], [])
     own = earlier.own_files(snapshot) if earlier.fetched is None else earlier.fetched
     revisions = sorted({model.revision, *earlier.revisions})
     listing = Listing(sorted(files), revisions, sorted({*own, *fetched}), sorted({*earlier.etags, *etags}))
     if listing != earlier:
-        listing.save(snapshot)
+        listing.save(snapshot, model.tag)
 
 
 def record_download(model: HubModel, snapshot: Path) -> None:
@@ -88,7 +87,7 @@ def record_download(model: HubModel, snapshot: Path) -> None:
 def find_whole_snapshot(model: HubModel) -> Path | None:
     """Return the revision's snapshot if it is whole, or else the newest earlier one that is."""
     current = cached_snapshot(model)
-    for snapshot in (current, *_earlier_snapshots(model, current)):
+    for snapshot in revision_snapshots(model):
         if snapshot.is_dir() and not missing_files(model, snapshot):
             if snapshot != current:
                 logger.warning("The latest download of %s is incomplete, so commit %.8s is used.", model, snapshot.name)
@@ -129,7 +128,7 @@ def _likely_files(snapshot: Path) -> set[str]:
     Those are the text files that nearly every model has, and any that another commit of this one has. transformers
     never asks for some of the rest, so to demand proof of their absence would refuse every copy that it downloaded.
     """
-    present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+    present = {name for name, path in present_files(snapshot).items() if path.is_file()}
     likely = {name for name in TEXT_FILES if any((other / name).is_file() for other in snapshot.parent.iterdir())}
     if is_adapter_only(present):
         likely |= {"tokenizer_config.json"}
@@ -147,18 +146,3 @@ def _is_block_drafter(snapshot: Path) -> bool:
     with suppress(TreespecError):
         return is_block_drafter(Config.read(snapshot / CONFIG))
     return False
-
-
-def _earlier_snapshots(model: HubModel, current: Path) -> Iterator[Path]:
-    """Yield the other snapshots that were downloaded for the same branch or tag, the newest first."""
-    repository, named = repository_folder(model), set()
-    for ref in repository.glob("refs/**/*"):
-        with suppress(OSError, ValueError):
-            named.add(ref.read_text("ascii").strip())
-    if current.name not in named:  # the revision is a commit, or was never downloaded
-        return
-    for snapshot in sorted(repository.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime):
-        listing = Listing.read(snapshot)
-        is_of_revision = model.revision in listing.revisions if listing else model.revision == MAIN
-        if snapshot != current and is_of_revision and (listing or snapshot.name not in named):
-            yield snapshot

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 
 from treespec.bundle.checkpoint_files import ADAPTER_CONFIG
-from treespec.bundle.hub_names import NO_GGUF
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import DOWNLOAD_AGAIN, Config
 from treespec_export.checkpoint.tensor_names import is_vision
@@ -52,7 +51,7 @@ def require_weights(files: Collection[str], config: Config, model: object) -> st
             "Load the model in transformers, and save it again with save_pretrained."
         )
     elif any(name.lower().endswith(".gguf") for name in files):
-        problem = f"only GGUF files, and {NO_GGUF}"
+        problem = "only GGUF files. Pass one of them."
     elif any(name.startswith("consolidated") for name in files):
         problem = "only consolidated weights in Mistral's own format. Get the model in transformers' format."
     elif ADAPTER_WEIGHTS in files:

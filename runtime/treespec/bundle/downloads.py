@@ -18,7 +18,7 @@ from treespec.utils.subprocesses import run_child
 
 @dataclass
 class Download:
-    """All that treespec fetched for one revision of a model, whether or not its export was finished."""
+    """All that treespec fetched for one revision and tag of a model, whether or not its export was finished."""
 
     model: HubModel
     snapshots: list[Path] = field(default_factory=list)  # one for each commit that the revision has stood for
@@ -50,17 +50,21 @@ def downloads() -> list[Download]:
     """List the downloads that still have files, sorted by name."""
     found: dict[HubModel, Download] = {}
     with wrap_os_errors(hub_cache()):
-        for path in sorted(hub_cache().glob(f"models--*/{FOLDER}/*.json")):
-            folder = path.parents[1]
+        for records in hub_cache().glob(f"models--*/{FOLDER}"):
+            folder = records.parent
             repository = folder.name.removeprefix("models--").replace("--", "/")
-            if (listing := Listing.read(snapshot := folder / "snapshots" / path.stem)) is None:
-                continue
-            partial = [each for each in folder.glob("blobs/*.incomplete") if each.name.split(".")[0] in listing.etags]
-            for model in (HubModel(repository, revision) for revision in listing.revisions):
-                download = found.setdefault(model, Download(model))
-                download.snapshots.append(snapshot)
-                download.files += [*listing.own_files(snapshot).values(), *partial]
+            for snapshot in sorted({folder / "snapshots" / path.stem for path in records.rglob("*.json")}):
+                for tag, listing in Listing.read_all(snapshot).items():
+                    partial = [path for path in folder.glob("blobs/*.incomplete") if _etag(path) in listing.etags]
+                    for model in (HubModel(repository, revision, tag) for revision in listing.revisions):
+                        download = found.setdefault(model, Download(model))
+                        download.snapshots.append(snapshot)
+                        download.files += [*listing.own_files(snapshot).values(), *partial]
     return sorted((each for each in found.values() if each.files), key=lambda each: each.name.casefold())
+
+
+def _etag(partial: Path) -> str:
+    return partial.name.split(".")[0]
 
 
 def find_download(model: str) -> Download | None:
@@ -79,7 +83,8 @@ def downloads_only_for(bundles: list[CachedBundle]) -> list[Download]:
 def free_download(download: Download) -> int:
     """Delete a download's files, and return the bytes freed. A child process does it, since it needs the library."""
     if getattr(sys, "frozen", False) or find_spec("treespec_export") is None:
-        raise TreespecError(f"This installation cannot free downloads. Run `hf cache rm model/{download.name}`.")
+        command = f"hf cache rm model/{download.model.repository}"
+        raise TreespecError(f"This installation cannot free downloads. Run `{command}`.")
     subject, remedy = f"Freeing the download of {download.name}", "`hf cache rm` can delete it too."
     with wrap_os_errors(download.folder), file_lock(download.model.label, f"exporting {download.name}"):
         return int(run_child("treespec_export.checkpoint.freeing", [download.name], no_progress, subject, remedy))

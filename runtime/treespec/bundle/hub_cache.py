@@ -27,3 +27,8 @@ def cached_snapshot(model: HubModel) -> Path:
     except (OSError, ValueError):  # a commit has no such file
         commit = model.revision
     return repository / "snapshots" / commit
+
+
+def commit_of(model: HubModel, path: Path) -> str:
+    """Return the commit of a snapshot in the cache, or of a file inside one."""
+    return path.relative_to(repository_folder(model) / "snapshots").parts[0]

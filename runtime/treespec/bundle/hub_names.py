@@ -8,7 +8,6 @@ from treespec.bundle.short_names import explain_unknown_name
 from treespec.errors import TreespecError
 
 MAIN = "main"
-NO_GGUF = "treespec does not read GGUF. Name the model's original repository or folder, which has safetensors files."
 
 _ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+=,-]*(/\w[\w.+=,-]*)*", re.ASCII)

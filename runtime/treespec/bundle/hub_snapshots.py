@@ -29,7 +29,7 @@ def revision_snapshots(model: HubModel) -> Iterator[Path]:
             yield snapshot
 
 
-def gguf_parts(model: HubModel, snapshot: Path) -> list[Path]:
+def parts_in_snapshot(model: HubModel, snapshot: Path) -> list[Path]:
     """Return the parts of the GGUF file that the model stands for at a commit, if any. They may be missing."""
     files = {*present_files(snapshot), *(name for each in Listing.read_all(snapshot).values() for name in each.files)}
     with suppress(TreespecError):
@@ -43,7 +43,7 @@ def is_whole(parts: list[Path]) -> bool:
 
 def cached_gguf(model: HubModel) -> Path | None:
     """Return the first part of the newest whole copy of the model's GGUF file."""
-    copies = (gguf_parts(model, snapshot) for snapshot in revision_snapshots(model))
+    copies = (parts_in_snapshot(model, snapshot) for snapshot in revision_snapshots(model))
     return next((parts[0] for parts in copies if is_whole(parts)), None)
 
 

@@ -25,6 +25,7 @@ from treespec.bundle.checkpoint_files import (
 from treespec.bundle.gguf_files import is_gguf_path
 from treespec.bundle.hub_cache import cached_snapshot
 from treespec.bundle.hub_names import HubModel, parse_hub_name
+from treespec.bundle.hub_snapshots import has_weights
 from treespec.bundle.listed_names import find_listed, find_orphan
 from treespec.bundle.local_sources import LocalSources, hash_bases
 from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
@@ -143,7 +144,7 @@ def is_cached(model: Name, drafter: Name | None = None) -> bool:
 def is_downloaded(model: Name) -> bool:
     """Tell whether weights of a checkpoint are on this machine."""
     place = locate(model)
-    return not isinstance(place, HubModel) or any(cached_snapshot(place).glob("*.safetensors"))
+    return not isinstance(place, HubModel) or has_weights(place)
 
 
 def describe_checkpoint(model: Name, progress: Progress) -> Manifest:

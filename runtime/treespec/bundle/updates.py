@@ -7,7 +7,8 @@ from pathlib import Path
 
 from treespec.bundle.checkpoint_files import checkpoint_files
 from treespec.bundle.hub_cache import cached_snapshot
-from treespec.bundle.hub_names import MAIN, HubModel
+from treespec.bundle.hub_names import HubModel
+from treespec.bundle.hub_snapshots import is_whole, parts_in_snapshot
 from treespec.bundle.manifest import MANIFEST, Bundle
 from treespec.bundle.schema import EXPORTER_REVISION
 from treespec.utils.paths import digest, home
@@ -54,9 +55,12 @@ def find_update(bundle: Bundle) -> Update | None:
 
 def _newer_commit(name: str, exported: str, bundle: Bundle) -> str | None:
     """Return the commit that the Hugging Face cache now has for the model, if exporting it would change the bundle."""
-    repository, _, revision = name.partition("@")
-    latest = cached_snapshot(HubModel(repository, revision or MAIN))
+    latest = cached_snapshot(model := HubModel.of(name))
     try:
+        if (parts := parts_in_snapshot(model, latest)) or model.tag:
+            before = parts_in_snapshot(model, latest.with_name(exported))
+            has_changed = [path.resolve() for path in parts] != [path.resolve() for path in before]
+            return latest.name if is_whole(parts) and has_changed else None
         new = checkpoint_files(latest)
         if latest.name == exported:
             # An offline export may have lacked a template, which has been downloaded since.
