@@ -32,7 +32,7 @@ def compare_with_catalogue(model: str, manifest: Manifest, config: dict[str, Any
     where = f"An estimate for chains on this {'GPU' if target.is_on_gpu else 'CPU'}, from acceptance and sizes"
     summary = f"{where}: this drafter gives {own:.1f} times plain decoding's speed"
     advice = "`treespec bench` measures it."
-    rival = next(filter(target.promises_gain, find_drafters(locate(model))), None)
+    rival = next(filter(target.promises_gain, find_drafters(locate(model), target.manifest)), None)
     if rival is None:
         return f"{summary}. The catalogue has no drafter for this model here. {advice}"
     other = _estimate_speedup(target, rival.shape, _ACCEPTANCE[rival.kind], _DEPTH[rival.kind], rival.is_block)

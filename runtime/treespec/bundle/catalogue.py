@@ -1,6 +1,5 @@
 """The catalogue: from a model's name to its drafters, in order of preference. The data is in catalogue.toml."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -9,15 +8,17 @@ from typing import Literal
 
 from treespec.bundle.bundle_cache import find_cached
 from treespec.bundle.catalogue_file import PATH, read_catalogue
+from treespec.bundle.catalogue_names import without_format
 from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, BASE_KEY, find_local_base
-from treespec.bundle.hub_cache import cached_snapshot
+from treespec.bundle.hub_cache import cached_snapshot, split_cached_path
 from treespec.bundle.hub_names import HubModel
-from treespec.bundle.resolve import Name, is_bundle, is_cached, is_downloaded, locate
-from treespec.bundle.schema import ModelDims
+from treespec.bundle.manifest import read_manifest
+from treespec.bundle.ollama_store import OllamaModel
+from treespec.bundle.resolve import Name, Place, is_bundle, is_cached, is_downloaded, locate
+from treespec.bundle.schema import Manifest, ModelDims
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object
 
-_SNAPSHOT = re.compile(r".*/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/[^/]+")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Entry:
         """The size of its download, for a message."""
         return f"about {self.download_mb} MB" if self.download_mb < 1000 else f"about {self.download_mb / 1000:.1f} GB"
 
+    def fits(self, target: ModelDims) -> bool:
+        """Tell whether it could draft for a model of this shape. A block drafter shares the model's head."""
+        return not self.is_block or (self.shape.hidden, self.shape.vocab) == (target.hidden, target.vocab)
+
 
 @dataclass(frozen=True)
 class _Models:
@@ -60,28 +65,38 @@ class _Catalogue:
     drafters: dict[str, Entry]
 
 
-def find_drafters(model: Path | HubModel) -> list[Entry]:
+def find_drafters(model: Place, manifest: Manifest | None = None) -> list[Entry]:
     """Return a checkpoint's drafters, with those first whose thinking mode is the model's default.
 
     An adapter gets the draft models of its base. A block drafter has learned the hidden states of the base alone.
+    A quantized copy gets the drafters of the original that its `manifest` names, as far as they fit its shape.
     """
     catalogue, base = _read_catalogue(), _base_name(model)
-    found = [each for each in catalogue.models if each.matches(base or _name_of(model))]
+    original = manifest.base_model if manifest else None
+    found = [each for each in catalogue.models if each.matches(base or original or _name_of(model))]
     have_run = set() if base else {name for each in found for name in each.run_with}
     names = dict.fromkeys(name for each in found for name in each.drafters)
     entries = [replace(catalogue.drafters[name], name=name, has_run=name in have_run) for name in names]
     other_mode = "off" if found and found[0].thinks else "on"
-    usable = (each for each in entries if not (base and each.is_block))
+    usable = [each for each in entries if not (base and each.is_block)]
+    if manifest and original:
+        usable = [each for each in usable if each.fits(manifest.shape)]
     return sorted(usable, key=lambda each: each.thinking == other_mode)
 
 
-def drafters_for_source(source: str) -> list[Entry]:
-    """Return the drafters of the model that a manifest names as its `source`."""
-    name = source.partition("@")[0]
-    return find_drafters(HubModel(name) if "/" in name else Path(name))
+def drafters_for_bundle(manifest: Manifest) -> list[Entry]:
+    """Return the drafters of the model that a bundle was exported from."""
+    model = HubModel.of(manifest.source)
+    return find_drafters(model if "/" in model.repository else Path(model.repository), manifest)
 
 
-def is_draft_model(model: Path | HubModel) -> bool:
+def models_with_block_drafters() -> list[str]:
+    catalogue = _read_catalogue()
+    found = (each for each in catalogue.models if any(catalogue.drafters[name].is_block for name in each.drafters))
+    return [name for each in found for name in each.names]
+
+
+def is_draft_model(model: Place) -> bool:
     """Tell whether the catalogue knows this model on the hub as a draft model."""
     names = (name.lower() for name, entry in _read_catalogue().drafters.items() if not entry.is_block)
     return isinstance(model, HubModel) and model.repository.lower() in names
@@ -98,23 +113,27 @@ def default_thinking(block_drafter: str) -> bool | None:
 
 
 def _bare_name(source: str) -> str:
-    return source.partition("@")[0].rpartition("/")[2].lower()
+    return without_format(HubModel.of(source).repository.rpartition("/")[2]).lower()
 
 
 def _read_catalogue() -> _Catalogue:
     return read_catalogue(_Catalogue, PATH)
 
 
-def _name_of(model: Path | HubModel) -> str:
+def _name_of(model: Place) -> str:
     """Return a model's id, without a revision. A folder outside Hugging Face's cache has only its own name."""
     if isinstance(model, HubModel):
         return model.repository
-    snapshot = _SNAPSHOT.fullmatch(model.resolve().as_posix())
-    return f"{snapshot['owner']}/{snapshot['name']}" if snapshot else model.resolve().name
+    if isinstance(model, OllamaModel):
+        return model.name
+    path = model.resolve()
+    return cached[0] if (cached := split_cached_path(path)) and cached[1] == path else path.name
 
 
-def _base_name(model: Path | HubModel) -> str | None:
+def _base_name(model: Place) -> str | None:
     """Return the name of an adapter's base, or None for a whole model and for one that is not downloaded yet."""
+    if isinstance(model, OllamaModel) or (isinstance(model, HubModel) and model.tag):
+        return None
     folder = model if isinstance(model, Path) else cached_snapshot(model)
     if local := find_local_base(folder):
         return _name_of(local)
@@ -131,7 +150,10 @@ def find_only_pair(model: Name) -> str | None:
     """
     if is_bundle(model) or is_cached(model):
         return None
-    place = locate(model)
-    blocks = (each.name for each in find_drafters(place) if each.is_block)
-    others = () if is_downloaded(model) else (each.drafter for each in find_cached(str(place), None) if each.drafter)
+    place, manifest = locate(model), None
+    pairs = [each for each in find_cached(str(place), None) if each.drafter]
+    with suppress(TreespecError):
+        manifest = read_manifest(pairs[0].folder) if pairs else None
+    blocks = (each.name for each in find_drafters(place, manifest) if each.is_block)
+    others = () if is_downloaded(model) else (each.drafter for each in pairs)
     return next((name for name in blocks if is_cached(model, name)), None) or next(iter(others), None)

@@ -1,9 +1,12 @@
 """Finding files in the Hugging Face cache without huggingface_hub, whose import would slow every start."""
 
 import os
+import re
 from pathlib import Path
 
 from treespec.bundle.hub_names import HubModel
+
+_SNAPSHOT = re.compile(r"(?P<folder>.*/models--(?P<owner>[^/]+?)--(?P<name>[^/]+)/snapshots/[^/]+)(/.*)?")
 
 
 def hub_cache() -> Path:
@@ -27,6 +30,12 @@ def cached_snapshot(model: HubModel) -> Path:
     except (OSError, ValueError):  # a commit has no such file
         commit = model.revision
     return repository / "snapshots" / commit
+
+
+def split_cached_path(path: Path) -> tuple[str, Path] | None:
+    """Return the repository and the snapshot that a path lies in, or None if it is outside every such cache."""
+    found = _SNAPSHOT.fullmatch(path.as_posix())
+    return (f"{found['owner']}/{found['name']}", Path(found["folder"])) if found else None
 
 
 def commit_of(model: HubModel, path: Path) -> str:

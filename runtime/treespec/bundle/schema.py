@@ -263,7 +263,7 @@ class Manifest:
     family: str | None = None  # the model_type of its architecture; None in bundles of earlier releases
     mtp: MtpHead | None = None  # never together with `block_drafter`
     quantization: str | None = None  # the format of a checkpoint that was quantized already, like Q4_K_M or AWQ
-    base_model: str | None = None  # the Hugging Face id of the model that such a checkpoint says it is a copy of
+    base_model: str | None = None  # the id or name of the model that such a checkpoint, or a GGUF file, is a copy of
     requested_precision: Precision | None = None  # the export's --precision; None if left out, and in earlier releases
 
     @property

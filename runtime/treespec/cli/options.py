@@ -155,7 +155,8 @@ def _may_have_drafter(model: str, drafter: str, progress: Progress) -> bool:
     if drafter != AUTO_DRAFTER or is_bundle(model):  # a bundle may have a drafter of its own
         return drafter != NO_DRAFTER
     on_cpu = Target.of(describe_checkpoint(model, progress), None, None)  # where the most drafters pay
-    return on_cpu.manifest.mtp is not None or any(map(on_cpu.promises_gain, find_drafters(locate(model))))
+    drafters = find_drafters(locate(model), on_cpu.manifest)
+    return on_cpu.manifest.mtp is not None or any(map(on_cpu.promises_gain, drafters))
 
 
 def load_model(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Model":

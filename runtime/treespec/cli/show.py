@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @click.argument("model", shell_complete=complete_model)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def show(model: str, as_json: bool) -> None:
-    """Describe a model. For one that is not cached, only its configs and tokenizer are fetched."""
+    """Describe a model. For one that is not cached, only its configs and tokenizer, or its header, are fetched."""
     from treespec.diagnostics.description import describe_model
 
     found = describe_model(model, progress_bars())
@@ -38,7 +38,10 @@ def _format_rows(found: "Description") -> dict[str, str | None]:
         "Model": found.model,
         "Family": (found.family or "not recorded in this bundle") + ", a diffusion model" * found.diffusion,
         "Parameters": _format_count(found.parameters),
+        "Source": found.quantization and f"quantized as {found.quantization}",
+        "Copy of": found.base_model,
         "Precision": found.precision + ", once it is exported" * (not found.folder),
+        "Matrices": ", ".join(f"{_format_count(count)} {name}" for name, count in found.matrices.items()),
         "Context": f"{found.context:,} tokens by default, and {found.max_context:,} at most",
         "State": f"{found.state_bytes / 1e6:.3g} MB for each conversation, beside its KV cache"
         if found.state_bytes

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import takewhile
 
 from treespec.backends.nvidia.startup.support import GpuSupport
-from treespec.bundle.catalogue import Entry, drafters_for_source, find_drafters
+from treespec.bundle.catalogue import Entry, drafters_for_bundle, find_drafters
 from treespec.bundle.drafter_costs import MAX_PASS_SHARE, Target
 from treespec.bundle.manifest import WARM_TABLE, Bundle
 from treespec.bundle.resolve import export_command, is_downloaded, join_command, locate
@@ -46,7 +46,7 @@ def suggest_speedups(model: str, models: Models, auto: DrafterChoice | None, sup
 
 def describe_drafters(model: str, auto: DrafterChoice, has_mtp: bool = False) -> Iterator[Finding]:
     """Report why each of the catalogue's drafters that precede the chosen one is not in use, after `auto.preview`."""
-    for drafter in takewhile(lambda each: each != auto.chosen, find_drafters(locate(model))):
+    for drafter in takewhile(lambda each: each != auto.chosen, find_drafters(locate(model), auto.target.manifest)):
         if has_mtp and not drafter.is_block:
             continue
         if failure := auto.failures.get(drafter.name):
@@ -63,7 +63,7 @@ def describe_drafters(model: str, auto: DrafterChoice, has_mtp: bool = False) ->
 
 def _suggest_for_bundle(target: Target) -> Iterator[Finding]:
     """Name the catalogue's drafter for a bundle, which gets none by itself."""
-    for drafter in drafters_for_source(target.manifest.source):
+    for drafter in drafters_for_bundle(target.manifest):
         if target.promises_gain(drafter):
             remedy = "Export the model with" if drafter.is_block else "Pass"
             text = f"{_label(drafter)}, {drafter.download}. A bundle downloads nothing by itself."

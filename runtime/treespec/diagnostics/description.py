@@ -1,18 +1,22 @@
 """What `treespec show` says about a model. Nothing here loads, exports or downloads weights."""
 
-from dataclasses import dataclass, replace
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from treespec.bundle.bundle_cache import find_cached, folder_size
-from treespec.bundle.catalogue import drafters_for_source
+from treespec.bundle.catalogue import drafters_for_bundle
 from treespec.bundle.downloads import find_download
 from treespec.bundle.drafter_costs import Target
 from treespec.bundle.drafter_record import DrafterRecord
+from treespec.bundle.hub_names import HubModel
 from treespec.bundle.manifest import MTP_DRAFTER, TOKENIZER, read_manifest
-from treespec.bundle.resolve import describe_in_child, is_bundle, is_cached, listed_name, locate
-from treespec.bundle.schema import Manifest
+from treespec.bundle.ollama_store import OllamaModel
+from treespec.bundle.resolve import describe_in_child, full_name, is_bundle, is_cached, listed_name, locate
+from treespec.bundle.schema import DRAFTER, Manifest, StoredTensor
 from treespec.text.prompts import PromptEncoder, load_tokenizer
 from treespec.utils.paths import wrap_os_errors
 from treespec.utils.progress import Progress
@@ -42,6 +46,9 @@ class Description:
     checkpoint_folder: str | None = None
     download_bytes: int = 0
     bytes_to_download: int = 0
+    quantization: str | None = None
+    base_model: str | None = None
+    matrices: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, manifest: Manifest, tokenizer: Tokenizer) -> "Description":
@@ -63,6 +70,9 @@ class Description:
             sampling=manifest.sampling,
             drafter=drafter or (MTP_DRAFTER if manifest.mtp else None),
             suggested_drafter=None if drafter else _suggest_drafter(manifest),
+            quantization=manifest.quantization,
+            base_model=manifest.base_model,
+            matrices=_count_weights(manifest),
         )
 
 
@@ -80,7 +90,9 @@ def describe_model(model: str, progress: Progress) -> Description:
         else:
             found = parse_record(Description, describe_in_child(model, progress, "--preview"))
         if isinstance(place, Path):
-            return replace(found, checkpoint_folder=str(place.resolve()))
+            return replace(found, checkpoint_folder=full_name(model))
+        if isinstance(place, OllamaModel):
+            return replace(found, checkpoint_folder=str(place.path))
         if download := find_download(str(place)):
             return replace(found, checkpoint_folder=str(download.folder), download_bytes=download.size)
         return found
@@ -90,7 +102,7 @@ def _choose_cached(model: str, auto_drafter: str | None) -> Path | None:
     """Return the cached bundle that a run would take by default, or else any other of the checkpoint."""
     place = locate(model)
     bundles = [each for each in find_cached(str(place), None) if each.precision]  # it is None for a damaged one
-    if isinstance(place, Path):  # a bundle from before the folder was changed would be exported again
+    if not isinstance(place, HubModel):  # a bundle from before the checkpoint was changed would be exported again
         bundles = [each for each in bundles if each.drafter or is_cached(model)]
     bundles.sort(key=lambda each: (each.drafter != auto_drafter, each.drafter is not None))
     return bundles[0].folder if bundles else None
@@ -101,7 +113,23 @@ def _describe_bundle(folder: Path) -> Description:
     return replace(found, folder=str(folder.resolve()), bytes=folder_size(folder))
 
 
+def _count_weights(manifest: Manifest) -> dict[str, int]:
+    """Return how many of the target model's weights are stored in each way, the most common first."""
+    counts: Counter[str] = Counter()
+    for name, tensor in manifest.tensors.items():
+        is_matrix = tensor.block or (len(tensor.shape) > 1 and tensor.encoding == manifest.precision)
+        if is_matrix and not name.startswith(DRAFTER):
+            counts[_describe_encoding(tensor)] += math.prod(tensor.shape)
+    return dict(counts.most_common())
+
+
+def _describe_encoding(tensor: StoredTensor) -> str:
+    if tensor.encoding != "int4":
+        return tensor.encoding
+    return f"int4 in blocks of {tensor.block}" + " with minima" * (tensor.minima_offset is not None)
+
+
 def _suggest_drafter(manifest: Manifest) -> str | None:
     """Return the catalogue's first drafter that promises a gain on a CPU."""
     on_cpu = Target.of(manifest, None, None)
-    return next((each.name for each in drafters_for_source(manifest.source) if on_cpu.promises_gain(each)), None)
+    return next((each.name for each in drafters_for_bundle(manifest) if on_cpu.promises_gain(each)), None)

@@ -11,6 +11,7 @@ from itertools import takewhile
 
 from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.bundle.catalogue import Entry, find_drafters
+from treespec.bundle.catalogue_hints import may_have_block_drafter
 from treespec.bundle.drafter_costs import Target
 from treespec.bundle.drafter_record import DrafterFailure, DrafterRecord, Stage
 from treespec.bundle.resolve import Name, describe_checkpoint, is_cached, is_downloaded, locate
@@ -51,7 +52,7 @@ class DrafterChoice:
     @cached_property
     def target(self) -> Target:
         # A block drafter is exported with its model, so it must be chosen before the model is exported.
-        has_block = any(each.is_block for each in find_drafters(locate(self._model)))
+        has_block = may_have_block_drafter(locate(self._model))
         manifest = describe_checkpoint(self._model, self._progress) if has_block else self._alone[0][0].manifest
         gpu = self._support.gpu if self._gpu_backends else None
         return Target.of(manifest, self._context, gpu.free_memory if gpu else None)
@@ -60,11 +61,12 @@ class DrafterChoice:
     def candidates(self) -> list[Entry]:
         """The drafters that promise a gain, in order. The model is exported with at most one block drafter."""
         target = self.target  # first, since its download may show that the model is an adapter
-        entries = [each for each in find_drafters(locate(self._model)) if target.promises_gain(each)]
+        entries = [each for each in find_drafters(locate(self._model), target.manifest) if target.promises_gain(each)]
         if home().exists() and not os.access(home(), os.W_OK):  # neither a bundle nor a failure could be stored
             entries = [each for each in entries if self.is_ready(each)]
         # Beside a cached bundle in another precision, a new export would change the text.
-        blocks = [each for each in entries if each.is_block and target.manifest.precision == "int4"]
+        is_default = target.manifest.precision in (("int4", "int8") if target.manifest.quantization else ("int4",))
+        blocks = [each for each in entries if each.is_block and is_default]
         if exported := [each for each in blocks if self.is_ready(each)]:
             return exported + [each for each in entries if not each.is_block]
         has_checkpoint = is_downloaded(self._model)  # one that was deleted is not fetched again for a drafter's sake
