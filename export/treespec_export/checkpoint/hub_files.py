@@ -16,7 +16,7 @@ from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, CONFIG
 from treespec.bundle.gguf_files import has_gguf_suffix
 from treespec.bundle.hub_cache import repository_folder
 from treespec.bundle.hub_names import HubModel
-from treespec.bundle.hub_tags import DEFAULT_TAGS, part_names, wants_gguf
+from treespec.bundle.hub_tags import DEFAULT_TAGS, has_safetensors, part_names
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint import snapshots
@@ -122,9 +122,10 @@ class _ListingByName:
         """Return the commit, or None if it has neither a config nor a GGUF file under a usual name."""
         if not self._model.tag and self._find([CONFIG, ADAPTER_CONFIG]):
             self._find([*_USUAL_FILES, *_RARER_FILES])
-        if wants_gguf(self._model, {*self._files, "any.gguf"}):
-            if first := next((name for name in self._usual_gguf_names() if self._find([name])), None):
-                self._find(part_names(first)[1:])
+        for name in self._usual_gguf_names() if self._model.tag or not has_safetensors(self._files) else ():
+            if self._find([name]):
+                self._find(part_names(name)[1:])
+                break
         if self._sha is None:
             return None
         self._find([MODEL_CARD])

@@ -10,6 +10,7 @@ from huggingface_hub import HfFileMetadata
 
 from treespec.bundle.hub_cache import repository_folder
 from treespec.bundle.hub_tags import choose_gguf
+from treespec.cli.terminal import format_megabytes
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint import snapshots
@@ -49,8 +50,8 @@ class RemoteGguf:
                 self._names[0],
                 " and its other parts" * (len(self._names) > 1),
                 commit.model.repository,
-                _format_size(size),
-                f" Its bundle will take about {_format_size(bundle_size)} more." if bundle_size else "",
+                format_megabytes(size),
+                f" Its bundle will take about {format_megabytes(bundle_size)} more." if bundle_size else "",
             )
         commit.download([*self._names, *(commit.files & {MODEL_CARD})], progress)
         snapshots.record_download(commit.model, commit.snapshot)
@@ -87,7 +88,3 @@ class _RangeReader(io.BytesIO):
             self._fetched += self.write(data)
             self.seek(position)
         return super().read(size)
-
-
-def _format_size(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.{int(size < 1e7)}f} MB"

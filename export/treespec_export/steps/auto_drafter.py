@@ -51,6 +51,6 @@ def suggest_drafter(model: str | Path, manifest: Manifest, free_video_memory: in
 
 def _find_candidates(model: str | Path, manifest: Manifest, free_video_memory: int | None) -> list[Entry]:
     target = Target.of(manifest, None, free_video_memory)
-    # A drafter inside a bundle has the bundle's precision.
-    promising = (each for each in find_drafters(locate(model)) if target.promises_gain(each, manifest.precision))
+    precision = manifest.requested_precision or "int4"  # that of a drafter inside the bundle
+    promising = (each for each in find_drafters(locate(model), manifest) if target.promises_gain(each, precision))
     return [each for each in promising if not (target.is_on_gpu and target.describe_shortage(each))]

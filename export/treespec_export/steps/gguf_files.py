@@ -17,6 +17,7 @@ from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.models.architecture import Architecture, read_gguf_architecture
 from treespec_export.models.gguf_check import check_gguf
 from treespec_export.steps.model_files import ModelFiles
+from treespec_export.steps.originals import original_of_file, original_of_ollama
 
 
 class GgufFiles(ModelFiles):
@@ -24,6 +25,7 @@ class GgufFiles(ModelFiles):
 
     def __init__(self, model: GgufModel, ollama: OllamaModel | None = None) -> None:
         self.model, self.path = model, Path(model.origin)
+        self._ollama = ollama
         self._params, self._system = (ollama.params, ollama.system) if ollama else (None, None)
 
     @classmethod
@@ -53,3 +55,7 @@ class GgufFiles(ModelFiles):
 
     def sampling_defaults(self) -> dict[str, float]:
         return read_sampling_defaults(self.model.metadata, self._params)
+
+    def original(self) -> str:
+        identity = self.model.identity
+        return original_of_ollama(identity, self._ollama) if self._ollama else original_of_file(identity, self.path)

@@ -4,8 +4,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, BASE_KEY, checkpoint_name, find_local_base
+from treespec.bundle.hub_cache import commit_of
 from treespec.bundle.hub_names import HubModel, parse_hub_name
 from treespec.bundle.ollama_store import OllamaModel
 from treespec.bundle.resolve import Place, locate
@@ -17,6 +19,9 @@ from treespec_export.checkpoint.tokenizer import has_vocabulary, read_tokenizer
 from treespec_export.checkpoint.weights_files import list_files, require_adapter_weights
 from treespec_export.models.architecture import read_config
 from treespec_export.steps.model_files import CheckpointFolder, ModelFiles
+
+if TYPE_CHECKING:
+    from treespec_export.checkpoint.gguf.model import GgufModel
 
 logger = logging.getLogger("treespec.export")
 
@@ -31,7 +36,6 @@ class Located:
     files: ModelFiles  # for an adapter, those of its base with the adapter
     name: str  # as `treespec list` shows it
     hub_commits: dict[str, str]  # the commit of the model and of any base, by name, unless they are the user's files
-    base_model: str | None = None  # as in the manifest
 
 
 def open_files(place: Path | OllamaModel) -> ModelFiles:
@@ -44,10 +48,17 @@ def open_files(place: Path | OllamaModel) -> ModelFiles:
     return GgufFiles.open(path, ollama)
 
 
-def locate_model(model: str | Path, progress: Progress, check: Check, updates: bool = True) -> Located:
+def locate_model(
+    model: str | Path,
+    progress: Progress,
+    check: Check,
+    updates: bool = True,
+    bundle_size: Callable[[ModelFiles], int] | None = None,
+) -> Located:
     """Find or download a model. `check` gets its files, or its base's, as soon as the config or the header is there.
 
-    Without `updates`, a downloaded copy is used even if the hub has a newer commit.
+    Without `updates`, a downloaded copy is used even if the hub has a newer commit. Before a GGUF file is downloaded,
+    `bundle_size` gets its headers, and the result is announced.
     """
     place = locate(model)
 
@@ -63,7 +74,13 @@ def locate_model(model: str | Path, progress: Progress, check: Check, updates: b
         if has_vocabulary(folder) if is_adapter_here(folder) else not is_block_drafter(read_config(folder)):
             read_tokenizer(folder)
 
-    found = _fetch(place, progress, check_config, check_text, updates)
+    def check_headers(headers: "GgufModel") -> int | None:
+        from treespec_export.steps.gguf_files import GgufFiles  # imported late, since few exports need it
+
+        check(files := GgufFiles(headers))
+        return bundle_size(files) if bundle_size else None
+
+    found = _fetch(place, progress, check_config, check_text, check_headers, updates)
     folder = found.files.path
     if not (isinstance(found.files, CheckpointFolder) and is_adapter_here(folder)):
         check(found.files)
@@ -93,9 +110,10 @@ def _locate_base(adapter: Located, name: str, progress: Progress, check: Check) 
         place = find_local_base(adapter.files.path) or parse_hub_name(name)
         if place is None or (isinstance(place, HubModel) and "/" not in place.repository):
             raise TreespecError("There is no such checkpoint on this machine.")
-        base = _fetch(place, progress, check_config, None if has_vocabulary(adapter.files.path) else read_tokenizer)
+        check_text = None if has_vocabulary(adapter.files.path) else read_tokenizer
+        base = _fetch(place, progress, check_config, check_text, _refuse_as_base)
         if not isinstance(base.files, CheckpointFolder):
-            raise TreespecError("It is a GGUF model, and treespec merges a LoRA only into safetensors.")
+            _refuse_as_base(base.files)
         check_config(base.files.path)
     except TreespecError as error:
         copy = "a copy of the adapter's" if adapter.hub_commits else "the adapter's"
@@ -106,18 +124,21 @@ def _locate_base(adapter: Located, name: str, progress: Progress, check: Check) 
     return base
 
 
+def _refuse_as_base(gguf: object) -> NoReturn:
+    raise TreespecError("It is a GGUF model, and treespec merges a LoRA only into safetensors.")
+
+
 def _fetch(
     place: Place,
     progress: Progress,
     check: Callable[[Path], object],
     check_text: Callable[[Path], object] | None,
+    check_headers: Callable[["GgufModel"], int | None],
     updates: bool = True,
 ) -> Located:
     if not isinstance(place, HubModel):
         return Located(open_files(place), checkpoint_name(place) if isinstance(place, Path) else str(place), {})
     from treespec_export.checkpoint.hub import download_checkpoint  # imported late, since it is slow to import
 
-    snapshot = download_checkpoint(str(place), progress, check, check_text, updates)
-    return Located(
-        open_files(snapshot), str(place), {str(place): snapshot.name}
-    )  # a snapshot is named after its commit
+    path = download_checkpoint(str(place), progress, check, check_text, updates, check_headers)
+    return Located(open_files(path), str(place), {str(place): commit_of(place, path)})

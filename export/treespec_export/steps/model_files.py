@@ -20,6 +20,7 @@ from treespec_export.checkpoint.tokenizer import (
     read_tokenizer,
 )
 from treespec_export.models.architecture import Architecture, read_architecture, read_config
+from treespec_export.steps.originals import original_of_folder
 from treespec_export.weights.mapping import plan_tensors
 
 
@@ -56,6 +57,10 @@ class ModelFiles(ABC):
 
     @abstractmethod
     def sampling_defaults(self) -> dict[str, float]: ...
+
+    @abstractmethod
+    def original(self) -> str | None:
+        """Return the id or name of the model that this is a quantized or converted copy of, if it is one."""
 
 
 @dataclass(frozen=True)
@@ -97,3 +102,6 @@ class CheckpointFolder(ModelFiles):
 
     def sampling_defaults(self) -> dict[str, float]:
         return read_sampling_defaults(self.path, self.adapter)
+
+    def original(self) -> str | None:
+        return original_of_folder(self.path) if read_quantization(self.path) and not self.adapter else None

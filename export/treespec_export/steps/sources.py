@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,13 +88,14 @@ def read_source(
     Without `updates`, adding a block drafter does not fetch a newer commit of the model, which could change its text.
     `with_mtp` keeps any MTP head of the model, unless a block drafter takes its place.
     """
+    locate_target = partial(locate_model, model, progress, bundle_size=partial(_estimate_size, precision))
     if drafter is None:
-        return read_model(locate_model(model, progress, check_model), precision, context, with_mtp)
+        return read_model(locate_target(check_model), precision, context, with_mtp)
     locate(model)  # so that a misspelt path is reported before any download
     located = locate_model(drafter, progress, _check_drafter)
     files, name, drafter_commits = located.files, located.name, located.hub_commits
     if not is_block_drafter(config := files.config()):
-        target = read_model(locate_model(model, progress, check_model), precision, context, with_mtp)
+        target = read_model(locate_target(check_model), precision, context, with_mtp)
         own_context = min(target.manifest.default_context, files.architecture().max_context)
         draft_model = read_model(located, precision, own_context)
         require_same_kind(target.manifest, draft_model.manifest)
@@ -111,7 +113,7 @@ def read_source(
             raise TreespecError(f"{name} drafts trees, which a diffusion model has none of. Use a smaller LLaDA2.")
         require_fit(config, layout.drafter, architecture.shape)
 
-    target = read_model(locate_model(model, progress, check_fit, updates), precision, context)
+    target = read_model(locate_target(check_fit, updates), precision, context)
     if tokenizer := files.drafter_tokenizer():
         require_same_tokens(target.tokenizer, tokenizer, name)
     block_drafter, plan = plan_drafter(layout, files.checkpoint(), target.plan)
@@ -123,6 +125,12 @@ def check_model(files: ModelFiles) -> Architecture:
     """Return the architecture of a model, after raising for any fault that shows without its weights."""
     files.check()
     return files.architecture()
+
+
+def _estimate_size(precision: Precision | None, files: ModelFiles) -> int:
+    """Return the bytes that a model's weights will take in its bundle, without any drafter's."""
+    plan = plan_tensors(files.architecture(), files.checkpoint(), precision)
+    return sum(stored.nbytes for stored in lay_out(plan, precision).values())
 
 
 def _check_drafter(files: ModelFiles) -> object:
@@ -187,5 +195,5 @@ def begin_manifest(
         exporter_revision=EXPORTER_REVISION,
         hub_commits=located.hub_commits,
         family=architecture.family.model_type,
-        base_model=located.base_model,
+        base_model=files.original(),
     )

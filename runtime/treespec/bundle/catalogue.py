@@ -20,7 +20,6 @@ from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object
 
 
-
 @dataclass(frozen=True)
 class Entry:
     """A drafter in the catalogue."""

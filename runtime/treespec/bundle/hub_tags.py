@@ -20,9 +20,13 @@ _COMPANION_WORDS = {"MMPROJ", "IMATRIX", "MTP", "EAGLE3", "DFLASH", "DSPARK"}
 
 def wants_gguf(model: HubModel, files: Collection[str]) -> bool:
     """Tell whether a name stands for a GGUF file: it has a tag, or its repository has no other model."""
-    has_safetensors = any(".safetensors" in name and "/" not in name for name in files)
-    has_checkpoint = has_safetensors and (CONFIG in files or ADAPTER_CONFIG in files)
-    return model.tag is not None or (not has_checkpoint and any(map(has_gguf_suffix, files)))
+    return model.tag is not None or (not has_safetensors(files) and any(map(has_gguf_suffix, files)))
+
+
+def has_safetensors(files: Collection[str]) -> bool:
+    """Tell whether a repository has a model or an adapter in safetensors. GGUF may come with a config too."""
+    has_weights = any(".safetensors" in name and "/" not in name for name in files)
+    return has_weights and (CONFIG in files or ADAPTER_CONFIG in files)
 
 
 def choose_gguf(model: HubModel, files: Collection[str]) -> list[str]:

@@ -72,8 +72,8 @@ def _newer_commit(name: str, exported: str, bundle: Bundle) -> str | None:
         return None
     # Another program may have downloaded only a part of the commit. The exporter makes the full check.
     needed = {name for name in old if not name.endswith(".safetensors")}
-    is_whole = needed <= new.keys() and any(name.endswith(".safetensors") for name in new)
-    return latest.name if is_whole and _blobs(new) != _blobs(old) else None
+    has_all = needed <= new.keys() and any(name.endswith(".safetensors") for name in new)
+    return latest.name if has_all and _blobs(new) != _blobs(old) else None
 
 
 def _blobs(files: dict[str, Path]) -> dict[str, Path]:
