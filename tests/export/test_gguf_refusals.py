@@ -1,0 +1,142 @@
+"""A GGUF file that treespec cannot run is refused from its header, in the file's own terms."""
+
+import io
+import math
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gguf_edits import GGUF, edited_gguf
+from treespec import TreespecError
+from treespec_export.checkpoint.gguf.header import Header, read_header
+from treespec_export.checkpoint.gguf.model import GgufModel
+from treespec_export.models.gguf_check import check_gguf
+
+Type = gguf.GGMLQuantizationType
+
+
+def header_of(path):
+    content = path.read_bytes()
+    return read_header(io.BytesIO(content), len(content), "model.gguf")
+
+
+def with_values(header, values):
+    """Return a model that has only this header, with other values, of which None removes a key."""
+    changed = {key: value for key, value in {**header.metadata.values, **values}.items() if value is not None}
+    return GgufModel.from_headers([Header(header.metadata.with_values(changed), header.tensors)])
+
+
+REFUSED = [
+    ("llama", {"general.architecture": "clip", "general.type": None}, "is a projector"),
+    ("llama", {"general.type": "mmproj"}, "is a projector"),
+    ("llama", {"general.type": "adapter"}, "is a LoRA adapter"),
+    ("llama", {"general.type": "imatrix", "general.architecture": None}, "is an importance matrix"),
+    ("llama", {"general.architecture": None}, "general.architecture is missing"),
+    ("llama", {"general.architecture": "mamba"}, 'general.architecture to "mamba".* llama, mistral3'),
+    ("llama", {"tokenizer.ggml.pre": "falcon"}, "tokenizer.ggml.pre"),
+    ("llama", {"llama.expert_count": 8}, "llama.expert_count to 8"),
+    ("llama", {"llama.attention.causal": False}, "llama.attention.causal to false"),
+    ("llama", {"llama.attention.value_length": 16}, "llama.attention.value_length to 16"),
+    ("llama", {"llama.attention.head_count": [4, 2]}, r"llama.attention.head_count to \[4, 2\].* same size"),
+    ("llama", {"llama.rope.dimension_count": 4}, "llama.rope.dimension_count to 4.* whole heads"),
+    ("llama", {"llama.rope.scaling.type": "ntk"}, 'llama.rope.scaling.type to "ntk"'),
+    ("llama", {"llama.rope.freq_base": math.nan}, "llama.rope.freq_base is NaN"),
+    ("llama", {"llama.context_length": None}, "llama.context_length is missing"),
+    ("llama", {"llama.block_count": 2**32 - 1}, "llama.block_count is 4294967295"),
+    ("llama", {"llama.block_count": 3}, "lacks the tensor blk.2.attn_norm.weight"),
+    ("llama", {"llama.block_count": 1}, "holds the tensor 'blk.1.* and 15 more"),
+    ("llama", {"llama.feed_forward_length": 64}, r"blk.0.ffn_gate.weight .* \[48, 32\], where .* \[64, 32\]"),
+    ("llama", {"prism.hadamard.version": 1}, "Hadamard"),
+    ("mistral3", {"mistral3.attention.temperature_scale": 0.1}, "mistral3.attention.temperature_scale to 0.1"),
+    ("qwen3", {"qwen3.pooling_type": 3}, "embedding or ranking model"),
+    ("qwen3moe", {"qwen3moe.expert_used_count": 5}, "qwen3moe.expert_used_count is 5, but it must be at most 4"),
+    ("qwen35", {"qwen35.ssm.group_count": 4}, r"qwen35.ssm.group_count is 4.* divisor of qwen35.ssm.time_step_rank"),
+    ("dflash2", {}, "is a drafter.*--drafter"),
+]
+
+
+@pytest.mark.parametrize(("name", "values", "message"), REFUSED)
+def test_the_cause_is_named_by_the_files_own_key(name, values, message):
+    with pytest.raises(TreespecError, match=rf"model\.gguf.*{message}"):
+        check_gguf(with_values(header_of(GGUF / f"{name}-BF16.gguf"), values))
+
+
+def test_a_vocabulary_is_no_model():
+    with pytest.raises(TreespecError, match="holds only a vocabulary"):
+        check_gguf(GgufModel(GGUF / "vocabulary.gguf"))
+
+
+def _keep_only_the_head(tensors):
+    for name in [name for name in tensors if name.startswith("blk.") and not name.startswith("blk.5.")]:
+        del tensors[name]
+
+
+def _replace(name, values, kind):
+    return lambda tensors: tensors.update({name: (values, kind)})
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        ("qwen35", _keep_only_the_head, "only an MTP head"),
+        ("llama", lambda tensors: tensors.pop("token_embd.weight"), "lacks the tensor token_embd.weight"),
+        ("llama", _replace("blk.0.attn_q.scale", np.ones(1, np.float32), Type.F32), "'blk.0.attn_q.scale', which"),
+        ("llama", _replace("blk.0.attn_q.weight", np.ones((32, 32), np.int8), Type.I8), "type I8.* Q4_K_M"),
+        ("llama3", _replace("rope_freqs.weight", np.zeros(8, np.float32), Type.F32), "8 numbers above zero"),
+        ("llama3", _replace("rope_freqs.weight", np.ones(4, np.float32), Type.F32), "8 numbers above zero"),
+    ],
+)
+def test_tensors_that_do_not_make_a_model_are_named(tmp_path, name, edit, message):
+    with pytest.raises(TreespecError, match=rf"model\.gguf.*{message}"):
+        check_gguf(GgufModel(edited_gguf(f"{name}-BF16", tmp_path / "model.gguf", edit_tensors=edit)))
+
+
+_ODD_VALUES = [None, 0, 1, 2, 3, -1, 2**32 - 1, 2**64 - 1, 0.5, 1.0, 1e-45, 3e38, math.inf, math.nan, True, False]
+_ODD_VALUES += ["", "yarn", "linear", "longrope", [], [0], [1, 2], [[1]], ["a"], [True] * 7]
+_OPTIONAL_KEYS = ["rope.scaling.type", "rope.scaling.factor", "rope.scaling.original_context_length", "pooling_type"]
+_OPTIONAL_KEYS += ["attention.sliding_window", "attention.sliding_window_pattern", "final_logit_softcapping"]
+
+
+@pytest.mark.parametrize("name", ["qwen2", "smollm3", "phi3-longrope", "gemma3", "qwen35moe", "dflash2"])
+def test_odd_values_are_accepted_or_refused_without_naming_a_config(name):
+    header = header_of(GGUF / f"{name}-BF16.gguf")
+    architecture = header.metadata.get("general.architecture")
+    keys = [key for key in header.metadata.values if not key.startswith("tokenizer.")]
+    keys += [f"{architecture}.{key}" for key in _OPTIONAL_KEYS] + ["split.count", "split.no"]
+
+    @settings(max_examples=100)
+    @given(st.dictionaries(st.sampled_from(keys), st.sampled_from(_ODD_VALUES), min_size=1, max_size=3))
+    def check(values):
+        try:
+            check_gguf(with_values(header, values), as_drafter=True)
+        except TreespecError as error:
+            assert "model.gguf" in str(error)
+            assert not any(word in str(error) for word in ("config.json", "Correct the file", "num_", "hidden_size"))
+
+    check()
+
+
+HUB = "https://huggingface.co/"
+_BASE = "general.base_model.0.repo_url"
+
+
+@pytest.mark.parametrize(
+    ("values", "original"),
+    [
+        ({"general.name": "Qwen3-4B", _BASE: f"{HUB}Qwen/Qwen3-4B"}, "Qwen/Qwen3-4B"),
+        ({"general.name": "Qwen_Qwen3 4B GGUF", _BASE: f"{HUB}Qwen/Qwen3-4B/"}, "Qwen/Qwen3-4B"),
+        ({"general.basename": "Qwen3", "general.size_label": "4B", _BASE: f"{HUB}Qwen/Qwen3-4B"}, "Qwen/Qwen3-4B"),
+        ({"general.source.huggingface.repository": "Qwen/Qwen3-4B"}, "Qwen/Qwen3-4B"),
+        ({"general.source.repo_url": f"{HUB}Qwen/Qwen3-4B", _BASE: f"{HUB}Qwen/Qwen3-4B-Base"}, "Qwen/Qwen3-4B"),
+        ({"general.name": "Qwen3 4B", _BASE: f"{HUB}Qwen/Qwen3-4B-Base"}, None),  # its pretrained parent
+        ({"general.name": "Qwen3 4B Abliterated", _BASE: f"{HUB}Qwen/Qwen3-4B"}, None),
+        ({"general.name": "Qwen3 17B", _BASE: f"{HUB}Qwen/Qwen3-1.7B"}, None),
+        ({"general.source.url": "https://example.com/Qwen/Qwen3-4B", _BASE: 7}, None),
+        ({"general.source.repo_url": "../Qwen3-4B"}, None),
+    ],
+)
+def test_only_a_copy_names_its_original(values, original):
+    assert with_values(header_of(GGUF / "llama-BF16.gguf"), values).identity.original == original
