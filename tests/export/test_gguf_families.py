@@ -15,8 +15,9 @@ from stored_weights import stored_tensor
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
 from treespec_export.checkpoint.reader import Checkpoint
-from treespec_export.models.architecture import read_config, read_gguf_architecture
+from treespec_export.models.architecture import read_config
 from treespec_export.models.block_config import read_block_layout
+from treespec_export.models.gguf_check import read_gguf_architecture
 from treespec_export.pipeline import export
 
 F32 = gguf.GGMLQuantizationType.F32

@@ -36,7 +36,7 @@ REFUSED = [
     ("llama", {"general.type": "imatrix", "general.architecture": None}, "is an importance matrix"),
     ("llama", {"general.architecture": None}, "general.architecture is missing"),
     ("llama", {"general.architecture": "mamba"}, 'general.architecture to "mamba".* llama, mistral3'),
-    ("llama", {"tokenizer.ggml.pre": "falcon"}, "tokenizer.ggml.pre"),
+    ("llama", {"tokenizer.ggml.pre": "falcon"}, "pre-tokenizer 'falcon'"),
     ("llama", {"llama.expert_count": 8}, "llama.expert_count to 8"),
     ("llama", {"llama.attention.causal": False}, "llama.attention.causal to false"),
     ("llama", {"llama.attention.value_length": 16}, "llama.attention.value_length to 16"),

@@ -1,4 +1,4 @@
-"""Reading a model's architecture from its config.json, or from the metadata of its GGUF file."""
+"""Reading a model's architecture from its config."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,8 +9,6 @@ from treespec.bundle.schema import TARGET, ModelDims
 from treespec.core.layers import AttentionSpec, BlockConvSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config, is_block_drafter
-from treespec_export.checkpoint.gguf.model import GgufModel
-from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
 from treespec_export.checkpoint.quantized.settings import read_quantization
 from treespec_export.models.families import FAMILIES, MULTIMODAL, Family
 from treespec_export.models.linear_config import read_linear_layers
@@ -118,7 +116,7 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
     config's vocab_size, for an adapter that has resized the vocabulary.
     """
     config = read_config(folder)
-    _refuse_block_drafter(config, str(folder))
+    refuse_block_drafter(config, str(folder))
     read_quantization(folder)  # so that an unknown format is refused before its weights are downloaded
     for name, (model_type, text_architecture) in MULTIMODAL.items():
         if config.get("architectures") == [name] or config.get("model_type") == model_type:
@@ -128,17 +126,11 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
             config = config.with_values({**config.values, **text, "architectures": [text_architecture]})
     if vocab:
         config = config.with_values({**config.values, "vocab_size": vocab})
-    return parse_architecture(config, _find_family(config), context)
+    return parse_architecture(config, find_family(config), context)
 
 
-def read_gguf_architecture(model: GgufModel, context: int | None = None) -> Architecture:
-    """Do what `read_architecture` does for a GGUF file, whose tensors must have the shapes that its metadata gives."""
-    config = GgufCheckpoint(model).config
-    _refuse_block_drafter(config, model.origin)
-    return parse_architecture(config, _find_family(config), context)
-
-
-def _refuse_block_drafter(config: Config, name: str) -> None:
+def refuse_block_drafter(config: Config, name: str) -> None:
+    """Raise if what was named as a model is a block drafter."""
     if is_block_drafter(config):
         raise TreespecError(
             f"{name} is a drafter that reads another model's hidden states, so it runs only if it is exported with "
@@ -194,7 +186,7 @@ def _explain_unsupported_mtp(config: Config) -> str | None:
     return key and config.describe_unsupported(key)
 
 
-def _find_family(config: Config) -> Family:
+def find_family(config: Config) -> Family:
     """Return the family that model_type names, as transformers does, unless `architectures` is unsupported."""
     named, default = config.get("architectures"), None
     if named:

@@ -1,11 +1,18 @@
-"""Refusing a GGUF model from its headers alone, so before it is downloaded or anything is written."""
+"""Reading a GGUF model's architecture from its headers, so that it can be refused before it is downloaded."""
 
 from treespec_export.checkpoint.config import is_block_drafter
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
 from treespec_export.checkpoint.gguf.tokenizer import check_tokenizer
-from treespec_export.models.architecture import read_gguf_architecture
+from treespec_export.models.architecture import Architecture, find_family, parse_architecture, refuse_block_drafter
 from treespec_export.models.block_config import read_block_layout
+
+
+def read_gguf_architecture(model: GgufModel, context: int | None = None) -> Architecture:
+    """Do what `read_architecture` does for a GGUF file, whose tensors must have the shapes that its metadata gives."""
+    config = GgufCheckpoint(model).config
+    refuse_block_drafter(config, model.origin)
+    return parse_architecture(config, find_family(config), context)
 
 
 def check_gguf(model: GgufModel, as_drafter: bool = False) -> None:

@@ -14,8 +14,8 @@ from treespec_export.checkpoint.gguf.sampling import read_sampling_defaults
 from treespec_export.checkpoint.gguf.text_settings import read_text_settings
 from treespec_export.checkpoint.gguf.tokenizer import build_tokenizer
 from treespec_export.checkpoint.reader import Checkpoint
-from treespec_export.models.architecture import Architecture, read_gguf_architecture
-from treespec_export.models.gguf_check import check_gguf
+from treespec_export.models.architecture import Architecture
+from treespec_export.models.gguf_check import check_gguf, read_gguf_architecture
 from treespec_export.steps.model_files import ModelFiles
 from treespec_export.steps.originals import original_of_file, original_of_ollama
 
