@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,6 +26,7 @@ from treespec_export.quantization.rtn import quantize_int4, quantize_int8
 from treespec_export.weights.planned import Piece, PlannedTensor
 
 _MAX_THREADS = 4  # more would wait for the one that hashes
+_FLUSHED_BYTES = 64 << 20
 _LARGEST_REUSED_BYTES = 31 << 20  # just below glibc's limit for blocks that it does not map one by one
 
 _Encoded = list[NDArray[Any]]  # a few rows as they are stored: their values, any scales, and any minima
@@ -36,8 +38,8 @@ def write_weights(
     """Write every planned tensor where and how `tensors` says. Return the file's size and hashes."""
     done, total = 0, sum(math.prod(tensor.shape) for tensor in plan)
     jobs = [_list_jobs(tensor, tensors[tensor.name]) for tensor in plan]
-    with path.open("wb") as file, closing(_run_in_order(job for each in jobs for job in each)) as pieces:
-        output = _HashedOutput(file)
+    pieces = _run_in_order(job for each in jobs for job in each)
+    with path.open("wb") as file, closing(_HashedOutput(file)) as output, closing(pieces):
         for tensor, own_jobs in zip(plan, jobs, strict=True):
             stored, held = tensors[tensor.name], []
             output.pad_to(stored.offset)
@@ -64,13 +66,24 @@ def kept_format(tensor: PlannedTensor, stored: StoredTensor) -> BlockFormat | No
 
 
 class _HashedOutput:
+    """Hashes what it writes. A thread flushes the file meanwhile, so that the export's last sync is short."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.digest = file, hashlib.sha256()
+        self._flusher, self._flushed = ThreadPoolExecutor(1), 0
+        self._flush: Future[None] = self._flusher.submit(lambda: None)
 
     def write(self, array: NDArray[Any]) -> None:
         data = np.ascontiguousarray(array).data
         self.digest.update(data)
         self._file.write(data)
+        if self._flush.done() and self._file.tell() - self._flushed >= _FLUSHED_BYTES:
+            self._flush.result()  # the system reports a failure only once
+            self._flush, self._flushed = self._flusher.submit(os.fsync, self._file.fileno()), self._file.tell()
+
+    def close(self) -> None:
+        self._flusher.shutdown()
+        self._flush.result()
 
     def pad_to(self, offset: int) -> None:
         self.write(np.zeros(offset - self._file.tell(), np.uint8))
