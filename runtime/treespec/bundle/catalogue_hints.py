@@ -4,6 +4,7 @@ Such a drafter is exported with its model, so it must be chosen first. Only the 
 quantized checkpoint is a copy of, but asking it would delay the first token of every other model by a second.
 """
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,36 +15,43 @@ from treespec.bundle.hub_cache import cached_snapshot
 from treespec.bundle.hub_names import HubModel
 from treespec.bundle.hub_snapshots import cached_gguf, has_weights
 from treespec.bundle.ollama_store import OllamaModel
-from treespec.bundle.resolve import Place
+from treespec.bundle.resolve import Name, is_cached, locate
 
-_FIRST_BYTES = 1 << 13  # a GGUF file has its general.* keys at the start, and a model card its base_model
+_HEADER_BYTES = 1 << 24  # more than the largest vocabularies take
+_NAME_KEY = re.compile(rb"general\.(?:name|base_model|source).{,200}", re.DOTALL)  # with its value
+_FRONT_MATTER_BYTES = 1 << 13
 
 
-def may_have_block_drafter(place: Place) -> bool:
-    """Tell whether a checkpoint has one under its own name, or mentions a model that has one."""
-    if any(each.is_block for each in find_drafters(place)):
+def may_have_block_drafter(model: Name) -> bool:
+    """Tell whether a checkpoint has one under its own name, or is not exported and mentions a model that has one."""
+    if any(each.is_block for each in find_drafters(place := locate(model))):
         return True
+    if is_cached(model):
+        return False
     if isinstance(place, HubModel):
         if (place.tag or "gguf" in place.repository.lower()) and not has_weights(place):
             return True  # beside the download, a second is nothing
-        text = str(place) + _read_starts(cached_gguf(place) or cached_snapshot(place))
+        text = str(place) + _read_names(cached_gguf(place) or cached_snapshot(place))
     elif isinstance(place, OllamaModel):
-        text = f"{place}{library_id(place)}{_read_starts(place.path)}"
+        text = f"{place}{library_id(place)}{_read_names(place.path)}"
     else:
-        text = place.resolve().name + place.name + _read_starts(place)
+        text = place.resolve().name + place.name + _read_names(place)
     simple = simplify(text)
     return any(simplify(name.rpartition("/")[2]) in simple for name in models_with_block_drafters())
 
 
-def _read_starts(path: Path) -> str:
-    """Return the start of a GGUF file, or those of the config and the card in a quantized checkpoint's folder."""
+def _read_names(path: Path) -> str:
+    """Return the text around the names in a GGUF file, or in a quantized checkpoint's config and card."""
     if not path.is_dir():
-        return _read_start(path)
-    config = _read_start(path / CONFIG)
-    return config + _read_start(path / "README.md") if "quant" in config or any(path.glob("*quant*.json")) else ""
+        text = b"".join(_NAME_KEY.findall(_read_start(path, _HEADER_BYTES)))
+    elif b"quant" in (text := _read_start(path / CONFIG, _HEADER_BYTES)) or any(path.glob("*quant*.json")):
+        text += _read_start(path / "README.md", _FRONT_MATTER_BYTES)
+    else:
+        return ""
+    return text.decode("latin-1")
 
 
-def _read_start(path: Path) -> str:
+def _read_start(path: Path, size: int) -> bytes:
     with suppress(OSError), path.open("rb") as file:
-        return file.read(_FIRST_BYTES).decode("latin-1")
-    return ""
+        return file.read(size)
+    return b""

@@ -9,7 +9,7 @@ from treespec.bundle.short_names import hub_id_of
 # What the makers of copies add to a name, as in Qwen3-4B-GPTQ-Int4 or Llama-3.1-8B-Instruct-quantized.w4a16.
 _FORMAT_WORDS = (
     r"gguf|gptq|awq|mlx|dwq|autoround|quantized|dynamic|block|asym|sym|imat(?:rix)?|i1|ud|hf"
-    r"|u?int\d|fp\d|\d-?bits?|w\d+(?:a\d+)?|gs?\d+|\d+g"
+    r"|i?q\d[a-z]+|u?int\d|fp\d|\d-?bits?|w\d+(?:a\d+)?|gs?\d+|\d+g"
 )
 _FORMAT_SUFFIX = re.compile(rf"[-_. ](?:{GGUF_TYPE}|{_FORMAT_WORDS})$", re.IGNORECASE)
 _TUNED = re.compile(r"-(instruct|it)$", re.IGNORECASE)

@@ -52,7 +52,7 @@ class DrafterChoice:
     @cached_property
     def target(self) -> Target:
         # A block drafter is exported with its model, so it must be chosen before the model is exported.
-        has_block = may_have_block_drafter(locate(self._model))
+        has_block = may_have_block_drafter(self._model)
         manifest = describe_checkpoint(self._model, self._progress) if has_block else self._alone[0][0].manifest
         gpu = self._support.gpu if self._gpu_backends else None
         return Target.of(manifest, self._context, gpu.free_memory if gpu else None)
@@ -65,7 +65,8 @@ class DrafterChoice:
         if home().exists() and not os.access(home(), os.W_OK):  # neither a bundle nor a failure could be stored
             entries = [each for each in entries if self.is_ready(each)]
         # Beside a cached bundle in another precision, a new export would change the text.
-        is_default = target.manifest.precision in (("int4", "int8") if target.manifest.quantization else ("int4",))
+        manifest = target.manifest
+        is_default = not manifest.precision_flags if manifest.quantization else manifest.precision == "int4"
         blocks = [each for each in entries if each.is_block and is_default]
         if exported := [each for each in blocks if self.is_ready(each)]:
             return exported + [each for each in entries if not each.is_block]

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 import treespec
 from commands import run_treespec, succeeded
+from gguf_edits import edited_gguf
 from internals import loaded_of
 from mock_hub import files_of, serve_hub, use_environment
 from treespec import TreespecError, cli
@@ -21,6 +22,7 @@ from treespec.bundle import catalogue, drafter_costs, resolve
 from treespec.bundle.manifest import Bundle
 from treespec.errors import BackendError, ResourceError
 from treespec_export.pipeline import export
+from treespec_export.steps.sources import read_source
 
 CATALOGUE = """
 format = "treespec-catalogue"
@@ -406,3 +408,60 @@ def test_a_drafter_never_moves_the_model_off_the_gpu(hub, simulate, empty_home, 
     with treespec.load(model, context=64) as loaded:
         assert (loaded.backend, loaded.drafter is None) == ("cuda-native", bool(fault))
     assert len(notices(caplog)) == bool(fault)
+
+
+@pytest.fixture
+def copy_of(hub, tmp_path, monkeypatch):
+    """Makes GGUF files of the storyteller with a name inside. Its `asked` lists those that a child had to describe."""
+    catalogue.PATH.write_text(catalogue.PATH.read_text().replace("vocab = 8", "vocab = 512"))
+
+    def make(name, kind="Q4_0", source=None):
+        keys = {"general.name": name, "general.base_model.0.repo_url": "https://huggingface.co/acme/blocked"}
+        edited_gguf(source or f"storyteller-{kind}", path := tmp_path / f"model-{kind}.gguf", keys)
+        return path
+
+    def describe(model, progress):
+        make.asked.append(model)
+        return json.loads(read_source(model, None, None, None, progress).manifest.to_json())
+
+    make.asked = []
+    monkeypatch.setattr(resolve, "describe_in_child", describe)
+    return make
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q8_0"])
+def test_a_quantized_copy_gets_its_originals_block_drafter_in_one_export(hub, copy_of, kind):
+    path = copy_of("Blocked", kind)
+    with treespec.load(path, backend="cpu") as model:
+        drafted, plain = (model.generate(PROMPT, tree=tree, max_tokens=20) for tree in ("chain", "off"))
+    assert (model.drafter, drafted.text, max(drafted.accepted) > 2) == ("acme/dflash", plain.text, True)
+    assert (drafter_of(path), drafter_of(path, drafter="none")) == ("acme/dflash", None)
+    assert (len(hub.exports), copy_of.asked) == (1, [path])
+
+
+def test_a_copy_whose_block_drafters_are_missing_is_exported_once(hub, copy_of):
+    del hub.repositories["acme/dflash"], hub.repositories["acme/domino"]
+    assert (drafter_of(copy_of("Blocked")), len(hub.exports)) == (None, 1)
+
+
+def test_a_fine_tune_or_another_shape_gets_no_block_drafter(hub, copy_of):
+    assert drafter_of(copy_of("Pirate")) is drafter_of(copy_of("Blocked", "Q4_1", "wide-Q4_1")) is None
+    assert hub.requests == 0
+
+
+def test_a_copy_gets_a_draft_model_with_no_child_but_the_exports(hub, copy_of, tmp_path):
+    edited_gguf("storyteller-Q4_0", path := tmp_path / "model.gguf", {"general.name": "Story"})
+    assert (drafter_of(path), len(hub.exports), copy_of.asked) == ("acme/small", 2, [])
+
+
+def test_a_tag_is_pulled_shown_and_removed_with_its_drafter(hub, copy_of):
+    card = b"---\nbase_model: acme/blocked\nbase_model_relation: quantized\n---\n"
+    hub.repositories["fan/copies"] = {"a-Q4_0.gguf": copy_of("Anything").read_bytes(), "README.md": card}
+    assert "with the drafter acme/dflash" in command("pull", "fan/copies:q4_0", "--backend", "cpu")
+    assert hub.exports == ["fan--copies+Q4_0--with--acme--dflash"]
+    assert "Freed the download of fan/copies:Q4_0" in command("rm", "fan/copies:q4_0", "--only-downloads")
+    hub.requests = 0
+    assert (drafter_of("hf.co/fan/copies:Q4_0"), hub.requests) == ("acme/dflash", 0)
+    shown = " ".join(command("show", "fan/copies:Q4_0").split())
+    assert all(words in shown for words in ("quantized as Q4_0", "Copy of acme/blocked", "int4 in blocks of 32"))
+    assert "Removed fan/copies:Q4_0 with acme/dflash" in command("rm", "fan/copies:Q4_0")
