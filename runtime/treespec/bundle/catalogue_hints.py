@@ -24,7 +24,8 @@ _FRONT_MATTER_BYTES = 1 << 13
 
 def may_have_block_drafter(model: Name) -> bool:
     """Tell whether a checkpoint has one under its own name, or is not exported and mentions a model that has one."""
-    if any(each.is_block for each in find_drafters(place := locate(model))):
+    place = locate(model)
+    if any(each.is_block for each in find_drafters(place)):
         return True
     if is_cached(model):
         return False
