@@ -25,9 +25,12 @@ from checkpoints import (
     reference_model,
 )
 from mock_hub import COMMIT, files_of, serve_hub, use_environment
+from quantized_checkpoints import copy_quantized
+from stored_weights import stored_tensor
 from treespec import TreespecError
 from treespec.utils.progress import no_progress
 from treespec_export.checkpoint import reader
+from treespec_export.checkpoint.quantized.reader import open_checkpoint
 from treespec_export.pipeline import export
 from treespec_export.steps import calibrate
 from treespec_export.steps.reference_models import load_reference
@@ -285,7 +288,20 @@ def test_a_pickled_adapter_is_refused(adapter):
     assert_refused(adapter, "adapter_model.bin", "pickled")
 
 
-def test_a_quantised_base_is_refused_with_the_way_to_another(bases, adapter):
+def test_a_quantised_base_keeps_the_integers_that_the_adapter_leaves_alone(tmp_path):
+    base = copy_quantized("auto-round", tmp_path)
+    load_reference(open_checkpoint(base)).save_pretrained(widened := tmp_path / "widened")
+    edit_json(widened / "config.json", drop=["quantization_config"])
+    model = train(widened, tmp_path / "adapter")
+    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(base))
+    assert_matches_peft(tmp_path / "adapter", model)
+    bundle = quick_export(tmp_path / "adapter", None, "kept")
+    assert [bundle.manifest.tensors[f"layers.0.{name}"].encoding for name in ("up", "down")] == ["int4", "int8"]
+    up = model.base_model.model.model.layers[0].mlp.up_proj.weight
+    np.testing.assert_array_equal(stored_tensor(bundle, "layers.0.up"), up.numpy())
+
+
+def test_a_bitsandbytes_base_is_refused_with_the_way_to_another(bases, adapter):
     base = shutil.copytree(bases("llama"), adapter.with_name("base-bnb-4bit"))
     edit_json(base / "config.json", quantization_config={"quant_method": "bitsandbytes"})
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(base))

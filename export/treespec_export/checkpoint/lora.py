@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -58,6 +58,7 @@ class MergedCheckpoint(Checkpoint):
         self._config = LoraConfig(folder)
         self._adapter = Checkpoint(folder, require_adapter_weights(list_files(folder), folder))
         self._read = lru_cache(maxsize=4)(self._adapter.read)  # enough for the factors of one layer's experts
+        self._column_norms = cache(self._find_column_norms)
         self._merged = {name: _Merged(base, name) for name in base.tensors}
         self._names = {name_in_text_model(name): name for name in base.tensors}
         self._tables = (f"{embedding}.weight", f"{_HEAD}.weight")
@@ -88,9 +89,7 @@ class MergedCheckpoint(Checkpoint):
         magnitude = self._read(merged.magnitude) if merged.magnitude else None
         column_norms = None
         if magnitude is not None and name_in_text_model(name) == self._tables[0]:
-            # An embedding's outputs are its columns, so DoRA's norms run over all the tokens.
-            squares = (np.square(self._updated(name, each), dtype=np.float64).sum(0) for each in row_ranges(shape))
-            column_norms = np.sqrt(sum(squares)).astype(np.float32)
+            column_norms = self._column_norms(name)
         for each in row_ranges(shape, rows):
             with np.errstate(all="ignore"):  # the result is checked
                 values = self._updated(name, each)
@@ -105,6 +104,12 @@ class MergedCheckpoint(Checkpoint):
     def quantized_slices(self, name: str, rows: range | None = None) -> Iterator[QuantizedRows]:
         merged = self._merged[name]
         return merged.checkpoint.quantized_slices(merged.name, rows)
+
+    def _find_column_norms(self, name: str) -> Floats:
+        """Return DoRA's norms for an embedding. Its outputs are its columns, so they run over all the tokens."""
+        ranges = row_ranges(self.tensors[name].shape)
+        squares = sum(np.square(self._updated(name, each), dtype=np.float64).sum(0) for each in ranges)
+        return np.sqrt(np.asarray(squares)).astype(np.float32)
 
     def _updated(self, name: str, rows: range) -> Floats:
         """Return these rows of a tensor with every change but DoRA's."""

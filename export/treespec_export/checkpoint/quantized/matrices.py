@@ -167,7 +167,7 @@ def read_shuffled_groups(parts: Parts, part: str, inputs: int, group: int) -> ND
     groups = parts.take(part, ("I32", "I64"), [inputs]).read()
     if part == "weight_g_idx" and (groups == -1).all():  # compressed-tensors has not set it
         return None
-    if groups.min() < 0 or groups.max() >= (count := ceil_div(inputs, group)):
+    if groups.max() >= (count := ceil_div(inputs, group)) or groups.min() < 0:
         parts.refuse(f"has a {part} from {groups.min()} to {groups.max()}, but only the groups 0 to {count - 1}")
     return None if np.array_equal(groups, np.arange(inputs) // group) else groups
 

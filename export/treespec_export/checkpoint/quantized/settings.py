@@ -40,6 +40,7 @@ class Quantization:
     layout: Layout
     integer_bits: tuple[int, ...] = ()
     tiles: tuple[tuple[int, int], ...] = ()  # the outputs and the inputs that share a scale; a group has one output
+    needs_zeros: bool = False  # no matrix of integers is symmetric, so one without zero points is damaged
     is_simulated: bool = False  # floats are stored, with the scales that would round them
     # MLX's bits and group size for the modules that differ, by their names in the text model.
     modules: Mapping[str, tuple[int, int]] = field(default_factory=dict)
@@ -136,6 +137,7 @@ def _read_compressed_tensors(config: Config) -> Quantization:
         min(schemes, key=lambda scheme: scheme.bits),
         integer_bits=tuple({bits for scheme in schemes for bits in scheme.integer_bits}),
         tiles=tuple(dict.fromkeys(tile for scheme in schemes for tile in scheme.tiles)),
+        needs_zeros=all(scheme.needs_zeros for scheme in schemes if scheme.integer_bits),
         is_simulated=config.get("format") == "dense" or config.get("quantization_status") == "frozen",
     )
 
@@ -149,7 +151,8 @@ def _read_scheme(weights: Config, activations: Config) -> Quantization:
     tile = _read_tile(weights, "block_structure") if weights.get("strategy") == "block" else (1, group)
     if is_float:
         return Quantization({(4, 16): "NVFP4", (4, 32): "MXFP4"}.get((bits, group), "FP8"), bits, "scaled", (), (tile,))
-    return Quantization(f"W{bits}A{activations.count('num_bits', 16)}", bits, "scaled", (bits,), (tile,))
+    name = f"W{bits}A{activations.count('num_bits', 16)}"
+    return Quantization(name, bits, "scaled", (bits,), (tile,), needs_zeros=not weights.flag("symmetric", True))
 
 
 def _read_fp8(config: Config) -> Quantization:
