@@ -291,7 +291,6 @@ def test_a_pickled_adapter_is_refused(adapter):
 def test_a_quantised_base_keeps_the_integers_that_the_adapter_leaves_alone(tmp_path):
     base = copy_quantized("auto-round", tmp_path)
     load_reference(open_checkpoint(base)).save_pretrained(widened := tmp_path / "widened")
-    edit_json(widened / "config.json", drop=["quantization_config"])
     model = train(widened, tmp_path / "adapter")
     edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(base))
     assert_matches_peft(tmp_path / "adapter", model)

@@ -97,7 +97,9 @@ def test_unpacking_follows_the_stream_of_bits(bits, stream):
     assert found.tolist() == [(number >> bits * index) % 2**bits for index in range(count)]
 
 
-@pytest.mark.parametrize("name", ["gptq", "auto-round", "awq", "compressed-integers", "mlx-hybrid-experts", "fp8-experts"])
+@pytest.mark.parametrize(
+    "name", ["gptq", "auto-round", "awq", "compressed-integers", "mlx-hybrid-experts", "fp8-experts"]
+)
 def test_a_bundle_holds_the_checkpoints_weights_and_runs_them(name, tmp_path):
     folder = copy_quantized(name, tmp_path)
     bundle, checkpoint = quick_export(folder, None), opened(name)

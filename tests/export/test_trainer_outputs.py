@@ -134,7 +134,7 @@ def test_the_text_model_of_a_multimodal_mistral(tmp_path):
 @pytest.mark.parametrize(
     ("drop", "add", "words"),
     [
-        ("", ["hf_quant_config.json"], "ModelOpt"),
+        ("", ["hf_quant_config.json"], "hf_quant_config.json is not valid JSON"),
         ("model.safetensors", ["training_args.bin"], "nor any other weights"),
         ("model.safetensors", ["model.fp16.safetensors", "model.bf16.safetensors"], "transformers_weights"),
         ("model.safetensors", ["model-00001-of-00002.safetensors"], "lack their model.safetensors.index.json"),

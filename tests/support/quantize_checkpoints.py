@@ -48,7 +48,9 @@ def with_gptqmodel(original, folder, modules=None, **settings):
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     dynamic = {rf"+:.*\.{name}": each for name, each in (modules or {}).items()}
-    config = QuantizeConfig(dynamic=dynamic or None, device="cpu", offload_to_disk=False, act_group_aware=False, **settings)
+    config = QuantizeConfig(
+        dynamic=dynamic or None, device="cpu", offload_to_disk=False, act_group_aware=False, **settings
+    )
     model = GPTQModel.load(str(original), config, dtype=torch.float16)
     samples = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in _calibration()]
     model.quantize(samples, backend=BACKEND.TORCH)
@@ -112,7 +114,9 @@ def with_compressed_tensors(original, folder, schemes):
     for pattern, scheme in schemes.items():
         targets = [f"re:.*({pattern})_proj$"]
         is_preset = isinstance(scheme, str)
-        groups[pattern] = preset_name_to_scheme(scheme, targets) if is_preset else {"targets": targets, "weights": scheme}
+        groups[pattern] = (
+            preset_name_to_scheme(scheme, targets) if is_preset else {"targets": targets, "weights": scheme}
+        )
     model = _load(original)
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     modules = {name: module for name, module in model.named_modules() if hasattr(module, "weight_scale")}
@@ -190,7 +194,10 @@ def with_modelopt(original, folder, recipe):
     export_hf_checkpoint(model, export_dir=folder)
     stored = load_file(folder / "model.safetensors")
     names = [name.removesuffix("_scale") for name in stored if name.endswith(".weight_scale")]
-    return {name: _dequantize_modelopt(stored[name], stored[f"{name}_scale"], stored.get(f"{name}_scale_2")) for name in names}
+    return {
+        name: _dequantize_modelopt(stored[name], stored[f"{name}_scale"], stored.get(f"{name}_scale_2"))
+        for name in names
+    }
 
 
 def _dequantize_modelopt(weight, scale, second_scale):
@@ -227,7 +234,9 @@ def with_mlx(original, folder, modules=None):
         if "scales" in module:
             sizes = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
             values = mx.dequantize(module.weight, module.scales, module.get("biases"), dtype=mx.float32, **sizes)
-            weights[name.replace("switch_mlp", "experts") + ".weight" * (values.ndim == 2)] = torch.tensor(np.array(values))
+            weights[name.replace("switch_mlp", "experts") + ".weight" * (values.ndim == 2)] = torch.tensor(
+                np.array(values)
+            )
     return weights | {"logits": np.array(model(mx.array([LOGIT_IDS]))[0])}
 
 
@@ -281,7 +290,12 @@ RECIPES = {
             group_size=32,
             sym=False,
             desc_act=False,
-            modules={"q_proj": {"bits": 2}, "k_proj": {"bits": 3}, "v_proj": {"bits": 8}, "up_proj": {"group_size": 64}},
+            modules={
+                "q_proj": {"bits": 2},
+                "k_proj": {"bits": 3},
+                "v_proj": {"bits": 8},
+                "up_proj": {"group_size": 64},
+            },
         ),
     ),
     "gptq-v2-shuffled": (

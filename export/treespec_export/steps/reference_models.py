@@ -10,6 +10,7 @@ import transformers
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_cpu import BLOCK
+from treespec_export.checkpoint.quantized.reader import open_checkpoint
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.checkpoint.tensor_names import name_in_text_model
 from treespec_export.graph.rounding import round_to_int8
@@ -32,7 +33,7 @@ def load_reference(
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+    checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else open_checkpoint(checkpoint)
     folder = checkpoint.folder
     architecture = read_architecture(folder, None, checkpoint.vocab)
     try:
@@ -67,6 +68,10 @@ def _load_text_model(
     }:
         values, inner = weights[name] if weights else checkpoint.read(name), name_in_text_model(name)
         state[inner if inner == _HEAD else f"model.{inner}"] = torch.from_numpy(values).to(dtype)
+    for gate in [name for name in state if name.endswith(".experts.gate_proj")]:  # transformers has one stack for both
+        experts = gate.removesuffix("gate_proj")
+        state[f"{experts}gate_up_proj"] = torch.cat([state.pop(gate), state.pop(f"{experts}up_proj")], dim=1)
+    vars(config).pop("quantization_config", None)  # the weights are dequantized
     config.vocab_size, config.tie_word_embeddings = architecture.shape.vocab, not {_EMBEDDING, _HEAD} <= state.keys()
     if _EMBEDDING not in state:
         state[_EMBEDDING] = state.pop(_HEAD)
