@@ -12,10 +12,10 @@ MAGIC = b"GGUF"
 _SPLIT = re.compile(r"(?P<name>.*)-[0-9]{5}-of-(?P<count>(?!0{5})[0-9]{5})(?P<suffix>(?i:\.gguf))?", re.S)
 # A model that was quantized with an importance matrix may say so after its type.
 _COMPANION_NAME = re.compile(r"mmproj|^(?!.*q\d_)(.*[-_.])?imatrix\.gguf$|^(mtp|eagle3|dflash|dspark)-", re.I)
-# A key, the type of a string, its length and its text. Converters write these two keys first.
+# A key, the type of a string, its length and its text. Converters write these two keys early.
 _COMPANION_KEY = re.compile(rb"general\.(architecture|type)\x08\0{3}(\x04\0{7}clip|.\0{7}(mmproj|adapter|imatrix))")
 _ON_THE_HUB = re.compile(r"\s*(https?://|(www\.)?(huggingface|hf)\.co/)|\w[\w.-]*/[^/:]+(@[^:]+)?:", re.I)
-_FIRST_KEYS_BYTES = 512
+_FIRST_KEYS_BYTES = 8192
 
 
 def has_gguf_suffix(name: str | Path) -> bool:

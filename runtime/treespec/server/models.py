@@ -28,6 +28,7 @@ class ModelCard:
     parameters: int
     chat_template: str | None
     can_think: bool
+    system: str | None = None  # the default system prompt
     engine: LLMEngine | None = None  # while it is loaded
     expires_at: float | None = None  # when it will be unloaded if it stays idle, in seconds since 1970
 
@@ -46,6 +47,7 @@ class ModelCard:
             parameters=manifest.parameters,
             chat_template=manifest.text.chat_template,
             can_think=can_think,
+            system=manifest.text.default_system,
         )
 
 

@@ -1,4 +1,4 @@
-"""Which model a path to GGUF stands for. The files here are never imported, so they hold only the first bytes."""
+"""Which model a path to GGUF stands for. The files here are never imported, so most hold only the first bytes."""
 
 import os
 import sys
@@ -69,6 +69,17 @@ def test_a_folder_stands_for_its_one_model(tmp_path, other):
     put(tmp_path / "n.GGUF")
     with pytest.raises(TreespecError, match=r"several GGUF files: m\.gguf, n\.GGUF\. Pass"):
         locate(tmp_path)
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"qwen3", b"clip"), (b"model", b"adapter")])
+def test_a_projector_or_an_adapter_is_known_by_its_header_too(data, tmp_path, old, new):
+    content = (data / "gguf/qwen3-BF16.gguf").read_bytes()
+    other = put(
+        tmp_path / "a.gguf", content.replace(*(len(each).to_bytes(8, "little") + each for each in (old, new)), 1)
+    )
+    assert locate(tmp_path) == other  # alone, it goes to the exporter, which says what it is
+    put(tmp_path / "b.gguf", content)
+    assert locate(tmp_path) == tmp_path / "b.gguf"
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ def shown(card: ModelCard) -> Json:
     return {
         "modified_at": timestamp(card.created),
         "template": card.chat_template or "",
+        **({"system": card.system} if card.system else {}),
         "details": _details(card),
         "model_info": {
             "general.architecture": family,
