@@ -10,14 +10,16 @@ import transformers
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_cpu import BLOCK
-from treespec_export.checkpoint.quantized.reader import open_checkpoint
+from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.checkpoint.tensor_names import name_in_text_model
 from treespec_export.graph.rounding import round_to_int8
-from treespec_export.models.architecture import Architecture, read_architecture
+from treespec_export.models.architecture import Architecture
+from treespec_export.steps.locating import open_files
 from treespec_export.weights.mapping import plan_tensors
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_OFF_IF_NONE = ("sliding_window", "attn_logit_softcapping", "final_logit_softcapping")  # if left out, some are on
 _FP32_MODULES = (".in_proj_a", ".in_proj_b", ".shared_expert_gate")
 
 
@@ -29,17 +31,19 @@ def load_reference(
 ) -> Any:
     """Load the checkpoint in transformers. `weights`, under the checkpoint's names, replace those in its files.
 
-    transformers reads the files itself wherever it can, so that it also checks how treespec read them.
+    transformers reads the files itself wherever it can, so that it also checks how treespec read them. Of a GGUF file
+    or a quantized checkpoint, it gets the weights that treespec dequantizes.
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    checkpoint = checkpoint if isinstance(checkpoint, Checkpoint) else open_checkpoint(checkpoint)
+    if not isinstance(checkpoint, Checkpoint):
+        checkpoint = open_files(checkpoint).checkpoint()
     folder = checkpoint.folder
-    architecture = read_architecture(folder, None, checkpoint.vocab)
+    architecture = open_files(folder).architecture(None, checkpoint.vocab)
     try:
         if architecture.family.diffusion:
             return _load_as_glm(checkpoint, architecture, weights)
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = _load_config(checkpoint)
         if architecture.tied:  # a multimodal config may say so only outside its text model
             config.get_text_config().tie_word_embeddings = True
         rope = getattr(config, "rope_parameters", None) or {}
@@ -52,6 +56,20 @@ def load_reference(
         )
     except Exception as error:  # transformers has no error class of its own
         raise TreespecError(f"transformers cannot load {folder} ({error}). Try a later release of it.") from None
+
+
+def _load_config(checkpoint: Checkpoint) -> Any:
+    """Return the checkpoint's config in transformers, as that of an unquantized model."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        items = checkpoint.config.values.items()
+        values = {key: value for key, value in items if value is not None or key in _OFF_IF_NONE}
+        if flags := values.get("no_rope_layers"):
+            values["no_rope_layers"] = list(map(int, flags))
+        return transformers.AutoConfig.for_model(**values, pad_token_id=None)  # its default may be past the vocabulary
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    return config
 
 
 def _load_text_model(
@@ -68,15 +86,17 @@ def _load_text_model(
     }:
         values, inner = weights[name] if weights else checkpoint.read(name), name_in_text_model(name)
         state[inner if inner == _HEAD else f"model.{inner}"] = torch.from_numpy(values).to(dtype)
-    for gate in [name for name in state if name.endswith(".experts.gate_proj")]:  # transformers has one stack for both
-        experts = gate.removesuffix("gate_proj")
-        state[f"{experts}gate_up_proj"] = torch.cat([state.pop(gate), state.pop(f"{experts}up_proj")], dim=1)
-    vars(config).pop("quantization_config", None)  # the weights are dequantized
+    for name in [name for name in state if name.endswith(".experts.gate_proj")]:  # transformers joins the two stacks
+        experts = name.removesuffix(".gate_proj")
+        state[f"{experts}.gate_up_proj"] = torch.cat([state.pop(name), state.pop(f"{experts}.up_proj")], dim=1)
     config.vocab_size, config.tie_word_embeddings = architecture.shape.vocab, not {_EMBEDDING, _HEAD} <= state.keys()
     if _EMBEDDING not in state:
         state[_EMBEDDING] = state.pop(_HEAD)
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return model_class.from_pretrained(None, config=config, dtype=dtype, state_dict=state)
+    model = model_class.from_pretrained(None, config=config, dtype=dtype, state_dict=state)
+    if divisors := (getattr(config, "rope_parameters", None) or {}).get("rope_freqs"):  # only a GGUF file has them
+        model.model.rotary_emb.inv_freq /= torch.tensor(divisors)
+    return model
 
 
 def round_activations(model: Any) -> None:
