@@ -54,7 +54,8 @@ def is_checkpoint(path: Path) -> bool:
 
 def checkpoint_name(path: Path) -> str:
     """Return the name that a bundle records for a checkpoint's folder or a GGUF file."""
-    return gguf_name(first_part(path)) if is_gguf(path) else path.resolve().name
+    name = gguf_name(first_part(path)) if is_gguf(path) else path.resolve().name
+    return name.encode(errors="replace").decode()  # a path need not be valid Unicode, but a server's JSON must
 
 
 def absolute_path(path: Path) -> Path:

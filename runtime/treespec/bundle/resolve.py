@@ -18,18 +18,16 @@ from treespec.bundle.checkpoint_files import (
     checkpoint_name,
     checkpoint_state,
     explain_missing_config,
-    find_gguf,
     find_local_base,
     has_config,
 )
-from treespec.bundle.gguf_files import is_gguf_path
 from treespec.bundle.hub_cache import cached_snapshot
 from treespec.bundle.hub_names import HubModel, parse_hub_name
 from treespec.bundle.hub_snapshots import has_weights
-from treespec.bundle.listed_names import find_listed, find_orphan
+from treespec.bundle.local_names import locate_local
 from treespec.bundle.local_sources import LocalSources, hash_bases
 from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
-from treespec.bundle.ollama_store import OllamaModel, explain_missing_model, find_manifest, is_ollama_name, read_model
+from treespec.bundle.ollama_store import OllamaModel
 from treespec.bundle.schema import Manifest
 from treespec.bundle.short_names import hub_id_of
 from treespec.bundle.updates import find_update
@@ -54,51 +52,13 @@ def locate(model: Name) -> Place:
     """
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise TreespecError(f"A model is named by a path or a Hugging Face id, not by {model!r}.")
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (the method raises for an unknown user)
-    if os.path.exists(path):  # noqa: PTH110 (the method raises for a name that is too long)
-        with wrap_os_errors(path):
-            return _locate_path(path)
-    if is_ollama_name(model):
-        return _locate_in_ollama(str(model))
-    if isinstance(model, str) and (listed := find_listed(model)):
-        return listed
-    if is_gguf_path(model):
-        raise TreespecError(_explain_missing_file(path))
+    if local := locate_local(model):
+        return local
     if isinstance(model, str) and (on_hub := parse_hub_name(hub_id_of(model) or model)):
         return on_hub
     raise TreespecError(
-        f"There is no folder {path}. Pass a bundle, a checkpoint folder, a GGUF file or an id like owner/name."
+        f"There is no folder {model}. Pass a bundle, a checkpoint folder, a GGUF file or an id like owner/name."
     )
-
-
-def _locate_path(path: Path) -> Path:
-    if (file := find_gguf(path)) and not file.is_file():
-        raise TreespecError(f"{file}, the first part of a split model, is missing. Put all the parts in one folder.")
-    if file or path.is_dir():
-        return file or path
-    if not path.is_file():
-        raise TreespecError(f"{path} is not a regular file. Save the model to one, and pass that.")
-    if not os.access(path, os.R_OK):
-        raise TreespecError(f"Cannot read {path}. Check its permissions.")
-    raise TreespecError(
-        f"{path} is a file, but not in GGUF. Pass the folder of a bundle, a safetensors checkpoint or a LoRA."
-    )
-
-
-def _locate_in_ollama(name: str) -> OllamaModel | Path:
-    """Return a stored model, or its bundle once Ollama has removed it."""
-    if stored := find_manifest(name):
-        return read_model(*stored)
-    if bundle := find_orphan(name):
-        return bundle
-    raise TreespecError(explain_missing_model(name))
-
-
-def _explain_missing_file(path: Path) -> str:
-    problem = f"{path} is a link to a file that is missing." if os.path.lexists(path) else f"There is no file {path}."
-    if cached := find_cached(str(path), None):
-        return f"{problem} Its bundle is still cached. To run that, pass {cached[0].model}."
-    return f"{problem} Check the path."
 
 
 def local_folder(model: Name) -> Path | None:

@@ -120,7 +120,10 @@ def match_models(name: str, models: Sequence[CachedModel]) -> list[CachedModel]:
 def find_model(name: str, models: Sequence[CachedModel]) -> CachedModel:
     """Return the one model that a request's name means, or raise an `ApiError`."""
     if not (found := match_models(name, models)):
-        remedy = "Get it with `treespec pull MODEL`, or name one that GET /v1/models lists."
+        remedy = (
+            f"Get it with `treespec pull MODEL`, with {OLLAMA} before the name of a model that Ollama has stored, "
+            "or name one that GET /v1/models lists."
+        )
         raise ApiError(404, f"The model {name!r:.200} is not cached. {remedy}", "model_not_found", "model")
     if len(found) > 1:
         names = ", ".join(each.name for each in found)

@@ -25,6 +25,11 @@ def test_a_file_is_gguf_whatever_it_is_called(tmp_path, monkeypatch, file, name)
     assert (locate(file), full_name(file), listed_name(file), is_bundle(file)) == (path, str(path), name, False)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_listed_name_is_valid_unicode(tmp_path):
+    assert listed_name(put(tmp_path / os.fsdecode(b"a\xff.gguf"))) == "a?"
+
+
 def test_every_part_and_the_folder_are_one_model(tmp_path):
     parts = [put(tmp_path / f"m-Q8_0-{number:05}-of-00003.gguf") for number in (1, 2, 3)]
     names = [*parts, tmp_path]

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stores import LIBRARY, add_to_ollama, put
-from treespec import TreespecError
+from treespec import TreespecError, load
 from treespec.bundle import ollama_store
 from treespec.bundle.resolve import locate
 from treespec.bundle.stored_models import stored_models, suggest_stored_copy
@@ -161,5 +161,7 @@ def test_a_short_name_keeps_its_meaning_and_gets_a_hint(store, tmp_path, monkeyp
     for name in ("qwen3:8b", "Qwen/Qwen3-4B", "ollama:qwen3:4b", "qwen3:4b@v1"):
         suggest_stored_copy(name)
     assert caplog.messages == []
-    suggest_stored_copy("qwen3:4b")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(TreespecError, match="HF_HUB_OFFLINE"):
+        load("qwen3:4b")
     assert ["pass ollama:qwen3:4b" in each for each in caplog.messages] == [True]
