@@ -51,6 +51,7 @@ REFUSED = [
     ("llama", {"llama.feed_forward_length": 64}, r"blk.0.ffn_gate.weight .* \[48, 32\], where .* \[64, 32\]"),
     ("llama", {"prism.hadamard.version": 1}, "Hadamard"),
     ("mistral3", {"mistral3.attention.temperature_scale": 0.1}, "mistral3.attention.temperature_scale to 0.1"),
+    ("qwen2", {"qwen2.rope.freq_base": 1.0}, "qwen2.rope.freq_base is 1.0, but it must be above 1"),
     ("qwen3", {"qwen3.pooling_type": 3}, "embedding or ranking model"),
     ("qwen3moe", {"qwen3moe.expert_used_count": 5}, "qwen3moe.expert_used_count is 5, but it must be at most 4"),
     ("qwen35", {"qwen35.ssm.group_count": 4}, r"qwen35.ssm.group_count is 4.* divisor of qwen35.ssm.time_step_rank"),

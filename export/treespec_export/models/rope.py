@@ -110,10 +110,12 @@ def _compute_llama3(frequencies: Floats, settings: Config, max_positions: int) -
 def _compute_yarn(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
     original, pairs = settings.count("original_max_position_embeddings"), len(frequencies)
     factor = settings.positive("factor", max_positions / original)
+    if (theta := settings.positive("rope_theta", 10_000)) <= 1:
+        settings.reject("rope_theta", "above 1")
 
     def find_pair(rotations: float) -> float:
         """Return the fractional index of the pair that makes this many rotations over the original context."""
-        return pairs * math.log(original / (2 * math.pi * rotations), settings.positive("rope_theta", 10_000))
+        return pairs * math.log(original / (2 * math.pi * rotations), theta)
 
     def get_mscale(mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(max(factor, 1))

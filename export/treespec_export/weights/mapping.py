@@ -103,7 +103,7 @@ def check_plan(
     """
     expected = {name: shape for tensor in plan for name, shape in tensor.sources.items()}
     remedy = "Check that config.json and the weights belong to the same model."
-    if checkpoint.folder.suffix == ".gguf" or checkpoint.folder.is_file():
+    if not checkpoint.folder.is_dir():
         remedy = "Use another GGUF file of this model."
     names = [
         name
