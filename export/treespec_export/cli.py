@@ -50,7 +50,10 @@ from treespec.utils.subprocesses import reporting, unwind_when_terminated
 @click.option("--report-json", is_flag=True, hidden=True, help="Report to the runtime that started this export.")
 @click.version_option(__version__, prog_name="treespec-export")
 def treespec_export(report_json: bool, warm_only: bool, **arguments: Any) -> None:
-    """Turn MODEL, a checkpoint or a LoRA in a folder or on Hugging Face, into a bundle that treespec runs."""
+    """Turn MODEL into a bundle that treespec runs.
+
+    MODEL is a checkpoint or a LoRA in a folder or on Hugging Face, a GGUF file, owner/name:Q4_K_M or ollama:NAME:TAG.
+    """
     unwind_when_terminated()
     if warm_only:
         _warm(**arguments)

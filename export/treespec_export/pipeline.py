@@ -90,13 +90,8 @@ def export(
     source = source.without_damaged_mtp_head()
     if drafter == MTP_DRAFTER and not (source.manifest.mtp or on_first_use):
         raise TreespecError(f"{model} has no MTP head that treespec can use. Export it without --drafter {drafter}.")
-    if calibrate and (quantization := source.manifest.quantization):
-        raise TreespecError(
-            f"{model} is quantized already, as {quantization}, and --calibrate needs the original weights. "
-            "Export it without --calibrate, or export the unquantized model."
-        )
-    if calibrate and source.manifest.shape.experts:
-        raise TreespecError("--calibrate does not reach experts, which are most of this model. Export without it.")
+    if calibrate:
+        _require_calibration_to_apply(model, source.manifest)
     if source.manifest.diffusion and warm_prompts:
         raise TreespecError("--warm-prompts is for trees, which a diffusion model has none of. Drop it.")
     sources = [source, source.draft_model] if source.draft_model else [source]
@@ -107,9 +102,10 @@ def export(
     # A neural drafter predicts most of what a warm table would.
     is_cold = source.manifest.diffusion or (warm_prompts is None and (on_first_use or has_drafter))
     warming = Warming(0 if is_cold else warm_prompts, destination, keeps_old_table=on_first_use)
-    # Without this trial or a warm table, the export never loads the model. Other programs cache an import's keys and
-    # values in fp16 too, so it gets no trial unless it is verified.
-    tries_cache = calibrate or verify or (warm_prompts != 0 and not source.is_import)
+
+    def tries_cache(each: ExportSource) -> bool:
+        """Tell whether to run the model to see if it overflows fp16. An import's own program caches in fp16 too."""
+        return calibrate or verify or (warm_prompts != 0 and not each.is_import)
 
     def write_weights_of(each: ExportSource, folder: Path) -> ExportSource:
         written = write_weights(folder / WEIGHTS, each.plan, each.manifest.tensors, progress)
@@ -122,9 +118,11 @@ def export(
         if source.draft_model:
             (folder := staging / DRAFT_MODEL).mkdir()
             draft_model = write_weights_of(source.draft_model, folder)
-            draft_bundles.append(finish_bundle(folder, draft_model, gpu, progress, None, tries_cache)[0])
+            draft_bundles.append(finish_bundle(folder, draft_model, gpu, progress, None, tries_cache(draft_model))[0])
         source = write_weights_of(source, staging)
-        bundle, agreement = finish_bundle(staging, source, gpu, progress, warming, tries_cache, calibrate, verify)
+        bundle, agreement = finish_bundle(
+            staging, source, gpu, progress, warming, tries_cache(source), calibrate, verify
+        )
         if not warming.was_interrupted:  # otherwise the first load builds them
             for written in (bundle, *draft_bundles):
                 gpu.build_engines(written, progress)
@@ -174,6 +172,16 @@ def finish_bundle(
     )
     (folder / MANIFEST).write_bytes(manifest.to_json().encode())
     return Bundle(folder, manifest), agreement
+
+
+def _require_calibration_to_apply(model: str | Path, manifest: Manifest) -> None:
+    if manifest.quantization:
+        raise TreespecError(
+            f"{model} is quantized already, as {manifest.quantization}, and --calibrate needs the original weights. "
+            "Export it without --calibrate, or export the unquantized model."
+        )
+    if manifest.shape.experts:
+        raise TreespecError("--calibrate does not reach experts, which are most of this model. Export without it.")
 
 
 def _list_features(manifest: Manifest) -> list[str]:

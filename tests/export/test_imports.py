@@ -3,19 +3,23 @@
 import shutil
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
+import torch
 
 import treespec
 from block_formats import MINIMA_32, export_in_formats, mixed
 from checkpoints import make_checkpoint
 from gguf_edits import GGUF
+from quantized_checkpoints import QUANTIZED, copy_quantized
 from stored_weights import edit_after_writing
 from treespec import TreespecError
 from treespec.bundle import resolve
 from treespec.errors import ResourceError
 from treespec.utils.progress import no_progress
 from treespec_export import pipeline
+from treespec_export.distill.target import FrozenTarget
 from treespec_export.steps.preview import preview
 from treespec_export.steps.sources import read_source
 
@@ -105,3 +109,26 @@ def test_verify_accepts_kept_integers_and_notices_one_that_changed(tmp_path, mon
     edit_after_writing(monkeypatch, lambda integers, scales: np.copyto(integers[:1], integers[:1] ^ 1))
     with pytest.raises(TreespecError, match=r"layers\.1\.up is .* rounding steps"):
         export_in_formats(folder, MINIMA_32, verify=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "awq",
+        *(
+            pytest.param(each.name, marks=pytest.mark.large)
+            for each in sorted(QUANTIZED.iterdir())
+            if each.name != "awq"
+        ),
+    ],
+)
+def test_verify_takes_quantized_safetensors(tmp_path, name):
+    bundle, agreement = export(copy_quantized(name, tmp_path), tmp_path, verify=True)
+    assert bundle.manifest.quantization and agreement.divergence < 0.1
+
+
+def test_distillation_learns_from_the_files_own_weights():
+    source = read_source(STORYTELLER, None, "fp32", None, no_progress)
+    target = FrozenTarget(source, torch.device("cpu"), torch.float32)
+    stored = next(each for each in gguf.GGUFReader(STORYTELLER).tensors if each.name == "token_embd.weight")
+    assert np.array_equal(target.embedding.numpy(), gguf.dequantize(stored.data, stored.tensor_type))

@@ -36,7 +36,7 @@ from treespec.utils.progress import no_progress
 )
 @click.version_option(__version__, prog_name="treespec-distill")
 def treespec_distill(model: str, output: Path, prompts: Path | None, minutes: float | None, **choices: Any) -> int:
-    """Train a block drafter for MODEL, a checkpoint folder or a Hugging Face id. Run it again to resume.
+    """Train a block drafter for MODEL, a checkpoint, a GGUF file or a Hugging Face id. Run it again to resume.
 
     For several GPUs: accelerate launch -m treespec_export.distill MODEL -o DIR
     """

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from treespec.bundle.compatibility import require_same_kind, require_same_tokens
 from treespec.bundle.resolve import locate
-from treespec.bundle.schema import DRAFTER, EXPORTER_REVISION, Manifest, Precision, StoredTensor
+from treespec.bundle.schema import DRAFTER, EXPORTER_REVISION, Manifest, Precision
 from treespec.core.options import choose_context
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
@@ -58,20 +58,16 @@ class ExportSource:
 
     def with_plan(self, plan: list[PlannedTensor], **changes: Any) -> "ExportSource":
         """Return the source with this plan laid out in its weights file, and these other `changes` to its manifest."""
-        changed = replace(self, plan=plan, manifest=replace(self.manifest, **changes))
-        return changed.with_tensors(lay_out(plan, self.manifest.requested_precision))
+        manifest, tensors = replace(self.manifest, **changes), lay_out(plan, self.manifest.requested_precision)
+        if drafter := manifest.parts.get(DRAFTER):
+            tensors |= make_kv_views(drafter, tensors)
+        return replace(self, plan=plan, manifest=replace(manifest, tensors=tensors))
 
     def without_damaged_mtp_head(self) -> "ExportSource":
         """Read any MTP head's weights, and drop the head if that fails. A drafter must not stop its model."""
         if not self.manifest.mtp or is_readable([each for each in self.plan if each.name.startswith(DRAFTER)]):
             return self
         return self.with_plan([tensor for tensor in self.plan if not tensor.name.startswith(DRAFTER)], mtp=None)
-
-    def with_tensors(self, tensors: dict[str, StoredTensor]) -> "ExportSource":
-        """Return the source with a manifest that says where the plan's tensors lie."""
-        if drafter := self.manifest.parts.get(DRAFTER):
-            tensors = tensors | make_kv_views(drafter, tensors)
-        return replace(self, manifest=replace(self.manifest, tensors=tensors))
 
 
 def read_source(
