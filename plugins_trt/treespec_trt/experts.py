@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from treespec_trt.driver import Launch, blocks_for
-from treespec_trt.matmul import GROUP_ROWS, TILES, Product
+from treespec_trt.matmul import GROUP_ROWS, Product
 from treespec_trt.norm import Quantize
 from treespec_trt.operation import Call, Tensor
 from treespec_trt.packing import quantized_rows
@@ -21,14 +21,14 @@ class Experts:
     """Route each token to its experts, and add up their weighted results, plus `shared` if that is given.
 
     It takes the tokens both as floats, in `input`, and as `quantized`. The weights are the fp32 `router`, its optional
-    `bias`, and the stacked matrices of all experts, `gate_up` and `down`. These are packed, unless `bits` is 32. Only
+    `bias`, and the stacked matrices of all experts, `gate_up` and `down`. These are packed, unless they are fp32. Only
     the chosen experts' weights are read. With the fp32 vector `shared_gate`, `shared` is multiplied by the sigmoid of
     its product with `input`.
     """
 
     hidden: int
     width: int  # the intermediate size of one expert
-    bits: int
+    bits: int  # the `Format` of `gate_up`
     count: int  # the number of experts
     chosen: int  # the number of experts for each token
     groups: int = 1
@@ -36,6 +36,7 @@ class Experts:
     sigmoid: bool = False  # whether the router's scores are sigmoids rather than a softmax
     normalizes: bool = False  # whether the chosen experts' weights are scaled to a sum of one
     scale: float = 1.0
+    down_bits: int | None = None  # the `Format` of `down`. Programs of earlier releases have `bits` alone
 
     def __post_init__(self) -> None:
         if not 1 <= self.chosen <= self.count // self.groups * self.kept_groups <= self.count <= _MAX_EXPERTS:
@@ -75,7 +76,8 @@ class Experts:
             "results": gated,
         }
         matmul = Product(self.hidden, (2 * self.width,), (self.bits,), "silu")
-        yield matmul.launch(Call(device, up_tensors, rows), TILES["16x8"], max_groups)
+        yield matmul.launch(Call(device, up_tensors, rows), "16x8", max_groups)
+        matmul = Product(self.width, (self.hidden,), (self.down_bits or self.bits,))
         if matmul.is_quantized:
             yield from Quantize(self.width).launches(Call(device, {"input.0": gated, "quantized": requantized}, count))
         down_tensors = {
@@ -85,9 +87,8 @@ class Experts:
             "expert_groups": groups,
             "results": results,
         }
-        matmul = Product(self.width, (self.hidden,), (self.bits,))
         # An expert is narrow, so each warp has few blocks of inputs. Two panels keep enough loads in flight.
-        yield matmul.launch(Call(device, down_tensors, count), TILES["32x8"], max_groups, reads_choices=True)
+        yield matmul.launch(Call(device, down_tensors, count), "32x8", max_groups, reads_choices=True)
 
         grid = (rows, blocks_for(self.hidden, _THREADS), 1)
         addresses = [results, weights, shared, floats, *call.at("shared_gate"), mixed]

@@ -3,13 +3,13 @@
 Bundles store this operation under the name `Product`. A row of the activations is a token.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from treespec_trt.driver import Launch, blocks_for
 from treespec_trt.operation import Call, Tensor
-from treespec_trt.packing import BLOCK, PANEL
+from treespec_trt.packing import BLOCK, PANEL, Format
 
 GROUP_ROWS = 8  # the rows that one tensor core instruction takes
 
@@ -28,22 +28,30 @@ class Tile(NamedTuple):
     ahead: int  # blocks of int4 weights that a warp is loading at a time
     resident: int  # thread blocks that fit in a multiprocessor's registers together
 
-    def defines(self) -> dict[str, object]:
-        sizes = {"PANELS": self.outputs // PANEL, "GROUPS": self.rows // GROUP_ROWS}
-        return {**sizes, "AHEAD": self.ahead, "RESIDENT": self.resident}
+    def defines(self, formats: Collection[Format]) -> dict[str, object]:
+        """Return the macros of a kernel for matrices of one or two formats.
+
+        A kernel has code for two formats. A spare place goes to int8, or else to int4, so that most models need only
+        one kernel for each tile.
+        """
+        pair = list(dict.fromkeys([*formats, Format.INT8, Format.INT4]))[:2]
+        first, second = sorted(pair, key=lambda each: (each.bits, each))
+        sizes = {"PANELS": self.outputs // PANEL, "GROUPS": self.rows // GROUP_ROWS, "AHEAD": self.ahead}
+        return {**sizes, "RESIDENT": self.resident, "FORMAT_A": int(first), "FORMAT_B": int(second)}
 
 
-TILES = {
-    f"{tile.outputs}x{tile.rows}": tile
-    for tile in (Tile(16, 8, 4, 3), Tile(32, 8, 4, 2), Tile(32, 16, 2, 2), Tile(32, 32, 1, 2), Tile(64, 32, 2, 1))
-}
+def _by_name(*tiles: Tile) -> dict[str, Tile]:
+    return {f"{tile.outputs}x{tile.rows}": tile for tile in tiles}
 
 
-def tiles_for(rows: int) -> list[str]:
-    """Return the tiles that are worth timing for this many rows. The first is the default until they are timed."""
-    if rows < 16:
-        return ["16x8", "32x8"]
-    return ["32x16", "32x8"] if rows < 32 else ["32x32", "64x32", "32x16"]
+TILES = _by_name(Tile(16, 8, 4, 3), Tile(32, 8, 4, 2), Tile(32, 16, 2, 2), Tile(32, 32, 1, 2), Tile(64, 32, 2, 1))
+# Blocks of 32 and minima take more registers, which the tiles above would spill.
+LEAN_TILES = _by_name(Tile(16, 8, 3, 3), Tile(32, 8, 3, 2), Tile(32, 16, 1, 2), Tile(32, 32, 3, 1))
+
+
+def tiles_of(formats: Collection[Format]) -> dict[str, Tile]:
+    """Return the tiles that can multiply by matrices of these formats, by name."""
+    return LEAN_TILES if any(each.coefficients(BLOCK) > 1 for each in formats) else TILES
 
 
 def skipped_words(outputs: int) -> int:
@@ -63,9 +71,17 @@ class Product:
 
     inputs: int
     widths: tuple[int, ...]  # the number of outputs of each matrix
-    bits: tuple[int, ...]  # the bits of each matrix's weights
+    bits: tuple[int, ...]  # each matrix's `Format`
     gate: str = ""  # "silu" or "gelu" if the matrix interleaves the rows of a gate and an up projection
     cap: float = 0.0  # results become cap * tanh(result / cap); 0 turns this off
+
+    def __post_init__(self) -> None:
+        if len(self.formats) != len(self.widths):
+            raise ValueError("a matmul needs one format for each matrix")
+
+    @property
+    def formats(self) -> list[Format]:
+        return [Format(each) for each in self.bits]
 
     @property
     def width(self) -> int:
@@ -81,14 +97,18 @@ class Product:
 
     def tuning_key(self, rows: int) -> str:
         """Return a key made of everything that decides which tile is fastest."""
-        matrices = "+".join(f"{width}xint{bits}" for width, bits in zip(self.widths, self.bits, strict=True))
+        matrices = "+".join(f"{n}x{each.name.lower()}" for n, each in zip(self.widths, self.formats, strict=True))
         return f"{rows} x {self.inputs} -> {matrices}"
 
-    def launches(self, call: Call) -> Iterator[Launch]:
-        tile = TILES[call.device.tiles.get(self.tuning_key(call.rows)) or tiles_for(call.rows)[0]]
-        yield self.launch(call, tile)
+    def tiles_for(self, rows: int) -> list[str]:
+        """Return the tiles that are worth timing for this many rows. The first is the default until they are timed."""
+        names = ["16x8", "32x8"] if rows < 16 else ["32x16", "32x8"] if rows < 32 else ["32x32", "64x32", "32x16"]
+        return [name for name in names if name in tiles_of(self.formats)]
 
-    def launch(self, call: Call, tile: Tile, expert_groups: int = 0, reads_choices: bool = False) -> Launch:
+    def launches(self, call: Call) -> Iterator[Launch]:
+        yield self.launch(call, call.device.tiles.get(self.tuning_key(call.rows)) or self.tiles_for(call.rows)[0])
+
+    def launch(self, call: Call, tile_name: str, expert_groups: int = 0, reads_choices: bool = False) -> Launch:
         """Return the launch with a given tile.
 
         For a mixture of experts, `expert_groups` is the number of groups in the call's tensor of that name, and `first`
@@ -105,11 +125,12 @@ class Product:
                 call.at("input", "first", "bias", "expert_groups", "results"),
                 [call.rows, self.inputs, self.widths[0], *options],
             )
+        tile = tiles_of(self.formats)[tile_name]
         if tile.rows > GROUP_ROWS and (expert_groups or call.rows < tile.rows):
             raise ValueError(f"a tile of {tile.rows} rows needs at least that many, and cannot be used for experts")
         columns = sum(blocks_for(width, tile.outputs) for width in self.widths)
-        first, second, *_ = *zip(self.widths, self.bits, strict=True), (0, 0)
-        return call.device.kernel("matmul.cu", tile.defines(), "matmul", _THREADS).launch(
+        first, second, *_ = *zip(self.widths, map(int, self.bits), strict=True), (0, 0)
+        return call.device.kernel("matmul.cu", tile.defines(self.formats), "matmul", _THREADS).launch(
             (expert_groups or blocks_for(call.rows, tile.rows), columns, 1),
             call.at("quantized", "first", "second", "bias", "expert_groups", "first_scored", "skipped", "results"),
             [call.rows, self.inputs // BLOCK, *first, *second, *options],

@@ -1,5 +1,6 @@
 """Checks the matmul kernel against NumPy. The order of the kernel's sums is fixed, so every bit must match."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise, product
 
@@ -7,26 +8,31 @@ import numpy as np
 
 from treespec_trt.arrays import Array, run_operation, to_device
 from treespec_trt.driver import Device
-from treespec_trt.matmul import GROUP_ROWS, TILES, Product
-from treespec_trt.packing import BLOCK, packed_size, repack
+from treespec_trt.matmul import GROUP_ROWS, Product, tiles_of
+from treespec_trt.packing import BLOCK, INT4_FORMATS, Format, packed_size, repack
 
 _WARPS = 8
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A quantized matrix or quantized activations: integers, and the scales that multiply them."""
+    """A quantized matrix or quantized activations: integers, the scales that multiply them, and any minima."""
 
     integers: Array  # int8 [rows, inputs]
     scales: Array  # [rows, blocks], or for an int8 matrix [rows, 1]; fp16 for a matrix, and fp32 for activations
-    bits: int = 8
+    encoding: Format = Format.INT8
+    minima: Array | None = None  # like `scales`
 
     @classmethod
-    def random_matrix(cls, generator: np.random.Generator, outputs: int, inputs: int, bits: int) -> "Quantized":
-        lowest, highest = (-8, 7) if bits == 4 else (-127, 127)
+    def random_matrix(cls, generator: np.random.Generator, outputs: int, inputs: int, encoding: Format) -> "Quantized":
+        """Return a matrix whose scales are also negative and zero, if its format allows that."""
+        lowest, highest = (0, 15) if encoding.has_minima else (-8, 7) if encoding.bits == 4 else (-127, 127)
         integers = generator.integers(lowest, highest, (outputs, inputs), np.int8, endpoint=True)
-        scales = generator.uniform(0.5, 2, (outputs, inputs // BLOCK if bits == 4 else 1)) / (highest * inputs**0.5)
-        return cls(integers, scales.astype(np.float16), bits)
+        scales = generator.uniform(0.5, 2, shape := (outputs, encoding.scales(inputs))) / (highest * inputs**0.5)
+        if encoding.coefficients(BLOCK) > 1:
+            scales *= generator.choice([-1, 0, 1], shape, p=[0.4, 0.1, 0.5])
+        minima = generator.normal(-7.5 * scales, 0.1 * inputs**-0.5).astype(np.float16) if encoding.has_minima else None
+        return cls(integers, scales.astype(np.float16), encoding, minima)
 
     @classmethod
     def random_activations(cls, generator: np.random.Generator, rows: int, inputs: int) -> "Quantized":
@@ -34,26 +40,27 @@ class Quantized:
         return cls(integers, (generator.uniform(0.5, 2, (rows, inputs // BLOCK)) / 127).astype(np.float32))
 
     def __getitem__(self, rows: Array | slice) -> "Quantized":
-        return Quantized(self.integers[rows], self.scales[rows], self.bits)
+        minima = None if self.minima is None else self.minima[rows]
+        return Quantized(self.integers[rows], self.scales[rows], self.encoding, minima)
 
     def dequantized(self) -> Array:
         blocks: Array = self.integers.reshape(*self.scales.shape, -1) * self.scales[..., None].astype(float)
-        return blocks.reshape(self.integers.shape)
+        return (blocks if self.minima is None else blocks + self.minima[..., None]).reshape(self.integers.shape)
 
     def as_activations(self) -> Array:
-        """Return these activations in the layout of kernels/quantized.cuh."""
-        by_block = self.integers.reshape(len(self.integers), -1, BLOCK).swapaxes(0, 1)
+        """Return these activations in the layout of kernels/quantized.cuh, which interleaves a block's halves."""
+        by_block = self.integers.reshape(len(self.integers), -1, 2, 4, 8).transpose(1, 0, 3, 2, 4)
         return np.concatenate([by_block.ravel().view(np.int32), self.scales.T.ravel().view(np.int32)])
 
     def pack_on(self, device: Device) -> int:
         """Upload this matrix in a bundle's layout, pack it on the GPU, and return the packed matrix's address."""
         (outputs, inputs), stored = self.integers.shape, self.integers.view(np.uint8)
-        if self.bits == 4:
+        if self.encoding.bits == 4:
             stored = (stored[:, 0::2] & 15 | stored[:, 1::2] << 4).astype(np.uint8)
-        packed = device.allocate(packed_size(outputs, inputs, self.bits))
+        packed = device.allocate(packed_size(outputs, inputs, self.encoding))
         with device.temporary():
-            sources = to_device(device, stored), to_device(device, self.scales)
-            repack(device, *sources, packed, (outputs, inputs), self.bits, range(outputs))(device.stream)
+            sources = [to_device(device, each) for each in (stored, self.scales, self.minima) if each is not None]
+            repack(device, sources, packed, (outputs, inputs), self.encoding, range(outputs))(device.stream)
         return packed
 
 
@@ -63,15 +70,32 @@ def expected_matmul(activations: Quantized, matrix: Quantized) -> Array:
     Each of eight warps adds its share of the blocks in order, and then the eight totals are added in order.
     """
     blocks = activations.scales.shape[1]
-    scales = np.broadcast_to(matrix.scales.astype(np.float32), (len(matrix.scales), blocks))
     result = np.zeros((len(activations.integers), len(matrix.integers)), np.float32)
     for begin, end in pairwise(warp * blocks // _WARPS for warp in range(_WARPS + 1)):
         total = np.zeros_like(result)
         for block in range(begin, end):
-            left, right = (each.integers[:, block * BLOCK :][:, :BLOCK].astype(float) for each in (activations, matrix))
-            total = _fused_multiply_add(left @ right.T, activations.scales[:, block, None] * scales[:, block], total)
+            terms, row_scales = _terms_of_block(activations, matrix, block), activations.scales[:, block, None]
+            if len(terms) == 1:
+                total = _fused_multiply_add(terms[0][0], row_scales * terms[0][1], total)
+            else:
+                block_sum = np.zeros_like(result)
+                for dots, coefficients in terms:
+                    block_sum = _fused_multiply_add(dots, coefficients, block_sum)
+                total = _fused_multiply_add(block_sum.astype(float), row_scales, total)
         result += total
     return result
+
+
+def _terms_of_block(activations: Quantized, matrix: Quantized, block: int) -> list[tuple[Array, Array]]:
+    """List the exact integer sums of a block of 64 inputs, each with the scales or minima that multiply it."""
+    span = matrix.integers.shape[1] // matrix.scales.shape[1]  # the inputs that share a scale
+    size, scaled, shifted = min(span, BLOCK), [], []
+    for start in range(block * BLOCK, (block + 1) * BLOCK, size):
+        left, right = (each.integers[:, start : start + size].astype(float) for each in (activations, matrix))
+        scaled.append((left @ right.T, matrix.scales[:, start // span].astype(np.float32)))
+        if matrix.minima is not None:
+            shifted.append((left.sum(axis=1, keepdims=True), matrix.minima[:, start // span].astype(np.float32)))
+    return scaled + shifted
 
 
 def _fused_multiply_add(integers: Array, scales: Array, totals: Array) -> Array:
@@ -88,9 +112,9 @@ def _fused_multiply_add(integers: Array, scales: Array, totals: Array) -> Array:
     return odd.astype(np.float32)
 
 
-def fitting_tiles(rows: int) -> list[str]:
+def fitting_tiles(matmul: Product, rows: int) -> list[str]:
     """Return every tile that can run this many rows, fast or not."""
-    return [name for name, tile in TILES.items() if tile.rows == GROUP_ROWS or tile.rows <= rows]
+    return [name for name, tile in tiles_of(matmul.formats).items() if tile.rows <= max(rows, GROUP_ROWS)]
 
 
 def run_matmul(device: Device, operation: Product, tile: str, activations: Quantized, **tensors: Array | int) -> Array:
@@ -104,15 +128,17 @@ def run_matmul(device: Device, operation: Product, tile: str, activations: Quant
     return results["results"].reshape(rows, -1)
 
 
-def matmul_error(device: Device) -> float:
+def matmul_error(device: Device, formats: Iterable[Format] = INT4_FORMATS) -> float:
     """Return 1 if any tile gets any bit wrong in a matmul with an int4 and an int8 matrix, and otherwise 0."""
     generator, is_right = np.random.default_rng(0), True
-    for inputs, rows in product((3 * BLOCK, 41 * BLOCK), (1, 37)):
-        matrices = [Quantized.random_matrix(generator, outputs, inputs, bits) for outputs, bits in ((80, 4), (23, 8))]
+    for int4, inputs, rows in product(formats, (3 * BLOCK, 41 * BLOCK), (1, 37)):
+        matmul = Product(inputs, (80, 23), (int4, Format.INT8))
+        shapes = zip(matmul.widths, matmul.formats, strict=True)
+        matrices = [Quantized.random_matrix(generator, outputs, inputs, encoding) for outputs, encoding in shapes]
         activations = Quantized.random_activations(generator, rows, inputs)
         expected = np.concatenate([expected_matmul(activations, matrix) for matrix in matrices], axis=1)
         first, second = (matrix.pack_on(device) for matrix in matrices)
-        for tile in fitting_tiles(rows):
-            found = run_matmul(device, Product(inputs, (80, 23), (4, 8)), tile, activations, first=first, second=second)
+        for tile in fitting_tiles(matmul, rows):
+            found = run_matmul(device, matmul, tile, activations, first=first, second=second)
             is_right &= np.array_equal(found, expected)
     return float(not is_right)

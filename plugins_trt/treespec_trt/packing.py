@@ -1,25 +1,60 @@
 """The sizes of the layouts in kernels/quantized.cuh, and the launches of kernels/packing.cu."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 from treespec_trt.driver import Device, Launch, blocks_for
 from treespec_trt.operation import Call, Tensor
 
-BLOCK = 64  # inputs that share a scale
+BLOCK = 64  # inputs that are packed together, and activations that share a scale
 PANEL = 16  # outputs that are packed together
 
 # A matrix is padded with zeros to a multiple of this many outputs, so that no tile reads past its end.
 _WIDEST_TILE = 64
 _THREADS = 128
+_BLOCK_32, _MINIMA = 64, 128
 
 
-def packed_size(outputs: int, inputs: int, bits: int) -> int:
+class Format(IntEnum):
+    """How a matrix is encoded. The value, which programs store, is its number of bits plus flags."""
+
+    INT4 = 4  # signed integers, with a scale for every 64 inputs
+    INT4_BLOCK_32 = 4 | _BLOCK_32  # with one for every 32
+    INT4_MINIMA = 4 | _MINIMA  # unsigned integers, with a minimum beside each scale
+    INT4_BLOCK_32_MINIMA = 4 | _BLOCK_32 | _MINIMA
+    INT8 = 8  # with one scale for each output
+    FP32 = 32  # not packed
+
+    @classmethod
+    def of(cls, bits: int, block: int | None, has_minima: bool) -> "Format":
+        return cls(bits | _BLOCK_32 * (block == 32) | _MINIMA * has_minima)
+
+    @property
+    def bits(self) -> int:
+        return self & (_BLOCK_32 - 1)
+
+    @property
+    def has_minima(self) -> bool:
+        return bool(self & _MINIMA)
+
+    def scales(self, inputs: int) -> int:
+        """Count the scales of one output of a packed matrix."""
+        return inputs // (32 if self & _BLOCK_32 else BLOCK) if self.bits == 4 else 1
+
+    def coefficients(self, inputs: int) -> int:
+        """Count its scales and minima together."""
+        return self.scales(inputs) * (2 if self.has_minima else 1)
+
+
+INT4_FORMATS = tuple(each for each in Format if each.bits == 4)
+
+
+def packed_size(outputs: int, inputs: int, encoding: Format) -> int:
     """Return the bytes of a packed matrix."""
-    blocks = inputs // BLOCK
-    scale_lines = blocks_for(blocks if bits == 4 else 1, 4)
+    coefficient_lines = blocks_for(encoding.coefficients(inputs), 4)
     panels = blocks_for(outputs, _WIDEST_TILE) * _WIDEST_TILE // PANEL
-    return panels * (PANEL * inputs * bits // 8 + 128 * scale_lines)
+    return panels * (PANEL * inputs * encoding.bits // 8 + 128 * coefficient_lines)
 
 
 def quantized_rows(width: int) -> Tensor:
@@ -36,17 +71,19 @@ def floats_and_quantized(width: int) -> dict[str, Tensor]:
 
 
 def repack(
-    device: Device, integers: int, scales: int, packed: int, shape: tuple[int, int], bits: int, outputs: range
+    device: Device, stored: Sequence[int], packed: int, shape: tuple[int, int], encoding: Format, outputs: range
 ) -> Launch:
     """Return the launch that packs rows of a bundle's matrix into the given `outputs` of a packed matrix.
 
-    `integers` and `scales` hold the rows, and `shape` is their number and width. `packed` must start as zeros.
+    `stored` has the addresses of the rows' integers, scales and any minima, and `shape` is their number and width.
+    `packed` must start as zeros.
     """
+    integers, scales, minima = stored if encoding.has_minima else (*stored, 0)
     count, blocks = shape[0], shape[1] // BLOCK
     return device.kernel("packing.cu", {}, "repack", _THREADS).launch(
         (blocks_for(count * blocks, _THREADS), 1, 1),
-        [integers, scales, packed],
-        [count, blocks, bits, outputs.start, outputs.step],
+        [integers, scales, minima, packed],
+        [count, blocks, int(encoding), outputs.start, outputs.step],
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from treespec_trt.driver import Device, blocks_for, enqueue_all
-from treespec_trt.matmul import TILES, Product, tiles_for
+from treespec_trt.matmul import Product
 from treespec_trt.operation import Call
 from treespec_trt.packing import packed_size, quantized_rows
 
@@ -21,14 +21,14 @@ def time_tiles(device: Device, matmul: Product, matrices: Sequence[Mapping[str, 
     `matrices` has the addresses of `first` and `second` in each layer that has this matmul. In a real forward pass the
     weights come from video memory rather than from L2, so the timed launches also go through several layers.
     """
-    size = sum(packed_size(width, matmul.inputs, bits) for width, bits in zip(matmul.widths, matmul.bits, strict=True))
+    size = sum(packed_size(n, matmul.inputs, each) for n, each in zip(matmul.widths, matmul.formats, strict=True))
     matrices = matrices[: blocks_for(_L2_FILLS * device.attribute("L2_CACHE_SIZE"), size)]
     with device.temporary():
         tensors = {"quantized": quantized_rows(matmul.inputs), **matmul.outputs()}
         addresses = {name: device.allocate(tensor.size(rows)) for name, tensor in tensors.items()}
         calls, graphs = [Call(device, {**addresses, **each}, rows) for each in matrices], {}
-        for name in tiles_for(rows):
-            launches = [matmul.launch(call, TILES[name]) for call in calls]
+        for name in matmul.tiles_for(rows):
+            launches = [matmul.launch(call, name) for call in calls]
             graphs[name] = device.capture(partial(enqueue_all, launches, device.stream))
         device.synchronize()
 

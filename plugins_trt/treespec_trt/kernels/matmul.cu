@@ -1,16 +1,17 @@
 // The matmul of int8 activations with a packed int4 or int8 matrix, on int8 tensor cores. A row is a token.
-// quantized.cuh describes the layouts, and the terms *block*, *panel* and *tile*.
+// quantized.cuh describes the layouts, and the terms *block*, *format*, *coefficients*, *panel* and *tile*.
 //
 // With few rows, the time goes into reading the weights. So each weight is loaded once, straight into registers, and
 // well before it is needed. A thread block computes PANELS x 16 outputs for GROUPS x 8 rows, and its eight warps divide
 // the blocks of inputs among them.
 //
-// The dot product over one block is an exact integer. Each warp scales and adds its blocks in order, and then the
-// warps' totals are added in order. That order depends only on the number of inputs, so a result has the same bits
-// whatever the other rows, PANELS and GROUPS are.
+// The dot product over the inputs that share a scale is an exact integer. Each warp scales and adds its blocks in
+// order, and then the warps' totals are added in order. That order depends only on the number of inputs, so a result
+// has the same bits whatever the other rows, PANELS and GROUPS are.
 //
 // matmul.py defines PANELS, GROUPS, AHEAD (how many int4 tiles of each panel are being loaded at a time) and RESIDENT
-// (how many thread blocks should fit on a multiprocessor). In the comments, a lane's number is 4g + t.
+// (how many thread blocks should fit on a multiprocessor). It also defines FORMAT_A and FORMAT_B, the two formats that
+// the kernel is compiled for. In the comments, a lane's number is 4g + t.
 
 #include "quantized.cuh"
 #include "matmul.cuh"
@@ -24,7 +25,7 @@ using Totals = float[PANELS][GROUPS][4];
 
 // Where a lane finds the activations of its first group of rows, in the current block.
 struct LaneActivations {
-    const uint4* values;  // inputs 16t to 16t + 15 of row g
+    const uint4* values;  // places 16t to 16t + 15 of row g
     const float* scales;  // the scale of row 2t
     int next_scale;       // the offset from there to the scale of row 2t + 1
     int rows;
@@ -32,50 +33,90 @@ struct LaneActivations {
     __device__ void advance(int blocks) { values += blocks * rows * (BLOCK / 16), scales += blocks * rows; }
 };
 
-// A tile of weights as the first operands of two mma instructions, with the scales of this lane's two outputs.
+// A tile of weights as the first operands of two mma instructions, one for each half of the block, with the
+// coefficients of this lane's two outputs.
+template <int FORMAT>
 struct Operand {
     unsigned first[4], second[4];
-    float2 scales;
+    float2 coefficients[coefficients_in_block(FORMAT)];
 };
 
 // One lane's share of a tile of weights, as it is in memory.
-template <int BITS>
+template <int FORMAT>
 struct Fragment {
-    uint4 words[BITS / 4];
-    unsigned scales;
+    static constexpr int TERMS = coefficients_in_block(FORMAT);
+    uint4 words[bits_of(FORMAT) / 4];
+    // Coefficient t % TERMS of outputs 2g and 2g + 1. Four lanes need the same ones, and exchange them only when they
+    // are used. If each held them all, fewer tiles could be loaded ahead.
+    unsigned coefficient;
 
-    // An int4 weight is put in the high half of a byte, which keeps its sign and multiplies it by 16. `multiply`
+    // A signed int4 weight is put in the high half of a byte, which keeps its sign and multiplies it by 16. `multiply`
     // divides the totals by 16 at the end.
-    __device__ Operand unpack() const {
-        if constexpr (BITS == 4) {
-            constexpr unsigned HIGH = 0xF0F0F0F0;
-            const uint4 both = words[0];
-            return {{both.x << 4 & HIGH, both.z << 4 & HIGH, both.x & HIGH, both.z & HIGH},
-                    {both.y << 4 & HIGH, both.w << 4 & HIGH, both.y & HIGH, both.w & HIGH}, unpack_halves(scales)};
-        } else {
+    __device__ Operand<FORMAT> unpack() const {
+        constexpr unsigned HIGH = 0xF0F0F0F0, LOW = 0x0F0F0F0F;
+        const uint4 both = words[0];
+        Operand<FORMAT> operand;
+        if constexpr (FORMAT == 8) {
             const uint4 even = words[0], odd = words[1];
-            return {{even.x, odd.x, even.y, odd.y}, {even.z, odd.z, even.w, odd.w}, unpack_halves(scales)};
+            operand = {{even.x, odd.x, even.y, odd.y}, {even.z, odd.z, even.w, odd.w}};
+        } else if constexpr (FORMAT & MINIMA) {
+            operand = {{both.x & LOW, both.z & LOW, both.x >> 4 & LOW, both.z >> 4 & LOW},
+                       {both.y & LOW, both.w & LOW, both.y >> 4 & LOW, both.w >> 4 & LOW}};
+        } else {
+            operand = {{both.x << 4 & HIGH, both.z << 4 & HIGH, both.x & HIGH, both.z & HIGH},
+                       {both.y << 4 & HIGH, both.w << 4 & HIGH, both.y & HIGH, both.w & HIGH}};
         }
+#pragma unroll
+        for (int term = 0; term < TERMS; ++term) {
+            operand.coefficients[term] = unpack_halves(TERMS == 1 ? coefficient : from_lane_of_four(coefficient, term));
+        }
+        return operand;
     }
 };
 
-// Adds one block of inputs to the totals. Each integer sum starts at ROUNDING_MAGIC_BITS, so that one float subtraction
-// converts it to a float.
-__device__ inline void multiply_block(const Operand (&operands)[PANELS], const LaneActivations& activations, Totals& totals) {
+// Computes a lane's four dot products over a whole block, or with two PARTS over each of its halves. Each integer sum
+// starts at ROUNDING_MAGIC_BITS, so that one float subtraction converts it to a float.
+template <int PARTS>
+__device__ inline void dot_products(const unsigned (&first)[4], const unsigned (&second)[4], uint4 values, float (*dots)[4]) {
+    int sums[PARTS][4];
+#pragma unroll
+    for (int at = 0; at < PARTS * 4; ++at) sums[at / 4][at % 4] = ROUNDING_MAGIC_BITS;
+    multiply_add(sums[0], first, values.x, values.y);
+    multiply_add(sums[PARTS - 1], second, values.z, values.w);
+#pragma unroll
+    for (int at = 0; at < PARTS * 4; ++at) dots[at / 4][at % 4] = __int_as_float(sums[at / 4][at % 4]) - ROUNDING_MAGIC;
+}
+
+// Adds one block of inputs to the totals.
+template <int FORMAT>
+__device__ inline void multiply_block(const Operand<FORMAT> (&operands)[PANELS], const LaneActivations& activations, Totals& totals) {
+    constexpr int PARTS = scales_in_block(FORMAT), TERMS = coefficients_in_block(FORMAT);
+    constexpr unsigned ONE = 0x01010101;
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
         const uint4 values = activations.values[group * GROUP_ROWS * (BLOCK / 16)];
         const float* group_scales = activations.scales + group * GROUP_ROWS;
         const float row_scales[2] = {group_scales[0], group_scales[activations.next_scale]};
+        // Each coefficient multiplies one of these. A minimum's is the sum of the activations: their dot product with
+        // ones, which leaves it in the lanes that need it.
+        float dots[TERMS][4];
+        if constexpr (FORMAT & MINIMA) dot_products<PARTS>({ONE, ONE, ONE, ONE}, {ONE, ONE, ONE, ONE}, values, dots + PARTS);
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
-            int sums[4] = {ROUNDING_MAGIC_BITS, ROUNDING_MAGIC_BITS, ROUNDING_MAGIC_BITS, ROUNDING_MAGIC_BITS};
-            multiply_add(sums, operands[panel].first, values.x, values.y);
-            multiply_add(sums, operands[panel].second, values.z, values.w);
+            const Operand<FORMAT>& operand = operands[panel];
+            dot_products<PARTS>(operand.first, operand.second, values, dots);
 #pragma unroll
             for (int at = 0; at < 4; ++at) {
-                const float scale = (at < 2 ? operands[panel].scales.x : operands[panel].scales.y) * row_scales[at % 2];
-                totals[panel][group][at] = fmaf(__int_as_float(sums[at]) - ROUNDING_MAGIC, scale, totals[panel][group][at]);
+                const auto coefficient = [&](int term) { return at < 2 ? operand.coefficients[term].x : operand.coefficients[term].y; };
+                float& total = totals[panel][group][at];
+                if constexpr (TERMS == 1) {
+                    total = fmaf(dots[0][at], coefficient(0) * row_scales[at % 2], total);
+                } else {
+                    float sum = dots[0][at] * coefficient(0);
+#pragma unroll
+                    for (int term = 1; term < TERMS; ++term) sum = fmaf(dots[term][term < PARTS ? at : at % 2], coefficient(term), sum);
+                    total = fmaf(sum, row_scales[at % 2], total);
+                }
             }
         }
     }
@@ -83,18 +124,19 @@ __device__ inline void multiply_block(const Operand (&operands)[PANELS], const L
 
 // Multiplies this warp's share of the blocks. `fragments` is a ring of DEPTH tiles for each panel, each of which is
 // loaded DEPTH steps before its use. The loop needs no shared memory and no barrier.
-template <int BITS>
+template <int FORMAT>
 __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks, LaneActivations activations, Totals& totals) {
-    constexpr int DEPTH = BITS == 4 ? AHEAD : (AHEAD + 1) / 2, SCALES_STEP = BITS == 4 ? PANEL / 2 : 0;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, stride = panel_chunks(BITS, blocks);
+    constexpr int BITS = bits_of(FORMAT), TERMS = coefficients_in_block(FORMAT);
+    constexpr int DEPTH = BITS == 4 ? AHEAD : (AHEAD + 1) / 2, SCALES_STEP = BITS == 4 ? TERMS * PANEL / 2 : 0;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, stride = panel_chunks(FORMAT, blocks);
     const int begin = warp * blocks / WARPS, end = (warp + 1) * blocks / WARPS;
     matrix += static_cast<long long>(first_panel) * stride;
     const uint4* tiles = matrix + begin * tile_chunks(BITS) + lane;
-    const unsigned* scales = reinterpret_cast<const unsigned*>(matrix + blocks * tile_chunks(BITS)) + begin * SCALES_STEP + lane / 4;
+    const unsigned* scales = reinterpret_cast<const unsigned*>(matrix + blocks * tile_chunks(BITS)) + begin * SCALES_STEP + lane / 4 * TERMS + lane % TERMS;
     activations.advance(begin);
 
-    Fragment<BITS> fragments[DEPTH][PANELS];
-    const auto fetch = [&](Fragment<BITS> (&into)[PANELS], int ahead) {
+    Fragment<FORMAT> fragments[DEPTH][PANELS];
+    const auto fetch = [&](Fragment<FORMAT> (&into)[PANELS], int ahead) {
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {
 #pragma unroll
@@ -102,7 +144,7 @@ __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks
                 into[panel].words[half] = load_streaming(tiles + panel * stride + ahead * tile_chunks(BITS) + 32 * half);
             }
             // In int8 an output has a single scale, so each fragment loads it only once.
-            if (BITS == 4 || ahead < DEPTH) into[panel].scales = scales[4 * panel * stride + ahead * SCALES_STEP];
+            if (BITS == 4 || ahead < DEPTH) into[panel].coefficient = scales[4 * panel * stride + ahead * SCALES_STEP];
         }
     };
 #pragma unroll
@@ -114,7 +156,7 @@ __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks
 #pragma unroll
         for (int step = 0; step < DEPTH; ++step) {
             if (step >= left) break;
-            Operand operands[PANELS];
+            Operand<FORMAT> operands[PANELS];
 #pragma unroll
             for (int panel = 0; panel < PANELS; ++panel) operands[panel] = fragments[step][panel].unpack();
             if (BITS == 4 && step + DEPTH < left) fetch(fragments[step], step + DEPTH);
@@ -125,7 +167,7 @@ __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks
             activations.advance(1);
         }
     }
-    if constexpr (BITS == 4) {
+    if constexpr (BITS == 4 && !(FORMAT & MINIMA)) {
 #pragma unroll
         for (int at = 0; at < PANELS * GROUPS * 4; ++at) totals[at / 4 / GROUPS][at / 4 % GROUPS][at % 4] *= 1.0f / 16;
     }
@@ -165,7 +207,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) matmul(
     const unsigned* __restrict__ quantized, const uint4* __restrict__ first, const uint4* __restrict__ second,
     const float* __restrict__ bias, const ExpertGroup* __restrict__ expert_groups, const int* __restrict__ first_scored,
     const unsigned* __restrict__ skipped, float* __restrict__ results, int rows, int blocks, int first_outputs,
-    int first_bits, int second_outputs, int second_bits, int gate, int reads_choices, float cap
+    int first_format, int second_outputs, int second_format, int gate, int reads_choices, float cap
 ) {
     const ExpertGroup* group = GROUPS == 1 && expert_groups ? expert_groups + blockIdx.x : nullptr;
     const int own_rows = blockIdx.x * ROWS;
@@ -198,10 +240,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) matmul(
     if (skipped && (~skipped[first_panel / 32] >> first_panel % 32) % (1 << PANELS) == 0) {
 #pragma unroll
         for (int at = 0; at < PANELS * GROUPS * 4; ++at) totals[at / 4 / GROUPS][at / 4 % GROUPS][at % 4] = SKIPPED_RESULT / WARPS;
-    } else if ((is_second ? second_bits : first_bits) == 4) {
-        multiply<4>(matrix, stacked_panel, blocks, activations, totals);
+    } else if ((is_second ? second_format : first_format) == FORMAT_A) {
+        multiply<FORMAT_A>(matrix, stacked_panel, blocks, activations, totals);
     } else {
-        multiply<8>(matrix, stacked_panel, blocks, activations, totals);
+        multiply<FORMAT_B>(matrix, stacked_panel, blocks, activations, totals);
     }
 
     const int index = threadIdx.x / 8, width = first_outputs + second_outputs;

@@ -11,27 +11,34 @@ __device__ inline unsigned reorder_nibbles(unsigned word) {
 }
 
 // Packs `count` rows of a stored matrix. Row r becomes output `first_output + r * step` of the packed matrix, so a step
-// of 2 interleaves two matrices. A thread moves one block of one row.
+// of 2 interleaves two matrices. A thread moves one block of one row. `minima` is read only if the format has them.
 extern "C" __global__ void repack(
-    const uint4* __restrict__ integers, const Half* __restrict__ scales, uint4* __restrict__ packed,
-    int count, int blocks, int bits, int first_output, int step
+    const unsigned* __restrict__ integers, const Half* __restrict__ scales, const Half* __restrict__ minima,
+    uint4* __restrict__ packed, int count, int blocks, int format, int first_output, int step
 ) {
     const int index = blockIdx.x * blockDim.x + threadIdx.x, row = index / blocks, block = index % blocks;
     if (row >= count) return;
     const int output = first_output + row * step, pair = output % PANEL / 2, odd = output % 2;
-    uint4* panel = packed + static_cast<long long>(output / PANEL) * panel_chunks(bits, blocks);
-    uint4* lanes = panel + block * tile_chunks(bits) + 4 * pair;
-    Half* panel_scales = reinterpret_cast<Half*>(panel + blocks * tile_chunks(bits)) + output % PANEL;
-    for (int lane = 0; lane < 4; ++lane) {
-        if (bits == 8) {
-            lanes[32 * odd + lane] = integers[4 * index + lane];
-        } else {
-            const uint2 words = reinterpret_cast<const uint2*>(integers)[4 * index + lane];
-            reinterpret_cast<uint2*>(lanes + lane)[odd] = uint2{reorder_nibbles(words.x), reorder_nibbles(words.y)};
-        }
+    uint4* panel = packed + static_cast<long long>(output / PANEL) * panel_chunks(format, blocks);
+    uint4* lanes = panel + block * tile_chunks(format) + 4 * pair;
+    Half* coefficients = reinterpret_cast<Half*>(panel + blocks * tile_chunks(format));
+    // Lane t gets the t-th eight inputs of each half of the block, as `place_in_block` says.
+    if (format == 8) {
+        const uint2* eights = reinterpret_cast<const uint2*>(integers) + 8 * index;
+        for (int t = 0; t < 4; ++t) lanes[32 * odd + t] = uint4{eights[t].x, eights[t].y, eights[4 + t].x, eights[4 + t].y};
+        if (block == 0) coefficients[output % PANEL] = scales[row];
+        return;
     }
-    if (bits == 4) panel_scales[block * PANEL] = scales[index];
-    else if (block == 0) *panel_scales = scales[row];
+    const unsigned* eights = integers + 8 * index;
+    for (int t = 0; t < 4; ++t) {
+        reinterpret_cast<uint2*>(lanes + t)[odd] = uint2{reorder_nibbles(eights[t]), reorder_nibbles(eights[4 + t])};
+    }
+    const int parts = scales_in_block(format);
+    coefficients += (block * PANEL + 2 * pair) * coefficients_in_block(format) + odd;
+    for (int part = 0; part < parts; ++part) {
+        coefficients[2 * part] = scales[index * parts + part];
+        if (format & MINIMA) coefficients[2 * (parts + part)] = minima[index * parts + part];
+    }
 }
 
 // Writes each token's embedding, times `scale`. The grid is (tokens, pieces of an embedding).

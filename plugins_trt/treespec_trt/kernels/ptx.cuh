@@ -27,6 +27,11 @@ __device__ inline float from_lane_xor(float value, int lane_bits) {
     return __shfl_xor_sync(0xffffffff, value, lane_bits);
 }
 
+// Gives lane 4g + t the value of lane 4g + `source`.
+__device__ inline unsigned from_lane_of_four(unsigned value, int source) {
+    return __shfl_sync(0xffffffff, value, source, 4);
+}
+
 __device__ inline unsigned shared_address(const void* pointer) {
     return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }

@@ -11,6 +11,10 @@ constexpr int BLOCK = 64;  // a *block* is this many consecutive inputs, which s
 constexpr float ROUNDING_MAGIC = 12582912.0f;
 constexpr int ROUNDING_MAGIC_BITS = 0x4B400000;
 
+// Returns where an input lies in its block, for activations and weights alike. Every 16 places hold eight inputs of the
+// block's first half and then eight of its second. So each of a block's two mma instructions sums over one half.
+__device__ inline int place_in_block(int column) { return (column & 24) << 1 | (column & 32) >> 2 | (column & 7); }
+
 // Activations are int8 [blocks, rows, BLOCK], followed by their float scales, [blocks, rows].
 template <typename Word>
 __device__ inline Word* activation_scales(Word* quantized, int rows, int blocks) {
@@ -34,7 +38,7 @@ __device__ inline void quantize_four(float4 values, unsigned* quantized, int row
 #pragma unroll
     for (int at = 0; at < 4; ++at) word |= (__float_as_int(numbers[at] * factor + ROUNDING_MAGIC) & 0xFFu) << 8 * at;
     const int place = column / BLOCK * rows + row;
-    quantized[place * (BLOCK / 4) + column % BLOCK / 4] = word;
+    quantized[place * (BLOCK / 4) + place_in_block(column) / 4] = word;
     if (column % BLOCK == 0) activation_scales(quantized, rows, blocks)[place] = __float_as_int(peak / 127);
 }
 
@@ -45,23 +49,34 @@ __device__ inline void store_four(float4 values, float4* floats, unsigned* quant
     if (quantized) quantize_four(values, quantized, row, 4 * quad, rows, 4 * quads / BLOCK, wanted);
 }
 
+// A matrix's *format* is its number of bits, plus flags that only int4 can have. packing.py's `Format` has the same values.
+constexpr int BLOCK_32 = 64;  // each half of a block has a scale of its own
+constexpr int MINIMA = 128;   // the integers are unsigned, and each scale has a minimum, which is added to its weights
+
+__device__ constexpr int bits_of(int format) { return format & (BLOCK_32 - 1); }
+__device__ constexpr int scales_in_block(int format) { return format & BLOCK_32 ? 2 : 1; }
+
+// *Coefficients* are the scales and any minima. This counts those of one output in one block.
+__device__ constexpr int coefficients_in_block(int format) { return scales_in_block(format) * (format & MINIMA ? 2 : 1); }
+
 // A packed matrix is a sequence of *panels*, each with the weights of 16 outputs. A panel holds a *tile* of 16 x 64
-// weights for each block of inputs, and then its scales.
+// weights for each block of inputs, and then its coefficients, in fp16.
 //
 // A tile is in the order of the tensor cores' first operand, so a warp reads it with 16-byte loads and no shuffles.
-// Lane 4g + t gets inputs 16t to 16t + 15 of outputs 2g and 2g + 1.
-// - In int4, a lane makes one load: two words of the even output, then two of the odd one. Byte j of a word has input j
-//   in its low half and input j + 4 in its high half. The panel has 16 fp16 scales for each block.
+// Lane 4g + t gets places 16t to 16t + 15 of outputs 2g and 2g + 1.
+// - In int4, a lane makes one load: two words of the even output, then two of the odd one. Byte j of a word has place j
+//   in its low half and place j + 4 in its high half. The coefficients are [blocks, g, scales and then minima, 2
+//   outputs].
 // - In int8, a lane makes two loads. The tile has 32 chunks of the even outputs, then 32 of the odd ones. The panel has
-//   16 fp16 scales in all, one for each output.
+//   16 scales in all, one for each output.
 constexpr int PANEL = 16;
 
 // Sizes are in chunks of 16 bytes.
-__device__ constexpr int tile_chunks(int bits) { return 8 * bits; }
+__device__ constexpr int tile_chunks(int format) { return 8 * bits_of(format); }
 
-// The scales are padded, so that every panel begins on a 128-byte cache line.
-__device__ inline int panel_chunks(int bits, int blocks) {
-    return blocks * tile_chunks(bits) + ((bits == 4 ? blocks : 1) + 3) / 4 * 8;
+// The coefficients are padded, so that every panel begins on a 128-byte cache line.
+__device__ inline int panel_chunks(int format, int blocks) {
+    return blocks * tile_chunks(format) + ((format == 8 ? 1 : blocks * coefficients_in_block(format)) + 3) / 4 * 8;
 }
 
 // A matrix with a row for each token id, such as the embeddings. It is packed int8 or plain fp32.
@@ -73,10 +88,10 @@ struct Table {
     __device__ float at(int token, int column) const {
         const long long row = min(max(token, 0), tokens - 1);
         if (bits == 32) return reinterpret_cast<const float*>(data)[row * width + column];
-        const int blocks = width / BLOCK, output = row % PANEL;
+        const int blocks = width / BLOCK, output = row % PANEL, place = place_in_block(column);
         const uint4* panel = data + row / PANEL * panel_chunks(8, blocks);
-        const uint4* chunk = panel + column / BLOCK * tile_chunks(8) + output % 2 * 32 + output / 2 * 4 + column % BLOCK / 16;
+        const uint4* chunk = panel + column / BLOCK * tile_chunks(8) + output % 2 * 32 + output / 2 * 4 + place / 16;
         const Half scale = reinterpret_cast<const Half*>(panel + blocks * tile_chunks(8))[output];
-        return reinterpret_cast<const signed char*>(chunk)[column % 16] * from_half(scale);
+        return reinterpret_cast<const signed char*>(chunk)[place % 16] * from_half(scale);
     }
 };

@@ -124,6 +124,12 @@ SHIM_INLINE float from_lane_xor(float value, int lane_bits) {
     return shim::exchanged[shim::lane() ^ lane_bits];
 }
 
+SHIM_INLINE unsigned from_lane_of_four(unsigned value, int source) {
+    memcpy(shim::offered + shim::lane(), &value, sizeof value);
+    shim::stop(shim::exchange);
+    return __builtin_bit_cast(unsigned, shim::exchanged[shim::lane() / 4 * 4 + source]);
+}
+
 static uint4 load_streaming(const uint4* global) { return *global; }
 
 static void cp_async(uint4* shared, const uint4* global, bool wanted) {

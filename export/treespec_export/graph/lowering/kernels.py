@@ -11,7 +11,7 @@ from functools import partial
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
 from treespec.backends.forward_pass import build_part
 from treespec.backends.nvidia.buffers import buckets_for
-from treespec.backends.nvidia.executors.weights import BITS, weight_size
+from treespec.backends.nvidia.executors.weights import BITS, format_of, weight_size
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
 from treespec.bundle.schema import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
@@ -144,9 +144,10 @@ class KernelLowering:
     def experts(self, inputs: Activations, layer: int, shared: Activations | None) -> Activations:
         spec, name = self._spec.layers[layer].experts, partial(self._spec.tensor, layer)
         assert spec
-        sizes = (inputs.width, spec.width, BITS[self._tensors[name("experts.down")].encoding], spec.count, spec.chosen)
+        gate_up, down = (format_of(self._tensors[name(f"experts.{each}")]) for each in ("gate_up", "down"))
+        routing = (spec.groups, spec.kept_groups, spec.scoring == "sigmoid", spec.normalize, spec.scale)
         results = self._add(
-            Experts(*sizes, spec.groups, spec.kept_groups, spec.scoring == "sigmoid", spec.normalize, spec.scale),
+            Experts(inputs.width, spec.width, gate_up, spec.count, spec.chosen, *routing, down_bits=down),
             input=inputs.floats,
             quantized=None if inputs.width % BLOCK else inputs.quantized,
             router=self._weight(name("router")),
@@ -284,7 +285,7 @@ class KernelLowering:
 
     def _describe_product(self, *names: str) -> Product:
         matrices = [self._tensors[name] for name in names]
-        widths, bits = zip(*((matrix.shape[0], BITS[matrix.encoding]) for matrix in matrices), strict=True)
+        widths, bits = zip(*((matrix.shape[0], format_of(matrix)) for matrix in matrices), strict=True)
         if not matrices[0].block:  # matrices that could not be quantized are fp32, and are stacked into one
             widths, bits = (sum(widths),), bits[:1]
         return Product(matrices[0].shape[1], widths, bits)

@@ -15,7 +15,7 @@ from treespec.utils.paths import digest, home, wrap_os_errors
 from treespec.utils.records import FileFormat, read_versioned
 from treespec_trt.compiler import source_digest
 from treespec_trt.driver import Device
-from treespec_trt.matmul import TILES, Product, tiles_for
+from treespec_trt.matmul import LEAN_TILES, TILES, Product
 from treespec_trt.program import Program
 from treespec_trt.tuning import time_tiles
 
@@ -63,7 +63,7 @@ class KernelModel:
                 layers[node.operation, node.rows or rows].append(matrices)
         for (product, count), matrices_by_layer in layers.items():
             tile = device.tiles.get(key := product.tuning_key(count)) or self._stored_tiles.get(key)
-            if not isinstance(tile, str) or tile not in tiles_for(count):
+            if not isinstance(tile, str) or tile not in product.tiles_for(count):
                 seconds = time_tiles(device, product, matrices_by_layer, count)
                 tile = min(seconds, key=seconds.__getitem__)
             device.tiles[key] = tile
@@ -81,7 +81,7 @@ class KernelModel:
 def _tiles_file(device: Device) -> Path:
     """Return the file of tuned tiles. Its name depends on the GPU, the kernels' source and the file's format."""
     gpu = [device.query_string("cuDeviceGetName"), device.multiprocessors]
-    return home() / "kernels" / f"tiles-{digest([_TILES_FORMAT.header, gpu, source_digest(), TILES])}.json"
+    return home() / "kernels" / f"tiles-{digest([_TILES_FORMAT.header, gpu, source_digest(), TILES, LEAN_TILES])}.json"
 
 
 def _read_tiles(path: Path) -> dict[str, object]:

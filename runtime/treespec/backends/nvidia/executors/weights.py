@@ -14,7 +14,7 @@ from treespec.bundle.schema import StoredTensor
 from treespec.errors import TreespecError
 from treespec.utils.paths import wrap_os_errors
 from treespec_trt.driver import ALIGNMENT, Device, aligned
-from treespec_trt.packing import packed_size, repack
+from treespec_trt.packing import Format, packed_size, repack
 from treespec_trt.program import Weight
 from treespec_trt.search import padded
 
@@ -24,12 +24,17 @@ _STAGING_BYTES = 32 << 20
 _PIECES = 4  # the staging buffer holds this many pieces, so that one is uploaded while the next is read
 
 
+def format_of(matrix: StoredTensor) -> Format:
+    """Return the format in which the matmul kernels take a quantized or fp32 matrix."""
+    return Format.of(BITS[matrix.encoding], matrix.block, matrix.minima_offset is not None)
+
+
 def weight_size(weight: Weight, tensors: Mapping[str, StoredTensor]) -> int:
     """Return a weight's bytes on the GPU. Quantized matrices are packed, fp16 ones padded, and fp32 ones plain."""
     sources = [tensors[name] for name in weight.sources]
     first, outputs = sources[0], sum(source.shape[0] for source in sources)
     if first.block:
-        return packed_size(outputs, first.shape[1], BITS[first.encoding])
+        return packed_size(outputs, first.shape[1], format_of(first))
     if first.encoding == "fp16":
         return 2 * padded(outputs) * padded(first.shape[1])
     return 4 * outputs * math.prod(first.shape[1:])
@@ -61,20 +66,24 @@ class _Uploader:
         """Upload quantized matrices a few rows at a time, and have the GPU pack them."""
         starts = accumulate((source.shape[0] for source in sources), initial=0)
         for index, (source, start) in enumerate(zip(sources, starts, strict=False)):
-            assert source.block and source.scales_offset is not None
-            (count, width), bits = source.shape, BITS[source.encoding]
+            count, width = source.shape
             outputs = range(index, count * len(sources), len(sources)) if interleaved else range(start, start + count)
-            row_size, row_scales_size = width * bits // 8, 2 * width // source.block
-            step = max((self._piece_size - ALIGNMENT) // (row_size + row_scales_size), 1)
+            step = max((self._piece_size - len(source.extents) * ALIGNMENT) * count // source.nbytes, 1)
             for first in range(0, count, step):
                 piece = outputs[first : first + step]
-                scales_at = aligned(len(piece) * row_size)
-                pinned, staged = self._reserve(scales_at + len(piece) * row_scales_size)
-                self._read(pinned[: len(piece) * row_size], source.offset + first * row_size)
-                self._read(pinned[scales_at:], source.scales_offset + first * row_scales_size)
-                self._device.upload(staged, pinned)
-                launch = repack(self._device, staged, staged + scales_at, address, (len(piece), width), bits, piece)
+                staged = self._stage_rows(source, first, len(piece))
+                launch = repack(self._device, staged, address, (len(piece), width), format_of(source), piece)
                 launch(self._device.stream)
+
+    def _stage_rows(self, matrix: StoredTensor, first: int, count: int) -> list[int]:
+        """Upload some rows of a quantized matrix, and return the addresses of their integers, scales and any minima."""
+        row_sizes = [(end - start) // matrix.shape[0] for start, end in matrix.extents]
+        *places, size = accumulate((aligned(count * row_size) for row_size in row_sizes), initial=0)
+        pinned, staged = self._reserve(size)
+        for (start, _), row_size, place in zip(matrix.extents, row_sizes, places, strict=True):
+            self._read(pinned[place : place + count * row_size], start + first * row_size)
+        self._device.upload(staged, pinned)
+        return [staged + place for place in places]
 
     def copy(self, sources: list[StoredTensor], interleaved: bool, address: int) -> None:
         """Arrange unquantized tensors on the host, since they are small, and upload them."""
