@@ -27,17 +27,11 @@ class Tile(NamedTuple):
     rows: int
     ahead: int  # blocks of int4 weights that a warp is loading at a time
     resident: int  # thread blocks that fit in a multiprocessor's registers together
+    is_general: bool = False  # whether its kernel also has the formats with blocks of 32 and with minima
 
-    def defines(self, formats: Collection[Format]) -> dict[str, object]:
-        """Return the macros of a kernel for matrices of one or two formats.
-
-        A kernel has code for two formats. A spare place goes to int8, or else to int4, so that most models need only
-        one kernel for each tile.
-        """
-        pair = list(dict.fromkeys([*formats, Format.INT8, Format.INT4]))[:2]
-        first, second = sorted(pair, key=lambda each: (each.bits, each))
-        sizes = {"PANELS": self.outputs // PANEL, "GROUPS": self.rows // GROUP_ROWS, "AHEAD": self.ahead}
-        return {**sizes, "RESIDENT": self.resident, "FORMAT_A": int(first), "FORMAT_B": int(second)}
+    def defines(self) -> dict[str, object]:
+        sizes = {"PANELS": self.outputs // PANEL, "GROUPS": self.rows // GROUP_ROWS}
+        return {**sizes, "AHEAD": self.ahead, "RESIDENT": self.resident, "GENERAL": int(self.is_general)}
 
 
 def _by_name(*tiles: Tile) -> dict[str, Tile]:
@@ -46,12 +40,14 @@ def _by_name(*tiles: Tile) -> dict[str, Tile]:
 
 TILES = _by_name(Tile(16, 8, 4, 3), Tile(32, 8, 4, 2), Tile(32, 16, 2, 2), Tile(32, 32, 1, 2), Tile(64, 32, 2, 1))
 # Blocks of 32 and minima take more registers, which the tiles above would spill.
-LEAN_TILES = _by_name(Tile(16, 8, 3, 3), Tile(32, 8, 3, 2), Tile(32, 16, 1, 2), Tile(32, 32, 3, 1))
+GENERAL_TILES = _by_name(
+    Tile(16, 8, 4, 2, True), Tile(32, 8, 3, 2, True), Tile(32, 16, 1, 2, True), Tile(32, 32, 3, 1, True)
+)
 
 
 def tiles_of(formats: Collection[Format]) -> dict[str, Tile]:
     """Return the tiles that can multiply by matrices of these formats, by name."""
-    return LEAN_TILES if any(each.coefficients(BLOCK) > 1 for each in formats) else TILES
+    return GENERAL_TILES if any(each.coefficients(BLOCK) > 1 for each in formats) else TILES
 
 
 def skipped_words(outputs: int) -> int:
@@ -130,7 +126,7 @@ class Product:
             raise ValueError(f"a tile of {tile.rows} rows needs at least that many, and cannot be used for experts")
         columns = sum(blocks_for(width, tile.outputs) for width in self.widths)
         first, second, *_ = *zip(self.widths, map(int, self.bits), strict=True), (0, 0)
-        return call.device.kernel("matmul.cu", tile.defines(self.formats), "matmul", _THREADS).launch(
+        return call.device.kernel("matmul.cu", tile.defines(), "matmul", _THREADS).launch(
             (expert_groups or blocks_for(call.rows, tile.rows), columns, 1),
             call.at("quantized", "first", "second", "bias", "expert_groups", "first_scored", "skipped", "results"),
             [call.rows, self.inputs // BLOCK, *first, *second, *options],

@@ -1,6 +1,5 @@
 """Checks the matmul kernel against NumPy. The order of the kernel's sums is fixed, so every bit must match."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise, product
 
@@ -9,9 +8,16 @@ import numpy as np
 from treespec_trt.arrays import Array, run_operation, to_device
 from treespec_trt.driver import Device
 from treespec_trt.matmul import GROUP_ROWS, Product, tiles_of
-from treespec_trt.packing import BLOCK, INT4_FORMATS, Format, packed_size, repack
+from treespec_trt.packing import BLOCK, Format, packed_size, repack
 
 _WARPS = 8
+# Between them, these run every format in every kernel that has it.
+_CHECKED_PAIRS = (
+    (Format.INT4, Format.INT8),
+    (Format.INT4_BLOCK_32_MINIMA, Format.INT8),
+    (Format.INT4_BLOCK_32, Format.INT4),
+    (Format.INT4_MINIMA, Format.INT4_BLOCK_32),
+)
 
 
 @dataclass(frozen=True)
@@ -128,11 +134,11 @@ def run_matmul(device: Device, operation: Product, tile: str, activations: Quant
     return results["results"].reshape(rows, -1)
 
 
-def matmul_error(device: Device, formats: Iterable[Format] = INT4_FORMATS) -> float:
-    """Return 1 if any tile gets any bit wrong in a matmul with an int4 and an int8 matrix, and otherwise 0."""
+def matmul_error(device: Device) -> float:
+    """Return 1 if any tile gets any bit wrong in a matmul with two matrices of any formats, and otherwise 0."""
     generator, is_right = np.random.default_rng(0), True
-    for int4, inputs, rows in product(formats, (3 * BLOCK, 41 * BLOCK), (1, 37)):
-        matmul = Product(inputs, (80, 23), (int4, Format.INT8))
+    for formats, inputs, rows in product(_CHECKED_PAIRS, (3 * BLOCK, 41 * BLOCK), (1, 37)):
+        matmul = Product(inputs, (80, 23), formats)
         shapes = zip(matmul.widths, matmul.formats, strict=True)
         matrices = [Quantized.random_matrix(generator, outputs, inputs, encoding) for outputs, encoding in shapes]
         activations = Quantized.random_activations(generator, rows, inputs)

@@ -10,6 +10,7 @@ from treespec_trt.arrays import run_operation
 from treespec_trt.elementwise import BlockConv
 from treespec_trt.matmul_check import Quantized
 from treespec_trt.norm import Quantize
+from treespec_trt.packing import Format
 from treespec_trt.search import BEAMS, CHILDREN, BeamSearch, padded
 
 
@@ -32,7 +33,7 @@ def test_the_selector_searches_among_its_candidates_as_the_host_does(device, can
     generator, depth, hidden, vocab, root = np.random.default_rng(candidates), 4, 192, 300, 7
     bits = 32 if rank % 64 else 8
     if bits == 8:
-        books = [Quantized.random_matrix(generator, vocab, rank, 8) for _ in range(2)]
+        books = [Quantized.random_matrix(generator, vocab, rank, Format.INT8) for _ in range(2)]
         stored, books = [each.pack_on(device) for each in books], [each.dequantized() for each in books]
     else:
         stored = books = generator.standard_normal((2, vocab, rank), np.float32)

@@ -18,7 +18,7 @@ from treespec_trt import compiler, experts, norm, search, top_logits
 from treespec_trt.attention import HEAD_DIMS, Attention
 from treespec_trt.deltanet import KEY_DIMS, DeltaNetSizes
 from treespec_trt.driver import blocks_for
-from treespec_trt.matmul import TILES
+from treespec_trt.matmul import GENERAL_TILES, TILES
 
 # A multiprocessor's shared memory in KB, by compute capability. All have the same number of registers.
 SHARED_KB = {75: 64, 80: 164, 86: 100, 87: 164, 89: 100, 90: 228, 120: 100}
@@ -47,6 +47,7 @@ QUICK_TILES = {
     90: ["16x8"],
     120: ["16x8", "64x32"],
 }
+QUICK_GENERAL_TILES = [("32x16", 75), ("16x8", 86), ("32x8", 90), ("32x32", 120)]
 QUICK_SHARED = dict.fromkeys(SHARED_KB, "256 causal") | {80: "64 any-mask", 87: "128 causal"}
 
 
@@ -167,12 +168,20 @@ def test_the_matmuls_machine_code_is_as_designed(tile, capability):
 
 
 @pytest.mark.parametrize(
+    ("tile", "capability"),
+    on_every_capability(GENERAL_TILES, lambda tile, capability: (tile, capability) in QUICK_GENERAL_TILES),
+)
+def test_so_is_that_of_the_matmul_for_every_format(tile, capability):
+    assert find_flaws(GENERAL_TILES[tile], capability) == set()
+
+
+@pytest.mark.parametrize(
     ("edits", "defines", "flaws"),
     [
         (
             {
                 "activations.advance(1);": "activations.advance(1); __syncthreads();",
-                "__int_as_float(sums[at]) - ROUNDING_MAGIC": "static_cast<float>(sums[at])",
+                "__int_as_float(sums[at / 4][at % 4]) - ROUNDING_MAGIC": "static_cast<float>(sums[at / 4][at % 4])",
                 "Totals totals = {};": "Totals totals = {}; atomicAdd(results, 1.0f);",
                 "[PANEL / 2 + 2]": "[PANEL]",
             },
@@ -194,8 +203,8 @@ def test_the_matmuls_machine_code_is_as_designed(tile, capability):
         (
             {
                 "load_streaming(tiles": "*(tiles",
-                "multiply_add(sums, operands[panel].first, values.x, values.y)": "sums[0] = operands[panel].first[0]",
-                "multiply_add(sums, operands[panel].second, values.z, values.w)": "sums[1] = values.z",
+                "multiply_add(sums[0], first, values.x, values.y)": "sums[0][0] = first[0]",
+                "multiply_add(sums[PARTS - 1], second, values.z, values.w)": "sums[0][1] = values.z",
             },
             {},
             {"no tensor cores", "no 128-bit loads of weights", "no 128-bit loads of activations"},

@@ -1,6 +1,7 @@
 """The GPU's quantized matmul against NumPy, to the bit, on the simulated GPU and on a real one if there is one."""
 
 from contextlib import closing
+from itertools import pairwise, permutations
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 pytest.importorskip("cuda.bindings")
 
 from treespec_trt.driver import Device
-from treespec_trt.matmul import TILES, Product, tiles_for
+from treespec_trt.matmul import GENERAL_TILES, TILES, Product
 from treespec_trt.matmul_check import (
     Quantized,
     _fused_multiply_add,
@@ -17,13 +18,20 @@ from treespec_trt.matmul_check import (
     matmul_error,
     run_matmul,
 )
+from treespec_trt.packing import INT4_FORMATS, Format
+
+FORMATS = [*INT4_FORMATS, Format.INT8]
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_reference_is_the_plain_matmul_up_to_rounding(bits):
-    generator = np.random.default_rng(bits)
+def for_formats(*formats):
+    return pytest.mark.parametrize("encoding", formats, ids=lambda each: each.name)
+
+
+@for_formats(*FORMATS)
+def test_the_reference_is_the_plain_matmul_up_to_rounding(encoding):
+    generator = np.random.default_rng(int(encoding))
     matrix, activations = (
-        Quantized.random_matrix(generator, 9, 832, bits),
+        Quantized.random_matrix(generator, 9, 832, encoding),
         Quantized.random_activations(generator, 5, 832),
     )
     np.testing.assert_allclose(
@@ -38,43 +46,67 @@ def test_the_reference_rounds_once_where_float64_would_round_twice():
     assert _fused_multiply_add(integer, scale, total) == 1 + 2**-23
 
 
+def assert_exact(device, generator, tile, formats, blocks):
+    """Multiply by two matrices of random widths, with any number of rows that the tile can take."""
+    min_rows = TILES[tile].rows if TILES[tile].rows > 8 else 1
+    rows, widths = int(generator.integers(min_rows, 70)), generator.integers(1, 90, 2).tolist()
+    matrices = [
+        Quantized.random_matrix(generator, width, 64 * blocks, encoding)
+        for width, encoding in zip(widths, formats, strict=True)
+    ]
+    activations = Quantized.random_activations(generator, rows, 64 * blocks)
+    first, second = (matrix.pack_on(device) for matrix in matrices)
+    matmul = Product(64 * blocks, tuple(widths), formats)
+    found = run_matmul(device, matmul, tile, activations, first=first, second=second)
+    np.testing.assert_array_equal(found, np.hstack([expected_matmul(activations, matrix) for matrix in matrices]))
+
+
 @pytest.mark.parametrize("tile", TILES)
 def test_every_tile_gives_the_bits_of_numpy(device, tile):
     """The cases have fewer blocks than warps, blocks that divide unevenly among them, and partly filled tiles."""
-    generator, min_rows = np.random.default_rng(0), TILES[tile].rows if TILES[tile].rows > 8 else 1
+    generator = np.random.default_rng(0)
     for blocks in (1, 3, 8, 9, 40, 77):
-        rows, widths = int(generator.integers(min_rows, 70)), generator.integers(1, 90, 2).tolist()
-        matrices = [
-            Quantized.random_matrix(generator, width, 64 * blocks, bits)
-            for width, bits in zip(widths, (4, 8), strict=True)
-        ]
-        activations = Quantized.random_activations(generator, rows, 64 * blocks)
-        first, second = (matrix.pack_on(device) for matrix in matrices)
-        found = run_matmul(
-            device, Product(64 * blocks, tuple(widths), (4, 8)), tile, activations, first=first, second=second
-        )
-        np.testing.assert_array_equal(found, np.hstack([expected_matmul(activations, matrix) for matrix in matrices]))
+        assert_exact(device, generator, tile, (Format.INT4, Format.INT8), blocks)
+
+
+@pytest.mark.parametrize("tile", GENERAL_TILES)
+def test_every_pair_of_formats_gives_the_bits_of_numpy(device, tile):
+    generator = np.random.default_rng(TILES[tile].rows + TILES[tile].outputs)
+    for formats in permutations(FORMATS, 2):
+        assert_exact(device, generator, tile, formats, int(generator.choice([1, 3, 8, 9, 27, 43])))
+
+
+@for_formats(Format.INT4_BLOCK_32, Format.INT4_MINIMA, Format.INT4_BLOCK_32_MINIMA)
+def test_each_input_meets_its_own_scale_and_minimum_at_the_ends_of_their_range(device, encoding):
+    generator = np.random.default_rng(5)
+    matrix = Quantized.random_matrix(generator, 16, 128, encoding)
+    for coefficients in (matrix.scales, matrix.minima)[: 1 + encoding.has_minima]:
+        coefficients[:] = generator.choice([65504, -65504, 2**-24, -(2**-24), 0, -0.0, 1], coefficients.shape)
+    one_hot = Quantized(np.eye(128, dtype=np.int8), np.ones((128, 2), np.float32))
+    found = run_matmul(device, Product(128, (16,), (encoding,)), "32x32", one_hot, first=matrix.pack_on(device))
+    np.testing.assert_array_equal(found.T, matrix.dequantized().astype(np.float32))
 
 
 @pytest.mark.parametrize(("bits", "weight"), [(4, -8), (4, 7), (8, -127)])
 def test_the_largest_sums_are_exact(device, bits, weight):
-    matrix = Quantized(np.full((16, 64), weight, np.int8), np.ones((16, 1), np.float16), bits)
+    matrix = Quantized(np.full((16, 64), weight, np.int8), np.ones((16, 1), np.float16), Format(bits))
     activations = Quantized(np.array([[127] * 64, [-127] * 64], np.int8), np.ones((2, 1), np.float32))
     found = run_matmul(device, Product(64, (16,), (bits,)), "16x8", activations, first=matrix.pack_on(device))
     assert found.tolist() == [[64 * 127 * weight] * 16, [-64 * 127 * weight] * 16]
 
 
-def test_a_row_gets_the_same_bits_among_1_to_256_others_that_are_nan(device):
-    generator = np.random.default_rng(1)
-    matrix, row = Quantized.random_matrix(generator, 64, 576, 4), Quantized.random_activations(generator, 1, 576)
+@for_formats(Format.INT4, Format.INT4_BLOCK_32_MINIMA)
+def test_a_row_gets_the_same_bits_among_1_to_256_others_that_are_nan(device, encoding):
+    generator, matmul = np.random.default_rng(1), Product(576, (64,), (encoding,))
+    matrix, row = Quantized.random_matrix(generator, 64, 576, encoding), Quantized.random_activations(generator, 1, 576)
     packed, expected = matrix.pack_on(device), expected_matmul(row, matrix)[0]
     for rows in (1, 2, 8, 9, 16, 31, 32, 33, 129, 256):
         activations, place = Quantized.random_activations(generator, rows, 576), generator.integers(rows)
         activations.scales[:] = np.nan
         activations.integers[place], activations.scales[place] = row.integers[0], row.scales[0]
-        assert set(tiles_for(rows)) <= set(fitting_tiles(rows))
-        for tile in fitting_tiles(rows):
-            found = run_matmul(device, Product(576, (64,), (4,)), tile, activations, first=packed)
+        assert set(matmul.tiles_for(rows)) <= set(fitting_tiles(matmul, rows))
+        for tile in fitting_tiles(matmul, rows):
+            found = run_matmul(device, matmul, tile, activations, first=packed)
             np.testing.assert_array_equal(found[place], expected)
             assert np.isnan(np.delete(found, place, axis=0)).all()
 
@@ -92,15 +124,17 @@ def test_a_row_gets_the_same_bits_among_1_to_256_others_that_are_nan(device):
     ],
     ids=["bias", "cap", "silu", "gelu"],
 )
-def test_a_bias_comes_before_the_cap_or_the_gate(device, settings, finish):
+@for_formats(Format.INT4, Format.INT4_BLOCK_32_MINIMA)
+def test_a_bias_comes_before_the_cap_or_the_gate(device, settings, finish, encoding):
     generator = np.random.default_rng(2)
     matrix, activations = (
-        Quantized.random_matrix(generator, 100, 128, 4),
+        Quantized.random_matrix(generator, 100, 128, encoding),
         Quantized.random_activations(generator, 35, 128),
     )
     bias, packed = generator.normal(size=100).astype(np.float32), matrix.pack_on(device)
-    matmul = Product(128, (100,), (4,), **settings)
-    found, *others = (run_matmul(device, matmul, tile, activations, first=packed, bias=bias) for tile in TILES)
+    matmul = Product(128, (100,), (encoding,), **settings)
+    tiles = fitting_tiles(matmul, 35)
+    found, *others = (run_matmul(device, matmul, tile, activations, first=packed, bias=bias) for tile in tiles)
     np.testing.assert_allclose(found, finish(activations.dequantized() @ matrix.dequantized().T + bias), atol=1e-5)
     assert all(np.array_equal(found, other) for other in others)
 
@@ -108,7 +142,10 @@ def test_a_bias_comes_before_the_cap_or_the_gate(device, settings, finish):
 @pytest.mark.parametrize("tile", TILES)
 def test_tiles_before_the_first_row_that_needs_logits_are_skipped(device, tile):
     generator = np.random.default_rng(3)
-    matrix, activations = Quantized.random_matrix(generator, 20, 64, 8), Quantized.random_activations(generator, 70, 64)
+    matrix, activations = (
+        Quantized.random_matrix(generator, 20, 64, Format.INT8),
+        Quantized.random_activations(generator, 70, 64),
+    )
     tensors = {"first": matrix.pack_on(device), "first_scored": np.int32([63])}
     found = run_matmul(device, Product(64, (20,), (8,)), tile, activations, **tensors)
     np.testing.assert_array_equal(found[63:], expected_matmul(activations[63:], matrix))
@@ -119,7 +156,7 @@ def test_tiles_before_the_first_row_that_needs_logits_are_skipped(device, tile):
 def test_skipped_panels_leave_the_others_exact(device, tile):
     generator = np.random.default_rng(4)
     matrix, activations = (
-        Quantized.random_matrix(generator, 600, 64, 8),
+        Quantized.random_matrix(generator, 600, 64, Format.INT8),
         Quantized.random_activations(generator, 33, 64),
     )
     is_skipped = generator.random(64) < 0.8
@@ -133,6 +170,17 @@ def test_skipped_panels_leave_the_others_exact(device, tile):
 
 
 def test_turings_instructions_give_the_same_bits(simulate):
+    simulate(kernels_only=True, capability=75)
+    generator = np.random.default_rng(6)
+    with closing(Device()) as device:
+        for tile in TILES:
+            assert_exact(device, generator, tile, (Format.INT4, Format.INT8), 41)
+        for formats in pairwise(INT4_FORMATS):
+            assert_exact(device, generator, "16x8", formats, 11)
+
+
+@pytest.mark.large
+def test_turings_instructions_pass_the_self_test(simulate):
     simulate(kernels_only=True, capability=75)
     with closing(Device()) as device:
         assert matmul_error(device) == 0

@@ -28,7 +28,7 @@ from treespec_trt.layout import (
 from treespec_trt.matmul import Product
 from treespec_trt.matmul_check import Quantized
 from treespec_trt.norm import Normalize, Quantize
-from treespec_trt.packing import Embed
+from treespec_trt.packing import Embed, Format
 from treespec_trt.selfcheck import (
     TOLERANCE,
     VARIANTS,
@@ -55,7 +55,7 @@ def read_activations(words):
     """Return the floats that quantized activations stand for, given [1, rows, words] in the kernels' layout."""
     rows, blocks = words.shape[1], words.shape[2] // 17
     integers, scales = np.split(words.ravel(), [16 * blocks * rows])
-    integers = integers.view(np.int8).reshape(blocks, rows, 64).swapaxes(0, 1).reshape(rows, -1)
+    integers = integers.view(np.int8).reshape(blocks, rows, 4, 2, 8).transpose(1, 0, 3, 2, 4).reshape(rows, -1)
     return Quantized(integers, scales.view(np.float32).reshape(blocks, rows).T).dequantized()
 
 
@@ -108,7 +108,7 @@ def test_the_sigmoid_gate_matches_numpy_and_is_quantized_if_its_width_allows(dev
 
 def test_tokens_are_looked_up_in_a_packed_or_a_plain_table_and_never_outside_it(device):
     generator = np.random.default_rng(0)
-    table, tokens = Quantized.random_matrix(generator, 75, 192, 8), np.int32([*range(75), -1, 2**31 - 1])
+    table, tokens = Quantized.random_matrix(generator, 75, 192, Format.INT8), np.int32([*range(75), -1, 2**31 - 1])
     expected = table.dequantized()[tokens.clip(0, 74)] * 1.5
     for bits, stored in [(8, table.pack_on(device)), (32, table.dequantized().astype(np.float32))]:
         found = run_operation(device, Embed(75, 192, bits, 1.5), len(tokens), {"tokens": tokens, "table": stored})
@@ -186,13 +186,15 @@ def expected_mixture(experts, inputs, router, bias, gate_up, down):
         Experts(128, 64, 4, count=6, chosen=2, normalizes=True),
         Experts(64, 128, 8, count=5, chosen=5),
         Experts(64, 64, 4, count=300, chosen=3, groups=6, kept_groups=2, sigmoid=True, normalizes=True, scale=2.5),
+        Experts(128, 64, Format.INT4_BLOCK_32_MINIMA, count=6, chosen=2, down_bits=Format.INT8),
+        Experts(64, 128, Format.INT4_BLOCK_32, count=5, chosen=3, down_bits=Format.INT4_MINIMA),
     ],
-    ids=["softmax", "all", "groups"],
+    ids=["softmax", "all", "groups", "minima and int8", "blocks of 32 and minima"],
 )
 def test_experts_match_numpy_and_a_row_gets_the_same_bits_alone(device, experts):
     generator, hidden, count = np.random.default_rng(0), experts.hidden, experts.count
-    gate_up = Quantized.random_matrix(generator, count * 2 * experts.width, hidden, experts.bits)
-    down = Quantized.random_matrix(generator, count * hidden, experts.width, experts.bits)
+    gate_up = Quantized.random_matrix(generator, count * 2 * experts.width, hidden, Format(experts.bits))
+    down = Quantized.random_matrix(generator, count * hidden, experts.width, Format(experts.down_bits or experts.bits))
     router, bias = floats(generator, count, hidden) / 8, floats(generator, count) / 8 * experts.sigmoid
     weights = {"router": router, "bias": bias, "gate_up": gate_up.pack_on(device), "down": down.pack_on(device)}
 

@@ -12,6 +12,7 @@ from treespec_trt import CudaError
 from treespec_trt.attention import AttentionSettings
 from treespec_trt.hidden_log import LogHidden
 from treespec_trt.operation import Tensor
+from treespec_trt.packing import Format
 from treespec_trt.plugin_node import PluginNode
 from treespec_trt.program import Node
 from treespec_trt.search import CANDIDATES
@@ -35,6 +36,10 @@ def test_settings_that_an_earlier_release_stored_keep_their_meaning():
     sizes = {"depth": 7, "plain_depths": 0, "top": 128, "hidden": 64, "vocab": 512, "table_width": 64, "table_bits": 8}
     search = read("BeamSearch", sizes | {"rank": 64, "readout_bits": 8, "state": 0})
     assert (search.candidates, search.is_gated) == (64, False)
+    assert read("Product", {"inputs": 64, "widths": [8, 8], "bits": [4, 8]}).formats == [Format.INT4, Format.INT8]
+    assert read("Experts", {"hidden": 64, "width": 64, "bits": 8, "count": 4, "chosen": 2}).down_bits is None
+    with pytest.raises(ValueError, match="260 is not a valid Format"):
+        read("Product", {"inputs": 64, "widths": [8], "bits": [260]})
 
 
 def test_a_plugin_that_gets_a_copy_of_a_log_fails():

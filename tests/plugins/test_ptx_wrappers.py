@@ -79,6 +79,14 @@ def check_from_lane_xor(run, generator):
         np.testing.assert_array_equal(found, values[np.arange(32) ^ lane_bits])
 
 
+def check_from_lane_of_four(run, generator):
+    words = generator.integers(2**32, size=32, dtype=np.uint32)
+    for source in range(4):
+        np.testing.assert_array_equal(
+            run(c=words, b=np.full(32, source, np.int32))["c"][:, 0], words[source::4].repeat(4)
+        )
+
+
 def check_load_streaming(run, generator):
     words = generator.integers(2**32, size=(32, 4), dtype=np.uint32)
     np.testing.assert_array_equal(run(a=words)["c"], words)
@@ -98,6 +106,7 @@ CHECKS = {
     "unpack_halves": check_unpack_halves,
     "power_of_two": check_power_of_two,
     "from_lane_xor": check_from_lane_xor,
+    "from_lane_of_four": check_from_lane_of_four,
     "load_streaming": check_load_streaming,
     "cp_async": check_cp_async,
 }

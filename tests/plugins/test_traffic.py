@@ -12,8 +12,8 @@ from treespec_trt.arrays import run_operation, to_device
 from treespec_trt.attention import Attention
 from treespec_trt.driver import Device, blocks_for
 from treespec_trt.experts import Experts
-from treespec_trt.matmul import TILES, Product
-from treespec_trt.packing import PANEL, packed_size, quantized_rows
+from treespec_trt.matmul import GENERAL_TILES, TILES, Product
+from treespec_trt.packing import PANEL, Format, packed_size, quantized_rows
 from treespec_trt.selfcheck import BatchCase, upload_layout_and_mask
 from treespec_trt.top_logits import TopLogits
 
@@ -76,8 +76,9 @@ def test_the_counter_sees_plain_accesses_of_every_size_and_those_of_the_ptx_wrap
 
 def split_by_panel(uses, bits, inputs):
     """Split the sector records of a packed matrix into three arrays of [panels, sectors]: weights, scales, padding."""
-    integers, scales = PANEL * inputs * bits // 8 // SECTOR_BYTES, inputs // 64 if bits == 4 else 1
-    panels = uses.reshape(-1, packed_size(64, inputs, bits) // 4 // SECTOR_BYTES)
+    encoding = Format(bits)
+    integers, scales = PANEL * inputs * encoding.bits // 8 // SECTOR_BYTES, encoding.coefficients(inputs)
+    panels = uses.reshape(-1, packed_size(64, inputs, encoding) // 4 // SECTOR_BYTES)
     return np.split(panels, [integers, integers + scales], axis=1)
 
 
@@ -96,7 +97,7 @@ def test_each_weight_is_read_once_for_each_tile_of_rows_in_whole_sectors(counted
     """The cases have fewer blocks than warps, blocks that divide unevenly, and more than a warp loads at a time."""
     tile_rows = TILES[tile].rows
     for inputs, rows in [(192, 2 * tile_rows + 3), (704, tile_rows), (2880, 1 if tile_rows == 8 else tile_rows + 1)]:
-        sizes = {4: packed_size(128, inputs, 4), 8: packed_size(64, inputs, 8)}
+        sizes = {4: packed_size(128, inputs, Format.INT4), 8: packed_size(64, inputs, Format.INT8)}
         at = {bits: counted.device.allocate(size) for bits, size in sizes.items()}
         launch = counted.multiply(Product(inputs, (128, 64), (4, 8)), tile, rows, first=at[4], second=at[8])
         row_tiles = blocks_for(rows, tile_rows)
@@ -107,9 +108,20 @@ def test_each_weight_is_read_once_for_each_tile_of_rows_in_whole_sectors(counted
         assert totals.memory_written == totals.l2_written == 4 * 192 * rows  # so no partial sums go through memory
 
 
+@pytest.mark.parametrize("tile", [pytest.param(tile, marks=pytest.mark.large) for tile in GENERAL_TILES])
+@pytest.mark.parametrize("encoding", [Format.INT4_BLOCK_32, Format.INT4_MINIMA, Format.INT4_BLOCK_32_MINIMA])
+def test_so_are_blocks_of_32_and_minima_whose_sums_take_one_more_panel_of_instructions(counted, tile, encoding):
+    inputs, rows, panels = 2880, 2 * TILES[tile].rows, 128 // PANEL
+    matrix = counted.device.allocate(size := packed_size(128, inputs, encoding))
+    launch = counted.multiply(Product(inputs, (128,), (encoding,)), tile, rows, first=matrix)
+    assert_read(launch.loads(matrix, size), encoding, inputs, 2)
+    of_ones = encoding.has_minima * 128 // TILES[tile].outputs
+    assert launch.int8_instructions == (rows // 8) * (panels + of_ones) * (inputs // 32)
+
+
 @pytest.mark.parametrize("tile", TILES)
 def test_the_head_reads_its_weights_only_for_tiles_with_a_row_that_needs_logits(counted, tile):
-    size, tile_rows = packed_size(64, 512, 8), TILES[tile].rows
+    size, tile_rows = packed_size(64, 512, Format.INT8), TILES[tile].rows
     head = counted.device.allocate(size)
     for first_scored in (0, 63, 64, 95):
         launch = counted.multiply(
@@ -120,7 +132,7 @@ def test_the_head_reads_its_weights_only_for_tiles_with_a_row_that_needs_logits(
 
 @pytest.mark.parametrize("tile", TILES)
 def test_the_head_reads_no_weights_of_skipped_panels(counted, tile):
-    size = packed_size(192, 512, 8)
+    size = packed_size(192, 512, Format.INT8)
     head = counted.device.allocate(size)
     launch = counted.multiply(Product(512, (192,), (8,)), tile, TILES[tile].rows, first=head, skipped=np.int32([0xF0]))
     assert_read(launch.loads(head, size), 8, 512, np.repeat([1, 0, 1], 4))
@@ -193,7 +205,7 @@ def test_a_mixture_reads_only_the_chosen_experts_once_for_every_eight_of_their_r
     inputs = np.zeros((rows, 128), np.float32)
     np.put_along_axis(inputs, choices, 1, axis=1)
     widths = {"gate_up": 128, "down": 64}  # the number of inputs; both matrices have 128 outputs
-    sizes = {name: packed_size(12 * 128, width, bits) for name, width in widths.items()}
+    sizes = {name: packed_size(12 * 128, width, Format(bits)) for name, width in widths.items()}
     stacks = {name: device.allocate(size) for name, size in sizes.items()}
     tensors = {"input": inputs, "router": to_device(device, np.eye(12, 128, dtype=np.float32))}
     launches = counted.run(

@@ -10,8 +10,8 @@
 // has the same bits whatever the other rows, PANELS and GROUPS are.
 //
 // matmul.py defines PANELS, GROUPS, AHEAD (how many int4 tiles of each panel are being loaded at a time) and RESIDENT
-// (how many thread blocks should fit on a multiprocessor). It also defines FORMAT_A and FORMAT_B, the two formats that
-// the kernel is compiled for. In the comments, a lane's number is 4g + t.
+// (how many thread blocks should fit on a multiprocessor). A GENERAL kernel has every format, and the others have only
+// int4 and int8 without flags, which take fewer registers. In the comments, a lane's number is 4g + t.
 
 #include "quantized.cuh"
 #include "matmul.cuh"
@@ -236,14 +236,23 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) matmul(
     const int stacked_panel = first_panel + (group ? group->expert * (first_outputs / PANEL) : 0);
     const uint4* matrix = is_second ? second : first;
     const int first_output = (is_second ? first_outputs : 0) + first_panel * PANEL;
+    const int format = is_second ? second_format : first_format;
     Totals totals = {};
     if (skipped && (~skipped[first_panel / 32] >> first_panel % 32) % (1 << PANELS) == 0) {
 #pragma unroll
         for (int at = 0; at < PANELS * GROUPS * 4; ++at) totals[at / 4 / GROUPS][at / 4 % GROUPS][at % 4] = SKIPPED_RESULT / WARPS;
-    } else if ((is_second ? second_format : first_format) == FORMAT_A) {
-        multiply<FORMAT_A>(matrix, stacked_panel, blocks, activations, totals);
+    } else if (format == 4) {
+        multiply<4>(matrix, stacked_panel, blocks, activations, totals);
+#if GENERAL
+    } else if (format == (4 | BLOCK_32)) {
+        multiply<4 | BLOCK_32>(matrix, stacked_panel, blocks, activations, totals);
+    } else if (format == (4 | MINIMA)) {
+        multiply<4 | MINIMA>(matrix, stacked_panel, blocks, activations, totals);
+    } else if (format == (4 | BLOCK_32 | MINIMA)) {
+        multiply<4 | BLOCK_32 | MINIMA>(matrix, stacked_panel, blocks, activations, totals);
+#endif
     } else {
-        multiply<FORMAT_B>(matrix, stacked_panel, blocks, activations, totals);
+        multiply<8>(matrix, stacked_panel, blocks, activations, totals);
     }
 
     const int index = threadIdx.x / 8, width = first_outputs + second_outputs;

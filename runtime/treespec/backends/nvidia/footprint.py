@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from treespec.backends.masks import mask_specs
 from treespec.backends.nvidia.buffers import buckets_for, cache_shape
@@ -28,7 +29,7 @@ def cache_and_logits_size(manifest: Manifest, cache_type: FloatType, capacity: i
 def stored_weights_size(manifest: Manifest) -> float:
     """Return the size of the tensors that treespec's kernels keep on the GPU.
 
-    Before the export has written any tensors, it is estimated from the dims.
+    For a manifest that has no tensors, it is estimated from the dims.
     """
     if not manifest.tensors:
         has_own_head = {TARGET: True, DRAFTER: manifest.block_drafter and manifest.block_drafter.head != "head"}
@@ -36,7 +37,7 @@ def stored_weights_size(manifest: Manifest) -> float:
         return sum(dims.matrices_size(manifest.precision) for dims in counted)
     embeddings = {manifest.embedding, *([manifest.block_drafter.embedding] if manifest.block_drafter else [])}
     return sum(
-        math.prod(tensor.shape) * (BYTES_PER_NUMBER[tensor.encoding] + (2 / tensor.block if tensor.block else 0))
+        tensor.nbytes
         for name, tensor in manifest.tensors.items()
         if name not in embeddings or is_looked_up_on_gpu(name, manifest)
     )
@@ -45,10 +46,22 @@ def stored_weights_size(manifest: Manifest) -> float:
 def graph_weights_size(manifest: Manifest, int8_bytes: int = 1) -> float:
     """Return the size of the weights as a library holds them, with a copy for each graph that uses one."""
     dims, precision, drafter = manifest.shape, manifest.precision, manifest.block_drafter
-    size = sum(each.matrices_size(precision, int8_bytes) for each in manifest.parts.values())
+    size = 0.0
+    for part in manifest.parts:
+        size += manifest.matrices_size(part) + (int8_bytes - 1) * _count_int8_weights(manifest, part)
     if drafter and drafter.correction == "gru":  # the beam search looks tokens up in a copy of the embedding
         size += dims.vocab * dims.hidden * max(BYTES_PER_NUMBER[precision], 1)
     return size
+
+
+def _count_int8_weights(manifest: Manifest, part: str) -> float:
+    """Count the int8 weights among those of `Manifest.matrices_size`."""
+    if not manifest.tensors:
+        size = partial(manifest.parts[part].matrices_size, manifest.precision)
+        return size(int8_bytes=2) - size(int8_bytes=1)
+    head = manifest.block_drafter.head if manifest.block_drafter and part == DRAFTER else "head"
+    matrices = [*manifest.layer_matrices(part).values(), manifest.tensors[head]]
+    return sum(math.prod(matrix.shape) for matrix in matrices if matrix.encoding == "int8")
 
 
 def standard_attention_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:

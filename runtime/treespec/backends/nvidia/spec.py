@@ -70,8 +70,8 @@ class BackendSpec(ABC):
     def model_refusal(self, manifest: Manifest, capability: int | None) -> str | None:
         """Return a sentence on why the backend cannot run this model, or None. The caller adds the remedy.
 
-        `capability` is None if the GPU is unknown. The exporter calls this too, with a manifest that has no tensors,
-        files or GPU graphs yet.
+        `capability` is None if the GPU is unknown. The exporter calls this too, with a manifest that has no files or
+        GPU graphs yet.
         """
         return replay_refusal(manifest)
 
@@ -91,7 +91,7 @@ class BackendSpec(ABC):
         """Return the RAM that the weights take while the part's engine is built."""
         if not self.builds_engine or self.uses_own_kernels(manifest):
             return 0
-        return _BUILD_FACTOR * manifest.parts[part].matrices_size(manifest.precision)
+        return _BUILD_FACTOR * manifest.matrices_size(part)
 
     def tolerance(self, manifest: Manifest, capability: int | None = None) -> float:
         """Return how far the backend's logits may be from the bundle's reference, in the check on first use."""

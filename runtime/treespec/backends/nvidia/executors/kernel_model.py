@@ -15,7 +15,7 @@ from treespec.utils.paths import digest, home, wrap_os_errors
 from treespec.utils.records import FileFormat, read_versioned
 from treespec_trt.compiler import source_digest
 from treespec_trt.driver import Device
-from treespec_trt.matmul import LEAN_TILES, TILES, Product
+from treespec_trt.matmul import GENERAL_TILES, TILES, Product
 from treespec_trt.program import Program
 from treespec_trt.tuning import time_tiles
 
@@ -81,7 +81,9 @@ class KernelModel:
 def _tiles_file(device: Device) -> Path:
     """Return the file of tuned tiles. Its name depends on the GPU, the kernels' source and the file's format."""
     gpu = [device.query_string("cuDeviceGetName"), device.multiprocessors]
-    return home() / "kernels" / f"tiles-{digest([_TILES_FORMAT.header, gpu, source_digest(), TILES, LEAN_TILES])}.json"
+    return (
+        home() / "kernels" / f"tiles-{digest([_TILES_FORMAT.header, gpu, source_digest(), TILES, GENERAL_TILES])}.json"
+    )
 
 
 def _read_tiles(path: Path) -> dict[str, object]:
