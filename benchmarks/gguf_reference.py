@@ -26,7 +26,7 @@ def dequantized_logits(file: Path, checkpoint: Path, ids: list[int]) -> Floats:
     if (architecture := reader.fields["general.architecture"].contents()) not in _INTERLEAVES_ROTARY_PAIRS:
         raise TreespecError(f"There is no reference for {architecture}. Pass --no-quality.")
     with torch.device("meta"):
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     (kind,) = (each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
+import treespec
 from byte_text import byte_tokenizer
 from gguf_text import check_formats, metadata_of, varied_text
 from trained_tokenizers import TEXTS, trained_tokenizer
@@ -21,6 +22,7 @@ from treespec.core.options import Options
 from treespec.text.detokenizer import Detokenizer
 from treespec.text.prompts import PromptEncoder
 from treespec.text.vocabulary import Vocabulary
+from treespec_export.checkpoint import tokenizer as original_files
 from treespec_export.checkpoint.config import Config
 from treespec_export.checkpoint.gguf.sampling import read_sampling_defaults
 from treespec_export.checkpoint.gguf.text_settings import read_text_settings
@@ -138,6 +140,20 @@ def test_a_byte_level_tokenizer_has_its_originals_vocabulary_and_ids(kind, pre):
         assert tokenizer.encode(text).ids == (ids := original.encode(text).ids)
         assert tokenizer.decode(ids) == original.decode(ids)
     check_formats(tokenizer, settings)
+
+
+def test_a_converted_model_has_its_originals_text_settings_and_takes_it_as_a_drafter(data, story_bundle, stories):
+    metadata = metadata_of(path := data / "gguf/storyteller-BF16.gguf")
+    original = original_files.read_tokenizer(data / "storyteller")
+    own_text, original_text = (
+        settings_of(metadata),
+        original_files.read_text_settings(data / "storyteller", original, ROWS),
+    )
+    assert find_different_token(build(metadata), original) is None
+    assert replace(own_text, special_tokens={}) == replace(original_text, special_tokens={})
+    with treespec.load(path, drafter=story_bundle, backend="cpu") as model:
+        reply = model.generate(stories[0]["prompt"], tree="chain", budget=4, temperature=0, max_tokens=16)
+    assert len(reply.accepted) < len(reply.token_ids) / 2
 
 
 @pytest.mark.parametrize(

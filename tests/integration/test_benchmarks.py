@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -92,3 +93,12 @@ def test_the_warm_table_benchmark_gets_one_text_from_all_four_contenders(data, t
 def test_the_hybrid_benchmark_gives_the_recurrent_layers_share_and_the_log_of_a_tree():
     output = output_of("hybrid_models.py", "passes", "--shape=2B", "--layers=4", "--rows=64", "--repeats=1")
     assert re.search(r"\| 64 \|.* \d\.\d% \| 8 \|", output)  # 64 tokens of 3 * 10,256 + 2,048 floats
+
+
+@pytest.mark.large
+def test_a_gguf_import_keeps_the_tokenizer_and_is_about_as_faithful_as_llama_cpp(tmp_path):
+    work = ["--work", os.environ.get("TREESPEC_PEERS") or tmp_path]
+    output = output_of("gguf_import.py", "HuggingFaceTB/SmolLM2-135M-Instruct", *work, "--gguf=Q4_0", "--repeats=1")
+    assert re.search(r"--drafter none: [\d.]+ s.*\nPeak memory.*\nBundle.*\n.* for ([\d,]+) of \1 texts", output)
+    own, llama = map(float, re.findall(r"KL of .* tokens: ([\d.]+),", output))
+    assert own <= llama + 0.01 and llama < 0.01

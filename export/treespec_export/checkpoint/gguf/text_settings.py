@@ -24,20 +24,18 @@ _ENDS_BY_CLOSER = {
 }
 _END_ON_ENDOFTEXT = ("qwen", "phi3")  # the beginnings of architectures' names
 
-
-def _write_template(start: str, opener: str, closer: str, assistant: str, has_system: bool) -> str:
-    return (
-        start + "{% for message in messages if message.role != 'system' or " + str(has_system) + " %}"
-        + opener + "{{ '" + assistant + "' if message.role == 'assistant' else message.role }}\n"
-        "{{ message.content }}" + closer + "\n{% endfor %}"
-        "{% if add_generation_prompt %}" + opener + assistant + "\n{% endif %}"
-    )  # fmt: skip
-
-
 # Some of Ollama's files have no template, as Ollama keeps its own in Go's syntax. Their stop token tells the format.
+# Gemma has no system turn, and the runtime moves the text that a template drops into the first question.
 _TEMPLATES_BY_STOP = {
-    "<end_of_turn>": _write_template("{{ bos_token }}", "<start_of_turn>", "<end_of_turn>", "model", False),
-    "<|im_end|>": _write_template("", "<|im_start|>", "<|im_end|>", "assistant", True),
+    "<end_of_turn>": (
+        "{{ bos_token }}{% for turn in messages if turn.role != 'system' %}"
+        "<start_of_turn>{{ 'model' if turn.role == 'assistant' else 'user' }}\n{{ turn.content }}<end_of_turn>\n"
+        "{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+    ),
+    "<|im_end|>": (
+        "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    ),
 }
 
 logger = logging.getLogger("treespec.export")
@@ -51,10 +49,11 @@ def read_text_settings(
     system: str | None = None,
 ) -> TextSettings:
     """Read the settings. `ollama_params` and `system` are the layers that Ollama keeps beside the file."""
+    spellings = read_array(metadata, "tokens", str)
     count = min(tokenizer.get_vocab_size(with_added_tokens=False), embedding_rows)
     added = {each.content: token for token, each in tokenizer.get_added_tokens_decoder().items() if token < count}
     named = {variable: read_token_id(metadata, name, count) for name, variable in _VARIABLES.items()}
-    special_tokens = {f"{name}_token": tokenizer.id_to_token(each) for name, each in named.items() if each is not None}
+    special_tokens = {f"{name}_token": spellings[each] for name, each in named.items() if each is not None}
     stops = _read_ollama_stops(metadata, ollama_params or {}, added, count)
     usual = next((source for stop, source in _TEMPLATES_BY_STOP.items() if added.get(stop) in stops), None)
     template = _read_template(metadata, "tokenizer.chat_template", special_tokens) or usual
@@ -63,7 +62,7 @@ def read_text_settings(
         special_tokens=special_tokens,
         end_ids=sorted(_add_usual_ends(metadata, stops | _read_end_ids(metadata, count), template or "", added)),
         token_count=count,
-        longest_token=max(1, max(map(len, read_array(metadata, "tokens", str)))),
+        longest_token=max(1, max(map(len, spellings))),
         tool_use_template=_read_template(metadata, "tokenizer.chat_template.tool_use", special_tokens),
         default_system=system or None,
     )

@@ -4,6 +4,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config
+from treespec_export.checkpoint.gguf.metadata import USE_ANOTHER_FILE
 from treespec_export.checkpoint.gguf.pre_tokenizers import find_pre_tokenizer
 from treespec_export.checkpoint.gguf.tokens import (
     SPACE,
@@ -42,7 +43,7 @@ def build_tokenizer(metadata: Config, embedding_rows: int) -> Tokenizer:
     if not tokens.spellings or TokenType.NORMAL in tokens.types[embedding_rows:]:
         raise TreespecError(
             f"{metadata.origin} has {len(tokens.spellings)} tokens, but its embedding has {embedding_rows}. "
-            "Download or convert the model again."
+            f"{USE_ANOTHER_FILE}"
         )
     if is_sentencepiece(metadata):
         tokenizer, add_bos = _build_sentencepiece(metadata, tokens), True

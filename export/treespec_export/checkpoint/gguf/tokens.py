@@ -1,13 +1,13 @@
 """The tokens of a GGUF file and their types, as the model's original tokenizer had them."""
 
+import math
 import re
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config
+from treespec_export.checkpoint.gguf.metadata import USE_ANOTHER_FILE
 
 SPACE = "\u2581"  # as SentencePiece writes it
 
@@ -62,15 +62,14 @@ def _restore_user_defined(spellings: list[str], types: list[int], scores: list[f
     for token, spelling in enumerate(spellings):
         if types[token] == TokenType.USER_DEFINED and not spelling.strip(" " + SPACE):
             # llama.cpp writes runs of spaces as plain spaces. In tokenizer.json they are merged before all else.
-            spellings[token], types[token], scores[token] = SPACE * len(spelling), TokenType.NORMAL, np.inf
+            spellings[token], types[token], scores[token] = SPACE * len(spelling), TokenType.NORMAL, math.inf
         elif scores[token] == 0 and types[token] == TokenType.NORMAL and _TAG.fullmatch(spelling):
             types[token] = TokenType.USER_DEFINED  # Ollama calls these normal, but no merges lead to them
 
 
 def read_array(metadata: Config, name: str, kind: type, length: int | None = None) -> list[Any]:
     """Return one of the tokenizer's arrays, which must not be empty. All items of a GGUF array have one type."""
-    stored = metadata.get(f"tokenizer.ggml.{name}")
-    values = stored.tolist() if isinstance(stored, np.ndarray) else stored
+    values = metadata.get(f"tokenizer.ggml.{name}")
     if not (isinstance(values, list) and values and type(values[0]) is kind and length in (None, len(values))):
         raise damaged(metadata, name)
     return values
@@ -85,6 +84,4 @@ def read_token_id(metadata: Config, name: str, count: int) -> int | None:
 
 
 def damaged(metadata: Config, name: str) -> TreespecError:
-    return TreespecError(
-        f"In {metadata.origin}, tokenizer.ggml.{name} is missing or damaged. Download or convert the model again."
-    )
+    return TreespecError(f"In {metadata.origin}, tokenizer.ggml.{name} is missing or damaged. {USE_ANOTHER_FILE}")
