@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import treespec
 from block_formats import (
     BLOCK_32,
     BLOCK_64,
@@ -26,6 +27,7 @@ from block_formats import (
 from checkpoints import bundle_logits, edit_tensors, make_checkpoint, random_ids, reference_logits, reference_model
 from drafter_checkpoints import make_drafter
 from gpu_models import logits_on_cpu, wide_checkpoint, without_own_kernels
+from hybrid_checkpoints import FULL, LINEAR, make_hybrid
 from hybrid_checks import prefill
 from stored_weights import dequantized
 from treespec import TreespecError
@@ -206,3 +208,13 @@ def test_a_named_backend_that_cannot_run_the_experts_is_refused_before_anything_
     with quantized_as(MINIMA_32), pytest.raises(TreespecError, match=r"experts have minima.*Use the cuda-native"):
         export(folder, tmp_path / "bundle", backends=["cuda"])
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.large
+def test_the_cuda_backend_passes_its_check_on_a_hybrid_that_mixes_all_formats(tmp_path, simulate):
+    simulate()
+    folder = make_hybrid(tmp_path / "model", False, mtp=True, layer_types=[LINEAR, FULL], max_position_embeddings=256)
+    bundle = export_in_formats(folder, mixed, backends=["cuda"], engines=False)
+    assert "minima" in bundle.manifest.gpu.refusals["tensorrt-rtx"]
+    with treespec.load(bundle.folder, backend="cuda", drafter="mtp") as model:
+        assert len(model.generate("Hi", max_tokens=4, temperature=0, budget=4).token_ids) == 4

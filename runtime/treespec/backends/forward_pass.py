@@ -161,7 +161,7 @@ class Decoder(Generic[Value]):
 
     def _attention(self, inputs: Value, layer: int) -> Value:
         lowering, tensor = self.lowering, partial(self._spec.tensor, layer)
-        whole, *parts = map(tensor, ("qkv", "qk", "v"))  # int4 stores `v` apart
+        whole, *parts = map(tensor, ("qkv", "qk", "v"))  # `v` is stored apart if its encoding differs
         attended = lowering.attention(layer, lowering.linear(inputs, *([whole] if whole in self._tensors else parts)))
         if self._spec.attention(layer).output_gate:
             attended = lowering.sigmoid_gate(attended, lowering.linear(inputs, tensor("attention_gate")))
