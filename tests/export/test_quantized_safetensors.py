@@ -11,14 +11,17 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from checkpoints import bundle_logits, edit_json, edit_tensors, quick_export, random_ids, reference_logits
+from mock_hub import files_of, serve_hub, use_environment
 from quantized_checkpoints import LOGIT_IDS, QUANTIZED, copy_quantized, project, read_reference
 from stored_weights import stored_as_planned
+from treespec.utils.progress import no_progress
 from treespec_export.checkpoint import reader
 from treespec_export.checkpoint.quantized.matrices import unpack
 from treespec_export.checkpoint.quantized.reader import open_checkpoint
 from treespec_export.models.architecture import read_architecture
 from treespec_export.quantization.blocks import BlockFormat
 from treespec_export.steps.reference_models import load_reference
+from treespec_export.steps.sources import read_source
 from treespec_export.weights.mapping import plan_tensors
 
 NAMES = sorted(path.name for path in QUANTIZED.iterdir())
@@ -170,26 +173,30 @@ def test_the_shuffled_groups_of_earlier_compressed_tensors(tmp_path):
     assert checkpoint.are_equal(f"{O}.weight", opened("compressed-integers"), f"{O}.weight")
 
 
-def test_settings_and_biases_as_early_autogptq_saved_them(tmp_path):
+def test_the_files_and_biases_as_early_autogptq_saved_them(tmp_path):
     folder = copy_quantized("gptq", tmp_path)
     edit_json(folder / "config.json", drop=["quantization_config"])
     edit_json(folder / "quantize_config.json", drop=["quant_method", "method", "format", "checkpoint_format"])
     edit_tensors(folder, lambda tensors: tensors.update({f"{Q}.bias": torch.zeros(128)}))
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
     checkpoint = open_checkpoint(folder)
     assert plan_tensors(read_architecture(folder), checkpoint, None)
     assert checkpoint.are_equal(f"{Q}.weight", opened("gptq"), f"{Q}.weight")
 
 
-def test_the_tensors_of_a_matrix_may_lie_in_different_shards(tmp_path):
-    folder, index = copy_quantized("awq", tmp_path), {}
+@pytest.mark.parametrize("listed", [2, 5])
+def test_a_matrix_in_two_shards_even_if_the_index_is_the_originals(listed, tmp_path, monkeypatch):
+    folder, index = copy_quantized("mlx", tmp_path), {}
 
     def split(tensors):
-        for shard, names in enumerate((sorted(tensors)[::2], sorted(tensors)[1::2])):
-            save_file({name: tensors[name] for name in names}, folder / f"{shard}.safetensors")
-            index.update(dict.fromkeys(names, f"{shard}.safetensors"))
+        for shard, names in enumerate((sorted(tensors)[::2], sorted(tensors)[1::2]), 1):
+            save_file({name: tensors[name] for name in names}, folder / f"model-{shard:05}-of-00002.safetensors")
+            index.update(dict.fromkeys(names, f"model-{shard:05}-of-{listed:05}.safetensors"))
 
     edit_tensors(folder, split)
     (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
-    checkpoint = open_checkpoint(folder)
-    assert all(checkpoint.are_equal(name, opened("awq"), name) for name in opened("awq").tensors)
+    with serve_hub({"acme/mlx": files_of(folder)}, tmp_path / "hf") as server:
+        use_environment(monkeypatch, server.online)
+        checkpoint = read_source("acme/mlx", None, None, None, no_progress).checkpoint
+    assert all(checkpoint.are_equal(name, opened("mlx"), name) for name in opened("mlx").tensors)

@@ -77,7 +77,7 @@ def download_without_weights(model: HubModel, scratch: Path) -> tuple[Path | Ggu
             commit.download_into(scratch, name, no_progress)
         if (weights := snapshots.weights_file(model, files, snapshot)).endswith(".json"):  # it is an index
             commit.download_into(scratch, weights, no_progress)
-        in_weights = sum(commit.ask_about(name).size or 0 for name in shard_names(snapshot, weights))
+        in_weights = sum(commit.ask_about(name).size or 0 for name in shard_names(snapshot, weights, files))
         return snapshot, in_weights + sum((snapshot / name).stat().st_size for name in small)
 
 
@@ -129,7 +129,7 @@ def _download(commit: Commit, progress: Progress, check: Check | None, check_tex
     if check_text:
         check_text(snapshot)
     commit.download([*_card_of_copy(commit, snapshot), weights], progress)
-    commit.download(shard_names(snapshot, weights), progress)
+    commit.download(shard_names(snapshot, weights, files), progress)
     snapshots.record_download(model, snapshot)
     if ADAPTER_CONFIG in files and not snapshots.is_adapter_only(files):
         logger.warning("%s has both a whole model and an adapter. The model is used, and not the adapter.", model)

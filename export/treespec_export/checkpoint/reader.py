@@ -66,9 +66,10 @@ class Checkpoint:
         self.tensors: dict[str, SourceTensor] = {}
         files = list_files(folder)
         weights = weights or require_weights(files, Config.read(folder / CONFIG), folder)
-        index, shards = read_index(folder, weights), shard_names(folder, weights)
+        index, shards = read_index(folder, weights), shard_names(folder, weights, files)
+        is_index_stale = set(shards).isdisjoint(index.values())
         for shard in shards:
-            self._add_shard(shard, index)
+            self._add_shard(shard, {} if is_index_stale else index)
         # A fine-tune may keep its base's index without the MTP head, which is optional.
         listed = {name for name, shard in index.items() if shard in shards and not is_mtp(name)}
         if absent := listed - {tensor.key for tensor in self.tensors.values()}:

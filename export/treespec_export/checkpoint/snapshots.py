@@ -107,7 +107,7 @@ def missing_files(model: HubModel, snapshot: Path) -> list[str]:
         needed = config_files(model, files) + text_files(files)
         if all((snapshot / name).is_file() for name in needed):
             needed.append(weights := weights_file(model, files, snapshot))
-            needed += shard_names(snapshot, weights) if (snapshot / weights).is_file() else []
+            needed += shard_names(snapshot, weights, files) if (snapshot / weights).is_file() else []
     except TreespecError:
         return ["its config or its weights"]
     return [name for name in dict.fromkeys(needed) if not (snapshot / name).is_file()]

@@ -14,8 +14,8 @@ SINGLE_FILE = "model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_ADAPTER = "adapter_model.bin"
 
-# What `save_pretrained(variant="fp16")` writes in place of the single file and the index.
-_VARIANT = re.compile(r"model\.\w+\.safetensors|model\.safetensors\.index\.\w+\.json")
+# What `save_pretrained(variant="fp16")` writes in place of the single file and the index, and what AutoGPTQ does.
+_VARIANT = re.compile(r"(model\.\w+|gptq_model-\dbit--?\d+g)\.safetensors|model\.safetensors\.index\.\w+\.json")
 _SHARD = re.compile(r"model.*-\d+-of-\d+.*\.safetensors")
 _PICKLE = re.compile(r"(pytorch_model|model|consolidated).*\.(bin|pt|pth|ckpt)(\.index\.json)?")
 
@@ -89,9 +89,17 @@ def read_index(folder: Path, weights: str) -> dict[str, str]:
     return index
 
 
-def shard_names(folder: Path, weights: str) -> list[str]:
-    """Return the safetensors files that `weights` stands for: itself, or those that it lists for the text model."""
+def shard_names(folder: Path, weights: str, files: Collection[str]) -> list[str]:
+    """Return the safetensors files that `weights` stands for: itself, or those that it lists for the text model.
+
+    mlx-vlm has kept the original's index beside fewer shards. If the checkpoint's `files` have none of the index's
+    shards, but a whole set of others, those are returned.
+    """
     index = read_index(folder, weights)
+    others = sorted(filter(_SHARD.fullmatch, files))
+    whole_set = [f"model-{number:05}-of-{len(others):05}.safetensors" for number in range(1, len(others) + 1)]
+    if index and others and others == whole_set and set(files).isdisjoint(index.values()):
+        return others
     return sorted({shard for name, shard in index.items() if not is_vision(name)} or set(index.values())) or [weights]
 
 
