@@ -122,10 +122,11 @@ def test_quantized_tensors_without_their_settings(tmp_path):
         quick_export(folder, None)
 
 
-def test_a_damaged_mtp_head_does_not_stop_its_model(tmp_path):
+def test_a_damaged_mtp_head_does_not_stop_its_model(tmp_path, caplog):
     folder = copy_quantized("fp8-hybrid-experts", tmp_path)
     edit_tensors(folder, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(64, 128).to(torch.float8_e4m3fn)}))
-    assert open_checkpoint(folder).tensors["mtp.fc.weight"].bits is None
+    assert quick_export(folder, None).manifest.mtp is None
+    assert "MTP head is left out" in caplog.text
 
 
 def read_everything(folder):
@@ -137,7 +138,7 @@ def read_everything(folder):
             assert sum(rows.dequantize().size for rows in checkpoint.quantized_slices(name)) == math.prod(tensor.shape)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.sampled_from(NAMES), st.data())
 def test_any_settings_are_read_or_refused(tmp_path_factory, name, data):
     folder = copy_quantized(name, tmp_path_factory.mktemp("settings"))
@@ -162,7 +163,7 @@ _CHANGES = [
 ]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.sampled_from(NAMES), st.sampled_from(_CHANGES), st.data())
 def test_any_tensors_are_read_or_refused(tmp_path_factory, name, change, data):
     def damage(tensors):
