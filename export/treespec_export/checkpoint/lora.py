@@ -109,7 +109,7 @@ class MergedCheckpoint(Checkpoint):
         """Return DoRA's norms for an embedding. Its outputs are its columns, so they run over all the tokens."""
         ranges = row_ranges(self.tensors[name].shape)
         squares = sum(np.square(self._updated(name, each), dtype=np.float64).sum(0) for each in ranges)
-        return np.sqrt(np.asarray(squares)).astype(np.float32)
+        return np.asarray(np.sqrt(squares), np.float32)
 
     def _updated(self, name: str, rows: range) -> Floats:
         """Return these rows of a tensor with every change but DoRA's."""

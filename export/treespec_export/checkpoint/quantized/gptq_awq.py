@@ -4,7 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec_export.checkpoint.quantized.arrays import StoredArray
-from treespec_export.checkpoint.quantized.matrices import Bytes, IntegerMatrix, read_shuffled_groups, unpack
+from treespec_export.checkpoint.quantized.matrices import (
+    Bytes,
+    IntegerMatrix,
+    read_shuffled_groups,
+    unpack,
+    words_holding,
+)
 from treespec_export.checkpoint.quantized.parts import Parts, ceil_div
 from treespec_export.checkpoint.quantized.settings import Quantization
 from treespec_export.checkpoint.reader import FLOAT_TYPES
@@ -27,7 +33,7 @@ def open_gptq(parts: Parts, quantization: Quantization) -> IntegerMatrix:
     _, group = parts.find_tile(shape, scales.shape[::-1], quantization.tiles)
 
     def read_zeros(rows: range) -> Bytes:
-        covered = range(rows.start // 32 * bits, min(ceil_div(rows.stop, 32) * bits, zeros.shape[1]))
+        covered = words_holding(rows, bits, zeros.shape[1])
         stored, is_less_one = zeros.read_columns(covered).view(np.uint32), quantization.layout == "gptq"
         if is_less_one and bits != 3:
             # The ones were subtracted from the whole word, so a zero of 0 has borrowed from its neighbour.

@@ -153,7 +153,12 @@ def unpack(packed: NDArray[Any], bits: int) -> Bytes:
     runs = np.pad(stream, [(0, 0), (0, -stream.shape[1] % bits)]).reshape(len(stream), -1, bits)
     words = np.pad(runs, [(0, 0), (0, 0), (0, 8 - bits)]).view(np.uint64)
     integers = np.concatenate([(words >> np.uint64(bits * index)).astype(np.uint8) for index in range(8)], axis=2)
-    return (integers & np.uint8((1 << bits) - 1)).reshape(len(stream), -1)
+    return np.reshape(integers & np.uint8((1 << bits) - 1), (len(stream), -1))
+
+
+def words_holding(integers: range, bits: int, words: int) -> range:
+    """Return which of a stream's 32-bit `words` hold these integers, starting from a multiple of 32 integers."""
+    return range(integers.start // 32 * bits, min(ceil_div(integers.stop, 32) * bits, words))
 
 
 def pack_nibbles(integers: Bytes) -> Bytes:

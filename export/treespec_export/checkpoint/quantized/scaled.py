@@ -19,6 +19,7 @@ from treespec_export.checkpoint.quantized.matrices import (
     pack_nibbles,
     read_shuffled_groups,
     unpack,
+    words_holding,
 )
 from treespec_export.checkpoint.quantized.parts import Parts, ceil_div
 from treespec_export.checkpoint.quantized.settings import WHOLE, Quantization
@@ -44,14 +45,6 @@ def _open_packed_integers(parts: Parts, quantization: Quantization, weight: Stor
     if bits is None or outputs != weight.shape[0]:
         parts.refuse(f"packs {list(shape)} weights in {list(weight.shape)} words, which fits no bits in the config")
     scales, tile = _take_scales(parts, quantization, (outputs, inputs))
-    zeros = None
-    if "weight_zero_point" in parts and parts.arrays["weight_zero_point"].dtype == "I32":
-        words = parts.take("weight_zero_point", ["I32"], [ceil_div(outputs * bits, 32), scales.shape[1]])
-
-        def zeros(rows: range) -> Bytes:
-            covered = range(rows.start // 32 * bits, min(ceil_div(rows.stop, 32) * bits, words.shape[0]))
-            return unpack(words.read(covered).T, bits).T[rows.start % 32 :][: len(rows)]
-
     return IntegerMatrix(
         parts,
         (outputs, inputs),
@@ -59,7 +52,7 @@ def _open_packed_integers(parts: Parts, quantization: Quantization, weight: Stor
         tile[1],
         packed=lambda rows: weight.read(rows).view(np.uint8),
         scales=_by_row(scales, tile),
-        zeros=zeros or _take_signed_zeros(parts, scales, tile, bits),
+        zeros=_take_zeros(parts, scales, tile, bits, outputs),
         shuffled_groups=read_shuffled_groups(parts, "weight_g_idx", inputs, tile[1]),
     )
 
@@ -83,7 +76,7 @@ def _open_bytes(parts: Parts, quantization: Quantization, weight: StoredArray) -
         tile[1],
         packed=read_packed,
         scales=_by_row(scales, tile),
-        zeros=_take_signed_zeros(parts, scales, tile, bits),
+        zeros=_take_zeros(parts, scales, tile, bits, outputs),
         shuffled_groups=read_shuffled_groups(parts, "weight_g_idx", inputs, tile[1]),
     )
 
@@ -122,12 +115,20 @@ def _take_scales(
     return scales, parts.find_tile(shape, scales.shape, [*quantization.tiles, (1, WHOLE), (WHOLE, WHOLE)])
 
 
-def _take_signed_zeros(
-    parts: Parts, scales: StoredArray, tile: tuple[int, int], bits: int
+def _take_zeros(
+    parts: Parts, scales: StoredArray, tile: tuple[int, int], bits: int, outputs: int
 ) -> Callable[[range], Bytes] | None:
-    """Return the reader of any zero points that take a byte each."""
+    """Return the reader of any zero points. They are packed along the outputs, or else are signed bytes."""
     if "weight_zero_point" not in parts:
         return None
+    if parts.arrays["weight_zero_point"].dtype == "I32":
+        words = parts.take("weight_zero_point", ["I32"], [ceil_div(outputs * bits, 32), scales.shape[1]])
+
+        def read_packed(rows: range) -> Bytes:
+            covered = words.read(words_holding(rows, bits, words.shape[0]))
+            return unpack(covered.T, bits).T[rows.start % 32 :][: len(rows)]
+
+        return read_packed
     zeros = parts.take("weight_zero_point", ["I8"], scales.shape if math.prod(scales.shape) > 1 else None)
     if math.prod(zeros.shape) != math.prod(scales.shape):
         parts.refuse(f"has {list(zeros.shape)} zero points for one scale")
