@@ -5,7 +5,6 @@ default tile. Bytes are counted in whole sectors of 32. The traffic to video mem
 launch, and the traffic to L2 is the distinct sectors of each thread block. No cache is modelled beyond that.
 """
 
-import math
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -21,13 +20,16 @@ import click
 from random_bundles import write_empty_checkpoint
 from random_checkpoints import QWEN3_4B, QWEN3_5_27B, QWEN3_5_TOKENS, QWEN3_TOKENS, cut
 
-from treespec.bundle.schema import BYTES_PER_NUMBER, Manifest
+from treespec.bundle.schema import TARGET, Manifest
 from treespec.cli.terminal import run_program, write
 from treespec.utils.paths import home
+from treespec_export.graph.lowering.kernels import build_program
 from treespec_trt.attention import Attention
 from treespec_trt.deltanet import DeltaNet, WalkPlan
 from treespec_trt.driver import Device
+from treespec_trt.matmul import Product
 from treespec_trt.operation import Call
+from treespec_trt.packing import BLOCK, INT4_FORMATS, Format
 from treespec_trt.program import Node
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
@@ -81,14 +83,14 @@ def counted_model(
         yield CountedModel(write_empty_checkpoint(Path(work), config, tokens), driver, device)
 
 
-def stored_size(manifest: Manifest) -> int:
-    """Return the bytes of all tensors in the bundle's weights file, with their fp16 scales."""
-    return int(
-        sum(
-            math.prod(tensor.shape) * (BYTES_PER_NUMBER[tensor.encoding] + (2 / tensor.block if tensor.block else 0))
-            for tensor in manifest.tensors.values()
-        )
-    )
+def in_format(manifest: Manifest, encoding: Format) -> Manifest:
+    """Describe the model as if its int4 matrices had this format. Their offsets then mean nothing."""
+    layout: dict[str, Any] = {
+        "block": BLOCK // encoding.scales(BLOCK),
+        "minima_offset": 1 if encoding.has_minima else None,
+    }
+    int4 = {name: replace(tensor, **layout) for name, tensor in manifest.tensors.items() if tensor.encoding == "int4"}
+    return replace(manifest, tensors=manifest.tensors | int4)
 
 
 @click.group()
@@ -120,7 +122,7 @@ def one_row(contexts: tuple[int, ...], multiprocessors: tuple[int, ...], small: 
                 for index in attending:
                     counts[index] = model.count(nodes[index], 1, context)
                 total, cache = reduce(add, counts), 4 * shape.layers * shape.kv_heads * shape.head_dim * (context + 1)
-                needed = stored_size(model.manifest) + cache
+                needed = sum(tensor.nbytes for tensor in model.manifest.tensors.values()) + cache
                 write(
                     f"{model.device.multiprocessors} multiprocessors, context {context}: weights and cache {needed:,}; "
                     f"read from video memory {total.memory_read:,} ({total.memory_read / needed:.4f}x), "
@@ -199,6 +201,25 @@ def recurrent(
                 f"{of_bytes:>16.1%}{own_ms:>14.2f}{of_time:>25.1%}\n"
             )
         write(f"The other weights are {matrices / 1e6:,.0f} MB.\n")
+
+
+@main.command()
+@click.option("--rows", "row_counts", multiple=True, default=[1], show_default=True)
+@_small
+def formats(row_counts: tuple[int, ...], small: bool) -> None:
+    """Count the reads and instructions of one layer's matmuls at Qwen3-4B's shape, in each format of int4."""
+    write("format                rows  weights, bytes  read from video memory  read from L2  tensor instructions\n")
+    with counted_model(small) as model:
+        for encoding in INT4_FORMATS:
+            manifest = in_format(model.manifest, encoding)
+            model.program = build_program(manifest, TARGET)
+            matmuls = [node for node in model.program.nodes if isinstance(node.operation, Product)]
+            layer = [node for node in matmuls if ".layers.0." in node.inputs["first"]]
+            size = sum(each.nbytes for name, each in manifest.layer_matrices(TARGET).items() if "layers.0." in name)
+            for rows in row_counts:
+                total = reduce(add, (model.count(node, rows, 0) for node in layer))
+                reads = f"{total.memory_read / size:>23.4f}x{total.l2_read / size:>13.4f}x"
+                write(f"{encoding.name:<22}{rows:>4}{size:>16,}{reads}{total.int8_instructions:>21,}\n")
 
 
 def _figures(totals: Totals) -> tuple[float, float, float]:

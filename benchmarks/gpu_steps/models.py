@@ -1,4 +1,4 @@
-"""Checks tiny dense, hybrid and mixture-of-experts models on the GPU, and again under compute-sanitizer if it works."""
+"""Checks tiny models of each kind and weight format on the GPU, and again under compute-sanitizer if it works."""
 
 import json
 import shutil
@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 
 from gpu_steps import ROOT, Result
@@ -29,7 +30,7 @@ _USE_THE_GPU = "from treespec_trt.driver import Device; device = Device(); devic
 
 
 def run(work: Path, output: Path) -> Iterator[Result]:
-    bundles = {name: export_tiny(name, work) for name in _MODELS}
+    bundles = {name: export_tiny(name, work) for name in _MODELS} | {"every format": _export_in_every_format(work)}
     for name, bundle in bundles.items():
         yield {"model": name, **check_bundle(bundle)}
     sanitizer = shutil.which("compute-sanitizer")
@@ -56,6 +57,14 @@ def export_tiny(name: str, work: Path) -> Bundle:
     """Export one of the tiny models. It gets no warm table, since making one needs the CPU backend."""
     model, drafter = _MODELS[name]
     return export(model, work / name, drafter=drafter, backends=[BACKEND], warm_prompts=0)[0]
+
+
+def _export_in_every_format(work: Path) -> Bundle:
+    """Export the dense model as if it had been imported, with a format that differs from one matrix to the next."""
+    sys.path.append(str(ROOT / "tests" / "support"))
+    helper = import_module("block_formats")
+    bundle: Bundle = helper.export_in_formats(_MODELS["dense"][0], helper.mixed, work / "formats", backends=[BACKEND])
+    return bundle
 
 
 def check_bundle(bundle: Bundle) -> Result:

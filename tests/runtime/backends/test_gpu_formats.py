@@ -26,6 +26,7 @@ from treespec.backends.nvidia.startup.shared_check import shares_exactly
 from treespec.backends.nvidia.startup.support import survey_machine
 from treespec.bundle.schema import TARGET
 from treespec.utils.progress import no_progress
+from treespec_export.pipeline import export
 from treespec_trt.experts import Experts
 from treespec_trt.matmul import Product
 from treespec_trt.packing import INT4_FORMATS as PACKED_FORMATS
@@ -58,12 +59,12 @@ def exported(tmp_path_factory):
     """Call it with a kind of model and its formats, to get the bundle. The checkpoint is `model`, beside it."""
 
     @cache
-    def export(kind, formats):
+    def make(kind, formats):
         folder = CHECKPOINTS[kind](tmp_path_factory.mktemp("formats") / "model")
         drafter = make_drafter(folder.parent / "drafter", folder, "domino") if kind == "drafted" else None
         return export_in_formats(folder, formats, drafter=drafter, backends=[NATIVE])
 
-    return lambda kind, formats=mixed: export(kind, formats)
+    return lambda kind, formats=mixed: make(kind, formats)
 
 
 def opened(bundle, backend=NATIVE, capacity=32):
@@ -135,6 +136,16 @@ def test_a_model_and_its_drafter_pass_the_check_and_share_passes_exactly(gpu, ex
     with opened(bundle := exported(kind), capacity=256) as backend:
         assert backend_error(backend, bundle) < tolerance_for(NATIVE, bundle)
         assert shares_exactly(backend, bundle.manifest) is True
+
+
+@pytest.mark.parametrize(
+    "name", [large("storyteller-Q4_0"), "experts-Q4_1", large("wide-Q4_K_M"), large("hybrid-Q4_0")]
+)
+def test_a_gguf_file_passes_the_check(gpu, data, tmp_path, name):
+    bundle = export(data / "gguf" / f"{name}.gguf", tmp_path / "bundle", backends=[NATIVE], warm_prompts=0)[0]
+    assert "int4-block-32" in bundle.manifest.requires
+    with opened(bundle, capacity=256) as backend:
+        assert backend_error(backend, bundle) < tolerance_for(NATIVE, bundle)
 
 
 def test_the_estimate_of_video_memory_counts_scales_and_minima(exported):
