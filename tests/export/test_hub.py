@@ -11,6 +11,8 @@ from mock_hub import COMMIT, files_of, serve_hub, use_environment
 from treespec import TreespecError
 from treespec.utils.progress import no_progress
 from treespec_export.checkpoint import hub_errors
+from treespec_export.checkpoint.hub import download_checkpoint
+from treespec_export.steps.preview import preview
 from treespec_export.steps.sources import read_source
 
 NEWER = "2" * 40
@@ -103,6 +105,17 @@ def test_what_cannot_be_exported_is_refused_before_its_weights_are_downloaded(hu
     hub.files.update(add)
     assert words in refusal()
     assert not [name for name in hub.downloads if name.endswith((".safetensors", ".gguf"))]
+
+
+@pytest.mark.parametrize("has_api", [True, False])
+def test_a_quantized_checkpoint_comes_with_its_settings_and_its_card(hub, has_api):
+    extra = {"quantize_config.json": b'{"bits": 4, "group_size": 64}'}
+    extra["README.md"] = b"---\nbase_model: acme/original\nbase_model_relation: quantized\n---\n"
+    hub.files.update(extra)
+    hub.fail = lambda method, path: not has_api and path.startswith("/api/") and (404, {})
+    assert preview("acme/story").base_model == "acme/original"
+    snapshot = download_checkpoint("acme/story", no_progress)
+    assert extra.items() <= files_of(snapshot).items()
 
 
 def test_only_the_weights_that_transformers_would_load_are_downloaded(hub):

@@ -118,6 +118,13 @@ def test_a_preview_reads_only_the_header(hub, tmp_path, has_ranges):
     assert (hub.downloads, hub.cache.exists()) == (set(), False)
 
 
+def test_a_header_is_read_through_a_redirect(hub):
+    hub.repositories["cdn/files"] = hub.files
+    moved = {"Location": "/cdn/files/resolve/main/story-Q4_0.gguf"}
+    hub.fail = lambda method, path: method == "GET" and path.startswith("/acme/") and (302, moved)
+    assert (preview(Q4).quantization, hub.downloads) == ("Q4_0", set())
+
+
 def test_a_gated_file_leaves_nothing(hub):
     hub.fail = lambda method, path: "/resolve/" in path and (403, {"X-Error-Code": "GatedRepo"})
     assert ("is gated" in refusal(Q4), hub.cache.exists()) == (True, False)

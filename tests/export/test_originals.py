@@ -32,6 +32,8 @@ def identity(name, base=None, source=None):
         ("model", ("Pirate 4B", QWEN), "Pirate-4B"),
         ("Qwen3-4B-abliterated-Q4_0", ("Qwen3 4B", QWEN), "Qwen3-4B-abliterated"),
         ("Pirate-4B-Q4_0", ("Qwen3 4B", QWEN), "Pirate-4B"),
+        ("models--acme--pirate-gguf/snapshots/1a/model", ("Qwen3 4B", QWEN), "pirate"),
+        ("models--acme--models/snapshots/1a/Qwen3-4B-Q4_0", ("Qwen3 4B",), "Qwen3-4B"),
         ("pirate", (None, QWEN), "pirate"),
         ("models--Qwen--Qwen3-4B-GGUF/snapshots/1a/Q8_0/model", (HASH,), "Qwen3-4B"),
     ],

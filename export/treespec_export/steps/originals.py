@@ -31,7 +31,9 @@ def original_of_file(identity: Identity, path: Path) -> str:
     """Return the original of a GGUF file. One in the Hugging Face cache also goes by its repository's name and card."""
     if not (cached := split_cached_path(path)):
         return original_of_named(identity, gguf_name(path), ModelCard())
-    return original_of_named(identity, cached[0], ModelCard.read(cached[1]))
+    (repository, snapshot), name = cached, gguf_name(path)
+    is_collection = _SIZE.search(name) and not _SIZE.search(repository)
+    return original_of_named(identity, name if is_collection else repository, ModelCard.read(snapshot))
 
 
 def original_of_ollama(identity: Identity, model: OllamaModel) -> str:
@@ -53,14 +55,15 @@ def _choose(name: str, stated: str, base_models: list[str], card: ModelCard) -> 
         return card.base_models[0]
     own, inner = (without_format(each.rpartition("/")[2]) for each in (name, stated))
     if card.relation is not None:  # it is a fine-tune or a merge, whatever it is called inside
-        return name
+        return own
     # Some makers put the original's owner in front, as in Qwen_Qwen3-4B.
     spellings = {simplify(own), simplify(own.partition("_")[2])} - {""}
     if named := [each for each in (*card.base_models, *base_models) if simplify(each.partition("/")[2]) in spellings]:
         return named[0]
     # A fine-tune often keeps its parent's name inside. Its own then has other words.
     is_other = simplify(inner) not in spellings and simplify(own) not in simplify(inner)
-    if not inner or (is_other and (_SIZE.search(own) or simplify(inner) in simplify(own))):
+    is_chosen = "/" in name or _SIZE.search(own) or simplify(inner) in simplify(own)  # unlike model.gguf or out/
+    if not inner or (is_other and is_chosen):
         return own
     return stated if stated in base_models else inner
 
