@@ -95,7 +95,7 @@ def test_another_programs_download_is_used_and_never_freed(hub):
         ({"general.architecture": "clip"}, "projector"),
         ({"general.type": "adapter"}, "adapter"),
         ({"tokenizer.ggml.pre": "unheard-of"}, "unheard-of"),
-        (None, "truncated"),
+        (None, "Choose another tag"),
     ],
 )
 def test_a_bad_file_is_refused_from_its_header(hub, tmp_path, changes, words):

@@ -15,6 +15,7 @@ from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint import snapshots
 from treespec_export.checkpoint.gguf.header import Header, read_header
+from treespec_export.checkpoint.gguf.metadata import DOWNLOAD_AGAIN
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.hub_files import Commit
 from treespec_export.checkpoint.model_card import MODEL_CARD
@@ -69,7 +70,10 @@ class RemoteGguf:
                 return read_header(file, path.stat().st_size, str(path))
         if (size := self._missing[name].size) is None:
             raise TreespecError(f"The hub or its mirror does not give the size of {origin}. Check HF_ENDPOINT.")
-        return read_header(_RangeReader(self._commit, name, size), size, origin)
+        try:
+            return read_header(_RangeReader(self._commit, name, size), size, origin)
+        except TreespecError as error:  # the fault is in the upload, so no download would mend it
+            raise TreespecError(str(error).replace(DOWNLOAD_AGAIN, "Choose another tag or repository.")) from None
 
 
 class _RangeReader(io.BytesIO):
