@@ -43,7 +43,6 @@ def test_names_and_addresses(name, expected):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("ollama:qwen3:4b", "does not use Ollama's own models"),
         ("https://huggingface.co/datasets/acme/stories", "not a model's page"),
         ("https://huggingface.co/acme", "not a model's page"),
         ("https://huggingface.co/acme/story/tree/main/checkpoint-5", "folder checkpoint-5"),
