@@ -116,13 +116,13 @@ def test_the_text_model_of_a_multimodal_gemma_passes(tmp_path, prefix):
 
 def test_padded_experts_pass_unless_their_gate_and_up_rows_are_exchanged(tmp_path, monkeypatch):
     experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
-    folder, slices = make_checkpoint(tmp_path / "model", "qwen3_moe", **experts), ExpertMatrices.slices
+    folder, read = make_checkpoint(tmp_path / "model", "qwen3_moe", **experts), ExpertMatrices.read
     verified(folder, tmp_path)
 
-    def exchanged(self):
-        for rows in slices(self):
-            yield rows if self.is_down else rows.reshape(-1, 2, self.hidden)[:, ::-1].reshape(rows.shape)
+    def exchanged(self, expert):
+        rows = read(self, expert)
+        return rows if self.is_down else rows.reshape(-1, 2, self.hidden)[:, ::-1].reshape(rows.shape)
 
-    monkeypatch.setattr(ExpertMatrices, "slices", exchanged)
+    monkeypatch.setattr(ExpertMatrices, "read", exchanged)
     with pytest.raises(TreespecError, match=r"experts\.gate_up"):
         verified(folder, tmp_path)

@@ -1,6 +1,7 @@
 """The values that decide the arithmetic in published configs of Qwen3.5, Qwen3.6 and their block drafters."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 from treespec_export.checkpoint.reader import SourceTensor
@@ -126,4 +127,4 @@ def saved(folder, config):
 def headers_of(tensors):
     """Return what planning reads of a checkpoint. A plan is refused unless it has just these names and shapes."""
     headers = {name: SourceTensor(None, name, list(tensor.shape), "BF16") for name, tensor in tensors.items()}
-    return SimpleNamespace(folder="the reference", tensors=headers, vocab=None, quantization=None)
+    return SimpleNamespace(folder=Path(__file__).parent, tensors=headers, vocab=None, quantization=None)

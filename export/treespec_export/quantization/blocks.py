@@ -69,7 +69,7 @@ class QuantizedRows:
             # Each nibble moves to the top of a byte of its own, where it reads as 16 times its value.
             pairs = self.integers.astype(np.uint16, order="C")
             integers = (((pairs << 4) | (pairs << 8)) & 0xF0F0).view(np.int8 if self.minima is None else np.uint8)
-            scales = self.scales.astype(np.float32) / 16
+            scales = self.scales.astype(np.float32) / np.float32(16)
         blocks = integers.astype(np.float32).reshape(*scales.shape, -1)
         blocks *= scales[..., None]
         if self.minima is not None:

@@ -29,7 +29,7 @@ def quantize_int4(matrix: Floats) -> Quantized:
 
 def pack_int4(integers: NDArray[np.uint8]) -> NDArray[np.uint8]:
     """Pack two neighbouring values of a row into each byte, with the first in the low nibble."""
-    pairs = np.ascontiguousarray(integers).view("<u2") & 0x0F0F
+    pairs: NDArray[np.uint16] = np.ascontiguousarray(integers).view("<u2") & 0x0F0F
     return (pairs | (pairs >> 4)).astype(np.uint8)
 
 

@@ -26,7 +26,8 @@ class GgufFiles(ModelFiles):
     def __init__(self, model: GgufModel, ollama: OllamaModel | None = None) -> None:
         self.model, self.path = model, Path(model.origin)
         self._ollama = ollama
-        self._params, self._system = (ollama.params, ollama.system) if ollama else (None, None)
+        self._params = ollama.params if ollama else None
+        self._system = ollama.system if ollama else None
 
     @classmethod
     def open(cls, path: Path, ollama: OllamaModel | None = None) -> "GgufFiles":
