@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from pathlib import Path
 
 from treespec.bundle.schema import Precision
 from treespec.errors import TreespecError
@@ -103,7 +104,7 @@ def check_plan(
     """
     expected = {name: shape for tensor in plan for name, shape in tensor.sources.items()}
     remedy = "Check that config.json and the weights belong to the same model."
-    if not checkpoint.folder.is_dir():
+    if Path(checkpoint.folder).is_file():
         remedy = "Use another GGUF file of this model."
     names = [
         name
