@@ -29,7 +29,8 @@ from peers import FOLDER, Answer, Engine, Settings, genai, llama, worker
 
 from treespec.backends.cpu.native import kernels_for
 from treespec.bundle.manifest import TOKENIZER, WEIGHTS
-from treespec.bundle.resolve import local_folder, open_bundle
+from treespec.bundle.places import local_folder
+from treespec.bundle.resolve import open_bundle
 from treespec.cli.bench import format_table
 from treespec.cli.terminal import progress_bars, run_program, say, write
 from treespec.core.options import Options

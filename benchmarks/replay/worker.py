@@ -18,7 +18,7 @@ from replay.recording import Recording, RecordingBackend, ReplayingBackend
 from treespec import Model
 from treespec.backends.base import BlockDraftingBackend
 from treespec.backends.nvidia.buffers import TREE_BUCKETS
-from treespec.bundle.resolve import is_bundle, local_folder
+from treespec.bundle.places import is_bundle, local_folder
 from treespec.decoding.speculative.budget import AdaptiveBudget, RoundPlan
 from treespec.decoding.speculative.decoder import SpeculativeDecoder
 from treespec.diagnostics.bench import BUILT_IN_PROMPTS, read_prompts

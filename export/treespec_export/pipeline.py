@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from treespec.backends.forward_pass import build_part
+from treespec.bundle.export_commands import join_command
 from treespec.bundle.hashing import describe_file
 from treespec.bundle.manifest import (
     CORRECTION,
@@ -20,7 +21,6 @@ from treespec.bundle.manifest import (
     Bundle,
     graph_file,
 )
-from treespec.bundle.resolve import join_command
 from treespec.bundle.schema import (
     DFLASH2,
     DRAFTER,

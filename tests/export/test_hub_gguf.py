@@ -8,7 +8,7 @@ from mock_hub import COMMIT, files_of, serve_hub, use_environment
 from treespec import TreespecError
 from treespec.bundle.downloads import downloads, find_download
 from treespec.bundle.manifest import Bundle
-from treespec.bundle.resolve import is_downloaded
+from treespec.bundle.places import is_downloaded
 from treespec.bundle.updates import find_update
 from treespec.utils.progress import no_progress
 from treespec_export.checkpoint import hub_errors

@@ -8,7 +8,7 @@ import numpy as np
 from treespec.backends.nvidia.startup.support import survey_machine
 from treespec.bundle.catalogue import find_drafters
 from treespec.bundle.drafter_costs import Target
-from treespec.bundle.resolve import locate
+from treespec.bundle.places import locate
 from treespec.bundle.schema import Manifest, ModelDims
 
 # The chance that a draft token is accepted. SmolLM2-135M guesses 70% of SmolLM3-3B's tokens, and 0.8 gives a chain the

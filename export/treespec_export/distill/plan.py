@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treespec.bundle.resolve import is_bundle
+from treespec.bundle.places import is_bundle
 from treespec.bundle.schema import Manifest
 from treespec.core.beam_search import CANDIDATES
 from treespec.errors import TreespecError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from treespec.bundle.catalogue import Entry, find_drafters
 from treespec.bundle.drafter_costs import Target
-from treespec.bundle.resolve import is_downloaded, locate
+from treespec.bundle.places import is_downloaded, locate
 from treespec.bundle.schema import Manifest, Precision
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress

@@ -10,7 +10,7 @@ from treespec.bundle.checkpoint_files import ADAPTER_CONFIG, BASE_KEY, checkpoin
 from treespec.bundle.hub_cache import commit_of
 from treespec.bundle.hub_names import HubModel, parse_hub_name
 from treespec.bundle.ollama_store import OllamaModel
-from treespec.bundle.resolve import Place, locate
+from treespec.bundle.places import Place, locate
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint.config import is_block_drafter

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from treespec.bundle.checkpoint_files import find_local_base
 from treespec.bundle.hub_names import HubModel, parse_hub_name
 from treespec.bundle.ollama_store import OllamaModel
-from treespec.bundle.resolve import listed_name, locate
+from treespec.bundle.places import listed_name, locate
 from treespec.bundle.schema import Precision
 from treespec.diagnostics.description import Description
 from treespec.errors import TreespecError

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from treespec.bundle.compatibility import require_same_kind, require_same_tokens
-from treespec.bundle.resolve import locate
+from treespec.bundle.places import locate
 from treespec.bundle.schema import DRAFTER, EXPORTER_REVISION, Manifest, Precision
 from treespec.core.options import choose_context
 from treespec.errors import TreespecError

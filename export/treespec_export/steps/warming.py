@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 
 from treespec.bundle import checksums
 from treespec.bundle.compatibility import require_same_tokens
+from treespec.bundle.export_commands import join_command
 from treespec.bundle.hashing import describe_file
 from treespec.bundle.manifest import MANIFEST, TOKENIZER, WARM_TABLE, Bundle, read_raw_manifest
-from treespec.bundle.resolve import join_command
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.errors import TreespecError
 from treespec.text.prompts import load_tokenizer

@@ -14,7 +14,8 @@ from treespec.bundle.hub_cache import cached_snapshot, split_cached_path
 from treespec.bundle.hub_names import HubModel
 from treespec.bundle.manifest import read_manifest
 from treespec.bundle.ollama_store import OllamaModel
-from treespec.bundle.resolve import Name, Place, is_bundle, is_cached, is_downloaded, locate
+from treespec.bundle.places import Name, Place, is_bundle, is_downloaded, locate
+from treespec.bundle.resolve import is_cached
 from treespec.bundle.schema import Manifest, ModelDims
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object

@@ -15,7 +15,8 @@ from treespec.bundle.hub_cache import cached_snapshot
 from treespec.bundle.hub_names import HubModel
 from treespec.bundle.hub_snapshots import cached_gguf, has_weights
 from treespec.bundle.ollama_store import OllamaModel
-from treespec.bundle.resolve import Name, is_cached, locate
+from treespec.bundle.places import Name, locate
+from treespec.bundle.resolve import is_cached
 
 _HEADER_BYTES = 1 << 24  # more than the largest vocabularies take
 _NAME_KEY = re.compile(rb"general\.(?:name|base_model|source).{,200}", re.DOTALL)  # with its value

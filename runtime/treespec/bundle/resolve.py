@@ -2,8 +2,6 @@
 
 import glob
 import logging
-import os
-import re
 import shutil
 import sys
 from contextlib import suppress
@@ -15,21 +13,16 @@ from treespec.bundle.bundle_cache import WITH, cache_label, find_cached
 from treespec.bundle.checkpoint_files import (
     FolderState,
     absolute_path,
-    checkpoint_name,
     checkpoint_state,
-    explain_missing_config,
     find_local_base,
-    has_config,
 )
 from treespec.bundle.hub_cache import cached_snapshot
-from treespec.bundle.hub_names import HubModel, parse_hub_name
-from treespec.bundle.hub_snapshots import has_weights
-from treespec.bundle.local_names import locate_local
+from treespec.bundle.hub_names import HubModel
 from treespec.bundle.local_sources import LocalSources, hash_bases
-from treespec.bundle.manifest import MANIFEST, WEIGHTS, Bundle, read_raw_manifest
+from treespec.bundle.manifest import MANIFEST, Bundle, read_raw_manifest
 from treespec.bundle.ollama_store import OllamaModel
+from treespec.bundle.places import Name, Place, is_bundle, local_folder, locate
 from treespec.bundle.schema import Manifest
-from treespec.bundle.short_names import hub_id_of
 from treespec.bundle.updates import find_update
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.paths import digest, file_lock, home, wrap_os_errors
@@ -39,41 +32,7 @@ from treespec.utils.subprocesses import run_child
 
 _LONGEST_NAME = 210  # of a cached folder; the exporter's temporary names add to it, up to the limit of 255
 
-Name = str | os.PathLike[str]
-Place = Path | HubModel | OllamaModel  # a path is that of a folder, or of a GGUF file
-
 logger = logging.getLogger(__name__)
-
-
-def locate(model: Name) -> Place:
-    """Return what `model` names: a path, a model of Ollama's, one that `treespec list` shows, a short name or an id.
-
-    For GGUF, that is the absolute path of the model's first part, whichever part, link or folder was named.
-    """
-    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
-        raise TreespecError(f"A model is named by a path or a Hugging Face id, not by {model!r}.")
-    if local := locate_local(model):
-        return local
-    if isinstance(model, str) and (on_hub := parse_hub_name(hub_id_of(model) or model)):
-        return on_hub
-    raise TreespecError(
-        f"There is no folder {model}. Pass a bundle, a checkpoint folder, a GGUF file or an id like owner/name."
-    )
-
-
-def local_folder(model: Name) -> Path | None:
-    """Return the folder that `model` names, or None if it is a GGUF file or is on the Hugging Face hub."""
-    return found if isinstance(found := locate(model), Path) and found.is_dir() else None
-
-
-def listed_name(model: Name) -> str:
-    """Return the name under which `treespec list` shows a checkpoint."""
-    return checkpoint_name(place) if isinstance(place := locate(model), Path) else str(place)
-
-
-def full_name(model: Name) -> str:
-    """Return a name that means the same model from any working directory."""
-    return str(absolute_path(place) if isinstance(place := locate(model), Path) else place)
 
 
 def open_bundle(model: Name, progress: Progress, for_gpu: bool = False, drafter: Name | None = None) -> Bundle:
@@ -101,12 +60,6 @@ def is_cached(model: Name, drafter: Name | None = None) -> bool:
         return (_cached_folder(model, drafter) / MANIFEST).is_file()
 
 
-def is_downloaded(model: Name) -> bool:
-    """Tell whether weights of a checkpoint are on this machine."""
-    place = locate(model)
-    return not isinstance(place, HubModel) or has_weights(place)
-
-
 def describe_checkpoint(model: Name, progress: Progress) -> Manifest:
     """Return the manifest of a cached bundle of a checkpoint, or else the one that an export would begin with.
 
@@ -123,52 +76,6 @@ def describe_checkpoint(model: Name, progress: Progress) -> Manifest:
 def describe_in_child(model: Name, progress: Progress, *flags: str) -> object:
     """Return what the exporter's `describe` module reports on a checkpoint."""
     return _run_child("treespec_export.describe", _Source.of(model).name, list(flags), progress)
-
-
-def advise_new_export(bundle: Bundle, model: Name, drafter: Name | None) -> None:
-    """Say what a quantized bundle of the first release would gain on a GPU, and give the command that replaces it.
-
-    `model` and `drafter` are as for `open_bundle`.
-    """
-    manifest = bundle.manifest
-    if manifest.layers is not None or manifest.precision not in ("int4", "int8"):
-        return
-    logger.warning(
-        "The bundle of %s is from treespec's first release. A new export would also run on the cuda-native backend, "
-        "which builds no engine. To replace it, run: %s",
-        manifest.source,
-        export_command(bundle, model, drafter, "--backend", "cuda-native", "--precision", manifest.precision),
-    )
-
-
-def export_command(bundle: Bundle, model: Name, drafter: Name | None, *flags: str) -> str:
-    """Return the command that replaces a bundle by a new export with these flags, and the same context and drafter."""
-    manifest = bundle.manifest
-    exported_with = manifest.block_drafter.source if manifest.block_drafter else manifest.draft_model
-    if is_bundle(model):
-        model, drafter = manifest.source, exported_with
-    words = ["treespec-export", model, "-o", bundle.folder, *flags, "--context", manifest.default_context]
-    return join_command(*words, *(["--drafter", drafter] if exported_with else []))
-
-
-def join_command(*words: object) -> str:
-    """Join the words of a command for a message, quoted in the way that the shells of all systems share."""
-    return " ".join(word if re.fullmatch(r"[\w./:~-]+", word) else f'"{word}"' for word in map(str, words))
-
-
-def is_bundle(model: Name) -> bool:
-    """Tell whether `model` names a bundle, as opposed to a checkpoint."""
-    folder = local_folder(model)
-    with wrap_os_errors(model):
-        if folder is None or (has_config(folder) and not (folder / WEIGHTS).exists()):
-            return False
-        if (folder / MANIFEST).exists():
-            return True
-        if (folder / WEIGHTS).exists():
-            raise TreespecError(
-                f"The bundle {folder} has lost its {MANIFEST}. Copy it again, or export the model again."
-            )
-        raise TreespecError(explain_missing_config(folder))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from treespec.bundle.checkpoint_files import checkpoint_state, is_checkpoint
 from treespec.bundle.hub_names import HubModel
 from treespec.bundle.local_sources import LocalSources
 from treespec.bundle.ollama_store import OLLAMA, find_manifest, list_manifests, read_model
-from treespec.bundle.resolve import Name, is_cached, is_downloaded, locate
+from treespec.bundle.places import Name, is_downloaded, locate
+from treespec.bundle.resolve import is_cached
 from treespec.bundle.short_names import hub_id_of
 from treespec.errors import TreespecError
 

@@ -28,7 +28,8 @@ def doctor(model: str | None, context: int | None, threads: int | None, self_tes
     With MODEL, check it, and say how it runs and what would make it faster.
     """
     from treespec.backends.nvidia.startup.support import survey_machine
-    from treespec.bundle.resolve import is_bundle, is_cached
+    from treespec.bundle.places import is_bundle
+    from treespec.bundle.resolve import is_cached
     from treespec.diagnostics import advice
     from treespec.diagnostics import doctor as checks
     from treespec.engine.auto_drafter import DrafterChoice

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treespec.api.chat_file import SavedChat, encode_chat, read_chat
-from treespec.bundle.resolve import full_name
+from treespec.bundle.places import full_name
 from treespec.cli.terminal import say
 from treespec.errors import NewerFormatError, TreespecError
 from treespec.utils.files import write_atomically

@@ -150,7 +150,8 @@ def _may_have_drafter(model: str, drafter: str, progress: Progress) -> bool:
     """Tell whether a load could have a neural drafter, without exporting anything."""
     from treespec.bundle.catalogue import find_drafters
     from treespec.bundle.drafter_costs import Target
-    from treespec.bundle.resolve import describe_checkpoint, is_bundle, locate
+    from treespec.bundle.places import is_bundle, locate
+    from treespec.bundle.resolve import describe_checkpoint
 
     if drafter != AUTO_DRAFTER or is_bundle(model):  # a bundle may have a drafter of its own
         return drafter != NO_DRAFTER

@@ -41,7 +41,7 @@ def package(model: str | None, output: Path, gpu: bool) -> None:
 
 def _open_bundles(model: str, for_gpu: bool, progress: Progress) -> "list[Bundle]":
     """Return the bundles of the model and of any draft model. A checkpoint gets the drafter that `run` would use."""
-    from treespec.bundle.resolve import is_bundle
+    from treespec.bundle.places import is_bundle
     from treespec.engine.auto_drafter import DrafterChoice
     from treespec.engine.backend_selection import Selection
     from treespec.engine.models import open_models

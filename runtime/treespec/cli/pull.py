@@ -18,7 +18,7 @@ def pull(**options: Any) -> None:
     none. Give it the options that you will run the model with.
     """
     from treespec.bundle.drafter_record import forget_failed_exports
-    from treespec.bundle.resolve import is_bundle, listed_name
+    from treespec.bundle.places import is_bundle, listed_name
 
     if options["drafter"] == AUTO_DRAFTER and not is_bundle(options["model"]):
         forget_failed_exports(listed_name(options["model"]))

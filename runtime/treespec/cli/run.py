@@ -70,7 +70,7 @@ def run(prompt: str | None, file: Path | None, as_json: bool, stats: bool, page:
 def _skip_unused_drafter(options: dict[str, Any]) -> None:
     """Keep plain decoding from waiting for the download of a drafter."""
     if options.get("tree") == "off" and options["drafter"] == AUTO_DRAFTER:
-        from treespec.bundle.resolve import is_bundle  # imported late, so that --help is quick
+        from treespec.bundle.places import is_bundle  # imported late, so that --help is quick
 
         options["drafter"] = AUTO_DRAFTER if is_bundle(options["model"]) else NO_DRAFTER
 

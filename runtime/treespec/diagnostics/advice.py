@@ -7,8 +7,9 @@ from itertools import takewhile
 from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.bundle.catalogue import Entry, drafters_for_bundle, find_drafters
 from treespec.bundle.drafter_costs import MAX_PASS_SHARE, Target
+from treespec.bundle.export_commands import export_command, join_command
 from treespec.bundle.manifest import WARM_TABLE, Bundle
-from treespec.bundle.resolve import export_command, is_downloaded, join_command, locate
+from treespec.bundle.places import is_downloaded, locate
 from treespec.diagnostics.doctor import Finding
 from treespec.drafters.ngram.warm_table import WarmTable
 from treespec.engine.auto_drafter import DrafterChoice

@@ -15,7 +15,8 @@ from treespec.bundle.drafter_record import DrafterRecord
 from treespec.bundle.hub_names import HubModel
 from treespec.bundle.manifest import MTP_DRAFTER, TOKENIZER, read_manifest
 from treespec.bundle.ollama_store import OllamaModel
-from treespec.bundle.resolve import describe_in_child, full_name, is_bundle, is_cached, listed_name, locate
+from treespec.bundle.places import full_name, is_bundle, listed_name, locate
+from treespec.bundle.resolve import describe_in_child, is_cached
 from treespec.bundle.schema import DRAFTER, Manifest, StoredTensor
 from treespec.text.prompts import PromptEncoder, load_tokenizer
 from treespec.utils.paths import wrap_os_errors

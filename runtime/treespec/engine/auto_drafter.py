@@ -14,7 +14,8 @@ from treespec.bundle.catalogue import Entry, find_drafters
 from treespec.bundle.catalogue_hints import may_have_block_drafter
 from treespec.bundle.drafter_costs import Target
 from treespec.bundle.drafter_record import DrafterFailure, DrafterRecord, Stage
-from treespec.bundle.resolve import Name, describe_checkpoint, is_cached, is_downloaded, locate
+from treespec.bundle.places import Name, is_downloaded, locate
+from treespec.bundle.resolve import describe_checkpoint, is_cached
 from treespec.engine.backend_selection import Plan
 from treespec.engine.models import (
     Models,

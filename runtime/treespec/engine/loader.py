@@ -14,7 +14,7 @@ from treespec.bundle.catalogue import default_thinking
 from treespec.bundle.compatibility import require_same_tokens
 from treespec.bundle.drafter_record import forget_failure
 from treespec.bundle.manifest import MTP_DRAFTER, TOKENIZER, Bundle
-from treespec.bundle.resolve import Name, is_bundle
+from treespec.bundle.places import Name, is_bundle
 from treespec.bundle.stored_models import suggest_stored_copy
 from treespec.core.option_specs import check_number
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER

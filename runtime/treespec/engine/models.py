@@ -5,17 +5,11 @@ from dataclasses import replace
 
 from treespec.bundle.catalogue import find_only_pair, is_draft_model
 from treespec.bundle.compatibility import require_same_kind
+from treespec.bundle.export_commands import advise_new_export
 from treespec.bundle.listed_names import find_orphaned_pair
 from treespec.bundle.manifest import MTP_DRAFTER, Bundle
-from treespec.bundle.resolve import (
-    Name,
-    advise_new_export,
-    describe_checkpoint,
-    is_bundle,
-    is_cached,
-    locate,
-    open_bundle,
-)
+from treespec.bundle.places import Name, is_bundle, locate
+from treespec.bundle.resolve import describe_checkpoint, is_cached, open_bundle
 from treespec.bundle.schema import DRAFTER
 from treespec.core.option_specs import check_number
 from treespec.core.options import choose_context

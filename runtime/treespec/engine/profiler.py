@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from treespec.backends.nvidia.startup.support import GpuSupport
-from treespec.bundle.resolve import Name, is_bundle
+from treespec.bundle.places import Name, is_bundle
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER
 from treespec.engine.auto_drafter import DrafterChoice
 from treespec.engine.backend_selection import Plan, Selection, gpu_profile_key

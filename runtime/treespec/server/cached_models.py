@@ -15,7 +15,7 @@ from treespec.bundle.bundle_cache import WITH, CachedBundle, cache_label, cached
 from treespec.bundle.drafter_record import DrafterRecord
 from treespec.bundle.manifest import MANIFEST, TOKENIZER, read_raw_manifest
 from treespec.bundle.ollama_store import OLLAMA, is_ollama_name, normalize_name
-from treespec.bundle.resolve import Name
+from treespec.bundle.places import Name
 from treespec.bundle.schema import Manifest
 from treespec.bundle.short_names import hub_id_of
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER

@@ -9,7 +9,7 @@ from stores import put
 from treespec import TreespecError
 from treespec.bundle.bundle_cache import cache_label
 from treespec.bundle.hub_names import HubModel
-from treespec.bundle.resolve import full_name, is_bundle, listed_name, locate
+from treespec.bundle.places import full_name, is_bundle, listed_name, locate
 
 pytestmark = pytest.mark.usefixtures("empty_home")
 needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs links and pipes")

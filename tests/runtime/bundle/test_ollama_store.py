@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from stores import LIBRARY, add_to_ollama, put
 from treespec import TreespecError, load
 from treespec.bundle import ollama_store
-from treespec.bundle.resolve import locate
+from treespec.bundle.places import locate
 from treespec.bundle.stored_models import stored_models, suggest_stored_copy
 
 

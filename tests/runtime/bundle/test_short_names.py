@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from treespec import TreespecError
 from treespec.bundle.bundle_cache import find_cached
 from treespec.bundle.hub_names import HubModel, parse_hub_name
-from treespec.bundle.resolve import locate, open_bundle
+from treespec.bundle.places import locate
+from treespec.bundle.resolve import open_bundle
 from treespec.bundle.short_names import explain_unknown_name, hub_id_of, short_names
 from treespec.utils.progress import no_progress
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from commands import run_treespec, succeeded
 from stores import LIBRARY, add_to_ollama, put, snapshot
 from treespec import cli
-from treespec.bundle.resolve import locate
+from treespec.bundle.places import locate
 
 
 @pytest.fixture

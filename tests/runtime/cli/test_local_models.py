@@ -12,7 +12,8 @@ from servers import answered
 from stores import LIBRARY, add_to_ollama, put, snapshot
 from treespec import TreespecError, cli
 from treespec.bundle.bundle_cache import cached_bundles
-from treespec.bundle.resolve import locate, open_bundle
+from treespec.bundle.places import locate
+from treespec.bundle.resolve import open_bundle
 from treespec.cli.last_chat import read_last_chat
 from treespec.utils.progress import no_progress
 
