@@ -136,8 +136,9 @@ def test_the_native_node_matches_numpy_and_is_batch_invariant(kernels, rows, for
     attributes = {"width": 64, "experts": 12, "chosen": chosen, "groups": groups, "kept_groups": kept, "scale": 2.5}
     attributes |= {"sigmoid": int(sigmoid), "normalises": int(normalises)}
 
+    isa_variant = np.array([LIBRARY.kernels[kernels]], np.int32)
+
     def mixed(activations):
-        isa_variant = np.array([LIBRARY.kernels[kernels]], np.int32)
         return run("Experts", isa_variant, activations, router, up, down, bias if sigmoid else None, **attributes)
 
     results = mixed(inputs)
@@ -148,10 +149,13 @@ def test_the_native_node_matches_numpy_and_is_batch_invariant(kernels, rows, for
         choice_scores[np.argsort(np.sort(choice_scores)[:, -2:].sum(axis=1))[: groups - kept]] = -np.inf
         picked, expected = np.argsort(-choice_scores.ravel())[:chosen], 0
         for expert in picked:
-            gates, values = (up_weights[128 * expert :][:128] @ round_to_int8(row, formats[0])).reshape(-1, 2).T
+            rounded = round_to_int8(row, formats[0], isa_variant)
+            gates, values = (up_weights[128 * expert :][:128] @ rounded).reshape(-1, 2).T
             weight = 2.5 * scores[expert] / (scores[picked].sum() if normalises else 1)
             expected += (
-                weight * down_weights[128 * expert :][:128] @ round_to_int8(gates * expit(gates) * values, formats[1])
+                weight
+                * down_weights[128 * expert :][:128]
+                @ round_to_int8(gates * expit(gates) * values, formats[1], isa_variant)
             )
         np.testing.assert_allclose(result, expected, atol=5e-3 * np.abs(expected).max())
 

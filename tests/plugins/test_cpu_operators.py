@@ -58,16 +58,27 @@ def test_matmuls_match_numpy_and_a_row_gets_the_same_bits_in_any_batch(kernels, 
         alone = run("Product", kernels, last, up, *optional, last_addend, columns=outputs, **attributes)
         assert alone.tobytes() == results[-1].tobytes()
 
-    plain = round_to_int8(activations[0], first)
+    plain = round_to_int8(activations[0], first, kernels)
     rms = np.sqrt(np.mean(activations[0] ** 2, axis=1, keepdims=True) + 1e-5)
-    normed = round_to_int8(activations[0] * norm, first) / rms
+    normed = round_to_int8(activations[0] * norm, first, kernels) / rms
     gated = (normed @ up_weights.T) * (gates := normed @ gate_weights.T) * expit(gates)
     check(plain @ up_weights.T)
     check(gated, norm, gate)
     gelu = gates / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gates + 0.044715 * gates**3)))
     check(normed @ up_weights.T * gelu, norm, gate, gelu=1)
-    joined = np.hstack([plain @ up_weights.T, round_to_int8(activations[0], second) @ further_weights.T]) + addend[0]
+    appended = round_to_int8(activations[0], second, kernels) @ further_weights.T
+    joined = np.hstack([plain @ up_weights.T, appended]) + addend[0]
     check(joined, None, None, further, addend=addend, further_columns=40)
+
+
+@pytest.mark.parametrize("weight", [-128, 127])
+def test_the_largest_int8_products_do_not_saturate(kernels, weight):
+    packed = np.empty(FORMATS[0].packed_shape(1, 64), np.uint8)
+    LIBRARY.pack(FORMATS[0], packed, np.full((1, 64), weight, np.int8).view(np.uint8), np.ones((1, 1), np.float16))
+    pairs = np.array([[63.5, 63.5], [-63.5, -63.5], [127, 127], [127, 0], [-127, 127], [1.5, 125.5]], np.float32)
+    activations = np.tile(pairs, 32)
+    expected = weight * round_to_int8(activations, FORMATS[0], kernels).sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(run("Product", kernels, activations[None], packed, columns=1), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("block_format", FORMATS, ids=str)

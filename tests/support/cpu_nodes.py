@@ -51,8 +51,10 @@ def random_matrix(generator, outputs, inputs, block_format):
     return packed, (unsigned * scales[..., None].astype(float) + minima[..., None]).reshape(outputs, inputs)
 
 
-def round_to_int8(values, block_format):
-    """Quantize activations as the kernels do for a matrix of this format, and return the floats that they stand for."""
+def round_to_int8(values, block_format, kernels):
+    """Quantize activations as these kernels do for a matrix of this format, and return what they stand for."""
     blocks = values.reshape(-1, block_format.block)
     peaks = np.abs(blocks).max(axis=1, keepdims=True)
+    if block_format.bits == 8 and kernels[0] in map(LIBRARY.kernels.get, ["avx2", "avx512"]):
+        peaks = np.maximum(peaks, np.abs(blocks[:, ::2] + blocks[:, 1::2]).max(axis=1, keepdims=True))
     return (np.rint(blocks * (127 / np.maximum(peaks, 1e-9))) * (peaks / 127)).reshape(values.shape).astype(float)

@@ -7,6 +7,7 @@
 //   sizes are chosen to fill the registers.
 // - `dot_nibbles` (int4) and `dot_bytes` (int8) add to each lane the dot product of its four weights with four
 //   activations, which all lanes share.
+// - LIMITS_PAIRS says that `dot_bytes` needs the sum of two neighbouring activations to fit int8 too.
 // - Weights are stored with an offset of 8 or 128, which makes them unsigned. `start_nibbles` and `start_bytes` return
 //   the initial sum that cancels this offset, and `finish_nibbles` turns an int4 sum into one int32 for each lane.
 #pragma once
@@ -95,12 +96,12 @@ inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
     return sums;
 }
 inline Ints finish_nibbles(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
-// `maddubs` saturates if two full-range unsigned bytes are added. So the offset is removed, and each weight's sign is
-// moved to its activation.
-inline Ints start_bytes(const BlockSums&) { return 0; }
+// `maddubs` adds two products in 16 bits. With weights of up to 255, that fits if the two activations' sum is within 128
+// of zero. Quantizing them so costs about a third of a bit, and saves a quarter of the instructions.
+constexpr bool LIMITS_PAIRS = true;
+inline Ints start_bytes(const BlockSums& row) { return -128 * row.sum; }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
-    const __m256i bytes = __m256i(weights ^ int32_t(0x80808080));
-    sums += finish_nibbles(Ints(_mm256_maddubs_epi16(_mm256_abs_epi8(bytes), _mm256_sign_epi8(_mm256_set1_epi32(activations), bytes))));
+    sums += finish_nibbles(Ints(_mm256_maddubs_epi16(__m256i(weights), _mm256_set1_epi32(activations))));
     asm("" : "+x"(sums));
     return sums;
 }
@@ -143,11 +144,10 @@ inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
     return sums;
 }
 inline Ints finish_nibbles(Ints sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
-inline Ints start_bytes(const BlockSums&) { return 0; }
+constexpr bool LIMITS_PAIRS = true;
+inline Ints start_bytes(const BlockSums& row) { return -128 * row.sum; }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
-    const __m512i bytes = __m512i(weights ^ int32_t(0x80808080)), factors = _mm512_set1_epi32(activations);
-    const __m512i signed_factors = _mm512_mask_sub_epi8(factors, _mm512_movepi8_mask(bytes), _mm512_setzero_si512(), factors);
-    sums += finish_nibbles(Ints(_mm512_maddubs_epi16(_mm512_abs_epi8(bytes), signed_factors)));
+    sums += finish_nibbles(Ints(_mm512_maddubs_epi16(__m512i(weights), _mm512_set1_epi32(activations))));
     asm("" : "+v"(sums));
     return sums;
 }
@@ -203,6 +203,7 @@ inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
     return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(vdupq_n_s32(activations))));
 }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) { return dot_nibbles(sums, weights ^ int32_t(0x80808080), activations); }
+constexpr bool LIMITS_PAIRS = false;
 inline Ints start_nibbles(const BlockSums& row) { return -8 * row.sum; }
 inline Ints start_bytes(const BlockSums&) { return 0; }
 inline Ints finish_nibbles(Ints sums) { return sums; }

@@ -28,21 +28,21 @@ void for_each_if(bool in_parallel, Threads& threads, int count, Task task) {
 }
 
 // Runs a matmul. In each row, a second matrix's outputs follow the first's. It may have another format, as the values'
-// projection does beside that of the queries and keys. If their blocks agree, the two share the quantized activations.
+// projection does beside that of the queries and keys. If their formats agree, the two share the quantized activations.
 template <typename Threads>
 Failure launch_matmul(Threads& threads, const Kernels& kernels, QuantizedMatMul job, const PackedMatrix& further) {
     if (!job.rows) return NO_FAILURE;
-    const bool blocks_differ = further.outputs && FORMATS[further.format].block != FORMATS[job.format].block;
+    const bool formats_differ = further.outputs && further.format != job.format;
     const size_t bytes = job.rows * quantized_bytes(job.inputs);
-    const Scratch<uint8_t> quantized(bytes * (1 + blocks_differ));
+    const Scratch<uint8_t> quantized(bytes * (1 + formats_differ));
     if (!(job.quantized = quantized.items)) return OUT_OF_MEMORY;
     QuantizedMatMul second = job;
     second.matrix = further.packed, second.outputs = further.outputs, second.format = further.format, second.gate = nullptr;
-    second.quantized += blocks_differ * bytes, second.results += job.outputs, second.addend += job.addend ? job.outputs : 0;
+    second.quantized += formats_differ * bytes, second.results += job.outputs, second.addend += job.addend ? job.outputs : 0;
     const bool is_large = int64_t{job.rows} * (job.inputs / BLOCK) > MAX_SERIAL_BLOCKS;
     for_each_if(is_large, threads, job.rows, [&](int row) {
         kernels.quantize_row(job, row);
-        if (blocks_differ) kernels.quantize_row(second, row);
+        if (formats_differ) kernels.quantize_row(second, row);
     });
     threads.start_matmul();
     threads.for_each(job.panels() + second.panels(), [&](int task) {

@@ -46,7 +46,13 @@ void quantize_blocks(const QuantizedMatMul& job, int row) {
         // Non-negative floats compare like their bits, and a NaN's bits are the largest. So taking the maximum in
         // integers lets a NaN reach the scale, and from there the results.
         Ints magnitudes = 0, sums = 0;
-        for (int at = 0; at < SIZE; at += LANES) magnitudes = __builtin_elementwise_max(magnitudes, load<Ints>(values + at) & 0x7FFFFFFF);
+        const auto include = [&](Floats some) { magnitudes = __builtin_elementwise_max(magnitudes, __builtin_bit_cast(Ints, some) & 0x7FFFFFFF); };
+        for (int at = 0; at < SIZE; at += LANES) include(load<Floats>(values + at));
+        for (int at = 0; LIMITS_PAIRS && FORMATS[job.format].bits == 8 && at < SIZE; at += 2 * LANES) {
+            Vector<float, 2 * LANES> pairs;
+            memcpy(&pairs, values + at, sizeof pairs);
+            include(pairs.even + pairs.odd);
+        }
         const float peak = __builtin_bit_cast(float, __builtin_reduce_max(magnitudes));
         const float factor = peak > 1e-30f ? 127 / peak : 0;
         for (int at = 0; at < SIZE; at += LANES) {

@@ -30,6 +30,11 @@ double matmul_error(const Kernels& kernels, int format, int rows, int inputs, in
     // Whole numbers with a 127 in each block are quantized exactly. The first row and the first output hold extreme
     // values, to give the largest possible sums.
     for (int at = 0; at < rows * inputs; ++at) activations[at] = at < inputs || at % block == 5 ? 127 : int(draw() % 255) - 127;
+    // For int8, some variants also need each pair's sum to be within 127.
+    for (int at = 0; bits == 8 && at < rows * inputs; at += 2) {
+        const float sum = activations[at] + activations[at + 1];
+        activations[at] -= sum - fmaxf(-127, fminf(sum, 127));
+    }
     for (int at = 0; at < outputs * inputs * bits / 8; ++at) integers[at] = at < inputs * bits / 8 ? (has_minima ? 0 : bits == 4 ? 0x88 : 0x80) : draw();
     for (int at = 0; at < outputs * inputs / block; ++at) {
         scales[at] = _Float16(3 * uniform() / (bits == 4 ? 8000 : 128000));
