@@ -164,6 +164,11 @@ def test_what_ollamas_gemmas_leave_out_or_get_wrong_is_supplied(tmp_path):
     assert small.logit_softcap == 0
 
 
+def test_vllms_attn_factor_does_not_replace_yarns_own(tmp_path):
+    path = edited_gguf("qwen2-BF16", tmp_path / "model.gguf", {"qwen2.rope.scaling.yarn_attn_factor": 0.878})
+    assert read_gguf_architecture(GgufModel(path)).ropes[0].attention_factor == pytest.approx(1 + 0.1 * np.log(16))
+
+
 def test_older_files_that_list_no_layers_get_the_familys_pattern(tmp_path):
     older = edited_gguf("smollm3-BF16", tmp_path / "smollm3.gguf", {"smollm3.attention.rope_pattern": None})
     assert [len(rope.frequencies) for rope in read_gguf_architecture(GgufModel(older)).ropes] == [4, 4, 4, 0, 4]

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from checkpoints import quick_export
 from gguf_edits import GGUF, edited_gguf
 from treespec import TreespecError
 from treespec_export.checkpoint.gguf.header import Header, read_header
@@ -51,6 +52,8 @@ REFUSED = [
     ("llama", {"llama.feed_forward_length": 64}, r"blk.0.ffn_gate.weight .* \[48, 32\], where .* \[64, 32\]"),
     ("llama", {"prism.hadamard.version": 1}, "Hadamard"),
     ("mistral3", {"mistral3.attention.temperature_scale": 0.1}, "mistral3.attention.temperature_scale to 0.1"),
+    ("mistral3", {"mistral3.rope.scaling.mscale_all_dim": 1.0}, "mscale_all_dim to 1.0"),
+    ("qwen2", {"tokenizer.chat_template": "{% if"}, "chat template has an error on line 1.* another GGUF file"),
     ("qwen2", {"qwen2.rope.freq_base": 1.0}, "qwen2.rope.freq_base is 1.0, but it must be above 1"),
     ("qwen3", {"qwen3.pooling_type": 3}, "embedding or ranking model"),
     ("qwen3moe", {"qwen3moe.expert_used_count": 5}, "qwen3moe.expert_used_count is 5, but it must be at most 4"),
@@ -68,6 +71,14 @@ def test_the_cause_is_named_by_the_files_own_key(name, values, message):
 def test_a_vocabulary_is_no_model():
     with pytest.raises(TreespecError, match="holds only a vocabulary"):
         check_gguf(GgufModel(GGUF / "vocabulary.gguf"))
+
+
+def test_a_download_that_only_reserved_the_files_end_is_refused(tmp_path):
+    content = (GGUF / "storyteller-Q4_0.gguf").read_bytes()
+    (path := tmp_path / "model.gguf").write_bytes(content[: len(content) * 3 // 4].ljust(len(content), b"\0"))
+    with pytest.raises(TreespecError, match=r"model\.gguf holds only zeros"):
+        quick_export(path, None)
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def _keep_only_the_head(tensors):

@@ -103,11 +103,12 @@ def test_a_file_without_real_scores_merges_in_the_order_of_its_ids(files, expect
 
 
 def test_gemmas_user_defined_tokens_work_as_ollama_stores_them(files, tokenizers, expected):
-    """Its converter calls them normal, with SentencePiece's spelling and score."""
+    """Its converter calls them normal, with SentencePiece's spelling and score. It writes no add_space_prefix."""
     arrays = (files["gemma"].get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type", "scores"))
     rows = [(row[0].replace(" ", "▁"), 1, 0.0) if row[1] == 4 else row for row in zip(*arrays, strict=True)]
     tokens, types, scores = map(list, zip(*rows, strict=True))
-    tokenizer = build(changed(files["gemma"], tokens=tokens, token_type=types, scores=scores))
+    values = {"general.architecture": "gemma3", "add_space_prefix": None}
+    tokenizer = build(changed(files["gemma"], tokens=tokens, token_type=types, scores=scores, **values))
     assert_same_ids(tokenizer, expected, "gemma")
     assert find_different_token(tokenizer, tokenizers["gemma"]) is None
     assert tokenizers["gemma"].encode("   ", add_special_tokens=False).tokens == ["▁▁▁"]
@@ -214,6 +215,12 @@ def test_phi_3s_tags_swallow_the_white_space_after_them(files):
     assert tokenizer.encode("<|endoftext|>\n a").ids != tokenizer.encode("<|endoftext|>a").ids
 
 
+def test_mistrals_tags_get_no_second_space(files):
+    mistral = with_tokens(files["llama"], ["[INST]"], 3)
+    values = {"scores": [*mistral.get("tokenizer.ggml.scores"), 0.0], "tokenizer.ggml.metaspace.prepend_scheme": None}
+    assert "".join(build(changed(mistral, **values)).encode("[INST] a").tokens) == "<s>[INST]▁a"
+
+
 def test_of_two_equal_tokens_the_later_is_used(bpe, capfd):
     tokenizer = build(with_tokens(bpe, ["<s>"], 3))
     assert tokenizer.encode("<s>").ids == [tokenizer.get_vocab_size() - 1] == [len(bpe.get("tokenizer.ggml.tokens"))]
@@ -240,8 +247,8 @@ def test_only_a_models_own_end_tokens_end_its_replies(bpe, architecture, eos, te
 
 
 def test_the_templates_and_their_variables_are_read(files, tokenizers):
-    settings = settings_of(changed(files["gemma"], **{"tokenizer.chat_template.tool_use": "tools"}))
-    assert (settings.tool_use_template, settings.special_tokens["eos_token"]) == ("tools", "<eos>")
+    settings = settings_of(changed(files["gemma"], **{"tokenizer.chat_template.tool_use": "<bos>tools"}))
+    assert (settings.tool_use_template, settings.special_tokens["eos_token"]) == ("<bos>tools", "<eos>")
     assert settings.end_ids == [2, tokenizers["gemma"].token_to_id("<end_of_turn>")]
     assert prompt_of(files["gemma"], settings, "Hi") == "<bos><start_of_turn>Hi<end_of_turn>"
 
@@ -258,6 +265,50 @@ def test_ollamas_gemma_chats_without_a_template_and_with_a_token_past_its_rows(f
         "<bos><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nHi<end_of_turn>\n"
         "<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n"
     )
+
+
+MISTRAL_TAGS = ["[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"]
+TURNS = [{"role": role, "content": role[0].upper()} for role in ("system", "user", "assistant", "user")]
+
+
+def with_ends(metadata, **values):
+    id_of = metadata.get("tokenizer.ggml.tokens").index
+    return changed(metadata, bos_token_id=id_of("<s>"), eos_token_id=id_of("</s>"), **values)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt"),
+    [
+        ("mistral-v1", "<s>[INST] S\n\nU [/INST] A</s>[INST] U [/INST]"),
+        ("mistral-v3", "<s>[INST] S\n\nU[/INST] A</s>[INST] U[/INST]"),
+        ("mistral-v3-tekken", "<s>[INST]S\n\nU[/INST]A</s>[INST]U[/INST]"),
+        ("mistral-v7", "<s>[SYSTEM_PROMPT] S[/SYSTEM_PROMPT][INST] U[/INST] A</s>[INST] U[/INST]"),
+        ("mistral-v7-tekken", "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]U[/INST]A</s>[INST]U[/INST]"),
+    ],
+)
+def test_a_template_may_be_only_the_name_of_llama_cpps(bpe, name, prompt):
+    metadata = with_ends(with_tokens(bpe, MISTRAL_TAGS, 3), **{"tokenizer.chat_template": name})
+    assert prompt_of(metadata, settings_of(metadata), TURNS) == prompt
+
+
+def test_an_unknown_name_is_no_template(bpe):
+    assert settings_of(changed(bpe, **{"tokenizer.chat_template": "rwkv-world"})).chat_template is None
+
+
+def test_ollamas_mistral_small_needs_no_template_and_no_pre_tokenizer(bpe):
+    bare = with_ends(with_tokens(bpe, MISTRAL_TAGS, 3), pre="default", **{"general.architecture": "mistral3"})
+    named = changed(bare, pre="tekken", **{"tokenizer.chat_template": "mistral-v7-tekken"})
+    assert (build(bare).to_str(), settings_of(bare)) == (build(named).to_str(), settings_of(named))
+
+
+@pytest.mark.parametrize(
+    ("start", "adds_bos", "prompt"),
+    [("", True, "<s>Hi"), ("", False, "Hi"), ("{{ bos_token }}\n", True, "<s>\nHi"), ("<s>\n", True, "<s>\nHi")],
+)
+def test_a_chat_begins_with_one_bos_token_if_the_file_adds_it(bpe, start, adds_bos, prompt):
+    template = start + "  {% for turn in messages %}{{ turn.content }}{% endfor %}"
+    metadata = with_ends(bpe, add_bos_token=adds_bos, **{"tokenizer.chat_template": template})
+    assert prompt_of(metadata, settings_of(metadata), "Hi") == prompt
 
 
 @pytest.mark.parametrize(

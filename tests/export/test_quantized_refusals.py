@@ -40,6 +40,7 @@ COMPRESSED = {"quant_method": "compressed-tensors"}
         ("sparse-24-bitmask", COMPRESSED | {"sparsity_config": {"format": "sparse-24-bitmask"}}),
         ("transform_config", COMPRESSED | {"transform_config": {"config_groups": {"R1": {"type": "hadamard"}}}}),
         ("lut-b", COMPRESSED | {"format": "mixed-precision", "config_groups": {"a": {"format": "lut-b"}}}),
+        ("targets is", COMPRESSED | {"config_groups": {"a": {"weights": {"num_bits": 4}, "targets": ["re:("]}}}),
         ("weight_scale_semantics", {"quant_method": "fp8", "weight_scale_semantics": "inverse"}),
         ("W4A16_AWQ", {"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}),
         ("NVFP4_SVD", {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4_SVD"}}}),
@@ -87,6 +88,7 @@ def poke(value):
         ("awq", "qweight", lambda words: words[:64], "fits no group size"),
         ("compressed-integers", "weight_shape", lambda shape: shape - 8, "fits no bits"),
         ("compressed-integers", "weight_zero_point", lambda words: words[1:], "for its weight_zero_point"),
+        ("compressed-integers", "weight_zero_point", None, "lacks its weight_zero_point"),
         ("compressed-floats", "weight_global_scale", None, "lacks its weight_global_scale"),
         ("compressed-floats", "weight_global_scale", poke(0), "above zero"),
         ("modelopt-fp8", "weight_scale", None, "lacks its weight_scale"),
@@ -109,11 +111,24 @@ def test_a_damaged_tensor_is_named(name, part, change, words, tmp_path):
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_zero_points_are_needed_if_no_scheme_is_symmetric(tmp_path):
-    path = copy_quantized("compressed-integers", tmp_path) / "config.json"
-    path.write_text(path.read_text().replace('"symmetric": true', '"symmetric": false'))
-    with pytest.raises(TreespecError, match="lacks its weight_zero_point"):
-        open_checkpoint(path.parent)
+@pytest.mark.parametrize(
+    ("symmetric", "asymmetric", "needs_zeros"),
+    [
+        ("Linear", "re:.*down_proj$", True),
+        ("re:.*down_proj$", "Linear", False),
+        ("re:.*mlp", DOWN, True),
+        (DOWN.removeprefix("model."), "re:.*mlp", False),
+        ("Linear", "Embedding", False),
+        ("Linear", "re:down_proj", False),  # a pattern matches from the start
+        ("SomeLinear", "OtherLinear", True),
+    ],
+)
+def test_a_modules_own_scheme_says_whether_it_needs_zero_points(tmp_path, symmetric, asymmetric, needs_zeros):
+    groups = {
+        each: {"targets": [each], "weights": {"symmetric": each == symmetric}} for each in (symmetric, asymmetric)
+    }
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": COMPRESSED | {"config_groups": groups}}))
+    assert read_quantization(tmp_path).needs_zeros(DOWN) == needs_zeros
 
 
 def test_quantized_tensors_without_their_settings(tmp_path):

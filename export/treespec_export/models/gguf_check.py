@@ -1,6 +1,7 @@
 """Reading a GGUF model's architecture from its headers, so that it can be refused before it is downloaded."""
 
 from treespec_export.checkpoint.config import is_block_drafter
+from treespec_export.checkpoint.gguf.chat_templates import DEFAULT_KEY, TOOL_USE_KEY, read_template
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
 from treespec_export.checkpoint.gguf.tokenizer import check_tokenizer
@@ -22,3 +23,5 @@ def check_gguf(model: GgufModel, as_drafter: bool = False) -> None:
     else:
         read_gguf_architecture(model)
         check_tokenizer(model.metadata)
+        for key in (DEFAULT_KEY, TOOL_USE_KEY):
+            read_template(model.metadata, key)

@@ -27,6 +27,7 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "residual_scale": (0, 1),
     "rope.scaling_beta": (0,),  # Ollama's name for attention.temperature_scale
     "rope.scaling.yarn_log_multiplier": (0,),
+    "rope.scaling.mscale_all_dim": (0,),  # Ollama's name for that
 }
 _NEUTRAL_UNLESS_DRAFTER = {"attention.causal": (True,), "embedding_scale": (0, 1), "logit_scale": (0, 1)}
 _MAX_LAYERS = 1000

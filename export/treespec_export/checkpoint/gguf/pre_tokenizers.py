@@ -43,6 +43,7 @@ PRE_TOKENIZERS = {name: rule for names, rule in _BY_NAMES.items() for name in na
 
 # For files that name no rule, as early ones and some of Ollama's do.
 _BY_ARCHITECTURE = {"qwen2": "qwen2", "qwen3": "qwen2", "qwen3moe": "qwen2", "qwen35": "qwen35", "qwen35moe": "qwen35"}
+_BY_ARCHITECTURE["mistral3"] = "tekken"
 _LLAMA3_END_OF_TURN = 128_009
 
 

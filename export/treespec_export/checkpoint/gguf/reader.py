@@ -1,6 +1,7 @@
 """Reading a GGUF model's tensors as transformers would have them, a slice at a time."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,10 +15,12 @@ from treespec_cpu import BLOCK
 from treespec_export.checkpoint.gguf.blocks import BLOCK_FORMATS, Bytes, dequantize, unpack
 from treespec_export.checkpoint.gguf.config import read_gguf_config
 from treespec_export.checkpoint.gguf.layout import Indices, TensorView, find_tensors
-from treespec_export.checkpoint.gguf.metadata import USE_ANOTHER_FILE
+from treespec_export.checkpoint.gguf.metadata import DOWNLOAD_AGAIN, USE_ANOTHER_FILE
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.reader import Checkpoint, SourceTensor, row_ranges
 from treespec_export.quantization.blocks import BlockFormat, QuantizedRows
+
+_LAYER_NORM = re.compile(r"blk\.\d+\.(attn|ffn)_norm\.weight")  # never all zeros, as a file includes any added 1
 
 
 class GgufCheckpoint(Checkpoint):
@@ -32,6 +35,11 @@ class GgufCheckpoint(Checkpoint):
     def slices(self, name: str, rows: range | None = None) -> Iterator[Floats]:
         view = self._views[name]
         for stored in self._read_stored(view, rows):
+            if _LAYER_NORM.fullmatch(view.stored.name) and not stored.any():  # a downloader reserved the space
+                raise TreespecError(
+                    f"{view.stored.name} in {self.model.path_of(view.stored)} holds only zeros, so the file was not "
+                    f"written to its end. {DOWNLOAD_AGAIN}"
+                )
             values = _reorder_columns(dequantize(stored, view.stored.type), view.columns)
             if view.restore:
                 values = view.restore(values)
@@ -45,10 +53,7 @@ class GgufCheckpoint(Checkpoint):
             part = unpack(stored.reshape(-1, view.stored.type.nbytes(view.shape[-1])), view.stored.type)
             if not (_are_finite(part.scales) and (part.minima is None or _are_finite(part.minima))):
                 self._refuse_values(view)
-            integers, scales = (
-                _reorder_columns(part.integers, view.columns),
-                _reorder_columns(part.scales, view.columns),
-            )
+            integers, scales = (_reorder_columns(each, view.columns) for each in (part.integers, part.scales))
             minima = None if part.minima is None else _reorder_columns(part.minima, view.columns)
             yield QuantizedRows(part.bits, integers, scales, minima)
 

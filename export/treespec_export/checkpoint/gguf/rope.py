@@ -58,6 +58,10 @@ def _translate_scaling(config: TranslatedConfig, is_longrope: bool) -> dict[str,
     if kind not in ("linear", "yarn"):
         config.refuse("rope_type", "It can be none, linear or yarn, or longrope in a file that has its factors.")
     settings = {key: config.take(key, *endings) for key, endings in _YARN.items()} if kind == "yarn" else {}
+    # The converter also writes vLLM's attn_factor to this key, as for DeepSeek-R1-0528-Qwen3-8B. That is a share of
+    # YaRN's factor, where transformers' is the whole and at least 1. transformers and llama.cpp both ignore it.
+    if type(settings.get("attention_factor")) is float and 0 < settings["attention_factor"] < 1:
+        del settings["attention_factor"]
     return {"rope_type": kind, "factor": factor, **settings}
 
 

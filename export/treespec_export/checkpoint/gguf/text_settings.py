@@ -1,4 +1,4 @@
-"""The chat templates, special tokens and end tokens of a GGUF file."""
+"""The text settings of a GGUF file: its special tokens, its end tokens, and which templates it gets."""
 
 import logging
 from collections.abc import Mapping
@@ -7,8 +7,14 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from treespec.bundle.schema import TextSettings
-from treespec.text.chat_template import ChatTemplate
 from treespec_export.checkpoint.config import Config
+from treespec_export.checkpoint.gguf.chat_templates import (
+    DEFAULT_KEY,
+    TOOL_USE_KEY,
+    begin_with_bos,
+    infer_template,
+    read_template,
+)
 from treespec_export.checkpoint.gguf.tokens import damaged, read_array, read_token_id
 
 # A template's variables, by GGUF's names for them, spelling included.
@@ -23,20 +29,6 @@ _ENDS_BY_CLOSER = {
     "<|im_end|>": (),
 }
 _END_ON_ENDOFTEXT = ("qwen", "phi3")  # the beginnings of architectures' names
-
-# Some of Ollama's files have no template, as Ollama keeps its own in Go's syntax. Their stop token tells the format.
-# Gemma has no system turn, and the runtime moves the text that a template drops into the first question.
-_TEMPLATES_BY_STOP = {
-    "<end_of_turn>": (
-        "{{ bos_token }}{% for turn in messages if turn.role != 'system' %}"
-        "<start_of_turn>{{ 'model' if turn.role == 'assistant' else 'user' }}\n{{ turn.content }}<end_of_turn>\n"
-        "{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
-    ),
-    "<|im_end|>": (
-        "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    ),
-}
 
 logger = logging.getLogger("treespec.export")
 
@@ -55,24 +47,18 @@ def read_text_settings(
     named = {variable: read_token_id(metadata, name, count) for name, variable in _VARIABLES.items()}
     special_tokens = {f"{name}_token": spellings[each] for name, each in named.items() if each is not None}
     stops = _read_ollama_stops(metadata, ollama_params or {}, added, count)
-    usual = next((source for stop, source in _TEMPLATES_BY_STOP.items() if added.get(stop) in stops), None)
-    template = _read_template(metadata, "tokenizer.chat_template", special_tokens) or usual
+    stop_tokens = [spellings[token] for token in stops]
+    template = read_template(metadata, DEFAULT_KEY) or infer_template(metadata, stop_tokens, added)
+    bos = special_tokens.get("bos_token") if tokenizer.encode("").ids[:1] == [named["bos"]] else None
     return TextSettings(
-        chat_template=template,
+        chat_template=begin_with_bos(template, bos),
         special_tokens=special_tokens,
         end_ids=sorted(_add_usual_ends(metadata, stops | _read_end_ids(metadata, count), template or "", added)),
         token_count=count,
         longest_token=max(1, max(map(len, spellings))),
-        tool_use_template=_read_template(metadata, "tokenizer.chat_template.tool_use", special_tokens),
+        tool_use_template=begin_with_bos(read_template(metadata, TOOL_USE_KEY), bos),
         default_system=system or None,
     )
-
-
-def _read_template(metadata: Config, key: str, special_tokens: Mapping[str, str]) -> str | None:
-    if not isinstance(source := metadata.get(key, ""), str):
-        metadata.reject(key, "a string")
-    ChatTemplate(source, special_tokens)  # raises now if the template does not compile
-    return source or None
 
 
 def _read_end_ids(metadata: Config, count: int) -> set[int]:

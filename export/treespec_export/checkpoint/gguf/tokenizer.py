@@ -76,8 +76,10 @@ def _build_sentencepiece(metadata: Config, tokens: Tokens) -> Tokenizer:
     unk_token = None if unknown is None else tokens.spellings[unknown]
     merges = _derive_merges(tokens)
     tokenizer = Tokenizer(models.BPE(tokens.ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
-    scheme = str(metadata.get("tokenizer.ggml.metaspace.prepend_scheme"))
-    has_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", True) and scheme != "never"
+    # Older files omit the scheme. Mistral's templates write their own space after [INST], if that is a token.
+    scheme = str(metadata.get("tokenizer.ggml.metaspace.prepend_scheme", "first" if "[INST]" in tokens.ids else None))
+    is_gemma = str(metadata.get("general.architecture")).startswith("gemma")  # Ollama's files lack the flag
+    has_prefix = metadata.flag("tokenizer.ggml.add_space_prefix", not is_gemma) and scheme != "never"
     if has_prefix and scheme in ("first", "always"):
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     else:

@@ -33,7 +33,8 @@ def open_scaled(parts: Parts, quantization: Quantization) -> Matrix:
         weight = parts.take("weight_packed", ["I32", "U8"], [None, None])
     else:
         weight = parts.take("weight", ["F8_E4M3", "F8_E5M2", "I8", "U8"], [None, None])
-    if quantization.needs_zeros and weight.dtype in ("I32", "I8") and "weight_zero_point" not in parts:
+    is_symmetric = weight.dtype in ("I32", "I8") and "weight_zero_point" not in parts
+    if is_symmetric and quantization.needs_zeros(parts.name.removesuffix(".weight")):
         parts.refuse("lacks its weight_zero_point")
     opener = {"I32": _open_packed_integers, "I8": _open_bytes}.get(weight.dtype, _open_floats)
     return opener(parts, quantization, weight)

@@ -1,6 +1,8 @@
 """Reading from a checkpoint's configs how its safetensors are quantized, and refusing what treespec cannot read."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -27,6 +29,7 @@ _COMPRESSED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 )
+_TARGET_CLASSES = ("Linear", "Embedding")
 _MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
 _MODELOPT_NVFP4 = ("NVFP4", "W4A16_NVFP4")
 
@@ -40,10 +43,16 @@ class Quantization:
     layout: Layout
     integer_bits: tuple[int, ...] = ()
     tiles: tuple[tuple[int, int], ...] = ()  # the outputs and the inputs that share a scale; a group has one output
-    needs_zeros: bool = False  # no matrix of integers is symmetric, so one without zero points is damaged
+    # For each target of compressed-tensors' schemes, in order of precedence: whether its integers have zero points.
+    asymmetric: Mapping[str, bool] = field(default_factory=dict)
     is_simulated: bool = False  # floats are stored, with the scales that would round them
     # MLX's bits and group size for the modules that differ, by their names in the text model.
     modules: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+
+    def needs_zeros(self, module: str) -> bool:
+        """Tell whether a module's integers must have zero points. If no target is its own, any scheme may be."""
+        own = (is_asymmetric for target, is_asymmetric in self.asymmetric.items() if _is_target(target, module))
+        return next(own, any(self.asymmetric.values()))
 
 
 def read_quantization(folder: Path) -> Quantization | None:
@@ -127,17 +136,19 @@ def _read_compressed_tensors(config: Config) -> Quantization:
     _require(config, {"format": _COMPRESSED_FORMATS, "transform_config": [{}]})
     _require(_section(config, "sparsity_config"), {"format": ["dense"]})
     schemes = []
+    asymmetric: dict[str, bool] = {}
     for group in _subsections(_section(config, "config_groups")):
         _require(group, {"format": _COMPRESSED_FORMATS})
         if group.get("weights"):
             schemes.append(_read_scheme(_section(group, "weights"), _section(group, "input_activations")))
+            asymmetric |= dict.fromkeys(_read_targets(group), not _section(group, "weights").flag("symmetric", True))
     if not schemes:  # only activations or the KV cache are quantized
         return Quantization("compressed-tensors", 16, "scaled")
     return replace(
         min(schemes, key=lambda scheme: scheme.bits),
         integer_bits=tuple({bits for scheme in schemes for bits in scheme.integer_bits}),
         tiles=tuple(dict.fromkeys(tile for scheme in schemes for tile in scheme.tiles)),
-        needs_zeros=all(scheme.needs_zeros for scheme in schemes if scheme.integer_bits),
+        asymmetric=dict(sorted(asymmetric.items(), key=lambda item: _rank_target(item[0]))),
         is_simulated=config.get("format") == "dense" or config.get("quantization_status") == "frozen",
     )
 
@@ -152,7 +163,31 @@ def _read_scheme(weights: Config, activations: Config) -> Quantization:
     if is_float:
         return Quantization({(4, 16): "NVFP4", (4, 32): "MXFP4"}.get((bits, group), "FP8"), bits, "scaled", (), (tile,))
     name = f"W{bits}A{activations.count('num_bits', 16)}"
-    return Quantization(name, bits, "scaled", (bits,), (tile,), needs_zeros=not weights.flag("symmetric", True))
+    return Quantization(name, bits, "scaled", (bits,), (tile,))
+
+
+def _read_targets(group: Config) -> list[str]:
+    """Read which modules a scheme is for. A target is a module's name, "re:" and a pattern, or the name of a class."""
+    targets: list[str] = group.get("targets") or ["Linear"]
+    with suppress(re.error, OverflowError, RecursionError):
+        if isinstance(targets, list) and all(isinstance(target, str) for target in targets):
+            for target in targets:
+                _is_target(target, "")
+            return targets
+    group.reject("targets", 'a list of names, or of regular expressions after "re:"')
+
+
+def _rank_target(target: str) -> tuple[bool, bool, str]:
+    """Put names before patterns, and those before classes, as compressed-tensors does."""
+    return target in _TARGET_CLASSES, target.startswith("re:"), target
+
+
+def _is_target(target: str, module: str) -> bool:
+    if target.startswith("re:"):
+        return re.match(target.removeprefix("re:"), module) is not None
+    if target in _TARGET_CLASSES:
+        return (target == "Embedding") == module.endswith("embed_tokens")
+    return name_in_text_model(target) == name_in_text_model(module)
 
 
 def _read_fp8(config: Config) -> Quantization:
