@@ -35,6 +35,15 @@ def find_orphan(model: str) -> Path | None:
     return next((each.folder for each in cached_bundles() if each.folder.name.startswith(f"{label}-")), None)
 
 
+def name_of_orphan(file: Path) -> str | None:
+    """Return what to pass for the bundle of a GGUF file that is gone: its listed name, unless that means another."""
+    if not (own := find_cached(str(file), None)):
+        return None
+    name = own[0].model
+    is_shared = any(each not in own and name in (each.model, each.drafter) for each in cached_bundles())
+    return str(own[0].folder) if is_shared or Path(name).exists() else name
+
+
 def find_orphaned_pair(model: object, drafter: object) -> Path | None:
     """Return the bundle that `treespec list` shows under these two names, if a checkpoint that it came from is gone."""
     pairs = [] if drafter is None else find_cached(str(model), str(drafter))

@@ -3,10 +3,9 @@
 import os
 from pathlib import Path
 
-from treespec.bundle.bundle_cache import find_cached
 from treespec.bundle.checkpoint_files import find_gguf
 from treespec.bundle.gguf_files import is_gguf_path
-from treespec.bundle.listed_names import find_listed, find_orphan
+from treespec.bundle.listed_names import find_listed, find_orphan, name_of_orphan
 from treespec.bundle.ollama_store import OllamaModel, explain_missing_model, find_manifest, is_ollama_name, read_model
 from treespec.errors import TreespecError
 from treespec.utils.paths import wrap_os_errors
@@ -52,6 +51,6 @@ def _locate_in_ollama(name: str) -> OllamaModel | Path:
 
 def _explain_missing_file(path: Path) -> str:
     problem = f"{path} is a link to a file that is missing." if os.path.lexists(path) else f"There is no file {path}."
-    if cached := find_cached(str(path), None):
-        return f"{problem} Its bundle is still cached. To run that, pass {cached[0].model}."
+    if name := name_of_orphan(path):
+        return f"{problem} Its bundle is still cached. To run that, pass {name}."
     return f"{problem} Check the path."

@@ -81,9 +81,9 @@ def _model_of(last: "SavedChat | None") -> str:
     if not (isinstance(last.model, str) and last.model):
         raise TreespecError("The last conversation names no model. Run `treespec chat MODEL --continue`.")
     from treespec.bundle.bundle_cache import find_cached
-    from treespec.bundle.gguf_files import gguf_name
+    from treespec.bundle.listed_names import name_of_orphan
 
     path = Path(last.model)  # if it has moved, its bundle is still listed under its name
     if not path.is_absolute() or path.exists():
         return last.model
-    return next((name for name in (path.name, gguf_name(path)) if find_cached(name, None)), last.model)
+    return name_of_orphan(path) or (path.name if find_cached(path.name, None) else last.model)

@@ -62,6 +62,19 @@ def test_a_file_of_lm_studios_is_imported_once_and_its_bundle_outlives_it(data, 
     assert cached_bundles() == []
 
 
+def test_a_deleted_file_is_not_mistaken_for_another_of_its_name(data, stores, monkeypatch):
+    gone, other = (put(stores / folder / "tale.gguf", (data / FILE).read_bytes()) for folder in "ab")
+    monkeypatch.chdir(gone.parent)
+    command("chat", gone.name, "--keep", *GREEDY, typed=PROMPT)
+    [bundle] = cached_bundles()
+    open_bundle(other, no_progress)
+    gone.unlink()
+    with pytest.raises(TreespecError, match=f"pass .*{bundle.folder.name}"):
+        locate(gone.name)
+    command("chat", "--continue", *GREEDY, typed="Go on.")
+    assert locate(read_last_chat().model) == bundle.folder
+
+
 def test_a_model_of_ollamas_drafts_and_is_imported_again_when_it_changes(data, stores):
     def create(**layers):
         return add_to_ollama(stores / "ollama", "hf.co/acme/tale/Q4_0", model=(data / FILE).read_bytes(), **layers)
