@@ -105,7 +105,7 @@ def match_models(name: str, models: Sequence[CachedModel]) -> list[CachedModel]:
     """Return the models that a name may mean.
 
     An exact match comes first, then one that differs only in case or by Ollama's `:latest`, and then a short name's.
-    Last comes a model that was imported from Ollama, by the name that Ollama's clients know.
+    Last come the names that other servers' clients know: Ollama's own, an id after `hf.co/`, and a GGUF file's.
     """
     spellings: list[Callable[[str], str]] = [str, lambda text: text.casefold().removesuffix(":latest")]
     for spell in spellings:
@@ -114,7 +114,10 @@ def match_models(name: str, models: Sequence[CachedModel]) -> list[CachedModel]:
     if (hub_id := hub_id_of(name)) and (found := match_models(hub_id, models)):
         return found
     in_ollama = normalize_name(name if is_ollama_name(name) else OLLAMA + name) or ""
-    return [each for each in models if each.listed_name.lower() == in_ollama.lower()]
+    for other in (in_ollama.lower(), name.lower().removeprefix("hf.co/").removesuffix(":latest").removesuffix(".gguf")):
+        if found := [each for each in models if each.listed_name.lower().removesuffix(".gguf") == other]:
+            return found
+    return []
 
 
 def find_model(name: str, models: Sequence[CachedModel]) -> CachedModel:

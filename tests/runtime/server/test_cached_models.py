@@ -154,3 +154,14 @@ def test_a_model_from_ollama_has_its_own_name_unless_that_is_taken(cache):
     assert {find(name).folder.name for name in ("qwen3", "library/qwen3:latest", "ollama:qwen3")} == {"local-1-1"}
     cache("Qwen--Qwen3-8B", "Qwen/Qwen3-8B")
     assert [find(name).name for name in ("qwen3", "ollama:qwen3")] == ["Qwen/Qwen3-8B", "ollama:qwen3:latest"]
+
+
+def test_a_gguf_model_has_the_names_that_other_servers_give_it(cache):
+    cache("acme--story+Q4_0", "acme/story:Q4_0")
+    cache("local-1-1", "story-Q8_0")
+    assert [find(name).name for name in ("hf.co/acme/story:q4_0", "story-Q8_0.gguf")] == [
+        "acme/story:Q4_0",
+        "story-Q8_0",
+    ]
+    cache("local-2-2", "ollama:hf.co/acme/story:Q4_0")
+    assert find("hf.co/acme/story:Q4_0").folder.name == "local-2-2"
