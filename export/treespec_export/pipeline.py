@@ -113,7 +113,8 @@ def export(
 
     with staged(destination, size := sum(each.weights_size for each in sources)) as staging:
         if any(each.is_import for each in sources):
-            logger.warning("The bundle of %s will take %s on disk.", source.manifest.source, format_megabytes(size))
+            name = source.manifest.source
+            logger.warning("The bundle of %s will take about %s on disk.", name, format_megabytes(size))
         draft_bundles = []
         if source.draft_model:
             (folder := staging / DRAFT_MODEL).mkdir()

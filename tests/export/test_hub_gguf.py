@@ -137,6 +137,14 @@ def test_a_mirror_without_the_api_serves_usual_and_exact_names(hub):
     assert "exact name" in refusal(f"{REPOSITORY}:Q6_K")
 
 
+@pytest.mark.parametrize("name", [Q4, REPOSITORY])
+@pytest.mark.parametrize("unserved", [(".gguf",), (".gguf", "/api/")])
+def test_a_mirror_that_leaves_out_gguf_files_is_named_as_the_cause(hub, name, unserved):
+    hub.fail = lambda method, path: any(each in path for each in unserved) and (404, {})
+    assert "A mirror may leave out GGUF files" in refusal(name)
+    assert not sizes()
+
+
 def test_an_interrupted_download_is_listed_and_then_continued(hub, monkeypatch):
     def fail_last_part(method, path):
         return method == "GET" and path.endswith(PARTS[2]) and PARTS[1] in hub.downloads and (403, {})

@@ -40,7 +40,7 @@ def test_a_first_use_says_the_size_and_writes_nothing_beside_the_file(tmp_path, 
     file, notices = shutil.copy(STORYTELLER, folder), []
     bundle = resolve.open_bundle(file, lambda *arguments: notices.append(list(caplog.messages)))
     size = (bundle.folder / "weights.bin").stat().st_size
-    assert notices[0] == [f"The bundle of storyteller-Q4_0 will take {size / 1e6:.1f} MB on disk."]
+    assert notices[0] == [f"The bundle of storyteller-Q4_0 will take about {size / 1e6:.1f} MB on disk."]
     assert read_source(file, None, None, None, no_progress).weights_size == size
     assert (bundle.manifest.quantization, bundle.manifest.precision) == ("Q4_0", "int4")
     assert [path.name for path in folder.iterdir()] == [STORYTELLER.name]

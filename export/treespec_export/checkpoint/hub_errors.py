@@ -13,6 +13,8 @@ from treespec.bundle.short_names import explain_unknown_name
 from treespec.errors import HubUnreachableError, TreespecError
 from treespec.utils.files import error_class_for
 
+NO_GGUF_ON_MIRROR = "A mirror may leave out GGUF files. Then get the file elsewhere, and pass its path."
+
 _PAUSES_S = (1, 2, 4)
 _LONGEST_PAUSE_S = 60
 # The errors for a connection that was dropped. They are named, since the hub's releases differ in their HTTP client.

@@ -21,7 +21,7 @@ from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint import snapshots
 from treespec_export.checkpoint.config import QUANTIZATION_CONFIGS
-from treespec_export.checkpoint.hub_errors import status_of, with_retries
+from treespec_export.checkpoint.hub_errors import NO_GGUF_ON_MIRROR, status_of, with_retries
 from treespec_export.checkpoint.model_card import MODEL_CARD
 from treespec_export.checkpoint.tokenizer import SLOW_TOKENIZER_FILES, TEXT_FILES
 from treespec_export.checkpoint.weights_files import ADAPTER_WEIGHTS, INDEX, PICKLED_ADAPTER, SINGLE_FILE
@@ -58,10 +58,11 @@ class Commit:
                 raise
             if found := _ListingByName(model).make():
                 return found
-            if model.tag and status_of(error) in (None, 404, 405, 501):
+            if (model.tag or "gguf" in model.repository.lower()) and status_of(error) in (None, 404, 405, 501):
                 raise TreespecError(
                     f"The hub or its mirror does not list the files of {model.repository}, and has none under the "
-                    f"usual names for {model.tag}. Give a file's exact name, as in {model.repository}:NAME.gguf."
+                    f"usual names for {model.tag or ' or '.join(DEFAULT_TAGS)}. Check the spelling, or give a file's "
+                    f"exact name, as in {model.repository}:NAME.gguf. {NO_GGUF_ON_MIRROR}"
                 ) from None
             raise
 

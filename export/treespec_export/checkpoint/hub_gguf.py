@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import HfFileMetadata
+from huggingface_hub import HfFileMetadata, errors
 
 from treespec.bundle.hub_cache import repository_folder
 from treespec.bundle.hub_tags import choose_gguf
@@ -17,6 +17,7 @@ from treespec_export.checkpoint import snapshots
 from treespec_export.checkpoint.gguf.header import Header, read_header
 from treespec_export.checkpoint.gguf.metadata import DOWNLOAD_AGAIN
 from treespec_export.checkpoint.gguf.model import GgufModel
+from treespec_export.checkpoint.hub_errors import NO_GGUF_ON_MIRROR, status_of
 from treespec_export.checkpoint.hub_files import Commit
 from treespec_export.checkpoint.model_card import MODEL_CARD
 
@@ -60,8 +61,18 @@ class RemoteGguf:
 
     @cached_property
     def _missing(self) -> dict[str, HfFileMetadata]:
-        commit = self._commit
-        return {name: commit.ask_about(name) for name in self._names if not (commit.snapshot / name).is_file()}
+        return {name: self._ask_about(name) for name in self._names if not (self._commit.snapshot / name).is_file()}
+
+    def _ask_about(self, name: str) -> HfFileMetadata:
+        try:
+            return self._commit.ask_about(name)
+        except errors.HfHubHTTPError as error:
+            if status_of(error) != 404:
+                raise
+            raise TreespecError(
+                f"The hub or its mirror lists {name} in {self._commit.model.repository}, but does not serve it "
+                f"(HTTP 404). {NO_GGUF_ON_MIRROR}"
+            ) from None
 
     def _read_header(self, name: str) -> Header:
         origin = f"{name} in {self._commit.model.repository}"

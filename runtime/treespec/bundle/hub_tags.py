@@ -33,7 +33,9 @@ def choose_gguf(model: HubModel, files: Collection[str]) -> list[str]:
     """Return the names of all parts of the file that the model's tag names. Raise unless there is exactly one."""
     firsts = _first_parts(files)
     if not firsts:
-        remedy = "Leave the tag out. For a revision, write @ for :." if CONFIG in files else "Choose another one."
+        remedy = "Choose another repository, or another HF_ENDPOINT if yours leaves out GGUF files."
+        if CONFIG in files:
+            remedy = f"Leave the tag out. For a branch or a commit, write {model.repository}@REVISION."
         raise TreespecError(f"The repository {model.repository} has no GGUF file for the tag {model.tag}. {remedy}")
     models = _without_companions(firsts)
     tags = [model.tag] if model.tag else DEFAULT_TAGS

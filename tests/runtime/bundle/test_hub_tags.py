@@ -79,7 +79,7 @@ def test_no_default_and_a_missing_part_are_explained():
     assert listed_tags("latest", ["a-Q4_0.gguf", "a-F16.gguf"]) == ["F16", "Q4_0"]
     with pytest.raises(TreespecError, match="lacks its part Q8_0/Story-4B-Q8_0-00001-of-00002"):
         choose("Q8_0", SPLIT[1:])
-    with pytest.raises(TreespecError, match="For a revision, write @"):
+    with pytest.raises(TreespecError, match=r"For a branch or a commit, write .*@REVISION"):
         choose("v2", ["config.json", "model.safetensors"])
 
 

@@ -75,7 +75,7 @@ def _read_ollama_stops(metadata: Config, params: Mapping[str, Any], added: Mappi
     if not (isinstance(stops, list) and all(isinstance(each, str) for each in stops)):
         Config(params, "the model's parameters in Ollama").reject("stop", "a list of strings")
     if texts := [repr(each) for each in stops if each not in added]:
-        logger.warning("Ollama stops this model at %s. For treespec to do so, pass them as --stop.", ", ".join(texts))
+        logger.warning("Ollama stops this model at %s. To do the same, use --stop.", ", ".join(texts))
     return {token for token in listed if 0 <= token < count} | {added[each] for each in stops if each in added}
 
 
