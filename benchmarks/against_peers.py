@@ -203,6 +203,7 @@ def _label(contender: str, rules: Sequence[str]) -> str:
 @click.option("--peer-drafter", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="For llama.cpp's `model` settings.")
 @click.option("--long-prompt", type=int, help="Join the prompts into two of this many tokens, forwards and backwards.")
 @click.option("--quality/--no-quality", default=True, help="Compare the logits with transformers', in fp32.")
+@click.option("--memory/--no-memory", default=True, help="Fill the context, to find each contender's peak memory.")
 @click.option("--max-tokens", default=128)
 @click.option("--threads", default=2)
 @click.option("--context", default=2048)
@@ -217,6 +218,7 @@ def compare(
     peer_drafter: str,
     long_prompt: int | None,
     quality: bool,
+    memory: bool,
     **sizes: int,
 ) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -243,9 +245,8 @@ def compare(
         (work / "answers.json").write_text(json.dumps({"answers": timings, "bandwidths": contest.bandwidths}))
         groups = summarise(entries, answers)
         write(f"treespec's kernels: {kernels_for(contest.bundle.manifest)}\n{format_table(groups, names)}\n")
-        peaks = {
-            name: engine.peak_bytes() if long_prompt else contest.peak_bytes(engine) for name, engine in engines.items()
-        }
+        peak_bytes = Engine.peak_bytes if long_prompt else contest.peak_bytes
+        peaks = {name: peak_bytes(engine) if memory else math.nan for name, engine in engines.items()}
     speeds = {name: groups[ALL][name].tokens_per_second for name in names}
     labels = {_label(name, rules): speed for name, speed in speeds.items()}
     title = f"{Path(model).name} {gguf or ''}".strip()

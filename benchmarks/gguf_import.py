@@ -21,7 +21,7 @@ from gguf_reference import dequantized_logits
 from large_export import peak_resident
 from peers import llama
 
-from treespec.bundle.manifest import MANIFEST, TOKENIZER, Bundle
+from treespec.bundle.manifest import TOKENIZER, Bundle
 from treespec.cli.terminal import progress_bars, run_program, write
 from treespec.diagnostics.bench import BUILT_IN_PROMPTS, BenchPrompt, read_prompts, take_turns
 from treespec.text.prompts import load_tokenizer
@@ -56,13 +56,12 @@ def time_first_token(file: Path, repeats: int, progress: Progress) -> None:
 
 
 def import_file(file: Path, home: Path) -> Bundle:
-    """Import the file without a drafter into an empty cache, and print the peak memory and the bundle's size."""
-    command = [sys.executable, "-m", "treespec", "pull", str(file), "--drafter", "none"]
+    """Import the file as a first run does, without a warm table, and print the peak memory and the bundle's size."""
+    command = [sys.executable, "-m", "treespec_export", str(file), "-o", str(home / "bundle"), "--warm-prompts", "0"]
     write(f"Peak memory of the import: {peak_resident(command, env=offline_in(home)) / 1e9:.2f} GB\n")
-    (manifest,) = home.rglob(MANIFEST)
-    size = sum(each.stat().st_size for each in manifest.parent.rglob("*") if each.is_file())
+    size = sum(each.stat().st_size for each in (home / "bundle").iterdir())
     write(f"Bundle: {size / 1e6:,.1f} MB, {size / file.stat().st_size:.3f}x the file\n")
-    return Bundle.open(manifest.parent, no_progress)
+    return Bundle.open(home / "bundle", no_progress)
 
 
 def compare_token_ids(bundle: Bundle, checkpoint: Path) -> None:

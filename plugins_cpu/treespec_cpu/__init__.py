@@ -77,6 +77,7 @@ class Library:
             raise ValueError(f"the minima do not fit scales {scales.shape} in {block_format}")
         if packed.shape != shape:
             raise ValueError(f"the packed matrix must be {shape}, not {packed.shape}")
+        arrays: list[tuple[NDArray[Any] | None, type]]
         arrays = [(integers, np.uint8), (scales, np.float16), (minima, np.float16), (packed, np.uint8)]
         if not all(array is None or (array.flags.c_contiguous and array.dtype == dtype) for array, dtype in arrays):
             raise ValueError("the arrays must be contiguous, with integers and packed in uint8 and the rest in float16")
