@@ -4,12 +4,12 @@ The file is the one that against_peers.py makes for --gguf, which measures the s
 """
 
 import hashlib
+import os
 import random
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -28,31 +28,42 @@ from treespec.text.prompts import load_tokenizer
 from treespec.utils.progress import Progress, no_progress
 from treespec_export.steps.verify import bundle_logits, measure_agreement, require_reference, verified_ids
 
-_DRAFTERS = {"the defaults": [], "--drafter none": ["--drafter", "none"]}
+_HASHING = "Reading and hashing"
+_CONTENDERS: dict[str, list[str] | None] = {_HASHING: None, "First token with the defaults": []}
+_CONTENDERS["First token with --drafter none"] = ["--drafter", "none"]
 # The first code points of runs of 96: Latin, combining marks, nine other scripts, symbols and emoji.
 _SCRIPTS = [0, 0x20, 0xA0, 0x300, 0x390, 0x410, 0x5D0, 0x620, 0x900, 0xE00, 0x2000, 0x3040, 0x4E00, 0xAC00, 0x1F600]
 _PIECES = [" ", "  ", "\n", "\r\n", "\t", "\n\n    ", "'s", "'LL", "1234567", "3.14", "x->y[0] != 'z';", "\u200d"]
 
 
-def time_first_token(file: Path, repeats: int, progress: Progress) -> None:
-    """Time a reply of one token from an empty cache, in turns with hashing the file. All find the file in memory."""
+def time_first_token(file: Path, is_cached: bool, repeats: int, progress: Progress) -> None:
+    """Time a reply of one token with no bundle and no profile, in turns with hashing the file.
 
-    def hash_file(_: str) -> float:
+    Before each turn, the file is read into the page cache if `is_cached`, and otherwise dropped from it.
+    """
+
+    def hash_file() -> float:
         started = time.perf_counter()
         with file.open("rb") as stream:
             hashlib.file_digest(stream, "sha256")
         return time.perf_counter() - started
 
-    def answer(options: list[str], prompt: str) -> float:
+    def take_turn(options: list[str] | None, prompt: str) -> float:
+        if is_cached:
+            hash_file()
+        else:
+            with file.open("rb") as stream:
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if options is None:
+            return hash_file()
         return time_from_nothing(["treespec", "run", str(file), prompt, "--max-tokens", "1", *options])
 
-    contenders: dict[str, Callable[[str], float]] = {"Reading and hashing": hash_file}
-    contenders |= {f"First token with {name}": partial(answer, options) for name, options in _DRAFTERS.items()}
-    hash_file("")
+    contenders = {name: partial(take_turn, options) for name, options in _CONTENDERS.items()}
     times = take_turns(contenders, [BenchPrompt("", "Why is the sky blue?", 1)] * repeats, progress)
+    write(f"With the file {'in the page cache' if is_cached else 'on disk'}:\n")
     for name, seconds in times.items():
         median, listed = statistics.median(seconds), ", ".join(f"{each:.2f}" for each in seconds)
-        write(f"{name}: {median:.2f} s ({listed}), {median / statistics.median(times['Reading and hashing']):.1f}x\n")
+        write(f"{name}: {median:.2f} s ({listed}), {median / statistics.median(times[_HASHING]):.1f}x\n")
 
 
 def import_file(file: Path, home: Path) -> Bundle:
@@ -100,8 +111,8 @@ def measure(model: str, work: Path, kind: str, repeats: int, quality: bool) -> N
     checkpoint, name = find_checkpoint(model, bars)
     file = llama.convert(checkpoint, name, work, kind)
     write(f"{file.name}: {file.stat().st_size / 1e6:,.1f} MB\n")
-    if repeats:
-        time_first_token(file, repeats, bars)
+    for is_cached in (False, True) if repeats else ():
+        time_first_token(file, is_cached, repeats, bars)
     with tempfile.TemporaryDirectory() as home:
         bundle = import_file(file, Path(home))
         compare_token_ids(bundle, checkpoint)

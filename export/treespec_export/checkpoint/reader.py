@@ -28,8 +28,8 @@ from treespec_export.quantization.blocks import BlockFormat, QuantizedRows
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 
-_SLICE_ELEMENTS = 1 << 20
-_SLICES_PER_MAPPING = 64  # the file is then opened anew, so that its mapped pages do not pile up
+_SLICE_ELEMENTS = 1 << 21  # with smaller slices, the threads that convert them wait for the GIL more often
+_SLICES_PER_MAPPING = 32  # the file is then opened anew, so that its mapped pages do not pile up
 _LFS_POINTER = b"version https://git-lfs"
 # What the wrappers of PEFT, DistributedDataParallel, torch.compile and FSDP add to the names of a model's tensors.
 # Some releases of transformers also repeat `language_model.` when they save a multimodal model.

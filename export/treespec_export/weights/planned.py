@@ -12,7 +12,7 @@ from treespec_export.checkpoint.reader import Checkpoint, row_ranges
 from treespec_export.quantization.blocks import BlockFormat, QuantizedRows, common_format
 from treespec_export.weights.expert_tensors import ExpertMatrices
 
-_SLICES_PER_PIECE = 4
+_SLICES_PER_PIECE = 2
 
 
 class Piece(NamedTuple):

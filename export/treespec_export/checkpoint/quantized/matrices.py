@@ -16,7 +16,7 @@ from treespec_export.quantization.blocks import BlockFormat, QuantizedRows
 
 Bytes = NDArray[np.uint8]
 
-_SLICES_PER_READ = 16  # GPTQ and AWQ store the transpose, of which a read touches every page, however few rows it gets
+_SLICES_PER_READ = 8  # GPTQ and AWQ store the transpose, of which a read touches every page, however few rows it gets
 _FP16_ERROR = 2.0**-11  # the most by which rounding changes a number in fp16's normal range, as a share of it
 
 
