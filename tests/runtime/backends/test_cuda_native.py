@@ -21,6 +21,7 @@ from stored_weights import model_with_stored_weights
 from treespec import TreespecError
 from treespec.backends.base import Batch
 from treespec.backends.correction_head import CorrectionHead
+from treespec.backends.cpu.native import KERNELS_VARIABLE
 from treespec.backends.nvidia.executors import kernel_model, weights
 from treespec.backends.nvidia.executors.kernel_model import read_program
 from treespec.backends.nvidia.footprint import stored_weights_size
@@ -99,7 +100,8 @@ def test_every_family_matches_transformers_at_the_nodes_of_trees(gpu, tmp_path, 
 @pytest.mark.parametrize(
     ("precision", "changes"), [("int4", {"norm_topk_prob": True}), ("int8", {"mlp_only_layers": [0]})]
 )
-def test_a_mixture_matches_the_cpu_but_for_near_ties_between_experts(gpu, tmp_path, precision, changes):
+def test_a_mixture_matches_the_cpu_but_for_near_ties_between_experts(gpu, tmp_path, monkeypatch, precision, changes):
+    monkeypatch.setenv(KERNELS_VARIABLE, "plain")  # on any CPU, these round activations as the GPU does
     bundle = quick_export(
         make_checkpoint(tmp_path / "model", "qwen3_moe", **EXPERTS | changes), precision, backends=[NATIVE]
     )
