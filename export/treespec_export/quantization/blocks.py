@@ -75,3 +75,8 @@ class QuantizedRows:
         if self.minima is not None:
             blocks += self.minima.astype(np.float32)[..., None]
         return blocks.reshape(len(blocks), -1)
+
+
+def are_finite(halves: NDArray[np.float16]) -> bool:
+    """Tell whether no exponent has all its bits set, which is many times faster than NumPy's test of fp16."""
+    return bool((halves.view(np.uint16) & 0x7FFF).max() < 0x7C00)

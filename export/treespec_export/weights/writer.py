@@ -21,7 +21,7 @@ from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec.utils.cpu_info import default_threads
 from treespec.utils.progress import Progress
-from treespec_export.quantization.blocks import BlockFormat
+from treespec_export.quantization.blocks import BlockFormat, are_finite
 from treespec_export.quantization.rtn import quantize_int4, quantize_int8
 from treespec_export.weights.planned import Piece, PlannedTensor
 
@@ -118,7 +118,7 @@ def _encode_piece(
         slices = [rows.arrays for rows in tensor.quantized_slices(piece, kept)]
     else:
         slices = [_convert(values, stored) for values in tensor.slices(piece)]
-    if not all(_is_finite(array) for arrays in slices for array in arrays if array.dtype == np.float16):
+    if not all(are_finite(array) for arrays in slices for array in arrays if array.dtype == np.float16):
         raise TreespecError(f"{tensor.name} has weights too large for {stored.encoding}. Export with --precision fp32.")
     return slices
 
@@ -128,8 +128,3 @@ def _convert(values: Floats, stored: StoredTensor) -> _Encoded:
         return list(quantize_int4(values) if stored.encoding == "int4" else quantize_int8(values))
     with np.errstate(over="ignore"):  # the result is checked
         return [values.astype(np.float16 if stored.encoding == "fp16" else np.float32, copy=False)]
-
-
-def _is_finite(halves: NDArray[np.float16]) -> bool:
-    """Tell whether no exponent is all ones. NumPy's own test is slow in float16."""
-    return bool((halves.view(np.uint16) & 0x7FFF).max() < 0x7C00)

@@ -5,7 +5,6 @@ quantized checkpoint is a copy of, but asking it would delay the first token of 
 """
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from treespec.bundle.catalogue import find_drafters, models_with_block_drafters
@@ -17,6 +16,7 @@ from treespec.bundle.hub_snapshots import cached_gguf, has_weights
 from treespec.bundle.ollama_store import OllamaModel
 from treespec.bundle.places import Name, locate
 from treespec.bundle.resolve import is_cached
+from treespec.utils.files import read_start
 
 _HEADER_BYTES = 1 << 24  # more than the largest vocabularies take
 _NAME_KEY = re.compile(rb"general\.(?:name|base_model|source).{,200}", re.DOTALL)  # with its value
@@ -45,15 +45,9 @@ def may_have_block_drafter(model: Name) -> bool:
 def _read_names(path: Path) -> str:
     """Return the text around the names in a GGUF file, or in a quantized checkpoint's config and card."""
     if not path.is_dir():
-        text = b"".join(_NAME_KEY.findall(_read_start(path, _HEADER_BYTES)))
-    elif b"quant" in (text := _read_start(path / CONFIG, _HEADER_BYTES)) or any(path.glob("*quant*.json")):
-        text += _read_start(path / "README.md", _FRONT_MATTER_BYTES)
+        text = b"".join(_NAME_KEY.findall(read_start(path, _HEADER_BYTES)))
+    elif b"quant" in (text := read_start(path / CONFIG, _HEADER_BYTES)) or any(path.glob("*quant*.json")):
+        text += read_start(path / "README.md", _FRONT_MATTER_BYTES)
     else:
         return ""
     return text.decode("latin-1")
-
-
-def _read_start(path: Path, size: int) -> bytes:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(size)
-    return b""

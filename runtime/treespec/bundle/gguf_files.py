@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from treespec.utils.files import list_folder
+from treespec.utils.files import list_folder, read_start
 
 MAGIC = b"GGUF"
 
@@ -29,7 +29,7 @@ def is_gguf_path(name: str | os.PathLike[str]) -> bool:
 
 def is_gguf(path: Path) -> bool:
     """Tell whether `path` is a file that begins like GGUF. A damaged one counts by its suffix, to be refused later."""
-    return os.path.isfile(path) and (has_gguf_suffix(path) or _read_start(path).startswith(MAGIC))  # noqa: PTH113
+    return os.path.isfile(path) and (has_gguf_suffix(path) or read_start(path, len(MAGIC)) == MAGIC)  # noqa: PTH113
 
 
 def is_companion(name: str) -> bool:
@@ -87,10 +87,4 @@ def gguf_models(folder: Path) -> list[Path]:
 
 
 def _has_companion_key(path: Path) -> bool:
-    return bool(_COMPANION_KEY.search(_read_start(path)))
-
-
-def _read_start(path: Path) -> bytes:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(_FIRST_KEYS_BYTES)
-    return b""
+    return bool(_COMPANION_KEY.search(read_start(path, _FIRST_KEYS_BYTES)))

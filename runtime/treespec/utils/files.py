@@ -252,3 +252,10 @@ def copy_permissions(old: Path, new: Path) -> None:
         os.utime(new, ns=(own.st_atime_ns, own.st_mtime_ns))  # `copystat` copied the times too
         if new.stat().st_gid != wanted.st_gid:  # the old group's rights must not go to another group
             new.chmod(stat.S_IMODE(wanted.st_mode) & ~stat.S_IRWXG)
+
+
+def read_start(path: Path, size: int) -> bytes:
+    """Return up to the first `size` bytes of a file, or none if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(size)
+    return b""

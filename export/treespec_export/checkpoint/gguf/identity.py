@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from treespec.bundle.catalogue_names import simplify
 from treespec_export.checkpoint.gguf.metadata import Metadata
 
 _HUB_ID = re.compile(r"(?:https?://(?:www\.)?(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
@@ -18,18 +19,17 @@ class Identity:
     finetune: str | None
     size_label: str | None
     version: str | None
-    organization: str | None
     source: str | None  # the hub's id of the checkpoint that was converted
     base_models: list[str]  # hub ids. An original's card names its parent there, and a copy's card the original
 
     @classmethod
     def read(cls, metadata: Metadata) -> "Identity":
-        keys = ("name", "basename", "finetune", "size_label", "version", "organization")
-        name, basename, finetune, size_label, version, organization = (metadata.text(f"general.{key}") for key in keys)
+        keys = ("name", "basename", "finetune", "size_label", "version")
+        name, basename, finetune, size_label, version = (metadata.text(f"general.{key}") for key in keys)
         sources = _read_hub_ids(metadata, list(_SOURCE_KEYS))
         base_keys = [key for key in metadata.values if re.fullmatch(r"general\.base_model\.\d+\.repo_url", key)]
         source, base_models = next(iter(sources), None), _read_hub_ids(metadata, base_keys)
-        return cls(name, basename, finetune, size_label, version, organization, source, base_models)
+        return cls(name, basename, finetune, size_label, version, source, base_models)
 
     @property
     def original(self) -> str | None:
@@ -52,5 +52,4 @@ def _read_hub_ids(metadata: Metadata, keys: list[str]) -> list[str]:
 
 
 def _simplify(name: str) -> str:
-    """Drop what the converter changes in a name. Dots stay, since 1.7B is not 17B."""
-    return re.sub(r"[^a-z0-9.]", "", name.lower()).removesuffix("gguf")
+    return simplify(name).removesuffix("gguf")

@@ -18,7 +18,7 @@ from treespec_export.checkpoint.gguf.layout import Indices, TensorView, find_ten
 from treespec_export.checkpoint.gguf.metadata import DOWNLOAD_AGAIN, USE_ANOTHER_FILE
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.reader import Checkpoint, SourceTensor, row_ranges
-from treespec_export.quantization.blocks import BlockFormat, QuantizedRows
+from treespec_export.quantization.blocks import BlockFormat, QuantizedRows, are_finite
 
 _LAYER_NORM = re.compile(r"blk\.\d+\.(attn|ffn)_norm\.weight")  # never all zeros, as a file includes any added 1
 
@@ -51,7 +51,7 @@ class GgufCheckpoint(Checkpoint):
         view = self._views[name]
         for stored in self._read_stored(view, rows):
             part = unpack(stored.reshape(-1, view.stored.type.nbytes(view.shape[-1])), view.stored.type)
-            if not (_are_finite(part.scales) and (part.minima is None or _are_finite(part.minima))):
+            if not (are_finite(part.scales) and (part.minima is None or are_finite(part.minima))):
                 self._refuse_values(view)
             integers, scales = (_reorder_columns(each, view.columns) for each in (part.integers, part.scales))
             minima = None if part.minima is None else _reorder_columns(part.minima, view.columns)
@@ -92,8 +92,3 @@ def _find_block_format(view: TensorView) -> BlockFormat | None:
 
 def _reorder_columns(rows: NDArray[Any], groups: Indices | None) -> NDArray[Any]:
     return rows if groups is None else rows.reshape(len(rows), len(groups), -1).take(groups, 1).reshape(rows.shape)
-
-
-def _are_finite(halves: NDArray[np.float16]) -> bool:
-    """Tell whether no exponent has all its bits set, which is many times faster than NumPy's test of fp16."""
-    return bool((halves.view(np.uint16) & 0x7FFF).max() < 0x7C00)
