@@ -5,10 +5,11 @@ hold in a narrower type within its own operations.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
-from treespec.bundle.schema import DRAFTER, TARGET, BlockDrafter, Manifest
+from treespec.bundle.schema import DRAFTER, PER_LAYER_EMBEDDING, TARGET, BlockDrafter, Manifest
 from treespec.core.layers import Activation
 
 Value = TypeVar("Value")
@@ -24,13 +25,25 @@ class Lowering(Protocol[Value]):
     def embed(self) -> Value:
         """Look up the embeddings of the batch's tokens, and multiply them by the part's embedding scale."""
 
+    def look_up(self, table: str) -> Value:
+        """Return the batch's rows of one of `Manifest.lookups`. The host reads them, as the input `lookup.{table}`."""
+
+    def add(self, left: Value, right: Value) -> Value:
+        """Compute left + right. The decoder does not read `left` again."""
+
+    def concat(self, values: Sequence[Value]) -> Value:
+        """Concatenate values that all have one width."""
+
     def norm(self, inputs: Value, name: str) -> Value:
         """Apply RMSNorm with the named weights."""
 
-    def add_and_norm(self, residual: Value, update: Value, name: str, update_norm: str | None) -> tuple[Value, Value]:
+    def add_and_norm(
+        self, residual: Value, update: Value, name: str, update_norm: str | None, scalar: str | None = None
+    ) -> tuple[Value, Value]:
         """Return residual + update, and that sum's RMSNorm with the weights `name`.
 
-        If `update_norm` names weights, the update goes through an RMSNorm with those before it is added.
+        If `update_norm` names weights, the update goes through an RMSNorm with those before it is added. If
+        `scalar` names an fp32 tensor of one number, the sum is multiplied by that.
         """
 
     def linear(self, inputs: Value, *names: str) -> Value:
@@ -40,7 +53,10 @@ class Lowering(Protocol[Value]):
         """Compute activation(linear(gate)) * linear(up)."""
 
     def attention(self, layer: int, packed: Value) -> Value:
-        """Apply QK-norm and RoPE to the concatenated queries, keys and values, write the KV cache, and attend."""
+        """Apply the heads' norms and RoPE to the concatenated queries, keys and values, write the KV cache, and attend.
+
+        In a layer with a `kv_source`, `packed` has only queries. A token that attends to nothing gets zeros.
+        """
 
     def store_kv(self, layer: int, packed: Value) -> None:
         """Apply QK-norm and RoPE to the concatenated keys and values and write the KV cache, without attending."""
@@ -64,10 +80,18 @@ class Lowering(Protocol[Value]):
         [2 * kernel, hidden], and a row of `kernels` is [2, kernel, groups].
         """
 
-    def experts(self, inputs: Value, layer: int, shared: Value | None) -> Value:
+    def per_layer_gate(self, layer: int, gates: Value, projected: Value, embeddings: Value) -> Value:
+        """Compute gelu(gates) * (norm(projected / sqrt(hidden)) + sqrt(width) * embeddings) / sqrt(2).
+
+        Of `projected` and `embeddings`, [tokens, layers * width], it reads only the layer's own `width` columns. The
+        norm's weights are `per_layer_norm`, for all layers.
+        """
+
+    def experts(self, inputs: Value, layer: int, shared: Value | None, router_inputs: Value | None = None) -> Value:
         """Return the weighted sum of each token's chosen experts, plus `shared`, the output of the shared MLP.
 
         If the layer has a `shared_gate`, an fp32 vector, `shared` is multiplied by sigmoid(dot(inputs, shared_gate)).
+        The router reads any `router_inputs`. Biases are fp32 vectors, in the order of their matrix's rows.
         """
 
     def log_hidden(self, hidden: Value) -> None:
@@ -77,9 +101,11 @@ class Lowering(Protocol[Value]):
         """Return the hidden state of each token's parent: its row of that log, or the last committed token's."""
 
     def compute_logits(self, normed: Value) -> None:
-        """Output the logits of the target's head, soft-capped and without padding tokens, and each token's top logits.
+        """Output the logits of the part's head, and each token's top logits. The outputs' names begin with the part's.
 
-        An MTP head calls this too. The outputs' names begin with the part's.
+        The target's head is soft-capped, and its padding tokens are left out, even if an MTP head shares it. A
+        drafter's own head has neither. With `DRAFT_TOKEN_IDS`, the logits are in the order of its rows, and the top ids
+        are tokens. With `top_clusters`, rows of the other clusters get a logit of -1e30.
         """
 
     def fuse_target_states(self, states: Sequence[Value]) -> Value:
@@ -90,7 +116,15 @@ class Lowering(Protocol[Value]):
 
         Only the block's tokens from `first_row` on get logits, and row d of each output belongs to depth d + 1. The
         vocabulary's padding tokens keep their logits, as in the drafter's training. Any soft cap is the drafter's own.
+        `DRAFT_TOKEN_IDS` applies as in `compute_logits`.
         """
+
+
+@dataclass(frozen=True)
+class LayersOutput(Generic[Value]):
+    residual: Value  # after the last layer
+    normed: Value  # that, after the final norm
+    taps: list[Value]  # the outputs of the layers that were asked for
 
 
 class Decoder(Generic[Value]):
@@ -98,89 +132,141 @@ class Decoder(Generic[Value]):
 
     def __init__(self, manifest: Manifest, part: str, lowering: Lowering[Value]) -> None:
         self.lowering = lowering
-        self._spec = manifest.decoder(part)
+        self.spec = manifest.decoder(part)
         self._tensors = manifest.tensors
 
-    def hidden_states(self, residual: Value, layer_ids: Sequence[int] = ()) -> tuple[Value, list[Value]]:
-        """Run all layers on the first one's input. Return the final norm's output, and those of the `layer_ids` layers.
+    def run_layers(
+        self, residual: Value, layer_ids: Sequence[int] = (), normed: Value | None = None
+    ) -> LayersOutput[Value]:
+        """Run all layers on the first one's input. `normed` takes the place of that layer's first norm.
 
-        As in transformers, layer -1 gives the input, and the last layer's output has been through the final norm.
+        As in transformers, layer -1 of `layer_ids` gives the input, and the last layer has been through the final norm.
         """
-        spec, lowering = self._spec, self.lowering
-        normed, states = lowering.norm(residual, spec.tensor(0, "attention_norm")), {-1: residual}
+        spec, lowering, states = self.spec, self.lowering, {-1: residual}
+        if normed is None:
+            normed = lowering.norm(residual, spec.tensor(0, "attention_norm"))
+        per_layer = None
+        if spec.layers[0].per_layer_width:
+            per_layer = lowering.linear(residual, "per_layer_projection"), lowering.look_up(PER_LAYER_EMBEDDING)
         for layer in range(len(spec.layers)):
             is_last = layer + 1 == len(spec.layers)
             next_norm = f"{spec.part}final_norm" if is_last else spec.tensor(layer + 1, "attention_norm")
-            mixer = self._attention if spec.layers[layer].attention else self._linear_attention
-            residual, normed = lowering.add_and_norm(
-                residual,
-                self._convolved(mixer, normed, layer, "attention_conv"),
-                spec.tensor(layer, "mlp_norm"),
-                self._post_norm(layer, "after_attention_norm"),
-            )
-            residual, normed = lowering.add_and_norm(
-                residual,
-                self._convolved(self._feed_forward, normed, layer, "mlp_conv"),
-                next_norm,
-                self._post_norm(layer, "after_mlp_norm"),
-            )
+            residual, normed = self._run_layer(layer, residual, normed, next_norm, per_layer)
             if layer in layer_ids:  # the other layers' outputs are not kept, since each may be a large array
                 states[layer] = normed if is_last else residual
-        return normed, [states[layer] for layer in layer_ids]
+        return LayersOutput(residual, normed, [states[layer] for layer in layer_ids])
 
-    def store_target_states(self, target_states: Sequence[Value]) -> None:
-        """Write a block drafter's keys and values for the target model's tokens, without running its layers."""
-        spec, lowering = self._spec, self.lowering
-        context = lowering.norm(lowering.fuse_target_states(target_states), f"{spec.part}context_norm")
-        for layer in range(len(spec.layers)):
-            lowering.store_kv(layer, lowering.linear(context, spec.tensor(layer, "kv")))
+    def store_kv(self, inputs: Value) -> None:
+        """Write the keys and values of every layer from the same input, without running any."""
+        for layer in range(len(self.spec.layers)):
+            self.lowering.store_kv(layer, self.lowering.linear(inputs, self.spec.tensor(layer, "kv")))
 
-    def mtp_input(self, embeddings: Value) -> Value:
-        """Return the input of an MTP head's layer, made from each token's embedding and its parent's hidden state."""
-        part, lowering = self._spec.part, self.lowering
-        hidden = lowering.norm(lowering.parent_hidden(), f"{part}hidden_norm")
-        return lowering.fuse_target_states([lowering.norm(embeddings, f"{part}embedding_norm"), hidden])
+    def _run_layer(
+        self, layer: int, residual: Value, normed: Value, next_norm: str, per_layer: tuple[Value, Value] | None
+    ) -> tuple[Value, Value]:
+        """Return the residual stream after a layer, and its norm with the weights `next_norm`."""
+        spec, lowering, tensor = self.spec.layers[layer], self.lowering, partial(self.spec.tensor, layer)
+        mixer = self._attention if spec.attention else self._linear_attention
+        update = self._convolved(mixer, normed, layer, "attention_conv")
+        update_norm = tensor("after_attention_norm") if spec.post_norms else None
+        residual, normed = lowering.add_and_norm(residual, update, tensor("mlp_norm"), update_norm)
 
-    def store_mtp_kv(self, embeddings: Value) -> None:
-        """Write an MTP head's keys and values for the target model's tokens, without running its layer."""
-        spec, lowering = self._spec, self.lowering
-        normed = lowering.norm(self.mtp_input(embeddings), spec.tensor(0, "attention_norm"))
-        lowering.store_kv(0, lowering.linear(normed, spec.tensor(0, "kv")))
-
-    def _post_norm(self, layer: int, name: str) -> str | None:
-        return self._spec.tensor(layer, name) if self._spec.layers[layer].post_norms else None
+        update = self._convolved(partial(self._feed_forward, residual), normed, layer, "mlp_conv")
+        update_norm = tensor("after_mlp_norm") if spec.post_norms else None
+        if per_layer:
+            residual = lowering.add(lowering.norm(update, tensor("after_mlp_norm")), residual)
+            gated = lowering.per_layer_gate(layer, lowering.linear(residual, tensor("per_layer_gate")), *per_layer)
+            update, update_norm = lowering.linear(gated, tensor("per_layer_out")), tensor("after_per_layer_norm")
+        scalar = tensor("scalar") if spec.has_scalar else None
+        return lowering.add_and_norm(residual, update, next_norm, update_norm, scalar)
 
     def _convolved(self, step: Callable[[Value, int], Value], inputs: Value, layer: int, name: str) -> Value:
         """Run one of a layer's two steps, between DFlash 2's convolutions if the layer has them."""
-        if not self._spec.layers[layer].block_conv:
+        if not self.spec.layers[layer].block_conv:
             return step(inputs, layer)
-        lowering, base = self.lowering, self._spec.tensor(layer, f"{name}.base")
-        kernels = lowering.linear(inputs, self._spec.tensor(layer, name))
+        lowering, base = self.lowering, self.spec.tensor(layer, f"{name}.base")
+        kernels = lowering.linear(inputs, self.spec.tensor(layer, name))
         update = step(lowering.block_conv(layer, inputs, kernels, base, 0), layer)
         return lowering.block_conv(layer, update, kernels, base, 1)
 
     def _attention(self, inputs: Value, layer: int) -> Value:
-        lowering, tensor = self.lowering, partial(self._spec.tensor, layer)
+        spec, lowering, tensor = self.spec.attention(layer), self.lowering, partial(self.spec.tensor, layer)
         whole, *parts = map(tensor, ("qkv", "qk", "v"))  # `v` is stored apart if its encoding differs
-        attended = lowering.attention(layer, lowering.linear(inputs, *([whole] if whole in self._tensors else parts)))
-        if self._spec.attention(layer).output_gate:
+        names = [tensor("q")] if spec.kv_source is not None else [whole] if whole in self._tensors else parts
+        attended = lowering.attention(layer, lowering.linear(inputs, *names))
+        if spec.output_gate:
             attended = lowering.sigmoid_gate(attended, lowering.linear(inputs, tensor("attention_gate")))
         return lowering.linear(attended, tensor("attention_out"))
 
     def _linear_attention(self, inputs: Value, layer: int) -> Value:
-        lowering, tensor = self.lowering, partial(self._spec.tensor, layer)
+        lowering, tensor = self.lowering, partial(self.spec.tensor, layer)
         mixed = lowering.linear_attention(layer, inputs, lowering.linear(inputs, tensor("attention_in")))
         return lowering.linear(mixed, tensor("attention_out"))
 
-    def _feed_forward(self, inputs: Value, layer: int) -> Value:
-        spec, update = self._spec.layers[layer], None
-        if spec.mlp:
-            gate, up, down = (self._spec.tensor(layer, name) for name in ("gate", "up", "down"))
-            update = self.lowering.linear(self.lowering.gated_linear(inputs, gate, up, spec.mlp.activation), down)
-        if spec.experts:
-            update = self.lowering.experts(inputs, layer, update)
-        assert update is not None
-        return update
+    def _feed_forward(self, residual: Value, inputs: Value, layer: int) -> Value:
+        spec, lowering, tensor = self.spec.layers[layer], self.lowering, partial(self.spec.tensor, layer)
+        if not spec.mlp:
+            return lowering.experts(inputs, layer, None)
+        gated = lowering.gated_linear(inputs, tensor("gate"), tensor("up"), spec.mlp.activation)
+        dense = lowering.linear(gated, tensor("down"))
+        if not spec.experts:
+            return dense
+        if not spec.experts.own_norms:
+            return lowering.experts(inputs, layer, dense)
+        inputs, router_inputs = (lowering.norm(residual, tensor(name)) for name in ("experts_norm", "router_norm"))
+        mixed = lowering.norm(lowering.experts(inputs, layer, None, router_inputs), tensor("after_experts_norm"))
+        return lowering.add(mixed, lowering.norm(dense, tensor("after_dense_norm")))
+
+
+class MtpDecoder(Decoder[Value]):
+    """The steps around the layers of an MTP head, in which its three families differ."""
+
+    def __init__(self, manifest: Manifest, lowering: Lowering[Value]) -> None:
+        super().__init__(manifest, DRAFTER, lowering)
+        assert manifest.mtp
+        self._head = manifest.mtp
+
+    def follow_target(self, embeddings: Value, target: LayersOutput[Value]) -> None:
+        """Within the target's pass, log its tokens' hidden states, and write any keys and values for them."""
+        head, lowering = self._head, self.lowering
+        # The log is written first, since a token's parent may be in the same batch.
+        lowering.log_hidden(self._fuse_taps(target.taps) if head.family == "eagle3" else target.normed)
+        if head.family != "assistant":
+            self.store_kv(self._inputs(lowering.look_up(head.embedding) if head.embedding else embeddings)[1])
+
+    def draft(self, embeddings: Value) -> None:
+        """Run the head's own pass."""
+        head, lowering = self._head, self.lowering
+        residual, normed = self._inputs(embeddings)
+        output = self.run_layers(residual, normed=normed)
+        if head.family == "assistant":
+            lowering.log_hidden(lowering.linear(output.normed, f"{DRAFTER}post_projection"))
+        else:
+            lowering.log_hidden(output.normed if head.family == "mtp" or head.norms_output else output.residual)
+        lowering.compute_logits(output.normed)
+
+    def _inputs(self, embeddings: Value) -> tuple[Value, Value]:
+        """Return the first layer's residual and its attention's input, from each token and its parent's state."""
+        head, lowering, first_norm = self._head, self.lowering, self.spec.tensor(0, "attention_norm")
+        hidden = lowering.parent_hidden()
+        if head.family == "eagle3":
+            normed = lowering.norm(hidden, f"{DRAFTER}hidden_norm")
+            joined = lowering.concat([lowering.norm(embeddings, first_norm), normed])
+            return normed if head.norms_residual else hidden, joined
+        if head.family == "mtp":
+            hidden = lowering.norm(hidden, f"{DRAFTER}hidden_norm")
+            embeddings = lowering.norm(embeddings, f"{DRAFTER}embedding_norm")
+        residual = lowering.fuse_target_states([embeddings, hidden])
+        return residual, lowering.norm(residual, first_norm)
+
+    def _fuse_taps(self, taps: Sequence[Value]) -> Value:
+        """Apply EAGLE-3's `fuse` matrix, after any norm of all the taps together, or of each."""
+        lowering = self.lowering
+        if f"{DRAFTER}taps_norm" in self._tensors:
+            return lowering.linear(lowering.norm(lowering.concat(taps), f"{DRAFTER}taps_norm"), f"{DRAFTER}fuse")
+        if f"{DRAFTER}tap_norm.0" in self._tensors:
+            taps = [lowering.norm(tap, f"{DRAFTER}tap_norm.{index}") for index, tap in enumerate(taps)]
+        return lowering.fuse_target_states(taps)
 
 
 def build_part(manifest: Manifest, part: str, lower: Callable[[str], Lowering[Value]]) -> None:
@@ -190,20 +276,20 @@ def build_part(manifest: Manifest, part: str, lower: Callable[[str], Lowering[Va
     since it also writes the drafter's KV cache, from the target hidden states. So those states never leave the
     device, and committing or truncating the target's tokens does the same to the drafter's.
     """
-    decoder, drafter = Decoder(manifest, part, lowering := lower(part)), manifest.block_drafter
+    lowering, drafter = lower(part), manifest.block_drafter or manifest.mtp
     embeddings = lowering.embed()
     if part == TARGET:
-        normed, target_states = decoder.hidden_states(embeddings, drafter.taps if drafter else ())
-        lowering.compute_logits(normed)
-        if drafter:
-            Decoder(manifest, DRAFTER, lower(DRAFTER)).store_target_states(target_states)
+        output = Decoder(manifest, part, lowering).run_layers(embeddings, drafter.taps if drafter else ())
+        lowering.compute_logits(output.normed)
+        if manifest.block_drafter:
+            block = Decoder(manifest, DRAFTER, lower(DRAFTER))
+            block.store_kv(
+                block.lowering.norm(block.lowering.fuse_target_states(output.taps), f"{DRAFTER}context_norm")
+            )
         elif manifest.mtp:
-            head = Decoder(manifest, DRAFTER, lower(DRAFTER))
-            head.lowering.log_hidden(normed)  # first, since a token's parent may be in the same batch
-            head.store_mtp_kv(embeddings)
-    elif drafter:
-        lowering.compute_draft_logits(decoder.hidden_states(embeddings)[0], drafter)
+            MtpDecoder(manifest, lower(DRAFTER)).follow_target(embeddings, output)
+    elif manifest.block_drafter:
+        output = Decoder(manifest, part, lowering).run_layers(embeddings)
+        lowering.compute_draft_logits(output.normed, manifest.block_drafter)
     else:
-        normed, _ = decoder.hidden_states(decoder.mtp_input(embeddings))
-        lowering.log_hidden(normed)
-        lowering.compute_logits(normed)
+        MtpDecoder(manifest, lowering).draft(embeddings)

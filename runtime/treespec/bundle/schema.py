@@ -7,7 +7,7 @@ from typing import Literal
 
 from treespec.bundle import checksums
 from treespec.bundle.hashing import StoredFile
-from treespec.core.layers import DecoderSpec, LayerSpec, LinearAttentionSpec
+from treespec.core.layers import DecoderSpec, KvShape, LayerSpec, LinearAttentionSpec, ring_size
 from treespec.utils.records import FileFormat
 
 FORMAT = FileFormat("treespec-bundle", 2, "a treespec manifest")  # version 2 adds the manifest's `requires`
@@ -22,13 +22,28 @@ MTP = "mtp"  # the bundle has an MTP head
 DFLASH2 = "dflash2"  # its block drafter has sliding layers, convolutions, a selector, or scaled embeddings or logits
 INT4_BLOCK_32 = "int4-block-32"  # an int4 matrix has a scale, of either sign, for every 32 inputs
 INT4_MINIMA = "int4-minima"  # an int4 matrix has unsigned integers, and a minimum beside each scale
-FEATURES = (GPU_KERNELS, LINEAR_ATTENTION, MTP, DFLASH2, INT4_BLOCK_32, INT4_MINIMA)
+GEMMA4 = "gemma4"  # Gemma 4's layers
+GPT_OSS = "gpt-oss"  # attention sinks, and experts with biases and a limited SwiGLU
+MXFP4 = "mxfp4"  # experts in that encoding
+GPU_RINGS = "gpu-rings"  # the programs for the GPU kernels keep the KV caches of sliding layers as rings
+EAGLE3 = "eagle3"  # its `mtp` is an EAGLE-3 drafter
+ASSISTANT = "assistant"  # its `mtp` is Gemma 4's assistant
+SPECULATORS = "speculators"  # its block drafter has a reduced vocabulary, or windows that count from the root
+FEATURES = (
+    *(GPU_KERNELS, LINEAR_ATTENTION, MTP, DFLASH2, INT4_BLOCK_32, INT4_MINIMA),
+    *(GEMMA4, GPT_OSS, MXFP4, GPU_RINGS, EAGLE3, ASSISTANT, SPECULATORS),
+)
 
 # A bundle has one or two parts, each with its own graph: the target model, and any block drafter or MTP head. A part's
 # name is the prefix of the names of its tensors, caches and outputs.
 TARGET, DRAFTER = "", "drafter."
 
+PER_LAYER_EMBEDDING = "per_layer_embedding"  # a table [vocab, layers * per_layer_width]
+# If a drafter's head has rows for only some tokens, or in another order, this fp32 vector has each row's token.
+DRAFT_TOKEN_IDS = f"{DRAFTER}token_ids"
+
 Precision = Literal["int4", "int8", "fp16", "fp32"]
+Encoding = Literal[Precision, "mxfp4"]
 FloatType = Literal["fp16", "fp32"]
 
 MAX_BLOCK_ROWS = 64  # the most tokens in a block drafter's block
@@ -39,7 +54,7 @@ CORRECTION_TENSORS = {
     "selector": ("markov", "markov_gate", "readout"),  # a Markov head whose vector is multiplied by markov_gate(hidden)
 }
 
-BYTES_PER_NUMBER = {"int4": 0.5, "int8": 1, "fp16": 2, "fp32": 4}
+BYTES_PER_NUMBER = {"mxfp4": 0.5, "int4": 0.5, "int8": 1, "fp16": 2, "fp32": 4}
 TENSOR_ALIGNMENT = 64  # offsets in the weights file are multiples of this
 
 
@@ -67,6 +82,17 @@ class LinearLayers:
 
 
 @dataclass(frozen=True)
+class LayerGroup:
+    """Layers that have the same sizes, in a model whose layers differ."""
+
+    count: int
+    intermediate: int
+    kv_heads: int
+    head_dim: int
+    shares_kv: bool  # they have only queries
+
+
+@dataclass(frozen=True)
 class ModelDims:
     """The sizes of a model, which decide what a forward pass costs. Stored files call them its `shape`."""
 
@@ -79,22 +105,38 @@ class ModelDims:
     vocab: int
     experts: Experts | None = None
     linear: LinearLayers | None = field(default=None, repr=False)  # the repr names a model's stored prefixes
+    # If these are set, `intermediate`, `kv_heads` and `head_dim` are the first layer's.
+    groups: tuple[LayerGroup, ...] | None = field(default=None, repr=False)
+    per_layer_width: int | None = field(default=None, repr=False)  # as in `LayerSpec`
 
     @property
     def kv_layers(self) -> int:
-        """The number of layers that have a KV cache."""
+        """The number of layers that have attention, rather than linear attention."""
         return self.layers - (self.linear.count if self.linear else 0)
+
+    @property
+    def attention_groups(self) -> tuple[LayerGroup, ...]:
+        """Those layers, grouped by their sizes."""
+        return self.groups or (LayerGroup(self.kv_layers, self.intermediate, self.kv_heads, self.head_dim, False),)
+
+    @property
+    def value_width(self) -> int:
+        """The numbers in one token's values over all layers. Its keys have as many."""
+        return sum(each.count * each.kv_heads * each.head_dim for each in self.attention_groups if not each.shares_kv)
 
     def matrix_weights(self, batch_size: int | None = None) -> tuple[float, int]:
         """Count the matrix weights in the layers, and those in the output head.
 
         If `batch_size` is given, count only the experts that a batch of that many tokens is expected to read.
         """
-        widths: float = self.layers * self.intermediate
+        widths: float = self.layers * (self.intermediate + (self.per_layer_width or 0))
+        widths += sum(each.count * (each.intermediate - self.intermediate) for each in self.attention_groups)
         if experts := self.experts:
             read = experts.count * experts.share_read(batch_size)
             widths += experts.layers * (read * experts.width + experts.shared - self.intermediate)
-        attention = 2 * self.kv_layers * (self.heads + self.kv_heads) * self.head_dim
+        attention = 2 * (
+            sum(each.count * self.heads * each.head_dim for each in self.attention_groups) + self.value_width
+        )
         if linear := self.linear:
             attention += linear.count * (linear.spec.conv_width + 2 * linear.spec.value_width)
             attention += self.kv_layers * self.heads * self.head_dim  # the other layers of such a model have a gate
@@ -107,7 +149,7 @@ class ModelDims:
         """
         widths = {**BYTES_PER_NUMBER, "int4": 0.5 + 2 / 64, "int8": int8_bytes}
         in_layers, in_head = self.matrix_weights(batch_size)
-        in_values = self.kv_layers * self.hidden * self.kv_heads * self.head_dim
+        in_values = self.hidden * self.value_width
         return (in_layers - in_values) * widths[precision] + (in_head + in_values) * max(widths[precision], int8_bytes)
 
     def counts(self) -> dict[str, int]:
@@ -117,7 +159,10 @@ class ModelDims:
         if self.linear:
             sizes |= {f"linear.spec.{name}": size for name, size in vars(self.linear.spec).items()}
             sizes |= {"linear.count": self.linear.count, "layers less linear.count": self.kv_layers}
-        return {name: size for name, size in sizes.items() if name not in ("experts", "experts.shared", "linear")}
+        for index, group in enumerate(self.groups or ()):
+            sizes |= {f"groups[{index}].{name}": size for name, size in vars(group).items() if name != "shares_kv"}
+        others = ("experts", "experts.shared", "linear", "groups")
+        return {name: size for name, size in sizes.items() if name not in others and size is not None}
 
 
 @dataclass(frozen=True)
@@ -126,9 +171,12 @@ class StoredTensor:
 
     A quantized matrix is its signed integers times its float16 scales. An int4 matrix may have a float16 minimum for
     each scale, and is then `scale * integer + minimum` with unsigned integers.
+
+    Only experts can be mxfp4. Their nibbles lie as in int4, and each is a sign bit and an index into 0, 0.5, 1, 1.5, 2,
+    3, 4, 6. A block of 32 has one byte for a scale, which stands for 2 ** (byte - 127).
     """
 
-    encoding: Precision
+    encoding: Encoding
     shape: list[int]  # [outputs, inputs] for a matrix
     offset: int
     block: int | None = None  # how many consecutive inputs share a scale
@@ -141,7 +189,8 @@ class StoredTensor:
         count = math.prod(self.shape)
         extents = [(self.offset, self.offset + count * int(8 * BYTES_PER_NUMBER[self.encoding]) // 8)]
         starts = [start for start in (self.scales_offset, self.minima_offset) if start is not None]
-        return extents + [(start, start + 2 * count // self.block) for start in starts if self.block]
+        scale_bytes = 1 if self.encoding == "mxfp4" else 2
+        return extents + [(start, start + scale_bytes * count // self.block) for start in starts if self.block]
 
     @property
     def nbytes(self) -> int:
@@ -216,13 +265,29 @@ class BlockDrafter:
 
 @dataclass(frozen=True)
 class MtpHead:
-    """The checkpoint's own multi-token prediction head, which shares the target's embedding and output head.
+    """A checkpoint's multi-token prediction head, or a drafter that works like one: EAGLE-3, or Gemma 4's assistant.
 
-    It predicts the token after t from t's embedding and the final hidden state of the token before t.
+    It predicts the token after t from t's embedding and a hidden state of the token before t. That state comes from the
+    target model if the token is committed, and otherwise from the head's own last pass.
     """
 
-    shape: ModelDims
-    layers: list[LayerSpec]  # exactly one, so its keys and values follow from its input alone
+    shape: ModelDims  # its `vocab` counts the rows of its output head
+    # An assistant's layers read the target's KV caches. The others have one layer, so their keys and values follow from
+    # their input alone.
+    layers: list[LayerSpec]
+    family: Literal["mtp", "eagle3", "assistant"] = "mtp"
+    source: str | None = None  # None if it is part of the model's checkpoint
+    is_automatic: bool = False  # as in `BlockDrafter`
+    # Keys of the manifest's `tensors`. None stands for the target's embedding.
+    embedding: str | None = None
+    head: str = "head"
+    # The next three are EAGLE-3's.
+    taps: list[int] = field(default_factory=list)  # as in `BlockDrafter`
+    norms_residual: bool = False  # the layer's residual is the hidden state after its norm
+    norms_output: bool = False  # the next pass reads the output after the final norm
+    # An assistant's head may be divided into equal clusters of rows, one for each row of its `centroids`. Then only
+    # those of the best so many clusters are scored.
+    top_clusters: int = 0
 
 
 @dataclass(frozen=True)
@@ -293,8 +358,44 @@ class Manifest:
             shapes["state"] = (linear.count, *linear.spec.state_shape)
             shapes["conv_state"] = (linear.count, *linear.spec.conv_state_shape)
         if self.mtp:
-            shapes["last_hidden"] = (1, self.shape.hidden)  # of the last committed token
+            shapes["last_hidden"] = (1, self.mtp_hidden)  # of the last committed token
         return shapes
+
+    @property
+    def mtp_hidden(self) -> int:
+        """The width of the hidden states that an MTP head reads, or 0 if there is no head."""
+        if not self.mtp:
+            return 0
+        return (self.mtp.shape if self.mtp.family == "eagle3" else self.shape).hidden
+
+    def kv_shapes(self, part: str) -> list[KvShape]:
+        """Return the sizes of a part's KV caches, by `DecoderSpec.cache_index`. Only the target's can be rings."""
+        if self.layers is None:
+            dims = self.parts[part]
+            return [KvShape(dims.kv_heads, dims.head_dim)] * dims.kv_layers
+        specs = (layer.attention for layer in self.decoder(part).layers)
+        return [
+            KvShape(
+                spec.kv_heads,
+                spec.head_dim,
+                ring_size(spec.window) if spec.window and spec.causal and part == TARGET else 0,
+            )
+            for spec in specs
+            if spec and spec.kv_source is None
+        ]
+
+    def cache_of(self, part: str, layer: int) -> tuple[str, int]:
+        """Return the part that has the KV cache which a layer attends to, and the cache's index there."""
+        source = self.decoder(part).attention(layer).kv_source
+        owner, own_layer = (part, layer) if source is None else (TARGET, source)
+        return owner, self.decoder(owner).cache_index(own_layer)
+
+    def lookups(self, part: str) -> list[str]:
+        """Return the further tables in which a part's pass looks its tokens up, besides its own embedding."""
+        if part != TARGET:
+            return []
+        own_embedding = [self.mtp.embedding] if self.mtp and self.mtp.embedding else []
+        return [PER_LAYER_EMBEDDING] * bool(self.shape.per_layer_width) + own_embedding
 
     @property
     def state_bytes(self) -> int:
@@ -316,20 +417,26 @@ class Manifest:
         dims = self.parts[part]
         if not self.tensors:
             return dims.matrices_size(self.precision, batch_size=batch_size)
-        head = self.block_drafter.head if self.block_drafter and part == DRAFTER else "head"
+        drafter = self.block_drafter or self.mtp
+        head = drafter.head if drafter and part == DRAFTER else "head"
         read = dims.experts.share_read(batch_size) if dims.experts else 1
         sizes = (each.nbytes * (read if ".experts." in name else 1) for name, each in self.layer_matrices(part).items())
         return sum(sizes) + self.tensors[head].nbytes
 
     def decoder(self, part: str) -> DecoderSpec:
         """Return the description of one part. The manifest must have `layers`."""
-        layers, embedding_scale = self.layers, self.embedding_scale
-        if part == DRAFTER and self.block_drafter:
-            layers, embedding_scale = self.block_drafter.layers, self.block_drafter.embedding_scale
-        elif part == DRAFTER and self.mtp:
-            layers = self.mtp.layers
+        layers, scale, embedding, head = self.layers, self.embedding_scale, self.embedding, "head"
+        if part == DRAFTER and (block := self.block_drafter):
+            layers, scale, embedding, head = block.layers, block.embedding_scale, block.embedding, block.head
+        elif part == DRAFTER and (mtp := self.mtp):
+            layers, scale, embedding, head = (
+                mtp.layers,
+                1 if mtp.embedding else scale,
+                mtp.embedding or embedding,
+                mtp.head,
+            )
         assert layers is not None
-        return DecoderSpec(part, self.parts[part].hidden, layers, embedding_scale)
+        return DecoderSpec(part, self.parts[part].hidden, layers, scale, embedding, head)
 
     def to_json(self) -> str:
         # The first release ignores `requires`, so only a higher version makes it refuse the bundle.

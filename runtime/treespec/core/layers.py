@@ -2,9 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Activation = Literal["silu", "gelu"]  # "gelu" is the tanh approximation
+
+SWIGLU_OAI_ALPHA = 1.702
+MAX_RING_PENDING = 256  # the most uncommitted tokens in a cache that has a ring
+_RING_SPARE = 64  # further slots, so that a short rewind needs no checkpoint. A ring's size is a multiple of this too
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,28 @@ class AttentionSpec:
     output_gate: bool = False  # the attended values are multiplied by the sigmoid of `attention_gate`'s output
     # No other token attends to position 0. In an MTP head, the token there has no hidden state before it.
     skips_first: bool = False
+    sinks: bool = False  # each query head's softmax has one more score, its entry of the layer's `sinks`, and no value
+    value_norm: bool = False  # each head of the values goes through an RMS norm without weights
+    # If set, the layer has only queries, and reads the KV cache of this layer of the target model.
+    kv_source: int | None = None
+    committed_only: bool = False  # tokens attend to no uncommitted token, not even to themselves
+    window_from_root: bool = False  # every token has the window of the first position after the committed ones
+
+
+class KvShape(NamedTuple):
+    """The sizes of one layer's KV cache."""
+
+    kv_heads: int
+    head_dim: int
+    ring: int = 0  # if not 0, treespec's kernels need only this many slots, and keep slot i in slot i % ring
+
+    def slots(self, context: int) -> int:
+        return min(self.ring or context, context)
+
+
+def ring_size(window: int) -> int:
+    """Return the slots of a ring that holds a sliding window and any uncommitted tokens."""
+    return (window + MAX_RING_PENDING + 2 * _RING_SPARE - 1) // _RING_SPARE * _RING_SPARE
 
 
 @dataclass(frozen=True)
@@ -100,7 +126,7 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class MoeSpec:
-    """A mixture of experts, each a SiLU-gated MLP, and how a token's experts are chosen and weighted."""
+    """A mixture of experts, each a gated MLP, and how a token's experts are chosen and weighted."""
 
     count: int
     chosen: int  # experts for each token
@@ -111,6 +137,14 @@ class MoeSpec:
     normalize: bool  # the chosen experts' scores are divided by their sum
     scale: float  # multiplies the weighted sum
     shared_gate: bool = False  # the layer's MLP is multiplied by the sigmoid of the input's product with `shared_gate`
+    # With "swiglu_oai", an expert computes (up + 1) * gate * sigmoid(SWIGLU_OAI_ALPHA * gate), after limiting `gate`
+    # to at most `swiglu_limit`, and `up` to that on either side.
+    activation: Activation | Literal["swiglu_oai"] = "silu"
+    swiglu_limit: float = 0.0
+    has_biases: bool = False  # `router`, `experts.gate_up` and `experts.down` each have a `.bias`
+    # The router and the experts each read a norm of their own, and the outputs of the experts and of the layer's MLP
+    # have one each. A chosen expert's weight is also multiplied by its entry of `expert_scales`.
+    own_norms: bool = False
 
 
 @dataclass(frozen=True)
@@ -127,6 +161,8 @@ class LayerSpec:
     norm_epsilon: float
     linear_attention: LinearAttentionSpec | None = None  # set if and only if `attention` is not
     block_conv: BlockConvSpec | None = None
+    per_layer_width: int = 0  # if not 0, a third step adds the token's per-layer embedding, which has this size
+    has_scalar: bool = False  # the residual stream is multiplied by `scalar` at the layer's end
 
 
 @dataclass(frozen=True)
@@ -137,6 +173,8 @@ class DecoderSpec:
     hidden: int
     layers: list[LayerSpec]
     embedding_scale: float
+    embedding: str  # the name of its embedding table, which for Gemma's assistant is wider than `hidden`
+    head: str  # the name of its output head
 
     @property
     def norm_epsilon(self) -> float:
@@ -160,9 +198,11 @@ class DecoderSpec:
         return spec
 
     def cache_index(self, layer: int) -> int:
-        """Return a layer's index among those of its kind, which have either a KV cache each or a recurrent state."""
-        is_linear = self.layers[layer].attention is None
-        return sum((earlier.attention is None) == is_linear for earlier in self.layers[:layer])
+        """Return a layer's index among those that have a KV cache of their own, or else a recurrent state."""
+        earlier = self.layers[:layer]
+        if self.layers[layer].attention is None:
+            return sum(each.attention is None for each in earlier)
+        return sum(each.attention is not None and each.attention.kv_source is None for each in earlier)
 
 
 def find_invalid_field(layer: LayerSpec) -> str | None:
@@ -192,5 +232,6 @@ def find_invalid_field(layer: LayerSpec) -> str | None:
             "experts.kept_groups": 0 < experts.kept_groups <= experts.groups,
             "experts.chosen": experts.chosen * experts.groups <= experts.count * experts.kept_groups,
             "experts.scale": 0 < experts.scale < math.inf,
+            "experts.swiglu_limit": (0 < experts.swiglu_limit < math.inf) == (experts.activation == "swiglu_oai"),
         }
     return next((name for name, is_valid in valid.items() if not is_valid), None)

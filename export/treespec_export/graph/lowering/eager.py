@@ -77,7 +77,7 @@ class EagerLowering:
         return normed
 
     def add_and_norm(
-        self, residual: Floats, update: Floats, name: str, update_norm: str | None
+        self, residual: Floats, update: Floats, name: str, update_norm: str | None, scalar: str | None = None
     ) -> tuple[Floats, Floats]:
         total = residual + (self.norm(update, update_norm) if update_norm else update)
         return total, self.norm(total, name)

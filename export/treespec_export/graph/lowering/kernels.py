@@ -80,7 +80,7 @@ class KernelLowering:
         return Activations(inputs.width, results["normed"], results["quantized"])
 
     def add_and_norm(
-        self, residual: Activations, update: Activations, name: str, update_norm: str | None
+        self, residual: Activations, update: Activations, name: str, update_norm: str | None, scalar: str | None = None
     ) -> tuple[Activations, Activations]:
         results = self._add(
             Normalize(width := residual.width, self._spec.norm_epsilon),

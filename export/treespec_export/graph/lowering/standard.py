@@ -65,7 +65,7 @@ class OnnxLowering(ABC):
         return self._graph.op("RMSNormalization", inputs, self._graph.weight(name), epsilon=self._spec.norm_epsilon)
 
     def add_and_norm(
-        self, residual: ir.Value, update: ir.Value, name: str, update_norm: str | None
+        self, residual: ir.Value, update: ir.Value, name: str, update_norm: str | None, scalar: str | None = None
     ) -> tuple[ir.Value, ir.Value]:
         return self._add_and_norm(residual, self.norm(update, update_norm) if update_norm else update, name)
 

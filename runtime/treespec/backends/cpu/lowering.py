@@ -103,7 +103,7 @@ class _Lowering:
         return _Value(source.array, self._vector(name, source.width), source)
 
     def add_and_norm(
-        self, residual: _Value, update: _Value, name: str, update_norm: str | None
+        self, residual: _Value, update: _Value, name: str, update_norm: str | None, scalar: str | None = None
     ) -> tuple[_Value, _Value]:
         total = self._add(self._computed(self.norm(update, update_norm)) if update_norm else update, residual)
         return total, self.norm(total, name)
