@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from treespec_cpu.library import library_path
 from treespec_cpu.program import RecurrentState
@@ -20,6 +20,7 @@ DOMAIN = "treespec.cpu"
 SOURCE = Path(__file__).with_name("source") / "operators.cpp"
 PANEL, BLOCK, TILE, MAX_HEAD_DIM, MAX_SLOTS = 32, 64, 32, 512, 1 << 19  # these must match source/jobs.h
 MAX_CONV_KERNEL, STATE_DIM_STEP = 8, 16  # these too. A recurrent state's two sizes are multiples of the second
+MAX_PER_LAYER_WIDTH, ACTIVATIONS = 1024, ("silu", "gelu", "swiglu_oai")  # and these
 MAX_EXPERTS = 1024  # must match source/experts.h
 
 
@@ -29,15 +30,24 @@ class BlockFormat(NamedTuple):
     bits: int
     block: int = BLOCK  # the inputs that share a scale, and any minimum
     has_minima: bool = False
+    is_mxfp4: bool = False
+
+    @property
+    def scale_type(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8 if self.is_mxfp4 else np.float16)
 
     def packed_shape(self, outputs: int, inputs: int) -> tuple[int, int, int]:
         """Return the shape of a packed matrix: [panels of outputs, blocks of inputs, bytes]."""
-        header = 4 if self.has_minima else 2
+        header = self.scale_type.itemsize * (1 + self.has_minima)
         return -(-outputs // PANEL), inputs // self.block, PANEL * (self.block * self.bits // 8 + header)
 
 
 # The formats that the kernels are compiled for, in the order of source/jobs.h.
-FORMATS = (BlockFormat(8), *(BlockFormat(4, block, minima) for block in (BLOCK, 32) for minima in (False, True)))
+FORMATS = (
+    BlockFormat(8),
+    *(BlockFormat(4, block, minima) for block in (BLOCK, 32) for minima in (False, True)),
+    BlockFormat(4, 32, is_mxfp4=True),
+)
 
 
 class Library:
@@ -60,7 +70,7 @@ class Library:
         block_format: BlockFormat,
         packed: NDArray[np.uint8],
         integers: NDArray[np.uint8],
-        scales: NDArray[np.float16],
+        scales: NDArray[Any],
         minima: NDArray[np.float16] | None = None,
     ) -> None:
         """Rearrange a bundle's matrix into `packed`, in the layout that the kernels read.
@@ -77,17 +87,17 @@ class Library:
             raise ValueError(f"the minima do not fit scales {scales.shape} in {block_format}")
         if packed.shape != shape:
             raise ValueError(f"the packed matrix must be {shape}, not {packed.shape}")
-        arrays: list[tuple[NDArray[Any] | None, type]]
-        arrays = [(integers, np.uint8), (scales, np.float16), (minima, np.float16), (packed, np.uint8)]
+        arrays: list[tuple[NDArray[Any] | None, DTypeLike]]
+        arrays = [(integers, np.uint8), (scales, block_format.scale_type), (minima, np.float16), (packed, np.uint8)]
         if not all(array is None or (array.flags.c_contiguous and array.dtype == dtype) for array, dtype in arrays):
-            raise ValueError("the arrays must be contiguous, with integers and packed in uint8 and the rest in float16")
+            raise ValueError("the arrays must be contiguous, in uint8 apart from any minima and scales in float16")
         *sources, destination = (None if array is None else array.ctypes.data for array, _ in arrays)
         self.functions.pack(FORMATS.index(block_format), *sources, outputs, inputs, inputs_per_scale, destination)
 
     def compact_cache(self, cache: NDArray[np.float16], start: int, path: Sequence[int]) -> None:
         """Move each slot `start + path[index]` to `start + index`. `cache` is all layers, each of `cache_shape`."""
         layers, _, kv_heads, tiles, numbers = cache.shape
-        assert start + max(path) < tiles * TILE
+        assert max(path) < tiles * TILE
         address, sources = ctypes.c_void_p(cache.ctypes.data), (ctypes.c_int32 * len(path))(*path)
         self.functions.compact_cache(address, layers, kv_heads, tiles, numbers // TILE, start, sources, len(path))
 

@@ -1,4 +1,4 @@
-"""Programs: forward passes that launch the kernels directly. The structures mirror those of source/program.h."""
+"""Programs: forward passes that launch the kernels directly. The structures mirror those of program.h and head.h."""
 
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, addressof, c_char_p, c_float, c_int, c_int64, c_void_p
@@ -35,10 +35,15 @@ class Rotation(Structure):
 
 class TreeAttention(Structure):
     _fields_ = (
-        *_fields(c_void_p, "packed rotation results"),
-        *_fields(c_int, "part layer heads kv_heads head_dim window pairs causal skips_first"),
+        *_fields(c_void_p, "packed rotation sinks results"),
+        *_fields(c_int, "cache heads kv_heads head_dim window pairs"),
+        *_fields(c_int, "causal skips_first shares_kv committed_only window_from_root"),
         *_fields(c_float, "scale softcap"),
     )
+
+
+class Routing(Structure):
+    _fields_ = _fields(c_int64, "experts chosen groups kept_groups sigmoid normalizes") + _fields(c_float, "scale")
 
 
 class Experts(Structure):
@@ -46,8 +51,10 @@ class Experts(Structure):
         *_fields(c_void_p, "activations router bias results"),
         *_fields(PackedMatrix, "gate_up down"),
         *_fields(c_int, "hidden width"),
-        *_fields(c_int64, "experts chosen groups kept_groups sigmoid normalizes"),
-        *_fields(c_float, "scale"),
+        *_fields(Routing, "routing"),
+        *_fields(c_int, "activation"),
+        *_fields(c_float, "limit"),
+        *_fields(c_void_p, "router_activations scales router_bias gate_up_bias down_bias"),
     )
 
 
@@ -67,6 +74,14 @@ class SigmoidGate(Structure):
     _fields_ = _fields(c_void_p, "values gates weights") + _fields(c_int, "width")
 
 
+class PerLayerGate(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "gates projected embeddings weights"),
+        *_fields(c_int, "width stride"),
+        *_fields(c_float, "epsilon"),
+    )
+
+
 class BlockConv(Structure):
     _fields_ = _fields(c_void_p, "values base kernels results") + _fields(c_int, "width taps group_size")
 
@@ -80,12 +95,21 @@ class Norm(Structure):
 
 
 class Add(Structure):
-    _fields_ = _fields(c_void_p, "left right results") + _fields(c_int, "width right_stride results_stride")
+    _fields_ = (
+        *_fields(c_void_p, "left right results"),
+        *_fields(c_int, "width right_stride results_stride"),
+        *_fields(c_float, "factor"),
+    )
+
+
+class Clusters(Structure):
+    _fields_ = _fields(c_void_p, "centroids") + _fields(c_int, "count top")
 
 
 class Head(Structure):
     _fields_ = (
         *_fields(MatMul, "matmul"),
+        *_fields(Clusters, "clusters"),
         *_fields(c_void_p, "ids values logsumexps"),
         *_fields(c_int, "rows top"),
         *_fields(c_float, "softcap"),
@@ -102,9 +126,9 @@ class RecurrentState(Structure):
 
 class Batch(Structure):
     _fields_ = (
-        *_fields(c_int, "rows committed pending mask_words tiles"),
+        *_fields(c_int, "rows committed pending mask_words"),
         *_fields(c_char_p, "positions mask"),
-        *_fields(c_void_p * 2, "caches"),
+        *_fields(c_void_p, "caches"),  # int64 [caches, 2]: the address of each, and its number of tiles
         *_fields(c_char_p, "parents"),
         *_fields(POINTER(RecurrentState), "recurrent"),
     )
@@ -119,7 +143,10 @@ class _Operation(Structure):
 
 
 # In the order of `Operation::kind`.
-_KINDS = (MatMul, Rotation, TreeAttention, Experts, Norm, Add, GatedDeltaNet, HiddenLog, SigmoidGate, BlockConv)
+_KINDS = (
+    *(MatMul, Rotation, TreeAttention, Experts, Norm, Add),
+    *(GatedDeltaNet, HiddenLog, SigmoidGate, BlockConv, PerLayerGate),
+)
 
 
 class Program:

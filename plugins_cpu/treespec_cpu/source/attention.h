@@ -11,7 +11,7 @@ constexpr int TILES_AHEAD = 3;  // how far ahead the KV cache is prefetched
 
 // Applies the rotary embedding to one head of `job.packed`, and multiplies it by `factor`.
 inline void rotate(const Attention& job, int row, int head, float factor, float* rotated) {
-    const float* source = job.packed + (size_t(row) * (job.heads + 2 * job.kv_heads) + head) * job.head_dim;
+    const float* source = job.packed + (size_t(row) * job.packed_heads() + head) * job.head_dim;
     const float *cosines = job.rotation + size_t(row) * 2 * job.pairs, *sines = cosines + job.pairs;
     for (int at = 0; at < job.pairs; ++at) {
         rotated[at] = factor * (source[at] * cosines[at] - source[at + job.pairs] * sines[at]);
@@ -40,7 +40,7 @@ bool store_head(const Attention& job, int head) {
     for (int at = 0; at < job.head_dim; ++at) __builtin_prefetch(job.tile(0, head, (job.committed + job.pending) / TILE) + at * TILE, 1);
     for (int row = 0; row < job.rows; ++row) {
         const int slot = job.committed + job.pending + row;
-        const float* value = job.packed + (size_t(row + 1) * (job.heads + 2 * job.kv_heads) - job.kv_heads + head) * job.head_dim;
+        const float* value = job.packed + (size_t(row + 1) * job.packed_heads() - job.kv_heads + head) * job.head_dim;
         _Float16* keys = job.tile(0, head, slot / TILE) + slot % TILE;
         rotate(job, row, job.heads + head, 1, rotated);
         fits &= narrow_to_fp16(rotated, job.head_dim, key);
@@ -92,7 +92,7 @@ void multiply_by_tile(Rows left, int count, const _Float16* right, int depth, in
 
 // Returns the first position that a token attends to.
 inline int window_start(const Attention& job, int row) {
-    const int position = job.positions[job.pending + row];
+    const int position = job.window_from_root ? job.committed : job.positions[job.pending + row];
     return max_of(job.window ? position - job.window + 1 : 0, job.skips_first && position);
 }
 
@@ -104,7 +104,7 @@ inline uint32_t visible_slots(const Attention& job, int row, int tile) {
     const uint32_t* mask = job.mask + size_t(row) * job.mask_words;
     uint32_t uncommitted = first <= -TILE ? 0 : first < 0 ? mask[0] << -first : mask[first / 32] >> first % 32;
     if (first > 0 && first % 32 && first / 32 + 1 < job.mask_words) uncommitted |= mask[first / 32 + 1] << (32 - first % 32);
-    uncommitted &= below(job.causal ? job.committed + job.pending + row + 1 : job.end());
+    uncommitted &= below(job.causal && !job.committed_only ? job.committed + job.pending + row + 1 : job.end());
     for (int bit = 0; start && bit < TILE; ++bit) {
         if (uncommitted >> bit & 1 && job.positions[first + bit] < start) uncommitted ^= 1u << bit;
     }
@@ -159,11 +159,12 @@ void attend(const Attention& job, int head, int first_query, int count, float* s
     const auto scores_of = [&](size_t tile) { return Rows{weights[count] + tile * count * TILE, TILE}; };
     int first_tile = job.committed / TILE, latest_start = 0;
     float peaks[TASK_QUERIES][LANES];
+    const auto head_of = [&](int query) { return head * group + (first_query + query) % group; };
     for (int query = 0; query < count; ++query) {
         const int row = (first_query + query) / group;
-        rotate(job, row, head * group + (first_query + query) % group, job.scale, queries[query]);
+        rotate(job, row, head_of(query), job.scale, queries[query]);
         first_tile = min_of(first_tile, window_start(job, row) / TILE), latest_start = max_of(latest_start, window_start(job, row));
-        store(peaks[query], Floats(MASKED));
+        store(peaks[query], Floats(job.sinks ? job.sinks[head_of(query)] : MASKED));
     }
     // Prefetching treats the tiles as one sequence: this head's keys, its values, and then the keys of the next head,
     // which this thread is likely to get next.
@@ -187,9 +188,9 @@ void attend(const Attention& job, int head, int first_query, int count, float* s
         multiply_by_tile<true>(weights, count, job.tile(1, head, tile), TILE, width, sums, tile_to_prefetch(1, tile));
     }
     for (int query = 0; query < count; ++query) {
-        const int row = (first_query + query) / group, own_head = head * group + (first_query + query) % group;
-        float* attended = job.attended + (size_t(row) * job.heads + own_head) * job.head_dim;
-        const float factor = 1 / denominators[query].total();
+        float* attended = job.attended + (size_t((first_query + query) / group) * job.heads + head_of(query)) * job.head_dim;
+        const float peak = peaks[query][0], sink = job.sinks ? expf(job.sinks[head_of(query)] - peak) : 0;
+        const float factor = peak == MASKED ? 0 : 1 / (denominators[query].total() + sink);
         for (int at = 0; at < job.head_dim; ++at) attended[at] = sums[query][at] * factor;
     }
 }

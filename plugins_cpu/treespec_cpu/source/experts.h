@@ -12,13 +12,19 @@ struct Routing {
     float scale;
 };
 
-// A mixture of experts, each a SiLU-gated MLP. In `gate_up`, the rows of an expert's gate and up matrices alternate.
+// A mixture of experts, each a gated MLP. In `gate_up`, the rows of an expert's gate and up matrices alternate.
 struct Experts {
     const float *activations, *router, *bias;  // [rows, hidden], [experts, hidden], and [experts] or null
     float* results;                            // [rows, hidden]
     PackedMatrix gate_up, down;                // those of all experts, one after another
     int hidden, width;
     Routing routing;
+    Activation activation;
+    float limit;  // of SWIGLU_OAI
+    // Each of the rest may be null.
+    const float* router_activations;  // what the router reads in place of `activations`
+    const float* scales;              // [experts]: they multiply the chosen experts' weights
+    const float *router_bias, *gate_up_bias, *down_bias;  // a number for each row of those matrices
 };
 
 // One of the experts that one token has chosen.

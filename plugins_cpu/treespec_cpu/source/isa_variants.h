@@ -7,8 +7,9 @@
 //   sizes are chosen to fill the registers.
 // - `dot_nibbles` (int4) and `dot_bytes` (int8) add to each lane the dot product of its four weights with four
 //   activations, which all lanes share.
+// - `look_up_mxfp4` replaces each byte, which holds a nibble, by its entry of MXFP4_VALUES.
 // - LIMITS_PAIRS says that `dot_bytes` needs the sum of two neighbouring activations to fit int8 too.
-// - Weights are stored with an offset of 8 or 128, which makes them unsigned. `start_nibbles` and `start_bytes` return
+// - Weights are stored with an offset, which makes them unsigned. `start_nibbles` and `start_bytes` return
 //   the initial sum that cancels this offset, and `finish_nibbles` turns an int4 sum into one int32 for each lane.
 #pragma once
 #include "jobs.h"
@@ -51,6 +52,11 @@ constexpr int TILE_VECTORS = 2, TILE_ROWS = 4, FLOAT_TILE_ROWS = 4;
 VECTORS_OF(4)
 inline bool is_supported() { return true; }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+inline Ints look_up_mxfp4(Ints nibbles) {
+    auto bytes = __builtin_bit_cast(Vector<uint8_t, 16>, nibbles);
+    for (int at = 0; at < 16; ++at) bytes[at] = MXFP4_VALUES[bytes[at]];
+    return __builtin_bit_cast(Ints, bytes);
+}
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
     for (int shift = 0; shift < 32; shift += 8) sums += (weights >> shift & 255) * int32_t(int8_t(activations >> shift));
     return sums;
@@ -80,6 +86,8 @@ struct X86 {
     }
 };
 
+inline __m128i mxfp4_table() { return _mm_load_si128(reinterpret_cast<const __m128i*>(MXFP4_VALUES)); }
+
 namespace avx2 {
 constexpr char NAME[] = "avx2";
 constexpr int TILE_VECTORS = 2, TILE_ROWS = 5, FLOAT_TILE_ROWS = 6;
@@ -87,8 +95,9 @@ VECTORS_OF(8)
 inline bool is_supported() { return X86().avx2; }
 BEGIN_TARGET("avx2,fma,f16c")
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Ints look_up_mxfp4(Ints nibbles) { return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(mxfp4_table()), __m256i(nibbles))); }
 // Here a lane holds two 16-bit sums of up to 32 products each. They may wrap around on the way, but their final values
-// are within 8 * 127 * 32 of zero, which fits.
+// are within 8 * 127 * 32 of zero, or in MXFP4 12 * 127 * 16, which fits.
 inline Ints start_nibbles(const BlockSums& row) { return __builtin_bit_cast(int32_t, row.half_offsets); }
 inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
     sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(weights), _mm256_set1_epi32(activations))));
@@ -99,7 +108,7 @@ inline Ints finish_nibbles(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(su
 // `maddubs` adds two products in 16 bits. With weights of up to 255, that fits if the two activations' sum is within 128
 // of zero. Quantizing them so costs about a third of a bit, and saves a quarter of the instructions.
 constexpr bool LIMITS_PAIRS = true;
-inline Ints start_bytes(const BlockSums& row) { return -128 * row.sum; }
+inline Ints start_bytes(const BlockSums& row) { return row.offset; }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
     sums += finish_nibbles(Ints(_mm256_maddubs_epi16(__m256i(weights), _mm256_set1_epi32(activations))));
     asm("" : "+x"(sums));
@@ -116,6 +125,7 @@ VECTORS_OF(8)
 inline bool is_supported() { return X86().avx_vnni; }
 BEGIN_TARGET("avx2,fma,f16c,avxvnni")
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Ints look_up_mxfp4(Ints nibbles) { return Ints(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(mxfp4_table()), __m256i(nibbles))); }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
     return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(weights), _mm256_set1_epi32(activations)));
 }
@@ -137,6 +147,7 @@ VECTORS_OF(16)
 inline bool is_supported() { return X86().avx512; }
 BEGIN_TARGET(AVX512)
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Ints look_up_mxfp4(Ints nibbles) { return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(mxfp4_table()), __m512i(nibbles))); }
 inline Ints start_nibbles(const BlockSums& row) { return __builtin_bit_cast(int32_t, row.half_offsets); }
 inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
     sums = Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(weights), _mm512_set1_epi32(activations))));
@@ -145,7 +156,7 @@ inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
 }
 inline Ints finish_nibbles(Ints sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
 constexpr bool LIMITS_PAIRS = true;
-inline Ints start_bytes(const BlockSums& row) { return -128 * row.sum; }
+inline Ints start_bytes(const BlockSums& row) { return row.offset; }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
     sums += finish_nibbles(Ints(_mm512_maddubs_epi16(__m512i(weights), _mm512_set1_epi32(activations))));
     asm("" : "+v"(sums));
@@ -162,6 +173,7 @@ VECTORS_OF(16)
 inline bool is_supported() { return X86().avx512_vnni; }
 BEGIN_TARGET(AVX512 ",avx512vnni")
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Ints look_up_mxfp4(Ints nibbles) { return Ints(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(mxfp4_table()), __m512i(nibbles))); }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
     return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), _mm512_set1_epi32(activations)));
 }
@@ -197,6 +209,7 @@ inline bool is_supported() {
 }
 BEGIN_TARGET("dotprod")
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+inline Ints look_up_mxfp4(Ints nibbles) { return Ints(vqtbl1q_u8(vld1q_u8(MXFP4_VALUES), uint8x16_t(nibbles))); }
 // NEON's dot product takes two signed operands. An offset int4 weight (0 to 15) is a valid signed byte as it is, and an
 // int8 weight has its offset removed.
 inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
@@ -204,7 +217,7 @@ inline Ints dot_nibbles(Ints sums, Ints weights, int32_t activations) {
 }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) { return dot_nibbles(sums, weights ^ int32_t(0x80808080), activations); }
 constexpr bool LIMITS_PAIRS = false;
-inline Ints start_nibbles(const BlockSums& row) { return -8 * row.sum; }
+inline Ints start_nibbles(const BlockSums& row) { return row.offset; }
 inline Ints start_bytes(const BlockSums&) { return 0; }
 inline Ints finish_nibbles(Ints sums) { return sums; }
 #include "kernels.h"
@@ -230,6 +243,7 @@ inline bool is_supported() {
 }
 BEGIN_TARGET("i8mm")
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b))); }
+inline Ints look_up_mxfp4(Ints nibbles) { return Ints(vqtbl1q_u8(vld1q_u8(MXFP4_VALUES), uint8x16_t(nibbles))); }
 inline Ints dot_bytes(Ints sums, Ints weights, int32_t activations) {
     return Ints(vusdotq_s32(int32x4_t(sums), uint8x16_t(weights), int8x16_t(vdupq_n_s32(activations))));
 }

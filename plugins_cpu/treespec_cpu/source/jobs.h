@@ -16,21 +16,26 @@ constexpr int max_of(int a, int b) { return a > b ? a : b; }
 // A block holds PANEL fp16 scales, as many minima if the matrix has those, and then 32-bit words in the shape
 // [2, steps, 16]: two halves of 16 outputs each, so that one step of one half is a cache line. A word holds one output's
 // weights for four consecutive inputs, a byte each. In int4, the bytes' upper halves hold the next four inputs' weights.
-// Weights without minima have an offset that makes them unsigned, and the others are unsigned already.
+// Weights without minima have an offset that makes them unsigned, and the others are unsigned already. MXFP4 keeps its
+// nibbles as they are, and has one byte for a scale.
 constexpr int PANEL = 32, BLOCK = 64, SMALL_BLOCK = 32;
 
 struct BlockFormat {
-    int bits, block, has_minima;
+    int bits, block, has_minima, is_mxfp4;
 
-    constexpr int header_bytes() const { return 2 * PANEL * (1 + has_minima); }
+    constexpr int offset() const { return is_mxfp4 ? 12 : bits == 4 ? 8 : 128; }
+    constexpr int header_bytes() const { return is_mxfp4 ? PANEL : 2 * PANEL * (1 + has_minima); }
     constexpr int block_bytes() const { return header_bytes() + PANEL * block * bits / 8; }
     constexpr size_t panel_bytes(int inputs) const { return size_t(inputs / block) * block_bytes(); }
     constexpr int word_offset(int step, int output) const { return output / 16 * 2 * block * bits + 64 * step + output % 16 * 4; }  // after the header
 };
 
 // The formats that the kernels are compiled for. No two have the same `block_bytes`.
-constexpr BlockFormat FORMATS[] = {{8, BLOCK}, {4, BLOCK}, {4, BLOCK, true}, {4, SMALL_BLOCK}, {4, SMALL_BLOCK, true}};
+constexpr BlockFormat FORMATS[] = {{8, BLOCK}, {4, BLOCK}, {4, BLOCK, true}, {4, SMALL_BLOCK}, {4, SMALL_BLOCK, true}, {4, SMALL_BLOCK, false, true}};
 constexpr int FORMAT_COUNT = sizeof FORMATS / sizeof *FORMATS;
+
+// Twice the value of each MXFP4 nibble, which is an integer, plus the format's offset.
+alignas(16) constexpr uint8_t MXFP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 struct PackedMatrix {
     const uint8_t* packed;
@@ -41,8 +46,8 @@ struct PackedMatrix {
 struct BlockSums {
     float scale;
     float scaled_sum;         // multiplies the weights' minima
-    int32_t sum;              // this and the next serve to cancel the weights' offset
-    int16_t half_offsets[2];  // -8 times the sum over the first two bytes of every word, and over the last two
+    int32_t offset;           // cancels the weights' offset: minus that, times the sum
+    int16_t half_offsets[2];  // the same for the first two bytes of every word, and for the last two
 };
 
 // Activations have blocks of the same size as the matrix that they are multiplied by.
@@ -77,6 +82,7 @@ struct QuantizedMatMul {
 // A layer's KV cache is fp16 [2, kv_heads, tiles, TILE * width]. A tile is TILE slots, and `width` is head_dim rounded
 // up to a multiple of TILE. A tile of keys is [width, TILE], and a tile of values is [TILE, width]. With these layouts
 // each SIMD lane accumulates a result of its own in both matmuls, so no sum runs across lanes.
+// A sliding layer's cache may be a ring, with fewer tiles than the text has. Tile i then lies in tile i % tiles.
 constexpr int TILE = 32;
 constexpr int TASK_QUERIES = 64;  // the most queries of one KV head that read the cache together
 constexpr int MAX_HEAD_DIM = 512, MAX_SLOTS = 1 << 19;  // more slots could overflow the softmax's integer sum
@@ -91,7 +97,7 @@ struct Attention {
     const int32_t* positions;  // [pending + rows]
     const uint32_t* mask;   // [rows, mask_words]: a bit for each uncommitted token
     int mask_words;
-    const float* packed;    // [rows, heads + 2 * kv_heads, head_dim]: queries, keys and values
+    const float* packed;    // [rows, packed_heads(), head_dim]: queries, and any keys and values
     const float* rotation;  // [rows, 2, pairs]: cosines and sines
     int pairs;
     _Float16* cache;
@@ -99,17 +105,22 @@ struct Attention {
     float softcap;    // scaled scores become softcap * tanh(score / softcap); 0 turns this off
     bool causal;       // whatever the mask says, a token does not attend to later slots
     bool skips_first;  // only the token at position 0 attends to that position
+    bool shares_kv;    // there are only queries, and another layer has written the cache
+    bool committed_only, window_from_root;  // as in treespec's AttentionSpec
+    const float* sinks;                     // [heads] or null: a further score in each softmax
 
+    int packed_heads() const { return shares_kv ? heads : heads + 2 * kv_heads; }
     int width() const { return blocks_for(head_dim, TILE) * TILE; }
-    int end() const { return committed + pending + rows; }
+    int end() const { return committed_only ? committed : committed + pending + rows; }
     int group() const { return heads / kv_heads; }
     _Float16* tile(int is_values, int head, int index) const {
-        return cache + ((size_t(is_values) * kv_heads + head) * tiles + index) * TILE * width();
+        return cache + ((size_t(is_values) * kv_heads + head) * tiles + index % tiles) * TILE * width();
     }
     // Returns the number of floats of scratch memory that `attend` needs for this many queries.
     size_t scratch_size(int queries) const { return size_t(queries) * (2 * width() + blocks_for(end(), TILE) * TILE + TILE); }
 };
 
+constexpr int MAX_PER_LAYER_WIDTH = 1024;
 constexpr int MAX_CONV_KERNEL = 8, MAX_STATE_COLUMNS = 64;
 
 // The sizes of a Gated DeltaNet layer. `key_dim` and `value_dim` are multiples of 16.
@@ -179,6 +190,8 @@ struct Walk {
     int count, levels;
 };
 
+enum Activation { SILU, GELU, SWIGLU_OAI };
+
 // The entry points of one ISA variant.
 struct Kernels {
     const char* name;
@@ -188,6 +201,7 @@ struct Kernels {
     float (*dot_floats)(const float*, const float*, int count);  // `count` is a multiple of BLOCK
     void (*normalize)(const float* values, const float* weights, int count, float epsilon, float* results);
     void (*apply_gates)(float* values, const float* gates, int count);
+    void (*activate_pairs)(const float* pairs, const float* biases, int count, Activation, float limit, float* results);
     bool (*store_head)(const Attention&, int head);  // returns false if fp16 overflows
     void (*attend)(const Attention&, int head, int first_query, int queries, float* scratch);
     void (*replay_head)(const LinearAttention&, int key_head);

@@ -29,8 +29,9 @@ void for_each_if(bool in_parallel, Threads& threads, int count, Task task) {
 
 // Runs a matmul. In each row, a second matrix's outputs follow the first's. It may have another format, as the values'
 // projection does beside that of the queries and keys. If their formats agree, the two share the quantized activations.
+// If `is_wanted` has a flag for each panel of the first matrix, the others' results are not written.
 template <typename Threads>
-Failure launch_matmul(Threads& threads, const Kernels& kernels, QuantizedMatMul job, const PackedMatrix& further) {
+Failure launch_matmul(Threads& threads, const Kernels& kernels, QuantizedMatMul job, const PackedMatrix& further, const bool* is_wanted = nullptr) {
     if (!job.rows) return NO_FAILURE;
     const bool formats_differ = further.outputs && further.format != job.format;
     const size_t bytes = job.rows * quantized_bytes(job.inputs);
@@ -46,7 +47,8 @@ Failure launch_matmul(Threads& threads, const Kernels& kernels, QuantizedMatMul 
     });
     threads.start_matmul();
     threads.for_each(job.panels() + second.panels(), [&](int task) {
-        task < job.panels() ? kernels.multiply_panel(job, task) : kernels.multiply_panel(second, task - job.panels());
+        if (task >= job.panels()) kernels.multiply_panel(second, task - job.panels());
+        else if (!is_wanted || is_wanted[task]) kernels.multiply_panel(job, task);
     });
     return NO_FAILURE;
 }
@@ -80,12 +82,12 @@ Failure launch_attention(Threads& threads, const Kernels& kernels, const Attenti
     };
     // A task that has all the queries of its KV head also writes that head's keys and values, so that they are still in
     // the CPU's cache when it reads them. Otherwise they must be written before any task starts.
-    if (parts != 1) threads.for_each(job.kv_heads, store_head);
+    if (parts != 1 && !job.shares_kv) threads.for_each(job.kv_heads, store_head);
     threads.for_each(job.kv_heads * parts, [&](int task) {
         const int head = task / parts, first = task % parts * size, count = min_of(size, queries - first);
         const Scratch<float> scratch(job.scratch_size(count));
         if (!scratch.items) return __atomic_store_n(&failure, OUT_OF_MEMORY, __ATOMIC_RELAXED);
-        if (parts == 1) store_head(head);
+        if (parts == 1 && !job.shares_kv) store_head(head);
         kernels.attend(job, head, first, count, scratch.items);
     });
     return Failure(failure);
@@ -110,9 +112,22 @@ Failure launch_linear_attention(Threads& threads, const Kernels& kernels, const 
     return Failure(failure);
 }
 
+// Computes results [rows, outputs] = activations [rows, inputs] x matrix [outputs, inputs], all in floats.
+template <typename Threads>
+void launch_float_matmul(Threads& threads, const Kernels& kernels, const float* activations, const float* matrix, int rows, int inputs, int outputs, float* results) {
+    constexpr int TASK_OUTPUTS = 8;
+    threads.for_each(blocks_for(outputs, TASK_OUTPUTS), [&](int task) {
+        for (size_t row = 0; row < size_t(rows); ++row) {
+            for (size_t output = task * TASK_OUTPUTS; output < size_t(min_of((task + 1) * TASK_OUTPUTS, outputs)); ++output) {
+                results[row * outputs + output] = kernels.dot_floats(activations + row * inputs, matrix + output * inputs, inputs);
+            }
+        }
+    });
+}
+
 // Multiplies the rows of each span by that span's expert. `all` has a row for each sorted choice, the stacked matrices
-// of all experts, and the `outputs` of one expert. `prepare_row(place)` writes a row's activations just before they are
-// quantized.
+// of all experts, and the `outputs` of one expert. `prepare_row(place, expert)` writes a row's activations just before
+// they are quantized.
 template <typename Threads, typename Source>
 void multiply_by_experts(Threads& threads, const Kernels& kernels, const QuantizedMatMul& all, const ExpertSpan* spans, int used, Source prepare_row) {
     const int pieces = min_of(blocks_for(12 * threads.size(), max_of(used, 1)), all.panels());
@@ -123,7 +138,7 @@ void multiply_by_experts(Threads& threads, const Kernels& kernels, const Quantiz
         return job.quantized += span.first * quantized_bytes(all.inputs), job;
     };
     threads.for_each(used, [&](int index) {
-        for (int row = 0; row < spans[index].count; ++row) prepare_row(spans[index].first + row), kernels.quantize_row(job_of(spans[index]), row);
+        for (int row = 0; row < spans[index].count; ++row) prepare_row(spans[index].first + row, spans[index].expert), kernels.quantize_row(job_of(spans[index]), row);
     });
     threads.for_each(used * pieces, [&](int task) {
         const QuantizedMatMul job = job_of(spans[task / pieces]);
@@ -134,39 +149,40 @@ void multiply_by_experts(Threads& threads, const Kernels& kernels, const Quantiz
 // Runs a mixture of experts, reading each chosen expert's weights once.
 template <typename Threads>
 Failure launch_experts(Threads& threads, const Kernels& kernels, const Experts& job, int rows) {
-    const int hidden = job.hidden, width = job.width, chosen = int(job.routing.chosen), places = rows * chosen;
+    const int hidden = job.hidden, width = job.width, experts = int(job.routing.experts), chosen = int(job.routing.chosen), places = rows * chosen;
     const Scratch<Choice> choices(places);
     const Scratch<int> row_at(places);
+    const Scratch<float> scores(size_t(rows) * experts);
     // These have a row for each choice. `hidden_rows` holds first the experts' inputs and then their outputs.
     const Scratch<float> hidden_rows(size_t(places) * hidden), gate_up(size_t(places) * 2 * width), gated(size_t(places) * width);
     const Scratch<uint8_t> quantized(places * quantized_bytes(max_of(hidden, width)));
-    if (!choices.items || !row_at.items || !hidden_rows.items || !gate_up.items || !gated.items || !quantized.items) return OUT_OF_MEMORY;
+    if (!choices.items || !row_at.items || !scores.items || !hidden_rows.items || !gate_up.items || !gated.items || !quantized.items) return OUT_OF_MEMORY;
     const QuantizedMatMul up = {places, hidden, 2 * width, job.gate_up.format, hidden_rows.items, job.gate_up.packed, nullptr, quantized.items, gate_up.items, 2 * width};
     const QuantizedMatMul down = {places, width, hidden, job.down.format, gated.items, job.down.packed, nullptr, quantized.items, hidden_rows.items, hidden};
 
-    threads.for_each(rows, [&](size_t row) {
-        float scores[MAX_EXPERTS];
-        for (size_t expert = 0; expert < size_t(job.routing.experts); ++expert) {
-            scores[expert] = kernels.dot_floats(job.activations + row * hidden, job.router + expert * hidden, hidden);
-        }
-        choose_experts(job.routing, scores, job.bias, choices.items + row * chosen);
+    launch_float_matmul(threads, kernels, job.router_activations ? job.router_activations : job.activations, job.router, rows, hidden, experts, scores.items);
+    for_each_if(rows > 1, threads, rows, [&](size_t row) {
+        float* own = scores.items + row * experts;
+        for (int expert = 0; job.router_bias && expert < experts; ++expert) own[expert] += job.router_bias[expert];
+        choose_experts(job.routing, own, job.bias, choices.items + row * chosen);
     });
     ExpertSpan spans[MAX_EXPERTS];
     const int used = sort_choices(choices.items, places, spans);
     for (int at = 0; at < places; ++at) row_at.items[choices.items[at].place] = at / chosen;
-    multiply_by_experts(threads, kernels, up, spans, used, [&](size_t place) {
+    multiply_by_experts(threads, kernels, up, spans, used, [&](size_t place, size_t) {
         memcpy(hidden_rows.items + place * hidden, job.activations + size_t(row_at.items[place]) * hidden, sizeof(float) * hidden);
     });
-    multiply_by_experts(threads, kernels, down, spans, used, [&](size_t place) {
-        for (size_t at = place * width; at < (place + 1) * width; ++at) {
-            gated.items[at] = gate_up.items[2 * at] / (1 + expf(-gate_up.items[2 * at])) * gate_up.items[2 * at + 1];
-        }
+    multiply_by_experts(threads, kernels, down, spans, used, [&](size_t place, size_t expert) {
+        const float* biases = job.gate_up_bias ? job.gate_up_bias + expert * 2 * width : nullptr;
+        kernels.activate_pairs(gate_up.items + place * 2 * width, biases, width, job.activation, job.limit, gated.items + place * width);
     });
     for_each_if(rows > MAX_SERIAL_ROWS, threads, rows, [&](size_t row) {
         float* sums = static_cast<float*>(memset(job.results + row * hidden, 0, sizeof(float) * hidden));
         for (int rank = 0; rank < chosen; ++rank) {
             const Choice choice = choices.items[row * chosen + rank];
-            for (int at = 0; at < hidden; ++at) sums[at] += choice.weight * hidden_rows.items[size_t(choice.place) * hidden + at];
+            const float weight = job.scales ? choice.weight * job.scales[choice.expert] : choice.weight;
+            for (int at = 0; at < hidden; ++at) sums[at] += weight * hidden_rows.items[size_t(choice.place) * hidden + at];
+            for (int at = 0; job.down_bias && at < hidden; ++at) sums[at] += weight * job.down_bias[size_t(choice.expert) * hidden + at];
         }
     });
     return NO_FAILURE;

@@ -1,5 +1,5 @@
-// The matmul of int8 activations with a packed int4 or int8 matrix. This file is compiled once for each ISA variant. A
-// row is a token.
+// The matmul of int8 activations with a packed int4, MXFP4 or int8 matrix. This file is compiled once for each ISA
+// variant. A row is a token.
 //
 // The dot product over one block of inputs is an exact integer. It is scaled and added to a float total, block after
 // block. That order is the same for every batch, so a row's result does not depend on the other rows.
@@ -35,7 +35,9 @@ template <int SIZE>
 void quantize_blocks(const QuantizedMatMul& job, int row) {
     const float* activations = job.activations + size_t(row) * job.inputs;
     // The norm's factor is the same for the whole row, so it is folded into the scales.
-    const float norm_factor = job.norm ? inverse_rms(activations, job.inputs, job.epsilon) : 1;
+    // So is the half that undoes the doubling of MXFP4's values.
+    const BlockFormat& format = FORMATS[job.format];
+    const float norm_factor = (job.norm ? inverse_rms(activations, job.inputs, job.epsilon) : 1) * (format.is_mxfp4 ? 0.5f : 1);
     for (int block = 0; block < job.inputs / SIZE; ++block) {
         float values[SIZE];
         UNROLLED for (int at = 0; at < SIZE; at += LANES) {
@@ -48,7 +50,7 @@ void quantize_blocks(const QuantizedMatMul& job, int row) {
         Ints magnitudes = 0, sums = 0;
         const auto include = [&](Floats some) { magnitudes = __builtin_elementwise_max(magnitudes, __builtin_bit_cast(Ints, some) & 0x7FFFFFFF); };
         for (int at = 0; at < SIZE; at += LANES) include(load<Floats>(values + at));
-        for (int at = 0; LIMITS_PAIRS && FORMATS[job.format].bits == 8 && at < SIZE; at += 2 * LANES) {
+        for (int at = 0; LIMITS_PAIRS && format.bits == 8 && at < SIZE; at += 2 * LANES) {
             Vector<float, 2 * LANES> pairs;
             memcpy(&pairs, values + at, sizeof pairs);
             include(pairs.even + pairs.odd);
@@ -61,8 +63,8 @@ void quantize_blocks(const QuantizedMatMul& job, int row) {
             sums += __builtin_convertvector(bytes, Ints);
         }
         const int sum = __builtin_reduce_add(sums), upper = __builtin_reduce_add(sums & ((lane_numbers() & 2) != 0));
-        quantized.scale = peak / 127 * norm_factor, quantized.sum = sum, quantized.scaled_sum = quantized.scale * sum;
-        quantized.half_offsets[0] = int16_t(-8 * (sum - upper)), quantized.half_offsets[1] = int16_t(-8 * upper);
+        quantized.scale = peak / 127 * norm_factor, quantized.offset = -format.offset() * sum, quantized.scaled_sum = quantized.scale * sum;
+        quantized.half_offsets[0] = int16_t(-format.offset() * (sum - upper)), quantized.half_offsets[1] = int16_t(-format.offset() * upper);
     }
 }
 
@@ -78,7 +80,15 @@ __attribute__((always_inline)) inline Ints load_weights(const uint8_t* words, in
     constexpr int BITS = FORMATS[F].bits;
     if (column * LANES % 16 == 0 && word * BITS % 8 == 0) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
     const Ints weights = load<Ints>(words + FORMATS[F].word_offset(word * BITS / 8, column * LANES));
-    return BITS == 4 ? weights >> word % 2 * 4 & 0x0F0F0F0F : weights;
+    const Ints nibbles = weights >> word % 2 * 4 & 0x0F0F0F0F;
+    return BITS == 8 ? weights : FORMATS[F].is_mxfp4 ? look_up_mxfp4(nibbles) : nibbles;
+}
+
+// Loads the scales of LANES outputs from a block's header. An MXFP4 scale is the exponent of a float.
+template <int F>
+inline Floats load_scales(const uint8_t* header, int first) {
+    if (!FORMATS[F].is_mxfp4) return load_halves(header + 2 * first);
+    return __builtin_bit_cast(Floats, __builtin_convertvector(load<Vector<uint8_t, LANES>>(header + first), Ints) << 23);
 }
 
 // Adds one block's integer dot products to `sums`. Each weight is unpacked once for all the rows.
@@ -110,10 +120,9 @@ __attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, i
     dot_tile<F>(block + FORMAT.header_bytes() + FORMAT.word_offset(0, first), rows, sums, prefetcher);
     asm volatile("" ::: "memory");  // the sums need all registers, so what follows must not be loaded before this
     UNROLLED for (int column = 0; column < TILE_VECTORS; ++column) {
-        const uint8_t* header = block + 2 * (first + column * LANES);
-        const Floats scales = load_halves(header);
+        const Floats scales = load_scales<F>(block, first + column * LANES);
         // The sums are those of the integers less 8, which the minima make up for.
-        const Floats minima = FORMAT.has_minima ? multiply_add(scales, 8.0f, load_halves(header + 2 * PANEL)) : 0.0f;
+        const Floats minima = FORMAT.has_minima ? multiply_add(scales, 8.0f, load_halves(block + 2 * (PANEL + first + column * LANES))) : 0.0f;
         UNROLLED for (int row = 0; row < ROWS; ++row) {
             const Floats sum = __builtin_convertvector(FORMAT.bits == 4 ? finish_nibbles(sums[row][column]) : sums[row][column], Floats);
             float* place = totals + row * PANEL + first + column * LANES;
@@ -133,7 +142,7 @@ void multiply_blocks(const uint8_t* block, int blocks, const Activations<F>* row
     }
     Prefetcher prefetcher = shared;
     _Pragma("nounroll") for (int index = 0; index < blocks; ++index, block += FORMATS[F].block_bytes(), rows += stride) {
-        for (int line = 0; line < FORMATS[F].header_bytes() / 64; ++line) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
+        for (int line = 0; line < blocks_for(FORMATS[F].header_bytes(), 64); ++line) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
         _Pragma("nounroll") for (int first = 0; first < PANEL; first += TILE_VECTORS * LANES) multiply_tile<F, ROWS>(block, first, rows, totals, prefetcher);
     }
     shared = prefetcher;
@@ -176,10 +185,7 @@ void multiply_panel(const QuantizedMatMul& job, int panel) {
         multiply_rows(job, job.matrix, panel, first, rows, totals);
         if (job.gate) multiply_rows(job, job.gate, panel, first, rows, gates);
         for (int at = 0; job.gate && at < rows * PANEL; at += LANES) {
-            // SiLU is x * sigmoid(x). GELU's tanh approximation is x * sigmoid(a cubic in x), so the two share the
-            // sigmoid.
-            const Floats gate = load<Floats>(gates + at), argument = job.gelu ? gate * (1.59576912f + 0.0713548163f * gate * gate) : gate;
-            store(totals + at, load<Floats>(totals + at) * (gate / (1.0f + exponential(-clamp(argument, 80)))));
+            store(totals + at, load<Floats>(totals + at) * activate(load<Floats>(gates + at), job.gelu ? GELU : SILU));
         }
         for (int row = 0; row < rows; ++row) {
             write_results(job, totals + row * PANEL, size_t(first + row) * job.stride + output, min_of(PANEL, job.outputs - output));

@@ -16,8 +16,8 @@ constexpr int64_t MAX_AXIS_SIZE = 1 << 24;  // so that every size fits an int
 struct Node {
     const ort::Api* api;
     bool supported[ISA_VARIANT_COUNT];  // cached, since CPUID is slow in a virtual machine
-    int64_t outputs, second_outputs, heads, head_dim, window, causal, skips_first, gelu;
-    float epsilon, amplitude, scale, softcap;
+    int64_t outputs, second_outputs, heads, head_dim, window, causal, skips_first, shares_kv, committed_only, window_from_root, gelu, activation;
+    float epsilon, amplitude, scale, softcap, limit;
     Routing routing;
 };
 

@@ -2,9 +2,9 @@
 
 #include "attention_node.h"
 #include "experts_node.h"
+#include "head.h"
 #include "matmul_node.h"
 #include "packing.h"
-#include "program.h"
 
 #ifdef _WIN32
 #define EXPORTED extern "C" __declspec(dllexport)
@@ -17,7 +17,7 @@ namespace {
 struct Definition : ort::Operator {
     const char* own_name;
     size_t required, count;  // the number of required inputs, and of all inputs
-    ort::Type types[7];
+    ort::Type types[11];
     ort::Status* (*read_attributes)(Node&, const ort::Info*);
 };
 
@@ -50,8 +50,8 @@ constexpr ort::Operator make_operator(ort::Status* (*compute)(void*, ort::Contex
 // Bundles store these names. "Product" is the quantized matmul.
 constexpr Definition DEFINITIONS[] = {
     {make_operator(multiply), "Product", 3, 7, {ort::INT32, ort::FLOAT, ort::UINT8, ort::FLOAT, ort::UINT8, ort::UINT8, ort::FLOAT}, read_matmul},
-    {make_operator(mix_experts), "Experts", 5, 6, {ort::INT32, ort::FLOAT, ort::FLOAT, ort::UINT8, ort::UINT8, ort::FLOAT}, read_routing},
-    {make_operator(attend), "TreeAttention", 6, 6, {ort::INT32, ort::FLOAT, ort::FLOAT16, ort::INT32, ort::INT32, ort::FLOAT}, read_attention},
+    {make_operator(mix_experts), "Experts", 5, 11, {ort::INT32, ort::FLOAT, ort::FLOAT, ort::UINT8, ort::UINT8, ort::FLOAT, ort::FLOAT, ort::FLOAT, ort::FLOAT, ort::FLOAT, ort::FLOAT}, read_routing},
+    {make_operator(attend), "TreeAttention", 6, 7, {ort::INT32, ort::FLOAT, ort::FLOAT16, ort::INT32, ort::INT32, ort::FLOAT, ort::FLOAT}, read_attention},
 };
 
 }  // namespace
@@ -71,7 +71,7 @@ EXPORTED const char* kernels_name(int variant) {
     return variant >= ISA_VARIANT_COUNT ? nullptr : ISA_VARIANTS[variant]->is_supported() ? ISA_VARIANTS[variant]->name : "";
 }
 
-EXPORTED void pack(int format, const uint8_t* integers, const uint16_t* scales, const uint16_t* minima, int outputs, int inputs, int inputs_per_scale, uint8_t* packed) {
+EXPORTED void pack(int format, const uint8_t* integers, const uint8_t* scales, const uint8_t* minima, int outputs, int inputs, int inputs_per_scale, uint8_t* packed) {
     pack_panels(format, integers, scales, minima, outputs, inputs, inputs_per_scale, packed);
 }
 
@@ -79,7 +79,7 @@ EXPORTED void pack(int format, const uint8_t* integers, const uint16_t* scales, 
 EXPORTED void compact_cache(_Float16* cache, int layers, int kv_heads, int tiles, int width, int start, const int32_t* path, int count) {
     for (int head = 0; head < 2 * layers * kv_heads; ++head, cache += size_t(tiles) * TILE * width) {
         const bool is_values = head / kv_heads % 2;
-        const auto slot_at = [&](size_t slot) { return cache + (is_values ? slot * width : slot / TILE * TILE * width + slot % TILE); };
+        const auto slot_at = [&](size_t slot) { return cache + slot / TILE % tiles * TILE * width + slot % TILE * (is_values ? width : 1); };
         // No source lies before its destination, so copying in order overwrites nothing that is still needed.
         for (int index = 0; index < count; ++index) {
             _Float16 *to = slot_at(start + index), *from = slot_at(start + path[index]);

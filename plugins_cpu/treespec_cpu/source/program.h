@@ -19,12 +19,17 @@ struct RecurrentState {
     }
 };
 
+struct LayerCache {
+    _Float16* tiles;
+    int64_t count;
+};
+
 // One sequence's share of a pass. The fields are as in `Attention`.
 struct Batch {
-    int rows, committed, pending, mask_words, tiles;
+    int rows, committed, pending, mask_words;
     const int32_t* positions;
     const uint32_t* mask;
-    _Float16* caches[2];  // all layers of the target model, and of any block drafter or MTP head
+    const LayerCache* caches;  // the target model's, and then those of any block drafter or MTP head
     const int32_t* parents;  // these two are null if the model has no recurrent state
     RecurrentState* recurrent;
 };
@@ -47,10 +52,10 @@ struct MatMul {
 
     size_t bytes() const { return blocks_for(matrix.outputs, PANEL) * FORMATS[matrix.format].panel_bytes(inputs); }
 
-    Failure launch(ThreadPool& threads, const Kernels& kernels, int rows) const {
+    Failure launch(ThreadPool& threads, const Kernels& kernels, int rows, const bool* is_wanted = nullptr) const {
         const int stride = matrix.outputs + further.outputs;
         const QuantizedMatMul job = {rows, inputs, matrix.outputs, matrix.format, activations, matrix.packed, gate, nullptr, results, stride, addend, norm, epsilon, gelu != 0};
-        return launch_matmul(threads, kernels, job, further);
+        return launch_matmul(threads, kernels, job, further, is_wanted);
     }
 };
 
@@ -69,19 +74,19 @@ struct Rotation {
     }
 };
 
-// As in `Attention`. `part` is an index into each batch's caches.
+// As in `Attention`. `cache` is an index into each batch's caches.
 struct TreeAttention {
-    const float *packed, *rotation;
+    const float *packed, *rotation, *sinks;
     float* results;
-    int part, layer, heads, kv_heads, head_dim, window, pairs, causal, skips_first;
+    int cache, heads, kv_heads, head_dim, window, pairs, causal, skips_first, shares_kv, committed_only, window_from_root;
     float scale, softcap;
 
     Failure launch(ThreadPool& threads, const Kernels& kernels, const Pass& pass) const {
         size_t row = 0;
         for (const Batch* batch = pass.batches; batch < pass.batches + pass.count; row += batch++->rows) {
-            Attention job = {batch->rows, heads, kv_heads, head_dim, batch->tiles, batch->committed, batch->pending, window, scale, batch->positions, batch->mask, batch->mask_words, packed, rotation, pairs, batch->caches[part], results, softcap, causal != 0, skips_first != 0};
-            job.packed += row * (heads + 2 * kv_heads) * head_dim, job.rotation += row * 2 * pairs, job.attended += row * heads * head_dim;
-            job.cache = job.tile(2 * layer, 0, 0);
+            const LayerCache& own = batch->caches[cache];
+            Attention job = {batch->rows, heads, kv_heads, head_dim, int(own.count), batch->committed, batch->pending, window, scale, batch->positions, batch->mask, batch->mask_words, packed, rotation, pairs, own.tiles, results, softcap, causal != 0, skips_first != 0, shares_kv != 0, committed_only != 0, window_from_root != 0, sinks};
+            job.packed += row * job.packed_heads() * head_dim, job.rotation += row * 2 * pairs, job.attended += row * heads * head_dim;
             if (const Failure failure = launch_attention(threads, kernels, job)) return failure;
         }
         return NO_FAILURE;
@@ -140,6 +145,25 @@ struct SigmoidGate {
     }
 };
 
+// Gemma 4's per-layer embedding: gates = gelu(gates) * (norm(projected) + sqrt(width) * embeddings) / sqrt(2), in place.
+struct PerLayerGate {
+    float* gates;                         // [rows, width]
+    const float *projected, *embeddings;  // the layer's own columns, in rows that are `stride` apart
+    const float* weights;
+    int width, stride;
+    float epsilon;
+
+    void gate_row(const Kernels& kernels, size_t row) const {
+        float normed[MAX_PER_LAYER_WIDTH], pairs[2 * MAX_PER_LAYER_WIDTH];
+        kernels.normalize(projected + row * stride, weights, width, epsilon, normed);
+        for (int at = 0; at < width; ++at) {
+            pairs[2 * at] = gates[row * width + at];
+            pairs[2 * at + 1] = (normed[at] + sqrtf(float(width)) * embeddings[row * stride + at]) * sqrtf(0.5f);
+        }
+        kernels.activate_pairs(pairs, nullptr, width, GELU, 0, gates + row * width);
+    }
+};
+
 // DFlash 2's convolution along a block, which is the pass's only batch. A tap is `base` plus the row's own `kernels`.
 struct BlockConv {
     const float *values, *base;  // [rows, width] and [taps, width]
@@ -167,19 +191,20 @@ struct Norm {
     float epsilon;
 };
 
-// results = left + right, on `width` columns. A null `right` makes it a copy, and a `right_stride` of 0 adds a bias.
+// results = (left + right) * factor, on `width` columns. A null `right` makes it a copy, and a `right_stride` of 0 adds a bias.
 struct Add {
     const float *left, *right;
     float* results;
     int width, right_stride, results_stride;
+    float factor;
 
     void add_row(size_t row) const {
-        for (int at = 0; at < width; ++at) results[row * results_stride + at] = left[row * width + at] + (right ? right[row * right_stride + at] : 0);
+        for (int at = 0; at < width; ++at) results[row * results_stride + at] = (left[row * width + at] + (right ? right[row * right_stride + at] : 0)) * factor;
     }
 };
 
 struct Operation {
-    enum { MATMUL, ROTATION, TREE_ATTENTION, EXPERTS, NORM, ADD, GATED_DELTA_NET, HIDDEN_LOG, SIGMOID_GATE, BLOCK_CONV } kind;
+    enum { MATMUL, ROTATION, TREE_ATTENTION, EXPERTS, NORM, ADD, GATED_DELTA_NET, HIDDEN_LOG, SIGMOID_GATE, BLOCK_CONV, PER_LAYER_GATE } kind;
     const void* arguments;
 
     template <typename Arguments>
@@ -195,6 +220,7 @@ inline Failure launch(ThreadPool& threads, const Kernels& kernels, const Operati
         case Operation::GATED_DELTA_NET: return operation.as<GatedDeltaNet>().launch(threads, kernels, pass);
         case Operation::HIDDEN_LOG: operation.as<HiddenLog>().launch(pass); break;
         case Operation::SIGMOID_GATE: for_each_if(is_large, threads, pass.rows, [&](int row) { operation.as<SigmoidGate>().gate_row(kernels, row); }); break;
+        case Operation::PER_LAYER_GATE: for_each_if(is_large, threads, pass.rows, [&](int row) { operation.as<PerLayerGate>().gate_row(kernels, row); }); break;
         case Operation::BLOCK_CONV: threads.for_each(pass.rows, [&](int row) { operation.as<BlockConv>().convolve_row(row); }); break;
         case Operation::ROTATION: operation.as<Rotation>().launch(threads, pass); break;
         case Operation::NORM: {
@@ -220,24 +246,3 @@ inline Failure run_operations(ThreadPool& threads, const Kernels& kernels, const
     }
     return NO_FAILURE;
 }
-
-// The output head, and each row's top logits.
-struct Head {
-    MatMul matmul;
-    int32_t* ids;  // [rows, top], best first. Of equal logits, the lower id comes first
-    float *values, *logsumexps;  // [rows, top] and [rows]. The second may be null
-    int rows, top;
-    float softcap;
-
-    Failure launch(ThreadPool& threads, const Kernels& kernels) const {
-        if (const Failure failure = matmul.launch(threads, kernels, rows)) return failure;
-        const int count = matmul.matrix.outputs + matmul.further.outputs;
-        threads.for_each(rows, [&](size_t row) {
-            float* logits = matmul.results + row * count;
-            if (softcap) kernels.cap_logits(logits, count, softcap);
-            kernels.find_top(logits, count, top, ids + row * top, values + row * top);
-            if (logsumexps) logsumexps[row] = kernels.logsumexp(logits, count, values[row * top]);
-        });
-        return NO_FAILURE;
-    }
-};

@@ -61,5 +61,24 @@ void apply_gates(float* values, const float* gates, int count) {
     for (int at = 0; at < count; at += LANES) store(values + at, load<Floats>(values + at) * sigmoid(load<Floats>(gates + at)));
 }
 
+// SiLU is x * sigmoid(x), and GELU's tanh approximation is x * sigmoid(a cubic in x).
+inline Floats activate(Floats x, Activation activation) {
+    const Floats argument = activation == GELU ? x * (1.59576912f + 0.0713548163f * x * x) : activation == SWIGLU_OAI ? 1.702f * x : x;
+    return x / (1.0f + exponential(-clamp(argument, 80)));
+}
+
+// Computes a gated MLP's activations from `count` pairs of a gate and an up value, a multiple of LANES. `biases` are
+// paired alike, or null. Only SWIGLU_OAI has a `limit`.
+void activate_pairs(const float* pairs, const float* biases, int count, Activation activation, float limit, float* results) {
+    for (int at = 0; at < count; at += LANES) {
+        Vector<float, 2 * LANES> both, added = 0;
+        memcpy(&both, pairs + 2 * at, sizeof both);
+        if (biases) memcpy(&added, biases + 2 * at, sizeof added);
+        Floats gate = both.even + added.even, up = both.odd + added.odd;
+        if (activation == SWIGLU_OAI) gate = gate > limit ? limit : gate, up = clamp(up, limit) + 1.0f;
+        store(results + at, activate(gate, activation) * up);
+    }
+}
+
 // Returns limit * tanh(x / limit).
 inline Floats soft_cap(Floats x, float limit) { return limit - 2 * limit / (1.0f + exponential(clamp(x * (2 / limit), 80))); }

@@ -67,9 +67,12 @@ class CpuBackend:
         self._weights = WeightsFile(bundle)
         self._executor = self._open_executor(bundle, cache, graphs or {})
         self.max_sequences = self.prefill_chunk if isinstance(self._executor, DirectExecutor) else 1
-        self._embed = {TARGET: Embedding(bundle)}
-        if self._drafter:
-            self._embed[DRAFTER] = Embedding(bundle, self._drafter.embedding)
+        drafter = manifest.block_drafter or manifest.mtp
+        tables = {TARGET: manifest.embedding, DRAFTER: (drafter and drafter.embedding) or manifest.embedding}
+        opened = {name: Embedding(bundle, name) for name in {*tables.values(), *manifest.lookups(TARGET)}}
+        self._embed = {part: opened[name] for part, name in tables.items()}
+        self._lookups = {name: opened[name] for name in manifest.lookups(TARGET)}
+        self._is_assistant = bool(manifest.mtp and manifest.mtp.family == "assistant")
 
     def _open_executor(self, bundle: Bundle, cache: CpuKVCache, graphs: Mapping[str, bytes]) -> Executor:
         floats = read_initializers(bundle.manifest, self._weights)
@@ -139,8 +142,8 @@ class CpuBackend:
         if cache.state:
             parents = parents_of(cache.pending_masks + mask)
             cache.reserve_log(len(positions), len(cache.pending_tokens))
-        embeddings = self._embed[TARGET](tokens)
-        return PassInputs(tokens, embeddings, positions, mask, batch.logits_start, batch.reduced_head, parents)
+        embeddings, lookups = self._embed[TARGET](tokens), {name: rows(tokens) for name, rows in self._lookups.items()}
+        return PassInputs(tokens, embeddings, positions, mask, batch.logits_start, batch.reduced_head, parents, lookups)
 
     def forward_mtp(self, batch: TreeBatch, cache: KVCache) -> HostLogits:
         assert isinstance(cache, CpuKVCache) and cache.state and not cache.pending_tokens
@@ -148,7 +151,8 @@ class CpuBackend:
         assert len(cache.tokens) + len(tree) <= self.capacity
         cache.occupy(len(cache.tokens) + len(tree))
         cache.reserve_log(len(tree), batch.first)
-        positions, embeddings = [batch.start + depth for depth in tree.depths], self._embed[TARGET](tokens)
+        positions = [batch.start + (0 if self._is_assistant else depth) for depth in tree.depths]
+        embeddings = self._embed[DRAFTER](tokens)
         inputs = PassInputs(tokens, embeddings, positions, mask, batch.logits_start, batch.reduced_head, tree.parents)
         outputs = self._run(DRAFTER, inputs, cache)
         ids, values, full = (outputs[DRAFTER + name] for name in ("top_ids", "top_logits", "logits"))
@@ -191,7 +195,7 @@ class CpuBackend:
 
     def close(self) -> None:
         self._threads.close()
-        del self._executor, self._operators, self._embed, self._weights, self.outputs
+        del self._executor, self._operators, self._embed, self._lookups, self._weights, self.outputs
 
 
 def _erase(cache: CpuKVCache, slots: int) -> None:

@@ -19,7 +19,7 @@ from treespec.backends.cpu.native import NativeKVCache, NativeOperators
 from treespec.backends.cpu.recurrent_state import NativeRecurrentState
 from treespec.backends.cpu.reduced_head import CpuReducedHead
 from treespec.backends.cpu.threads import CpuThreads
-from treespec.bundle.schema import DRAFTER, Manifest
+from treespec.bundle.schema import DRAFT_TOKEN_IDS, DRAFTER, Manifest
 from treespec.utils.arrays import Floats
 from treespec_cpu import MAX_SLOTS
 from treespec_cpu.program import Batch, Head, Pass
@@ -35,6 +35,7 @@ class DirectExecutor:
         self._manifest, self._variant, self._threads = manifest, operators.variant_index, threads
         self._weights: dict[str, NDArray[Any]] = {**operators.matrices, **floats}
         self._parts = {part: LoweredPart(manifest, part, self._weights, _FIRST_ROWS) for part in manifest.parts}
+        self._draft_token_ids = floats[DRAFT_TOKEN_IDS].astype(np.int32) if DRAFT_TOKEN_IDS in floats else None
 
     def run(self, part: str, inputs: PassInputs, cache: CpuKVCache) -> Mapping[str, NDArray[Any]]:
         return self.run_many(part, [(inputs, cache)])
@@ -53,38 +54,43 @@ class DirectExecutor:
         lowered, drafter = self._parts[part], manifest.block_drafter if part == DRAFTER else None
         row = 0
         for each, _ in batches:
-            lowered.embeddings[row : (row := row + len(each.tokens))] = each.embeddings
-        if (scale := (drafter or manifest).embedding_scale) != 1:
+            own = slice(row, row := row + len(each.tokens))
+            lowered.embeddings[own] = each.embeddings
+            for table, array in lowered.lookups.items():
+                array[own] = each.lookups[table]
+        if (scale := lowered.spec.embedding_scale) != 1:
             lowered.embeddings[:rows] *= scale
         whole = Pass((Batch * len(described))(*described), len(described), rows)
 
         first = min(drafter.first_row if drafter else inputs.logits_start, rows)
-        head, new_head = Head(lowered.head), partial(self._new_reduced_head, part)
-        reduced = cache.reduced_head.for_pass(cache.tokens, inputs.tokens, inputs.reduced_head, new_head)
+        head, new_head = Head(lowered.head, lowered.clusters), partial(self._new_reduced_head, part)
+        token_ids = self._draft_token_ids if part == DRAFTER else None
+        may_reduce = inputs.reduced_head and token_ids is None
+        reduced = cache.reduced_head.for_pass(cache.tokens, inputs.tokens, may_reduce, new_head)
         matmul, scored = head.matmul, rows - first
         if reduced:
             reduced.apply(matmul)
+            token_ids = reduced.token_ids
         count = matmul.matrix.outputs + matmul.further.outputs
         top = min(DRAFT_LOGITS if drafter else TOP_LOGITS, count)
         logits, matmul.results = _new_array((scored, count), np.float32)
         ids, head.ids = _new_array((scored, top), np.int32)
         values, head.values = _new_array((scored, top), np.float32)
         matmul.activations += 4 * first * matmul.inputs
-        head.rows, head.top, head.softcap = scored, top, (drafter or manifest).logit_softcap
+        head.rows, head.top, head.softcap = scored, top, lowered.softcap
         if drafter:
             logsumexps, head.logsumexps = _new_array((scored, 1), np.float32)
 
         if failure := self._threads.run(self._variant, lowered.program, whole, head):
             raise RuntimeError(failure.name.lower().replace("_", " "))
-        outputs = {"top_ids": reduced.token_ids.take(ids) if reduced else ids, "top_logits": values, "logits": logits}
+        outputs = {"top_ids": ids if token_ids is None else token_ids.take(ids), "top_logits": values, "logits": logits}
         if drafter:
             outputs |= {"log_totals": logsumexps, "hidden": lowered.hidden[first:rows].copy()}
         return {part + name: array for name, array in outputs.items()}
 
     def _new_reduced_head(self, part: str) -> CpuReducedHead:
-        drafter = self._manifest.block_drafter if part == DRAFTER else None
-        packed = self._weights[drafter.head if drafter else "head"]
-        return CpuReducedHead(packed, self._parts[part].head.matrix.outputs)
+        lowered = self._parts[part]
+        return CpuReducedHead(self._weights[lowered.spec.head], lowered.head.matrix.outputs)
 
 
 def _describe(inputs: PassInputs, cache: CpuKVCache) -> Batch:
@@ -93,7 +99,7 @@ def _describe(inputs: PassInputs, cache: CpuKVCache) -> Batch:
     if len(cache.tokens) + uncommitted > min(cache.slots, MAX_SLOTS):
         raise RuntimeError("the tokens do not fit the cache")
     positions, (mask, words) = struct.pack(f"{uncommitted}i", *inputs.positions), inputs.packed_mask()
-    batch = Batch(rows, len(cache.tokens), uncommitted - rows, words, cache.tiles, positions, mask, cache.addresses)
+    batch = Batch(rows, len(cache.tokens), uncommitted - rows, words, positions, mask, cache.table_address)
     if inputs.parents:
         assert isinstance(cache.state, NativeRecurrentState) and uncommitted <= cache.state.rows
         batch.parents, batch.recurrent = struct.pack(f"{uncommitted}i", *inputs.parents), cache.state.pointer

@@ -1,6 +1,7 @@
 """The `Executor` protocol: what runs a forward pass for the CPU backend."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ class PassInputs(NamedTuple):
     logits_start: int
     reduced_head: bool  # as in `Batch`
     parents: Sequence[int] = ()  # for a recurrent state: of each of `positions`, with -1 for the last committed token
+    lookups: Mapping[str, Floats] = MappingProxyType({})  # the tokens' rows of each of `Manifest.lookups`
 
     def packed_mask(self) -> tuple[bytes, int]:
         """Return the mask as rows of little-endian 32-bit words, and the number of words in a row."""

@@ -13,21 +13,32 @@ from numpy.typing import NDArray
 
 from treespec.backends.cpu.native import format_of
 from treespec.backends.forward_pass import build_part
-from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
+from treespec.bundle.schema import DRAFTER, TARGET, BlockDrafter, Manifest
 from treespec.core.layers import Activation, RopeSpec
 from treespec.utils.arrays import Floats
-from treespec_cpu import FORMATS, MAX_CONV_KERNEL, MAX_EXPERTS, MAX_HEAD_DIM, STATE_DIM_STEP
+from treespec_cpu import (
+    ACTIVATIONS,
+    FORMATS,
+    MAX_CONV_KERNEL,
+    MAX_EXPERTS,
+    MAX_HEAD_DIM,
+    MAX_PER_LAYER_WIDTH,
+    STATE_DIM_STEP,
+)
 from treespec_cpu.program import (
     Add,
     BlockConv,
+    Clusters,
     Experts,
     GatedDeltaNet,
     HiddenLog,
     MatMul,
     Norm,
     PackedMatrix,
+    PerLayerGate,
     Program,
     Rotation,
+    Routing,
     SigmoidGate,
     TreeAttention,
 )
@@ -60,13 +71,15 @@ class LoweredPart:
 
     def __init__(self, manifest: Manifest, part: str, weights: Mapping[str, NDArray[Any]], rows: int) -> None:
         """`weights` holds the packed matrices and the fp32 tensors, by their names in the manifest."""
-        self.manifest, self.weights, self.rows = manifest, weights, rows
+        self.manifest, self.spec, self.weights, self.rows = manifest, manifest.decoder(part), weights, rows
         self.operations: list[Structure] = []
         self.arrays: list[NDArray[Any]] = []  # all that the operations point to, besides the weights
         self._free: defaultdict[int, list[Floats]] = defaultdict(list)  # by width
         self.embeddings: Floats  # the input
+        self.lookups: dict[str, Floats] = {}  # further inputs, by table
         self.hidden: Floats  # the output
         self.head: MatMul  # it reads `hidden`, and its results are for the caller to set
+        self.clusters, self.softcap = Clusters(), 0.0  # of the head
         build_part(manifest, part, partial(_Lowering, self))
         self.program = Program(self.operations)
 
@@ -94,9 +107,26 @@ class _Lowering:
         self._rotations: dict[RopeSpec, _Value] = {}
 
     def embed(self) -> _Value:
-        value = self._new_value(self._spec.hidden)
+        value = self._new_value(self._manifest.tensors[self._spec.embedding].shape[1])
         self._lowered.embeddings = value.array
         return value
+
+    def look_up(self, table: str) -> _Value:
+        # The caller writes it before the program starts, so it cannot take memory that an earlier operation uses.
+        array = np.empty((self._lowered.rows, self._manifest.tensors[table].shape[1]), np.float32)
+        self._lowered.lookups[table] = array
+        return _Value(array)
+
+    def add(self, left: _Value, right: _Value) -> _Value:
+        return self._add(self._computed(left), self._computed(right))
+
+    def concat(self, values: Sequence[_Value]) -> _Value:
+        width = values[0].width
+        joined = self._new_value(len(values) * width)
+        for index, value in enumerate(map(self._computed, values)):
+            self._require(value.width == width)
+            self._emit(Add(value.address, None, joined.address + 4 * index * width, width, 0, joined.width, 1))
+        return joined
 
     def norm(self, inputs: _Value, name: str) -> _Value:
         source = self._computed(inputs)
@@ -105,7 +135,8 @@ class _Lowering:
     def add_and_norm(
         self, residual: _Value, update: _Value, name: str, update_norm: str | None, scalar: str | None = None
     ) -> tuple[_Value, _Value]:
-        total = self._add(self._computed(self.norm(update, update_norm)) if update_norm else update, residual)
+        update = self._computed(self.norm(update, update_norm)) if update_norm else update
+        total = self._add(update, self._computed(residual), self._array(scalar, 1).item() if scalar else 1)
         return total, self.norm(total, name)
 
     def linear(self, inputs: _Value, *names: str) -> _Value:
@@ -115,7 +146,7 @@ class _Lowering:
             for name, matrix in zip(names, (matmul.matrix, matmul.further), strict=False):
                 self._vector(f"{name}.bias", matrix.outputs)
             bias = self._keep(np.concatenate([self._lowered.weights[f"{name}.bias"] for name in names]))
-            self._emit(Add(result.address, bias, result.address, result.width, 0, result.width))
+            self._emit(Add(result.address, bias, result.address, result.width, 0, result.width, 1))
         return result
 
     def gated_linear(self, inputs: _Value, gate: str, up: str, activation: Activation) -> _Value:
@@ -164,7 +195,16 @@ class _Lowering:
         )
         return result
 
-    def experts(self, inputs: _Value, layer: int, shared: _Value | None) -> _Value:
+    def per_layer_gate(self, layer: int, gates: _Value, projected: _Value, embeddings: _Value) -> _Value:
+        width, stride = gates.width, projected.width
+        self._require(width <= MAX_PER_LAYER_WIDTH and width % _LINE == 0)
+        self._require(stride == embeddings.width == len(self._spec.layers) * width)
+        own = (value.address + 4 * layer * width for value in (projected, embeddings))
+        epsilon = self._spec.norm_epsilon * self._spec.hidden  # as if `projected` had been divided by sqrt(hidden)
+        self._emit(PerLayerGate(gates.address, *own, self._vector("per_layer_norm", width), width, stride, epsilon))
+        return gates
+
+    def experts(self, inputs: _Value, layer: int, shared: _Value | None, router_inputs: _Value | None = None) -> _Value:
         spec, inputs, tensor = (
             self._spec.layers[layer].experts,
             self._computed(inputs),
@@ -179,11 +219,20 @@ class _Lowering:
         self._require(spec.count <= MAX_EXPERTS and (spec.groups == 1 or spec.count > spec.groups))
         router, is_sigmoid = self._vector(tensor("router"), spec.count * inputs.width), spec.scoring == "sigmoid"
         bias = self._vector(tensor("expert_bias"), spec.count) if is_sigmoid else None
-        result = self._new_value(inputs.width)
-        routing = (spec.count, spec.chosen, spec.groups, spec.kept_groups, is_sigmoid, spec.normalize, spec.scale)
-        self._emit(
-            Experts(inputs.address, router, bias, result.address, gate_up, down, inputs.width, spec.width, *routing)
+        router_inputs, result = self._computed(router_inputs or inputs), self._new_value(inputs.width)
+        routing = Routing(
+            spec.count, spec.chosen, spec.groups, spec.kept_groups, is_sigmoid, spec.normalize, spec.scale
         )
+        job = Experts(inputs.address, router, bias, result.address, gate_up, down, inputs.width, spec.width, routing)
+        job.activation, job.limit = ACTIVATIONS.index(spec.activation), spec.swiglu_limit
+        job.router_activations = router_inputs.address
+        if spec.own_norms:
+            job.scales = self._vector(tensor("expert_scales"), spec.count)
+        if spec.has_biases:
+            job.router_bias = self._vector(tensor("router.bias"), spec.count)
+            job.gate_up_bias = self._vector(tensor("experts.gate_up.bias"), gate_up.outputs)
+            job.down_bias = self._vector(tensor("experts.down.bias"), down.outputs)
+        self._emit(job)
         if shared and spec.shared_gate:
             gate = self._vector(tensor("shared_gate"), shared.width)
             self._emit(SigmoidGate(shared.address, inputs.address, gate, shared.width))
@@ -191,57 +240,67 @@ class _Lowering:
 
     def log_hidden(self, hidden: _Value) -> None:
         hidden = self._computed(hidden)
+        self._require(hidden.width == self._manifest.mtp_hidden)
         self._emit(HiddenLog(hidden.address, hidden.width, reads=False))
 
     def parent_hidden(self) -> _Value:
-        result = self._new_value(self._spec.hidden)
+        result = self._new_value(self._manifest.mtp_hidden)
         self._emit(HiddenLog(result.address, result.width, reads=True))
         return result
 
     def fuse_target_states(self, states: Sequence[_Value]) -> _Value:
-        hidden = self._manifest.shape.hidden
-        joined = self._new_value(len(states) * hidden)
-        for index, state in enumerate(map(self._computed, states)):
-            self._emit(Add(state.address, None, joined.address + 4 * index * hidden, hidden, 0, joined.width))
-        return self.linear(joined, f"{DRAFTER}fuse")
+        return self.linear(self.concat(states), f"{DRAFTER}fuse")
 
     def compute_logits(self, normed: _Value) -> None:
-        self._output(normed, "head", self._manifest.text.token_count)
+        manifest, head = self._manifest, self._spec.head
+        if head == "head":
+            return self._output(normed, manifest.logit_softcap, manifest.text.token_count)
+        self._output(self._computed(normed), 0)
+        if manifest.mtp and (top := manifest.mtp.top_clusters):
+            count = manifest.tensors[f"{DRAFTER}centroids"].shape[0]
+            self._require(0 < top <= count and self._lowered.head.matrix.outputs % count == 0)
+            self._lowered.clusters = Clusters(self._vector(f"{DRAFTER}centroids", count * normed.width), count, top)
 
     def compute_draft_logits(self, normed: _Value, drafter: BlockDrafter) -> None:
-        self._output(self._computed(normed), drafter.head, drafter.shape.vocab)  # a correction head reads them too
+        self._output(self._computed(normed), drafter.logit_softcap)  # a correction head reads them too
 
-    def _output(self, hidden: _Value, head: str, tokens: int) -> None:
-        matmul = self._matmul(hidden, head)
+    def _output(self, hidden: _Value, softcap: float, tokens: int | None = None) -> None:
+        """Describe the part's output head, or its first rows for so many `tokens`."""
+        matmul = self._matmul(hidden, head := self._spec.head)
+        tokens = tokens or matmul.matrix.outputs
         self._require(tokens <= matmul.matrix.outputs and f"{head}.bias" not in self._manifest.tensors)
         matmul.matrix.outputs = tokens
-        self._lowered.hidden, self._lowered.head = hidden.array, matmul
+        self._lowered.hidden, self._lowered.head, self._lowered.softcap = hidden.array, matmul, softcap
 
     def _attend(self, layer: int, packed: _Value, heads: int) -> _Value:
         spec, tensor = self._spec.attention(layer), partial(self._spec.tensor, layer)
         size, pairs = spec.head_dim, len(spec.rope.frequencies)
-        self._require(packed.width == (heads + 2 * spec.kv_heads) * size and size <= MAX_HEAD_DIM)
-        self._require(heads % spec.kv_heads == 0)
-        for name, first, count in (("q_norm", 0, heads), ("k_norm", heads, spec.kv_heads)):
+        new_heads = spec.kv_heads if spec.kv_source is None else 0  # of keys, and of values
+        part, cache = self._manifest.cache_of(self._spec.part, layer)
+        self._require(self._manifest.kv_shapes(part)[cache][:2] == (spec.kv_heads, size))
+        self._require(packed.width == (heads + 2 * new_heads) * size and size <= MAX_HEAD_DIM)
+        self._require(heads % spec.kv_heads == 0 and not (spec.committed_only and new_heads))
+
+        def norm_heads(first: int, count: int, weights: int) -> None:
+            start = packed.address + 4 * first * size
+            self._emit(Norm(start, weights, start, packed.width, count, size, self._spec.norm_epsilon))
+
+        for name, first, count in (("q_norm", 0, heads), ("k_norm", heads, new_heads)):
             if spec.qk_norm and count:
-                start, weights = packed.address + 4 * first * size, self._vector(tensor(name), size)
-                self._emit(Norm(start, weights, start, packed.width, count, size, self._spec.norm_epsilon))
+                norm_heads(first, count, self._vector(tensor(name), size))
+        if spec.value_norm and new_heads:
+            norm_heads(heads + new_heads, new_heads, self._keep(np.ones(size, np.float32)))
         if spec.rope not in self._rotations:
             self._rotations[spec.rope] = tables = self._new_value(2 * pairs)
             frequencies = self._keep(np.array(spec.rope.frequencies, np.float32))
             self._emit(Rotation(frequencies, tables.address, pairs, spec.rope.attention_factor))
         result = self._new_value(heads * size)
-        addresses = packed.address, self._rotations[spec.rope].address, result.address
-        sizes = (
-            self._spec.part == DRAFTER,
-            self._spec.cache_index(layer),
-            heads,
-            spec.kv_heads,
-            size,
-            spec.window,
-            pairs,
-        )
-        self._emit(TreeAttention(*addresses, *sizes, spec.causal, spec.skips_first, spec.scale, spec.softcap))
+        sinks = self._vector(tensor("sinks"), heads) if spec.sinks and heads else None
+        addresses = packed.address, self._rotations[spec.rope].address, sinks, result.address
+        cache += len(self._manifest.kv_shapes(TARGET)) if part == DRAFTER else 0
+        sizes = cache, heads, spec.kv_heads, size, spec.window, pairs
+        flags = spec.causal, spec.skips_first, not new_heads, spec.committed_only, spec.window_from_root
+        self._emit(TreeAttention(*addresses, *sizes, *flags, spec.scale, spec.softcap))
         return result
 
     def _matmul(self, inputs: _Value, *names: str) -> MatMul:
@@ -256,14 +315,14 @@ class _Lowering:
         self._emit(matmul)
         return result
 
-    def _add(self, update: _Value, other: _Value) -> _Value:
-        """Add `other` to `update` in place. If a matmul has just made `update`, that matmul does it."""
+    def _add(self, update: _Value, other: _Value, factor: float = 1) -> _Value:
+        """Compute (update + other) * factor in place. If a matmul has just made `update`, that matmul may do it."""
         self._require(update.width == other.width)
         last = self._lowered.operations[-1]
-        if isinstance(last, MatMul) and last.results == update.address and not last.addend:
+        if isinstance(last, MatMul) and last.results == update.address and not last.addend and factor == 1:
             last.addend = other.address
         else:
-            self._emit(Add(update.address, other.address, update.address, *[update.width] * 3))
+            self._emit(Add(update.address, other.address, update.address, *[update.width] * 3, factor))
         return update
 
     def _computed(self, value: _Value) -> _Value:
@@ -281,10 +340,13 @@ class _Lowering:
         return PackedMatrix(packed.ctypes.data, stored.shape[0], FORMATS.index(format_of(stored)))
 
     def _vector(self, name: str, size: int) -> int:
+        return int(self._array(name, size).ctypes.data)
+
+    def _array(self, name: str, size: int) -> Floats:
         array = self._lowered.weights.get(name)
         if array is None or array.dtype != np.float32 or array.size != size:
             raise UnsupportedModelError
-        return int(array.ctypes.data)
+        return array
 
     def _keep(self, array: Floats) -> int:
         self._lowered.arrays.append(array)

@@ -144,7 +144,7 @@ def _pack_matrix(library: Library, path: Path, stored: StoredTensor, packed: NDA
     starts, missing = [start for start, _ in stored.extents], 0
     # These take a piece's integers, its scales, and any minima.
     buffers: list[NDArray[Any]] = [np.empty((step, inputs * block_format.bits // 8), np.uint8)]
-    buffers += [np.empty((step, inputs // stored.block), np.float16) for _ in starts[1:]]
+    buffers += [np.empty((step, inputs // stored.block), block_format.scale_type) for _ in starts[1:]]
     try:
         with path.open("rb") as file:
             for first in range(0, outputs, step):
@@ -162,5 +162,5 @@ def _pack_matrix(library: Library, path: Path, stored: StoredTensor, packed: NDA
 def format_of(stored: StoredTensor) -> BlockFormat:
     """Return the format in which a quantized matrix is packed. A scale for more than BLOCK inputs is repeated."""
     assert stored.block
-    bits = 4 if stored.encoding == "int4" else 8
-    return BlockFormat(bits, min(stored.block, BLOCK), stored.minima_offset is not None)
+    bits = 8 if stored.encoding == "int8" else 4
+    return BlockFormat(bits, min(stored.block, BLOCK), stored.minima_offset is not None, stored.encoding == "mxfp4")
