@@ -105,7 +105,9 @@ class NativeKVCache(CpuKVCache):
 
     def _adopt(self, arrays: list[NDArray[Any]]) -> None:
         super()._adopt(arrays)
-        self.tiles, self.addresses = arrays[0].shape[-2], tuple(array.ctypes.data for array in arrays)
+        # The address of each layer's cache, and its number of tiles.
+        self.table = np.array([(layer.ctypes.data, layer.shape[-2]) for array in arrays for layer in array], np.int64)
+        self.table_address = self.table.ctypes.data
         self.graph_inputs = {
             f"cache.{part}{layer}": tensor
             for part, array in zip(self._parts, arrays, strict=True)
