@@ -108,9 +108,11 @@ class _CudaWriter(_StandardWriter):
         tensors = self._manifest.tensors
         if any(".experts." in name and tensors[name].block for name in overflowing):
             return "This model's experts overflow fp16, in which ONNX Runtime runs quantised ones."
-        layers = [name.removesuffix("down") for name in tensors if name.endswith(".experts.down")]
-        if not all(fits_fused_operator(tensors[f"{layer}gate_up"], tensors[f"{layer}down"]) for layer in layers):
-            return "This model's experts have minima or mix formats, which ONNX Runtime cannot run on a GPU."
+        for decoder in map(self._manifest.decoder, self._manifest.parts):
+            for index, layer in enumerate(decoder.layers):
+                stacks = (tensors[decoder.tensor(index, f"experts.{name}")] for name in ("gate_up", "down"))
+                if layer.experts and not fits_fused_operator(layer.experts, *stacks):
+                    return "This model's experts have minima or mix formats, which ONNX Runtime cannot run on a GPU."
         return None
 
 

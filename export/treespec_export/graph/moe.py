@@ -1,39 +1,51 @@
 """A mixture of experts in ONNX Runtime's operators, for its CPU and CUDA providers.
 
 `MoE` and `QMoE` can route only by a softmax. So the graph chooses the experts itself, in float32, and gives the
-operator router logits whose softmax reproduces that choice and its weights. Experts in formats that those operators
-lack run one after another, which only the CPU provider can do.
+operator router logits whose softmax reproduces that choice and its weights. Experts that those operators cannot
+compute run one after another, which only the CPU provider can do.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treespec.bundle.schema import StoredTensor
-from treespec.core.layers import DecoderSpec, MoeSpec
+from treespec.core.layers import SWIGLU_OAI_ALPHA, DecoderSpec, MoeSpec
 from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, HALF, MICROSOFT, Graph
-from treespec_export.graph.operators import silu
+from treespec_export.graph.mxfp4 import Mxfp4Stack
+from treespec_export.graph.operators import gelu, silu
 from treespec_export.graph.quantized_matmul import NBitsMatrix, unsigned_integers
 
 _MASKED = -1e4  # stands for minus infinity, and is within fp16's range
 
 
-def fits_fused_operator(gate_up: StoredTensor, down: StoredTensor) -> bool:
+def fits_fused_operator(experts: MoeSpec, gate_up: StoredTensor, down: StoredTensor) -> bool:
     """Tell whether `MoE` or `QMoE` can take a layer's experts. They have no minima, and one format for both stacks."""
+    if experts.activation != "silu" or experts.has_biases or experts.own_norms or down.encoding == "mxfp4":
+        return False
     if gate_up.encoding == down.encoding == "int4":
         return gate_up.block == down.block and gate_up.minima_offset is None and down.minima_offset is None
     return gate_up.encoding == down.encoding
 
 
 def add_mixture(
-    graph: Graph, spec: DecoderSpec, inputs: ir.Value, layer: int, dtype: ir.DataType, **qmoe_attributes: int
+    graph: Graph,
+    spec: DecoderSpec,
+    inputs: ir.Value,
+    router_inputs: ir.Value,
+    layer: int,
+    dtype: ir.DataType,
+    **qmoe_attributes: int,
 ) -> ir.Value:
     """Add one layer's router and experts, and return their weighted output. The experts run in `dtype`."""
     experts = spec.layers[layer].experts
     assert experts
     sigmoid = experts.scoring == "sigmoid"
     tokens = graph.reshape(inputs, -1, spec.hidden)
-    logits = graph.op("MatMul", tokens, graph.op("Transpose", graph.weight(spec.tensor(layer, "router")), perm=[1, 0]))
+    routed = tokens if router_inputs is inputs else graph.reshape(router_inputs, -1, spec.hidden)
+    logits = graph.op("MatMul", routed, graph.op("Transpose", graph.weight(spec.tensor(layer, "router")), perm=[1, 0]))
+    if experts.has_biases:
+        logits = graph.op("Add", logits, graph.weight(spec.tensor(layer, "router.bias")))
     scores = graph.op("Sigmoid" if sigmoid else "Softmax", logits)
     choice_scores = graph.op("Add", scores, graph.weight(spec.tensor(layer, "expert_bias"))) if sigmoid else scores
     if experts.kept_groups < experts.groups:
@@ -42,13 +54,17 @@ def add_mixture(
     weights = graph.op("Add", graph.op("GatherElements", scores, chosen, axis=1), graph.scalar(1e-20))
 
     stacks = [spec.tensor(layer, f"experts.{name}") for name in ("gate_up", "down")]
-    if fits_fused_operator(*(graph.tensors[name] for name in stacks)):
+    if fits_fused_operator(experts, *(graph.tensors[name] for name in stacks)):
         masked = _full_like(graph, scores, _MASKED)
         router_logits = graph.op("ScatterElements", masked, chosen, graph.op("Log", weights), axis=1)
         mixed = _add_fused_operator(graph, experts, stacks, tokens, router_logits, dtype, qmoe_attributes)
     else:
         assert dtype == FLOAT
-        mixed = _add_loop(graph, experts, stacks, tokens, chosen, weights)
+        shares = graph.op("Div", weights, graph.op("ReduceSum", weights, graph.constant([1])))
+        if experts.own_norms:
+            scales = graph.op("Gather", graph.weight(spec.tensor(layer, "expert_scales")), chosen)
+            shares = graph.op("Mul", shares, scales)
+        mixed = _add_loop(graph, experts, stacks, tokens, chosen, shares)
     mixed = graph.op("Mul", mixed, graph.scalar(experts.scale))
     if not experts.normalize:
         mixed = graph.op("Mul", mixed, graph.op("ReduceSum", weights, graph.constant([1])))
@@ -84,28 +100,60 @@ def _add_fused_operator(
 
 
 def _add_loop(
-    graph: Graph, experts: MoeSpec, stacks: Sequence[str], tokens: ir.Value, chosen: ir.Value, weights: ir.Value
+    graph: Graph, experts: MoeSpec, stacks: Sequence[str], tokens: ir.Value, chosen: ir.Value, shares: ir.Value
 ) -> ir.Value:
-    """Return that mean from a loop over the experts in use. `chosen` and `weights` are [tokens, chosen].
+    """Return the weighted sum from a loop over the experts in use. `chosen` and their `shares` are [tokens, chosen].
 
-    It is slower, since MatMulNBits dequantizes a matrix that is no constant, and a CUDA graph cannot hold a loop.
+    It is slower, since each of those experts is dequantized in every pass, and a CUDA graph cannot hold a loop.
     """
-    op, (gate_up, down) = graph.op, (NBitsMatrix.of(graph, name, FLOAT, experts.count) for name in stacks)
-    shares = graph.reshape(op("Div", weights, op("ReduceSum", weights, graph.constant([1]))), -1, 1)
-    choices = graph.reshape(chosen, -1)
+    op, (gate_up, down) = graph.op, (_expert_product(graph, name, experts) for name in stacks)
+    shares, choices = graph.reshape(shares, -1, 1), graph.reshape(chosen, -1)
     in_use = op("Unique", choices)
 
     def add_expert(iteration: ir.Value, mixed: ir.Value) -> ir.Value:
         expert = op("Gather", in_use, iteration)
         picks = graph.reshape(op("NonZero", op("Equal", choices, expert)), -1)
         rows = op("Div", picks, graph.constant(experts.chosen))
-        both = graph.reshape(gate_up.select(expert).multiply(op("Gather", tokens, rows)), -1, experts.width, 2)
+        both = graph.reshape(gate_up(op("Gather", tokens, rows), expert), -1, experts.width, 2)
         gates, ups = (op("Gather", both, graph.constant(index), axis=2) for index in (0, 1))  # they are interleaved
-        outputs = down.select(expert).multiply(op("Mul", silu(graph, gates), ups))
-        weighted = op("Mul", outputs, op("Gather", shares, picks))
+        weighted = op("Mul", down(_activate(graph, experts, gates, ups), expert), op("Gather", shares, picks))
         return op("ScatterND", mixed, graph.reshape(rows, -1, 1), weighted, reduction="add")
 
-    return graph.loop(op("Size", in_use), _full_like(graph, tokens, 0), ["rows", down.outputs], add_expert)
+    hidden = graph.tensors[stacks[0]].shape[1]
+    return graph.loop(op("Size", in_use), _full_like(graph, tokens, 0), ["rows", hidden], add_expert)
+
+
+def _expert_product(graph: Graph, name: str, experts: MoeSpec) -> Callable[[ir.Value, ir.Value], ir.Value]:
+    """Prepare a stack outside the loop. Return a function that applies one expert's matrix and any bias."""
+    op, encoding = graph.op, graph.tensors[name].encoding
+    biases = graph.reshape(graph.weight(f"{name}.bias"), experts.count, -1) if experts.has_biases else None
+    stack: NBitsMatrix | Mxfp4Stack | ir.Value
+    if encoding in ("int4", "int8"):
+        stack = NBitsMatrix.of(graph, name, FLOAT, experts.count)
+    elif encoding == "mxfp4":
+        stack = Mxfp4Stack(graph, name, experts.count)
+    else:
+        stack = _float_stack(graph, name, experts.count, FLOAT)
+
+    def multiply(inputs: ir.Value, expert: ir.Value) -> ir.Value:
+        if isinstance(stack, NBitsMatrix):
+            product = stack.select(expert).multiply(inputs)
+        else:
+            matrix = stack.dequantize(expert) if isinstance(stack, Mxfp4Stack) else op("Gather", stack, expert)
+            product = op("Gemm", inputs, matrix, transB=1)
+        return op("Add", product, op("Gather", biases, expert)) if biases else product
+
+    return multiply
+
+
+def _activate(graph: Graph, experts: MoeSpec, gates: ir.Value, ups: ir.Value) -> ir.Value:
+    op = graph.op
+    if experts.activation != "swiglu_oai":
+        return op("Mul", (gelu if experts.activation == "gelu" else silu)(graph, gates), ups)
+    limit = graph.scalar(experts.swiglu_limit)
+    gates, ups = op("Min", gates, limit), op("Max", op("Min", ups, limit), op("Neg", limit))
+    activated = op("Mul", gates, op("Sigmoid", op("Mul", gates, graph.scalar(SWIGLU_OAI_ALPHA))))
+    return op("Mul", activated, op("Add", ups, graph.scalar(1)))
 
 
 def _mask_other_groups(graph: Graph, choice_scores: ir.Value, groups: int, kept: int) -> ir.Value:
@@ -125,12 +173,20 @@ def _expert_operands(graph: Graph, name: str, count: int, dtype: ir.DataType) ->
     stored = graph.tensors[name]
     outputs, width = stored.shape[0] // count, stored.shape[1]
     if stored.block is None:
-        stored_type = HALF if stored.encoding == "fp16" else FLOAT
-        matrices = graph.external(name, stored.offset, stored_type, [count, outputs, width])
-        return [graph.cast(matrices, stored_type, dtype), None]
+        return [_float_stack(graph, name, count, dtype), None]
     is_int4 = stored.encoding == "int4"
     integers = unsigned_integers(graph, name, [count, outputs, width // (1 + is_int4)])
     return [integers, graph.scales(name, dtype, [count, outputs, width // stored.block][: 2 + is_int4]), None]
+
+
+def _float_stack(graph: Graph, name: str, count: int, dtype: ir.DataType) -> ir.Value:
+    """Return unquantized experts [count, outputs, inputs], cast to `dtype`."""
+    stored = graph.tensors[name]
+    stored_type, shape = (
+        HALF if stored.encoding == "fp16" else FLOAT,
+        [count, stored.shape[0] // count, stored.shape[1]],
+    )
+    return graph.cast(graph.external(name, stored.offset, stored_type, shape), stored_type, dtype)
 
 
 def _full_like(graph: Graph, values: ir.Value, number: float) -> ir.Value:

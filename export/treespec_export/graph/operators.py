@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treespec.core.layers import DecoderSpec, RopeSpec
+from treespec.bundle.schema import TARGET, Manifest
+from treespec.core.layers import AttentionSpec, RopeSpec
 from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 
@@ -12,8 +13,10 @@ from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 class CacheTensors:
     """Declares each layer's KV cache as inputs and outputs of the graph, which the runtime binds to one address."""
 
-    def __init__(self, graph: Graph, spec: DecoderSpec, dtype: ir.DataType, length: str) -> None:
-        self._graph, self._spec, self._dtype, self._length = graph, spec, dtype, length
+    def __init__(self, graph: Graph, manifest: Manifest, part: str, dtype: ir.DataType, length: str) -> None:
+        self._graph, self._manifest, self._dtype, self._length = graph, manifest, dtype, length
+        self._spec = manifest.decoder(part)
+        self._written: dict[int, Sequence[ir.Value]] = {}  # by layer
 
     def _shape(self, layer: int) -> list[int | str]:
         attention = self._spec.attention(layer)
@@ -27,8 +30,15 @@ class CacheTensors:
         names = (f"past_{kind}.{self._suffix(layer)}" for kind in ("keys", "values"))
         return [self._graph.input(name, self._dtype, self._shape(layer)) for name in names]
 
+    def shared(self, source: int) -> Sequence[ir.Value]:
+        """Return the keys and values of one of the target model's layers, with any that this pass has written."""
+        if self._spec.part == TARGET:
+            return self._written[source]
+        return CacheTensors(self._graph, self._manifest, TARGET, self._dtype, self._length).past(source)
+
     def present(self, layer: int, cache: Sequence[ir.Value]) -> None:
         """Make a layer's updated keys and values outputs of the graph."""
+        self._written[layer] = cache
         for kind, present in zip(("keys", "values"), cache, strict=True):
             self._graph.output(present, f"present_{kind}.{self._suffix(layer)}", self._dtype, self._shape(layer))
 
@@ -75,6 +85,44 @@ def apply_rope(
     width = 2 * len(rope.frequencies)
     partial = {"rotary_embedding_dim": width} if width < head_dim else {}
     return graph.op("RotaryEmbedding", heads, *tables, **partial, **layout) if width else heads
+
+
+def attend_stepwise(
+    graph: Graph, spec: AttentionSpec, inputs: Sequence[ir.Value], dtype: ir.DataType, sinks: ir.Value | None
+) -> ir.Value:
+    """Attend in plain operators, with the softmax in float32, where a fused operator cannot.
+
+    `inputs` are the queries [1, kv_heads, group * tokens, head_dim], the keys and values [1, kv_heads, slots, head_dim]
+    and the additive mask [1, 1, group * tokens, slots]. The result has the queries' shape.
+    """
+    op, (queries, keys, values, mask) = graph.op, inputs
+    scale, mask = graph.cast(graph.scalar(spec.scale), FLOAT, dtype), graph.cast(mask, dtype, FLOAT)
+    scores = op("MatMul", op("Mul", queries, scale), op("Transpose", keys, perm=[0, 1, 3, 2]))
+    scores = graph.cast(scores, dtype, FLOAT)
+    scores = op("Add", soft_cap(graph, scores, spec.softcap) if spec.softcap else scores, mask)
+    weights = op("Softmax", scores, axis=3)
+    if sinks:  # the slots' share of the softmax is the sigmoid of their log-sum-exp less the sink
+        best_score, best_weight = (op("ReduceMax", each, graph.constant([3])) for each in (scores, weights))
+        totals = graph.reshape(op("Sub", best_score, op("Log", best_weight)), spec.heads, -1)
+        shares = op("Sigmoid", op("Sub", totals, graph.reshape(sinks, -1, 1)))
+        weights = op("Mul", weights, graph.reshape(shares, 1, spec.kv_heads, -1, 1))
+    if spec.committed_only:  # there may be no slot to attend to
+        weights = op("Where", op("Less", mask, graph.scalar(0)), graph.scalar(0), weights)
+    return op("MatMul", graph.cast(weights, FLOAT, dtype), values)
+
+
+def split_heads(graph: Graph, packed: ir.Value, counts: Sequence[int], head_dim: int) -> Sequence[ir.Value]:
+    """Split [1, tokens, width] into groups of heads: [1, count, tokens, head_dim] for each of the `counts`."""
+    by_head = graph.op("Transpose", graph.reshape(packed, 1, -1, sum(counts), head_dim), perm=[0, 2, 1, 3])
+    if len(counts) == 1:
+        return [by_head]
+    return graph.node("Split", by_head, graph.constant(counts), outputs=len(counts), axis=1)
+
+
+def join_heads(graph: Graph, attended: ir.Value, spec: AttentionSpec) -> ir.Value:
+    """Turn [1, kv_heads, group * tokens, head_dim] into [1, tokens, heads * head_dim]."""
+    by_token = graph.op("Transpose", graph.reshape(attended, 1, spec.heads, -1, spec.head_dim), perm=[0, 2, 1, 3])
+    return graph.reshape(by_token, 1, -1, spec.heads * spec.head_dim)
 
 
 def lookup(graph: Graph, name: str, tokens: ir.Value) -> ir.Value:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from treespec.bundle.schema import StoredTensor
 from treespec.utils.arrays import Floats
+from treespec_export.graph import mxfp4
 from treespec_export.quantization.blocks import QuantizedRows
 
 _SLICE_ELEMENTS = 1 << 22
@@ -39,6 +40,12 @@ class WeightReader:
         if stored.block is None:
             dtype = np.float16 if stored.encoding == "fp16" else np.float32
             return self._read(stored.offset, dtype, rows, width).astype(np.float32, copy=False).reshape(shape)
+        if stored.encoding == "mxfp4":
+            (codes, _), (exponents, _) = stored.extents
+            return mxfp4.dequantize(
+                self._read(codes, np.uint8, rows, width // 2),
+                self._read(exponents, np.uint8, rows, width // stored.block),
+            )
         bits, starts = 4 if stored.encoding == "int4" else 8, (start for start, _ in stored.extents[1:])
         scales, *minima = (self._read(start, np.float16, rows, width // stored.block) for start in starts)
         integers = self._read(stored.offset, np.uint8, rows, width * bits // 8)

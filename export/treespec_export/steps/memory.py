@@ -36,7 +36,7 @@ def is_small(bundle: Bundle, sequences: int = 1, tokens: int = _SHORT_TEXT) -> b
 def running_size(manifest: Manifest, sequences: int, tokens: int, cache_itemsize: int) -> int:
     """Return the bytes of these sequences' caches, states and logs on the CPU, and of a prefill's log and logits."""
     linear, rows = manifest.shape.linear, min(sequences * tokens, CpuBackend.prefill_chunk)
-    slot = sum(2 * dims.kv_layers * dims.kv_heads * dims.head_dim for dims in manifest.parts.values()) * cache_itemsize
+    slot = sum(2 * dims.value_width for dims in manifest.parts.values()) * cache_itemsize
     log_row = 4 * linear.count * linear.spec.log_width if linear else 0
     logits = 2 * 4 * manifest.shape.vocab  # a pass's logits are kept until the next has made its own
     return sequences * (tokens * slot + manifest.state_bytes + LOG_STEP * log_row) + rows * (log_row + logits)
@@ -63,9 +63,11 @@ def overflows_cache(bundle: Bundle, progress: Progress) -> bool:
 
     with (bundle.folder / WEIGHTS).open("rb") as file, np.errstate(all="ignore"):
         weights, unused = WeightReader(file, manifest.tensors), LogitSummary(0, TOP_LOGITS, 1)
-        build_part(
-            manifest, TARGET, lambda part: _WithoutHead(manifest, part, weights, watcher, batches[part], unused, report)
-        )
+        lowerings: dict[str, EagerLowering] = {}
+        for part in manifest.parts:
+            target = lowerings.get(TARGET)
+            lowerings[part] = _WithoutHead(manifest, part, weights, watcher, batches[part], unused, report, target)
+        build_part(manifest, TARGET, lowerings.__getitem__)
     return watcher.has_overflowed
 
 

@@ -69,8 +69,8 @@ def measure_numerics(bundle: Bundle, progress: Progress) -> Numerics:
     precision, probe = bundle.manifest.precision, Probe.over(sample_ids(bundle), bundle.manifest)
     is_quantized, done = precision in ("int4", "int8"), count()
     layers = sum(dims.layers for dims in bundle.manifest.parts.values())
-    if bundle.manifest.mtp:  # its one layer runs once for each depth
-        layers += max(probe.mtp_tree(0).depths)
+    if bundle.manifest.mtp:  # its layers run once for each depth
+        layers += bundle.manifest.mtp.shape.layers * max(probe.mtp_tree(0).depths)
     total = (3 if is_quantized else 2) * layers
 
     def report() -> None:
@@ -113,10 +113,10 @@ def run_probe(
     # Values that are not finite reach the logits, and are reported there.
     with (bundle.folder / WEIGHTS).open("rb") as file, np.errstate(all="ignore"):
         weights = WeightReader(file, manifest.tensors)
-        lowerings = {
-            part: EagerLowering(manifest, part, weights, rounding, batch, summaries[part], on_layer)
-            for part, batch in batches.items()
-        }
+        lowerings: dict[str, EagerLowering] = {}
+        for part, batch in batches.items():
+            target = lowerings.get(TARGET)
+            lowerings[part] = EagerLowering(manifest, part, weights, rounding, batch, summaries[part], on_layer, target)
         for part in manifest.parts:  # the target model comes first, because its pass stores the drafter's keys
             while lowerings[part].runs_left:
                 build_part(manifest, part, lowerings.__getitem__)

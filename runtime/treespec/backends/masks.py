@@ -14,26 +14,43 @@ class MaskSpec(NamedTuple):
 
     window: int = 0  # as in `AttentionSpec`
     hides_later: bool = False  # no token attends to a later slot. Only a block drafter's own mask would allow that
-    skips_first: bool = False  # as in `AttentionSpec`
+    # These three are as in `AttentionSpec`.
+    skips_first: bool = False
+    committed_only: bool = False
+    window_from_root: bool = False
 
     def input_name(self, part: str) -> str:
-        """Return the mask's name in the graph. A part's layers all agree on `skips_first`, and on any window's size."""
+        """Return the mask's name in the graph. A part's layers agree on all that the name leaves out."""
         return f"{part}{'causal_' * self.hides_later}{'window_' * bool(self.window)}mask"
 
-    def hides(self, distances: Ints, positions: Ints) -> Bools:
-        """Tell which slots are hidden, from their `positions` and each token's `distances` after them."""
-        hidden = np.abs(distances) >= self.window if self.window else np.zeros(distances.shape, np.bool_)
+    def hides(self, positions: Ints, attended: Ints, committed: Ints | int) -> Bools:
+        """Tell which slots, at the positions `attended`, are hidden from the tokens at `positions`: [tokens, slots].
+
+        `committed` counts the committed tokens, once for all tokens or for each.
+        """
+        distances, from_root = positions[:, None] - attended, np.reshape(committed, (-1, 1)) - attended
+        hidden = np.zeros(distances.shape, np.bool_)
+        if self.window:
+            hidden |= (from_root if self.window_from_root else np.abs(distances)) >= self.window
+        if self.committed_only:
+            hidden |= from_root <= 0
         if self.hides_later:
             hidden |= distances < 0
         if self.skips_first:
-            hidden |= (positions == 0) & (distances > 0)
+            hidden |= (attended == 0) & (distances > 0)
         return hidden
 
 
 def mask_spec(manifest: Manifest, part: str, attention: AttentionSpec) -> MaskSpec:
     """Return the mask of one of a part's layers."""
     is_block = part == DRAFTER and manifest.block_drafter is not None
-    return MaskSpec(attention.window, is_block and attention.causal, attention.skips_first)
+    return MaskSpec(
+        attention.window,
+        is_block and attention.causal,
+        attention.skips_first,
+        attention.committed_only,
+        attention.window_from_root,
+    )
 
 
 def mask_specs(manifest: Manifest, part: str) -> dict[str, MaskSpec]:

@@ -14,7 +14,14 @@ from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, INT32, INT64, MICROSOFT, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering
 from treespec_export.graph.moe import add_mixture
-from treespec_export.graph.operators import CacheTensors, apply_rope, rotary_tables
+from treespec_export.graph.operators import (
+    CacheTensors,
+    apply_rope,
+    attend_stepwise,
+    join_heads,
+    rotary_tables,
+    split_heads,
+)
 from treespec_export.graph.quantized_matmul import NBitsMatrix
 
 
@@ -26,7 +33,8 @@ class CpuLowering(OnnxLowering):
 
     def __init__(self, graph: Graph, manifest: Manifest, part: str) -> None:
         super().__init__(graph, manifest, part)
-        self._cache = CacheTensors(graph, self._spec, FLOAT, "capacity")
+        self._cache = CacheTensors(graph, manifest, part, FLOAT, "capacity")
+        self._shared_slots = cache(self._slice_shared_cache)
         self._rope_tables = cache(self._make_rope_tables)
 
     @property
@@ -65,8 +73,9 @@ class CpuLowering(OnnxLowering):
             return self._graph.op("FusedMatMul", inputs, self._graph.weight(name), domain=MICROSOFT, transB=1)
         return NBitsMatrix.of(self._graph, name, FLOAT).multiply(inputs, self.accuracy_level)
 
-    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
-        return add_mixture(self._graph, self._spec, inputs, layer, FLOAT, accuracy_level=self.accuracy_level)
+    def _mixture(self, inputs: ir.Value, layer: int, router_inputs: ir.Value) -> ir.Value:
+        level = self.accuracy_level
+        return add_mixture(self._graph, self._spec, inputs, router_inputs, layer, FLOAT, accuracy_level=level)
 
     def _add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
         normed, mean, inverse_deviation, total = self._graph.node(
@@ -83,7 +92,9 @@ class CpuLowering(OnnxLowering):
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
         graph, spec = self._graph, self._spec.attention(layer)
-        mask, rope = self._mask_name(layer), spec.rope
+        mask, rope = graph.input(self._mask_name(layer), FLOAT, [1, 1, "rows", "slots"]), spec.rope
+        if spec.kv_source is not None:
+            return self._attend_to_shared(layer, packed, mask)
         pairs = len(rope.frequencies)
         fuses_rope = pairs and pairs % 8 == spec.head_dim % 16 == 0  # the operator's own RoPE supports only these sizes
         attended, *written = graph.node(
@@ -95,7 +106,8 @@ class CpuLowering(OnnxLowering):
             self._last_slot,
             self._used_slots,
             *(self._rope_tables(rope) if fuses_rope else [None] * 3),
-            graph.input(mask, FLOAT, [1, 1, "rows", "slots"]),
+            mask,
+            self._sinks(layer),
             outputs=3,
             domain=MICROSOFT,
             num_heads=spec.heads,
@@ -108,10 +120,25 @@ class CpuLowering(OnnxLowering):
         self._cache.present(layer, written)
         return attended
 
+    def _attend_to_shared(self, layer: int, queries: ir.Value, mask: ir.Value) -> ir.Value:
+        """Attend to another layer's KV cache. GroupQueryAttention cannot, since it always writes its cache."""
+        graph, spec = self._graph, self._spec.attention(layer)
+        (queries,) = split_heads(graph, queries, [spec.heads], spec.head_dim)
+        queries = apply_rope(graph, queries, spec.rope, self._rope_tables(spec.rope), spec.head_dim)
+        inputs = (
+            graph.reshape(queries, 1, spec.kv_heads, -1, spec.head_dim),
+            *self._shared_slots(spec.kv_source),
+            graph.op("Tile", mask, graph.constant([1, 1, spec.heads // spec.kv_heads, 1])),
+        )
+        return join_heads(graph, attend_stepwise(graph, spec, inputs, FLOAT, self._sinks(layer)), spec)
+
+    def _slice_shared_cache(self, source: int) -> list[ir.Value]:
+        used = self._graph.cast(self._used_slots, INT32, INT64)
+        return [self._graph.slice(whole, 2, 0, used) for whole in self._cache.shared(source)]
+
     def _store_kv(self, layer: int, packed: ir.Value) -> None:
         graph, spec = self._graph, self._spec.attention(layer)
-        by_head = graph.op("Transpose", graph.reshape(packed, 0, 0, -1, spec.head_dim), perm=[0, 2, 1, 3])
-        keys, values = graph.node("Split", by_head, outputs=2, axis=1, num_outputs=2)
+        keys, values = split_heads(graph, packed, [spec.kv_heads] * 2, spec.head_dim)
         self._cache.write(
             layer,
             [apply_rope(graph, keys, spec.rope, self._rope_tables(spec.rope), spec.head_dim), values],

@@ -15,11 +15,20 @@ from treespec_export.graph import ir
 from treespec_export.graph.builder import FLOAT, HALF, INT32, INT64, Graph
 from treespec_export.graph.lowering.standard import OnnxLowering
 from treespec_export.graph.moe import add_mixture
-from treespec_export.graph.operators import CacheTensors, apply_rope, rotary_tables, soft_cap
+from treespec_export.graph.operators import (
+    CacheTensors,
+    apply_rope,
+    attend_stepwise,
+    join_heads,
+    rotary_tables,
+    split_heads,
+)
 from treespec_export.graph.quantized_matmul import NBitsMatrix
 from treespec_trt.attention import AttentionSettings
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
 from treespec_trt.plugin_node import NAMESPACE, SETTINGS_FIELD, TREE_ATTENTION, VERSION
+
+_MAX_FUSED_HEAD_DIM = 256  # where the GPU backends' fused attention kernels end
 
 
 class StandardLowering(OnnxLowering):
@@ -33,7 +42,7 @@ class StandardLowering(OnnxLowering):
     ) -> None:
         super().__init__(graph, manifest, part)
         self._cache_type = HALF if cache_type == "fp16" else FLOAT
-        self._cache = CacheTensors(graph, self._spec, self._cache_type, "slots")
+        self._cache = CacheTensors(graph, manifest, part, self._cache_type, "slots")
         self._fp32_matrices = fp32_matrices
         self._transposed: dict[ir.Value, ir.Value] = {}
         self._rope_tables = cache(self._make_rope_tables)
@@ -64,36 +73,40 @@ class StandardLowering(OnnxLowering):
             inputs, graph.op("DequantizeLinear", integers, graph.scales(name, dtype, scales), **layout)
         )
 
-    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
+    def _mixture(self, inputs: ir.Value, layer: int, router_inputs: ir.Value) -> ir.Value:
         """Add ONNX Runtime's MoE operator. Only the cuda backend gets here, since these TensorRT graphs refuse MoE."""
         is_float = self._graph.tensors[name := self._spec.tensor(layer, "experts.down")].block is None
         dtype = FLOAT if is_float and name in self._fp32_matrices else HALF
-        return add_mixture(self._graph, self._spec, inputs, layer, dtype, weights_prepacked=0)
+        return add_mixture(self._graph, self._spec, inputs, router_inputs, layer, dtype, weights_prepacked=0)
 
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
         graph, spec, dtype = self._graph, self._spec.attention(layer), self._cache_type
-        queries, keys, values = self._split_heads(layer, packed, [spec.heads, spec.kv_heads, spec.kv_heads])
-        queries, written = self._apply_rope(layer, queries), self._write_cache(layer, keys, values)
+        if spec.kv_source is None:
+            queries, keys, values = self._split_heads(layer, packed, [spec.heads, spec.kv_heads, spec.kv_heads])
+            queries, cached = self._apply_rope(layer, queries), self._write_cache(layer, keys, values)
+        else:
+            queries = self._apply_rope(layer, *self._split_heads(layer, packed, [spec.heads]))
+            cached = self._cache.shared(spec.kv_source)
         # The query heads that share a KV head are folded into the token axis. Otherwise TensorRT would copy the KV
         # cache for each of them.
         group = spec.heads // spec.kv_heads
         mask = graph.input(self._mask_name(layer), dtype, [1, 1, graph.token_dimension(group), "slots"])
-        attend = self._attend_with_cap if spec.softcap else self._attend
-        attended = attend(spec, graph.reshape(queries, 1, spec.kv_heads, -1, spec.head_dim), *written, mask)
-        by_token = graph.op("Transpose", graph.reshape(attended, 1, spec.heads, -1, spec.head_dim), perm=[0, 2, 1, 3])
-        return graph.cast(graph.reshape(by_token, 1, -1, spec.heads * spec.head_dim), dtype, FLOAT)
+        inputs = graph.reshape(queries, 1, spec.kv_heads, -1, spec.head_dim), *cached, mask
+        # TensorRT-RTX rejects a soft cap on its Attention, and the operator has no sinks.
+        if spec.softcap or spec.sinks or spec.committed_only or spec.head_dim > _MAX_FUSED_HEAD_DIM:
+            attended = attend_stepwise(graph, spec, inputs, dtype, self._sinks(layer))
+        else:
+            attended = self._attend(spec, *inputs)
+        return graph.cast(join_heads(graph, attended, spec), dtype, FLOAT)
 
     def _store_kv(self, layer: int, packed: ir.Value) -> None:
         self._write_cache(layer, *self._split_heads(layer, packed, [self._spec.attention(layer).kv_heads] * 2))
 
     def _split_heads(self, layer: int, packed: ir.Value, counts: list[int]) -> Sequence[ir.Value]:
-        """Split `packed` into groups of heads, returning [1, count, tokens, head_dim] for each of the `counts`."""
-        graph, head_dim = self._graph, self._spec.attention(layer).head_dim
-        heads = graph.reshape(graph.cast(packed, FLOAT, self._cache_type), 1, -1, sum(counts), head_dim)
-        by_head = graph.op("Transpose", heads, perm=[0, 2, 1, 3])
-        return graph.node("Split", by_head, graph.constant(counts), outputs=len(counts), axis=1)
+        packed = self._graph.cast(packed, FLOAT, self._cache_type)
+        return split_heads(self._graph, packed, counts, self._spec.attention(layer).head_dim)
 
-    def _write_cache(self, layer: int, keys: ir.Value, values: ir.Value) -> list[ir.Value]:
+    def _write_cache(self, layer: int, keys: ir.Value, values: ir.Value) -> Sequence[ir.Value]:
         return self._cache.write(
             layer, [self._apply_rope(layer, keys), values], self._graph.input("first_slot", INT64, [1])
         )
@@ -101,15 +114,6 @@ class StandardLowering(OnnxLowering):
     def _attend(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
         """Attend over every slot, relying on the mask, since TensorRT-RTX ignores the input for a valid length."""
         return self._graph.op("Attention", *inputs, scale=spec.scale)
-
-    def _attend_with_cap(self, spec: AttentionSpec, *inputs: ir.Value) -> ir.Value:
-        """Attend with a soft cap, in plain operators, since TensorRT-RTX rejects a soft cap on its Attention."""
-        graph, dtype, (queries, keys, values, mask) = self._graph, self._cache_type, inputs
-        scale = graph.cast(graph.scalar(spec.scale), FLOAT, dtype)
-        scores = graph.op("MatMul", graph.op("Mul", queries, scale), graph.op("Transpose", keys, perm=[0, 1, 3, 2]))
-        scores = soft_cap(graph, graph.cast(scores, dtype, FLOAT), spec.softcap)
-        weights = graph.op("Softmax", graph.op("Add", scores, graph.cast(mask, dtype, FLOAT)), axis=3)
-        return graph.op("MatMul", graph.cast(weights, FLOAT, dtype), values)
 
     def _apply_rope(self, layer: int, heads: ir.Value) -> ir.Value:
         spec = self._spec.attention(layer)

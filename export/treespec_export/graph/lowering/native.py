@@ -65,11 +65,11 @@ class NativeLowering(CpuLowering):
             gelu=int(gelu),
         )
 
-    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
+    def _mixture(self, inputs: ir.Value, layer: int, router_inputs: ir.Value) -> ir.Value:
         graph, experts = self._graph, self._spec.layers[layer].experts
         assert experts
         if not graph.tensors[self._spec.tensor(layer, "experts.down")].block:
-            return super()._mixture(inputs, layer)
+            return super()._mixture(inputs, layer, router_inputs)
         return self._add_node(
             "Experts",
             inputs,

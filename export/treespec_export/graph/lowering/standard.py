@@ -10,7 +10,7 @@ import numpy as np
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
 from treespec.backends.masks import mask_spec
-from treespec.bundle.schema import DRAFTER, BlockDrafter, Manifest
+from treespec.bundle.schema import DRAFT_TOKEN_IDS, DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
 from treespec_export.graph import ir
 from treespec_export.graph.ancestry import Ancestry
@@ -20,6 +20,14 @@ from treespec_export.graph.operators import gelu, silu, soft_cap
 from treespec_export.graph.tree_graph import add_tree_builder
 
 MAX_TARGET_STATE_NORM = 128  # each token's target hidden states are scaled below this L2 norm for `fuse`
+UNSCORED = -1e30  # the logit of a row outside the best clusters
+
+
+def head_limits(manifest: Manifest, head: str) -> tuple[int, float]:
+    """Return how many of a head's rows `compute_logits` scores, and their soft cap. The other rows are padding."""
+    if head == "head":
+        return manifest.text.token_count, manifest.logit_softcap
+    return manifest.tensors[head].shape[0], 0
 
 
 class OnnxLowering(ABC):
@@ -45,7 +53,7 @@ class OnnxLowering(ABC):
     def _attention(self, layer: int, packed: ir.Value) -> ir.Value:
         """Apply RoPE to the concatenated queries, keys and values, write the KV cache, and attend.
 
-        QK-norm has already been applied.
+        The heads' norms have already been applied. In a layer with a `kv_source`, `packed` has only queries.
         """
 
     @abstractmethod
@@ -53,13 +61,22 @@ class OnnxLowering(ABC):
         """Apply RoPE to the concatenated keys and values and write the KV cache, without attending."""
 
     @abstractmethod
-    def _mixture(self, inputs: ir.Value, layer: int) -> ir.Value:
+    def _mixture(self, inputs: ir.Value, layer: int, router_inputs: ir.Value) -> ir.Value:
         """Return the weighted sum of each token's chosen experts."""
 
     def embed(self) -> ir.Value:
         graph, scale = self._graph, self._spec.embedding_scale
-        embeddings = graph.input("embeddings", FLOAT, [1, "rows", self._spec.hidden])
+        embeddings = graph.input("embeddings", FLOAT, [1, "rows", graph.tensors[self._spec.embedding].shape[1]])
         return embeddings if scale == 1 else graph.op("Mul", embeddings, graph.scalar(scale))
+
+    def look_up(self, table: str) -> ir.Value:
+        return self._graph.input(f"lookup.{table}", FLOAT, [1, "rows", self._graph.tensors[table].shape[1]])
+
+    def add(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self._graph.op("Add", left, right)
+
+    def concat(self, values: Sequence[ir.Value]) -> ir.Value:
+        return self._graph.op("Concat", *values, axis=2)
 
     def norm(self, inputs: ir.Value, name: str) -> ir.Value:
         return self._graph.op("RMSNormalization", inputs, self._graph.weight(name), epsilon=self._spec.norm_epsilon)
@@ -67,15 +84,19 @@ class OnnxLowering(ABC):
     def add_and_norm(
         self, residual: ir.Value, update: ir.Value, name: str, update_norm: str | None, scalar: str | None = None
     ) -> tuple[ir.Value, ir.Value]:
-        return self._add_and_norm(residual, self.norm(update, update_norm) if update_norm else update, name)
+        update = self.norm(update, update_norm) if update_norm else update
+        if not scalar:
+            return self._add_and_norm(residual, update, name)
+        total = self._graph.op("Mul", self.add(residual, update), self._graph.weight(scalar))
+        return total, self.norm(total, name)
 
     def _add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
-        total = self._graph.op("Add", residual, update)
+        total = self.add(residual, update)
         return total, self.norm(total, name)
 
     def linear(self, inputs: ir.Value, *names: str) -> ir.Value:
         products = [self._matmul_with_bias(inputs, name) for name in names]
-        return self._graph.op("Concat", *products, axis=2) if len(products) > 1 else products[0]
+        return self.concat(products) if len(products) > 1 else products[0]
 
     def gated_linear(self, inputs: ir.Value, gate: str, up: str, activation: Activation) -> ir.Value:
         gates = (gelu if activation == "gelu" else silu)(self._graph, self._matmul_with_bias(inputs, gate))
@@ -97,17 +118,28 @@ class OnnxLowering(ABC):
         """Return the name of the graph input that holds a layer's additive attention mask."""
         return mask_spec(self._manifest, self._spec.part, self._spec.attention(layer)).input_name(self._spec.part)
 
+    def _sinks(self, layer: int) -> ir.Value | None:
+        return self._graph.weight(self._spec.tensor(layer, "sinks")) if self._spec.attention(layer).sinks else None
+
     def _norm_heads(self, layer: int, packed: ir.Value, query_heads: int) -> ir.Value:
-        """Apply QK-norm, if the layer has it, to the query and key heads within `packed`."""
+        """Apply QK-norm and the values' norm, if the layer has them, to the heads within `packed`."""
         graph, spec = self._graph, self._spec.attention(layer)
-        if not spec.qk_norm:
+        if not spec.qk_norm and not spec.value_norm:
             return packed
-        normed = {"q_norm": query_heads, "k_norm": spec.kv_heads} if query_heads else {"k_norm": spec.kv_heads}
-        counts = [*normed.values(), spec.kv_heads]
-        heads = graph.reshape(packed, 0, 0, -1, spec.head_dim)
-        *groups, values = graph.node("Split", heads, graph.constant(counts), outputs=len(counts), axis=2)
-        groups = [self.norm(each, self._spec.tensor(layer, name)) for each, name in zip(groups, normed, strict=True)]
-        return graph.reshape(graph.op("Concat", *groups, values, axis=2), 0, 0, -1)
+        kv_heads = spec.kv_heads if spec.kv_source is None else 0
+        counts = {kind: count for kind, count in zip("qkv", (query_heads, kv_heads, kv_heads), strict=True) if count}
+        groups: Sequence[ir.Value] = [graph.reshape(packed, 0, 0, -1, spec.head_dim)]
+        if kv_heads:
+            groups = graph.node("Split", *groups, graph.constant([*counts.values()]), outputs=len(counts), axis=2)
+
+        def norm(kind: str, heads: ir.Value) -> ir.Value:
+            if kind == "v" and spec.value_norm:
+                ones = graph.constant(np.ones(spec.head_dim), np.float32)
+                return graph.op("RMSNormalization", heads, ones, epsilon=self._spec.norm_epsilon)
+            return self.norm(heads, self._spec.tensor(layer, f"{kind}_norm")) if kind != "v" and spec.qk_norm else heads
+
+        normed = [norm(kind, heads) for kind, heads in zip(counts, groups, strict=True)]
+        return graph.reshape(self.concat(normed) if kv_heads else normed[0], 0, 0, -1)
 
     def sigmoid_gate(self, values: ir.Value, gates: ir.Value) -> ir.Value:
         return self._graph.op("Mul", values, self._graph.op("Sigmoid", gates))
@@ -128,8 +160,20 @@ class OnnxLowering(ABC):
             values = graph.slice(op("Concat", zeros, values, axis=0), 0, 0, -1)  # one token later
         return graph.reshape(op("Sum", *terms), 1, -1, self._spec.hidden)
 
-    def experts(self, inputs: ir.Value, layer: int, shared: ir.Value | None) -> ir.Value:
-        graph, spec, mixed = self._graph, self._spec.layers[layer].experts, self._mixture(inputs, layer)
+    def per_layer_gate(self, layer: int, gates: ir.Value, projected: ir.Value, embeddings: ir.Value) -> ir.Value:
+        graph, op, width = self._graph, self._graph.op, self._spec.layers[layer].per_layer_width
+        projected, embeddings = (
+            op("Mul", graph.slice(whole, 2, layer * width, (layer + 1) * width), graph.scalar(scale))
+            for whole, scale in ((projected, self._spec.hidden**-0.5), (embeddings, width**0.5))
+        )
+        total = self.add(self.norm(projected, "per_layer_norm"), embeddings)
+        return op("Mul", gelu(graph, gates), op("Mul", total, graph.scalar(2**-0.5)))
+
+    def experts(
+        self, inputs: ir.Value, layer: int, shared: ir.Value | None, router_inputs: ir.Value | None = None
+    ) -> ir.Value:
+        graph, spec = self._graph, self._spec.layers[layer].experts
+        mixed = self._mixture(inputs, layer, router_inputs or inputs)
         if shared is None:
             return mixed
         if spec and spec.shared_gate:
@@ -138,34 +182,45 @@ class OnnxLowering(ABC):
         return graph.op("Add", mixed, shared)
 
     def log_hidden(self, hidden: ir.Value) -> None:
-        self._hidden_log = self._ancestry.write_log("hidden_log", self._spec.hidden, hidden)
+        self._hidden_log = self._ancestry.write_log("hidden_log", self._manifest.mtp_hidden, hidden)
 
     def parent_hidden(self) -> ir.Value:
-        graph, width = self._graph, self._spec.hidden
+        graph, width = self._graph, self._manifest.mtp_hidden
         log = graph.reshape(self._hidden_log or self._ancestry.past_log("hidden_log", width), -1, width)
         last_committed = graph.input("last_hidden", FLOAT, [1, width])
         return graph.reshape(self._ancestry.parent_rows(last_committed, log), 1, -1, width)
 
     def fuse_target_states(self, states: Sequence[ir.Value]) -> ir.Value:
         # A residual stream has outliers that would overflow fp16, so each token is scaled down for the matmul.
-        graph, joined = self._graph, self._graph.op("Concat", *states, axis=2)
+        graph, joined = self._graph, self.concat(states)
         squares = graph.op("ReduceSum", graph.op("Mul", joined, joined), graph.constant([2]))
         squares = graph.op("Div", squares, graph.scalar(MAX_TARGET_STATE_NORM**2))
         scales = graph.op("Sqrt", graph.op("Add", squares, graph.scalar(1)))
         return graph.op("Mul", self.linear(graph.op("Div", joined, scales), f"{DRAFTER}fuse"), scales)
 
     def compute_logits(self, normed: ir.Value) -> None:
-        graph, manifest, token_count = self._graph, self._manifest, self._manifest.text.token_count
+        graph, manifest, head = self._graph, self._manifest, self._spec.head
         if not self.on_gpu:  # "first_scored" is the stored name of the batch's `logits_start`
             normed = graph.slice(normed, 1, graph.input("first_scored", INT64, [1]))
-        logits = self.linear(normed, "head")
-        if token_count < manifest.shape.vocab:  # the other rows of the head are padding
-            logits = graph.slice(logits, 2, 0, token_count)
-        if manifest.logit_softcap:
-            logits = soft_cap(graph, logits, manifest.logit_softcap)
-        _, top_logits = self._output_logits(logits, "rows" if self.on_gpu else "scored", token_count, TOP_LOGITS)
+        logits, (width, softcap) = self.linear(normed, head), head_limits(manifest, head)
+        if width < graph.tensors[head].shape[0]:
+            logits = graph.slice(logits, 2, 0, width)
+        if softcap:
+            logits = soft_cap(graph, logits, softcap)
+        if self._spec.part == DRAFTER and manifest.mtp and manifest.mtp.top_clusters:
+            logits = self._keep_best_clusters(logits, normed, manifest.mtp.top_clusters)
+        _, top_logits = self._output_logits(logits, "rows" if self.on_gpu else "scored", width, TOP_LOGITS)
         if self.on_gpu:
             self._output_logsumexps(logits, top_logits, "rows", graph.input("temperature", FLOAT, [1]))
+
+    def _keep_best_clusters(self, logits: ir.Value, normed: ir.Value, count: int) -> ir.Value:
+        """Replace the logits outside each token's `count` best clusters. Any that tie with the last are kept too."""
+        graph, op, name = self._graph, self._graph.op, f"{DRAFTER}centroids"
+        scores = op("MatMul", normed, op("Transpose", graph.weight(name), perm=[1, 0]))
+        best, _ = graph.node("TopK", scores, graph.constant([count]), outputs=2)
+        is_left_out = graph.reshape(op("Less", scores, graph.slice(best, 2, count - 1)), 0, 0, -1, 1)
+        by_cluster = graph.reshape(logits, 0, 0, graph.tensors[name].shape[0], -1)
+        return graph.reshape(op("Where", is_left_out, graph.scalar(UNSCORED), by_cluster), 0, 0, -1)
 
     def compute_draft_logits(self, normed: ir.Value, drafter: BlockDrafter) -> None:
         graph = self._graph
@@ -175,7 +230,7 @@ class OnnxLowering(ABC):
         logits = self.linear(hidden, drafter.head)
         if drafter.logit_softcap:
             logits = soft_cap(graph, logits, drafter.logit_softcap)
-        ids, top_logits = self._output_logits(logits, depths, drafter.shape.vocab, DRAFT_LOGITS)
+        ids, top_logits = self._output_logits(logits, depths, graph.tensors[drafter.head].shape[0], DRAFT_LOGITS)
         logsumexps = self._output_logsumexps(logits, top_logits, depths, graph.scalar(1))
         if self.on_gpu and drafter.correction != "none":
             add_tree_builder(graph, self.linear, drafter, hidden, ids, graph.op("Sub", top_logits, logsumexps))
@@ -187,7 +242,11 @@ class OnnxLowering(ABC):
         graph, part, top = self._graph, self._spec.part, min(top, width)
         id_type = INT32 if self.on_gpu else INT64
         top_logits, top_ids = graph.node("TopK", logits, graph.constant([top]), outputs=2)
-        graph.output(top_ids := graph.cast(top_ids, INT64, id_type), f"{part}top_ids", id_type, [1, num_tokens, top])
+        if part == DRAFTER and DRAFT_TOKEN_IDS in graph.tensors:
+            top_ids = graph.op("Cast", graph.op("Gather", graph.weight(DRAFT_TOKEN_IDS), top_ids), to=id_type)
+        else:
+            top_ids = graph.cast(top_ids, INT64, id_type)
+        graph.output(top_ids, f"{part}top_ids", id_type, [1, num_tokens, top])
         graph.output(top_logits, f"{part}top_logits", FLOAT, [1, num_tokens, top])
         graph.output(logits, f"{part}logits", FLOAT, [1, num_tokens, width])
         return top_ids, top_logits

@@ -21,8 +21,8 @@ from treespec.utils.arrays import Bools
 # The most tokens that a graph's linear attention takes at once. This is part of the bundle's format.
 MAX_RECURRENT_TOKENS = 128
 
-# With the attention masks, these are the graph inputs that change with every forward pass. All others are weights, the
-# KV cache or the recurrent state.
+# With the attention masks and the lookups, these are the graph inputs that change with every forward pass. All others
+# are weights, the KV cache or the recurrent state.
 _BATCH_INPUTS = ("embeddings", "first_scored", "positions", "slots", "layout", "visible", "ancestors", "log_indices")
 
 
@@ -77,6 +77,7 @@ class GraphExecutor:
             named["ancestors"] = unpack_mask(inputs).astype(np.float32)
             named["log_indices"] = np.arange(uncommitted - len(inputs.tokens), uncommitted, dtype=np.int32)
         named |= {"embeddings": inputs.embeddings[None], "first_scored": np.array([inputs.logits_start], np.int64)}
+        named |= {f"lookup.{table}": rows[None] for table, rows in inputs.lookups.items()}
         return self._sessions[part].run(named, cache)
 
 
@@ -96,9 +97,12 @@ class _Session:
         path = bundle.folder / graph_file(operators.variant, part)
         self._session = open_cpu_session(path, threads, operators.library, graph, initializers)
         self._inputs = {graph_input.name: graph_input.shape for graph_input in self._session.get_inputs()}
-        self._outputs = [output.name for output in self._session.get_outputs() if "present_" not in output.name]
+        outputs = [output.name for output in self._session.get_outputs()]
+        self._outputs = [name for name in outputs if "present_" not in name]
+        self._updated = {name.replace("present_", "past_") for name in outputs if "present_" in name}
         arrays = operators.constant_inputs | cache.graph_inputs | _state_inputs(cache.state)
         batch_inputs = {*_BATCH_INPUTS, *mask_specs(bundle.manifest, part)}
+        batch_inputs |= {f"lookup.{table}" for table in bundle.manifest.lookups(part)}
         for name, sizes in self._inputs.items():
             if name not in batch_inputs and not (name in arrays and _fits(arrays[name], sizes)):
                 raise TreespecError(
@@ -114,7 +118,7 @@ class _Session:
             if name in self._inputs:
                 memory = ("cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
                 self._binding.bind_input(name, *memory)
-                if name.startswith("past_"):  # one address for input and output makes attention write in place
+                if name in self._updated:  # one address for input and output makes attention write in place
                     self._binding.bind_output(name.replace("past_", "present_"), *memory)
 
     def run(self, inputs: Mapping[str, NDArray[Any]], cache: CpuKVCache) -> dict[str, NDArray[Any]]:
@@ -146,6 +150,7 @@ def _piece(batch: PassInputs, start: int, stop: int) -> PassInputs:
     return batch._replace(
         tokens=batch.tokens[start:stop],
         embeddings=batch.embeddings[start:stop],
+        lookups={table: rows[start:stop] for table, rows in batch.lookups.items()},
         positions=batch.positions[:uncommitted],
         mask=batch.mask[start:stop],
         logits_start=min(max(batch.logits_start, start), stop - 1) - start,

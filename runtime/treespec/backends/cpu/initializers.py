@@ -17,7 +17,7 @@ def read_initializers(manifest: Manifest, weights: WeightsFile) -> dict[str, NDA
     for name, stored in manifest.tensors.items():
         if stored.encoding != "fp32":  # the graph converts it as it is loaded
             continue
-        if len(stored.shape) == 1 or name.endswith((".router", ".conv", ".decay_and_beta", "_conv.base")):
+        if len(stored.shape) == 1 or name.endswith((".router", ".conv", ".decay_and_beta", "_conv.base", ".centroids")):
             arrays[name] = np.empty(stored.shape, np.float32)
         elif experts and ".experts." in name:
             arrays[name] = np.empty((experts.count, stored.shape[0] // experts.count, stored.shape[1]), np.float32)

@@ -47,11 +47,10 @@ def _narrow(bias: Floats, spec: MaskSpec, positions: Ints) -> Floats:
     """Also mask what one kind of layer hides. `positions` are those of the uncommitted tokens."""
     if spec == MaskSpec():
         return bias
-    count, slots = bias.shape[2:]
+    count, committed = bias.shape[2], bias.shape[3] - len(positions)
     # Distances are measured in positions. Slots would not do, since a node's slot lies beyond its position.
-    attended = np.concatenate([np.arange(slots - len(positions)), positions])
-    distances = positions[-count:, None] - attended
-    return np.where(spec.hides(distances, attended), _MASKED, bias)
+    attended = np.concatenate([np.arange(committed), positions])
+    return np.where(spec.hides(positions[-count:], attended, committed), _MASKED, bias)
 
 
 class _StockKVCache(CpuKVCache):
