@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ import treespec_cpu
 from caches import cache_of
 from checkpoints import bundle_logits, edit_json, quick_export, random_ids, reference_logits
 from commands import run_treespec, succeeded
-from cpu_nodes import LIBRARY, random_matrix, round_to_int8, run
+from cpu_nodes import LIBRARY, mxfp4_values, random_matrix, round_to_int8, run
 from drafter_checkpoints import make_drafter
 from gpu_models import FAMILIES, scaled_checkpoint, wide_checkpoint
 from stored_weights import model_with_stored_weights
@@ -81,6 +82,76 @@ def test_the_largest_int8_products_do_not_saturate(kernels, weight):
     np.testing.assert_allclose(run("Product", kernels, activations[None], packed, columns=1), expected, rtol=1e-6)
 
 
+def test_mxfp4_is_exact_for_every_value_and_far_past_the_range_of_fp16(kernels):
+    integers = np.tile(np.arange(16, dtype=np.uint8) * 17, 2)[:, None].repeat(32, axis=1)
+    scales = np.repeat(np.array([[20, 20], [230, 230]], np.uint8), 16, axis=0)
+    LIBRARY.pack(FORMATS[-1], packed := np.empty(FORMATS[-1].packed_shape(32, 64), np.uint8), integers, scales)
+    results = run("Product", kernels, np.full((1, 1, 64), -127, "f"), packed, columns=32)
+    np.testing.assert_array_equal(results[0], -127 * mxfp4_values(integers, scales).sum(axis=1))
+
+
+@settings(max_examples=12)
+@given(
+    rows=st.integers(1, 20),
+    activation=st.sampled_from(treespec_cpu.ACTIVATIONS),
+    block_format=st.sampled_from(FORMATS),
+    given_arrays=st.tuples(*[st.booleans()] * 5),
+)
+def test_experts_match_numpy_and_a_row_gets_the_same_bits_in_any_batch(
+    kernels, rows, activation, block_format, given_arrays
+):
+    generator, count, hidden, width = np.random.default_rng(rows), 11, 128, 64
+    gate_up, gate_up_weights = random_matrix(generator, count * 2 * width, hidden, block_format)
+    down, down_weights = random_matrix(generator, count * hidden, width, block_format)
+    inputs, router = (
+        generator.normal(0, 1, (1, rows, hidden)).astype("f"),
+        generator.normal(0, 0.1, (count, hidden)).astype("f"),
+    )
+    shapes = [inputs.shape, count, count, count * 2 * width, count * hidden]
+    optional = [
+        generator.normal(0, 1, shape).astype("f") if is_given else None
+        for shape, is_given in zip(shapes, given_arrays, strict=True)
+    ]
+    routing = {
+        "experts": count,
+        "chosen": 3,
+        "groups": 1,
+        "kept_groups": 1,
+        "sigmoid": 0,
+        "normalises": 1,
+        "scale": 1.0,
+    }
+
+    def mix(first):
+        own = [None if each is None else each[:, first:].copy() for each in (inputs, optional[0])]
+        settings = {"width": width, "activation": treespec_cpu.ACTIVATIONS.index(activation), "limit": 0.7}
+        return run(
+            "Experts", kernels, own[0], router, gate_up, down, None, own[1], *optional[1:], **routing, **settings
+        )
+
+    defaults = [inputs, np.ones(count), *map(np.zeros, shapes[2:])]
+    router_inputs, scales, router_bias, gate_up_bias, down_bias = (
+        default if each is None else each for each, default in zip(optional, defaults, strict=True)
+    )
+    pairs = (round_to_int8(inputs[0], block_format, kernels) @ gate_up_weights.T + gate_up_bias).reshape(
+        rows, count, width, 2
+    )
+    gate, up = pairs[..., 0], pairs[..., 1]
+    activated = {
+        "silu": gate * expit(gate) * up,
+        "gelu": gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up,
+        "swiglu_oai": gate.clip(max=0.7) * expit(1.702 * gate.clip(max=0.7)) * (up.clip(-0.7, 0.7) + 1),
+    }[activation]
+    outputs = np.einsum(
+        "rew,ehw->reh", round_to_int8(activated, block_format, kernels), down_weights.reshape(count, hidden, width)
+    )
+    logits = router_inputs[0] @ router.T + router_bias
+    weights = softmax(np.where(logits >= np.sort(logits)[:, -3:-2], logits, -np.inf), axis=1) * scales
+    expected = np.einsum("re,reh->rh", weights, outputs + down_bias.reshape(count, hidden))
+    np.testing.assert_allclose(results := mix(0), expected, atol=2e-3 * np.abs(expected).max())
+    assert mix(rows - 1).tobytes() == results[-1].tobytes()
+
+
 @pytest.mark.parametrize("block_format", FORMATS, ids=str)
 def test_an_activation_that_is_not_finite_spreads_to_its_row_alone(kernels, block_format):
     activations = np.ones((1, 3, 64), np.float32)
@@ -101,12 +172,13 @@ def attention_inputs(packed, cache, committed, positions, mask, frequencies):
 @given(
     seed=st.integers(0, 999),
     heads=st.sampled_from([(2, 2), (6, 2), (5, 1)]),
-    head_dim=st.sampled_from([16, 64, 80]),
+    head_dim=st.sampled_from([16, 64, 80, 512]),
     window=st.sampled_from([0, 5, 40]),
     softcap=st.sampled_from([0.0, 0.1, 50.0]),
+    has_sinks=st.booleans(),
 )
 def test_attention_matches_numpy_and_a_token_gets_the_same_bits_in_any_tree(
-    kernels, seed, heads, head_dim, window, softcap
+    kernels, seed, heads, head_dim, window, softcap, has_sinks
 ):
     generator, (heads, kv_heads) = np.random.default_rng(seed), heads
     committed, tree = int(generator.integers(1, 200)), Tree.root(0)
@@ -115,27 +187,46 @@ def test_attention_matches_numpy_and_a_token_gets_the_same_bits_in_any_tree(
     positions = np.concatenate([np.arange(committed), committed + np.array(tree.depths)])
     packed = generator.normal(0, 1.5, (len(positions), (heads + 2 * kv_heads) * head_dim)).astype(np.float32)
     frequencies = (100.0 ** -np.linspace(0, 1, head_dim // int(generator.choice([2, 4])))).astype(np.float32)
-    cache = generator.normal(0, 99, treespec_cpu.cache_shape(kv_heads, head_dim, len(positions))).astype(np.float16)
+    slots = window + len(tree) if window else len(positions)  # a sliding layer gets the smallest ring that will do
+    cache = generator.normal(0, 99, treespec_cpu.cache_shape(kv_heads, head_dim, slots)).astype(np.float16)
+    sinks, scale = generator.normal(2, 3, heads).astype(np.float32) if has_sinks else None, 1.6 / head_dim**0.5
 
-    def attend(rows, committed, uncommitted, mask):
-        inputs = attention_inputs(packed[rows], cache, committed, positions[uncommitted], mask, frequencies)
-        numbers = {"amplitude": 1.1, "scale": 0.2, "softcap": softcap}
-        return run("TreeAttention", kernels, *inputs, heads=heads, head_dim=head_dim, window=window, **numbers)
+    def attend(rows, committed, uncommitted, mask, **flags):
+        own = packed[rows, : heads * head_dim] if flags else packed[rows]
+        inputs = attention_inputs(own, cache, committed, positions[uncommitted], mask, frequencies)
+        numbers = {"amplitude": 1.1, "scale": scale, "softcap": softcap, **flags}
+        return run("TreeAttention", kernels, *inputs, sinks, heads=heads, head_dim=head_dim, window=window, **numbers)
+
+    def expected(query, slots):
+        vectors, pairs = (
+            packed[rows := [*slots, query]].reshape(len(rows), -1, head_dim).astype(float),
+            len(frequencies),
+        )
+        rotated = vectors[:, :-kv_heads, :pairs] + 1j * vectors[:, :-kv_heads, pairs : 2 * pairs]
+        rotated *= 1.1 * np.exp(1j * positions[rows, None, None] * frequencies)
+        vectors[:, :-kv_heads, : 2 * pairs] = np.concatenate([rotated.real, rotated.imag], axis=2)
+        cached = vectors[:-1, heads:].astype(np.float16).astype(float).repeat(heads // kv_heads, axis=1)
+        keys, values = np.split(cached, 2, 1)
+        scores = scale * np.einsum("hd,shd->hs", vectors[-1, :heads], keys)
+        scores = softcap * np.tanh(scores / softcap) if softcap else scores
+        weights = softmax(np.column_stack([scores, sinks if has_sinks else np.full(heads, -np.inf)]), axis=1)
+        return np.einsum("hs,shd->hd", weights[:, :-1], values).ravel()
 
     prompt, nodes, mask = np.arange(committed), committed + np.arange(len(tree)), tree.attention_mask()
-    attend(prompt, 0, prompt, np.tri(committed, dtype=bool))
+    assert not attend(nodes, 0, nodes, mask, shares_kv=1, committed_only=1).any()
+    for chunk in np.split(prompt, range(len(tree), committed, len(tree))):
+        attend(chunk, chunk[0], chunk, np.tri(len(chunk), dtype=bool))
     attend(nodes[:1], committed, nodes[:1], mask[:1, :1])  # the root is pending for the others
     attended = attend(nodes[1:], committed, nodes, mask[1:])[-1]
 
-    in_window = np.concatenate([prompt, path := nodes[mask[-1]]])[-window:]
-    vectors, pairs = packed[in_window].reshape(len(in_window), -1, head_dim).astype(float), len(frequencies)
-    rotated = vectors[:, :-kv_heads, :pairs] + 1j * vectors[:, :-kv_heads, pairs : 2 * pairs]
-    rotated *= 1.1 * np.exp(1j * positions[in_window, None, None] * frequencies)
-    vectors[:, :-kv_heads, : 2 * pairs] = np.concatenate([rotated.real, rotated.imag], axis=2)
-    keys, values = np.split(vectors[:, heads:].astype(np.float16).astype(float).repeat(heads // kv_heads, axis=1), 2, 1)
-    scores = 0.2 * np.einsum("hd,shd->hs", vectors[-1, :heads], keys)
-    weights = softmax(softcap * np.tanh(scores / softcap) if softcap else scores, axis=1)
-    np.testing.assert_allclose(attended, np.einsum("hs,shd->hd", weights, values).ravel(), atol=5e-3)
+    path, root_window = nodes[mask[-1]], prompt[1 - window :] if window else prompt
+    np.testing.assert_allclose(attended, expected(nodes[-1], [*prompt, *path][-window:]), atol=5e-3)
+
+    reread = partial(attend, nodes, committed, nodes, mask, shares_kv=1)
+    assert reread()[-1].tobytes() == attended.tobytes()
+    np.testing.assert_allclose(reread(window_from_root=1)[-1], expected(nodes[-1], [*root_window, *path]), atol=5e-3)
+    only_committed = reread(window_from_root=1, committed_only=1)[-1]
+    np.testing.assert_allclose(only_committed, expected(nodes[-1], root_window), atol=5e-3)
 
     for row in path:  # one token at a time, as plain decoding would
         alone = attend([row], positions[row], [row], np.ones((1, 1), bool))[0]
@@ -182,6 +273,8 @@ def valid_inputs(operator):
         ("TreeAttention", 4, np.ones((2, 0)), "lacks bits"),
         ("TreeAttention", 4, np.ones((1, 1)), "lacks bits"),
         ("TreeAttention", 5, np.ones(9), "too many frequencies"),
+        ("TreeAttention", "shares_kv", 1, "packed must"),
+        ("TreeAttention", "committed_only", 1, "needs shares_kv"),
         ("TreeAttention", "head_dim", 1024, "out of range"),
         ("TreeAttention", "window", -1, "out of range"),
     ],

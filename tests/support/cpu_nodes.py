@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -39,16 +40,31 @@ def run(operator, *inputs, **attributes):
 
 def random_matrix(generator, outputs, inputs, block_format):
     """Return a random quantized matrix twice: packed for the operators, and dequantized as ONNX would."""
-    bits, block, has_minima = block_format
+    bits, block, has_minima, is_mxfp4 = block_format
     integers = generator.integers(0, 256, (outputs, inputs * bits // 8), np.uint8)
+    packed = np.empty(block_format.packed_shape(outputs, inputs), np.uint8)
+    if is_mxfp4:
+        LIBRARY.pack(
+            block_format, packed, integers, scales := generator.integers(119, 123, (outputs, inputs // 32), np.uint8)
+        )
+        return packed, mxfp4_values(integers, scales)
     scales = generator.normal(0, 0.3 / 2**bits, (outputs, inputs // block if bits == 4 else 1)).astype(np.float16)
     minima = (generator.normal(-7, 2, scales.shape) * scales).astype(np.float16) if has_minima else None
-    packed = np.empty(block_format.packed_shape(outputs, inputs), np.uint8)
     LIBRARY.pack(block_format, packed, integers, scales, minima)
     if minima is None:
         return packed, dequantized(integers, scales, [outputs, inputs], bits)
     unsigned = np.stack([integers & 15, integers >> 4], axis=-1).reshape(outputs, -1, block)
     return packed, (unsigned * scales[..., None].astype(float) + minima[..., None]).reshape(outputs, inputs)
+
+
+def mxfp4_values(integers, scales):
+    """Decode MXFP4 with ml_dtypes' two formats."""
+    nibbles = np.stack([integers & 15, integers >> 4], axis=-1).reshape(*scales.shape, 32)
+    values = (
+        nibbles.view(ml_dtypes.float4_e2m1fn).astype(float)
+        * scales.view(ml_dtypes.float8_e8m0fnu).astype(float)[..., None]
+    )
+    return values.reshape(len(integers), -1)
 
 
 def round_to_int8(values, block_format, kernels):

@@ -22,7 +22,7 @@ struct Array {
 };
 
 double matmul_error(const Kernels& kernels, int format, int rows, int inputs, int outputs, bool gated) {
-    const auto [bits, block, has_minima] = FORMATS[format];
+    const auto [bits, block, has_minima, is_mxfp4] = FORMATS[format];
     Array<uint8_t> integers(outputs * inputs * bits / 8), packed(blocks_for(outputs, PANEL) * FORMATS[format].panel_bytes(inputs));
     Array<_Float16> scales(outputs * inputs / block), minima(outputs * inputs / block);
     Array<float> activations(rows * inputs), results(rows * outputs);
@@ -35,12 +35,14 @@ double matmul_error(const Kernels& kernels, int format, int rows, int inputs, in
         const float sum = activations[at] + activations[at + 1];
         activations[at] -= sum - fmaxf(-127, fminf(sum, 127));
     }
-    for (int at = 0; at < outputs * inputs * bits / 8; ++at) integers[at] = at < inputs * bits / 8 ? (has_minima ? 0 : bits == 4 ? 0x88 : 0x80) : draw();
+    for (int at = 0; at < outputs * inputs * bits / 8; ++at) integers[at] = at < inputs * bits / 8 ? (has_minima ? 0 : is_mxfp4 ? 0xFF : bits == 4 ? 0x88 : 0x80) : draw();
+    Array<uint8_t> exponents(outputs * inputs / block);
     for (int at = 0; at < outputs * inputs / block; ++at) {
+        exponents[at] = 112 + draw() % 4;
         scales[at] = _Float16(3 * uniform() / (bits == 4 ? 8000 : 128000));
         if (has_minima) minima[at] = _Float16((uniform() - 7) * scales[at]);
     }
-    pack_panels(format, integers, reinterpret_cast<uint16_t*>(scales.items), reinterpret_cast<uint16_t*>(minima.items), outputs, inputs, block, packed);
+    pack_panels(format, integers, is_mxfp4 ? exponents.items : reinterpret_cast<uint8_t*>(scales.items), reinterpret_cast<uint8_t*>(minima.items), outputs, inputs, block, packed);
     const QuantizedMatMul job = {rows, inputs, outputs, format, activations, packed, gated ? packed.items : nullptr, quantized, results, outputs};
     for (int row = 0; row < rows; ++row) kernels.quantize_row(job, row);
     for (int panel = 0; panel < job.panels(); ++panel) kernels.multiply_panel(job, panel);
@@ -56,7 +58,9 @@ double matmul_error(const Kernels& kernels, int format, int rows, int inputs, in
             for (int input = 0, at = output * inputs; input < inputs; ++input, ++at) {
                 const int nibble = integers[at * bits / 8] >> at % 2 * 4 & 15;
                 const int integer = bits == 8 ? int8_t(integers[at]) : has_minima ? nibble : (nibble ^ 8) - 8;
-                sum += (integer * double(scales[at / block]) + double(minima[at / block])) * activations[row * inputs + input];
+                const double e2m1 = (nibble & 8 ? -1 : 1) * (nibble & 6 ? ldexp(1 + nibble % 2 / 2.0, nibble / 2 % 4 - 1) : nibble % 2 / 2.0);
+                const double weight = is_mxfp4 ? ldexp(e2m1, exponents[at / block] - 127) : integer * double(scales[at / block]) + double(minima[at / block]);
+                sum += weight * activations[row * inputs + input];
             }
             const double expected = gated ? sum * sum / (1 + exp(-sum)) : sum, error = fabs(results[row * outputs + output] - expected) / (1 + fabs(expected));
             if (!(error <= worst)) worst = error == error ? error : HUGE_VAL;
@@ -65,10 +69,11 @@ double matmul_error(const Kernels& kernels, int format, int rows, int inputs, in
     return worst;
 }
 
-// Returns the worst error over a prompt and then a binary tree. The rotary embedding is left to the Python tests.
+// Returns the worst error over a prompt and then a binary tree. A sliding layer has sinks, and the
+// smallest ring that holds its tokens. The rotary embedding is left to the Python tests.
 double attention_error(const Kernels& kernels, int group, int head_dim, int committed, int nodes, int window) {
     const int slots = committed + nodes, width = (group + 2) * head_dim, words = blocks_for(max_of(committed, nodes), 32);
-    Attention job = {0, group, 1, head_dim, blocks_for(slots, TILE)};
+    Attention job = {0, group, 1, head_dim, blocks_for(window ? max_of(committed, min_of(window, committed) + nodes) : slots, TILE)};
     Array<_Float16> cache(2 * job.tiles * TILE * job.width());
     Array<float> packed(slots * width), attended(slots * group * head_dim);
     Array<int32_t> positions(slots);
@@ -80,7 +85,9 @@ double attention_error(const Kernels& kernels, int group, int head_dim, int comm
         if (index > 0) memcpy(mask + slot * words, mask + parent * words, 4 * words);
         mask[slot * words + index / 32] |= 1u << index % 32;
     }
-    job.window = window, job.scale = 0.3f, job.mask_words = words, job.cache = cache, job.rotation = packed;
+    Array<float> sinks(group);
+    for (int head = 0; head < group; ++head) sinks[head] = 6 * uniform();
+    job.sinks = window ? sinks.items : nullptr, job.window = window, job.scale = 0.3f, job.mask_words = words, job.cache = cache, job.rotation = packed;
     for (int pass = 0; pass < 2; ++pass) {
         const int first = job.committed = pass * committed;
         job.rows = pass ? nodes : committed, job.positions = positions + first, job.mask = mask + first * words;
@@ -105,7 +112,7 @@ double attention_error(const Kernels& kernels, int group, int head_dim, int comm
     double worst = 0;
     for (int query = 0; query < slots * group; ++query) {
         const int row = query / group, first_uncommitted = row < committed ? 0 : committed;
-        double total = 0, sums[MAX_HEAD_DIM] = {};
+        double total = window ? exp(sinks[query % group]) : 0, sums[MAX_HEAD_DIM] = {};
         for (int slot = 0; slot <= row; ++slot) {
             const int index = slot - first_uncommitted;
             if ((index >= 0 && !(mask[row * words + index / 32] >> index % 32 & 1)) || (window && positions[row] - positions[slot] >= window)) continue;
