@@ -1,9 +1,10 @@
-"""State checkpoints: copies of a recurrent state, from which a hybrid model can go on after a prefix of its text."""
+"""Checkpoints: copies of a recurrent state or of a ring's window, from which a cache can go on after a prefix."""
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Any
 
-from treespec.utils.arrays import Floats
+from numpy.typing import NDArray
 
 MAX_CHECKPOINTS = 8  # of one cache, however much memory there is
 
@@ -20,7 +21,7 @@ class Checkpoints:
     """The checkpoints of one cache. The arrays are read-only, so caches with a common prefix share them."""
 
     def __init__(self) -> None:
-        self.states: dict[int, Floats] = {}  # by the number of tokens that each sums up
+        self.states: dict[int, NDArray[Any]] = {}  # by the length of the prefix
         # The lengths to which the cache is likely to be cut. Each lends its priority to the checkpoint that serves it.
         self.pins: dict[int, Priority] = {}
 
@@ -36,7 +37,7 @@ class Checkpoints:
         """Return the lengths of the checkpoints that have at least this priority, in rising order."""
         return [length for length in sorted(self.states) if self.priority_of(length) >= least]
 
-    def add(self, length: int, state: Floats) -> None:
+    def add(self, length: int, state: NDArray[Any]) -> None:
         state.flags.writeable = False
         self.states = self.states | {length: state}  # a new dict, since any thread may be counting their memory
         if len(self.states) > MAX_CHECKPOINTS:

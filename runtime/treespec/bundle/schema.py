@@ -378,11 +378,19 @@ class Manifest:
             KvShape(
                 spec.kv_heads,
                 spec.head_dim,
-                ring_size(spec.window) if spec.window and spec.causal and part == TARGET else 0,
+                ring_size(spec.window) if spec.window and spec.causal and part == TARGET and not self.diffusion else 0,
             )
             for spec in specs
             if spec and spec.kv_source is None
         ]
+
+    def cache_bytes(self, context: int, number_bytes: int = 2, has_rings: bool = True) -> int:
+        """Return the memory of one sequence's keys and values, a drafter's included, for a text of this length."""
+        return sum(
+            2 * number_bytes * shape.kv_heads * shape.head_dim * (shape.slots(context) if has_rings else context)
+            for part in self.parts
+            for shape in self.kv_shapes(part)
+        )
 
     def cache_of(self, part: str, layer: int) -> tuple[str, int]:
         """Return the part that has the KV cache which a layer attends to, and the cache's index there."""

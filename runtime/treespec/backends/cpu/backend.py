@@ -137,6 +137,7 @@ class CpuBackend:
         tokens, positions, mask = batch.as_lists()
         positions = cache.pending_positions + positions
         assert len(cache.tokens) + len(positions) <= self.capacity
+        cache.begin_pass(len(tokens))
         cache.occupy(len(cache.tokens) + len(positions))
         parents = []
         if cache.state:

@@ -2,12 +2,16 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any, Self
+from itertools import accumulate
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from treespec.backends.cpu.recurrent_state import RecurrentState
 from treespec.backends.kv_cache import SLOT_BLOCK, KVCache
+from treespec.backends.ring import Ring
+from treespec.bundle.schema import Manifest
 from treespec.utils.arrays import Floats
 
 # Memory that is mapped but never written costs nothing on most systems. But Windows counts it against its commit limit,
@@ -15,17 +19,44 @@ from treespec.utils.arrays import Floats
 _FIRST_SLOTS = 512 if sys.platform == "win32" else sys.maxsize
 
 
+class Stack(NamedTuple):
+    """Layers of one part whose caches have the same sizes, and share an array."""
+
+    part: str
+    kv_heads: int
+    head_dim: int
+    is_ring: bool
+    layers: list[int]  # their cache indices
+
+
+class CacheLayout(NamedTuple):
+    """What all of a backend's caches have in common."""
+
+    manifest: Manifest
+    stacks: list[Stack]
+    ring: Ring | None
+
+    @classmethod
+    def of(cls, manifest: Manifest, ring: Ring | None) -> Self:
+        layers: dict[tuple[str, int, int, bool], list[int]] = {}
+        for part in manifest.parts:
+            for index, shape in enumerate(manifest.kv_shapes(part)):
+                layers.setdefault((part, shape.kv_heads, shape.head_dim, bool(ring and shape.ring)), []).append(index)
+        return cls(manifest, [Stack(*key, indices) for key, indices in layers.items()], ring)
+
+
 class CpuKVCache(KVCache):
     slots_per_index = 1  # how many slots one index along the arrays' last axis but one holds
     graph_inputs: dict[str, NDArray[Any]]  # views of the cache, by the names under which the graphs take them
 
-    def __init__(self, capacity: int, max_slots: int, state: RecurrentState | None) -> None:
-        super().__init__(capacity, state.nbytes if state else 0)
-        self.state = state
+    def __init__(self, layout: CacheLayout, capacity: int, max_slots: int, state: RecurrentState | None) -> None:
+        super().__init__(capacity, state.nbytes if state else 0, layout.ring, layout.manifest.shape.linear is not None)
+        self.state, self._layout = state, layout
         self._max_slots, self._used_slots = max_slots, 0  # the second counts those that have ever been written
-        self.slots = min(_FIRST_SLOTS, max_slots)  # that are allocated
-        self._adopt(self._allocate(self.slots))
-        self._token_bytes = sum(array.nbytes // array.shape[-2] for array in self._arrays) // self.slots_per_index
+        self._grow(min(_FIRST_SLOTS, max_slots))
+        self._token_bytes = self._slot_bytes(self._whole)
+        if self.ring:  # the layout may pad the heads
+            self.ring = self.ring._replace(token_bytes=self._slot_bytes(self._rings))
 
     @property
     def token_bytes(self) -> int:
@@ -33,15 +64,14 @@ class CpuKVCache(KVCache):
 
     @property
     def nbytes(self) -> int:
-        slots = -(-self._used_slots // SLOT_BLOCK) * SLOT_BLOCK
-        return slots * self._token_bytes + (self.state.nbytes if self.state else 0)
+        logs = self.state.nbytes - self.state_bytes if self.state else 0
+        return self.bytes_for(-(-self._used_slots // SLOT_BLOCK) * SLOT_BLOCK) + logs
 
     def reserve(self, count: int) -> None:
         if min(count, self._max_slots) > self.slots:
-            old, slots = self._view(0, self._used_slots), min(2 * count, self._max_slots)
-            self._adopt(self._allocate(slots))
-            self.slots = slots
-            self._write(0, self._used_slots, old)
+            old = self._first_slots(self._used_slots)
+            self._grow(min(2 * count, self._max_slots))
+            _assign(self._first_slots(self._used_slots), old)
 
     def occupy(self, count: int) -> None:
         """Make room for the first `count` slots, which are about to be written."""
@@ -50,12 +80,22 @@ class CpuKVCache(KVCache):
             self._used_slots = count
 
     def read_slots(self, start: int, end: int) -> list[NDArray[Any]]:
-        return [slots.copy() for slots in self._view(start, end)]
+        return [slots.copy() for slots in self._view(self._whole, start, end)]
 
     def append_slots(self, tokens: list[int], slots: Sequence[NDArray[Any]]) -> None:
         self.occupy(end := len(self.tokens) + len(tokens))
-        self._write(len(self.tokens), end, slots)
+        _assign(self._view(self._whole, len(self.tokens), end), slots)
         self.tokens += tokens
+
+    def read_ring(self, start: int, end: int) -> NDArray[Any]:
+        views = self._ring_views(start, end)
+        numbers = np.empty(sum(view.size for view in views), views[0].dtype)
+        _assign(_split_like(numbers, views), views)
+        return numbers
+
+    def write_ring(self, start: int, end: int, numbers: NDArray[Any]) -> None:
+        views = self._ring_views(start, end)
+        _assign(views, _split_like(numbers, views))
 
     def replay(self) -> None:
         """Bring any recurrent state up to date with the last commit. A replay that is cut short spoils it."""
@@ -90,7 +130,7 @@ class CpuKVCache(KVCache):
     def overwrite(self, count: int, value: float) -> None:
         """Set every key and value in the first `count` slots."""
         self.occupy(count)
-        for slots in self._view(0, count):
+        for slots in self._first_slots(count):
             slots[...] = value
 
     def fill(self, length: int) -> None:
@@ -109,21 +149,51 @@ class CpuKVCache(KVCache):
 
     def _copy_slots(self, source: Self, count: int) -> None:
         self.occupy(count)
-        self._write(0, count, source._view(0, count))
+        _assign(self._first_slots(count), source._first_slots(count))
 
-    def _view(self, start: int, end: int) -> list[NDArray[Any]]:
-        """Return views of these slots in all layers. They may include a few more slots."""
+    def _first_slots(self, count: int) -> list[NDArray[Any]]:
+        """Return views of wherever the first `count` slots have been written, in all layers."""
+        return self._view(self._arrays, 0, count)
+
+    def _ring_views(self, start: int, end: int) -> list[NDArray[Any]]:
+        assert self.ring
+        return [view for piece in self.ring.pieces(start, end) for view in self._view(self._rings, *piece)]
+
+    def _view(self, arrays: list[NDArray[Any]], start: int, end: int) -> list[NDArray[Any]]:
+        """Return views of this range, as far as each array reaches. They may include a few more slots."""
         step = self.slots_per_index
-        return [array[..., start // step : -(-end // step), :] for array in self._arrays]
+        return [array[..., start // step : -(-end // step), :] for array in arrays]
 
-    def _write(self, start: int, end: int, slots: Sequence[NDArray[Any]]) -> None:
-        for own, other in zip(self._view(start, end), slots, strict=True):
-            own[...] = other
+    def _slot_bytes(self, arrays: list[NDArray[Any]]) -> int:
+        return sum(array.nbytes // array.shape[-2] for array in arrays) // self.slots_per_index
 
-    def _allocate(self, slots: int) -> list[NDArray[Any]]:
-        """Return an array of zeros for each part of the model, with the slots along its last axis but one."""
+    def _grow(self, slots: int) -> None:
+        """Replace the arrays by zeros for this many slots. So a ring has its full size before any slot wraps."""
+        stacks, in_ring = self._layout.stacks, min(self.ring.slots, slots) if self.ring else 0
+        self._arrays = arrays = [self._allocate(stack, in_ring if stack.is_ring else slots) for stack in stacks]
+        self.slots = slots
+        self._whole = [array for stack, array in zip(stacks, arrays, strict=True) if not stack.is_ring]
+        self._rings = [array for stack, array in zip(stacks, arrays, strict=True) if stack.is_ring]
+        layers: dict[str, dict[int, NDArray[Any]]] = {part: {} for part in self._layout.manifest.parts}
+        for stack, array in zip(stacks, arrays, strict=True):
+            layers[stack.part].update(zip(stack.layers, array, strict=True))
+        self._adopt({part: [found[index] for index in sorted(found)] for part, found in layers.items()})
+
+    def _allocate(self, stack: Stack, slots: int) -> NDArray[Any]:
+        """Return an array of zeros, with the layers along its first axis and the slots along its last but one."""
         raise NotImplementedError
 
-    def _adopt(self, arrays: list[NDArray[Any]]) -> None:
-        """Take these arrays into use. Each subclass also sets `graph_inputs`."""
-        self._arrays = arrays
+    def _adopt(self, layers: dict[str, list[NDArray[Any]]]) -> None:
+        """Take new arrays into use, and set `graph_inputs`. Each part's are listed by their cache index."""
+        raise NotImplementedError
+
+
+def _assign(views: Sequence[NDArray[Any]], values: Sequence[NDArray[Any]]) -> None:
+    for view, value in zip(views, values, strict=True):
+        view[...] = value
+
+
+def _split_like(numbers: NDArray[Any], views: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Return consecutive pieces of a flat array, in the shapes of `views`."""
+    pieces = np.split(numbers, list(accumulate(view.size for view in views[:-1])))
+    return [piece.reshape(view.shape) for piece, view in zip(pieces, views, strict=True)]

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec.backends.cpu.executor import PassInputs
-from treespec.backends.cpu.kv_cache import CpuKVCache
+from treespec.backends.cpu.kv_cache import CacheLayout, CpuKVCache, Stack
 from treespec.backends.cpu.pages import allocate_cache, allocate_weights
 from treespec.backends.cpu.recurrent_state import RecurrentState, new_native_state
 from treespec.backends.cpu.reduced_head import CpuReducedHead
 from treespec.backends.reduced_head import LazyReducedHead
 from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle
-from treespec.bundle.schema import Manifest, ModelDims, StoredTensor
+from treespec.bundle.schema import Manifest, StoredTensor
 from treespec.errors import TreespecError
 from treespec_cpu import BLOCK, PANEL, TILE, BlockFormat, Library, cache_shape, load_library
 
@@ -65,7 +65,8 @@ class NativeOperators:
         state = None
         if self._manifest.state_shapes:
             state = new_native_state(self._manifest, self._library, self.variant_index)
-        return NativeKVCache(self._library, self._manifest.parts, capacity, slots, state)
+        layout = CacheLayout.of(self._manifest, None)
+        return NativeKVCache(self._library, layout, capacity, slots, state)
 
     def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:
         layout = np.array([committed, len(batch.positions) - len(batch.tokens), *batch.positions], np.int32)
@@ -74,7 +75,7 @@ class NativeOperators:
 
 
 class NativeKVCache(CpuKVCache):
-    """Each part has one float16 array: [layers, keys and values, kv_heads, tiles, TILE * padded head_dim].
+    """Each stack has one float16 array: [layers, keys and values, kv_heads, tiles, TILE * padded head_dim].
 
     A tile holds TILE slots. Its keys are stored transposed, so one slot's key is spread over the whole tile.
     """
@@ -82,41 +83,30 @@ class NativeKVCache(CpuKVCache):
     slots_per_index = TILE
 
     def __init__(
-        self,
-        library: Library,
-        parts: Mapping[str, ModelDims],
-        capacity: int,
-        max_slots: int,
-        state: RecurrentState | None,
+        self, library: Library, layout: CacheLayout, capacity: int, max_slots: int, state: RecurrentState | None
     ) -> None:
-        self._library, self._parts = library, parts
+        self._library = library
         self.reduced_head = LazyReducedHead[CpuReducedHead]()
-        super().__init__(capacity, max_slots, state)
+        super().__init__(layout, capacity, max_slots, state)
 
     @property
     def nbytes(self) -> int:
         return super().nbytes + (head.nbytes if (head := self.reduced_head.head) else 0)
 
-    def _allocate(self, slots: int) -> list[NDArray[Any]]:
-        return [
-            allocate_cache((dims.kv_layers, *cache_shape(dims.kv_heads, dims.head_dim, slots)), np.float16)
-            for dims in self._parts.values()
-        ]
+    def _allocate(self, stack: Stack, slots: int) -> NDArray[Any]:
+        return allocate_cache((len(stack.layers), *cache_shape(stack.kv_heads, stack.head_dim, slots)), np.float16)
 
-    def _adopt(self, arrays: list[NDArray[Any]]) -> None:
-        super()._adopt(arrays)
-        # The address of each layer's cache, and its number of tiles.
-        self.table = np.array([(layer.ctypes.data, layer.shape[-2]) for array in arrays for layer in array], np.int64)
-        self.table_address = self.table.ctypes.data
+    def _adopt(self, layers: dict[str, list[NDArray[Any]]]) -> None:
         self.graph_inputs = {
-            f"cache.{part}{layer}": tensor
-            for part, array in zip(self._parts, arrays, strict=True)
-            for layer, tensor in enumerate(array)
+            f"cache.{part}{index}": array for part, arrays in layers.items() for index, array in enumerate(arrays)
         }
+        # [caches of all parts, 2]: the address of each, and its number of tiles
+        self.table = np.array([(array.ctypes.data, array.shape[-2]) for array in self.graph_inputs.values()], np.int64)
+        self.table_address = self.table.ctypes.data
 
     def has_overflowed(self, count: int) -> bool:
         # The attention operator stores a number that does not fit as the largest float16, and then fails the pass.
-        return any((layer == np.finfo(np.float16).max).any() for slots in self._view(0, count) for layer in slots)
+        return any((layer == np.finfo(np.float16).max).any() for slots in self._first_slots(count) for layer in slots)
 
     def _move_slots(self, path: Sequence[int]) -> None:
         if path and path[-1] >= len(path):

@@ -25,7 +25,7 @@ class RecurrentState:
 
     def __init__(self, manifest: Manifest) -> None:
         self._linear, shapes = manifest.shape.linear, manifest.state_shapes
-        self._hidden = manifest.shape.hidden if manifest.mtp else 0
+        self._hidden = manifest.mtp_hidden
         self._numbers: Floats = allocate_dense((manifest.state_bytes // 4,), np.float32, "a recurrent state")
         pieces = np.split(self._numbers, list(accumulate(map(math.prod, shapes.values()))))
         self.arrays = {name: piece.reshape(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=False)}

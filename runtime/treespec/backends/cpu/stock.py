@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.graphs import unpack_mask
-from treespec.backends.cpu.kv_cache import CpuKVCache
+from treespec.backends.cpu.kv_cache import CacheLayout, CpuKVCache, Stack
 from treespec.backends.cpu.pages import allocate_cache
 from treespec.backends.cpu.recurrent_state import RecurrentState
 from treespec.backends.masks import MaskSpec, mask_specs
@@ -29,7 +29,8 @@ class StockOperators:
         self.constant_inputs: dict[str, NDArray[Any]] = {}
 
     def new_cache(self, capacity: int, slots: int) -> CpuKVCache:
-        return _StockKVCache(self._manifest, capacity, slots)
+        state = RecurrentState(self._manifest) if self._manifest.state_shapes else None
+        return _StockKVCache(CacheLayout.of(self._manifest, None), capacity, slots, state)
 
     def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:
         positions, count = np.array(batch.positions), len(batch.mask)
@@ -54,23 +55,17 @@ def _narrow(bias: Floats, spec: MaskSpec, positions: Ints) -> Floats:
 
 
 class _StockKVCache(CpuKVCache):
-    """Each part has one float32 array: [layers, keys and values, 1, kv_heads, slots, head_dim]."""
+    """Each stack has one float32 array: [layers, keys and values, 1, kv_heads, slots, head_dim]. None is a ring."""
 
-    def __init__(self, manifest: Manifest, capacity: int, max_slots: int) -> None:
-        self._parts = manifest.parts
-        super().__init__(capacity, max_slots, RecurrentState(manifest) if manifest.state_shapes else None)
+    def _allocate(self, stack: Stack, slots: int) -> NDArray[Any]:
+        return allocate_cache((len(stack.layers), 2, 1, stack.kv_heads, slots, stack.head_dim), np.float32)
 
-    def _allocate(self, slots: int) -> list[NDArray[Any]]:
-        shapes = [(dims.kv_layers, 2, 1, dims.kv_heads, slots, dims.head_dim) for dims in self._parts.values()]
-        return [allocate_cache(shape, np.float32) for shape in shapes]
-
-    def _adopt(self, arrays: list[NDArray[Any]]) -> None:
-        super()._adopt(arrays)
+    def _adopt(self, layers: dict[str, list[NDArray[Any]]]) -> None:
         self.graph_inputs = {
-            f"{name}.{part}{layer}": tensor
-            for part, array in zip(self._parts, arrays, strict=True)
-            for layer, tensors in enumerate(array)
-            for name, tensor in zip(("past_keys", "past_values"), tensors, strict=True)
+            f"{name}.{part}{index}": tensor
+            for part, arrays in layers.items()
+            for index, array in enumerate(arrays)
+            for name, tensor in zip(("past_keys", "past_values"), array, strict=True)
         }
 
     def _move_slots(self, path: Sequence[int]) -> None:
