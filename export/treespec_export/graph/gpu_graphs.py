@@ -13,7 +13,7 @@ from treespec.bundle.schema import DRAFTER, FloatType, Manifest
 from treespec_export.graph.builder import Graph
 from treespec_export.graph.lowering.gpu import CudaLowering, PluginLowering, StandardLowering, attention_settings
 from treespec_export.graph.lowering.kernels import build_program
-from treespec_export.graph.moe import fits_fused_operator
+from treespec_export.graph.moe import unfused_feature
 from treespec_export.graph.plugin_graph import add_program
 from treespec_export.graph.rounding import ATTENTION
 
@@ -111,8 +111,8 @@ class _CudaWriter(_StandardWriter):
         for decoder in map(self._manifest.decoder, self._manifest.parts):
             for index, layer in enumerate(decoder.layers):
                 stacks = (tensors[decoder.tensor(index, f"experts.{name}")] for name in ("gate_up", "down"))
-                if layer.experts and not fits_fused_operator(layer.experts, *stacks):
-                    return "This model's experts have minima or mix formats, which ONNX Runtime cannot run on a GPU."
+                if layer.experts and (feature := unfused_feature(layer.experts, *stacks)):
+                    return f"This model's experts {feature}, which ONNX Runtime cannot run on a GPU."
         return None
 
 

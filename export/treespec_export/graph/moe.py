@@ -19,13 +19,18 @@ from treespec_export.graph.quantized_matmul import NBitsMatrix, unsigned_integer
 _MASKED = -1e4  # stands for minus infinity, and is within fp16's range
 
 
-def fits_fused_operator(experts: MoeSpec, gate_up: StoredTensor, down: StoredTensor) -> bool:
-    """Tell whether `MoE` or `QMoE` can take a layer's experts. They have no minima, and one format for both stacks."""
-    if experts.activation != "silu" or experts.has_biases or experts.own_norms or down.encoding == "mxfp4":
-        return False
-    if gate_up.encoding == down.encoding == "int4":
-        return gate_up.block == down.block and gate_up.minima_offset is None and down.minima_offset is None
-    return gate_up.encoding == down.encoding
+def unfused_feature(experts: MoeSpec, gate_up: StoredTensor, down: StoredTensor) -> str | None:
+    """Say what keeps a layer's experts from `MoE` and `QMoE`, as the rest of a sentence about them, or return None."""
+    if experts.activation != "silu":
+        return "use GELU" if experts.activation == "gelu" else "use gpt-oss's SwiGLU"
+    if experts.has_biases or experts.own_norms:
+        return "have biases or scales of their own"
+    if down.encoding == "mxfp4":
+        return "are in MXFP4"
+    has_minima = gate_up.minima_offset is not None or down.minima_offset is not None
+    if has_minima or gate_up.encoding != down.encoding or (down.encoding == "int4" and gate_up.block != down.block):
+        return "have minima or mix formats"
+    return None
 
 
 def add_mixture(
@@ -54,7 +59,7 @@ def add_mixture(
     weights = graph.op("Add", graph.op("GatherElements", scores, chosen, axis=1), graph.scalar(1e-20))
 
     stacks = [spec.tensor(layer, f"experts.{name}") for name in ("gate_up", "down")]
-    if fits_fused_operator(experts, *(graph.tensors[name] for name in stacks)):
+    if not unfused_feature(experts, *(graph.tensors[name] for name in stacks)):
         masked = _full_like(graph, scores, _MASKED)
         router_logits = graph.op("ScatterElements", masked, chosen, graph.op("Log", weights), axis=1)
         mixed = _add_fused_operator(graph, experts, stacks, tokens, router_logits, dtype, qmoe_attributes)

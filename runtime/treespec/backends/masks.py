@@ -16,8 +16,8 @@ class MaskSpec(NamedTuple):
     hides_later: bool = False  # no token attends to a later slot. Only a block drafter's own mask would allow that
     # These three are as in `AttentionSpec`.
     skips_first: bool = False
-    committed_only: bool = False
     window_from_root: bool = False
+    committed_only: bool = False
 
     def input_name(self, part: str) -> str:
         """Return the mask's name in the graph. A part's layers agree on all that the name leaves out."""
@@ -48,8 +48,8 @@ def mask_spec(manifest: Manifest, part: str, attention: AttentionSpec) -> MaskSp
         attention.window,
         is_block and attention.causal,
         attention.skips_first,
-        attention.committed_only,
         attention.window_from_root,
+        attention.committed_only,
     )
 
 

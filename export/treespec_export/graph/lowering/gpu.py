@@ -45,7 +45,7 @@ class StandardLowering(OnnxLowering):
         self._cache = CacheTensors(graph, manifest, part, self._cache_type, "slots")
         self._fp32_matrices = fp32_matrices
         self._transposed: dict[ir.Value, ir.Value] = {}
-        self._rope_tables = cache(self._make_rope_tables)
+        self._rope_tables, self._masks = cache(self._make_rope_tables), cache(self._make_mask)
 
     def _matmul(self, inputs: ir.Value, name: str) -> ir.Value:
         graph, dtype = self._graph, FLOAT if name in self._fp32_matrices else HALF
@@ -89,8 +89,7 @@ class StandardLowering(OnnxLowering):
             cached = self._cache.shared(spec.kv_source)
         # The query heads that share a KV head are folded into the token axis. Otherwise TensorRT would copy the KV
         # cache for each of them.
-        group = spec.heads // spec.kv_heads
-        mask = graph.input(self._mask_name(layer), dtype, [1, 1, graph.token_dimension(group), "slots"])
+        mask = self._masks(self._mask_name(layer), spec.heads // spec.kv_heads)
         inputs = graph.reshape(queries, 1, spec.kv_heads, -1, spec.head_dim), *cached, mask
         # TensorRT-RTX rejects a soft cap on its Attention, and the operator has no sinks.
         if spec.softcap or spec.sinks or spec.committed_only or spec.head_dim > _MAX_FUSED_HEAD_DIM:
@@ -98,6 +97,16 @@ class StandardLowering(OnnxLowering):
         else:
             attended = self._attend(spec, *inputs)
         return graph.cast(join_heads(graph, attended, spec), dtype, FLOAT)
+
+    def _make_mask(self, name: str, group: int) -> ir.Value:
+        """Return a mask, repeated for each query head of a group. The input is repeated for the first layer's group."""
+        graph, dims = self._graph, self._manifest.parts[self._spec.part]
+        given = dims.heads // dims.kv_heads
+        mask = graph.input(name, self._cache_type, [1, 1, graph.token_dimension(given), "slots"])
+        if group == given:
+            return mask
+        once = graph.slice(graph.reshape(mask, 1, given, -1, 0), 1, 0, 1)
+        return graph.reshape(graph.op("Expand", once, graph.constant([1, group, 1, 1])), 1, 1, -1, 0)
 
     def _store_kv(self, layer: int, packed: ir.Value) -> None:
         self._write_cache(layer, *self._split_heads(layer, packed, [self._spec.attention(layer).kv_heads] * 2))
@@ -174,6 +183,8 @@ class PluginLowering(StandardLowering):
 
 def attention_settings(spec: AttentionSpec) -> AttentionSettings:
     """Return the TreeAttention plugin's settings for a layer. Raise ValueError if the plugin cannot run it."""
+    if spec.sinks or spec.kv_source is not None:
+        raise ValueError(f"its layers {'have attention sinks' if spec.sinks else 'share keys and values'}")
     return AttentionSettings(
         spec.heads,
         spec.kv_heads,
