@@ -24,11 +24,14 @@ from treespec.bundle.manifest import (
 from treespec.bundle.schema import (
     DFLASH2,
     DRAFTER,
+    GEMMA4,
+    GPT_OSS,
     GPU_KERNELS,
     INT4_BLOCK_32,
     INT4_MINIMA,
     LINEAR_ATTENTION,
     MTP,
+    MXFP4,
     Manifest,
     Precision,
 )
@@ -192,8 +195,11 @@ def _list_features(manifest: Manifest) -> list[str]:
         GPU_KERNELS: manifest.gpu and manifest.gpu.int8_rounding is not None,
         LINEAR_ATTENTION: any(not layer.attention or layer.attention.output_gate for layer in manifest.layers or ()),
         MTP: manifest.mtp,
-        INT4_BLOCK_32: any(tensor.block == 32 for tensor in manifest.tensors.values()),
+        INT4_BLOCK_32: any((tensor.encoding, tensor.block) == ("int4", 32) for tensor in manifest.tensors.values()),
         INT4_MINIMA: any(tensor.minima_offset is not None for tensor in manifest.tensors.values()),
+        GEMMA4: any(layer.has_scalar for layer in manifest.layers or ()),
+        GPT_OSS: any(layer.attention and layer.attention.sinks for layer in manifest.layers or ()),
+        MXFP4: any(tensor.encoding == "mxfp4" for tensor in manifest.tensors.values()),
         DFLASH2: drafter
         and (
             drafter.family == "dflash2"
@@ -208,7 +214,7 @@ def _list_features(manifest: Manifest) -> list[str]:
 def _write_cpu_graphs(folder: Path, manifest: Manifest) -> list[str] | None:
     """Write the CPU graphs. Return the matrices that treespec's own operators need, or None if they cannot run."""
     matrices: dict[str, None] = {}
-    head_dim = max(shape.head_dim for shape in manifest.parts.values())
+    head_dim = max(group.head_dim for dims in manifest.parts.values() for group in dims.attention_groups)
     has_native = manifest.precision in ("int4", "int8") and head_dim <= MAX_HEAD_DIM
     for part in manifest.parts:
         graph = Graph(manifest.tensors)

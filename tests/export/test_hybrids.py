@@ -147,9 +147,9 @@ def test_a_head_that_cannot_serve_costs_a_notice(tmp_path, caplog, changes, edit
 def test_a_shard_of_vision_weights_is_not_downloaded_and_a_preview_finds_the_head(forms, tmp_path, monkeypatch):
     folder, index = make_hybrid(tmp_path / "model", **FORMS["experts"]), {}
     tensors = load_file(folder / "model.safetensors")
-    for shard, is_vision in [("text.safetensors", False), ("vision.safetensors", True)]:
+    for shard, is_encoder in [("text.safetensors", False), ("vision.safetensors", True)]:
         save_file(
-            own := {name: each for name, each in tensors.items() if ("visual" in name) == is_vision}, folder / shard
+            own := {name: each for name, each in tensors.items() if ("visual" in name) == is_encoder}, folder / shard
         )
         index |= dict.fromkeys(own, shard)
     (folder / "model.safetensors").unlink()

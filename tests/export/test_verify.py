@@ -16,7 +16,7 @@ from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.pipeline import export
 from treespec_export.steps import calibrate, model_files, sources
 from treespec_export.steps.verify_weights import read_checked_weights
-from treespec_export.weights.expert_tensors import ExpertMatrices
+from treespec_export.weights.expert_tensors import ExpertStack
 
 WRONG_SCALES = r"layers\.1\.up has scales that do not fit"
 WRONG_WEIGHTS = r"layers\.1\.up is .* rounding steps from model\.layers\.1\.mlp\.up_proj\.weight"
@@ -116,13 +116,13 @@ def test_the_text_model_of_a_multimodal_gemma_passes(tmp_path, prefix):
 
 def test_padded_experts_pass_unless_their_gate_and_up_rows_are_exchanged(tmp_path, monkeypatch):
     experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
-    folder, read = make_checkpoint(tmp_path / "model", "qwen3_moe", **experts), ExpertMatrices.read
+    folder, read = make_checkpoint(tmp_path / "model", "qwen3_moe", **experts), ExpertStack.read
     verified(folder, tmp_path)
 
     def exchanged(self, expert):
         rows = read(self, expert)
         return rows if self.is_down else rows.reshape(-1, 2, self.hidden)[:, ::-1].reshape(rows.shape)
 
-    monkeypatch.setattr(ExpertMatrices, "read", exchanged)
+    monkeypatch.setattr(ExpertStack, "read", exchanged)
     with pytest.raises(TreespecError, match=r"experts\.gate_up"):
         verified(folder, tmp_path)

@@ -6,6 +6,7 @@ import torch
 from onnx.reference import ReferenceEvaluator
 
 from checkpoints import reference_model
+from gpt_oss_checkpoints import decode_mxfp4
 from treespec.bundle.hashing import describe_file
 from treespec.core.layers import DecoderSpec
 from treespec_export import pipeline
@@ -31,8 +32,11 @@ def dequantized(integers, scales, shape, bits, minima=None):
 
 def stored_tensor(bundle, name):
     stored, path = bundle.manifest.tensors[name], bundle.folder / "weights.bin"
-    count, bits = int(np.prod(stored.shape)), int(stored.encoding.lstrip("intfp"))
+    count, bits = int(np.prod(stored.shape)), int(stored.encoding.lstrip("intfpmx"))
     data = np.fromfile(path, np.uint8, count * bits // 8, offset=stored.offset)
+    if stored.encoding == "mxfp4":
+        exponents = np.fromfile(path, np.uint8, count // 32, offset=stored.scales_offset)
+        return decode_mxfp4(data.reshape(-1, 16), exponents).reshape(stored.shape)
     if stored.block is None:
         return data.view(f"float{bits}").reshape(stored.shape)
 

@@ -18,7 +18,7 @@ from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.lora_config import MERGE_IN_PEFT, LoraConfig
 from treespec_export.checkpoint.reader import FLOAT_TYPES, Checkpoint, row_ranges
-from treespec_export.checkpoint.tensor_names import is_vision, name_in_text_model
+from treespec_export.checkpoint.tensor_names import is_encoder, name_in_text_model
 from treespec_export.checkpoint.weights_files import list_files, require_adapter_weights
 from treespec_export.quantization.blocks import QuantizedRows
 
@@ -129,7 +129,7 @@ class MergedCheckpoint(Checkpoint):
         """Return the names of the adapter's tensors, by their module and then by their part in it."""
         modules: dict[str, dict[str, str]] = defaultdict(dict)
         for name, tensor in self._adapter.tensors.items():
-            if is_vision(name):  # only the text model is exported
+            if is_encoder(name):  # only the text model is exported
                 continue
             if not (match := _ADAPTER_TENSOR.fullmatch(name)):
                 self._refuse(f"holds {name}, which is no part of a LoRA that treespec implements", MERGE_IN_PEFT)

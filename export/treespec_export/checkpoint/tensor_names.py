@@ -2,7 +2,11 @@
 
 import re
 
-VISION_PREFIXES = ("vision_tower.", "multi_modal_projector.", "visual.")
+# The modules that turn images and sound into embeddings.
+ENCODER_PREFIXES = (
+    *("vision_tower.", "multi_modal_projector.", "visual.", "embed_vision.", "vision_embedder."),
+    *("audio_tower.", "embed_audio."),
+)
 MTP_PREFIX = "mtp."
 
 
@@ -11,8 +15,8 @@ def name_in_text_model(name: str) -> str:
     return re.sub(r"^(?:model\.|language_model\.)+", "", name)
 
 
-def is_vision(name: str) -> bool:
-    return name_in_text_model(name).startswith(VISION_PREFIXES)
+def is_encoder(name: str) -> bool:
+    return name_in_text_model(name).startswith(ENCODER_PREFIXES)
 
 
 def is_mtp(name: str) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 from treespec.bundle.checkpoint_files import ADAPTER_CONFIG
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import DOWNLOAD_AGAIN, Config
-from treespec_export.checkpoint.tensor_names import is_vision
+from treespec_export.checkpoint.tensor_names import is_encoder
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -100,7 +100,7 @@ def shard_names(folder: Path, weights: str, files: Collection[str]) -> list[str]
     whole_set = [f"model-{number:05}-of-{len(others):05}.safetensors" for number in range(1, len(others) + 1)]
     if index and others and others == whole_set and set(files).isdisjoint(index.values()):
         return others
-    return sorted({shard for name, shard in index.items() if not is_vision(name)} or set(index.values())) or [weights]
+    return sorted({shard for name, shard in index.items() if not is_encoder(name)} or set(index.values())) or [weights]
 
 
 def _is_inside_folder(name: object) -> bool:

@@ -46,8 +46,9 @@ class WeightReader:
                 self._read(codes, np.uint8, rows, width // 2),
                 self._read(exponents, np.uint8, rows, width // stored.block),
             )
-        bits, starts = 4 if stored.encoding == "int4" else 8, (start for start, _ in stored.extents[1:])
-        scales, *minima = (self._read(start, np.float16, rows, width // stored.block) for start in starts)
+        bits, starts = 8 if stored.encoding == "int8" else 4, (start for start, _ in stored.extents[1:])
+        scale_type = np.uint8 if stored.encoding == "mxfp4" else np.float16
+        scales, *minima = (self._read(start, scale_type, rows, width // stored.block) for start in starts)
         integers = self._read(stored.offset, np.uint8, rows, width * bits // 8)
         return QuantizedRows(bits, integers, scales, *minima).dequantize()
 

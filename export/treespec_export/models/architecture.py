@@ -11,6 +11,13 @@ from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config, is_block_drafter
 from treespec_export.checkpoint.quantized.settings import read_quantization
 from treespec_export.models.families import FAMILIES, MULTIMODAL, Family
+from treespec_export.models.layer_config import (
+    LayerConfig,
+    group_layers,
+    read_heads,
+    read_layer_configs,
+    read_per_layer_width,
+)
 from treespec_export.models.linear_config import read_linear_layers
 from treespec_export.models.moe_config import SHARED_WIDTH, Routing, read_experts
 from treespec_export.models.rope import NO_ROPE, Rope, read_rope
@@ -58,6 +65,21 @@ class Architecture:
     block_conv: BlockConvSpec | None = None
     declares_mtp: bool = False  # a fine-tune's config may do so though its weights have no head
     mtp_refusal: str | None = None  # why an MTP head of this model could not be used
+    layer_configs: tuple[LayerConfig, ...] = ()  # one for each layer, if they may differ from `shape`
+
+    def layer_config(self, layer: int) -> LayerConfig:
+        """Return a layer's sizes. Beside experts, `intermediate` is that of the shared MLP, or 0 without one."""
+        if self.layer_configs:
+            return self.layer_configs[layer]
+        dims = self.shape
+        width = dims.experts.shared if dims.experts and self.has_experts(layer) else dims.intermediate
+        return LayerConfig(width, dims.kv_heads, dims.head_dim)
+
+    def with_layer_configs(self, layers: tuple[LayerConfig, ...]) -> "Architecture":
+        """Return the architecture with these layers, and with a `shape` that describes them."""
+        first = layers[0]
+        sizes = replace(self.shape, intermediate=first.intermediate, kv_heads=first.kv_heads, head_dim=first.head_dim)
+        return replace(self, shape=replace(sizes, groups=group_layers(layers)), layer_configs=layers)
 
     def has_experts(self, layer: int) -> bool:
         return self.routing is not None and layer in self.routing.layers
@@ -67,11 +89,11 @@ class Architecture:
         return [self._layer_spec(layer) for layer in range(self.shape.layers)]
 
     def _layer_spec(self, layer: int) -> LayerSpec:
-        dims, rope, routing = self.shape, self.ropes[layer], self.routing
+        dims, own, rope, routing = self.shape, self.layer_config(layer), self.ropes[layer], self.routing
         attention = AttentionSpec(
             heads=dims.heads,
-            kv_heads=dims.kv_heads,
-            head_dim=dims.head_dim,
+            kv_heads=own.kv_heads,
+            head_dim=own.head_dim,
             rope=RopeSpec(tuple(rope.frequencies.tolist()), float(rope.attention_factor)),
             window=self.window if self.window and layer in self.sliding_layers else 0,
             scale=self.attention_scale,
@@ -79,10 +101,12 @@ class Architecture:
             qk_norm=self.family.qk_norm,
             causal=layer not in self.bidirectional_layers,
             output_gate=self.family.output_gate,
+            sinks=self.family.sinks,
+            value_norm=self.family.value_norm,
+            kv_source=own.kv_source,
         )
-        experts, width = None, dims.intermediate
+        experts = None
         if dims.experts and routing and self.has_experts(layer):
-            width = dims.experts.shared
             experts = MoeSpec(
                 count=dims.experts.count,
                 chosen=dims.experts.chosen,
@@ -93,9 +117,21 @@ class Architecture:
                 normalize=routing.normalize,
                 scale=routing.scale,
                 shared_gate=routing.shared_gate,
+                activation="swiglu_oai" if routing.swiglu_limit else self.family.activation,
+                swiglu_limit=routing.swiglu_limit,
+                has_biases=routing.has_biases,
+                own_norms=routing.own_norms,
             )
-        mlp = MlpSpec(width, self.family.activation) if width else None
-        spec = LayerSpec(attention, mlp, experts, self.family.post_norms, self.norm_epsilon, block_conv=self.block_conv)
+        spec = LayerSpec(
+            attention=attention,
+            mlp=MlpSpec(own.intermediate, self.family.activation) if own.intermediate else None,
+            experts=experts,
+            post_norms=self.family.post_norms,
+            norm_epsilon=self.norm_epsilon,
+            block_conv=self.block_conv,
+            per_layer_width=dims.per_layer_width or 0,
+            has_scalar=self.family.has_scalar,
+        )
         if dims.linear and layer in self.linear_layers:
             return replace(spec, attention=None, linear_attention=dims.linear.spec)
         return spec
@@ -140,37 +176,42 @@ def refuse_block_drafter(config: Config, name: str) -> None:
 
 def parse_architecture(config: Config, family: Family, context: int | None = None) -> Architecture:
     """Interpret a config as that of a model of the given family."""
-    config = config.with_values({**family.defaults, **config.values})
+    rope_parameters = config.get("rope_parameters", family.defaults.get("rope_parameters"))  # also in place of a null
+    config = config.with_values({**family.defaults, **config.values, "rope_parameters": rope_parameters})
     activation_key, *activations = _ACTIVATIONS[family.activation]
     limited = {key: values for key, values in _SUPPORTED_VALUES.items() if key not in family.supported_keys}
-    if unsupported := config.find_unsupported({**limited, activation_key: activations}):
+    if unsupported := config.find_unsupported({**limited, **family.supported_values, activation_key: activations}):
         config.refuse(unsupported, "Use a model without it.")
 
     dims = _read_dims(config, family)
     experts, routing = read_experts(config, family, dims.layers)
-    rope = local_rope = read_rope(config, family, dims.head_dim, context)
-    if "rope_local_base_freq" in family.supported_keys:
-        local_rope = read_rope(config, family, dims.head_dim, context, "sliding_attention")
     biased_by_flag = [name for key, names in family.bias_flags.items() if config.flag(key) for name in names]
     has_rope = _read_rope_layers(config, family, dims.layers)
     sliding_layers = _read_sliding_layers(config, family, has_rope)
     linear, linear_layers = read_linear_layers(config, family, dims.layers)
-    ropes = (local_rope if layer in sliding_layers else rope for layer in range(dims.layers))
+    layer_configs = read_layer_configs(config, family, dims, sliding_layers)
+
+    def read_rope_of(layer: int) -> Rope:
+        head_dim = layer_configs[layer].head_dim if layer_configs else dims.head_dim
+        is_local = family.rope_by_layer_type and layer in sliding_layers
+        return read_rope(config, family, head_dim, context, "sliding_attention" if is_local else "full_attention")
 
     def read_optional(key: str) -> float:
         return config.positive(key) if key in family.supported_keys and config.get(key) is not None else 0.0
 
-    return Architecture(
+    ropes = list(map(read_rope_of, range(dims.layers)))
+    scale = (read_optional("query_pre_attn_scalar") or dims.head_dim) ** -0.5
+    architecture = Architecture(
         family=family,
         shape=replace(dims, experts=experts, linear=linear),
-        max_context=rope.max_positions,
+        max_context=max(rope.max_positions for rope in ropes),
         norm_epsilon=config.positive("rms_norm_eps", 1e-6),
         ropes=tuple(each if used else NO_ROPE for each, used in zip(ropes, has_rope, strict=True)),
         biased=frozenset([*family.always_biased, *biased_by_flag]),
         tied=config.flag("tie_word_embeddings"),
         window=config.count("sliding_window") if sliding_layers else None,
         sliding_layers=sliding_layers,
-        attention_scale=(read_optional("query_pre_attn_scalar") or dims.head_dim) ** -0.5,
+        attention_scale=scale if family.scales_scores else 1.0,
         attention_softcap=read_optional("attn_logit_softcapping"),
         logit_softcap=read_optional("final_logit_softcapping"),
         bidirectional_layers=frozenset(range(dims.layers) if family.diffusion else ()),
@@ -179,6 +220,7 @@ def parse_architecture(config: Config, family: Family, context: int | None = Non
         declares_mtp=bool(config.get("mtp_num_hidden_layers")),
         mtp_refusal=_explain_unsupported_mtp(config),
     )
+    return architecture.with_layer_configs(layer_configs) if layer_configs else architecture
 
 
 def _explain_unsupported_mtp(config: Config) -> str | None:
@@ -210,19 +252,17 @@ def _is_class_of(name: object, architecture: str) -> bool:
 
 def _read_dims(config: Config, family: Family) -> ModelDims:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads, head_dim = read_heads(config, heads, hidden // heads)
     dims = ModelDims(
         layers=config.count("num_hidden_layers"),
         hidden=hidden,
         intermediate=config.count(SHARED_WIDTH if family.router == "softmax_with_shared" else "intermediate_size"),
         heads=heads,
-        kv_heads=config.count("num_key_value_heads", heads),
-        head_dim=config.count("head_dim", hidden // heads),
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         vocab=config.count("vocab_size"),
+        per_layer_width=read_per_layer_width(config, family, config.count("vocab_size")),
     )
-    if heads % dims.kv_heads:
-        config.reject("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    if dims.head_dim % 8:
-        config.with_values({"head_dim": dims.head_dim}).refuse("head_dim", "It must be a multiple of 8.")
     if dims.layers > 1000:
         config.reject("num_hidden_layers", "at most 1000")
     return dims
@@ -254,6 +294,8 @@ def _read_sliding_layers(config: Config, family: Family, has_rope: list[bool]) -
     is_off = needs_flag and not config.flag("use_sliding_window")
     if rule == "never" or is_off or (config.get("sliding_window") is None and rule != "by_pattern"):
         return frozenset()
+    if family.ends_with_full_attention:
+        layers = layers[:-1]
     if layer_types is not None:
         return frozenset(layer for layer in layers if layer_types[layer] == "sliding_attention")
     if rule == "by_pattern":

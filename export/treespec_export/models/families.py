@@ -1,9 +1,9 @@
 """Model families, as data: how each differs from Llama, and the defaults that transformers gives its config."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from treespec.core.layers import Activation
+from treespec.core.layers import SWIGLU_OAI_ALPHA, Activation
 
 _ATTENTION = ("qkv", "attention_out")
 
@@ -12,6 +12,8 @@ _ATTENTION = ("qkv", "attention_out")
 SlidingWindowRule = Literal[
     "never", "always", "by_pattern", "all_if_enabled", "after_max_window_layers", "layers_without_rope"
 ]
+# How experts are chosen and weighted, as in Qwen3, Qwen3.5, LLaDA2, Gemma 4 and gpt-oss.
+Router = Literal["softmax", "softmax_with_shared", "grouped_sigmoid", "softmax_beside_mlp", "softmax_with_biases"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,15 @@ class Family:
     norm_offset: float = 0.0  # added to the weights of every norm
     post_norms: bool = False  # the outputs of attention and of the MLP have norms too
     supported_keys: tuple[str, ...] = ()  # config keys and rope types that this family implements and others do not
-    router: Literal["softmax", "softmax_with_shared", "grouped_sigmoid"] | None = None  # None without experts
+    supported_values: dict[str, tuple[object, ...]] = field(default_factory=dict)  # any other value is refused
+    rope_by_layer_type: bool = False  # sliding layers have a rope of their own
+    ends_with_full_attention: bool = False  # whatever the config says of the last layer
+    scales_scores: bool = True  # attention's scores are divided by the square root of the head size
+    value_norm: bool = False  # this and the next two are as in `AttentionSpec` and `LayerSpec`
+    sinks: bool = False
+    has_scalar: bool = False
+    router: Router | None = None  # None without experts
+    interleaves_experts: bool = False  # its experts have the fused layout of gpt-oss, which `ExpertStack` describes
     linear_attention: bool = False  # the config may give layers Gated DeltaNet in place of attention
     output_gate: bool = False  # q_proj also computes a gate for the attended values
     mtp: bool = False  # a checkpoint may hold an MTP head
@@ -80,6 +90,7 @@ def _make_gemma_family(
         _GEMMA | defaults,
         bias_flags={"attention_bias": _ATTENTION},
         qk_norm=qk_norm,
+        rope_by_layer_type="rope_local_base_freq" in supported_keys,
         sliding_window_rule="by_pattern",
         activation="gelu",
         scales_embeddings=True,
@@ -104,6 +115,35 @@ def _make_qwen3_5_family(model_type: str, defaults: dict[str, Any], has_experts:
         tensor_renames={"shared_experts": "shared_expert"},
     )
 
+
+_GEMMA4 = Family(
+    "gemma4_text",
+    _GEMMA
+    | {"vocab_size": 262_144, "max_position_embeddings": 131_072, "num_hidden_layers": 30, "global_head_dim": 512}
+    | {"sliding_window": 512, "sliding_window_pattern": 6}
+    | {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144}
+    | {
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        }
+    },
+    bias_flags={"attention_bias": _ATTENTION},
+    qk_norm=True,
+    sliding_window_rule="by_pattern",
+    activation="gelu",
+    scales_embeddings=True,
+    post_norms=True,
+    supported_keys=("final_logit_softcapping", "per_layer_config", "hidden_size_per_layer_input", "proportional"),
+    supported_values={"use_bidirectional_attention": (False, "vision"), "rope_scaling": ()},
+    rope_by_layer_type=True,
+    ends_with_full_attention=True,
+    scales_scores=False,
+    value_norm=True,
+    has_scalar=True,
+    router="softmax_beside_mlp",
+    tensor_renames={"mlp.shared_experts": "mlp", "mlp.experts": "experts", "mlp.gate.": "router.proj."},
+)
 
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", {"max_position_embeddings": 2048}, bias_flags=_LLAMA_BIASES),
@@ -161,6 +201,33 @@ FAMILIES = {
         qk_norm=True,
         supported_keys=("rope_local_base_freq",),
     ),
+    "Gemma4ForCausalLM": _GEMMA4,
+    "Gemma4UnifiedForCausalLM": replace(
+        _GEMMA4,
+        model_type="gemma4_unified_text",
+        defaults=_GEMMA4.defaults
+        | {"max_position_embeddings": 262_144, "sliding_window": 1024, "hidden_size_per_layer_input": 0},
+        supported_values=_GEMMA4.supported_values | {"hidden_size_per_layer_input": (0,), "enable_moe_block": (False,)},
+    ),
+    "GptOssForCausalLM": Family(
+        "gpt_oss",
+        {"vocab_size": 201_088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36}
+        | {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "attention_bias": True}
+        | {"sliding_window": 128, "sliding_window_pattern": 2, "max_position_embeddings": 131_072}
+        | {"num_experts": 128, "num_experts_per_tok": 4, "swiglu_limit": 7.0, "rms_norm_eps": 1e-5}
+        | {
+            "rope_theta": 150_000,
+            "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": False}
+            | {"original_max_position_embeddings": 4096},
+        },
+        bias_flags={"attention_bias": _ATTENTION},
+        sliding_window_rule="by_pattern",
+        supported_values={"swiglu_alpha": (SWIGLU_OAI_ALPHA,)},
+        sinks=True,
+        router="softmax_with_biases",
+        interleaves_experts=True,
+        tensor_renames={"mlp.gate.": "mlp.router."},
+    ),
     "SmolLM3ForCausalLM": Family(
         "smollm3",
         {"max_position_embeddings": 32_768, "num_key_value_heads": 4, "tie_word_embeddings": True}
@@ -190,7 +257,7 @@ FAMILIES = {
 
 
 class Multimodal(NamedTuple):
-    """A model that also takes images. Only its text model is exported."""
+    """A model that also takes images or sound. Only its text model is exported."""
 
     model_type: str
     text_architecture: str
@@ -198,6 +265,8 @@ class Multimodal(NamedTuple):
 
 MULTIMODAL = {
     "Gemma3ForConditionalGeneration": Multimodal("gemma3", "Gemma3ForCausalLM"),
+    "Gemma4ForConditionalGeneration": Multimodal("gemma4", "Gemma4ForCausalLM"),
+    "Gemma4UnifiedForConditionalGeneration": Multimodal("gemma4_unified", "Gemma4UnifiedForCausalLM"),
     "Mistral3ForConditionalGeneration": Multimodal("mistral3", "MistralForCausalLM"),
     "Qwen3_5ForConditionalGeneration": Multimodal("qwen3_5", "Qwen3_5ForCausalLM"),
     "Qwen3_5MoeForConditionalGeneration": Multimodal("qwen3_5_moe", "Qwen3_5MoeForCausalLM"),

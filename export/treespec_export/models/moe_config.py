@@ -25,25 +25,37 @@ class Routing:
     kept_groups: int = 1  # experts are chosen only from this many of the best groups
     scale: float = 1.0
     shared_gate: bool = False  # the shared expert has a gate of its own
+    swiglu_limit: float = 0.0  # this and the rest are as in `MoeSpec`
+    has_biases: bool = False
+    own_norms: bool = False
 
 
 def read_experts(config: Config, family: Family, layers: int) -> tuple[Experts, Routing] | tuple[None, None]:
     """Return the experts' sizes and their routing, or two Nones for a dense model."""
-    if family.router is None:
+    is_beside_mlp = family.router == "softmax_beside_mlp"
+    if family.router is None or (is_beside_mlp and not config.flag("enable_moe_block")):
         return None, None
     count = config.count("num_local_experts" if config.get("num_local_experts") else "num_experts")
-    chosen, width = config.count("num_experts_per_tok"), config.count("moe_intermediate_size")
+    chosen = config.count(chosen_key := "top_k_experts" if is_beside_mlp else "num_experts_per_tok")
+    width = config.count("intermediate_size" if family.router == "softmax_with_biases" else "moe_intermediate_size")
     if count > MAX_EXPERTS:
         config.reject("num_experts", f"at most {MAX_EXPERTS}")
     if family.router == "softmax":
         routing, shared = _read_softmax_routing(config, layers, width), 0
     elif family.router == "softmax_with_shared":
         routing, shared = _read_routing_with_shared(config, layers, width), config.count(SHARED_WIDTH)
+    elif is_beside_mlp:
+        routing = Routing(frozenset(range(layers)), width, normalize=True, own_norms=True)
+        shared = config.count("intermediate_size")
+    elif family.router == "softmax_with_biases":
+        # The softmax of the best scores equals the best of the softmax, normalized.
+        limit, shared = config.positive("swiglu_limit"), 0
+        routing = Routing(frozenset(range(layers)), width, normalize=True, swiglu_limit=limit, has_biases=True)
     else:
         routing = _read_grouped_routing(config, layers, width, count)
         shared = config.count("num_shared_experts", 0, 0) * width
     if chosen > (eligible := count // routing.groups * routing.kept_groups):
-        config.reject("num_experts_per_tok", f"at most {eligible}")
+        config.reject(chosen_key, f"at most {eligible}")
     # Padding with zeros changes no result, and lets experts of any width be quantized.
     padded = -(-width // BLOCK) * BLOCK
     experts = Experts(len(routing.layers), count, chosen, padded, shared)

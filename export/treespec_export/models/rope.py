@@ -30,7 +30,7 @@ def read_rope(
     max_positions = config.count("max_position_embeddings", minimum=2)
     # Older configs keep the base at the top level, and the scaling under `rope_scaling`, which wins if both exist.
     scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
-    if "rope_local_base_freq" in family.supported_keys:
+    if family.rope_by_layer_type:
         parameters = config.with_values(parameters).section(layer_type)
     if layer_type == "sliding_attention":
         scaling, theta = {}, config.get("rope_local_base_freq")
@@ -51,6 +51,10 @@ def read_rope(
     for key, value in nested.items():
         if isinstance(value, dict):
             settings.refuse(key, "Use a model with one rope setting for all layers.")
+    if "proportional" in family.supported_keys:
+        settings.positive("rope_theta")  # Gemma 4 has no default for it
+        if settings.get("rope_type") == "proportional":
+            return Rope(_compute_proportional(settings, head_dim), max_positions=max_positions)
     share = settings.positive("partial_rotary_factor", 1)
     if share != 1 and "partial_rotary_factor" not in family.supported_keys:
         settings.refuse("partial_rotary_factor", "Use a model that rotates whole heads.")
@@ -84,6 +88,18 @@ def _compute_default(frequencies: Floats, settings: Config, max_positions: int) 
 
 def _compute_linear(frequencies: Floats, settings: Config, max_positions: int) -> Rope:
     return Rope(frequencies / settings.positive("factor"))
+
+
+def _compute_proportional(settings: Config, head_dim: int) -> Floats:
+    """Return the frequencies of a whole head, with zeros for all but the first `partial_rotary_factor` of its pairs.
+
+    Other families' `partial_rotary_factor` instead rotates a shorter head, which has other pairs and frequencies.
+    """
+    if (share := settings.positive("partial_rotary_factor", 1)) > 1:
+        settings.reject("partial_rotary_factor", "at most 1")
+    frequencies = settings.positive("rope_theta") ** -(np.arange(0, head_dim, 2) / head_dim)
+    frequencies[int(share * head_dim // 2) :] = 0
+    return frequencies / settings.positive("factor", 1)
 
 
 def _compute_longrope(frequencies: Floats, settings: Config, max_positions: int, context: int | None) -> Rope:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from treespec.bundle.schema import BYTES_PER_NUMBER, Precision
 from treespec_export.checkpoint.reader import Checkpoint
-from treespec_export.quantization.blocks import BlockFormat, common_format
+from treespec_export.quantization.blocks import MXFP4_FORMAT, BlockFormat, common_format
 from treespec_export.quantization.rtn import block_for
 from treespec_export.weights.planned import PlannedTensor
 
@@ -18,10 +18,12 @@ _TWINS = {"gate": "up", "up": "gate"}  # one kernel multiplies by both, so they 
 
 def rounding_for(checkpoint: Checkpoint, precision: Precision | None) -> Precision:
     """Return the precision of those of a checkpoint's matrices that do not keep their own integers."""
-    fewest_bits = min((tensor.bits for tensor in checkpoint.tensors.values() if tensor.bits), default=None)
-    if fewest_bits is None:
-        return precision or "int4"
-    return "int8" if precision is None or (precision == "int4" and fewest_bits < 8) else precision
+    quantized = [tensor for tensor in checkpoint.tensors.values() if tensor.bits]
+    if precision is None:
+        return "int8" if quantized else "int4"
+    # Experts in MXFP4 are how a model was trained, and say nothing of how its other matrices may be rounded.
+    others = (each for each in quantized if not (each.block_format == MXFP4_FORMAT and len(each.shape) == 3))
+    return "int8" if precision == "int4" and any(each.bits and each.bits < 8 for each in others) else precision
 
 
 def choose_encodings(plan: list[PlannedTensor], precision: Precision | None) -> dict[str, Encoding]:
@@ -45,7 +47,7 @@ def precision_of(plan: list[PlannedTensor], precision: Precision | None) -> Prec
 
 
 def _kept_int4(alike: Iterable[PlannedTensor]) -> BlockFormat | None:
-    """Return the int4 format in which all these matrices can keep their integers, if there is one."""
+    """Return the 4-bit format in which all these matrices can keep their integers, if there is one."""
     kept = common_format(
         tensor.source_format if tensor.min_precision == "int4" and _can_be_quantized(tensor) else None
         for tensor in alike

@@ -8,7 +8,7 @@ from treespec.core.layers import BlockConvSpec, LinearAttentionSpec
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.models.architecture import Architecture
 from treespec_export.quantization.rtn import block_for
-from treespec_export.weights.expert_tensors import ExpertMatrices
+from treespec_export.weights.expert_tensors import ExpertStack
 from treespec_export.weights.planned import PlannedTensor
 
 
@@ -46,6 +46,10 @@ class _Layer:
         else:
             yield from self._attention()
         yield from self._mlp()
+        if width := architecture.shape.per_layer_width:
+            yield from self._per_layer_step(width)
+        if architecture.family.has_scalar:
+            yield self._tensor("scalar", {"layer_scalar": [1]})
         if architecture.block_conv:
             yield from self._block_convs(architecture.block_conv)
 
@@ -55,17 +59,32 @@ class _Layer:
             return
         hidden = self.architecture.shape.hidden
         yield self._tensor("router", {"mlp.gate.weight": [experts.count, hidden]}, "fp32")
+        if routing.has_biases:
+            yield self._tensor("router.bias", {"mlp.gate.bias": [experts.count]})
+        if routing.own_norms:
+            yield replace(self._tensor("router_norm", {"router.scale": [hidden]}), scale=hidden**-0.5)
+            yield self._tensor("expert_scales", {"router.per_expert_scale": [experts.count]})
+            yield self._norm("experts_norm", "pre_feedforward_layernorm_2", hidden)
+            yield self._norm("after_dense_norm", "post_feedforward_layernorm_1", hidden)
+            yield self._norm("after_experts_norm", "post_feedforward_layernorm_2", hidden)
         if routing.sigmoid:
             yield self._tensor("expert_bias", {"mlp.gate.expert_bias": [experts.count]})
         if routing.shared_gate:
             gate = self._tensor("shared_gate", {"mlp.shared_expert_gate.weight": [1, hidden]})
             yield replace(gate, reshaped=[hidden])
         min_precision: Precision = "int4" if block_for(hidden) else "fp32"  # both matrices are quantized, or neither
-        for kind in ("gate_up", "down"):
-            stack = ExpertMatrices(
-                self.checkpoint, f"{self.prefix}mlp.experts", kind == "down", experts, hidden, routing.unpadded_width
+        for name in ["gate_up", "down"] + ["gate_up.bias", "down.bias"] * routing.has_biases:
+            stack = ExpertStack(
+                checkpoint=self.checkpoint,
+                prefix=self.architecture.family.checkpoint_name(f"{self.prefix}mlp.experts"),
+                is_down=name.startswith("down"),
+                experts=experts,
+                hidden=hidden,
+                width=routing.unpadded_width,
+                interleaves=self.architecture.family.interleaves_experts,
+                is_bias=name.endswith(".bias"),
             )
-            yield replace(self._tensor(f"experts.{kind}", {}, min_precision), sources=stack.sources, experts=stack)
+            yield replace(self._tensor(f"experts.{name}", {}, min_precision), sources=stack.sources, experts=stack)
 
     def _norms(self) -> Iterator[PlannedTensor]:
         norms = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
@@ -78,12 +97,24 @@ class _Layer:
         return (self._norm(name, module, self.architecture.shape.hidden) for name, module in norms.items())
 
     def _attention(self) -> Iterator[PlannedTensor]:
-        family, dims = self.architecture.family, self.architecture.shape
-        size, queries, keys = dims.head_dim, dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
+        family, dims, own = (
+            self.architecture.family,
+            self.architecture.shape,
+            self.architecture.layer_config(self.index),
+        )
+        size, queries, keys = own.head_dim, dims.heads * own.head_dim, own.kv_heads * own.head_dim
         if family.qk_norm:
-            yield from (self._norm(name, f"self_attn.{name}", size) for name in ("q_norm", "k_norm"))
+            norms = ("q_norm", "k_norm") if own.kv_source is None else ("q_norm",)
+            yield from (self._norm(name, f"self_attn.{name}", size) for name in norms)
+        if family.sinks:
+            yield self._tensor("sinks", {"self_attn.sinks": [dims.heads]})
         others = {"self_attn.k_proj": keys, "self_attn.v_proj": keys}
-        if "qkv" in family.fused:
+        if own.kv_source is not None:
+            yield from self._matrix("q", {"self_attn.q_proj": queries}, dims.hidden)
+        elif own.k_eq_v:
+            for tensor in self._matrix("qkv", {"self_attn.q_proj": queries, "self_attn.k_proj": keys}, dims.hidden):
+                yield replace(tensor, rows={list(tensor.sources)[-1]: [range(keys)] * 2})
+        elif "qkv" in family.fused:
             yield from self._matrix("qkv", {"self_attn.qkv_proj": queries + 2 * keys}, dims.hidden)
         elif family.output_gate:
             # For each head, q_proj has the rows of its query and then those of its gate.
@@ -112,10 +143,8 @@ class _Layer:
         yield tensor("attention_out", {"out_proj.weight": [hidden, spec.value_width]}, "int4")
 
     def _mlp(self) -> Iterator[PlannedTensor]:
-        dims = self.architecture.shape
-        mlp, width = "mlp", dims.intermediate
-        if dims.experts and self.architecture.has_experts(self.index):
-            mlp, width = "mlp.shared_experts", dims.experts.shared
+        dims, width = self.architecture.shape, self.architecture.layer_config(self.index).intermediate
+        mlp = "mlp.shared_experts" if self.architecture.has_experts(self.index) else "mlp"
         if not width:
             return
         for name, half in (("gate", range(width)), ("up", range(width, 2 * width))):
@@ -124,6 +153,12 @@ class _Layer:
             else:
                 yield from self._matrix(name, {f"{mlp}.{name}_proj": width}, dims.hidden)
         yield from self._matrix("down", {f"{mlp}.down_proj": dims.hidden}, width)
+
+    def _per_layer_step(self, width: int) -> Iterator[PlannedTensor]:
+        hidden = self.architecture.shape.hidden
+        gate = self._tensor("per_layer_gate", {"per_layer_input_gate.weight": [width, hidden]})
+        out = self._tensor("per_layer_out", {"per_layer_projection.weight": [hidden, width]})
+        yield from (gate, out, self._norm("after_per_layer_norm", "post_per_layer_input_norm", hidden))
 
     def _block_convs(self, spec: BlockConvSpec) -> Iterator[PlannedTensor]:
         hidden = self.architecture.shape.hidden
@@ -142,7 +177,7 @@ class _Layer:
     ) -> Iterator[PlannedTensor]:
         """Yield a matrix and any bias, stacked from modules with these `outputs`. The first gives only its `rows`."""
         tensors = [self._tensor(name, {f"{module}.weight": [size, inputs] for module, size in outputs.items()})]
-        if name in self.architecture.biased:
+        if ("qkv" if name == "q" else name) in self.architecture.biased:
             tensors.append(self._tensor(f"{name}.bias", {f"{module}.bias": [size] for module, size in outputs.items()}))
         for tensor in tensors:
             yield replace(tensor, rows={next(iter(tensor.sources)): rows}) if rows else tensor

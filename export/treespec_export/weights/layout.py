@@ -27,9 +27,8 @@ def view_last_rows(stored: StoredTensor, count: int) -> StoredTensor:
 def _place(shape: list[int], encoding: Encoding, offset: int) -> StoredTensor:
     if not isinstance(encoding, BlockFormat):
         return StoredTensor(encoding, shape, offset)
-    integers: Precision = "int4" if encoding.bits == 4 else "int8"
-    scales_offset = _align(offset + int(math.prod(shape) * BYTES_PER_NUMBER[integers]))
-    stored = StoredTensor(integers, shape, offset, encoding.block, scales_offset)
+    scales_offset = _align(offset + int(math.prod(shape) * BYTES_PER_NUMBER[encoding.encoding]))
+    stored = StoredTensor(encoding.encoding, shape, offset, encoding.block, scales_offset)
     return replace(stored, minima_offset=_align(stored.extents[-1][1])) if encoding.has_minima else stored
 
 

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from treespec.bundle.schema import Precision
+from treespec.bundle.schema import PER_LAYER_EMBEDDING, Precision
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.reader import FLOAT_TYPES, Checkpoint
-from treespec_export.checkpoint.tensor_names import MTP_PREFIX, VISION_PREFIXES
+from treespec_export.checkpoint.tensor_names import ENCODER_PREFIXES, MTP_PREFIX
 from treespec_export.models.architecture import Architecture
 from treespec_export.weights.encodings import rounding_for
 from treespec_export.weights.layer_tensors import plan_layers
@@ -24,7 +24,16 @@ _LAYOUTS = {
 # Parts of the names of tensors that do not affect the logits: buffers that follow from the config, TransformerEngine's
 # bookkeeping, and the value head of TRL's PPO.
 _UNUSED = ("rotary_emb.", "position_ids", "._extra_state", "v_head.")
-_QUANTIZED_SUFFIXES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".scales", ".absmax", ".SCB")
+_QUANTIZED_SUFFIXES = (
+    ".qweight",
+    ".weight_packed",
+    ".weight_scale",
+    ".weight_scale_inv",
+    ".scales",
+    ".absmax",
+    ".SCB",
+    "_proj_scales",
+)
 
 
 def plan_tensors(
@@ -37,7 +46,8 @@ def plan_tensors(
     dims = architecture.shape
     prefix = next((each for each in _LAYOUTS if f"{each}norm.weight" in checkpoint.tensors), "model.")
     embedding, head = architecture.family.checkpoint_name(f"{prefix}embed_tokens.weight"), _LAYOUTS[prefix]
-    ignored = VISION_PREFIXES * ("language_model" in prefix) + (MTP_PREFIX,) * architecture.family.mtp
+    ignored = ENCODER_PREFIXES * ("language_model" in prefix) + (MTP_PREFIX,) * architecture.family.mtp
+    ignored += tuple(_list_shared_kv_modules(architecture))
 
     def plan_table(name: str, source: str) -> PlannedTensor:
         # The embedding and the output head get at least int8, because their errors reach the logits directly.
@@ -45,7 +55,8 @@ def plan_tensors(
 
     plan = plan_layers(architecture, checkpoint, prefix)
     if precision in ("int4", None):
-        plan = _store_values_apart(plan, checkpoint, precision, dims.kv_heads * dims.head_dim)
+        plan = _store_values_apart(plan, architecture, checkpoint, precision)
+    plan += _plan_per_layer_inputs(architecture, checkpoint, prefix)
     untied = [plan_table("embedding", embedding), plan_table("head", head)]
     present = [name for name in (embedding, head) if name in checkpoint.tensors]
     if architecture.tied and len(present) < 2:
@@ -60,21 +71,46 @@ def plan_tensors(
     return plan + (untied[1:] if architecture.tied and checkpoint.are_equal(embedding, checkpoint, head) else untied)
 
 
+def _list_shared_kv_modules(architecture: Architecture) -> list[str]:
+    """Return the modules that layers with only queries do not use. Checkpoints may still hold them."""
+    shared = (index for index, layer in enumerate(architecture.layer_configs) if layer.kv_source is not None)
+    return [
+        f"layers.{index}.self_attn.{name}." for index in shared for name in ("k_proj", "v_proj", "k_norm", "v_norm")
+    ]
+
+
+def _plan_per_layer_inputs(architecture: Architecture, checkpoint: Checkpoint, prefix: str) -> list[PlannedTensor]:
+    dims = architecture.shape
+    if not (width := dims.per_layer_width):
+        return []
+    tensors = {
+        PER_LAYER_EMBEDDING: ("embed_tokens_per_layer", [dims.vocab, dims.layers * width]),
+        "per_layer_projection": ("per_layer_model_projection", [dims.layers * width, dims.hidden]),
+        "per_layer_norm": ("per_layer_projection_norm", [width]),
+    }
+    return [
+        PlannedTensor(name, checkpoint, {f"{prefix}{module}.weight": shape}, "int8")
+        for name, (module, shape) in tensors.items()
+    ]
+
+
 def _store_values_apart(
-    plan: list[PlannedTensor], checkpoint: Checkpoint, precision: Precision | None, width: int
+    plan: list[PlannedTensor], architecture: Architecture, checkpoint: Checkpoint, precision: Precision | None
 ) -> list[PlannedTensor]:
     """Split each `qkv` whose value matrix needs an encoding of its own, and its bias, into `qk` and `v`.
 
     Rounded to int4, the value matrices would cause a quarter or more of the error, though they are a few percent of the
     weights. So they become int8. In a checkpoint that keeps its integers, they are apart only if their format differs.
+    Where one matrix gives both the keys and the values, its two copies stay equal.
     """
+    width = architecture.shape.kv_heads * architecture.shape.head_dim
     is_rounded = rounding_for(checkpoint, precision) == "int4"
     formats = {name: tensor.block_format for name, tensor in checkpoint.tensors.items()}
     apart = {
         tensor.name
         for tensor in plan
         if tensor.name.endswith(".qkv") and (is_rounded or len(set(map(formats.get, tensor.sources))) > 1)
-    }
+    } - {f"layers.{index}.qkv" for index, layer in enumerate(architecture.layer_configs) if layer.k_eq_v}
 
     def split(tensor: PlannedTensor) -> list[PlannedTensor]:
         if tensor.name.removesuffix(".bias") not in apart:

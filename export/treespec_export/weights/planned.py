@@ -10,7 +10,7 @@ from treespec.bundle.schema import Precision
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.reader import Checkpoint, row_ranges
 from treespec_export.quantization.blocks import BlockFormat, QuantizedRows, common_format
-from treespec_export.weights.expert_tensors import ExpertMatrices
+from treespec_export.weights.expert_tensors import ExpertStack
 
 _SLICES_PER_PIECE = 2
 
@@ -30,12 +30,12 @@ class PlannedTensor:
     checkpoint: Checkpoint
     sources: dict[str, list[int]]  # name in the checkpoint -> shape
     min_precision: Precision = "int4"  # used instead of the export's precision if that is lower
-    rows: Mapping[str, list[range]] = field(default_factory=dict)  # for each source that gives only some of its rows
+    rows: Mapping[str, list[range]] = field(default_factory=dict)  # for each source that is not used just once, whole
     offset: float = 0.0  # added to every element
     scale: float = 1.0  # multiplies every element, after the offset
     reshaped: list[int] | None = None  # set if the tensor is one small source in another shape
     is_transposed: bool = False  # that source's axes are reversed before it is reshaped
-    experts: ExpertMatrices | None = None  # if set, it arranges the sources, instead of plain stacking
+    experts: ExpertStack | None = None  # if set, it arranges the sources, instead of plain stacking
 
     @property
     def shape(self) -> list[int]:
@@ -50,9 +50,10 @@ class PlannedTensor:
     @property
     def source_format(self) -> BlockFormat | None:
         """The format in which it could keep the integers of its sources, if there is one."""
-        if self.reshaped or self.offset or self.scale != 1:
+        if self.reshaped or self.offset or self.scale != 1 or (self.experts and self.experts.is_transposed):
             return None
-        return common_format(self.checkpoint.tensors[name].block_format for name in self.sources)
+        kept = common_format(self.checkpoint.tensors[name].block_format for name in self.sources)
+        return None if kept and kept.is_mxfp4 and not self.experts else kept  # only experts have kernels for it
 
     def pieces(self) -> Iterator[Piece]:
         """Yield the runs of rows that make up the tensor, in order. Several threads may read one each."""

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -60,9 +61,9 @@ def write_weights(
 def kept_format(tensor: PlannedTensor, stored: StoredTensor) -> BlockFormat | None:
     """Return the stored format if the tensor keeps its sources' integers in it, and None if it is converted."""
     source = tensor.source_format
-    if not (source and stored.block and stored.encoding == f"int{source.bits}"):
+    if not (source and stored.block and stored.encoding == source.encoding):
         return None
-    return BlockFormat(source.bits, stored.block, stored.minima_offset is not None)
+    return replace(source, block=stored.block, has_minima=stored.minima_offset is not None)
 
 
 class _HashedOutput:

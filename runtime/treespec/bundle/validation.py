@@ -1,6 +1,8 @@
 """Checking that a manifest's values are in range and agree with each other."""
 
 import math
+from collections import Counter
+from dataclasses import astuple
 
 from treespec.bundle.schema import (
     CORRECTION_TENSORS,
@@ -8,6 +10,7 @@ from treespec.bundle.schema import (
     MAX_BLOCK_ROWS,
     TENSOR_ALIGNMENT,
     BlockDrafter,
+    LayerGroup,
     Manifest,
     ModelDims,
     StoredTensor,
@@ -15,7 +18,8 @@ from treespec.bundle.schema import (
 from treespec.core.layers import LayerSpec, find_invalid_field
 
 _MAX_COUNT = 2**31 - 1  # graphs and kernels hold sizes and positions in int32
-_BLOCK_32 = ("int4", 32, 0)  # the only blocks that are no multiple of 64, in a matrix whose width still is one
+# The only blocks that are no multiple of 64, in a matrix whose width still is one.
+_BLOCKS_OF_32 = (("int4", 32, 0), ("mxfp4", 32, 0))
 
 
 def validate_manifest(manifest: Manifest) -> None:
@@ -57,7 +61,8 @@ def validate_manifest(manifest: Manifest) -> None:
         stored = manifest.tensors.get(name)
         if not stored or len(stored.shape) != 2 or min(*stored.shape, stored.block or 0, stored.scales_offset or 0) < 1:
             raise ValueError(f"{name} is not a quantized matrix")
-        if stored.block and stored.block % 64 and (stored.encoding, stored.block, stored.shape[1] % 64) != _BLOCK_32:
+        block = stored.block or 0
+        if block % 64 and (stored.encoding, block, stored.shape[1] % 64) not in _BLOCKS_OF_32:
             raise ValueError(f"the block of {name} does not fit its shape")
     if manifest.block_drafter:
         _check_block_drafter(manifest.block_drafter, manifest)
@@ -72,7 +77,7 @@ def _check_tensor(name: str, stored: StoredTensor, file_size: float) -> None:
     """Check that a tensor's fields agree, and that it lies within the weights file."""
     if len(stored.shape) not in (1, 2) or not all(0 < size <= _MAX_COUNT for size in stored.shape):
         raise ValueError(f"the shape of {name} is out of range")
-    is_quantized = stored.encoding in ("int4", "int8")
+    is_quantized = stored.encoding in ("int4", "int8", "mxfp4")
     if not is_quantized == (stored.block is not None) == (stored.scales_offset is not None):
         raise ValueError(f"the encoding of {name} does not fit its scales")
     if stored.minima_offset is not None and stored.encoding != "int4":
@@ -126,6 +131,20 @@ def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
         _check_layers("block_drafter.layers", drafter.layers, drafter.shape, drafter.window)
 
 
+def _group_of(layer: LayerSpec) -> tuple[int, ...]:
+    """Return a layer's values for the fields of `LayerGroup` after the count, or nothing if no group can hold it."""
+    mlp, attention = layer.mlp, layer.attention
+    return (
+        (mlp.width, attention.kv_heads, attention.head_dim, attention.kv_source is not None)
+        if mlp and attention
+        else ()
+    )
+
+
+def _count_groups(groups: tuple[LayerGroup, ...]) -> Counter[tuple[int, ...]]:
+    return sum((Counter({astuple(group)[1:]: group.count}) for group in groups), Counter[tuple[int, ...]]())
+
+
 def _check_layers(key: str, layers: list[LayerSpec], dims: ModelDims, window: int | None) -> None:
     """Check each layer, and that it agrees with the dims and the window, which size the KV caches and masks."""
     mixture = dims.experts
@@ -134,15 +153,22 @@ def _check_layers(key: str, layers: list[LayerSpec], dims: ModelDims, window: in
     linear_specs = [layer.linear_attention for layer in layers if layer.linear_attention]
     if linear_specs != ([dims.linear.spec] * dims.linear.count if dims.linear else []):
         raise ValueError(f"{key} does not fit the shape")
+    if dims.groups is not None and Counter(map(_group_of, layers)) != _count_groups(dims.groups):
+        raise ValueError(f"{key} does not fit the shape's groups")
     for index, layer in enumerate(layers):
         attention, experts = layer.attention, layer.experts
-        sizes, expected = [layer.mlp.width if layer.mlp else 0], [dims.intermediate]
+        sizes, expected = [layer.per_layer_width], [dims.per_layer_width or 0]
         if experts and mixture:
             sizes += [experts.count, experts.chosen, experts.width]
-            expected = [mixture.shared, mixture.count, mixture.chosen, mixture.width]
+            expected += [mixture.count, mixture.chosen, mixture.width]
         if attention:
-            sizes += [attention.heads, attention.kv_heads, attention.head_dim]
-            expected += [dims.heads, dims.kv_heads, dims.head_dim]
+            sizes, expected = [*sizes, attention.heads], [*expected, dims.heads]
+        if dims.groups is None or index == 0:
+            sizes += [layer.mlp.width if layer.mlp else 0]
+            expected += [mixture.shared if experts and mixture else dims.intermediate]
+            if attention:
+                sizes += [attention.kv_heads, attention.head_dim]
+                expected += [dims.kv_heads, dims.head_dim]
         if sizes != expected:
             raise ValueError(f"{key}[{index}] does not fit the shape")
         if name := find_invalid_field(layer):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.quantized.parts import Parts, ceil_div
 from treespec_export.checkpoint.reader import row_ranges
-from treespec_export.quantization.blocks import BlockFormat, QuantizedRows
+from treespec_export.quantization.blocks import MXFP4_FORMAT, MXFP4_MAX_SCALE, BlockFormat, QuantizedRows
 
 Bytes = NDArray[np.uint8]
 
@@ -138,7 +138,28 @@ class FloatMatrix:
             yield _require_finite(values, self.parts)
 
 
-Matrix = IntegerMatrix | FloatMatrix
+@dataclass(frozen=True)
+class Mxfp4Matrix:
+    """Floats of 4 bits, times a power of two for every 32 inputs. A bundle's experts can keep these."""
+
+    parts: Parts
+    shape: tuple[int, int]
+    packed: Callable[[range], Bytes]
+    exponents: Callable[[range], Bytes]  # [rows, blocks]
+    bits = 4
+    block_format = MXFP4_FORMAT
+
+    def slices(self, rows: range | None) -> Iterator[Floats]:
+        return map(QuantizedRows.dequantize, self.quantized_slices(rows))
+
+    def quantized_slices(self, rows: range | None) -> Iterator[QuantizedRows]:
+        for each in row_ranges(list(self.shape), rows):
+            if (exponents := self.exponents(each)).max() > MXFP4_MAX_SCALE:
+                self.parts.refuse("holds values that are not finite")
+            yield QuantizedRows(4, self.packed(each), exponents)
+
+
+Matrix = IntegerMatrix | FloatMatrix | Mxfp4Matrix
 
 
 def unpack(packed: NDArray[Any], bits: int) -> Bytes:

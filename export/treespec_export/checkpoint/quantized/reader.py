@@ -11,13 +11,14 @@ from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.quantized.arrays import DTYPES, StoredArray, locate_arrays
 from treespec_export.checkpoint.quantized.gptq_awq import open_awq, open_gptq
-from treespec_export.checkpoint.quantized.matrices import IntegerMatrix, Matrix
+from treespec_export.checkpoint.quantized.matrices import FloatMatrix, Matrix
 from treespec_export.checkpoint.quantized.mlx import MlxCheckpoint, is_changed_by_mlx, open_mlx
+from treespec_export.checkpoint.quantized.mxfp4 import open_mxfp4
 from treespec_export.checkpoint.quantized.parts import Parts
 from treespec_export.checkpoint.quantized.scaled import open_scaled
 from treespec_export.checkpoint.quantized.settings import Layout, Quantization, read_quantization
 from treespec_export.checkpoint.reader import FLOAT_TYPES, Checkpoint, SourceTensor
-from treespec_export.checkpoint.tensor_names import is_mtp, is_vision
+from treespec_export.checkpoint.tensor_names import is_encoder, is_mtp
 from treespec_export.quantization.blocks import QuantizedRows
 
 _OPENERS: dict[Layout, Callable[[Parts, Quantization], Matrix]] = {
@@ -26,8 +27,10 @@ _OPENERS: dict[Layout, Callable[[Parts, Quantization], Matrix]] = {
     "awq": open_awq,
     "scaled": open_scaled,
     "mlx": open_mlx,
+    "mxfp4": open_mxfp4,
 }
 _PART_OF_MODULE = re.compile(r"(.+)\.(qweight|qzeros|scales|biases|g_idx)")
+_PART_OF_MXFP4 = re.compile(r"(.+\.experts\.\w+_proj)_(blocks|scales)")
 _PART_OF_WEIGHT = re.compile(
     r"(.+\.weight|.+\.experts\.\w+_proj)(_packed|_shape|_scale|_scale_inv|_scale_2|_global_scale|_zero_point|_g_idx)?"
 )
@@ -89,17 +92,19 @@ class QuantizedCheckpoint(Checkpoint):
         if len(self.tensors[name].shape) == 3 and rows:
             matrices, rows = matrices[rows.start : rows.stop], None
         for matrix in matrices:
-            assert isinstance(matrix, IntegerMatrix)
+            assert not isinstance(matrix, FloatMatrix)
             yield from matrix.quantized_slices(rows)
 
     def _group_by_weight(self) -> dict[str, dict[str, str]]:
         """Return the names of the text model's tensors, by the weight that they make and then by their part in it."""
         weights: dict[str, dict[str, str]] = defaultdict(dict)
         for name in self.tensors:
-            if is_vision(name):
+            if is_encoder(name):
                 continue
             if match := _PART_OF_MODULE.fullmatch(name):
                 weights[f"{match[1]}.weight"][match[2]] = name
+            elif match := _PART_OF_MXFP4.fullmatch(name):
+                weights[f"{match[1]}_blocks"][match[2]] = name
             elif match := _PART_OF_WEIGHT.fullmatch(name):
                 weights[match[1]][f"weight{match[2] or ''}"] = name
         return weights
@@ -132,8 +137,8 @@ def _is_quantized(parts: Parts, quantization: Quantization) -> bool:
 
 def _split_stack(parts: Parts) -> list[Parts]:
     """Return the parts of each expert, or nothing if the weight is a single matrix."""
-    weight = parts.arrays.get("weight")
-    if weight is None or len(weight.shape) != 3:
+    weight = parts.arrays.get("weight") or parts.arrays.get("blocks")
+    if weight is None or len(weight.shape) < 3:
         return []
     count = weight.shape[0]
 

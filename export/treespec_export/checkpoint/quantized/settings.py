@@ -14,7 +14,7 @@ from treespec_export.checkpoint.tensor_names import name_in_text_model
 WHOLE = -1  # as the size of a group: all of a row
 
 # How a matrix is stored. "scaled" is the layout of compressed-tensors, FP8 and ModelOpt, which have a `weight_scale`.
-Layout = Literal["gptq", "gptq_v2", "awq", "scaled", "mlx"]
+Layout = Literal["gptq", "gptq_v2", "awq", "scaled", "mlx", "mxfp4"]
 
 _USE_ANOTHER = "Use the original checkpoint, or a copy in GGUF, GPTQ, AWQ (gemm), compressed-tensors, FP8 or MLX."
 _GPTQ_BITS = (2, 3, 4, 8)
@@ -82,6 +82,7 @@ def _read_method(config: Config, folder: Path) -> Quantization:
         "fp8": _read_fp8,
         "fbgemm_fp8": _read_fp8,
         "modelopt": _read_modelopt,
+        "mxfp4": lambda config: Quantization("MXFP4", 4, "mxfp4"),
     }
     if config.get("quant_method") is None:
         if config.get("quant_algo"):
