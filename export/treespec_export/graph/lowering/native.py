@@ -1,5 +1,6 @@
 """The decoder's operations in treespec's own CPU operators. The runtime packs their matrices and passes them in."""
 
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -66,17 +67,24 @@ class NativeLowering(CpuLowering):
         )
 
     def _mixture(self, inputs: ir.Value, layer: int, router_inputs: ir.Value) -> ir.Value:
-        graph, experts = self._graph, self._spec.layers[layer].experts
+        graph, experts, tensor = self._graph, self._spec.layers[layer].experts, partial(self._spec.tensor, layer)
         assert experts
-        if not graph.tensors[self._spec.tensor(layer, "experts.down")].block:
+        if not graph.tensors[tensor("experts.down")].block:
             return super()._mixture(inputs, layer, router_inputs)
+
+        def optional(name: str) -> ir.Value | None:
+            return graph.weight(tensor(name)) if tensor(name) in graph.tensors else None
+
+        further = [None if router_inputs is inputs else router_inputs]
+        further += map(optional, ("expert_scales", "router.bias", "experts.gate_up.bias", "experts.down.bias"))
         return self._add_node(
             "Experts",
             inputs,
-            graph.weight(self._spec.tensor(layer, "router")),
-            self._packed_matrix(self._spec.tensor(layer, "experts.gate_up")),
-            self._packed_matrix(self._spec.tensor(layer, "experts.down")),
-            graph.weight(self._spec.tensor(layer, "expert_bias")) if experts.scoring == "sigmoid" else None,
+            graph.weight(tensor("router")),
+            self._packed_matrix(tensor("experts.gate_up")),
+            self._packed_matrix(tensor("experts.down")),
+            optional("expert_bias"),
+            *(further if any(further) else ()),  # the first release refuses these inputs, even if they are empty
             width=experts.width,
             experts=experts.count,
             chosen=experts.chosen,
@@ -85,6 +93,8 @@ class NativeLowering(CpuLowering):
             sigmoid=int(experts.scoring == "sigmoid"),
             normalises=int(experts.normalize),
             scale=experts.scale,
+            activation=treespec_cpu.ACTIVATIONS.index(experts.activation),
+            limit=float(experts.swiglu_limit),
         )
 
     def _add_and_norm(self, residual: ir.Value, update: ir.Value, name: str) -> tuple[ir.Value, ir.Value]:
@@ -117,13 +127,15 @@ class NativeLowering(CpuLowering):
     def _tree_attention(self, layer: int, packed: ir.Value, heads: int) -> ir.Value:
         graph, spec = self._graph, self._spec.attention(layer)
         *leading, _, tile = treespec_cpu.cache_shape(spec.kv_heads, spec.head_dim, 0)
+        part, index = self._manifest.cache_of(self._spec.part, layer)
         return self._add_node(
             "TreeAttention",
             packed,
-            graph.input(f"cache.{self._spec.part}{self._spec.cache_index(layer)}", HALF, [*leading, "tiles", tile]),
+            graph.input(f"cache.{part}{index}", HALF, [*leading, f"{part}{index}.tiles", tile]),
             graph.input("layout", INT32, ["layout_words"]),
             graph.input("visible", INT32, ["rows", "mask_words"]),  # the attention mask, one bit for each entry
             graph.constant(spec.rope.frequencies, np.float32),
+            *([self._sinks(layer)] if spec.sinks and heads else ()),
             heads=heads,
             head_dim=spec.head_dim,
             window=spec.window,
@@ -132,6 +144,9 @@ class NativeLowering(CpuLowering):
             softcap=spec.softcap,
             causal=int(spec.causal),
             skips_first=int(spec.skips_first),
+            shares_kv=int(spec.kv_source is not None),
+            committed_only=int(spec.committed_only),
+            window_from_root=int(spec.window_from_root),
         )
 
     def _add_node(self, name: str, *inputs: ir.Value | None, **attributes: float) -> ir.Value:
