@@ -3,9 +3,10 @@
 import copy
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 from treespec.errors import TreespecError
 from treespec.utils.files import read_json_object
@@ -88,7 +89,18 @@ class Config:
         return f"{json.dumps(self.values.get(key)):.120}"
 
 
-def is_block_drafter(config: Config) -> bool:
-    """Tell whether the config is a block drafter's, even if treespec does not support its layout."""
-    keys = ("dflash_config", "target_layer_ids", "num_target_layers", "transformer_layer_config", "draft_vocab_size")
-    return any(key in config.values for key in keys)
+def drafter_kind(config: Config) -> Literal["block", "eagle3", "assistant"] | None:
+    """Return the kind of a drafter that reads its target's hidden states, even if treespec does not support its layout.
+
+    The result is None for a model that runs alone.
+    """
+    classes = str(config.get("architectures", "")).lower()
+    if str(config.get("model_type")).endswith("_assistant") or re.search(r"gemma4\w*assistant", classes):
+        return "assistant"
+    if algorithm := config.get("speculators_model_type"):
+        return "eagle3" if "eagle" in str(algorithm) else "block"
+    if any(key in config.values for key in ("dflash_config", "target_layer_ids", "num_target_layers")):
+        return "block"
+    if "eagle3" in classes or any(key in config.values for key in ("draft_vocab_size", "eagle_config")):
+        return "eagle3"
+    return "block" if "transformer_layer_config" in config.values else None

@@ -19,7 +19,7 @@ from treespec.bundle.hub_snapshots import revision_snapshots
 from treespec.bundle.manifest import TOKENIZER
 from treespec.errors import TreespecError
 from treespec.utils.files import write_atomically
-from treespec_export.checkpoint.config import QUANTIZATION_CONFIGS, Config, is_block_drafter
+from treespec_export.checkpoint.config import QUANTIZATION_CONFIGS, Config, drafter_kind
 from treespec_export.checkpoint.tokenizer import SLOW_TOKENIZER_FILES, TEXT_FILES
 from treespec_export.checkpoint.weights_files import (
     find_weights,
@@ -132,7 +132,7 @@ def _likely_files(snapshot: Path) -> set[str]:
     likely = {name for name in TEXT_FILES if any((other / name).is_file() for other in snapshot.parent.iterdir())}
     if is_adapter_only(present):
         likely |= {"tokenizer_config.json"}
-    elif TOKENIZER in present or not _is_block_drafter(snapshot):
+    elif TOKENIZER in present or not _is_drafter(snapshot):
         likely |= {TOKENIZER, "tokenizer_config.json", "generation_config.json"}
     if "tokenizer_config.json" in present and "chat_template.json" not in present:
         with suppress(TreespecError):
@@ -142,7 +142,7 @@ def _likely_files(snapshot: Path) -> set[str]:
     return present | {name for name in likely if not (absent / name).is_file()}
 
 
-def _is_block_drafter(snapshot: Path) -> bool:
+def _is_drafter(snapshot: Path) -> bool:
     with suppress(TreespecError):
-        return is_block_drafter(Config.read(snapshot / CONFIG))
+        return drafter_kind(Config.read(snapshot / CONFIG)) is not None
     return False

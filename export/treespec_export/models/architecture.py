@@ -8,7 +8,7 @@ from treespec.bundle.manifest import WEIGHTS
 from treespec.bundle.schema import TARGET, ModelDims
 from treespec.core.layers import AttentionSpec, BlockConvSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from treespec.errors import TreespecError
-from treespec_export.checkpoint.config import Config, is_block_drafter
+from treespec_export.checkpoint.config import Config, drafter_kind
 from treespec_export.checkpoint.quantized.settings import read_quantization
 from treespec_export.models.families import FAMILIES, MULTIMODAL, Family
 from treespec_export.models.layer_config import (
@@ -167,7 +167,7 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
 
 def refuse_block_drafter(config: Config, name: str) -> None:
     """Raise if what was named as a model is a block drafter."""
-    if is_block_drafter(config):
+    if drafter_kind(config):
         raise TreespecError(
             f"{name} is a drafter that reads another model's hidden states, so it runs only if it is exported with "
             "that model. Name that model's checkpoint, and not a bundle, as MODEL, and this one with --drafter."

@@ -1,14 +1,15 @@
 """Reading a block drafter's config: its layout, and whether it fits its target."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NoReturn
+from functools import partial
+from typing import Any, Literal
 
 from treespec.bundle.schema import DRAFTER, MAX_BLOCK_ROWS, BlockDrafter, ModelDims, Precision
 from treespec.core.beam_search import CANDIDATES
 from treespec.core.layers import BlockConvSpec
-from treespec.errors import TreespecError
 from treespec_export.checkpoint.config import Config
 from treespec_export.models.architecture import Architecture, parse_architecture
+from treespec_export.models.drafter_fit import refuse_misfit, require_same_sizes
 from treespec_export.models.families import FAMILIES
 
 BlockFamily = Literal["dflash", "dflash2", "domino", "dspark"]
@@ -200,17 +201,8 @@ def _list_correction_tensors(
 
 def require_fit(config: Config, drafter: BlockDrafter, target: ModelDims) -> None:
     """Raise unless the drafter was made for a target model of these dimensions."""
-
-    def refuse(key: str, found: object, problem: str) -> NoReturn:
-        raise TreespecError(
-            f"The drafter {drafter.source} does not fit the model: its {key} is {found}, and {problem}. "
-            "Use a drafter that was trained for this model."
-        )
-
-    if drafter.shape.hidden != target.hidden:
-        refuse("hidden_size", drafter.shape.hidden, f"the model's width is {target.hidden}")
-    if drafter.shape.vocab != target.vocab:
-        refuse("vocab_size", drafter.shape.vocab, f"the model's vocabulary has {target.vocab} tokens")
+    refuse = partial(refuse_misfit, drafter.source)
+    require_same_sizes(drafter.source, "hidden_size", drafter.shape.hidden, drafter.shape.vocab, target)
     if (layers := config.count("num_target_layers", target.layers)) != target.layers:
         refuse("num_target_layers", layers, f"the model has {target.layers} layers")
     # DeepSpec, DSpark's reference code, does not define reading the hidden states of the last layer.

@@ -1,6 +1,6 @@
 """Reading a GGUF model's architecture from its headers, so that it can be refused before it is downloaded."""
 
-from treespec_export.checkpoint.config import is_block_drafter
+from treespec_export.checkpoint.config import drafter_kind
 from treespec_export.checkpoint.gguf.chat_templates import DEFAULT_KEY, TOOL_USE_KEY, read_template
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
@@ -18,7 +18,7 @@ def read_gguf_architecture(model: GgufModel, context: int | None = None) -> Arch
 
 def check_gguf(model: GgufModel, as_drafter: bool = False) -> None:
     """Raise unless the model can be exported. With `as_drafter`, it may also be a block drafter."""
-    if as_drafter and is_block_drafter(config := GgufCheckpoint(model).config):
+    if as_drafter and drafter_kind(config := GgufCheckpoint(model).config):
         read_block_layout(config, model.origin)
     else:
         read_gguf_architecture(model)

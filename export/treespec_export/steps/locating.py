@@ -13,7 +13,7 @@ from treespec.bundle.ollama_store import OllamaModel
 from treespec.bundle.places import Place, locate
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
-from treespec_export.checkpoint.config import is_block_drafter
+from treespec_export.checkpoint.config import drafter_kind
 from treespec_export.checkpoint.lora_config import MERGE_IN_PEFT, LoraConfig, has_model, is_adapter
 from treespec_export.checkpoint.tokenizer import has_vocabulary, read_tokenizer
 from treespec_export.checkpoint.weights_files import list_files, require_adapter_weights
@@ -71,7 +71,7 @@ def locate_model(
         return LoraConfig(folder).base_name() if is_adapter_here(folder) else check(CheckpointFolder(folder))
 
     def check_text(folder: Path) -> None:
-        if has_vocabulary(folder) if is_adapter_here(folder) else not is_block_drafter(read_config(folder)):
+        if has_vocabulary(folder) if is_adapter_here(folder) else not drafter_kind(read_config(folder)):
             read_tokenizer(folder)
 
     def check_headers(headers: "GgufModel") -> int | None:

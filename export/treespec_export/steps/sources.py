@@ -14,17 +14,19 @@ from treespec.bundle.schema import DRAFTER, EXPORTER_REVISION, Manifest, Precisi
 from treespec.core.options import choose_context
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
-from treespec_export.checkpoint.config import is_block_drafter
+from treespec_export.checkpoint.config import Config, drafter_kind
 from treespec_export.checkpoint.lora_config import MERGE_IN_PEFT
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.checkpoint.tokenizer import (
     read_diffusion,
 )
 from treespec_export.models.architecture import Architecture
-from treespec_export.models.block_config import read_block_layout, require_fit
+from treespec_export.models.block_config import BlockLayout, read_block_layout, require_fit
+from treespec_export.models.eagle3_config import Eagle3Layout, read_eagle3_layout
 from treespec_export.steps.locating import Located, locate_model
 from treespec_export.steps.model_files import ModelFiles
 from treespec_export.weights.block_drafters import make_kv_views, plan_drafter
+from treespec_export.weights.eagle3 import plan_eagle3
 from treespec_export.weights.encodings import precision_of
 from treespec_export.weights.layout import lay_out
 from treespec_export.weights.mapping import plan_tensors
@@ -64,8 +66,9 @@ class ExportSource:
         return replace(self, plan=plan, manifest=replace(manifest, tensors=tensors))
 
     def without_damaged_mtp_head(self) -> "ExportSource":
-        """Read any MTP head's weights, and drop the head if that fails. A drafter must not stop its model."""
-        if not self.manifest.mtp or is_readable([each for each in self.plan if each.name.startswith(DRAFTER)]):
+        """Read the weights of the model's own MTP head, and drop it if that fails. It must not stop its model."""
+        head = self.manifest.mtp
+        if not head or head.source or is_readable([each for each in self.plan if each.name.startswith(DRAFTER)]):
             return self
         return self.with_plan([tensor for tensor in self.plan if not tensor.name.startswith(DRAFTER)], mtp=None)
 
@@ -81,8 +84,8 @@ def read_source(
 ) -> ExportSource:
     """Read a model and any drafter, downloading them if need be. Raise if they cannot be exported.
 
-    Without `updates`, adding a block drafter does not fetch a newer commit of the model, which could change its text.
-    `with_mtp` keeps any MTP head of the model, unless a block drafter takes its place.
+    Without `updates`, adding a drafter does not fetch a newer commit of the model, which could change its text.
+    `with_mtp` keeps any MTP head of the model, unless a drafter that reads its hidden states takes its place.
     """
     locate_target = partial(locate_model, model, progress, bundle_size=partial(_estimate_size, precision))
     if drafter is None:
@@ -90,7 +93,7 @@ def read_source(
     locate(model)  # so that a misspelt path is reported before any download
     located = locate_model(drafter, progress, _check_drafter)
     files, name, drafter_commits = located.files, located.name, located.hub_commits
-    if not is_block_drafter(config := files.config()):
+    if not drafter_kind(files.config()):
         target = read_model(locate_target(check_model), precision, context, with_mtp)
         own_context = min(target.manifest.default_context, files.architecture().max_context)
         draft_model = read_model(located, precision, own_context)
@@ -101,20 +104,26 @@ def read_source(
         return replace(target, manifest=manifest, draft_model=draft_model)
 
     if files.adapter:
-        raise TreespecError(f"{name} is a LoRA of a block drafter, which treespec does not merge. {MERGE_IN_PEFT}")
-    layout = read_block_layout(config, name)
+        raise TreespecError(f"{name} is a LoRA of a drafter, which treespec does not merge. {MERGE_IN_PEFT}")
+    layout = _read_layout(config := files.config(), name)
 
     def check_fit(target_files: ModelFiles) -> None:
         if (architecture := check_model(target_files)).family.diffusion:
             raise TreespecError(f"{name} drafts trees, which a diffusion model has none of. Use a smaller LLaDA2.")
-        require_fit(config, layout.drafter, architecture.shape)
+        if isinstance(layout, BlockLayout):
+            require_fit(config, layout.drafter, architecture.shape)
+        else:
+            layout.require_fit(architecture.shape)
 
     target = read_model(locate_target(check_fit, updates), precision, context)
     if tokenizer := files.drafter_tokenizer():
         require_same_tokens(target.tokenizer, tokenizer, name)
-    block_drafter, plan = plan_drafter(layout, files.checkpoint(), target.plan)
-    hub_commits = target.manifest.hub_commits | drafter_commits
-    return target.with_plan(target.plan + plan, block_drafter=block_drafter, hub_commits=hub_commits)
+    add = partial(target.with_plan, hub_commits=target.manifest.hub_commits | drafter_commits)
+    if isinstance(layout, BlockLayout):
+        block_drafter, plan = plan_drafter(layout, files.checkpoint(), target.plan)
+        return add(target.plan + plan, block_drafter=block_drafter)
+    head, plan = plan_eagle3(layout, files.checkpoint(), target.manifest, target.plan)
+    return add(target.plan + plan, mtp=head)
 
 
 def check_model(files: ModelFiles) -> Architecture:
@@ -130,10 +139,15 @@ def _estimate_size(precision: Precision | None, files: ModelFiles) -> int:
 
 
 def _check_drafter(files: ModelFiles) -> object:
-    """Raise unless the config is that of a supported block drafter or draft model."""
+    """Raise unless the config is that of a supported drafter or draft model."""
     files.check(as_drafter=True)
     config = files.config()
-    return read_block_layout(config, files.path.name) if is_block_drafter(config) else files.architecture()
+    return _read_layout(config, files.path.name) if drafter_kind(config) else files.architecture()
+
+
+def _read_layout(config: Config, name: str) -> BlockLayout | Eagle3Layout:
+    readers = {"block": read_block_layout, "eagle3": read_eagle3_layout}
+    return readers[drafter_kind(config)](config, name)
 
 
 def read_model(

@@ -224,13 +224,13 @@ class MtpDecoder(Decoder[Value]):
     def __init__(self, manifest: Manifest, lowering: Lowering[Value]) -> None:
         super().__init__(manifest, DRAFTER, lowering)
         assert manifest.mtp
-        self._head = manifest.mtp
+        self._head, self._last_target_layer = manifest.mtp, manifest.shape.layers - 1
 
     def follow_target(self, embeddings: Value, target: LayersOutput[Value]) -> None:
         """Within the target's pass, log its tokens' hidden states, and write any keys and values for them."""
         head, lowering = self._head, self.lowering
         # The log is written first, since a token's parent may be in the same batch.
-        lowering.log_hidden(self._fuse_taps(target.taps) if head.family == "eagle3" else target.normed)
+        lowering.log_hidden(self._fuse_taps(target) if head.family == "eagle3" else target.normed)
         if head.family != "assistant":
             self.store_kv(self._inputs(lowering.look_up(head.embedding) if head.embedding else embeddings)[1])
 
@@ -259,9 +259,11 @@ class MtpDecoder(Decoder[Value]):
         residual = lowering.fuse_target_states([embeddings, hidden])
         return residual, lowering.norm(residual, first_norm)
 
-    def _fuse_taps(self, taps: Sequence[Value]) -> Value:
+    def _fuse_taps(self, target: LayersOutput[Value]) -> Value:
         """Apply EAGLE-3's `fuse` matrix, after any norm of all the taps together, or of each."""
-        lowering = self.lowering
+        lowering, taps = self.lowering, target.taps
+        if self._head.taps[-1] == self._last_target_layer:  # unlike a block drafter, it reads that before its norm
+            taps = [*taps[:-1], target.residual]
         if f"{DRAFTER}taps_norm" in self._tensors:
             return lowering.linear(lowering.norm(lowering.concat(taps), f"{DRAFTER}taps_norm"), f"{DRAFTER}fuse")
         if f"{DRAFTER}tap_norm.0" in self._tensors:

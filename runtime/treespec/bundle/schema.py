@@ -282,7 +282,7 @@ class MtpHead:
     embedding: str | None = None
     head: str = "head"
     # The next three are EAGLE-3's.
-    taps: list[int] = field(default_factory=list)  # as in `BlockDrafter`
+    taps: list[int] = field(default_factory=list)  # as in `BlockDrafter`, but rising, and all before the final norm
     norms_residual: bool = False  # the layer's residual is the hidden state after its norm
     norms_output: bool = False  # the next pass reads the output after the final norm
     # An assistant's head may be divided into equal clusters of rows, one for each row of its `centroids`. Then only
