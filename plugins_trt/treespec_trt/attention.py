@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from treespec_trt.driver import Device, Launch, blocks_for, enqueue_all
 from treespec_trt.layout import MAX_BATCH_TOKENS, MAX_SEQUENCES
-from treespec_trt.operation import SLOTS, Call, Tensor, workspace_size
+from treespec_trt.operation import Call, Tensor, ring_slots, slots_in, stored_settings, workspace_size
 from treespec_trt.packing import BLOCK, quantized_rows
 
-HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256)
+HEAD_DIMS = (16, 32, 64, 80, 96, 128, 256, 512)
 EXACT_DEPTH = 32  # up to this depth, a tree's tokens get exactly the bits that plain decoding gives
 
 _THREADS = 128
-_TILE_QUERIES = _THREADS // 2  # 16 for each warp
+_WARP_COLUMNS = 256  # the most columns of a head whose results fit one warp's registers
 _MAX_RESIDENT = 2  # thread blocks on one multiprocessor
 _MAX_SPLITS = 16  # each split costs a partial result for every query
 # The bytes that a thread block needs besides its tiles: for small arrays and, from sm_80 on, for the driver.
@@ -37,6 +37,7 @@ class AttentionSettings:
     window: int = 0  # the sliding window in positions, including the token's own; 0 turns it off
     skips_first: bool = False  # only the token at position 0 attends to that position, as in an MTP head
     hides_later: bool = False  # no token attends to a later position, whatever the attention mask says
+    window_from_root: bool = False  # every token has the window of the first uncommitted position
 
     def __post_init__(self) -> None:
         if self.head_dim not in HEAD_DIMS:
@@ -49,7 +50,7 @@ class AttentionSettings:
             raise ValueError("softcap and window cannot be negative")
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(stored_settings(self))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "AttentionSettings":
@@ -59,7 +60,12 @@ class AttentionSettings:
     @property
     def tile_keys(self) -> int:
         """The number of keys in a tile, such that a key tile and a value tile fit 48 KB of shared memory."""
-        return 64 if self.head_dim <= 128 else 32
+        return 64 if self.head_dim <= 128 else 8192 // self.head_dim
+
+    @property
+    def slices(self) -> int:
+        """The number of warps that share 16 queries, each with a part of the head's columns."""
+        return blocks_for(self.head_dim, _WARP_COLUMNS)
 
     def defines(self) -> dict[str, object]:
         """Return the kernels' macros. All are formatted as numbers, so that a bundle cannot inject code."""
@@ -67,6 +73,7 @@ class AttentionSettings:
         integers = {"HEADS": self.heads, "KV_HEADS": self.kv_heads, "HEAD_DIM": self.head_dim, "WINDOW": self.window}
         integers |= {"ROTARY_PAIRS": len(self.frequencies), "TILE_KEYS": self.tile_keys, "THREADS": _THREADS}
         integers |= {"SKIPS_FIRST": self.skips_first, "HIDES_LATER": self.hides_later}
+        integers |= {"WINDOW_FROM_ROOT": self.window_from_root, "SLICES": self.slices}
         floats = {"SCALE": [scale], "SOFTCAP": [self.softcap], "AMPLITUDE": [self.amplitude]}
         floats["FREQUENCIES"] = list(self.frequencies)
         return {name: int(value) for name, value in integers.items()} | {
@@ -80,7 +87,8 @@ class Attention(AttentionSettings):
 
     Queries and keys first get an RMS norm, if `query_weights` and `key_weights` are given. `layout` and `visible`,
     which is the attention mask, are the structures of kernels/layout.cuh. The cache is updated in place, so
-    `present_keys` and `present_values` must have the addresses of `past_keys` and `past_values`.
+    `present_keys` and `present_values` must have the addresses of `past_keys` and `past_values`. Any `sinks`, fp32
+    [heads], add a score without a value to each head's softmax.
 
     A call may add `spans`, which no program stores. They give the place of each sequence's cache, and in a shared pass
     also its rows.
@@ -94,10 +102,35 @@ class Attention(AttentionSettings):
     norm_epsilon: float = 0.0
     reach: int = MAX_BATCH_TOKENS  # the stored name for max_batch_tokens: the most uncommitted tokens
     is_gated: bool = False  # `attended` goes to a gate and not to a matmul, so it is not quantized
+    value_norm: bool = False  # each head of the values gets an RMS norm without weights
+    ring: int = 0  # if not 0, the cache has at most this many slots, and slot i is stored at i % ring
+    shares_kv: bool = False  # `packed` has only queries, and the cache is the inputs `keys` and `values`
+    committed_only: bool = False  # no token attends to an uncommitted one
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ring and not 0 < self.window <= self.ring - self.reach:
+            raise ValueError(f"a ring of {self.ring} slots cannot hold a window of {self.window} and a batch")
 
     def defines(self, is_shared: bool = False) -> dict[str, object]:
-        limits = {"RECENT": EXACT_DEPTH * bool(self.causal), "MAX_BATCH_TOKENS": int(self.reach)}
-        return super().defines() | limits | {"SEQUENCES": MAX_SEQUENCES if is_shared else 1}
+        integers = {"RECENT": self._recent, "MAX_BATCH_TOKENS": self.reach, "PACKED_HEADS": self.packed_heads}
+        integers |= {"VALUE_NORM": self.value_norm, "RING": self.ring, "COMMITTED_ONLY": self.committed_only}
+        integers |= {"SEQUENCES": MAX_SEQUENCES if is_shared else 1}
+        return super().defines() | {name: int(value) for name, value in integers.items()}
+
+    @property
+    def _recent(self) -> int:
+        """How many of a token's last positions may lie in slots that depend on the tree."""
+        return EXACT_DEPTH if self.causal and not self.committed_only else 0
+
+    @property
+    def packed_heads(self) -> int:
+        return self.heads if self.shares_kv else self.heads + 2 * self.kv_heads
+
+    @property
+    def cache(self) -> Tensor:
+        """The type of the cache's keys, and of its values."""
+        return Tensor("float16", (1, self.kv_heads, ring_slots(self.ring), self.head_dim))
 
     @property
     def bits(self) -> int:
@@ -105,9 +138,10 @@ class Attention(AttentionSettings):
         return 16 if self.is_fp16 else 32 if self.is_gated or self.heads * self.head_dim % BLOCK else 8
 
     def outputs(self) -> dict[str, Tensor]:
-        cache, width = Tensor("float16", (1, self.kv_heads, SLOTS, self.head_dim)), self.heads * self.head_dim
+        width = self.heads * self.head_dim
         attended = quantized_rows(width) if self.bits == 8 else Tensor.rows_of(width, f"float{self.bits}")
-        return {"present_keys": cache, "present_values": cache} | ({"attended": attended} if self.heads else {})
+        written = {} if self.shares_kv else {"present_keys": self.cache, "present_values": self.cache}
+        return written | ({"attended": attended} if self.heads else {})
 
     def splits(self, device: Device) -> int:
         """Return how many thread blocks divide one KV head's cache: just enough to fill the GPU for one token.
@@ -120,20 +154,22 @@ class Attention(AttentionSettings):
 
     def launches(self, call: Call) -> Iterator[Launch]:
         kernel = partial(call.device.kernel, "attention.cu", self.defines(call.is_shared), threads=_THREADS)
-        rows, slots, all_queries = call.rows, call.slots, call.rows * self.heads
+        rows, slots, all_queries = call.rows, slots_in(ring_slots(self.ring), call.slots), call.rows * self.heads
         queries = call.scratch(2 * all_queries * self.head_dim) if self.heads else 0
-        caches, spans = call.at("present_keys", "present_values"), call.at("spans")
+        caches = call.at("keys", "values") if self.shares_kv else call.at("present_keys", "present_values")
+        spans = call.at("spans")
         yield kernel("rotate_and_store").launch(
-            (rows, blocks_for(self.heads + 2 * self.kv_heads, _THREADS // 32), 1),
+            (rows, blocks_for(self.packed_heads, _THREADS // 32), 1),
             [*call.at("packed", "query_weights", "key_weights", "layout"), queries, *caches, *spans],
             [rows, slots, int(self.is_fp16), float(self.norm_epsilon)],
         )
         if not self.heads:
             return
         group, splits = self.heads // self.kv_heads, self.splits(call.device)
-        blocks, parts = splits * blocks_for(rows * group, _TILE_QUERIES), splits
-        if self.causal:  # the recent keys are one more part, and a tile holds those of several tokens
-            blocks += blocks_for(rows * blocks_for(group, 16), self.tile_keys // EXACT_DEPTH)
+        tile_queries = 16 * (_THREADS // 32 // self.slices)
+        blocks, parts = splits * blocks_for(rows * group, tile_queries), splits
+        if self._recent:  # the recent keys are one more part, and a tile may hold those of several tokens
+            blocks += blocks_for(rows * blocks_for(group, 16), max(self.tile_keys // EXACT_DEPTH, 1))
             parts += 1
         if call.is_shared:  # rounding up to whole tiles may cost each further sequence a thread block for every part
             blocks += (min(rows, MAX_SEQUENCES) - 1) * parts
@@ -141,7 +177,7 @@ class Attention(AttentionSettings):
         addresses = [queries, *caches, *call.at("layout", "visible"), *partials, *spans]
         yield kernel("attend").launch((blocks, self.kv_heads, 1), addresses, [rows, slots, splits])
         grid = (blocks_for(all_queries * self.head_dim // 4, _THREADS), 1, 1)
-        yield kernel("merge").launch(grid, [*partials, *call.at("attended"), *spans], [rows, parts, self.bits])
+        yield kernel("merge").launch(grid, [*partials, *call.at("sinks", "attended"), *spans], [rows, parts, self.bits])
 
 
 class Addresses(NamedTuple):

@@ -17,6 +17,7 @@ class CacheShape:
     slots: int  # an even number
     head_dim: int  # a multiple of 8
     itemsize: int  # 2 for fp16, or 4 for fp32
+    ring: int = 0  # if not 0, slot i is stored at i % ring. `slots` is then at most this
 
     @property
     def planes(self) -> int:
@@ -52,7 +53,7 @@ class CacheKernels:
         """Move each sequence's accepted path into place in all layers. `layout.write_moves` describes the moves."""
         shape, chunks = self._shape, self._shape.slot_size // 16
         grid = (blocks_for(shape.planes * chunks, _THREADS), sequences, 1)
-        self._compact(grid, [cache, moves, spans], [shape.planes, shape.slots, chunks], self._stream)
+        self._compact(grid, [cache, moves, spans], [shape.planes, shape.slots, chunks, shape.ring], self._stream)
 
     def copy_slots(self, destination: int, source: int, count: int) -> None:
         """Copy `count` slots in all layers. The addresses are those of each range's first slot in the first plane."""
@@ -70,12 +71,16 @@ class CacheKernels:
         window: int,
         hides_later: bool = False,
         skips_first: bool = False,
+        window_from_root: bool = False,
+        committed_only: bool = False,
     ) -> None:
         """Write the additive attention mask, [group * rows, slots] in the cache's type, from its bits.
 
         Beyond what the bits hide, `hides_later` hides the slots after a token's own, and `skips_first` hides slot 0
-        from all tokens but its own.
+        from all tokens but its own. `committed_only` hides all uncommitted slots. With `window_from_root`, all tokens
+        have the first uncommitted position's window.
         """
         slots, is_fp16 = self._shape.slots, self._shape.itemsize == 2
-        grid, flags = (blocks_for(slots // 2, _THREADS), rows, 1), map(int, (hides_later, skips_first, is_fp16))
+        grid = (blocks_for(slots // 2, _THREADS), rows, 1)
+        flags = map(int, (hides_later, skips_first, window_from_root, committed_only, is_fp16))
         self._expand_mask(grid, [mask, layout, mask_bits], [rows, slots, group, window, *flags], self._stream)

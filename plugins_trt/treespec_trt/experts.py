@@ -24,6 +24,10 @@ class Experts:
     `bias`, and the stacked matrices of all experts, `gate_up` and `down`. These are packed, unless they are fp32. Only
     the chosen experts' weights are read. With the fp32 vector `shared_gate`, `shared` is multiplied by the sigmoid of
     its product with `input`.
+
+    The router reads `router_input` if that is given. Four more fp32 vectors are optional: `router_bias`, `gate_up_bias`
+    and `down_bias` are added to those matrices' results, and `expert_scales` multiplies the chosen experts' weights.
+    `bias` only steers the choice.
     """
 
     hidden: int
@@ -37,6 +41,8 @@ class Experts:
     normalizes: bool = False  # whether the chosen experts' weights are scaled to a sum of one
     scale: float = 1.0
     down_bits: int | None = None  # the `Format` of `down`. Programs of earlier releases have `bits` alone
+    activation: str = "silu"  # as `Product.gate`
+    swiglu_limit: float = 0.0
 
     def __post_init__(self) -> None:
         if not 1 <= self.chosen <= self.count // self.groups * self.kept_groups <= self.count <= _MAX_EXPERTS:
@@ -60,11 +66,15 @@ class Experts:
         floats, quantized, router, bias, gate_up, down, shared, mixed = call.at(
             "input", "quantized", "router", "bias", "gate_up", "down", "shared", "mixed"
         )
+        router_input, router_bias, gate_up_bias, down_bias, expert_scales = call.at(
+            "router_input", "router_bias", "gate_up_bias", "down_bias", "expert_scales"
+        )
 
-        router_call = Call(device, {"input": floats, "first": router, "results": logits}, rows)
-        yield from Product(self.hidden, (self.count,), (32,)).launches(router_call)
+        router_tensors = {"input": router_input or floats, "first": router, "bias": router_bias, "results": logits}
+        yield from Product(self.hidden, (self.count,), (32,)).launches(Call(device, router_tensors, rows))
         rules = [self.count, self.chosen, self.groups, self.kept_groups, int(self.sigmoid), int(self.normalizes)]
-        yield kernel("route").launch((rows, 1, 1), [logits, bias, choices, weights], [*rules, float(self.scale)])
+        addresses = [logits, bias, expert_scales, choices, weights]
+        yield kernel("route").launch((rows, 1, 1), addresses, [*rules, float(self.scale)])
         sizes = [rows, self.chosen, self.count, max_groups]
         yield kernel("group_by_expert").launch((1, 1, 1), [choices, groups], sizes)
 
@@ -72,10 +82,11 @@ class Experts:
             "input": floats,
             "quantized": quantized,
             "first": gate_up,
+            "bias": gate_up_bias,
             "expert_groups": groups,
             "results": gated,
         }
-        matmul = Product(self.hidden, (2 * self.width,), (self.bits,), "silu")
+        matmul = Product(self.hidden, (2 * self.width,), (self.bits,), self.activation, self.swiglu_limit)
         yield matmul.launch(Call(device, up_tensors, rows), "16x8", max_groups)
         matmul = Product(self.width, (self.hidden,), (self.down_bits or self.bits,))
         if matmul.is_quantized:
@@ -84,6 +95,7 @@ class Experts:
             "input": gated,
             "quantized": requantized,
             "first": down,
+            "bias": down_bias,
             "expert_groups": groups,
             "results": results,
         }

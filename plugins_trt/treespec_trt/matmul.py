@@ -17,7 +17,7 @@ _THREADS = 256
 _FLOAT_THREADS = 64  # few, so that a router's hundred or so outputs spread over the whole GPU
 # The fp32 kernel computes two outputs in each warp, and a grid's second dimension is limited to 65,535.
 MAX_FLOAT_OUTPUTS = 65_535 * _FLOAT_THREADS // 16
-_GATES = {"": 0, "silu": 1, "gelu": 2}
+_GATES = {"": 0, "silu": 1, "gelu": 2, "swiglu_oai": 3}
 
 
 class Tile(NamedTuple):
@@ -28,10 +28,12 @@ class Tile(NamedTuple):
     ahead: int  # blocks of int4 weights that a warp is loading at a time
     resident: int  # thread blocks that fit in a multiprocessor's registers together
     is_general: bool = False  # whether its kernel also has the formats with blocks of 32 and with minima
+    is_mxfp4: bool = False  # whether it has that format instead of any other
 
     def defines(self) -> dict[str, object]:
         sizes = {"PANELS": self.outputs // PANEL, "GROUPS": self.rows // GROUP_ROWS}
-        return {**sizes, "AHEAD": self.ahead, "RESIDENT": self.resident, "GENERAL": int(self.is_general)}
+        formats = {"GENERAL": int(self.is_general), "ONLY_MXFP4": int(self.is_mxfp4)}
+        return {**sizes, "AHEAD": self.ahead, "RESIDENT": self.resident, **formats}
 
 
 def _by_name(*tiles: Tile) -> dict[str, Tile]:
@@ -43,10 +45,13 @@ TILES = _by_name(Tile(16, 8, 4, 3), Tile(32, 8, 4, 2), Tile(32, 16, 2, 2), Tile(
 GENERAL_TILES = _by_name(
     Tile(16, 8, 4, 2, True), Tile(32, 8, 3, 2, True), Tile(32, 16, 1, 2, True), Tile(32, 32, 3, 1, True)
 )
+MXFP4_TILES = _by_name(Tile(16, 8, 4, 3, is_mxfp4=True), Tile(32, 8, 4, 2, is_mxfp4=True))  # those that experts use
 
 
 def tiles_of(formats: Collection[Format]) -> dict[str, Tile]:
     """Return the tiles that can multiply by matrices of these formats, by name."""
+    if Format.MXFP4 in formats:
+        return MXFP4_TILES
     return GENERAL_TILES if any(each.coefficients(BLOCK) > 1 for each in formats) else TILES
 
 
@@ -68,12 +73,14 @@ class Product:
     inputs: int
     widths: tuple[int, ...]  # the number of outputs of each matrix
     bits: tuple[int, ...]  # each matrix's `Format`
-    gate: str = ""  # "silu" or "gelu" if the matrix interleaves the rows of a gate and an up projection
-    cap: float = 0.0  # results become cap * tanh(result / cap); 0 turns this off
+    gate: str = ""  # the activation, if the matrix interleaves the rows of a gate and an up projection
+    cap: float = 0.0  # results become cap * tanh(result / cap); 0 turns this off. For "swiglu_oai", its limit
 
     def __post_init__(self) -> None:
         if len(self.formats) != len(self.widths):
             raise ValueError("a matmul needs one format for each matrix")
+        if Format.MXFP4 in self.formats and len(self.formats) > 1:
+            raise ValueError("a matmul in MXFP4 has only one matrix")
 
     @property
     def formats(self) -> list[Format]:
@@ -99,7 +106,7 @@ class Product:
     def tiles_for(self, rows: int) -> list[str]:
         """Return the tiles that are worth timing for this many rows. The first is the default until they are timed."""
         names = ["16x8", "32x8"] if rows < 16 else ["32x16", "32x8"] if rows < 32 else ["32x32", "64x32", "32x16"]
-        return [name for name in names if name in tiles_of(self.formats)]
+        return [name for name in names if name in tiles_of(self.formats)] or ["32x8"]
 
     def launches(self, call: Call) -> Iterator[Launch]:
         yield self.launch(call, call.device.tiles.get(self.tuning_key(call.rows)) or self.tiles_for(call.rows)[0])
@@ -108,7 +115,7 @@ class Product:
         """Return the launch with a given tile.
 
         For a mixture of experts, `expert_groups` is the number of groups in the call's tensor of that name, and `first`
-        stacks the experts' matrices. kernels/matmul.cu explains `reads_choices`.
+        and `bias` stack those of all experts. kernels/matmul.cu explains `reads_choices`.
         """
         options = [_GATES[self.gate], int(reads_choices), float(self.cap)]
         if not self.is_quantized:  # the fp32 kernel has a fixed tile

@@ -9,7 +9,7 @@ can be renamed. A row of an activation tensor is a token.
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -18,6 +18,16 @@ from treespec_trt.driver import Device, Launch, aligned
 from treespec_trt.layout import MAX_BATCH_TOKENS, MAX_SEQUENCES
 
 ROWS, SLOTS = "rows", "slots"  # the dimensions that vary: the batch's tokens, and the KV cache's slots
+
+
+def ring_slots(ring: int) -> str:
+    """Return the dimension of a KV cache that has at most `ring` slots, or SLOTS for a `ring` of 0."""
+    return f"{SLOTS}:{ring}" if ring else SLOTS
+
+
+def slots_in(dimension: str, slots: int) -> int:
+    """Return the size of a dimension from `ring_slots`, given that of a whole cache."""
+    return min(slots, int(dimension.partition(":")[2] or slots))
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,9 @@ class Tensor:
 
     def dimensions(self, rows: int, slots: int = 0) -> tuple[int, ...]:
         """Return the shape, with these sizes for the dimensions that vary."""
-        return tuple({ROWS: rows, SLOTS: slots}[size] if isinstance(size, str) else size for size in self.shape)
+        return tuple(
+            size if isinstance(size, int) else rows if size == ROWS else slots_in(size, slots) for size in self.shape
+        )
 
     def size(self, rows: int, slots: int = 0) -> int:
         """Return the size in bytes."""
@@ -86,6 +98,12 @@ class Operation(Protocol):
 
     def launches(self, call: Call) -> Iterator[Launch]:
         """Yield the kernel launches. They never depend on a tensor's contents, so a CUDA graph can record them."""
+
+
+def stored_settings(settings: Any) -> dict[str, Any]:
+    """Return the fields that are not at their default. So an earlier release can read what uses no later field."""
+    values = asdict(settings)
+    return {field.name: values[field.name] for field in fields(settings) if values[field.name] != field.default}
 
 
 def workspace_size(operation: Operation, device: Device, rows: int) -> int:

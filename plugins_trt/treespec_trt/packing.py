@@ -13,7 +13,7 @@ PANEL = 16  # outputs that are packed together
 # A matrix is padded with zeros to a multiple of this many outputs, so that no tile reads past its end.
 _WIDEST_TILE = 64
 _THREADS = 128
-_BLOCK_32, _MINIMA = 64, 128
+_BLOCK_32, _MINIMA, _FLOATS = 64, 128, 256
 
 
 class Format(IntEnum):
@@ -23,6 +23,7 @@ class Format(IntEnum):
     INT4_BLOCK_32 = 4 | _BLOCK_32  # with one for every 32
     INT4_MINIMA = 4 | _MINIMA  # unsigned integers, with a minimum beside each scale
     INT4_BLOCK_32_MINIMA = 4 | _BLOCK_32 | _MINIMA
+    MXFP4 = 4 | _BLOCK_32 | _FLOATS  # four-bit floats, with a power of two in one byte for every 32 inputs
     INT8 = 8  # with one scale for each output
     FP32 = 32  # not packed
 
@@ -47,12 +48,12 @@ class Format(IntEnum):
         return self.scales(inputs) * (2 if self.has_minima else 1)
 
 
-INT4_FORMATS = tuple(each for each in Format if each.bits == 4)
+INT4_FORMATS = tuple(each for each in Format if each.bits == 4 and each is not Format.MXFP4)
 
 
 def packed_size(outputs: int, inputs: int, encoding: Format) -> int:
     """Return the bytes of a packed matrix."""
-    coefficient_lines = blocks_for(encoding.coefficients(inputs), 4)
+    coefficient_lines = blocks_for(PANEL * encoding.coefficients(inputs) * (1 if encoding is Format.MXFP4 else 2), 128)
     panels = blocks_for(outputs, _WIDEST_TILE) * _WIDEST_TILE // PANEL
     return panels * (PANEL * inputs * encoding.bits // 8 + 128 * coefficient_lines)
 

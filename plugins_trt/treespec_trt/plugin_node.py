@@ -9,7 +9,7 @@ from treespec_trt import CudaError
 from treespec_trt.attention import Attention, AttentionSettings
 from treespec_trt.driver import Device, Launch
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
-from treespec_trt.operation import ROWS, SLOTS, Call, Operation, Tensor
+from treespec_trt.operation import ROWS, SLOTS, Call, Operation, Tensor, stored_settings
 from treespec_trt.program import Node
 
 NAMESPACE, VERSION = "treespec", "1"  # of every plugin. The namespace is also the nodes' ONNX domain
@@ -47,8 +47,8 @@ class PluginNode:
         return cls(node.operation, inputs, outputs, node.rows)
 
     def to_json(self) -> str:
-        record = asdict(self) | {"operation": type(self.operation).__name__, "settings": asdict(self.operation)}
-        return json.dumps(record)
+        operation = {"operation": type(self.operation).__name__, "settings": stored_settings(self.operation)}
+        return json.dumps(asdict(self) | operation)
 
     @classmethod
     def from_json(cls, text: bytes) -> "PluginNode":
@@ -75,7 +75,7 @@ class PluginNode:
         return cls(attention, inputs, outputs)
 
     def varying_sizes(self, input_shapes: Sequence[Sequence[Size]]) -> dict[str, Size]:
-        """Return the sizes of ROWS and SLOTS, each taken from the first input that has that dimension."""
+        """Return the sizes of the dimensions that vary, each taken from the first input that has it."""
         sizes: dict[str, Size] = {}
         for tensor, shape in zip(self.inputs.values(), input_shapes, strict=True):
             for axis, size in enumerate(tensor.shape):
@@ -87,7 +87,8 @@ class PluginNode:
         """Return the rows and slots of a call with these shapes, or raise a CudaError if the shapes do not fit."""
         if [len(shape) for shape in input_shapes] == [len(tensor.shape) for tensor in self.inputs.values()]:
             sizes = self.varying_sizes(input_shapes)
-            rows, slots = self.rows or sizes[ROWS], sizes.get(SLOTS, 0)
+            rows = self.rows or sizes[ROWS]
+            slots = next((size for name, size in sizes.items() if name.startswith(SLOTS)), 0)
             if list(input_shapes) == [tensor.dimensions(rows, slots) for tensor in self.inputs.values()]:
                 return rows, slots
         wanted = [tensor.shape for tensor in self.inputs.values()]

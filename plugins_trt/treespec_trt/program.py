@@ -5,13 +5,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from treespec_trt.attention import Attention
+from treespec_trt.clusters import ClusteredHead
 from treespec_trt.deltanet import DeltaNet, WalkPlan
 from treespec_trt.elementwise import BlockConv, SigmoidGate
 from treespec_trt.experts import Experts
 from treespec_trt.hidden_log import LogHidden, ParentHidden
 from treespec_trt.matmul import Product
-from treespec_trt.norm import Normalize, Quantize
-from treespec_trt.operation import Operation, Tensor
+from treespec_trt.norm import Concat, Normalize, PerLayerGate, Quantize
+from treespec_trt.operation import Operation, Tensor, stored_settings
 from treespec_trt.packing import Embed
 from treespec_trt.search import BeamSearch
 from treespec_trt.top_logits import TopLogits
@@ -19,6 +20,7 @@ from treespec_trt.top_logits import TopLogits
 _FORMAT = {"format": "treespec-program", "format_version": 1}
 _KINDS: list[type[Operation]] = [Attention, BeamSearch, Embed, Experts, Normalize, Product, Quantize, TopLogits]
 _KINDS += [BlockConv, DeltaNet, LogHidden, ParentHidden, SigmoidGate, WalkPlan]
+_KINDS += [ClusteredHead, Concat, PerLayerGate]
 OPERATIONS = {kind.__name__: kind for kind in _KINDS}
 
 
@@ -40,7 +42,7 @@ class Node:
     rows: int | None = None  # a fixed number of rows, or None for the batch's tokens
 
     def to_record(self) -> dict[str, Any]:
-        return {**asdict(self), "operation": type(self.operation).__name__, "settings": asdict(self.operation)}
+        return {**asdict(self), "operation": type(self.operation).__name__, "settings": stored_settings(self.operation)}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Node":
@@ -75,11 +77,13 @@ class Program:
         self.outputs.append(name)
 
     def prune(self) -> None:
-        """Drop the results that nothing reads, so that the kernels do not write them."""
-        needed = {*self.outputs, *(name for node in self.nodes for name in node.inputs.values())}
-        for node in self.nodes:
+        """Drop the results that nothing reads, so that the kernels do not write them, and the nodes left with none."""
+        needed = set(self.outputs)
+        for node in reversed(self.nodes):
             for port in [port for port, name in node.outputs.items() if name not in needed]:
                 del self.tensors[node.outputs.pop(port)]
+            needed.update(node.inputs.values() if node.outputs else ())
+        self.nodes = [node for node in self.nodes if node.outputs]
 
     def to_json(self) -> str:
         return json.dumps({**_FORMAT, **asdict(self), "nodes": [node.to_record() for node in self.nodes]})

@@ -21,7 +21,8 @@ class TopLogits:
 
     The output `log_totals` is the logsumexp of all the token's logits, divided by `temperature` if that is given.
     `first_scored` is the first token whose logits are needed, and the results of earlier tokens are left unwritten.
-    In a shared pass, `temperature` has a number for each token.
+    In a shared pass, `temperature` has a number for each token. With `token_ids`, fp32 [width], `top_ids` has that
+    vector's entries in place of the logits' indices.
     """
 
     width: int
@@ -43,5 +44,5 @@ class TopLogits:
         found = [call.scratch(8 * call.rows * parts * self.top), call.scratch(4 * call.rows * parts)]
         addresses = [*call.at("logits"), *options, *found]
         yield kernel("top_parts").launch((parts, call.rows, 1), addresses, [self.width, self.top, step])
-        addresses = [*found, *options, *call.at("top_ids", "top_logits", "log_totals")]
+        addresses = [*found, *options, *call.at("token_ids", "top_ids", "top_logits", "log_totals")]
         yield kernel("top_merge").launch((call.rows, 1, 1), addresses, [parts, self.top, step])

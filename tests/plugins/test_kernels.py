@@ -130,7 +130,7 @@ def test_the_numpy_reference_agrees_with_torch():
     [
         ("attention.cu", "__syncthreads();\n        start_loading(value_tile", "start_loading(value_tile"),
         ("attention.cu", "finish_copies();\n        __syncthreads();\n        if", "__syncthreads();\n        if"),
-        ("attention.cu", "first + key < end ? first + key : -1", "first + key"),
+        ("attention.cu", "first + key < end ?", "true ?"),
         ("layout.cuh", "words[index / 32]", "words[0]"),
     ],
     ids=["no barrier", "no wait", "reads unused slots", "one mask word"],

@@ -14,7 +14,7 @@ pytest.importorskip("cuda.bindings")
 from machine_code import disassemble, reachable_from, resources_in
 from planted_faults import plant
 
-from treespec_trt import compiler, experts, norm, search, top_logits
+from treespec_trt import clusters, compiler, experts, norm, search, top_logits
 from treespec_trt.attention import HEAD_DIMS, Attention
 from treespec_trt.deltanet import KEY_DIMS, DeltaNetSizes
 from treespec_trt.driver import blocks_for
@@ -26,6 +26,7 @@ REGISTERS = 65_536
 
 OTHER_SOURCES = {
     "cache.cu": {},
+    "clusters.cu": clusters.DEFINES,
     "elementwise.cu": {},
     "experts.cu": experts.DEFINES,
     "float_matmul.cu": {},

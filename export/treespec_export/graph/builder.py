@@ -10,6 +10,7 @@ from onnx import ModelProto, helper
 from treespec.bundle.manifest import WEIGHTS
 from treespec.bundle.schema import StoredTensor
 from treespec_export.graph import ir
+from treespec_trt.operation import SLOTS, slots_in
 
 MICROSOFT = "com.microsoft"
 FLOAT, HALF, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32, ir.DataType.INT64
@@ -24,7 +25,7 @@ class Graph:
     """An ONNX graph under construction.
 
     In shapes, the symbolic dimension "rows" is the number of tokens in the batch, and "slots" is the length of the KV
-    cache. Both names are part of the bundle's format.
+    cache, or as "slots:N" that of a ring of at most N. These names are part of the bundle's format.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class Graph:
     ) -> None:
         """Start an empty graph. `slots` and `num_tokens` replace "slots" and "rows" with fixed sizes.
 
-        A fixed slots dimension keeps "slots" as its ONNX denotation, so that the runtime can find it and resize it.
+        A fixed slots dimension keeps its name as its ONNX denotation, so that the runtime can find it and resize it.
         """
         self.tensors = tensors
         self._slots, self._num_tokens = slots, num_tokens
@@ -60,9 +61,12 @@ class Graph:
         return times * self._num_tokens if self._num_tokens else "rows" if times == 1 else f"{times}*rows"
 
     def _declare(self, value: ir.Value, dtype: ir.DataType, shape: Dimensions) -> ir.Value:
-        sizes: dict[int | str, int | str] = {"rows": self.token_dimension(), "slots": self._slots or "slots"}
+        sizes: dict[int | str, int | str] = {"rows": self.token_dimension()}
+        slots = {axis: size for axis, size in enumerate(shape) if isinstance(size, str) and size.startswith(SLOTS)}
+        if self._slots:
+            sizes |= {name: slots_in(name, self._slots) for name in slots.values()}
         value.dtype, value.shape = dtype, [sizes.get(size, size) for size in shape]
-        value.denotations = {axis: "slots" for axis, size in enumerate(shape) if size == "slots" and self._slots}
+        value.denotations = slots if self._slots else {}
         return value
 
     def _new_value(self, producer: ir.Node | None = None) -> ir.Value:

@@ -22,8 +22,11 @@
 // `spans` and `layout` then have SEQUENCES entries. Other passes are compiled with SEQUENCES of 1, and take only the
 // cache's offset from `spans`, which may be null.
 //
+// With a RING, slot i is stored at i % RING. Only the addresses change, so the bits are those of a whole cache.
+//
 // attention.py defines HEADS, KV_HEADS, HEAD_DIM, SCALE, SOFTCAP, WINDOW, ROTARY_PAIRS, FREQUENCIES, AMPLITUDE, RECENT,
-// SKIPS_FIRST, HIDES_LATER, SEQUENCES, TILE_KEYS and THREADS. A SOFTCAP or WINDOW of 0 turns that feature off.
+// SKIPS_FIRST, HIDES_LATER, WINDOW_FROM_ROOT, COMMITTED_ONLY, VALUE_NORM, PACKED_HEADS, RING, SEQUENCES, TILE_KEYS,
+// SLICES and THREADS. A SOFTCAP, WINDOW or RING of 0 turns that feature off.
 
 #include "quantized.cuh"
 #include "layout.cuh"
@@ -41,17 +44,22 @@ __device__ inline Span span_of(const Span* spans, int sequence, int rows) {
     else return {spans ? spans->cache_offset : 0, 0, rows};
 }
 
+// A cache with all of a ring's slots can take any number of tokens. One with fewer never wraps around.
+__device__ inline Extent extent_in_cache(const Layout* layout, int rows, int slots) {
+    return extent_of(layout, rows, RING && slots == RING ? 1 << 30 : slots);
+}
+
 // Rotates the queries and keys in `packed`, and writes the queries to `queries` and the keys and values to the cache.
-// Queries and keys first get an RMS norm, if its weights are given.
+// Queries and keys first get an RMS norm, if its weights are given. With VALUE_NORM, values get one without weights.
 //
-// `packed` is [rows, HEADS + 2 * KV_HEADS, HEAD_DIM] in fp16 or fp32, and each cache is [KV_HEADS, slots, HEAD_DIM]. A
-// warp handles one head of one row, so the grid is (rows, all heads / WARPS).
+// `packed` is [rows, PACKED_HEADS, HEAD_DIM] in fp16 or fp32: the queries, and then any keys and values. Each cache is
+// [KV_HEADS, slots, HEAD_DIM]. A warp handles one head of one row, so the grid is (rows, PACKED_HEADS / WARPS).
 extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
     const void* __restrict__ packed, const float* __restrict__ query_weights, const float* __restrict__ key_weights,
     const Layout* __restrict__ layout, unsigned* __restrict__ queries, unsigned* __restrict__ keys,
     unsigned* __restrict__ values, const Span* __restrict__ spans, int rows, int slots, int is_fp16, float epsilon
 ) {
-    constexpr int ALL_HEADS = HEADS + 2 * KV_HEADS, PAIRS = HEAD_DIM / 2;
+    constexpr int PAIRS = HEAD_DIM / 2;
     __shared__ float2 rotations[ROTARY_PAIRS + 1];  // cosines and sines
     __shared__ float numbers[WARPS][HEAD_DIM];
     const int row = blockIdx.x, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -61,21 +69,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
     const Span span = span_of(spans, sequence, rows);
     if (row < span.first_row) return;
     layout += sequence;
-    const Extent extent = extent_of(layout, span.rows, slots);
+    const Extent extent = extent_in_cache(layout, span.rows, slots);
     const int slot = extent.first_new + row - span.first_row;
-    const int head = min(static_cast<int>(blockIdx.y) * WARPS + warp, ALL_HEADS - 1);
+    const int head = min(static_cast<int>(blockIdx.y) * WARPS + warp, PACKED_HEADS - 1);
     const bool is_value = head >= HEADS + KV_HEADS;
 
     float (&own)[HEAD_DIM] = numbers[warp];
     float squares = 0;
     for (int at = lane; at < HEAD_DIM; at += 32) {
-        const int index = (row * ALL_HEADS + head) * HEAD_DIM + at;
+        const int index = (row * PACKED_HEADS + head) * HEAD_DIM + at;
         own[at] = is_fp16 ? from_half(static_cast<const Half*>(packed)[index]) : static_cast<const float*>(packed)[index];
         squares += own[at] * own[at];
     }
-    if (const float* weights = is_value ? nullptr : head < HEADS ? query_weights : key_weights) {
+    if (const float* weights = is_value ? nullptr : head < HEADS ? query_weights : key_weights; weights || (VALUE_NORM && is_value)) {
         const float factor = 1 / sqrtf(warp_sum(squares) / HEAD_DIM + epsilon);
-        for (int at = lane; at < HEAD_DIM; at += 32) own[at] *= factor * weights[at];
+        for (int at = lane; at < HEAD_DIM; at += 32) own[at] *= weights ? factor * weights[at] : factor;
     }
     for (int pair = threadIdx.x; pair < ROTARY_PAIRS; pair += THREADS) {
         float sine, cosine;
@@ -83,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
         rotations[pair] = float2{cosine * AMPLITUDE, sine * AMPLITUDE};
     }
     __syncthreads();
-    if (blockIdx.y * WARPS + warp >= ALL_HEADS) return;
+    if (blockIdx.y * WARPS + warp >= PACKED_HEADS) return;
 
     const auto rotated = [&](int at) {  // element i of a head is rotated together with element i + ROTARY_PAIRS
         if (is_value || at >= 2 * ROTARY_PAIRS) return own[at];
@@ -91,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
         return own[at] * rotations[at - ROTARY_PAIRS].x + own[at - ROTARY_PAIRS] * rotations[at - ROTARY_PAIRS].y;
     };
     unsigned* destination = (is_value ? values : keys) + 4 * span.cache_offset +
-                            (static_cast<long long>((head - HEADS) % KV_HEADS) * slots + slot) * PAIRS;
+                            (static_cast<long long>((head - HEADS) % KV_HEADS) * slots + stored_at(slot, RING)) * PAIRS;
     if constexpr (GROUP > 0) {
         if (head < HEADS) destination = queries + ((head / GROUP * rows + row) * GROUP + head % GROUP) * PAIRS;
     }
@@ -100,11 +108,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) rotate_and_store(
 
 #if HEADS > 0
 
+// A warp has no registers for the results of the widest heads. So SLICES neighbouring warps take the same 16 queries.
+// Each of them computes all the scores, and its own SLICE_CHUNKS of the results.
+constexpr int QUERY_WARPS = WARPS / SLICES, TILE_QUERIES = 16 * QUERY_WARPS, SLICE_CHUNKS = CHUNKS / SLICES;
+
 // The keys or values of TILE_KEYS slots, in shared memory. The padding chunk in each row avoids bank conflicts.
 using Tile = uint4[TILE_KEYS][CHUNKS + 1];
 
-// Starts loading slot `slot_of(key)` into each row of the tile, or zeros if that slot is negative. Unused slots must
-// not be read: they may hold a NaN, which would survive even a weight of zero.
+// Starts loading slot `slot_of(key)` into each row of the tile, or zeros if that slot is negative. Unused slots and
+// those before the window must not be read: they may hold a NaN, which would survive even a weight of zero.
 template <typename SlotOf>
 __device__ inline void start_loading(Tile& tile, const uint4* head, SlotOf slot_of) {
     constexpr int STEPS = TILE_KEYS * CHUNKS / THREADS;
@@ -112,7 +124,7 @@ __device__ inline void start_loading(Tile& tile, const uint4* head, SlotOf slot_
 #pragma unroll(HEAD_DIM > 128 ? 4 : STEPS)
     for (int step = 0; step < STEPS; ++step) {
         const int index = step * THREADS + threadIdx.x, key = index / CHUNKS, chunk = index % CHUNKS, slot = slot_of(key);
-        start_copy(&tile[key][chunk], head + max(slot, 0) * CHUNKS + chunk, slot >= 0);
+        start_copy(&tile[key][chunk], head + stored_at(max(slot, 0), RING) * CHUNKS + chunk, slot >= 0);
     }
 }
 
@@ -129,7 +141,8 @@ struct Head {
     int rows, parts;
 
     __device__ bool is_attended(int row, int slot) const {
-        if (!attends_to(layout, mask_bits, extent, row, slot, WINDOW)) return false;
+        if (COMMITTED_ONLY && slot >= extent.committed) return false;
+        if (!attends_to(layout, mask_bits, extent, row, slot, WINDOW, WINDOW_FROM_ROOT)) return false;
         if (HIDES_LATER && distance_to(layout, extent, row, slot) < 0) return false;
         return !SKIPS_FIRST || position_of(layout, extent, slot) > 0 || distance_to(layout, extent, row, slot) == 0;
     }
@@ -145,10 +158,10 @@ struct WarpAttention {
     const unsigned* queries[2];
     unsigned held[HOLDS_QUERIES ? HEAD_DIM / 16 : 1][4];
     float scores[KEYS / 8][4];  // multiplied by log2(e), so that the softmax can use powers of two
-    float output[HEAD_DIM / 8][4] = {};
+    float output[SLICE_CHUNKS][4] = {};
     float best[2] = {MASKED, MASKED};  // the largest score so far
     float total[2] = {};  // this lane's share of the softmax's denominator
-    const int lane = threadIdx.x % 32, own, end;
+    const int lane = threadIdx.x % 32, first_chunk = threadIdx.x / 32 % SLICES * SLICE_CHUNKS, own, end;
 
     // Takes the queries from `first` on, but none from `end` on. Lanes past the end repeat the last query, and store
     // nothing.
@@ -235,9 +248,9 @@ struct WarpAttention {
             const unsigned weights[4] = {pack_halves(low[0], low[1]), pack_halves(low[2], low[3]),
                                          pack_halves(high[0], high[1]), pack_halves(high[2], high[3])};
 #pragma unroll
-            for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+            for (int chunk = 0; chunk < SLICE_CHUNKS; chunk += 2) {
                 unsigned pairs[4];
-                load_transposed_matrices(pairs, &values[first_key + key + lane % 16][chunk + lane / 16]);
+                load_transposed_matrices(pairs, &values[first_key + key + lane % 16][first_chunk + chunk + lane / 16]);
                 multiply_add(output[chunk], weights, pairs[0], pairs[1]);
                 multiply_add(output[chunk + 1], weights, pairs[2], pairs[3]);
             }
@@ -252,30 +265,32 @@ struct WarpAttention {
             const float weight = warp_sum<4>(total[half]), inverse_weight = 1 / weight;
             const int place = query(half) * head.parts + part;
             if (own + 8 * half >= end) continue;
-            if (lane % 4 == 0) head.softmaxes[place] = float2{best[half], weight};
+            if (lane % 4 == 0 && first_chunk == 0) head.softmaxes[place] = float2{best[half], weight};
             if (weight == 0) continue;
 #pragma unroll
-            for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-                head.means[place * (HEAD_DIM / 2) + 4 * chunk + lane % 4] =
+            for (int chunk = 0; chunk < SLICE_CHUNKS; ++chunk) {
+                head.means[place * (HEAD_DIM / 2) + 4 * (first_chunk + chunk) + lane % 4] =
                     pack_halves(output[chunk][2 * half] * inverse_weight, output[chunk][2 * half + 1] * inverse_weight);
             }
         }
     }
 };
 
-// Computes the partial results of one split, for 16 queries in each warp, beginning at `first_query`.
+// Computes the partial results of one split, for TILE_QUERIES queries, beginning at `first_query`.
 __device__ inline void attend_to_split(const Head& head, Tile& key_tile, Tile& value_tile, int first_query, int split, int splits) {
     const Extent extent = head.extent;
-    const int count = head.rows * GROUP, last_row = (min(first_query + 16 * WARPS, count) - 1) / GROUP;
+    const int count = head.rows * GROUP, last_row = (min(first_query + TILE_QUERIES, count) - 1) / GROUP;
     // With few queries only one warp has work. Which warp that is rotates with the split, to use all the tensor cores.
-    first_query += (threadIdx.x / 32 + split) % WARPS * 16;
+    first_query += (threadIdx.x / 32 / SLICES + split) % QUERY_WARPS * 16;
     const bool has_queries = first_query < count;  // a warp without queries still helps to load the tiles
 
-    const int oldest_tile = WINDOW ? max(extent.committed - WINDOW + 1, 0) / TILE_KEYS : 0, step = splits * TILE_KEYS;
+    const int oldest = WINDOW ? max(extent.committed - WINDOW + 1, 0) : 0, oldest_tile = oldest / TILE_KEYS, step = splits * TILE_KEYS;
     const int begin = (oldest_tile + (split + splits - oldest_tile % splits) % splits) * TILE_KEYS;
     // A token's ancestors are in earlier slots, so the loop can end before the last token's recent ones.
-    const int end = RECENT ? extent.first_new + last_row + 1 - RECENT : extent.end;
-    const auto slots_from = [&](int first) { return [=](int key) { return first + key < end ? first + key : -1; }; };
+    const int end = RECENT ? extent.first_new + last_row + 1 - RECENT : COMMITTED_ONLY ? extent.committed : extent.end;
+    const auto slots_from = [&](int first) {
+        return [=](int key) { return (!WINDOW || first + key >= oldest) && first + key < end ? first + key : -1; };
+    };
     if (begin < end) start_loading(key_tile, head.keys, slots_from(begin));
 
     WarpAttention<TILE_KEYS> state(head, first_query, count);
@@ -305,17 +320,20 @@ __device__ inline void attend_to_split(const Head& head, Tile& key_tile, Tile& v
     if (has_queries) state.store(head, split);
 }
 
+// In the part for the recent positions, a *task* is up to 16 queries of one token. A thread block has TASKS of them.
+constexpr int TASKS = RECENT && TILE_KEYS > RECENT ? TILE_KEYS / (RECENT ? RECENT : 1) : 1, ROW_TASKS = (GROUP + 15) / 16;
+
 #if RECENT > 0
 
-// Computes the partial results over each token's last RECENT positions. A *task* is up to 16 queries of one token. The
-// tile holds the gathered keys of several tasks, and each task gets a warp.
+// Computes the partial results over each token's last RECENT positions. A tile holds the gathered keys of all the
+// thread block's tasks, each of which gets SLICES warps. With the widest heads, a single task takes two tiles.
 __device__ inline void attend_to_recent(const Head& head, Tile& key_tile, Tile& value_tile, int block) {
-    constexpr int TASKS = TILE_KEYS / RECENT, ROW_TASKS = (GROUP + 15) / 16;
+    constexpr int KEYS = TILE_KEYS / TASKS;  // of one task in one tile
     // `slots` lists each task's slots in order of position, or -1 where there is no key to attend to.
-    __shared__ int slots[TILE_KEYS];
+    __shared__ int slots[TASKS * RECENT];
     const Extent extent = head.extent;
     const auto row_of = [&](int task) { return (block * TASKS + task) / ROW_TASKS; };
-    if (threadIdx.x < TILE_KEYS) slots[threadIdx.x] = -1;
+    if (threadIdx.x < TASKS * RECENT) slots[threadIdx.x] = -1;
     __syncthreads();
     for (int task = 0; task < TASKS && row_of(task) < head.rows; ++task) {
         for (int slot = max(extent.committed - RECENT, 0) + threadIdx.x; slot < extent.end; slot += THREADS) {
@@ -325,30 +343,34 @@ __device__ inline void attend_to_recent(const Head& head, Tile& key_tile, Tile& 
             }
         }
     }
-    __syncthreads();
-    start_loading(key_tile, head.keys, [&](int key) { return slots[key]; });
-    start_loading(value_tile, head.values, [&](int key) { return slots[key]; });
-    finish_copies();
-    __syncthreads();
 
-    const int task = (threadIdx.x / 32 + block * TASKS) % WARPS, row = row_of(task);
-    if (task >= TASKS || row >= head.rows) return;
-    WarpAttention<RECENT> state(head, row * GROUP + (block * TASKS + task) % ROW_TASKS * 16, (row + 1) * GROUP);
-    state.score(key_tile, task * RECENT);
-    state.apply_mask([&](int, int key) { return slots[task * RECENT + key] >= 0; });
-    state.update_softmax();
-    state.add_values(value_tile, task * RECENT);
-    state.store(head, head.parts - 1);
+    const int task = (threadIdx.x / 32 / SLICES + block * TASKS) % QUERY_WARPS, row = min(row_of(task), head.rows - 1);
+    const bool has_queries = task < TASKS && row_of(task) < head.rows;
+    WarpAttention<KEYS> state(head, row * GROUP + (block * TASKS + task) % ROW_TASKS * 16, (row + 1) * GROUP);
+#pragma unroll 1
+    for (int first = 0; first < RECENT; first += KEYS) {
+        __syncthreads();
+        start_loading(key_tile, head.keys, [&](int key) { return slots[first + key]; });
+        start_loading(value_tile, head.values, [&](int key) { return slots[first + key]; });
+        finish_copies();
+        __syncthreads();
+        if (!has_queries) continue;
+        state.score(key_tile, task * KEYS);
+        state.apply_mask([&](int, int key) { return slots[first + task * KEYS + key] >= 0; });
+        state.update_softmax();
+        state.add_values(value_tile, task * KEYS);
+    }
+    if (has_queries) state.store(head, head.parts - 1);
 }
 
 #endif
 
-__device__ inline int query_tiles_for(int rows) { return (rows * GROUP + 16 * WARPS - 1) / (16 * WARPS); }
+__device__ inline int query_tiles_for(int rows) { return (rows * GROUP + TILE_QUERIES - 1) / TILE_QUERIES; }
 
 // Returns how many thread blocks one KV head needs for a sequence's rows: one for each pair of a split and a tile of
 // queries, followed by those for the recent positions.
 __device__ inline int thread_blocks_for(int rows, int splits) {
-    return query_tiles_for(rows) * splits + (rows * ((GROUP + 15) / 16) * RECENT + TILE_KEYS - 1) / TILE_KEYS;
+    return query_tiles_for(rows) * splits + (RECENT ? (rows * ROW_TASKS + TASKS - 1) / TASKS : 0);
 }
 
 // The grid is (thread blocks for one KV head, KV_HEADS). The sequences take their thread blocks in order, and any that
@@ -374,31 +396,33 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(
     const long long plane = span.cache_offset + static_cast<long long>(blockIdx.y) * slots * CHUNKS;
     const Head head = {
         queries + first * (HEAD_DIM / 2), keys + plane, values + plane, layout + sequence, mask_bits + span.first_row,
-        softmaxes + first * parts, means + first * parts * (HEAD_DIM / 2), extent_of(layout + sequence, span.rows, slots),
+        softmaxes + first * parts, means + first * parts * (HEAD_DIM / 2), extent_in_cache(layout + sequence, span.rows, slots),
         span.rows, parts,
     };
     const int query_tiles = query_tiles_for(span.rows);
 #if RECENT > 0
     if (block >= query_tiles * splits) return attend_to_recent(head, key_tile, value_tile, block - query_tiles * splits);
 #endif
-    attend_to_split(head, key_tile, value_tile, block % query_tiles * 16 * WARPS, block / query_tiles, splits);
+    attend_to_split(head, key_tile, value_tile, block % query_tiles * TILE_QUERIES, block / query_tiles, splits);
 }
 
 // Combines the partial results into `attended`, [rows, HEADS, HEAD_DIM], four numbers in each thread. `bits` is 32 or
 // 16 for floats, or 8 for quantized activations. A token whose keys are all masked gets zeros, and so does a shared
-// pass's padding.
+// pass's padding. `sinks`, unless it is null, gives each head one more score, which has no value.
 extern "C" __global__ void __launch_bounds__(THREADS) merge(
-    const float2* __restrict__ softmaxes, const uint2* __restrict__ means, unsigned* __restrict__ attended,
-    const Span* __restrict__ spans, int rows, int parts, int bits
+    const float2* __restrict__ softmaxes, const uint2* __restrict__ means, const float* __restrict__ sinks,
+    unsigned* __restrict__ attended, const Span* __restrict__ spans, int rows, int parts, int bits
 ) {
     constexpr int QUADS = HEAD_DIM / 4, ROW_QUADS = HEADS * QUADS;
     const int thread = blockIdx.x * THREADS + threadIdx.x, index = min(thread, rows * ROW_QUADS - 1);
     const int row = index / ROW_QUADS, head = index / QUADS % HEADS;
     const int first_part = ((head / GROUP * rows + row) * GROUP + head % GROUP) * parts;
     if (SEQUENCES > 1 && row < spans->first_row) parts = 0;
-    float best = MASKED, total = 0;
+    const float sink = sinks ? sinks[head] * LOG2_E : MASKED;
+    float best = fmaxf(sink, MASKED);
 #pragma unroll 4
     for (int part = first_part; part < first_part + parts; ++part) best = fmaxf(best, softmaxes[part].x);
+    float total = sinks ? power_of_two(sink - best) : 0;
     float4 sum = {0, 0, 0, 0};
 #pragma unroll 4
     for (int part = first_part; part < first_part + parts; ++part) {

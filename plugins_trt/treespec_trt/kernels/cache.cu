@@ -15,14 +15,16 @@ struct Moves {
 // Carries out the moves in all layers. The cache is [planes, slots, chunks of 16 bytes], where a plane is the keys or
 // the values of one KV head in one layer. A thread makes all the moves for one chunk of one plane, in order, so it
 // never overwrites a source that is still needed. The grid's second dimension is the sequence. `spans` may be null.
-extern "C" __global__ void compact(uint4* cache, const Moves* moves, const Span* spans, int planes, int slots, int chunks) {
+extern "C" __global__ void compact(uint4* cache, const Moves* moves, const Span* spans, int planes, int slots, int chunks, int ring) {
     const int index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= planes * chunks) return;
     if (spans) cache += spans[blockIdx.y].cache_offset;
     moves += blockIdx.y;
     uint4* column = cache + static_cast<long long>(index / chunks) * slots * chunks + index % chunks;
     const int first = moves->first, count = moves->count;
-    for (int move = 0; move < count; ++move) column[(first + move) * chunks] = column[moves->sources[move] * chunks];
+    for (int move = 0; move < count; ++move) {
+        column[stored_at(first + move, ring) * chunks] = column[stored_at(moves->sources[move], ring) * chunks];
+    }
 }
 
 // Copies `width` chunks in each plane, where a plane is `pitch` chunks long. The grid is (pieces of the width, planes).
@@ -37,7 +39,7 @@ extern "C" __global__ void copy_slots(uint4* destination, const uint4* source, i
 // that a run of masked keys cannot give a NaN.
 extern "C" __global__ void expand_mask(
     void* mask, const Layout* layout, const MaskRow* mask_bits, int rows, int slots, int group, int window,
-    int hides_later, int skips_first, int is_fp16
+    int hides_later, int skips_first, int window_from_root, int committed_only, int is_fp16
 ) {
     const int row = blockIdx.y, pair = blockIdx.x * blockDim.x + threadIdx.x;
     if (2 * pair >= slots) return;
@@ -45,8 +47,9 @@ extern "C" __global__ void expand_mask(
     const float masked = is_fp16 ? -65504.0f : -1e30f;
     const int own_slot = extent.first_new + row;
     const auto value_at = [&](int slot) {
-        const bool is_hidden = (hides_later && slot > own_slot) || (skips_first && slot == 0 && own_slot != 0);
-        return !is_hidden && attends_to(layout, mask_bits, extent, row, slot, window) ? 0.0f : masked;
+        const bool is_hidden = (hides_later && slot > own_slot) || (skips_first && slot == 0 && own_slot != 0) ||
+                               (committed_only && slot >= extent.committed);
+        return !is_hidden && attends_to(layout, mask_bits, extent, row, slot, window, window_from_root) ? 0.0f : masked;
     };
     const float even = value_at(2 * pair), odd = value_at(2 * pair + 1);
     for (int head = 0; head < group; ++head) {

@@ -53,6 +53,9 @@ __device__ inline float from_half(Half bits) { return unpack_halves(bits).x; }
 
 __device__ inline float sigmoid(float value) { return 1 / (1 + expf(-value)); }
 
+// GELU's tanh approximation, which is x * sigmoid(a cubic in x).
+__device__ inline float gelu(float x) { return x * sigmoid(x * (1.59576912f + 0.0713548163f * x * x)); }
+
 // Returns the sum over each group of LANES neighbouring lanes. Every lane of a group gets the same bits.
 template <int LANES = 32>
 __device__ inline float warp_sum(float value) {

@@ -28,10 +28,12 @@ __device__ inline void keep_best_groups(Key* keys, int experts, int groups, int 
 }
 
 // Writes each row's chosen experts, best first, and their weights. Both are [rows, chosen]. A thread block handles one
-// row. `bias` may be null. It affects which experts are chosen, but not their weights.
+// row. `bias` may be null. It affects which experts are chosen, but not their weights. `expert_scales` may be
+// null too, and multiplies the weights after they are normalized.
 extern "C" __global__ void __launch_bounds__(THREADS) route(
-    const float* __restrict__ logits, const float* __restrict__ bias, int* __restrict__ choices, float* __restrict__ weights,
-    int experts, int chosen, int groups, int kept_groups, int is_sigmoid, int normalizes, float scale
+    const float* __restrict__ logits, const float* __restrict__ bias, const float* __restrict__ expert_scales,
+    int* __restrict__ choices, float* __restrict__ weights, int experts, int chosen, int groups, int kept_groups,
+    int is_sigmoid, int normalizes, float scale
 ) {
     __shared__ float scores[MAX_EXPERTS], chosen_scores[MAX_EXPERTS];
     __shared__ Key keys[MAX_EXPERTS];
@@ -56,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(
     float chosen_total = 1e-20f;
     for (int rank = 0; rank < chosen; ++rank) chosen_total += chosen_scores[rank];
     for (int rank = threadIdx.x; rank < chosen; rank += THREADS) {
-        weights[rank] = chosen_scores[rank] * (scale / (normalizes ? chosen_total : 1));
+        weights[rank] = chosen_scores[rank] * (scale / (normalizes ? chosen_total : 1)) * (expert_scales ? expert_scales[choices[rank]] : 1);
     }
 }
 

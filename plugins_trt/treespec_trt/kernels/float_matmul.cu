@@ -36,6 +36,7 @@ extern "C" __global__ void float_matmul(
     const float* even = matrix + static_cast<long long>((group ? group->expert * outputs : 0) + output) * width;
     const float* odd = output + 1 < outputs ? even + width : even;
     const auto row_at = [&](int index) { return inputs + (group ? group->source(index, reads_choices) : first_row + index) * width; };
+    if (group && bias) bias += group->expert * outputs;
     float2 sums[GROUP_ROWS] = {};
     if (width % 4 == 0) accumulate<float4>(row_at, count, even, odd, width / 4, sums);
     else accumulate<float>(row_at, count, even, odd, width, sums);

@@ -41,6 +41,9 @@ __device__ inline Extent extent_of(const Layout* layout, int rows, int slots) {
     return {committed, committed + pending, committed + pending + rows};
 }
 
+// Returns where a slot is stored, in a cache that is a ring of this many slots, or for 0 in a whole one.
+__device__ inline int stored_at(unsigned slot, unsigned ring) { return ring ? slot % ring : slot; }
+
 __device__ inline int position_of(const Layout* layout, Extent extent, int slot) {
     return slot < extent.committed ? slot : layout->positions[slot - extent.committed];
 }
@@ -50,10 +53,13 @@ __device__ inline int distance_to(const Layout* layout, Extent extent, int row, 
     return layout->positions[extent.first_new - extent.committed + row] - position_of(layout, extent, slot);
 }
 
-// Returns whether a row attends to a slot. A sliding window reaches both ways, and one of 0 means none.
-__device__ inline bool attends_to(const Layout* layout, const MaskRow* mask_bits, Extent extent, int row, int slot, int window) {
+// Returns whether a row attends to a slot. A sliding window reaches both ways, and one of 0 means none. With
+// `from_root`, it reaches back from the first uncommitted position, and has all later ones.
+__device__ inline bool attends_to(
+    const Layout* layout, const MaskRow* mask_bits, Extent extent, int row, int slot, int window, bool from_root
+) {
     if (slot >= extent.end) return false;
     const int index = slot - extent.committed;
     if (index >= 0 && !(mask_bits[row].words[index / 32] >> index % 32 & 1)) return false;
-    return window == 0 || abs(distance_to(layout, extent, row, slot)) < window;
+    return window == 0 || (from_root ? extent.committed - position_of(layout, extent, slot) : abs(distance_to(layout, extent, row, slot))) < window;
 }

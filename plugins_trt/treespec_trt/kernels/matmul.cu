@@ -10,14 +10,14 @@
 // has the same bits whatever the other rows, PANELS and GROUPS are.
 //
 // matmul.py defines PANELS, GROUPS, AHEAD (how many int4 tiles of each panel are being loaded at a time) and RESIDENT
-// (how many thread blocks should fit on a multiprocessor). A GENERAL kernel has every format, and the others have only
-// int4 and int8 without flags, which take fewer registers. In the comments, a lane's number is 4g + t.
+// (how many thread blocks should fit on a multiprocessor). A kernel has int4 and int8 without flags. A GENERAL one also
+// has blocks of 32 and minima, which take more registers, and one with ONLY_MXFP4 has just that format. In the comments,
+// a lane's number is 4g + t.
 
 #include "quantized.cuh"
 #include "matmul.cuh"
 
 constexpr int WARPS = 8, ROWS = GROUPS * GROUP_ROWS;
-constexpr float SKIPPED_RESULT = -1e30f;
 
 // A lane's running sums. For each panel and group of rows, it has output 2g of rows 2t and 2t + 1, and then output 2g +
 // 1 of those rows.
@@ -41,13 +41,23 @@ struct Operand {
     float2 coefficients[coefficients_in_block(FORMAT)];
 };
 
+// Turns the four MXFP4 codes in the low half of a word into bytes that hold twice their values, which are integers.
+__device__ inline unsigned doubled_values(unsigned codes) {
+    const unsigned positive = __byte_perm(0x03020100, 0x0C080604, codes & 0x7777);
+    const unsigned negative = __byte_perm(0xFDFEFF00, 0xF4F8FAFC, codes & 0x7777);
+    return __byte_perm(positive, negative, 0x3210 | (codes >> 1 & 0x4444));
+}
+
+// Returns 2^(e - 127) for the lowest byte e. For 0 that is a subnormal float, and for 255 it is infinite.
+__device__ inline float scale_of(unsigned bytes) { return __int_as_float(max(static_cast<int>(bytes & 255) << 23, 1 << 22)); }
+
 // One lane's share of a tile of weights, as it is in memory.
 template <int FORMAT>
 struct Fragment {
     static constexpr int TERMS = coefficients_in_block(FORMAT);
     uint4 words[bits_of(FORMAT) / 4];
     // Coefficient t % TERMS of outputs 2g and 2g + 1. Four lanes need the same ones, and exchange them only when they
-    // are used. If each held them all, fewer tiles could be loaded ahead.
+    // are used. If each held them all, fewer tiles could be loaded ahead. In MXFP4 it holds all four of their scales.
     unsigned coefficient;
 
     // A signed int4 weight is put in the high half of a byte, which keeps its sign and multiplies it by 16. `multiply`
@@ -59,6 +69,10 @@ struct Fragment {
         if constexpr (FORMAT == 8) {
             const uint4 even = words[0], odd = words[1];
             operand = {{even.x, odd.x, even.y, odd.y}, {even.z, odd.z, even.w, odd.w}};
+        } else if constexpr (FORMAT == MXFP4) {
+            operand = {{doubled_values(both.x), doubled_values(both.z), doubled_values(both.x >> 16), doubled_values(both.z >> 16)},
+                       {doubled_values(both.y), doubled_values(both.w), doubled_values(both.y >> 16), doubled_values(both.w >> 16)},
+                       {{scale_of(coefficient), scale_of(coefficient >> 16)}, {scale_of(coefficient >> 8), scale_of(coefficient >> 24)}}};
         } else if constexpr (FORMAT & MINIMA) {
             operand = {{both.x & LOW, both.z & LOW, both.x >> 4 & LOW, both.z >> 4 & LOW},
                        {both.y & LOW, both.w & LOW, both.y >> 4 & LOW, both.w >> 4 & LOW}};
@@ -67,7 +81,7 @@ struct Fragment {
                        {both.y << 4 & HIGH, both.w << 4 & HIGH, both.y & HIGH, both.w & HIGH}};
         }
 #pragma unroll
-        for (int term = 0; term < TERMS; ++term) {
+        for (int term = 0; term < TERMS && FORMAT != MXFP4; ++term) {
             operand.coefficients[term] = unpack_halves(TERMS == 1 ? coefficient : from_lane_of_four(coefficient, term));
         }
         return operand;
@@ -109,8 +123,10 @@ __device__ inline void multiply_block(const Operand<FORMAT> (&operands)[PANELS],
             for (int at = 0; at < 4; ++at) {
                 const auto coefficient = [&](int term) { return at < 2 ? operand.coefficients[term].x : operand.coefficients[term].y; };
                 float& total = totals[panel][group][at];
-                if constexpr (TERMS == 1) {
-                    total = fmaf(dots[0][at], coefficient(0) * row_scales[at % 2], total);
+                // MXFP4's largest scales would overflow if they met a dot product before the row's scale.
+                if constexpr (TERMS == 1 || FORMAT == MXFP4) {
+#pragma unroll
+                    for (int term = 0; term < TERMS; ++term) total = fmaf(dots[term][at], coefficient(term) * row_scales[at % 2], total);
                 } else {
                     float sum = dots[0][at] * coefficient(0);
 #pragma unroll
@@ -126,13 +142,13 @@ __device__ inline void multiply_block(const Operand<FORMAT> (&operands)[PANELS],
 // loaded DEPTH steps before its use. The loop needs no shared memory and no barrier.
 template <int FORMAT>
 __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks, LaneActivations activations, Totals& totals) {
-    constexpr int BITS = bits_of(FORMAT), TERMS = coefficients_in_block(FORMAT);
-    constexpr int DEPTH = BITS == 4 ? AHEAD : (AHEAD + 1) / 2, SCALES_STEP = BITS == 4 ? TERMS * PANEL / 2 : 0;
+    constexpr int BITS = bits_of(FORMAT), HALVES = halves_in_block(FORMAT);
+    constexpr int DEPTH = BITS == 4 ? AHEAD : (AHEAD + 1) / 2, SCALES_STEP = BITS == 4 ? HALVES * PANEL / 2 : 0;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, stride = panel_chunks(FORMAT, blocks);
     const int begin = warp * blocks / WARPS, end = (warp + 1) * blocks / WARPS;
     matrix += static_cast<long long>(first_panel) * stride;
     const uint4* tiles = matrix + begin * tile_chunks(BITS) + lane;
-    const unsigned* scales = reinterpret_cast<const unsigned*>(matrix + blocks * tile_chunks(BITS)) + begin * SCALES_STEP + lane / 4 * TERMS + lane % TERMS;
+    const unsigned* scales = reinterpret_cast<const unsigned*>(matrix + blocks * tile_chunks(BITS)) + begin * SCALES_STEP + lane / 4 * HALVES + lane % HALVES;
     activations.advance(begin);
 
     Fragment<FORMAT> fragments[DEPTH][PANELS];
@@ -169,7 +185,7 @@ __device__ inline void multiply(const uint4* matrix, int first_panel, int blocks
     }
     if constexpr (BITS == 4 && !(FORMAT & MINIMA)) {
 #pragma unroll
-        for (int at = 0; at < PANELS * GROUPS * 4; ++at) totals[at / 4 / GROUPS][at / 4 % GROUPS][at % 4] *= 1.0f / 16;
+        for (int at = 0; at < PANELS * GROUPS * 4; ++at) totals[at / 4 / GROUPS][at / 4 % GROUPS][at % 4] *= FORMAT == MXFP4 ? 0.5f : 1.0f / 16;
     }
 }
 
@@ -197,12 +213,12 @@ __device__ inline float2 sum_over_warps(const float (&totals)[GROUPS][4]) {
 //
 // - If `second_outputs` is above zero, `second` is another matrix, whose results follow those of `first` in each row.
 // - With a `gate`, even outputs are the gate and odd ones the up projection, and each pair gives one result.
-// - With `expert_groups`, GROUPS is 1, `first` stacks the experts' matrices, and a thread block handles one
+// - With `expert_groups`, GROUPS is 1, `first` and `bias` stack those of all experts, and a thread block handles one
 //   ExpertGroup. The results have a row for each choice. So do the activations if `reads_choices` is set; otherwise
 //   they have a row for each token.
 // - `*first_scored` is the first row whose logits are needed. Tiles of rows that end before it are skipped.
 // - `skipped` has a bit for each panel of `first`. A thread block whose panels are all marked reads no weights, and
-//   gives SKIPPED_RESULT. That is finite, so that the difference of two such logits is a number.
+//   gives SKIPPED_RESULT.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) matmul(
     const unsigned* __restrict__ quantized, const uint4* __restrict__ first, const uint4* __restrict__ second,
     const float* __restrict__ bias, const ExpertGroup* __restrict__ expert_groups, const int* __restrict__ first_scored,
@@ -241,6 +257,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) matmul(
     if (skipped && (~skipped[first_panel / 32] >> first_panel % 32) % (1 << PANELS) == 0) {
 #pragma unroll
         for (int at = 0; at < PANELS * GROUPS * 4; ++at) totals[at / 4 / GROUPS][at / 4 % GROUPS][at % 4] = SKIPPED_RESULT / WARPS;
+    } else if constexpr (ONLY_MXFP4) {
+        multiply<MXFP4>(matrix, stacked_panel, blocks, activations, totals);
     } else if (format == 4) {
         multiply<4>(matrix, stacked_panel, blocks, activations, totals);
 #if GENERAL
@@ -259,6 +277,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT) matmul(
     const bool has_row = group ? index < group->count : index < ROWS && first_row + index >= own_rows && first_row + index < rows;
     const long long row = group && has_row ? group->choices[index] : first_row + index;
     const int end = first_output < first_outputs ? first_outputs : width;
+    if (group && bias) bias += group->expert * first_outputs;
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
         if (panel) __syncthreads();

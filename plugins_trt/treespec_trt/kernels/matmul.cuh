@@ -16,19 +16,21 @@ struct ExpertGroup {
     __device__ int source(int index, bool by_choice) const { return (by_choice ? choices : rows)[min(index, count - 1)]; }
 };
 
-enum Gate { NO_GATE, SILU, GELU };
+enum Gate { NO_GATE, SILU, GELU, SWIGLU_OAI };
 
 // Finishes and stores the results for `output` and `output + 1`, in a row of `width` outputs. It adds the bias, if
-// there is one. With a gate, the pair is the gate and the up projection, and gives one result. Without one, both get
-// the soft cap, and the second is stored only if it is before `end`.
+// there is one. With a gate, the pair is the gate and the up projection, and gives one result, and `cap` is the
+// limit of SWIGLU_OAI. Without one, both get the soft cap, and the second is stored only if it is before `end`.
 __device__ inline void store_pair(
     float2 pair, float* results, long long row, int width, int output, int end, const float* bias, int gate, float cap
 ) {
     const auto capped = [=](float value) { return cap > 0 ? cap * tanhf(value / cap) : value; };
     if (bias) pair = {pair.x + bias[output], pair.y + bias[min(output + 1, end - 1)]};
-    if (gate) {  // GELU's tanh approximation is x * sigmoid(a cubic in x)
-        const float activation = sigmoid(gate == GELU ? pair.x * (1.59576912f + 0.0713548163f * pair.x * pair.x) : pair.x);
-        results[(row * width + output) / 2] = pair.x * activation * pair.y;
+    if (gate == SWIGLU_OAI) {  // unlike fminf, the comparisons keep a NaN
+        const float x = pair.x > cap ? cap : pair.x, up = pair.y > cap ? cap : pair.y < -cap ? -cap : pair.y;
+        results[(row * width + output) / 2] = x * sigmoid(1.702f * x) * (up + 1);
+    } else if (gate) {
+        results[(row * width + output) / 2] = (gate == GELU ? gelu(pair.x) : pair.x * sigmoid(pair.x)) * pair.y;
     } else {
         results[row * width + output] = capped(pair.x);
         if (output + 1 < end) results[row * width + output + 1] = capped(pair.y);

@@ -31,7 +31,12 @@ extern "C" __global__ void repack(
     }
     const unsigned* eights = integers + 8 * index;
     for (int t = 0; t < 4; ++t) {
-        reinterpret_cast<uint2*>(lanes + t)[odd] = uint2{reorder_nibbles(eights[t]), reorder_nibbles(eights[4 + t])};
+        const uint2 words = {eights[t], eights[4 + t]};
+        reinterpret_cast<uint2*>(lanes + t)[odd] = format == MXFP4 ? words : uint2{reorder_nibbles(words.x), reorder_nibbles(words.y)};
+    }
+    if (format == MXFP4) {  // a block's two bytes move together
+        coefficients[block * PANEL + output % PANEL] = scales[index];
+        return;
     }
     const int parts = scales_in_block(format);
     coefficients += (block * PANEL + 2 * pair) * coefficients_in_block(format) + odd;

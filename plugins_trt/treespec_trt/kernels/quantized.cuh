@@ -52,12 +52,18 @@ __device__ inline void store_four(float4 values, float4* floats, unsigned* quant
 // A matrix's *format* is its number of bits, plus flags that only int4 can have. packing.py's `Format` has the same values.
 constexpr int BLOCK_32 = 64;  // each half of a block has a scale of its own
 constexpr int MINIMA = 128;   // the integers are unsigned, and each scale has a minimum, which is added to its weights
+// Each nibble is a sign and an index into 0, 0.5, 1, 1.5, 2, 3, 4, 6. Each half of a block has a byte e, for a scale of
+// 2^(e - 127).
+constexpr int MXFP4 = 4 | BLOCK_32 | 256;
 
 __device__ constexpr int bits_of(int format) { return format & (BLOCK_32 - 1); }
 __device__ constexpr int scales_in_block(int format) { return format & BLOCK_32 ? 2 : 1; }
 
 // *Coefficients* are the scales and any minima. This counts those of one output in one block.
 __device__ constexpr int coefficients_in_block(int format) { return scales_in_block(format) * (format & MINIMA ? 2 : 1); }
+
+// Counts the pairs of bytes that those take.
+__device__ constexpr int halves_in_block(int format) { return format == MXFP4 ? 1 : coefficients_in_block(format); }
 
 // A packed matrix is a sequence of *panels*, each with the weights of 16 outputs. A panel holds a *tile* of 16 x 64
 // weights for each block of inputs, and then its coefficients, in fp16.
@@ -67,16 +73,20 @@ __device__ constexpr int coefficients_in_block(int format) { return scales_in_bl
 // - In int4, a lane makes one load: two words of the even output, then two of the odd one. Byte j of a word has place j
 //   in its low half and place j + 4 in its high half. The coefficients are [blocks, g, scales and then minima, 2
 //   outputs].
+// - MXFP4 is like int4, but nibble j of a word has place j, and the coefficients are bytes: [blocks, 16 outputs, 2].
 // - In int8, a lane makes two loads. The tile has 32 chunks of the even outputs, then 32 of the odd ones. The panel has
 //   16 scales in all, one for each output.
 constexpr int PANEL = 16;
+
+// The result of an output that is not needed. It is finite, so that the difference of two such logits is a number.
+constexpr float SKIPPED_RESULT = -1e30f;
 
 // Sizes are in chunks of 16 bytes.
 __device__ constexpr int tile_chunks(int format) { return 8 * bits_of(format); }
 
 // The coefficients are padded, so that every panel begins on a 128-byte cache line.
 __device__ inline int panel_chunks(int format, int blocks) {
-    return blocks * tile_chunks(format) + ((format == 8 ? 1 : blocks * coefficients_in_block(format)) + 3) / 4 * 8;
+    return blocks * tile_chunks(format) + ((format == 8 ? 1 : blocks * halves_in_block(format)) + 3) / 4 * 8;
 }
 
 // A matrix with a row for each token id, such as the embeddings. It is packed int8 or plain fp32.

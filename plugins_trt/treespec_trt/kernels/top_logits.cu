@@ -33,11 +33,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) top_parts(
     if (threadIdx.x == 0) sums[row * parts + part] = sum;
 }
 
-// A thread block handles one row.
+// A thread block handles one row. `token_ids`, unless it is null, has the id to give for each logit.
 extern "C" __global__ void __launch_bounds__(THREADS) top_merge(
     const Key* __restrict__ keys, const float* __restrict__ sums, const int* __restrict__ first_scored,
-    const float* __restrict__ temperature, int* __restrict__ top_ids, float* __restrict__ top_logits,
-    float* __restrict__ logsumexps, int parts, int top, int temperature_step
+    const float* __restrict__ temperature, const float* __restrict__ token_ids, int* __restrict__ top_ids,
+    float* __restrict__ top_logits, float* __restrict__ logsumexps, int parts, int top, int temperature_step
 ) {
     __shared__ float best;
     const int row = blockIdx.x;
@@ -46,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) top_merge(
     select_largest<MAX_TOP * MAX_TOP * MAX_PARTS / THREADS>(
         top * parts, top, [&](int at) { return keys[at]; },
         [&](int rank, Key key) {
-            top_ids[row * top + rank] = index_of(key), top_logits[row * top + rank] = value_of(key);
+            top_ids[row * top + rank] = token_ids ? static_cast<int>(token_ids[index_of(key)]) : index_of(key);
+            top_logits[row * top + rank] = value_of(key);
             if (rank == 0) best = value_of(key);
         });
     const float divisor = temperature ? temperature[row * temperature_step] : 1;

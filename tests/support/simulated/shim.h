@@ -24,6 +24,11 @@ static int min(int a, int b) { return a < b ? a : b; }
 static int max(int a, int b) { return a > b ? a : b; }
 static int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    unsigned result = 0;
+    for (int at = 0; at < 4; ++at) result |= ((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * at & 7) & 255) << 8 * at;
+    return result;
+}
 static int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 static float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 static int atomicAdd(int* address, int value) { return (*address += value) - value; }

@@ -13,15 +13,16 @@ from treespec.backends.forward_pass import build_part
 from treespec.backends.nvidia.buffers import buckets_for
 from treespec.backends.nvidia.executors.weights import BITS, format_of, weight_size
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
-from treespec.bundle.schema import CORRECTION_TENSORS, DRAFTER, BlockDrafter, Manifest
+from treespec.bundle.schema import CORRECTION_TENSORS, DRAFT_TOKEN_IDS, DRAFTER, GPU_RINGS, BlockDrafter, Manifest
 from treespec.core.layers import Activation
 from treespec_trt.attention import Attention
+from treespec_trt.clusters import ClusteredHead
 from treespec_trt.deltanet import DeltaNet, WalkPlan
 from treespec_trt.elementwise import BlockConv, SigmoidGate
 from treespec_trt.experts import Experts
 from treespec_trt.hidden_log import LogHidden, ParentHidden
 from treespec_trt.matmul import Product, skipped_words
-from treespec_trt.norm import Normalize, Quantize
+from treespec_trt.norm import Concat, Normalize, PerLayerGate, Quantize
 from treespec_trt.operation import ROWS, Operation, Tensor
 from treespec_trt.packing import BLOCK, Embed
 from treespec_trt.program import Program, Weight
@@ -39,6 +40,13 @@ class Activations:
     width: int
     floats: str | None
     quantized: str | None = None
+    # The input and the weights of the RMS norm whose result this is. A kernel that can apply that norm itself reads
+    # these instead, which saves a launch.
+    norm: tuple[str | None, str] | None = None
+
+    @property
+    def source_and_weights(self) -> tuple[str | None, str | None]:
+        return self.norm or (self.floats, None)
 
 
 def _activations(width: int, results: dict[str, str]) -> Activations:
@@ -62,22 +70,39 @@ class KernelLowering:
         """Start a lowering. `num_tokens` fixes the size of the batch, as for a drafter's block."""
         self._program, self._manifest, self._num_tokens = program, manifest, num_tokens
         self._spec, self._tensors = manifest.decoder(part), manifest.tensors
+        self._has_token_ids = part == DRAFTER and DRAFT_TOKEN_IDS in manifest.tensors
         self._walk_plan: str | None = None
 
     def embed(self) -> Activations:
-        manifest, drafter, hidden = self._manifest, self._manifest.block_drafter, self._spec.hidden
-        table = drafter.embedding if drafter and self._spec.part == DRAFTER else manifest.embedding
-        if not is_looked_up_on_gpu(table, manifest):
-            return Activations(hidden, self._input("embeddings", "float32", 1, ROWS, hidden))
-        stored = self._tensors[table]
-        embed = Embed(stored.shape[0], hidden, BITS[stored.encoding], self._spec.embedding_scale)
+        stored = self._tensors[table := self._spec.embedding]
+        vocab, width = stored.shape
+        if not is_looked_up_on_gpu(table, self._manifest):
+            return Activations(width, self._input("embeddings", "float32", 1, ROWS, width))
+        embed = Embed(vocab, width, BITS[stored.encoding], self._spec.embedding_scale)
         results = self._add(embed, tokens=self._input("tokens", "int32", ROWS), table=self._weight(table))
-        return Activations(hidden, results["embeddings"])
+        return Activations(width, results["embeddings"])
+
+    def look_up(self, table: str) -> Activations:
+        width = self._tensors[table].shape[1]
+        return Activations(width, self._input(f"lookup.{table}", "float32", 1, ROWS, width))
+
+    def add(self, left: Activations, right: Activations) -> Activations:
+        update, weights = left.source_and_weights
+        operation = Normalize(left.width, self._spec.norm_epsilon)
+        results = self._add(operation, input=right.floats, update=update, update_weights=weights)
+        return Activations(left.width, results["sum"], results["quantized"])
+
+    def concat(self, values: Sequence[Activations]) -> Activations:
+        ports: dict[str, str | None] = {}
+        for index, value in enumerate(values):
+            ports[f"input.{index}"], ports[f"weights.{index}"] = value.source_and_weights
+        concat = Concat(values[0].width, len(values), self._spec.norm_epsilon)
+        return _activations(concat.count * concat.width, self._add(concat, **ports))
 
     def norm(self, inputs: Activations, name: str) -> Activations:
-        operation = Normalize(inputs.width, self._spec.norm_epsilon)
-        results = self._add(operation, input=inputs.floats, weights=self._weight(name))
-        return Activations(inputs.width, results["normed"], results["quantized"])
+        operation, weights = Normalize(inputs.width, self._spec.norm_epsilon), self._weight(name)
+        results = self._add(operation, input=inputs.floats, weights=weights)
+        return Activations(inputs.width, results["normed"], results["quantized"], (inputs.floats, weights))
 
     def add_and_norm(
         self, residual: Activations, update: Activations, name: str, update_norm: str | None, scalar: str | None = None
@@ -88,6 +113,7 @@ class KernelLowering:
             update=update.floats,
             update_weights=update_norm and self._weight(update_norm),
             weights=self._weight(name),
+            scalar=scalar and self._weight(scalar),
         )
         return Activations(width, results["sum"]), Activations(width, results["normed"], results["quantized"])
 
@@ -141,13 +167,28 @@ class KernelLowering:
         results = self._add(conv, values=values.floats, kernels=kernels.floats, base=self._weight(base))
         return _activations(values.width, results)
 
-    def experts(self, inputs: Activations, layer: int, shared: Activations | None) -> Activations:
+    def per_layer_gate(
+        self, layer: int, gates: Activations, projected: Activations, embeddings: Activations
+    ) -> Activations:
+        results = self._add(
+            PerLayerGate(gates.width, layer, len(self._spec.layers), self._spec.hidden, self._spec.norm_epsilon),
+            gates=gates.floats,
+            projected=projected.floats,
+            embeddings=embeddings.floats,
+            weights=self._weight("per_layer_norm"),
+        )
+        return _activations(gates.width, results)
+
+    def experts(
+        self, inputs: Activations, layer: int, shared: Activations | None, router_inputs: Activations | None = None
+    ) -> Activations:
         spec, name = self._spec.layers[layer].experts, partial(self._spec.tensor, layer)
         assert spec
         gate_up, down = (format_of(self._tensors[name(f"experts.{each}")]) for each in ("gate_up", "down"))
         routing = (spec.groups, spec.kept_groups, spec.scoring == "sigmoid", spec.normalize, spec.scale)
+        activation = (spec.activation, spec.swiglu_limit)
         results = self._add(
-            Experts(inputs.width, spec.width, gate_up, spec.count, spec.chosen, *routing, down_bits=down),
+            Experts(inputs.width, spec.width, gate_up, spec.count, spec.chosen, *routing, down, *activation),
             input=inputs.floats,
             quantized=None if inputs.width % BLOCK else inputs.quantized,
             router=self._weight(name("router")),
@@ -156,6 +197,11 @@ class KernelLowering:
             down=self._weight(name("experts.down")),
             shared=shared.floats if shared else None,
             shared_gate=self._weight(name("shared_gate")) if spec.shared_gate else None,
+            router_input=router_inputs.floats if router_inputs else None,
+            router_bias=self._bias(name("router")),
+            gate_up_bias=self._bias(name("experts.gate_up")),
+            down_bias=self._bias(name("experts.down")),
+            expert_scales=self._weight(name("expert_scales")) if spec.own_norms else None,
         )
         return Activations(inputs.width, results["mixed"])
 
@@ -166,7 +212,7 @@ class KernelLowering:
 
     def parent_hidden(self) -> Activations:
         # A pass that has written to the log reads it by its new name, so that TensorRT keeps the two steps in order.
-        width, is_written = self._spec.hidden, "present_hidden_log" in self._program.outputs
+        width, is_written = self._manifest.mtp_hidden, "present_hidden_log" in self._program.outputs
         results = self._add(
             ParentHidden(width),
             last_hidden=self._input("last_hidden", "float32", 1, width),
@@ -176,11 +222,14 @@ class KernelLowering:
         return Activations(width, results["parents"])
 
     def compute_logits(self, normed: Activations) -> None:
-        manifest, logits_start = self._manifest, self._input("first_scored", "int32", 1)
-        product = replace(
-            self._describe_product("head"), widths=(manifest.text.token_count,), cap=manifest.logit_softcap
-        )
-        logits = self._apply_head(product, normed, "head", first_scored=logits_start)
+        manifest, head, logits_start = self._manifest, self._spec.head, self._input("first_scored", "int32", 1)
+        product = self._describe_product(head)
+        if head == "head":
+            product = replace(product, widths=(manifest.text.token_count,), cap=manifest.logit_softcap)
+        if self._spec.part == DRAFTER and manifest.mtp and manifest.mtp.top_clusters:
+            logits = self._apply_clustered_head(product, normed, manifest.mtp.top_clusters)
+        else:
+            logits = self._apply_head(product, normed, head, first_scored=logits_start)
         self._output_logits(
             logits, TOP_LOGITS, first_scored=logits_start, temperature=self._input("temperature", "float32", 1)
         )
@@ -229,6 +278,7 @@ class KernelLowering:
 
     def _attend(self, layer: int, packed: Activations, heads: int) -> dict[str, str]:
         spec, max_batch_tokens = self._spec.attention(layer), buckets_for(self._manifest)[-1]
+        owner, index = self._manifest.cache_of(self._spec.part, layer)
         attention = Attention(
             heads=heads,
             kv_heads=spec.kv_heads,
@@ -243,20 +293,37 @@ class KernelLowering:
             norm_epsilon=self._spec.norm_epsilon,
             reach=max_batch_tokens,  # this field and `amplitude` are keys of the stored program
             is_gated=spec.output_gate,
+            window_from_root=spec.window_from_root,
+            value_norm=spec.value_norm,
+            ring=self._manifest.kv_shapes(owner)[index].ring if GPU_RINGS in self._manifest.requires else 0,
+            shares_kv=spec.kv_source is not None,
+            committed_only=spec.committed_only,
         )
-        cache, place = attention.outputs()["present_keys"], f"{self._spec.part}{self._spec.cache_index(layer)}"
+        place, name = f"{owner}{index}", partial(self._spec.tensor, layer)
         results = self._add(
             attention,
             packed=packed.floats,
-            past_keys=self._input(f"past_keys.{place}", cache.dtype, *cache.shape),
-            past_values=self._input(f"past_values.{place}", cache.dtype, *cache.shape),
+            **self._caches(attention, place),
             **self._layout_and_mask(),
-            query_weights=self._weight(self._spec.tensor(layer, "q_norm")) if spec.qk_norm and heads else None,
-            key_weights=self._weight(self._spec.tensor(layer, "k_norm")) if spec.qk_norm else None,
+            query_weights=self._weight(name("q_norm")) if spec.qk_norm and heads else None,
+            key_weights=self._weight(name("k_norm")) if spec.qk_norm and not attention.shares_kv else None,
+            sinks=self._weight(name("sinks")) if spec.sinks and heads else None,
         )
-        for name in ("present_keys", "present_values"):
-            self._program.expose(results[name], f"{name}.{place}")
+        for port in () if attention.shares_kv else ("present_keys", "present_values"):
+            self._program.expose(results[port], f"{port}.{place}")
         return results
+
+    def _caches(self, attention: Attention, place: str) -> dict[str, str]:
+        """Return attention's inputs for the keys and values of one cache.
+
+        A cache that this pass has written is read by its new name, so that TensorRT keeps the two layers in order.
+        """
+        ports, cache = {}, attention.cache
+        for kind in ("keys", "values"):
+            if (name := f"present_{kind}.{place}") not in self._program.outputs:
+                name = self._input(f"past_{kind}.{place}", cache.dtype, *cache.shape)
+            ports[kind if attention.shares_kv else f"past_{kind}"] = name
+        return ports
 
     def _layout_and_mask(self) -> dict[str, str]:
         max_batch_tokens = buckets_for(self._manifest)[-1]
@@ -270,15 +337,27 @@ class KernelLowering:
 
     def _apply_head(self, product: Product, normed: Activations, head: str, **options: str) -> Activations:
         """Add an output head's product, with the input by which the runtime reduces a packed head for drafting."""
-        if product.is_quantized:
+        if product.is_quantized and not self._has_token_ids:
             options["skipped"] = self._input(f"{self._spec.part}skipped", "int32", skipped_words(product.width))
         return self._multiply(product, normed, first=self._weight(head), **options)
+
+    def _apply_clustered_head(self, product: Product, normed: Activations, top: int) -> Activations:
+        clusters = self._tensors[centroids := f"{DRAFTER}centroids"].shape[0]
+        results = self._add(
+            ClusteredHead(normed.width, product.bits[0], clusters, product.width // clusters, top),
+            input=normed.floats,
+            quantized=normed.quantized if product.is_quantized else None,
+            centroids=self._weight(centroids),
+            head=self._weight(self._spec.head),
+        )
+        return Activations(product.width, results["results"])
 
     def _output_logits(self, logits: Activations, top: int, **options: str) -> int:
         """Output the logits, and each token's top logits and log-sum-exp. Return the number of top logits."""
         assert logits.floats
         top = min(top, logits.width)
-        results = self._add(TopLogits(logits.width, top), logits=logits.floats, **options)
+        token_ids = self._weight(DRAFT_TOKEN_IDS) if self._has_token_ids else None
+        results = self._add(TopLogits(logits.width, top), logits=logits.floats, token_ids=token_ids, **options)
         for name, tensor in {"logits": logits.floats, **results}.items():
             self._program.expose(tensor, self._spec.part + name)
         return top
