@@ -1,8 +1,8 @@
 """Generating answers to many prompts at once.
 
 A forward pass over sixteen tokens costs a fraction of sixteen passes over one. The answers share one KV cache as
-pending tokens, and the attention mask keeps them apart. But a recurrent state logs megabytes for each pending token.
-With such a state, each answer has a cache of its own, and commits as it goes.
+pending tokens, and the attention mask keeps them apart. But a recurrent state logs megabytes for each pending token,
+and a ring has room for few. With either, each answer has a cache of its own, and commits as it goes.
 """
 
 from collections.abc import Collection, Iterator
@@ -12,6 +12,7 @@ import numpy as np
 
 from treespec.backends.base import Batch
 from treespec.backends.cpu.backend import CpuBackend
+from treespec.backends.kv_cache import KVCache
 from treespec.core.tree import shared_length
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats, Ints
@@ -43,11 +44,17 @@ def generate_answers(
     With a temperature, tokens are sampled from the top logits alone, and the first prompt seeds the noise.
     """
     random = np.random.default_rng(prompts[0])
-    caches = _OwnCaches(backend, len(prompts)) if backend.new_cache().state_bytes else _SharedCache(backend, prompts)
-    answers = [GeneratedAnswer(prompt, logits_start=caches.prefix) for prompt in prompts]
-    entries = [
-        (index, *entry) for index, prompt in enumerate(prompts) for entry in list(enumerate(prompt))[caches.prefix :]
-    ]
+    # The prompts' common prefix, which is mostly the chat template's, is computed once.
+    prefix, cache = min(shared_length(prompts[0], prompt[:-1]) for prompt in prompts), backend.new_cache()
+    for start in range(0, prefix, backend.prefill_chunk):
+        chunk = prompts[0][start : min(start + backend.prefill_chunk, prefix)]
+        backend.forward(Batch.causal(chunk, start, logits_start=len(chunk) - 1), cache)
+        cache.commit(range(len(chunk)))
+    caches = (
+        _OwnCaches(backend, cache, len(prompts)) if cache.state_bytes or cache.ring else _SharedCache(backend, cache)
+    )
+    answers = [GeneratedAnswer(prompt, logits_start=prefix) for prompt in prompts]
+    entries = [(index, *entry) for index, prompt in enumerate(prompts) for entry in list(enumerate(prompt))[prefix:]]
     while entries:
         for (index, position, _), (ids, logits) in zip(entries, caches.forward(entries), strict=True):
             answer = answers[index]
@@ -64,14 +71,9 @@ def generate_answers(
 
 
 class _SharedCache:
-    def __init__(self, backend: CpuBackend, prompts: list[list[int]]) -> None:
-        self._backend, self._cache = backend, backend.new_cache()
+    def __init__(self, backend: CpuBackend, cache: KVCache) -> None:
+        self._backend, self._cache = backend, cache
         self._owners: list[int] = []  # the answer that each pending token belongs to
-        # The prompts' common prefix, which is mostly the chat template's, is computed once.
-        self.prefix = min(shared_length(prompts[0], prompt[:-1]) for prompt in prompts)
-        if self.prefix:
-            backend.forward(Batch.causal(prompts[0][: self.prefix], 0, logits_start=self.prefix - 1), self._cache)
-            self._cache.commit(range(self.prefix))
 
     def forward(self, entries: list[Entry]) -> Iterator[TopLogits]:
         for start in range(0, len(entries), size := self._backend.prefill_chunk):
@@ -84,10 +86,11 @@ class _SharedCache:
 
 
 class _OwnCaches:
-    prefix = 0
-
-    def __init__(self, backend: CpuBackend, count: int) -> None:
-        self._backend, self._caches = backend, [backend.new_cache() for _ in range(count)]
+    def __init__(self, backend: CpuBackend, first: KVCache, count: int) -> None:
+        self._backend, self._caches = backend, [first, *(backend.new_cache() for _ in range(count - 1))]
+        first.free_log()
+        for cache in self._caches[1:]:
+            cache.copy_prefix(first, len(first.tokens))
 
     def forward(self, entries: list[Entry]) -> Iterator[TopLogits]:
         if len(entries) == len({index for index, _, _ in entries}) <= self._backend.max_sequences > 1:

@@ -36,10 +36,10 @@ def is_small(bundle: Bundle, sequences: int = 1, tokens: int = _SHORT_TEXT) -> b
 def running_size(manifest: Manifest, sequences: int, tokens: int, cache_itemsize: int) -> int:
     """Return the bytes of these sequences' caches, states and logs on the CPU, and of a prefill's log and logits."""
     linear, rows = manifest.shape.linear, min(sequences * tokens, CpuBackend.prefill_chunk)
-    slot = sum(2 * dims.value_width for dims in manifest.parts.values()) * cache_itemsize
+    cache = manifest.cache_bytes(tokens, cache_itemsize, has_rings=cache_itemsize == 2)  # the stock cache has no rings
     log_row = 4 * linear.count * linear.spec.log_width if linear else 0
     logits = 2 * 4 * manifest.shape.vocab  # a pass's logits are kept until the next has made its own
-    return sequences * (tokens * slot + manifest.state_bytes + LOG_STEP * log_row) + rows * (log_row + logits)
+    return sequences * (cache + manifest.state_bytes + LOG_STEP * log_row) + rows * (log_row + logits)
 
 
 def overflows_cache(bundle: Bundle, progress: Progress) -> bool:

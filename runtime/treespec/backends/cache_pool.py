@@ -25,16 +25,17 @@ class PooledCache(Protocol):
     def tokens(self) -> list[int]: ...
 
     @property
-    def token_bytes(self) -> int: ...
-
-    @property
     def nbytes(self) -> int: ...
 
     @property
-    def state_bytes(self) -> int: ...
+    def uses_checkpoints(self) -> bool: ...
 
     @property
     def checkpoints(self) -> Checkpoints: ...
+
+    def bytes_for(self, length: int) -> int: ...
+
+    def checkpoint_bytes(self, length: int) -> int: ...
 
     def restorable(self, length: int) -> int: ...
 
@@ -50,7 +51,7 @@ Stored = TypeVar("Stored", contravariant=True)
 class Store(Protocol[Stored]):
     """Where a pool also keeps prefixes, beyond its memory. `PrefixStore` has the details."""
 
-    def restore(self, cache: Stored, prompt: Sequence[int]) -> None: ...
+    def restore(self, cache: Stored, prompt: Sequence[int], recomputed: int = 0) -> None: ...
 
     def save_new(self, cache: Stored) -> None: ...
 
@@ -69,22 +70,25 @@ class _Entry(Generic[Cache]):
     def nbytes(self) -> int:
         """Its memory apart from checkpoints. While it is in use, that includes what it is about to need."""
         cache = self.cache
-        if not self.is_in_use:
-            return cache.nbytes
-        tokens = max(len(cache.tokens), self.prompt_length) + _GROWTH
-        return max(cache.nbytes, tokens * cache.token_bytes + cache.state_bytes)
+        return max(cache.nbytes, cache.bytes_for(self._expected_length)) if self.is_in_use else cache.nbytes
 
     @property
     def running_bytes(self) -> int:
         """The memory that it cannot do without while it is in use, with the checkpoints for its next request."""
-        return self.nbytes + max(len(self.cache.checkpoints.lengths(Priority.NEEDED)), 1) * self.cache.state_bytes
+        count = max(len(self.cache.checkpoints.lengths(Priority.NEEDED)), 1)
+        return self.nbytes + count * self.cache.checkpoint_bytes(self._expected_length)
+
+    @property
+    def _expected_length(self) -> int:
+        return max(len(self.cache.tokens), self.prompt_length) + _GROWTH
 
     def is_covered_by(self, other: Self) -> bool:
         """Tell whether another cache begins with all of its tokens, and can go back to wherever it is likely to."""
-        tokens = self.cache.tokens
+        cache, tokens = self.cache, self.cache.tokens
+        pins = (pin for pin, priority in cache.checkpoints.pins.items() if priority >= Priority.SHARED)
         return shared_length(tokens, other.cache.tokens) == len(tokens) and all(
             other.cache.restorable(length) == length
-            for length in (len(tokens), *self.cache.checkpoints.lengths(Priority.SHARED))
+            for length in (len(tokens), *cache.checkpoints.lengths(Priority.SHARED), *map(cache.restorable, pins))
         )
 
     def is_continued_by(self, prompt: Sequence[int], shared: int) -> bool:
@@ -101,7 +105,7 @@ class CachePool(Generic[Cache]):
     """Gives each running sequence a cache of its own, and keeps idle caches within a limit on memory.
 
     The least recently used go first. A single cache may exceed the limit, so that one conversation always works.
-    A hybrid model's checkpoints count too, and most of them can go without their cache.
+    Checkpoints count too, and most of them can go without their cache.
     """
 
     def __init__(self, new_cache: Callable[[], Cache]) -> None:
@@ -124,7 +128,8 @@ class CachePool(Generic[Cache]):
         """Tell whether a further sequence of this length fits beside those that are running."""
         if not (in_use := self._in_use()):
             return True
-        needed = (tokens + _REPLY_ROOM) * in_use[0].cache.token_bytes + 2 * in_use[0].cache.state_bytes
+        cache, length = in_use[0].cache, tokens + _REPLY_ROOM
+        needed = cache.bytes_for(length) + cache.checkpoint_bytes(length)
         return sum(entry.running_bytes for entry in in_use) + needed <= self.limit
 
     def is_overfull(self) -> bool:
@@ -132,9 +137,9 @@ class CachePool(Generic[Cache]):
         return len(in_use := self._in_use()) > 1 and sum(entry.running_bytes for entry in in_use) > self.limit
 
     def find_branch(self, prompt: Sequence[int]) -> int:
-        """Return where `prompt` parts from a hybrid model's other conversations, for a checkpoint there. Else 0."""
-        hybrids = (entry for entry in self._entries if entry.cache.state_bytes)
-        matches = ((shared_length(entry.cache.tokens, prompt), entry) for entry in hybrids)
+        """Return where `prompt` parts from other conversations, for a checkpoint there. It is 0 if none is needed."""
+        entries = (entry for entry in self._entries if entry.cache.uses_checkpoints)
+        matches = ((shared_length(entry.cache.tokens, prompt), entry) for entry in entries)
         branch = max((shared for shared, entry in matches if not entry.is_continued_by(prompt, shared)), default=0)
         return min(branch, len(prompt) - 1)
 
@@ -147,10 +152,10 @@ class CachePool(Generic[Cache]):
         shared, is_continued, best = self._find_best(prompt, len(reusable))
         entry = best if best and is_continued else self._branch_from(best, shared, len(prompt))
         entry.cache.reserve(len(prompt) + _REPLY_ROOM)
-        if _is_hybrid(entry.cache):  # now, while the checkpoint is certain to be there
+        if _uses_checkpoints(entry.cache):  # now, while the checkpoint is certain to be there
             entry.cache.truncate(shared_length(entry.cache.tokens, reusable))
         if self.store:
-            self.store.restore(entry.cache, reusable if entry.cache.state_bytes else prompt)
+            self.store.restore(entry.cache, prompt, recomputed)
         entry.prompt_length, entry.is_in_use = len(prompt), True
         self._entries = [*(other for other in self._entries if other is not entry), entry]
         self._evict()
@@ -160,7 +165,7 @@ class CachePool(Generic[Cache]):
         """Follow the growth of the caches in use: evict idle ones to make room, and store the new tokens."""
         if self.is_overfull():  # a prefill's log is large, and costs less to make again than a sequence's place
             for entry in self._in_use():
-                if _is_hybrid(entry.cache) and not entry.cache.pending_tokens:
+                if _has_state(entry.cache) and not entry.cache.pending_tokens:
                     entry.cache.free_log()
         self._evict()
         if self.store:
@@ -171,7 +176,7 @@ class CachePool(Generic[Cache]):
         """Take a cache back. Of two idle caches of which one can restore all that the other can, only that is kept."""
         (kept,) = (entry for entry in self._entries if entry.cache is cache)
         kept.is_in_use = False
-        if _is_hybrid(cache):
+        if _has_state(cache):
             cache.truncate(len(cache.tokens))
             cache.free_log()
         dropped = []
@@ -208,10 +213,10 @@ class CachePool(Generic[Cache]):
 
     def _branch_from(self, source: _Entry[Cache] | None, shared: int, prompt_length: int) -> _Entry[Cache]:
         """Make room for another conversation, and return an entry that has the source's first `shared` tokens."""
-        token_bytes, state_bytes = (source.cache.token_bytes, source.cache.state_bytes) if source else (0, 0)
-        evicted = self._evict((prompt_length + _GROWTH) * token_bytes + state_bytes, 1, source if shared else None)
+        bytes_for = source.cache.bytes_for if source else lambda _: 0
+        evicted = self._evict(bytes_for(prompt_length + _GROWTH), 1, source if shared else None)
         # Using an evicted cache again saves the page faults of new memory, but must not waste much of it.
-        largest = 2 * (prompt_length + _REPLY_ROOM) * token_bytes + state_bytes
+        largest = bytes_for(2 * (prompt_length + _REPLY_ROOM))
         evicted = [entry for entry in evicted if entry.nbytes <= largest]
         if source and source in evicted:
             return source
@@ -264,7 +269,11 @@ class CachePool(Generic[Cache]):
         return sum(entry.nbytes for entry in self._entries) + _checkpoint_bytes(self.caches)
 
 
-def _is_hybrid(cache: PooledCache) -> TypeGuard[KVCache]:
+def _uses_checkpoints(cache: PooledCache) -> TypeGuard[KVCache]:
+    return isinstance(cache, KVCache) and cache.uses_checkpoints
+
+
+def _has_state(cache: PooledCache) -> TypeGuard[KVCache]:
     return isinstance(cache, KVCache) and cache.state_bytes > 0
 
 

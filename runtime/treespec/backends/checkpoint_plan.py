@@ -1,7 +1,10 @@
-"""Choosing where a hybrid model's prefill saves checkpoints.
+"""Choosing where a request saves checkpoints.
 
-A state can be read only between two passes. So a checkpoint within a chunk costs a further pass over all weights, and
-is planned only if it is far enough from the one before it.
+A recurrent state can be read only between two passes. So a checkpoint within a chunk costs a further pass over all
+weights, and is planned only if it is far enough from the one before it.
+
+A ring's window can be read until it is overwritten. So its points are only pinned, and the cache saves those that it is
+about to lose.
 """
 
 from treespec.backends.checkpoints import Priority
@@ -15,7 +18,7 @@ _DISTANCES = (8192, 1024, 128)  # from a prompt's end. Near each, the end of a c
 
 
 class CheckpointPlan:
-    """The checkpoints that one request has yet to save. A cache without a recurrent state gets none."""
+    """The checkpoints that one request has yet to save. A cache that can always be rewound gets none."""
 
     def __init__(self, cache: KVCache, length: int, boundaries: Boundaries, branch: int, chunk: int) -> None:
         """Plan for a prompt of `length` tokens, of which the cache holds a prefix.
@@ -23,12 +26,18 @@ class CheckpointPlan:
         The prompt parts from another conversation after `branch` tokens. `chunk` is the backend's `prefill_chunk`.
         """
         self._cache, self._planned, self._thinking_end = cache, set[int](), boundaries.thinking_end
-        if not cache.state_bytes:
+        if not cache.uses_checkpoints:
             return
         start = len(cache.tokens)
         replies = boundaries.replies or (max(length - _RAW_TAIL, min(start, length - 1)),)
         pins = dict.fromkeys((boundaries.system, branch), Priority.SHARED) | dict.fromkeys(replies, Priority.NEEDED)
         cache.checkpoints.pins = pins
+        if cache.ring:
+            # For another question about a long text. Copying a window costs little beside computing a ring's tokens.
+            point = length - _DISTANCES[-1]
+            if point - max([self._at_or_before(point), *(pin for pin in pins if pin <= point)]) >= cache.ring.slots:
+                pins[point] = Priority.SPARE
+            return
         for point, priority in sorted((dict.fromkeys(boundaries.turns, Priority.SPARE) | pins).items()):
             self._add(point, _MIN_GAP[priority])
         for distance in _DISTANCES:
@@ -51,11 +60,16 @@ class CheckpointPlan:
         """Save a checkpoint before the commit of a round that has sampled these tokens, if they end a long thought."""
         length = len(self._cache.tokens)
         if self._thinking_end in tokens and length - self._at_or_before(length) >= _MIN_GAP[Priority.SHARED]:
-            self._cache.save_checkpoint()
+            if self._cache.is_recurrent:
+                self._cache.save_checkpoint()
+            elif self._cache.ring:
+                self._cache.checkpoints.pins.setdefault(length, Priority.SPARE)
 
     def share(self, length: int) -> int:
         """Plan for another cache to copy `length` tokens, which are more than this has. Return how many it will get."""
-        if not self._cache.state_bytes:
+        if self._cache.ring:
+            self._cache.checkpoints.pins.setdefault(length, Priority.SHARED)
+        if not self._cache.is_recurrent:
             return length
         self._add(length, _MIN_GAP[Priority.SHARED])
         self._cache.checkpoints.pins.setdefault(point := self._at_or_before(length), Priority.SHARED)

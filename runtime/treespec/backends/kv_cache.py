@@ -48,6 +48,11 @@ class KVCache:
         self.pending_positions: list[int] = []
         self.pending_masks: list[int] = []  # as `Batch.as_lists` gives them. Only a recurrent state needs them
 
+    @property
+    def uses_checkpoints(self) -> bool:
+        """Whether there are prefixes to which it cannot go back without a checkpoint."""
+        return self.is_recurrent or self.ring is not None
+
     def begin_pass(self, count: int) -> None:
         """Prepare for the target's forward pass to write `count` further pending tokens. Only backends call this.
 
@@ -136,7 +141,7 @@ class KVCache:
         self.checkpoints.add(len(tokens), state)
         return True
 
-    def load_block(self, tokens: list[int], slots: Sequence[NDArray[Any]], in_ring: NDArray[Any] | None) -> None:
+    def load_block(self, tokens: list[int], slots: Sequence[NDArray[Any]], in_ring: NDArray[Any] | None = None) -> None:
         """Commit a block that `read_slots` and any `read_ring` gave, in place of any part of it that is there already.
 
         If the ring's slots are left out, the cache cannot go on until a whole window of later blocks has followed.

@@ -6,6 +6,9 @@ the name and the content, and a file that fails it is removed. Any number of pro
 
 A hybrid model's blocks are useless without its recurrent state. So each of its checkpoints has a file too, with the
 state and the last block up to there, and a text is restored only as far as such a file.
+
+If the cache has a ring, a block's slots in the ring have a file of their own. A text can be restored to wherever the
+window before has those files, so they are written only near the points to which a prompt is likely to return.
 """
 
 import hashlib
@@ -27,14 +30,17 @@ from numpy.typing import NDArray
 
 from treespec.backends.checkpoints import Priority
 from treespec.backends.kv_cache import SLOT_BLOCK, KVCache
+from treespec.backends.ring import Ring
 from treespec.core.tree import shared_length
 from treespec.errors import TreespecError
-from treespec.utils.arrays import Floats
 from treespec.utils.files import error_class_for
 
 FORMAT_VERSION = 1  # it must also rise if a release changes the keys and values that a bundle computes
 MAX_BYTES = 10 << 30  # for all models in the folder together
 MIN_FREE_BYTES = 1 << 30  # what is left of the disk for others
+
+# The suffixes of a block of all layers, of the layers that have no ring, and of those that have one.
+_WHOLE, _BESIDE_RING, _IN_RING = ".kv", ".full.kv", ".ring.kv"
 
 _MAGIC = f"treespec-kv {FORMAT_VERSION}\n".encode()
 _CHECKSUM_BYTES = 32
@@ -72,54 +78,66 @@ class PrefixStore:
         self._room = 0  # the bytes that may be written before the folder is listed again
         self._has_warned = False
 
-    def restore(self, cache: KVCache, prompt: Sequence[int]) -> None:
-        """Extend the cache's part of the prompt by the stored blocks that follow it."""
-        if cache.state_bytes:
-            self._restore_checkpoint(cache, prompt)
-            return
-        first = (shared := shared_length(cache.tokens, prompt)) // SLOT_BLOCK
-        for index, path in enumerate(self._paths(prompt)[first:], first):
-            start, slots = index * SLOT_BLOCK, self._read(path, SLOT_BLOCK * cache.token_bytes)
-            if slots is None or (start <= shared and cache.truncate(start) < start):
-                return
-            cache.append_slots(list(prompt[start : start + SLOT_BLOCK]), slots)
+    def restore(self, cache: KVCache, prompt: Sequence[int], recomputed: int = 0) -> None:
+        """Extend the cache's part of the prompt by the stored blocks that follow it.
+
+        The cache can then be cut to before the prompt's last `recomputed` tokens, which are at most a block.
+        """
+        if cache.is_recurrent:
+            self._restore_checkpoint(cache, prompt[: max(len(prompt) - recomputed, 0)])
+        elif cache.ring:
+            self._restore_ring(cache, prompt)
+        else:
+            first = shared_length(cache.tokens, prompt) // SLOT_BLOCK
+            for index, path in enumerate(self._paths(prompt)[first:], first):
+                if (slots := self._read(path, SLOT_BLOCK * cache.token_bytes)) is None:
+                    return
+                cache.truncate(start := index * SLOT_BLOCK)
+                cache.load_block(list(prompt[start : start + SLOT_BLOCK]), slots)
 
     def save_new(self, cache: KVCache) -> None:
-        """Write the blocks after the last one that is stored."""
-        paths = self._paths(_worth_storing(cache))
+        """Write the blocks after the last one that is stored, and any that a ring still has."""
+        paths = self._block_paths(cache)
         with self._surviving_failure():
             first = next((index + 1 for index in reversed(range(len(paths))) if paths[index].exists()), 0)
             for index in range(first, len(paths)):
-                self._write(paths[index], cache, (index + 1) * SLOT_BLOCK)
+                self._write_block(paths[index], cache, (index + 1) * SLOT_BLOCK)
+            for end, path in _ring_files(cache, paths):
+                if end - SLOT_BLOCK >= cache.ring_start and not path.exists():
+                    self._write_ring_block(path, cache, end)
 
     def save(self, cache: KVCache) -> None:
         """Write all blocks and pinned checkpoints that are missing, and mark the others as used.
 
         A file is useless without the blocks before it, so they get later times and are evicted after it.
         """
-        now_ns, paths = time.time_ns(), self._paths(_worth_storing(cache))
-        files = [((index + 1) * SLOT_BLOCK, path, None) for index, path in enumerate(paths)]
-        states = [
-            (end, self._checkpoint_path(cache.tokens[:end]), cache.checkpoints.states[end])
-            for end in cache.checkpoints.lengths(Priority.SHARED)
-        ]
+        now_ns, paths = time.time_ns(), self._block_paths(cache)
+        files = [(index * SLOT_BLOCK, path, self._write_block) for index, path in enumerate(paths, 1)]
+        files += [(end, path, self._write_ring_block) for end, path in _ring_files(cache, paths)]
+        for end in cache.checkpoints.lengths(Priority.SHARED) if cache.is_recurrent else ():
+            files.append((end, self._checkpoint_path(cache.tokens[:end]), self._write_checkpoint))
         with self._surviving_failure():
-            for index, (end, path, state) in enumerate(sorted([*files, *states], key=lambda file: file[0])):
+            for index, (end, path, write) in enumerate(sorted(files, key=lambda file: file[0])):
                 if not path.exists():
-                    self._write(path, cache, end, state)
-                with suppress(FileNotFoundError):  # another process has just evicted it
+                    write(path, cache, end)
+                with suppress(FileNotFoundError):  # another process has just evicted it, or the ring had lost it
                     os.utime(path, ns=(now_ns - index * _TICK_NS,) * 2)
 
     def clear(self) -> None:
         """Remove all of this model's blocks."""
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _paths(self, tokens: Sequence[int]) -> list[Path]:
+    def _block_paths(self, cache: KVCache) -> list[Path]:
+        """Return the files of the blocks that could be restored. A hybrid model's end at its last pinned checkpoint."""
+        tokens = cache.tokens[: max(cache.checkpoints.pins, default=0)] if cache.is_recurrent else cache.tokens
+        return self._paths(tokens, _BESIDE_RING if cache.ring else _WHOLE)
+
+    def _paths(self, tokens: Sequence[int], suffix: str = _WHOLE) -> list[Path]:
         """Return the file of each whole block of a text."""
         running, paths = self._seed.copy(), []
         for block in np.array(tokens[: len(tokens) // SLOT_BLOCK * SLOT_BLOCK], "<i4").reshape(-1, SLOT_BLOCK):
             running.update(block)
-            paths.append(self._folder / f"{running.hexdigest()}.kv")
+            paths.append(self._folder / (running.hexdigest() + suffix))
         return paths
 
     def _checkpoint_path(self, tokens: Sequence[int] | NDArray[Any]) -> Path:
@@ -127,6 +145,28 @@ class PrefixStore:
         key = self._seed.copy()
         key.update(np.array(tokens, "<i4").tobytes())
         return self._folder / f"{len(tokens)}-{key.hexdigest()}.kv"
+
+    def _restore_ring(self, cache: KVCache, prompt: Sequence[int]) -> None:
+        """Extend a cache that has a ring to the last block that is stored together with the window before it."""
+        assert cache.ring
+        first = (length := cache.restorable(shared_length(cache.tokens, prompt))) // SLOT_BLOCK
+        paths, reach = self._paths(prompt, _BESIDE_RING), _ring_reach(cache.ring)
+        stop, usable_from = first, first  # the blocks from `usable_from` on have their ring's file
+        for index, path in enumerate(takewhile(Path.exists, paths[first:]), first):
+            if not _ring_path(path).exists():
+                usable_from = index + 1
+            elif usable_from == first or index + 1 - usable_from >= reach:
+                stop = index + 1
+        if stop > first:
+            cache.truncate(length)
+        for index, path in enumerate(paths[first:stop], first):
+            slots, in_ring = self._read(path, SLOT_BLOCK * cache.token_bytes), None
+            if is_needed := index >= stop - reach:
+                in_ring = self._read(_ring_path(path), SLOT_BLOCK * cache.ring.token_bytes)
+            if slots is None or (is_needed and not in_ring):
+                cache.truncate(len(cache.tokens))  # as far back as it has a window
+                return
+            cache.load_block(list(prompt[index * SLOT_BLOCK : (index + 1) * SLOT_BLOCK]), slots, *in_ring or ())
 
     def _restore_checkpoint(self, cache: KVCache, prompt: Sequence[int]) -> None:
         """Extend a hybrid model's cache, which holds a prefix of the prompt, to the last checkpoint that is whole."""
@@ -164,14 +204,24 @@ class PrefixStore:
             arrays.append(np.load(stream, allow_pickle=False))
         return arrays
 
-    def _write(self, path: Path, cache: KVCache, end: int, state: Floats | None = None) -> None:
-        """Write any state, and the last block of the first `end` tokens, which need not be whole.
+    def _write_block(self, path: Path, cache: KVCache, end: int, *first: NDArray[Any]) -> None:
+        """Write the last block of the first `end` tokens, which need not be whole, after any `first` arrays."""
+        self._make_room(SLOT_BLOCK * cache.token_bytes + sum(array.nbytes for array in first) + _MAX_HEADER_BYTES)
+        self._write(path, [*first, *cache.read_slots((end - 1) // SLOT_BLOCK * SLOT_BLOCK, end)])
 
-        The file gets its name once it is complete. The checksum makes waiting for the disk needless.
-        """
-        states, body = [] if state is None else [state], io.BytesIO()
-        self._make_room(SLOT_BLOCK * cache.token_bytes + len(states) * cache.state_bytes + _MAX_HEADER_BYTES)
-        for array in (*states, *cache.read_slots((end - 1) // SLOT_BLOCK * SLOT_BLOCK, end)):
+    def _write_checkpoint(self, path: Path, cache: KVCache, end: int) -> None:
+        self._write_block(path, cache, end, cache.checkpoints.states[end])
+
+    def _write_ring_block(self, path: Path, cache: KVCache, end: int) -> None:
+        """Write the ring's slots of the block that ends here, unless it has lost them."""
+        if cache.ring and end - SLOT_BLOCK >= cache.ring_start:
+            self._make_room(SLOT_BLOCK * cache.ring.token_bytes + _MAX_HEADER_BYTES)
+            self._write(path, [cache.read_ring(end - SLOT_BLOCK, end)])
+
+    def _write(self, path: Path, arrays: list[NDArray[Any]]) -> None:
+        """Write a file, which gets its name once it is complete. The checksum makes waiting for the disk needless."""
+        body = io.BytesIO()
+        for array in arrays:
             np.save(body, array, allow_pickle=False)
         for folder in (self._root, self._folder):  # the user may have removed them meanwhile
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -210,9 +260,26 @@ class PrefixStore:
             self._has_warned = True
 
 
-def _worth_storing(cache: KVCache) -> list[int]:
-    """Return the tokens whose blocks could be restored. For a hybrid model, they end at its last pinned checkpoint."""
-    return cache.tokens[: max(cache.checkpoints.pins, default=0)] if cache.state_bytes else cache.tokens
+def _ring_reach(ring: Ring) -> int:
+    """Return how many of a text's last blocks need their ring's file: its window, and one more for a short rewind."""
+    return -(-ring.window // SLOT_BLOCK) + 1
+
+
+def _ring_path(block: Path) -> Path:
+    return block.with_name(block.name.removesuffix(_BESIDE_RING) + _IN_RING)
+
+
+def _ring_files(cache: KVCache, blocks: list[Path]) -> list[tuple[int, Path]]:
+    """Return the end and the ring's file of each block whose slots in the ring are worth storing.
+
+    Those are the text's start as far as one ring holds it, the window before each pin, and all after the last pin.
+    """
+    if not (ring := cache.ring):
+        return []
+    pins = sorted(pin // SLOT_BLOCK for pin in cache.checkpoints.pins) or [0]
+    wanted = {*range(ring.slots // SLOT_BLOCK), *range(pins[-1], len(blocks))}
+    wanted.update(index for pin in pins for index in range(pin - _ring_reach(ring), pin))
+    return [((index + 1) * SLOT_BLOCK, _ring_path(path)) for index, path in enumerate(blocks) if index in wanted]
 
 
 def _header_for(path: Path, body: bytes | memoryview) -> bytes:

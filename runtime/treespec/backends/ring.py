@@ -26,7 +26,7 @@ class Ring(NamedTuple):
 
 def find_ring(manifest: Manifest, capacity: int) -> Ring | None:
     """Return the ring of a model's fp16 cache, or None if it has no sliding layers or the ring would never wrap."""
-    shapes = [shape for shape in manifest.kv_shapes(TARGET) if shape.ring]
+    shapes = [shape for shape in manifest.kv_shapes(TARGET) if shape.ring] if manifest.window else []
     if not shapes or shapes[0].ring >= capacity:
         return None
     assert manifest.window and all(shape.ring == shapes[0].ring for shape in shapes)

@@ -28,9 +28,9 @@ class Target:
     def of(cls, manifest: Manifest, context: int | None, free_video_memory: int | None) -> "Target":
         """Place the model on the GPU, if there is a usable one and the model fits in its free memory."""
         context = context or manifest.default_context
-        needed = _OVERHEAD + manifest.matrices_size() + _cache_size(manifest.shape, context)
+        needed = _OVERHEAD + manifest.matrices_size() + manifest.cache_bytes(context) + _state_size(manifest.shape)
         if manifest.mtp:
-            needed += _size(replace(manifest.mtp.shape, vocab=0), manifest.precision, context)  # the head is shared
+            needed += replace(manifest.mtp.shape, vocab=0).matrices_size(manifest.precision)  # the head is shared
         return cls(manifest, context, free_video_memory if needed <= (free_video_memory or 0) else None)
 
     @property
@@ -67,8 +67,8 @@ class Target:
         """Return sentences on why the drafter does not fit in free memory beside this model, or None if it does."""
         # On the CPU, a KV cache takes memory only as it fills.
         context = self.context if self.is_on_gpu else 0
-        needed = _OVERHEAD + self.manifest.matrices_size() + _cache_size(self.manifest.shape, context)
-        needed += _size(drafter.shape, "int4", context)
+        needed = _OVERHEAD + self.manifest.matrices_size() + self.manifest.cache_bytes(context)
+        needed += _state_size(self.manifest.shape) + _size(drafter.shape, "int4", context)
         free = psutil.virtual_memory().available if self.free_video_memory is None else self.free_video_memory
         if needed <= free:
             return None
@@ -80,13 +80,12 @@ class Target:
 
 def _size(dims: ModelDims, precision: Precision, context: int) -> float:
     """Estimate the bytes of a drafter's weights and caches."""
-    return dims.matrices_size(precision) + _cache_size(dims, context)
+    return dims.matrices_size(precision) + 4 * dims.value_width * context + _state_size(dims)
 
 
-def _cache_size(dims: ModelDims, context: int) -> int:
-    """Return the bytes of a KV cache in fp16, and of any recurrent state with its log."""
-    size = 4 * dims.kv_layers * dims.kv_heads * dims.head_dim * context
-    if linear := dims.linear:
-        state = math.prod(linear.spec.state_shape) + math.prod(linear.spec.conv_state_shape)
-        size += 4 * linear.count * (state + _LOG_ROWS * linear.spec.log_width)
-    return size
+def _state_size(dims: ModelDims) -> int:
+    """Return the bytes of any recurrent state with its log."""
+    if not (linear := dims.linear):
+        return 0
+    state = math.prod(linear.spec.state_shape) + math.prod(linear.spec.conv_state_shape)
+    return 4 * linear.count * (state + _LOG_ROWS * linear.spec.log_width)

@@ -43,6 +43,7 @@ def _format_rows(found: "Description") -> dict[str, str | None]:
         "Precision": found.precision + ", once it is exported" * (not found.folder),
         "Matrices": ", ".join(f"{_format_count(count)} {name}" for name, count in found.matrices.items()),
         "Context": f"{found.context:,} tokens by default, and {found.max_context:,} at most",
+        "KV cache": f"{format_megabytes(found.cache_bytes)} for a conversation of {found.context:,} tokens",
         "State": f"{found.state_bytes / 1e6:.3g} MB for each conversation, beside its KV cache"
         if found.state_bytes
         else None,

@@ -34,6 +34,7 @@ class Description:
     precision: str
     context: int
     max_context: int
+    cache_bytes: int
     state_bytes: int
     diffusion: bool
     chat: bool
@@ -63,7 +64,8 @@ class Description:
             precision=manifest.precision,
             context=manifest.default_context,
             max_context=manifest.max_context,
-            state_bytes=manifest.state_bytes,
+            cache_bytes=manifest.cache_bytes(manifest.default_context),
+            state_bytes=manifest.state_bytes if manifest.shape.linear else 0,
             diffusion=manifest.diffusion is not None,
             chat=manifest.text.chat_template is not None,
             thinking=encoder.can_think,

@@ -72,7 +72,7 @@ class GooseDrafter:
         return known
 
     def observe_prompt(self, start: int, logits: Logits) -> None:
-        self._rows += [[]] * (start - len(self._rows))  # a hybrid model computes no cached token again for its logits
+        self._rows += [[]] * (start - len(self._rows))  # a cache that could not go back has skipped some tokens
         self._rows += _top_successors(logits)
         self._store_prompt_rows(range(start, start + len(logits.ids)))
 

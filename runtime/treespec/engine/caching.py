@@ -17,7 +17,7 @@ from treespec.profiling.profile import ProfileKey
 DEFAULT_PARALLEL, MAX_PARALLEL = 8, 32
 
 _MAX_DEFAULT_BYTES = 4 << 30
-_TYPICAL_TOKENS, _TYPICAL_STATES = 4096, 3  # of a conversation. The states are a hybrid model's own and two checkpoints
+_TYPICAL_TOKENS, _TYPICAL_CHECKPOINTS = 4096, 2  # of a conversation
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,10 @@ class CacheSettings:
     def apply(self, decoder: Decoder, bundles: list[Bundle], key: ProfileKey) -> None:
         """Set up the pools of a model and of any draft model. Each gets room for as many conversations."""
         caches = (pool.new_cache() for pool in decoder.pools)
-        sizes = [_TYPICAL_TOKENS * cache.token_bytes + _TYPICAL_STATES * cache.state_bytes for cache in caches]
+        sizes = [
+            cache.bytes_for(_TYPICAL_TOKENS) + _TYPICAL_CHECKPOINTS * cache.checkpoint_bytes(_TYPICAL_TOKENS)
+            for cache in caches
+        ]
         for pool, size in zip(decoder.pools, sizes, strict=True):
             pool.limit = self.limit * size // max(sum(sizes), 1)
         if self.folder and bundles[0].manifest.diffusion:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from treespec.backends.ring import find_ring
 from treespec.core.boundaries import NO_BOUNDARIES
 from treespec.core.options import Options
 from treespec.decoding.base import DecodingSequence, SequenceSpec
@@ -65,8 +66,9 @@ def prepare_request(loaded: LoadedModel, prompt: Prompt, options: Options) -> Re
         loaded.decoder.default_max_tokens if options.max_tokens is None else options.max_tokens,
         loaded.backend.capacity - len(encoded.ids),
     )
-    is_hybrid = loaded.bundle.manifest.state_bytes > 0
-    boundaries = encoder.find_boundaries(prompt, encoded, options) if is_hybrid else NO_BOUNDARIES
+    manifest = loaded.bundle.manifest
+    uses_checkpoints = manifest.shape.linear or find_ring(manifest, loaded.backend.capacity)
+    boundaries = encoder.find_boundaries(prompt, encoded, options) if uses_checkpoints else NO_BOUNDARIES
     spec = SequenceSpec(encoded.ids, reader.limit, end_ids, options, sampler, (prompt, encoded), boundaries)
     sequence = loaded.decoder.new_sequence(spec)
     entries = logprobs.entries if logprobs else []

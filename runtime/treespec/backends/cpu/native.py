@@ -17,6 +17,7 @@ from treespec.backends.cpu.pages import allocate_cache, allocate_weights
 from treespec.backends.cpu.recurrent_state import RecurrentState, new_native_state
 from treespec.backends.cpu.reduced_head import CpuReducedHead
 from treespec.backends.reduced_head import LazyReducedHead
+from treespec.backends.ring import find_ring
 from treespec.bundle.manifest import NATIVE, WEIGHTS, Bundle
 from treespec.bundle.schema import Manifest, StoredTensor
 from treespec.errors import TreespecError
@@ -65,7 +66,7 @@ class NativeOperators:
         state = None
         if self._manifest.state_shapes:
             state = new_native_state(self._manifest, self._library, self.variant_index)
-        layout = CacheLayout.of(self._manifest, None)
+        layout = CacheLayout.of(self._manifest, find_ring(self._manifest, capacity))
         return NativeKVCache(self._library, layout, capacity, slots, state)
 
     def attention_inputs(self, part: str, committed: int, batch: PassInputs) -> dict[str, NDArray[Any]]:

@@ -19,7 +19,7 @@ Edges = list[int]  # 0, followed by the position at which each span ends
 
 
 class SpanCache:
-    state_bytes = 0  # no diffusion model has a recurrent state
+    uses_checkpoints = False  # no diffusion model has a recurrent state or a ring
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._cache = backend, backend.new_cache()
@@ -31,12 +31,14 @@ class SpanCache:
         return self._cache.tokens
 
     @property
-    def token_bytes(self) -> int:
-        return self._cache.token_bytes
-
-    @property
     def nbytes(self) -> int:
         return self._cache.nbytes
+
+    def bytes_for(self, length: int) -> int:
+        return self._cache.bytes_for(length)
+
+    def checkpoint_bytes(self, length: int) -> int:
+        return 0
 
     def restorable(self, length: int) -> int:
         return self._cache.restorable(length)

@@ -54,7 +54,8 @@ class SpeculativeSequence:
             self._strategy = self._new_strategy(cache, progress)
             num_cached = cache.truncate(shared_length(cache.tokens, text[:-1]))
             skippable = self._strategy.drafter.begin(text, num_cached)
-            if not cache.state_bytes:  # a recurrent state would fall back much further than the drafter asks
+            # A checkpoint may lie much further back than the drafter asks.
+            if not cache.is_recurrent and cache.restorable(skippable) == skippable:
                 num_cached = cache.truncate(skippable)
             self._checkpoints = CheckpointPlan(cache, len(text), self._boundaries, branch, self._backend.prefill_chunk)
         except BaseException:
