@@ -61,13 +61,21 @@ def logits_on_cpu(bundle, backend, ids, chunks=(7, 1, 20), slots=96):
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     dims, dtype = manifest.shape, {"fp16": np.float16, "fp32": np.float32}[manifest.gpu.caches[backend]]
     names = [graph_input.name for graph_input in session.get_inputs()]
-    cache = {name: np.zeros((1, dims.kv_heads, slots, dims.head_dim), dtype) for name in names if "past_" in name}
+    cache = {
+        f"past_{kind}.{index}": np.zeros((1, shape.kv_heads, slots, shape.head_dim), dtype)
+        for index, shape in enumerate(manifest.kv_shapes(""))
+        for kind in ("keys", "values")
+    }
     logits = []
     for size in (*chunks, len(ids)):
         positions = np.arange(len(ids), dtype=np.int32)[len(logits) : len(logits) + size]
         distances = np.tile(positions[:, None] - np.arange(slots), (1, 1, dims.heads // dims.kv_heads, 1))
         inputs = {
             "embeddings": Embedding(bundle)(np.array(ids)[positions])[None],
+            **{
+                f"lookup.{name}": Embedding(bundle, name)(np.array(ids)[positions])[None]
+                for name in manifest.lookups("")
+            },
             "positions": positions,
             "first_slot": np.array([len(logits)]),
             "used_slots": np.array([len(logits) + len(positions)]),

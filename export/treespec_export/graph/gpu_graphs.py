@@ -9,11 +9,11 @@ from treespec.backends.nvidia.buffers import slots_for
 from treespec.backends.nvidia.registry import SPECS, CudaNativeSpec, CudaSpec, TensorRtRtxSpec, TensorRtSpec
 from treespec.backends.nvidia.spec import BackendSpec
 from treespec.backends.nvidia.startup.support import model_refusal
-from treespec.bundle.schema import DRAFTER, FloatType, Manifest
+from treespec.bundle.schema import DRAFTER, TARGET, FloatType, Manifest
 from treespec_export.graph.builder import Graph
 from treespec_export.graph.lowering.gpu import CudaLowering, PluginLowering, StandardLowering, attention_settings
 from treespec_export.graph.lowering.kernels import build_program
-from treespec_export.graph.moe import unfused_feature
+from treespec_export.graph.moe import unfused_arithmetic, unfused_feature
 from treespec_export.graph.plugin_graph import add_program
 from treespec_export.graph.rounding import ATTENTION
 
@@ -141,8 +141,15 @@ def graph_refusals(manifest: Manifest, overflowing: Collection[str]) -> dict[str
         if not spec_refusals[backend]
     }
     served = [backend for backend, cause in causes.items() if not cause]
-    # The cuda backend refuses a model only for its quantized experts, so an fp16 export can always use it.
-    remedy = f"Use the {' or '.join(served)} backend." if served else "Export it in fp16."
+    remedy = f"Use the {' or '.join(served)} backend." if served else _remedy_without_a_backend(manifest)
     return {
         backend: spec_refusals[backend] or f"{causes[backend]} {remedy}" for backend in SPECS if backend not in served
     }
+
+
+def _remedy_without_a_backend(manifest: Manifest) -> str:
+    """Say what to do if all backends refuse. cuda refuses only experts, and takes those of most models in fp16."""
+    layers = manifest.decoder(TARGET).layers
+    if not any(layer.experts and unfused_arithmetic(layer.experts) for layer in layers):
+        return "Export it in fp16."
+    return "Use --backend cpu." if manifest.precision in ("int4", "int8") else "Export it in int4 or int8."

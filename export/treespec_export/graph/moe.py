@@ -19,12 +19,17 @@ from treespec_export.graph.quantized_matmul import NBitsMatrix, unsigned_integer
 _MASKED = -1e4  # stands for minus infinity, and is within fp16's range
 
 
-def unfused_feature(experts: MoeSpec, gate_up: StoredTensor, down: StoredTensor) -> str | None:
-    """Say what keeps a layer's experts from `MoE` and `QMoE`, as the rest of a sentence about them, or return None."""
+def unfused_arithmetic(experts: MoeSpec) -> str | None:
+    """Say what keeps experts from `MoE` and `QMoE` in any encoding, as the rest of a sentence, or return None."""
     if experts.activation != "silu":
         return "use GELU" if experts.activation == "gelu" else "use gpt-oss's SwiGLU"
-    if experts.has_biases or experts.own_norms:
-        return "have biases or scales of their own"
+    return "have biases or scales of their own" if experts.has_biases or experts.own_norms else None
+
+
+def unfused_feature(experts: MoeSpec, gate_up: StoredTensor, down: StoredTensor) -> str | None:
+    """Say the same of experts in these encodings."""
+    if arithmetic := unfused_arithmetic(experts):
+        return arithmetic
     if down.encoding == "mxfp4":
         return "are in MXFP4"
     has_minima = gate_up.minima_offset is not None or down.minima_offset is not None

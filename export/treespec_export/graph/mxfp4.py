@@ -1,22 +1,12 @@
-"""Dequantizing MXFP4 experts exactly, by table lookups, in NumPy and in standard ONNX operators."""
+"""Dequantizing MXFP4 experts exactly in standard ONNX operators, by table lookups."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from treespec.utils.arrays import Floats
 from treespec_export.graph import ir
 from treespec_export.graph.builder import INT32, Graph
+from treespec_export.quantization.blocks import MXFP4_MAX_SCALE, MXFP4_PAIRS, MXFP4_UNIT_SCALE
 
-_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)  # by nibble
-_PAIRS = np.stack([np.tile(_VALUES, 16), _VALUES.repeat(16)], axis=1)  # by byte, the low nibble first
-_SCALES = np.append(np.exp2(np.arange(255) - 127.0), np.nan).astype(np.float32)  # by byte. The last is no number
-
-
-def dequantize(codes: NDArray[np.uint8], scales: NDArray[np.uint8]) -> Floats:
-    """Return the weights [rows, inputs] of `codes` [rows, inputs / 2] and `scales` [rows, blocks]."""
-    weights: Floats = _PAIRS.take(codes, axis=0).reshape(*scales.shape, -1)
-    weights *= _SCALES[scales][..., None]
-    return weights.reshape(len(codes), -1)
+_SCALES = np.exp2(np.arange(256).clip(max=MXFP4_MAX_SCALE) - float(MXFP4_UNIT_SCALE))  # by byte
 
 
 class Mxfp4Stack:
@@ -39,6 +29,6 @@ class Mxfp4Stack:
         graph, op = self._graph, self._graph.op
         values, scales = (
             op("Gather", graph.constant(table, np.float32), op("Cast", op("Gather", stack, expert), to=INT32))
-            for table, stack in zip((_PAIRS, _SCALES), self._stacks, strict=True)
+            for table, stack in zip((MXFP4_PAIRS, _SCALES), self._stacks, strict=True)
         )
         return graph.reshape(op("Mul", values, scales), *self._shape)

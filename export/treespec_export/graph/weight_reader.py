@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from treespec.bundle.schema import StoredTensor
 from treespec.utils.arrays import Floats
-from treespec_export.graph import mxfp4
 from treespec_export.quantization.blocks import QuantizedRows
 
 _SLICE_ELEMENTS = 1 << 22
@@ -40,12 +39,6 @@ class WeightReader:
         if stored.block is None:
             dtype = np.float16 if stored.encoding == "fp16" else np.float32
             return self._read(stored.offset, dtype, rows, width).astype(np.float32, copy=False).reshape(shape)
-        if stored.encoding == "mxfp4":
-            (codes, _), (exponents, _) = stored.extents
-            return mxfp4.dequantize(
-                self._read(codes, np.uint8, rows, width // 2),
-                self._read(exponents, np.uint8, rows, width // stored.block),
-            )
         bits, starts = 8 if stored.encoding == "int8" else 4, (start for start, _ in stored.extents[1:])
         scale_type = np.uint8 if stored.encoding == "mxfp4" else np.float16
         scales, *minima = (self._read(start, scale_type, rows, width // stored.block) for start in starts)

@@ -13,7 +13,7 @@ from treespec.utils.arrays import Floats
 MXFP4_UNIT_SCALE = 127  # the byte that stands for a scale of 1
 MXFP4_MAX_SCALE = 252  # with a larger one, a weight may be infinite in float32
 _MXFP4_VALUES = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype(np.float32).ravel()
-_MXFP4_PAIRS = np.stack([np.tile(_MXFP4_VALUES, 16), _MXFP4_VALUES.repeat(16)], axis=1)  # the two weights of each byte
+MXFP4_PAIRS = np.stack([np.tile(_MXFP4_VALUES, 16), _MXFP4_VALUES.repeat(16)], axis=1)  # the two weights of each byte
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class QuantizedRows:
     def dequantize(self) -> Floats:
         """Return the weights [rows, inputs]."""
         if self.format.is_mxfp4:
-            integers = _MXFP4_PAIRS.take(self.integers, axis=0)
+            integers = MXFP4_PAIRS.take(self.integers, axis=0)
             scales = np.ldexp(np.float32(1), self.scales.astype(np.int32) - MXFP4_UNIT_SCALE)
         elif self.bits == 8:
             integers, scales = self.integers.view(np.int8), self.scales.astype(np.float32)

@@ -82,7 +82,8 @@ def measure_numerics(bundle: Bundle, progress: Progress) -> Numerics:
 
     def measure_error(rounding: Rounding) -> float:
         found = run_probe(bundle, probe, rounding, reference.ids, report)
-        errors = reference.errors_of_rows(0, found.wanted_logits, found.logits, found.logsumexps)
+        has_clusters = bool(bundle.manifest.mtp and bundle.manifest.mtp.top_clusters)
+        errors = reference.errors_of_rows(0, found.wanted_logits, found.logits, found.logsumexps, has_clusters)
         return largest_error(errors, MEASURED_OUTLIERS if bundle.manifest.shape.experts else 0)
 
     # In an fp32 bundle, only the TreeAttention plugin rounds to fp16.
@@ -105,7 +106,8 @@ def run_probe(
     """
     manifest = bundle.manifest
     batches, indices = flatten_probe(probe, manifest)
-    top = min(TOP_LOGITS, manifest.text.token_count)
+    head_rows = (manifest.tensors[manifest.decoder(part).head].shape[0] for part in manifest.parts)
+    top = min(TOP_LOGITS, manifest.text.token_count, *head_rows)
     summaries = {
         part: LogitSummary(len(at), top, TEMPERATURE if part == TARGET else 1, None if wanted is None else wanted[at])
         for part, at in indices.items()

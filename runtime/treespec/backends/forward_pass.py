@@ -14,6 +14,8 @@ from treespec.core.layers import Activation
 
 Value = TypeVar("Value")
 
+UNSCORED = -1e30  # the logit of a row outside the best clusters of a head
+
 
 class Lowering(Protocol[Value]):
     """The operations of one part of a model (the target model or its drafter), as a backend implements them.
@@ -105,7 +107,7 @@ class Lowering(Protocol[Value]):
 
         The target's head is soft-capped, and its padding tokens are left out, even if an MTP head shares it. A
         drafter's own head has neither. With `DRAFT_TOKEN_IDS`, the logits are in the order of its rows, and the top ids
-        are tokens. With `top_clusters`, rows of the other clusters get a logit of -1e30.
+        are tokens. With `top_clusters`, rows of the other clusters get a logit of `UNSCORED`.
         """
 
     def fuse_target_states(self, states: Sequence[Value]) -> Value:

@@ -55,7 +55,9 @@ def open_decoder(
     except TreespecError as error:
         logger.warning("The warm table is not used, which only costs speed. %s", error)
         warm_table = WarmTable.empty()
-    return SpeculativeDecoder(backend, warm_table, ProfileSource(backend, key, manifest.source), neural)
+    # Graphs of standard operators read a sliding layer's whole cache, so only with rings does its cost stop growing.
+    layers = manifest.layers if manifest.layers and backend.new_cache().ring else ()
+    return SpeculativeDecoder(backend, warm_table, ProfileSource(backend, key, manifest.source, layers), neural)
 
 
 def _open_draft_model(

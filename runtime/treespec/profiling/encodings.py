@@ -9,7 +9,7 @@ _STEP = 5  # shares are rounded to this many percent, so that imports which diff
 
 
 def describe_encodings(manifest: Manifest) -> str:
-    """Return the model's precision, or for an import in int4 the share of its layers' weights in each encoding."""
+    """Return the model's precision, or for an import in four bits the share of its layers' weights in each encoding."""
     if manifest.precision != "int4" or not manifest.quantization:
         return manifest.precision
     counts = Counter[str]()

@@ -8,9 +8,9 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -103,6 +103,18 @@ class Profile:
         """Return [MAX_BUDGET + 1] times, for batches of 1, 2, ... tokens after `context` cached tokens."""
         lines = _interpolate(np.array([context]), self.contexts, np.array(self.milliseconds))
         return _interpolate(self.padded_batch_sizes(), self.rows, lines[0, :, None])[:, 0] / 1000
+
+    def extended(self, contexts: Iterable[int], attended: Callable[[int], int]) -> "Profile":
+        """Add lines for those `contexts` that lie beyond the table, with times that are linear in `attended`."""
+        further = sorted(context for context in set(contexts) if context > self.contexts[-1])
+        if not further:
+            return self
+        known, wanted = ([attended(context) for context in each] for each in (self.contexts, further))
+        lines = _interpolate(np.array(wanted), known, np.array(self.milliseconds)).tolist()
+        try:
+            return replace(self, contexts=self.contexts + further, milliseconds=self.milliseconds + lines)
+        except ValueError:  # the table was at the format's limits already
+            return self
 
     def padded_batch_sizes(self) -> Ints:
         """Return [MAX_BUDGET + 1] sizes: those to which the device pads batches of 1, 2, ... tokens."""

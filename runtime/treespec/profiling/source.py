@@ -2,11 +2,12 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from treespec.backends.base import Backend
+from treespec.core.layers import LayerSpec
 from treespec.errors import TreespecError
 from treespec.profiling.profile import Profile, ProfileKey, find_profile, needs_measuring
 from treespec.profiling.quick import measure_quick_profile
@@ -26,8 +27,10 @@ logger = logging.getLogger(__name__)
 class ProfileSource:
     """Finds the latency profile of a model on its device, or measures one the first time that it is needed."""
 
-    def __init__(self, backend: Backend, key: ProfileKey, model_name: str) -> None:
+    def __init__(self, backend: Backend, key: ProfileKey, model_name: str, layers: Sequence[LayerSpec] = ()) -> None:
+        """With the model's `layers`, costs beyond the profile's contexts grow only in those that attend so far."""
         self._backend, self._key, self._model_name = backend, key, model_name
+        self._attention = [layer.attention for layer in layers if layer.attention]
         self._profile: Profile | None = None
 
     def __call__(self, progress: Progress | None) -> Profile | None:
@@ -36,7 +39,14 @@ class ProfileSource:
                 self._profile = self._stored
             elif progress:
                 self._profile = self._measure(progress)
+            if self._profile and (window := max((each.window for each in self._attention), default=0)):
+                capacity = self._backend.capacity
+                self._profile = self._profile.extended([min(window, capacity), capacity], self._count_attended)
         return self._profile
+
+    def _count_attended(self, context: int) -> int:
+        """Count the numbers in the keys that one token's queries are multiplied by."""
+        return sum(each.heads * each.head_dim * min(each.window or context, context) for each in self._attention)
 
     @cached_property
     def _stored(self) -> Profile | None:

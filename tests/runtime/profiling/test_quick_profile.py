@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from scripted import PROFILE_KEY, ScriptedBackend
+from treespec.core.layers import AttentionSpec, LayerSpec, RopeSpec
 from treespec.profiling.profile import Profile, find_profile
 from treespec.profiling.quick import measure_quick_profile
 from treespec.profiling.source import ProfileSource
@@ -147,3 +148,17 @@ def test_nothing_is_measured_for_a_run_that_can_do_without(monkeypatch, empty_ho
     assert start_at(monkeypatch, 0, "quiet", progress=None) == (None, False)
     profile, _ = start_at(monkeypatch, 0, "quiet")
     assert start_at(monkeypatch, 0, "quiet", progress=None) == (profile, False)
+
+
+@pytest.mark.parametrize(("window", "growth"), [(512, 3072 / 1536), (2048, 4096 / 2048), (3072, 5120 / 2048)])
+def test_beyond_its_window_a_sliding_layer_adds_no_cost(monkeypatch, empty_home, window, growth):
+    full = AttentionSpec(4, 2, 64, RopeSpec((), 1), 0, 1, 0, False, True)
+    layers = [LayerSpec(each, None, None, False, 1e-6) for each in (full, replace(full, window=window))]
+    device = Device(monkeypatch, table_of(TABLES["135M"]), "quiet")
+    device.capacity = 8192
+    stored = ProfileSource(device, PROFILE_KEY, "test")(no_progress)
+    profile = ProfileSource(device, PROFILE_KEY, "test", layers)(None)
+    assert profile.seconds(1024) == pytest.approx(stored.seconds(1024))
+    # `growth` is the slots that both layers add from 1,024 to 4,096 tokens, divided by those that they add before.
+    before = stored.seconds(1024) - stored.seconds(0)
+    assert before.min() > 0 and profile.seconds(4096) - profile.seconds(1024) == pytest.approx(growth * before)

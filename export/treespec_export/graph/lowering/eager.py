@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from treespec.backends.forward_pass import UNSCORED
 from treespec.backends.masks import mask_spec
 from treespec.bundle.schema import DRAFT_TOKEN_IDS, DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
@@ -24,7 +25,7 @@ from treespec_export.graph.lowering.eager_math import (
     silu,
     soft_cap,
 )
-from treespec_export.graph.lowering.standard import MAX_TARGET_STATE_NORM, UNSCORED, head_limits
+from treespec_export.graph.lowering.standard import MAX_TARGET_STATE_NORM, head_limits
 from treespec_export.graph.rounding import ATTENTION, Rounding
 from treespec_export.graph.weight_reader import WeightReader
 

@@ -195,4 +195,5 @@ def attention_settings(spec: AttentionSpec) -> AttentionSettings:
         spec.softcap,
         spec.window,
         skips_first=spec.skips_first,
+        window_from_root=spec.window_from_root,
     )

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
+from treespec.backends.forward_pass import UNSCORED
 from treespec.backends.masks import mask_spec
 from treespec.bundle.schema import DRAFT_TOKEN_IDS, DRAFTER, BlockDrafter, Manifest
 from treespec.core.layers import Activation
@@ -20,7 +21,6 @@ from treespec_export.graph.operators import gelu, silu, soft_cap
 from treespec_export.graph.tree_graph import add_tree_builder
 
 MAX_TARGET_STATE_NORM = 128  # each token's target hidden states are scaled below this L2 norm for `fuse`
-UNSCORED = -1e30  # the logit of a row outside the best clusters
 
 
 def head_limits(manifest: Manifest, head: str) -> tuple[int, float]:

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 
 from treespec.backends.base import Backend, BlockDraftingBackend
 from treespec.backends.correction_head import CorrectionHead
+from treespec.backends.forward_pass import UNSCORED
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.nvidia.startup.probe import CAPACITY, TEMPERATURE, Probe
 from treespec.bundle.manifest import REFERENCE, Bundle
 from treespec.core.beam_search import BEAMS, CHILDREN, DEAD, BeamSearchConfig
-from treespec.utils.arrays import Floats, Ints
+from treespec.utils.arrays import Bools, Floats, Ints
 
 # In a mixture of experts, rounding may tip a near-tie between two experts. That moves the token's logits ten times as
 # far as any other's, and which tokens it hits is chance. So the tokens with the largest errors are ignored: a few when
@@ -32,7 +33,7 @@ class Reference:
     logits: Floats  # [rows, top]
     logsumexps: Floats  # [rows]
 
-    def error_of(self, backend: Backend, cache: KVCache, outliers: int = 0) -> float:
+    def error_of(self, backend: Backend, cache: KVCache, outliers: int = 0, has_clusters: bool = False) -> float:
         """Run the passes that fit the backend, and return the largest error of a token, ignoring `outliers` tokens."""
         errors, first, top = [], 0, self.ids.shape[1]
         for result in self.probe.within(backend.capacity).run(backend, cache):
@@ -42,16 +43,21 @@ class Reference:
                 full = result.full(row)
                 at_reference_ids[row], at_own_ids[row] = full[self.ids[first + row]], full.take(ids[row], mode="clip")
             logsumexps = np.array([result.logsumexp(row) for row in range(len(ids))])
-            from_reference = self.errors_of_rows(first, at_reference_ids, logits, logsumexps)
+            from_reference = self.errors_of_rows(first, at_reference_ids, logits, logsumexps, has_clusters)
             errors.append(np.maximum(from_reference, _rms(at_own_ids - logits)))
             first += len(ids)
         return largest_error(np.concatenate(errors), outliers)
 
-    def errors_of_rows(self, first: int, at_reference_ids: Floats, best_logits: Floats, logsumexps: Floats) -> Floats:
+    def errors_of_rows(
+        self, first: int, at_reference_ids: Floats, best_logits: Floats, logsumexps: Floats, has_clusters: bool = False
+    ) -> Floats:
         """Compare consecutive rows with the reference's from `first` on.
 
         A row's error is in logits: the root-mean-square difference among its likeliest tokens, or the difference in
         its log-sum-exp if that is larger.
+
+        If the drafter's head `has_clusters`, rounding may change which of them it scores. Then its rows are compared
+        only at the tokens that both sides have scored, of which there must be some.
         """
         rows = slice(first, first + len(logsumexps))
         differences = (
@@ -60,13 +66,23 @@ class Reference:
             (logsumexps - self.logsumexps[rows])[:, None] * TEMPERATURE,
         )
         errors: Floats = np.max([_rms(each) for each in differences], axis=0)
+        if has_clusters:
+            scored = ~(np.minimum(at_reference_ids, self.logits[rows]) < UNSCORED / 2)  # a NaN must count
+            shares = scored.mean(axis=1)
+            common = _rms(np.where(scored, differences[0], 0))
+            common = np.divide(common, np.sqrt(shares), out=np.full_like(common, np.inf), where=shares > 0)
+            errors = np.where(self._is_draft[rows], common, errors)
         return errors
+
+    @property
+    def _is_draft(self) -> Bools:
+        """Whether each row is the drafter's."""
+        counts = np.stack([self.probe.sizes - self.probe.logits_start, self.probe.drafts], axis=1).ravel()
+        return np.repeat(np.arange(len(counts)) % 2 == 1, counts)
 
     def without_drafts(self) -> "Reference":
         """Return the reference for the target's passes alone."""
-        probe = self.probe
-        counts = np.stack([probe.sizes - probe.logits_start, probe.drafts], axis=1).ravel()
-        rows = np.repeat(np.arange(len(counts)) % 2 == 0, counts)
+        probe, rows = self.probe, ~self._is_draft
         undrafted = replace(probe, drafts=np.zeros_like(probe.drafts))
         return Reference(undrafted, self.ids[rows], self.logits[rows], self.logsumexps[rows])
 
@@ -117,7 +133,8 @@ def backend_error(backend: Backend, bundle: Bundle, with_mtp: bool = True) -> fl
     reference, cache = Reference.load(bundle.folder / REFERENCE), backend.new_cache()
     if bundle.manifest.mtp and not with_mtp:
         reference = reference.without_drafts()
-    return max(reference.error_of(backend, cache, outliers), beam_search_error(backend, cache, bundle))
+    has_clusters = bool(bundle.manifest.mtp and bundle.manifest.mtp.top_clusters)
+    return max(reference.error_of(backend, cache, outliers, has_clusters), beam_search_error(backend, cache, bundle))
 
 
 def beam_search_error(backend: Backend, cache: KVCache, bundle: Bundle) -> float:
