@@ -10,15 +10,15 @@ import pytest
 
 from checkpoints import bundle_logits, random_ids, reference_logits, reference_model
 from gguf_edits import GGUF, edited_gguf
-from gguf_sources import DECODERS, HYBRIDS, make_source
+from gguf_sources import HYBRIDS, MODELS, make_source
 from stored_weights import stored_tensor
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.models.architecture import read_config
 from treespec_export.models.block_config import read_block_layout
-from treespec_export.models.gguf_check import read_gguf_architecture
 from treespec_export.pipeline import export
+from treespec_export.steps.gguf_files import GgufFiles
 
 F32 = gguf.GGMLQuantizationType.F32
 
@@ -39,7 +39,7 @@ def assert_same_tensors(path, expected, ignored="^$"):
         np.testing.assert_allclose(found.read(name), expected.read(name), atol=1e-6, err_msg=name, strict=True)
 
 
-@pytest.mark.parametrize("name", [name for name in (*DECODERS, *HYBRIDS) if name not in ("wide", "experts")])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("wide", "experts", "gpt-oss-mxfp4")])
 def test_logits_match_transformers(tmp_path, source, name):
     bundle, ids = export_to(tmp_path / "bundle", GGUF / f"{name}-BF16.gguf"), random_ids(40)
     np.testing.assert_allclose(
@@ -114,7 +114,7 @@ def test_ollamas_hybrid_is_read_with_its_mtp_head(tmp_path, source):
     values |= {"attention.head_count_kv": [0, 2, 0, 0, 2], "ssm.v_head_reordered": True}
     path = edited_gguf("qwen35-BF16", tmp_path / "blob", {f"qwen35.{key}": values[key] for key in values}, as_ollama)
     assert_same_tensors(path, original)
-    assert read_gguf_architecture(GgufModel(path)).linear_layers == {0, 2, 3}
+    assert GgufFiles.open(path).architecture().linear_layers == {0, 2, 3}
 
 
 @pytest.mark.parametrize("fault", ["absent", "incomplete", "unknown"])
@@ -140,7 +140,7 @@ def _gemma_with_layers(tmp_path, name, layers, values, extra=()):
         tensors |= dict.fromkeys(extra, first["attn_norm.weight"])
 
     values = {f"{name}.{key}": value for key, value in {"block_count": layers, **values}.items()}
-    return read_gguf_architecture(GgufModel(edited_gguf(f"{name}-BF16", tmp_path / "blob", values, repeat_first_layer)))
+    return GgufFiles.open(edited_gguf(f"{name}-BF16", tmp_path / "blob", values, repeat_first_layer)).architecture()
 
 
 @pytest.mark.parametrize(("name", "layers", "scalar"), [("gemma2", 46, 8), ("gemma3", 62, 8), ("gemma3", 46, 16)])
@@ -166,14 +166,14 @@ def test_what_ollamas_gemmas_leave_out_or_get_wrong_is_supplied(tmp_path):
 
 def test_vllms_attn_factor_does_not_replace_yarns_own(tmp_path):
     path = edited_gguf("qwen2-BF16", tmp_path / "model.gguf", {"qwen2.rope.scaling.yarn_attn_factor": 0.878})
-    assert read_gguf_architecture(GgufModel(path)).ropes[0].attention_factor == pytest.approx(1 + 0.1 * np.log(16))
+    assert GgufFiles.open(path).architecture().ropes[0].attention_factor == pytest.approx(1 + 0.1 * np.log(16))
 
 
 def test_older_files_that_list_no_layers_get_the_familys_pattern(tmp_path):
     older = edited_gguf("smollm3-BF16", tmp_path / "smollm3.gguf", {"smollm3.attention.rope_pattern": None})
-    assert [len(rope.frequencies) for rope in read_gguf_architecture(GgufModel(older)).ropes] == [4, 4, 4, 0, 4]
+    assert [len(rope.frequencies) for rope in GgufFiles.open(older).architecture().ropes] == [4, 4, 4, 0, 4]
     older = edited_gguf("hybrid-Q4_0", tmp_path / "hybrid.gguf", {"qwen35.attention.recurrent_layers": None})
-    assert read_gguf_architecture(GgufModel(older)).linear_layers == {0, 1, 2}
+    assert GgufFiles.open(older).architecture().linear_layers == {0, 1, 2}
 
 
 @pytest.mark.parametrize("name", ["dflash-Q4_0", "dspark-Q8_0", "dflash2-BF16"])

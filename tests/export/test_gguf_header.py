@@ -16,7 +16,7 @@ from treespec import TreespecError
 from treespec_export.checkpoint.gguf.header import read_header
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
-from treespec_export.models.gguf_check import check_gguf
+from treespec_export.steps.gguf_files import GgufFiles
 
 CONTENT = (GGUF / "llama-BF16.gguf").read_bytes()
 PARTS = [f"split-Q4_0-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
@@ -187,7 +187,7 @@ def test_damaged_bytes_are_refused_or_leave_a_readable_model(tmp_path, name):
             damaged[position : position + len(patch)] = patch
         path.write_bytes(damaged)
         try:
-            check_gguf(model := GgufModel(path))
+            GgufFiles(model := GgufModel(path)).check()
             checkpoint = GgufCheckpoint(model)
             for key, tensor in checkpoint.tensors.items():
                 assert key.startswith("mtp.") or list(checkpoint.read(key).shape) == tensor.shape
@@ -216,9 +216,9 @@ def test_any_part_opens_the_whole_model(index):
 
 def test_headers_alone_describe_the_tensors():
     headers = [parse((GGUF / name).read_bytes()) for name in PARTS]
-    check_gguf(remote := GgufModel.from_headers(headers))
+    GgufFiles(remote := GgufModel.from_headers(headers)).check()
     assert remote.tensors == GgufModel(GGUF / PARTS[0]).tensors
-    check_gguf(GgufModel.from_headers([parse((GGUF / "phi3-longrope-BF16.gguf").read_bytes())]))
+    GgufFiles(GgufModel.from_headers([parse((GGUF / "phi3-longrope-BF16.gguf").read_bytes())])).check()
 
 
 @pytest.mark.parametrize(("missing", "given_part"), [(0, 2), (2, 0)])

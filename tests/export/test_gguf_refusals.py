@@ -14,7 +14,8 @@ from gguf_edits import GGUF, edited_gguf
 from treespec import TreespecError
 from treespec_export.checkpoint.gguf.header import Header, read_header
 from treespec_export.checkpoint.gguf.model import GgufModel
-from treespec_export.models.gguf_check import check_gguf
+from treespec_export.steps.gguf_files import GgufFiles
+from treespec_export.steps.sources import _check_drafter
 
 Type = gguf.GGMLQuantizationType
 
@@ -65,12 +66,12 @@ REFUSED = [
 @pytest.mark.parametrize(("name", "values", "message"), REFUSED)
 def test_the_cause_is_named_by_the_files_own_key(name, values, message):
     with pytest.raises(TreespecError, match=rf"model\.gguf.*{message}"):
-        check_gguf(with_values(header_of(GGUF / f"{name}-BF16.gguf"), values))
+        GgufFiles(with_values(header_of(GGUF / f"{name}-BF16.gguf"), values)).check()
 
 
 def test_a_vocabulary_is_no_model():
     with pytest.raises(TreespecError, match="holds only a vocabulary"):
-        check_gguf(GgufModel(GGUF / "vocabulary.gguf"))
+        GgufFiles.open(GGUF / "vocabulary.gguf").check()
 
 
 def test_a_download_that_only_reserved_the_files_end_is_refused(tmp_path):
@@ -103,7 +104,7 @@ def _replace(name, values, kind):
 )
 def test_tensors_that_do_not_make_a_model_are_named(tmp_path, name, edit, message):
     with pytest.raises(TreespecError, match=rf"model\.gguf.*{message}"):
-        check_gguf(GgufModel(edited_gguf(f"{name}-BF16", tmp_path / "model.gguf", edit_tensors=edit)))
+        GgufFiles.open(edited_gguf(f"{name}-BF16", tmp_path / "model.gguf", edit_tensors=edit)).check()
 
 
 _ODD_VALUES = [None, 0, 1, 2, 3, -1, 2**32 - 1, 2**64 - 1, 0.5, 1.0, 1e-45, 3e38, math.inf, math.nan, True, False]
@@ -123,7 +124,7 @@ def test_odd_values_are_accepted_or_refused_without_naming_a_config(name):
     @given(st.dictionaries(st.sampled_from(keys), st.sampled_from(_ODD_VALUES), min_size=1, max_size=3))
     def check(values):
         try:
-            check_gguf(with_values(header, values), as_drafter=True)
+            _check_drafter(GgufFiles(with_values(header, values)))
         except TreespecError as error:
             assert "model.gguf" in str(error)
             assert not any(word in str(error) for word in ("config.json", "Correct the file", "num_", "hidden_size"))

@@ -28,6 +28,7 @@ from treespec_export.checkpoint.gguf.tokenizer import build_tokenizer
 pytestmark = pytest.mark.large
 
 ROWS = 1 << 18
+SEPARATOR = "\n__ggml_vocab_test__\n"
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 CONVERSATION = [
     {"role": "system", "content": "Be brief."},
@@ -94,13 +95,15 @@ def test_the_template_gives_the_originals_prompts(model, think, tools):
         assert own.prepare(prompt, options) == original.prepare(prompt, options)
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "llama-bpe", "qwen2", "qwen35", "gpt-2", "starcoder", "refact"])
+@pytest.mark.parametrize(
+    "name", ["llama-spm", "phi-3", "llama-bpe", "qwen2", "qwen35", "gpt-2", "starcoder", "refact", "gemma-4"]
+)
 def test_llama_cpps_cases_get_its_ids(peers, name):
     """Qwen's own tokenizers compose accents, and these files do not tell llama.cpp to, so here that is left out."""
     path = peers.llama.source_folder(peers.work) / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = build_tokenizer(metadata := metadata_of(path), ROWS)
     check_formats(tokenizer, read_text_settings(metadata, tokenizer, ROWS))
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     assert len(texts) > 40
     for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
         if unicodedata.is_normalized("NFC", text) or not name.startswith("qwen"):

@@ -10,9 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 
 from checkpoints import edit_json, edit_tensors, make_checkpoint
 from drafter_checkpoints import make_drafter
+from gemma4_checkpoints import make_gemma4
+from gpt_oss_checkpoints import make_gpt_oss, make_mxfp4_gpt_oss
 from hybrid_checkpoints import FULL, LINEAR, make_hybrid
 
 STORYTELLER = Path(__file__).parents[1] / "data" / "storyteller"
@@ -53,28 +56,68 @@ HYBRIDS = {
     "qwen35moe": _HYBRID | _EXPERTS | {"moe": True, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 24},
 }
 
+GEMMA4_TAGS = ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_call>", "<|tool_response>", '<|"|>']
+# In another order than the ids of their results, from which SentencePiece's merges would be derived.
+_GEMMA4_MERGES = [("▁", "▁"), ("\n", "\n"), ("o", "r"), ("w", "o"), ("r", "d"), ("w", "or"), ("▁▁", "▁"), ("▁", "w")]
+_GEMMA4_TOKENS = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *GEMMA4_TAGS, *(f"<0x{i:02X}>" for i in range(256))]
+_GEMMA4_TOKENS += [*"▁\n<>abcdefghijklmnopqrstuvwxyz", *map("".join, reversed(_GEMMA4_MERGES))]
+_GEMMA4 = {"vocab_size": len(_GEMMA4_TOKENS), "vocab_size_per_layer_input": len(_GEMMA4_TOKENS), "eos_token_id": 1}
+_GEMMA4 |= {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "global_head_dim": 32, "sliding_window": 12}
+_GEMMA4 |= {"bos_token_id": 2, "final_logit_softcapping": 3.0}
+GEMMA4S = {
+    "gemma4": _GEMMA4 | {"variant": "per_layer", "hidden_size_per_layer_input": 8},
+    "gemma4-experts": _GEMMA4 | {"variant": "experts", "num_experts": 4, "moe_intermediate_size": 16},
+}
+_GPT_OSS = _TOKENS | {"head_dim": 16, "sliding_window": 12, "num_local_experts": 4, "swiglu_limit": 7.0}
+GPT_OSSES = {
+    "gpt-oss": _GPT_OSS | {"hidden_size": 32, "intermediate_size": 32},
+    "gpt-oss-mxfp4": _GPT_OSS | {"hidden_size": 64, "intermediate_size": 128},
+}
+_MXFP4_BYTES = {"blocks": (0, 256), "scales": (121, 124)}
+MODELS = [*DECODERS, *HYBRIDS, *GEMMA4S, *GPT_OSSES]
+DRAFTERS = ["dflash2"]
+
 
 def make_source(folder, name):
-    """Write the checkpoint of one of the `DECODERS` or `HYBRIDS`, or "dflash2", a drafter for the storyteller."""
+    """Write the checkpoint of one of the `MODELS` or `DRAFTERS`."""
     if name == "dflash2":
         _make_dflash2(folder)
+    elif name in GEMMA4S:
+        make_gemma4(folder, **GEMMA4S[name])
+    elif name in GPT_OSSES:
+        (make_mxfp4_gpt_oss if "mxfp4" in name else make_gpt_oss)(folder, **GPT_OSSES[name])
     elif name in HYBRIDS:
         make_hybrid(folder, mtp=True, **HYBRIDS[name])
     else:
         family, changes = DECODERS[name]
         make_checkpoint(folder, family, **json.loads(json.dumps(_SMALL | changes)))
-    edit_tensors(folder, lambda tensors: _redraw(tensors, adds_one=name.startswith(("gemma", "qwen35"))))
+    edit_tensors(folder, lambda tensors: _redraw(tensors, adds_one=name.startswith(("gemma2", "gemma3", "qwen35"))))
+    if name.startswith("gemma4"):
+        gemma4_tokenizer().save_pretrained(folder)
+        return folder
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(STORYTELLER / file, folder)
     return folder
 
 
+def gemma4_tokenizer():
+    vocab = {token: index for index, token in enumerate(_GEMMA4_TOKENS)}
+    tokenizer = transformers.GemmaTokenizer(vocab, _GEMMA4_MERGES, extra_special_tokens=GEMMA4_TAGS, add_bos_token=True)
+    tokenizer.chat_template = "{{ bos_token }}{% for turn in messages %}<|turn>{{ turn.content }}<turn|>{% endfor %}"
+    return tokenizer
+
+
 def _redraw(tensors, adds_one):
     for name, tensor in tensors.items():
-        values = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(tuple(tensor.shape))
+        generator = np.random.RandomState(zlib.crc32(name.encode()))
+        if not tensor.is_floating_point():
+            if limits := _MXFP4_BYTES.get(name.rpartition("_")[2]):
+                tensors[name] = torch.tensor(generator.randint(*limits, tensor.shape, np.uint8))
+            continue
+        values = generator.standard_normal(tuple(tensor.shape))
         if name.endswith(("A_log", "dt_bias")):
             values -= 2
-        elif "norm" in name:
+        elif "norm" in name or name.endswith(("scalar", "scale")):
             values = 0.15 * values + (not adds_one or "linear_attn" in name)
         else:
             values *= 0.15 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5

@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 
 from checkpoints import edit_tensors
-from gguf_sources import DECODERS, HYBRIDS, STORYTELLER, make_source
+from gguf_sources import DRAFTERS, MODELS, STORYTELLER, make_source
 
-# The converter knows tokenizers by a hash, and wants SentencePiece for some families. All of ours are split as Qwen2's.
+# The converter knows tokenizers by a hash, and wants SentencePiece for some families. Ours are split as Qwen2's.
 _CONVERT = """
 import json, sys
 import convert_hf_to_gguf
@@ -25,7 +25,7 @@ _FLAGS = {"qwen2": ["--fuse-qkv"], "qwen35moe": ["--fuse-gate-up-exps"]}
 _QUANTIZED = {
     "storyteller": ["Q4_0", "Q8_0"],
     "hybrid": ["Q4_0"],
-    "experts": ["Q4_1"],
+    "experts": ["Q4_1", "MXFP4_MOE"],
     "dflash": ["Q4_0"],
     "dspark": ["Q8_0"],
     "wide": ["Q4_0", "Q4_1", "Q4_K_M"],
@@ -42,7 +42,7 @@ def main():
     output = data / "gguf"
     output.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        sources = {name: make_source(Path(scratch, name), name) for name in (*DECODERS, *HYBRIDS, "dflash2")}
+        sources = {name: make_source(Path(scratch, name), name) for name in (*MODELS, *DRAFTERS)}
         _make_multimodal(sources["mistral3"])
         sources |= {"storyteller": STORYTELLER, "hybrid": data / "hybrid"}
         sources |= {name: data / "drafters" / name for name in ("dflash", "dspark")}

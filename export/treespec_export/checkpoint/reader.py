@@ -18,9 +18,11 @@ from treespec_export.checkpoint.config import DOWNLOAD_AGAIN, Config
 from treespec_export.checkpoint.tensor_names import is_mtp
 from treespec_export.checkpoint.weights_files import (
     INDEX,
+    LFS_POINTER,
     SINGLE_FILE,
     list_files,
     read_index,
+    refuse_lfs_pointer,
     require_weights,
     shard_names,
 )
@@ -30,7 +32,6 @@ FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 
 _SLICE_ELEMENTS = 1 << 21  # with smaller slices, the threads that convert them wait for the GIL more often
 _SLICES_PER_MAPPING = 32  # the file is then opened anew, so that its mapped pages do not pile up
-_LFS_POINTER = b"version https://git-lfs"
 # What the wrappers of PEFT, DistributedDataParallel, torch.compile and FSDP add to the names of a model's tensors.
 # Some releases of transformers also repeat `language_model.` when they save a multimodal model.
 _WRAPPERS = re.compile(
@@ -139,6 +140,5 @@ def _open_safetensors(path: Path) -> Iterator[Any]:
             yield file
     except (SafetensorError, OSError) as error:
         with suppress(OSError), path.open("rb") as stream:
-            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise TreespecError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.") from None
+            refuse_lfs_pointer(stream.read(len(LFS_POINTER)), str(path))
         raise TreespecError(f"{path} is truncated or is not a safetensors file ({error}). {DOWNLOAD_AGAIN}") from None

@@ -13,6 +13,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PICKLED_ADAPTER = "adapter_model.bin"
+LFS_POINTER = b"version https://git-lfs"
 
 # What `save_pretrained(variant="fp16")` writes in place of the single file and the index, and what AutoGPTQ does.
 _VARIANT = re.compile(r"(model\.\w+|gptq_model-\dbit--?\d+g)\.safetensors|model\.safetensors\.index\.\w+\.json")
@@ -22,6 +23,12 @@ _PICKLE = re.compile(r"(pytorch_model|model|consolidated).*\.(bin|pt|pth|ckpt)(\
 
 def list_files(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("*")}
+
+
+def refuse_lfs_pointer(start: bytes, origin: str) -> None:
+    """Raise if a file's first bytes show that it only stands in for one that Git LFS has not fetched."""
+    if start.startswith(LFS_POINTER):
+        raise TreespecError(f"{origin} is only a Git LFS pointer. Run `git lfs pull` in its folder.") from None
 
 
 def find_weights(files: Collection[str], config: Config) -> str | None:

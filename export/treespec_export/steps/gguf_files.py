@@ -1,21 +1,21 @@
 """What an export reads from a GGUF model."""
 
+from functools import cached_property
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from treespec.bundle.ollama_store import OllamaModel
 from treespec.bundle.schema import TextSettings
-from treespec_export.checkpoint.config import Config
-from treespec_export.checkpoint.gguf.config import read_gguf_config
+from treespec_export.checkpoint.config import Config, drafter_kind
+from treespec_export.checkpoint.gguf.chat_templates import DEFAULT_KEY, TOOL_USE_KEY, read_template
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
 from treespec_export.checkpoint.gguf.sampling import read_sampling_defaults
 from treespec_export.checkpoint.gguf.text_settings import read_text_settings
-from treespec_export.checkpoint.gguf.tokenizer import build_tokenizer
+from treespec_export.checkpoint.gguf.tokenizer import build_tokenizer, check_tokenizer
 from treespec_export.checkpoint.reader import Checkpoint
-from treespec_export.models.architecture import Architecture
-from treespec_export.models.gguf_check import check_gguf, read_gguf_architecture
+from treespec_export.models.architecture import Architecture, find_family, parse_architecture, refuse_block_drafter
 from treespec_export.steps.model_files import ModelFiles
 from treespec_export.steps.originals import original_of_file, original_of_ollama
 
@@ -33,17 +33,28 @@ class GgufFiles(ModelFiles):
     def open(cls, path: Path, ollama: OllamaModel | None = None) -> "GgufFiles":
         return cls(GgufModel(path), ollama)
 
+    @cached_property
+    def _checkpoint(self) -> GgufCheckpoint:
+        return GgufCheckpoint(self.model)
+
     def check(self, as_drafter: bool = False) -> None:
-        check_gguf(self.model, as_drafter)
+        """Raise for any fault that the headers show, so that a file can be refused before it is downloaded."""
+        if as_drafter and drafter_kind(self.config()):
+            return
+        self.architecture()
+        check_tokenizer(self.model.metadata)
+        for key in (DEFAULT_KEY, TOOL_USE_KEY):
+            read_template(self.model.metadata, key)
 
     def config(self) -> Config:
-        return read_gguf_config(self.model)
+        return self._checkpoint.config
 
     def architecture(self, context: int | None = None, vocab: int | None = None) -> Architecture:
-        return read_gguf_architecture(self.model, context)
+        refuse_block_drafter(config := self.config(), self.model.origin)
+        return parse_architecture(config, find_family(config), context)
 
     def checkpoint(self) -> Checkpoint:
-        return GgufCheckpoint(self.model)
+        return self._checkpoint
 
     def tokenizer(self) -> Tokenizer:
         return build_tokenizer(self.model.metadata, self.config().count("vocab_size"))

@@ -3,7 +3,7 @@
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.gguf.model import GgufModel
 
-DRAFTER_ARCHITECTURE = "dflash"
+DFLASH, EAGLE3, ASSISTANT = DRAFTERS = ("dflash", "eagle3", "gemma4-assistant")
 # llama.cpp's name -> transformers' model_type. Mistral's models are converted to llama, with no sliding window.
 MODEL_TYPES = {
     "llama": "llama",
@@ -17,8 +17,13 @@ MODEL_TYPES = {
     "phi3": "phi3",
     "gemma2": "gemma2",
     "gemma3": "gemma3_text",
-    DRAFTER_ARCHITECTURE: "qwen3",
+    "gemma4": "gemma4_text",
+    "gpt-oss": "gpt_oss",
+    DFLASH: "qwen3",
+    EAGLE3: "llama",
+    ASSISTANT: "gemma4_text",
 }
+_OLLAMAS_NAMES = {"gptoss": "gpt-oss"}
 
 _NAME_THE_MODEL = "Name the GGUF file of the model itself."
 # general.type, or the architecture of a file from before that key -> what the file is, and the remedy.
@@ -43,10 +48,12 @@ def read_architecture_name(model: GgufModel) -> str:
     if not model.tensors:
         held = "only a vocabulary" if "tokenizer.ggml.tokens" in metadata.values else "only metadata"
         raise TreespecError(f"{model.origin} holds {held}, and no weights. {_NAME_THE_MODEL}")
+    if [*model.tensors] == ["per_layer_token_embd.weight"]:
+        raise TreespecError(f"{model.origin} holds only per-layer embeddings. Use a GGUF file of the whole model.")
     if name is None:
         metadata.reject("general.architecture", "the name of a language model's architecture")
-    if name not in MODEL_TYPES:
-        supported = ", ".join(each for each in MODEL_TYPES if each != DRAFTER_ARCHITECTURE)
+    if (name := _OLLAMAS_NAMES.get(name, name)) not in MODEL_TYPES:
+        supported = ", ".join(each for each in MODEL_TYPES if each not in DRAFTERS)
         metadata.refuse("general.architecture", f"The architectures of GGUF files are {supported}.")
     if any(".nextn." in each for each in model.tensors) and not any(
         each.startswith("blk.0.") for each in model.tensors

@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from treespec.utils.arrays import Floats
 from treespec_export.checkpoint.gguf.types import TensorType
-from treespec_export.quantization.blocks import BlockFormat, QuantizedRows
+from treespec_export.quantization.blocks import MXFP4_FORMAT, BlockFormat, QuantizedRows
 
 Bytes = NDArray[np.uint8]
 
@@ -25,13 +25,18 @@ BLOCK_FORMATS = {
     "Q4_0": BlockFormat(4, 32),
     "Q4_1": BlockFormat(4, 32, has_minima=True),
     "Q4_K": BlockFormat(4, 32, has_minima=True),
+    "MXFP4": MXFP4_FORMAT,
 }
 _IQ4_TABLE = np.array(quants.IQ4_NL.kvalues, np.int8).tobytes().ljust(256)
 _FLOATS: dict[str, DTypeLike] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
+ID_TYPES: dict[str, DTypeLike] = {"I32": np.int32, "I64": np.int64}  # only a table of tokens may have these
 
 
 @cache
 def can_dequantize(kind: TensorType) -> bool:
+    """Tell whether weights can have this type."""
+    if kind.name in ID_TYPES:
+        return False
     with suppress(NotImplementedError):
         dequantize(np.zeros((1, kind.block_bytes), np.uint8), kind)
         return True
@@ -41,8 +46,8 @@ def can_dequantize(kind: TensorType) -> bool:
 @np.errstate(all="ignore")  # the caller refuses what is not finite
 def dequantize(rows: Bytes, kind: TensorType) -> Floats:
     """Return the weights [rows, inputs] of stored rows [rows, bytes]."""
-    if kind.name in _FLOATS:
-        return rows.view(_FLOATS[kind.name]).astype(np.float32, copy=False)
+    if plain := _FLOATS.get(kind.name) or ID_TYPES.get(kind.name):
+        return rows.view(plain).astype(np.float32, copy=False)
     if kind.name in _DECODERS:
         return _DECODERS[kind.name](rows.reshape(-1, kind.block_bytes)).reshape(len(rows), -1)
     return np.asarray(quants.dequantize(rows, GGMLQuantizationType[kind.name]), np.float32)
@@ -55,7 +60,7 @@ def unpack(rows: Bytes, kind: TensorType) -> QuantizedRows:
     return QuantizedRows(
         4,
         integers.reshape(len(rows), -1),
-        scales.astype(np.float16, copy=False).reshape(len(rows), -1),
+        scales.astype(np.uint8 if kind.name == "MXFP4" else np.float16, copy=False).reshape(len(rows), -1),
         None if minima is None else minima.astype(np.float16, copy=False).reshape(len(rows), -1),
     )
 
@@ -76,6 +81,11 @@ def _unpack_q4_1(blocks: Bytes) -> tuple[Bytes, NDArray[Any], NDArray[Any]]:
 def _unpack_q4_k(blocks: Bytes) -> tuple[Bytes, NDArray[Any], NDArray[Any]]:
     """A block is 16 bytes of scales and 256 nibbles, in runs of 32 bytes that each hold two sub-blocks."""
     return _pair_neighbours(_field(blocks, 16, 128).reshape(-1, 32)), *_read_k_scales(blocks)
+
+
+def _unpack_mxfp4(blocks: Bytes) -> tuple[Bytes, Bytes, None]:
+    """A block is an exponent and 32 nibbles. They are the standard's, but lie in the order of Q4_0's."""
+    return _pair_neighbours(_field(blocks, 1, 16)), _field(blocks, 0, 1), None
 
 
 def _read_k_scales(blocks: Bytes) -> tuple[Floats, Floats]:
@@ -198,6 +208,7 @@ _UNPACKERS: dict[str, Callable[[Bytes], tuple[Bytes, NDArray[Any], NDArray[Any] 
     "Q4_0": _unpack_q4_0,
     "Q4_1": _unpack_q4_1,
     "Q4_K": _unpack_q4_k,
+    "MXFP4": _unpack_mxfp4,
 }
 _DECODERS: dict[str, Callable[[Bytes], Floats]] = {
     "Q4_0": _decode_q4_0,

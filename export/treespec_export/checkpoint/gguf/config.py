@@ -1,8 +1,16 @@
 """Translating a GGUF file's metadata into the config that transformers would have for its model."""
 
 from treespec.errors import TreespecError
-from treespec_export.checkpoint.gguf.architectures import DRAFTER_ARCHITECTURE, MODEL_TYPES, read_architecture_name
-from treespec_export.checkpoint.gguf.drafter_config import translate_drafter
+from treespec_export.checkpoint.gguf.architectures import (
+    ASSISTANT,
+    DFLASH,
+    DRAFTERS,
+    EAGLE3,
+    MODEL_TYPES,
+    read_architecture_name,
+)
+from treespec_export.checkpoint.gguf.drafter_config import translate_assistant, translate_dflash, translate_eagle3
+from treespec_export.checkpoint.gguf.gemma_config import SIZES_BY_LAYER, translate_gemma, translate_gemma4
 from treespec_export.checkpoint.gguf.metadata import USE_ANOTHER_FILE, TranslatedConfig
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.rope import translate_rope
@@ -29,11 +37,9 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "rope.scaling.yarn_log_multiplier": (0,),
     "rope.scaling.mscale_all_dim": (0,),  # Ollama's name for that
 }
-_NEUTRAL_UNLESS_DRAFTER = {"attention.causal": (True,), "embedding_scale": (0, 1), "logit_scale": (0, 1)}
+_NEUTRAL_UNLESS_DFLASH = {"attention.causal": (True,), "embedding_scale": (0, 1), "logit_scale": (0, 1)}
 _MAX_LAYERS = 1000
-# Gemma's sizes, by their layers. What differs between them is not all stored.
-_GEMMA_27B = {"gemma2": 46, "gemma3": 62}
-_GEMMA3_1B, _GEMMA3_FROM_4B = 26, (34, 48, 62)
+_TRANSLATE_DRAFTER = {DFLASH: translate_dflash, EAGLE3: translate_eagle3, ASSISTANT: translate_assistant}
 
 
 def read_gguf_config(model: GgufModel) -> TranslatedConfig:
@@ -48,15 +54,19 @@ def read_gguf_config(model: GgufModel) -> TranslatedConfig:
         _translate_experts(config)
     if architecture.startswith("qwen35"):
         _translate_linear_layers(config, model)
+    elif architecture.startswith("gemma4"):
+        translate_gemma4(config, model)
     elif architecture.startswith("gemma"):
-        _translate_gemma(config, model)
+        translate_gemma(config, model)
+    elif architecture == "gpt-oss":
+        _translate_gpt_oss(config, model)
     elif architecture == "phi3":
         config.values["sliding_window"] = config.take("sliding_window", "attention.sliding_window") or None
     elif architecture == "smollm3":
         config.translate("no_rope_layers", "attention.rope_pattern")  # without it, the default holds
-    elif architecture == DRAFTER_ARCHITECTURE:
-        translate_drafter(config, model)
     config.values.setdefault("sliding_window", None)
+    if architecture in DRAFTERS:
+        _TRANSLATE_DRAFTER[architecture](config, model)
     return config
 
 
@@ -64,8 +74,8 @@ def _refuse_unsupported(config: TranslatedConfig) -> None:
     file, architecture = config.file, config.architecture
     if file.get(key := config.own_key("pooling_type")):
         file.refuse(key, "It is an embedding or ranking model. Use one that writes text.")
-    neutral = _NEUTRAL_VALUES | ({} if architecture == DRAFTER_ARCHITECTURE else _NEUTRAL_UNLESS_DRAFTER)
-    if not architecture.endswith("moe"):
+    neutral = _NEUTRAL_VALUES | ({} if architecture == DFLASH else _NEUTRAL_UNLESS_DFLASH)
+    if not architecture.endswith(("moe", "gemma4", "gpt-oss")):
         neutral["expert_count"] = (0,)  # Mixtral is a llama with experts
     if architecture.startswith("gemma"):
         neutral["hidden_activation"] = ("gelu", "gelu_pytorch_tanh")
@@ -74,12 +84,12 @@ def _refuse_unsupported(config: TranslatedConfig) -> None:
 
 
 def _translate_sizes(config: TranslatedConfig, model: GgufModel) -> None:
-    values, tensors = config.values, model.tensors
+    values, tensors, is_gemma4 = config.values, model.tensors, config.architecture.startswith("gemma4")
     for key, ending in _SIZES.items():
         config.translate(key, ending)
         # A size may be given for each layer, with 0 where a layer has no such part.
         if isinstance(sizes := values[key], list) and (used := [size for size in sizes if size]):
-            if used.count(used[0]) < len(used):
+            if used.count(used[0]) < len(used) and not (is_gemma4 and key in SIZES_BY_LAYER):
                 config.refuse(key, "Use a model whose layers all have the same size.")
             values[key] = used[0]
     if config.count("num_hidden_layers") > _MAX_LAYERS:
@@ -96,7 +106,7 @@ def _translate_sizes(config: TranslatedConfig, model: GgufModel) -> None:
     values["mlp_bias"] = "blk.0.ffn_down.bias" in tensors
     if embedding := tensors.get("token_embd.weight"):
         values["vocab_size"] = embedding.shape[0]
-    elif config.architecture != DRAFTER_ARCHITECTURE:
+    elif config.architecture not in (DFLASH, EAGLE3):
         raise TreespecError(f"{model.origin} lacks the tensor token_embd.weight. {USE_ANOTHER_FILE}")
 
 
@@ -144,34 +154,14 @@ def _translate_linear_layers(config: TranslatedConfig, model: GgufModel) -> None
     values["layer_types"] = ["linear_attention" if flag else "full_attention" for flag in is_linear[:layers]]
 
 
-def _translate_gemma(config: TranslatedConfig, model: GgufModel) -> None:
-    values, layers = config.values, config.count("num_hidden_layers")
-    is_gemma2, is_27b = config.architecture == "gemma2", layers == _GEMMA_27B[config.architecture]
-    scalar = config.count("hidden_size") / config.count("num_attention_heads") if is_27b else config.count("head_dim")
-    values["query_pre_attn_scalar"] = scalar
-    for key, default in (("attn_logit_softcapping", 50.0), ("final_logit_softcapping", 30.0)):
-        values[key] = config.take(key, key, default=default if is_gemma2 else None) or None
-    config.translate("sliding_window", "attention.sliding_window", default=4096 if is_gemma2 else None)
-    config.translate("sliding_window_pattern", "attention.sliding_window_pattern", default=2 if is_gemma2 else 6)
-    if not config.get("sliding_window"):
-        values["sliding_window_pattern"] = 1
-    if not isinstance(slides := values["sliding_window_pattern"], list):
-        slides = [(layer + 1) % config.count("sliding_window_pattern") for layer in range(layers)]
-    if len(slides) != layers:
-        config.reject("sliding_window_pattern", f"a list of {layers} flags")
-    values["layer_types"] = ["sliding_attention" if flag else "full_attention" for flag in slides]
-    del values["sliding_window_pattern"]
-    if is_gemma2:
-        return
-    full = values["rope_parameters"]
-    config.translate("rope_local_base_freq", "rope.freq_base_swa", "rope.local.freq_base", default=10_000.0)
-    sliding = {"rope_type": "default", "rope_theta": config.positive("rope_local_base_freq")}
-    values["rope_parameters"] = {"full_attention": full, "sliding_attention": sliding}
-    # Ollama's converter left out the larger models' rope scaling, and gave the 1B model Gemma 2's soft cap.
-    is_ollamas = any(name.startswith("v.") for name in model.tensors)
-    is_ollamas |= config.own_key("rope.local.freq_base") in config.file.values
-    if is_ollamas and any(slides):
-        if layers in _GEMMA3_FROM_4B and full["rope_type"] == "default":
-            full |= {"rope_type": "linear", "factor": 8.0}
-        if layers == _GEMMA3_1B:
-            values["final_logit_softcapping"] = None
+def _translate_gpt_oss(config: TranslatedConfig, model: GgufModel) -> None:
+    """Add gpt-oss's settings. The limit of its SwiGLU is not stored, and is 7 in llama.cpp as in transformers."""
+    config.translate("num_local_experts", "expert_count")
+    config.translate("num_experts_per_tok", "expert_used_count")
+    biases = model.tensors.get("blk.0.ffn_up_exps.bias")  # some of Ollama's files give the width nowhere else
+    widths = ("expert_feed_forward_length", "feed_forward_length")
+    config.translate("intermediate_size", *widths, default=biases and biases.shape[-1])
+    config.translate("sliding_window", "attention.sliding_window")
+    config.count("sliding_window")
+    config.translate_layer_types(default_period=2)
+    config.values["attention_bias"] = True

@@ -1,4 +1,4 @@
-"""Translating the metadata of a block drafter. llama.cpp calls DFlash, DFlash 2 and DSpark all `dflash`."""
+"""Translating the metadata of a drafter. llama.cpp calls DFlash, DFlash 2 and DSpark all `dflash`."""
 
 from treespec_export.checkpoint.gguf.metadata import TranslatedConfig
 from treespec_export.checkpoint.gguf.model import GgufModel
@@ -15,8 +15,8 @@ _KEYS = {
 }
 
 
-def translate_drafter(config: TranslatedConfig, model: GgufModel) -> None:
-    """Add what a drafter's config has beyond the sizes of its layers."""
+def translate_dflash(config: TranslatedConfig, model: GgufModel) -> None:
+    """Add what a block drafter's config has beyond the sizes of its layers."""
     file, values = config.file, config.values
     for key, ending in _KEYS.items():
         config.translate(key, ending)
@@ -26,18 +26,50 @@ def translate_drafter(config: TranslatedConfig, model: GgufModel) -> None:
         values["architectures"] = ["Qwen3DSparkModel"]
     else:
         values["architectures"] = ["DFlash2DraftModel" if config.get("selector_rank") else "DFlashDraftModel"]
-    if "vocab_size" not in values:  # it shares its target's embedding, and has a token for each row of that
-        if not isinstance(tokens := file.get("tokenizer.ggml.tokens"), list):
-            file.reject("tokenizer.ggml.tokens", "a list of tokens")
-        values["vocab_size"] = len(tokens)
+    _translate_vocabulary(config, model)
     values["mask_token_id"] = file.count("tokenizer.ggml.mask_token_id", minimum=0)
 
-    layers = config.take("target_layer_ids", "target_layers")
-    if not isinstance(layers, list) or not all(type(layer) is int for layer in layers):
-        config.reject("target_layer_ids", "a list of the target's layers")
-    values["target_layer_ids"] = [layer - 1 for layer in layers]  # the file names the layer whose input is read
+    values["target_layer_ids"] = [layer - 1 for layer in _read_taps(config, "target_layer_ids")]
     if config.get("sliding_window"):
         values["use_sliding_window"] = True
         if not isinstance(slides := config.take("layer_types", "attention.sliding_window_pattern"), list):
             config.reject("layer_types", "a list with a flag for each layer")
         values["layer_types"] = ["sliding_attention" if flag else "full_attention" for flag in slides] or None
+
+
+def translate_eagle3(config: TranslatedConfig, model: GgufModel) -> None:
+    """Make the config that of the speculators layout, which counts taps as the file does."""
+    values = config.values
+    _translate_vocabulary(config, model)
+    values["transformer_layer_config"] = dict(values)
+    values["speculators_model_type"] = "eagle3"
+    values["eagle_aux_hidden_state_layer_ids"] = _read_taps(config, "eagle_aux_hidden_state_layer_ids")
+    config.translate("target_hidden_size", "target_hidden_size", default=config.count("hidden_size"))
+    for key in ("norm_before_residual", "norm_before_fc"):
+        config.translate(key, key, default=False)
+
+
+def translate_assistant(config: TranslatedConfig, model: GgufModel) -> None:
+    """Wrap a Gemma 4's config in its assistant's. The converter drops any clusters, so all tokens are scored."""
+    values = config.values
+    values["attention_k_eq_v"] = True  # with no keys of its own, this only lets the full layers have other heads
+    values["text_config"] = dict(values)
+    values["model_type"], values["architectures"] = "gemma4_assistant", ["Gemma4AssistantForCausalLM"]
+    config.translate("backbone_hidden_size", "embedding_length_out")
+
+
+def _read_taps(config: TranslatedConfig, key: str) -> list[int]:
+    """Return the target's layers whose inputs the drafter reads."""
+    layers = config.take(key, "target_layers")
+    if not isinstance(layers, list) or not all(type(layer) is int for layer in layers):
+        config.reject(key, "a list of the target's layers")
+    return layers
+
+
+def _translate_vocabulary(config: TranslatedConfig, model: GgufModel) -> None:
+    if "vocab_size" not in config.values:  # it shares its target's embedding, and has a token for each row of that
+        if not isinstance(tokens := config.file.get("tokenizer.ggml.tokens"), list):
+            config.file.reject("tokenizer.ggml.tokens", "a list of tokens")
+        config.values["vocab_size"] = config.file.count(config.own_key("vocab_size"), len(tokens))
+    if reduced := model.tensors.get("d2t"):
+        config.values["draft_vocab_size"] = reduced.shape[0]

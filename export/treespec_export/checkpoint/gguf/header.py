@@ -17,6 +17,7 @@ from treespec.bundle.gguf_files import MAGIC
 from treespec.errors import TreespecError
 from treespec_export.checkpoint.gguf.metadata import DOWNLOAD_AGAIN, LazyValues, Metadata
 from treespec_export.checkpoint.gguf.types import TensorType, find_type
+from treespec_export.checkpoint.weights_files import LFS_POINTER, refuse_lfs_pointer
 
 # The largest published headers have some 20 MB, a hundred keys and two thousand tensors.
 _MAX_HEADER_BYTES = 1 << 28
@@ -26,7 +27,6 @@ _MAX_NAME_BYTES = 1 << 16
 _MAX_NESTING = 4
 _MAX_DIMENSIONS = 4
 _READ_AHEAD = 1 << 20
-_LFS_POINTER = b"version https://git-lfs"
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}  # as in struct
 _unpack_length = struct.Struct("<Q").unpack_from
@@ -102,9 +102,8 @@ class _Parser:
         raise TreespecError(f"{self.origin} is truncated or damaged: {problem}. {DOWNLOAD_AGAIN}")
 
     def check_signature(self) -> None:
-        self._load(min(self.size, len(_LFS_POINTER)))
-        if self.data.startswith(_LFS_POINTER):
-            raise TreespecError(f"{self.origin} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+        self._load(min(self.size, len(LFS_POINTER)))
+        refuse_lfs_pointer(bytes(self.data), self.origin)
         if not self.data.startswith(MAGIC):
             found = f"begins with {bytes(self.data[:4])!r}" if self.data else "is empty"
             raise TreespecError(f"{self.origin} is not a GGUF file: it {found}. {DOWNLOAD_AGAIN}")

@@ -3,65 +3,57 @@
 Every tensor of the file is accounted for, and has the shape that the metadata implies, or the file is refused.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treespec.errors import TreespecError
 from treespec.utils.arrays import Floats
-from treespec_export.checkpoint.gguf.architectures import DRAFTER_ARCHITECTURE
-from treespec_export.checkpoint.gguf.blocks import can_dequantize
-from treespec_export.checkpoint.gguf.header import GgufTensor
-from treespec_export.checkpoint.gguf.metadata import USE_ANOTHER_FILE, TranslatedConfig
+from treespec_export.checkpoint.gguf.architectures import DFLASH, EAGLE3
+from treespec_export.checkpoint.gguf.drafter_layout import add_drafter, count_head_rows
+from treespec_export.checkpoint.gguf.metadata import FULL, TranslatedConfig
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.rope import FACTOR_TENSORS
-from treespec_export.checkpoint.gguf.types import USE_A_COMMON_TYPE
+from treespec_export.checkpoint.gguf.views import Finder, TensorView
 from treespec_export.checkpoint.tensor_names import MTP_PREFIX
 
-Indices = NDArray[np.intp]
-
-# Ollama's vision towers and projectors, DSpark's confidence head, and what the config has taken.
-_UNUSED = ("v.", "mm.", "conf_proj.", *FACTOR_TENSORS.values())
+# Ollama's encoders of images and sound, DSpark's confidence head, the clusters of an assistant's head, which only early
+# files have, and what the config has taken.
+_UNUSED = ("v.", "a.", "mm.", "model.vision_tower.", "conf_proj.", "masked_embd_", *FACTOR_TENSORS.values())
+# Parts of tensors' names in Ollama's files of an architecture -> llama.cpp's.
+_OLLAMAS_NAMES = {
+    "gpt-oss": {r"attn_out\.": "attn_output.", "attn_sinks$": "attn_sinks.weight", "ffn_norm": "post_attention_norm"},
+    "gemma4": {r"ffn_gate_inp\.per_expert_scale$": "ffn_down_exps.scale"},
+}
+_ADDS_ONE_TO_NORMS = ("gemma2", "gemma3", "qwen35", "qwen35moe")
 # In these, stored row 2i of a query or key head of size n is transformers' row i, and row 2i + 1 is row i + n / 2.
-_INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3")
-
-
-@dataclass(frozen=True)
-class TensorView:
-    """A tensor as transformers has it, in terms of a stored one."""
-
-    stored: GgufTensor
-    shape: list[int]
-    rows: Indices | range  # for each index of the first axis, the stored one
-    columns: Indices | None = None  # the same for equally wide groups of columns
-    restore: Callable[[Floats], Floats] | None = None  # undoes a change of the values
-
-    def select(self, rows: Indices | range) -> "TensorView":
-        """Return a view of some of the rows, in this order."""
-        return replace(self, shape=[len(rows), *self.shape[1:]], rows=np.asarray(self.rows)[rows])
+_INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3", EAGLE3)
 
 
 def find_tensors(model: GgufModel, config: TranslatedConfig) -> dict[str, TensorView]:
     """Return the file's tensors under transformers' names."""
     unused = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(_UNUSED)}
-    is_drafter = config.architecture == DRAFTER_ARCHITECTURE
-    finder = _Finder(config, unused, adds_one=config.architecture.startswith(("gemma", "qwen35")))
-    body, table = finder.within("", "" if is_drafter else "model."), [config.count("vocab_size"), finder.hidden]
+    for pattern, usual in _OLLAMAS_NAMES.get(config.architecture, {}).items():
+        unused = {re.sub(pattern, usual, name): tensor for name, tensor in unused.items()}
+    finder = Finder(config, unused, adds_one=config.architecture in _ADDS_ONE_TO_NORMS)
+    body = finder.within("", "" if config.architecture in (DFLASH, EAGLE3) else "model.")
     if "token_embd.weight" in unused:
-        body.add("token_embd.weight", "embed_tokens.weight", table)
+        body.add_matrix("token_embd", "embed_tokens", config.count("vocab_size"), finder.hidden)
     if "output.weight" in unused:
-        finder.add("output.weight", "lm_head.weight", table)
+        finder.add_matrix("output", "lm_head", count_head_rows(config), finder.hidden)
     body.add_norm("output_norm", "norm", finder.hidden)
     kinds = config.get("layer_types") or []
     for index in range(config.count("num_hidden_layers")):
         layer = body.within(f"blk.{index}.", f"layers.{index}.")
-        _add_layer(layer, is_linear=kinds[index : index + 1] == ["linear_attention"])
-    if is_drafter:
-        _add_drafter(body)
+        if config.architecture.startswith("gemma4"):
+            _add_gemma4_layer(layer, index)
+        else:
+            _add_layer(layer, is_linear=kinds[index : index + 1] == ["linear_attention"])
+    if config.get("hidden_size_per_layer_input"):
+        _add_per_layer_inputs(body)
+    add_drafter(finder)
     if config.get("mtp_num_hidden_layers"):
         _add_mtp_head(finder)
     if unused:
@@ -73,72 +65,61 @@ def find_tensors(model: GgufModel, config: TranslatedConfig) -> dict[str, Tensor
     return finder.views
 
 
-@dataclass(frozen=True)
-class _Finder:
-    """Moves tensors from `unused` to `views`. Its methods take names without the two prefixes."""
-
-    config: TranslatedConfig
-    unused: dict[str, GgufTensor]
-    adds_one: bool  # the norms' weights are stored with the 1 that transformers adds when it runs
-    stored_prefix: str = ""
-    prefix: str = ""
-    views: dict[str, TensorView] = field(default_factory=dict)
-
-    @property
-    def hidden(self) -> int:
-        return self.config.count("hidden_size")
-
-    def within(self, stored_prefix: str, prefix: str) -> "_Finder":
-        return replace(self, stored_prefix=self.stored_prefix + stored_prefix, prefix=self.prefix + prefix)
-
-    def has(self, stored: str) -> bool:
-        return self.stored_prefix + stored in self.unused
-
-    def take(self, stored: str, shape: list[int]) -> TensorView:
-        """Return a view of a whole tensor, which must have this shape but for axes of length 1."""
-        name, origin = self.stored_prefix + stored, self.config.origin
-        if (tensor := self.unused.pop(name, None)) is None:
-            raise TreespecError(f"{origin} lacks the tensor {name}. {USE_ANOTHER_FILE}")
-        if not can_dequantize(tensor.type):
-            raise TreespecError(
-                f"In {origin}, the tensor {name} has the type {tensor.type.name}, which treespec cannot read. "
-                + USE_A_COMMON_TYPE
-            )
-        is_alike = [size for size in tensor.shape if size > 1] == [size for size in shape if size > 1]
-        if not is_alike or math.prod(shape[1:]) % tensor.type.block:
-            raise TreespecError(
-                f"In {origin}, the tensor {name} is {tensor.type.name} of the shape {tensor.shape}, where the metadata "
-                f"implies {shape}. {USE_ANOTHER_FILE}"
-            )
-        return TensorView(tensor, shape, range(shape[0]))
-
-    def take_stacked(self, fused: str, heights: Mapping[str, int], rest: Sequence[int]) -> list[TensorView]:
-        """Return views of several tensors, which the file may hold one above the other as the tensor `fused`."""
-        if not self.has(fused):
-            return [self.take(stored, [height, *rest]) for stored, height in heights.items()]
-        whole, ends = self.take(fused, [sum(heights.values()), *rest]), np.cumsum(list(heights.values()))
-        return [whole.select(range(end - height, end)) for end, height in zip(ends, heights.values(), strict=True)]
-
-    def put(self, name: str, view: TensorView) -> None:
-        self.views[self.prefix + name] = view
-
-    def add(self, stored: str, name: str, shape: list[int]) -> None:
-        self.put(name, self.take(stored, shape))
-
-    def add_matrix(self, stored: str, module: str, outputs: int, inputs: int, has_bias: bool = False) -> None:
-        self.add(f"{stored}.weight", f"{module}.weight", [outputs, inputs])
-        if has_bias:
-            self.add(f"{stored}.bias", f"{module}.bias", [outputs])
-
-    def add_norm(self, stored: str, module: str, size: int) -> None:
-        view = self.take(f"{stored}.weight", [size])
-        self.put(f"{module}.weight", replace(view, restore=lambda values: values - 1) if self.adds_one else view)
+def _add_layer(layer: Finder, is_linear: bool) -> None:
+    config, architecture = layer.config, layer.config.architecture
+    _add_norms(layer)
+    if is_linear:
+        _add_linear_attention(layer.within("", "linear_attn."))
+    else:
+        _add_attention(layer.within("", "self_attn."), config.count("head_dim"), config.count("num_key_value_heads"))
+    if architecture == "gpt-oss":
+        layer.add("attn_sinks.weight", "self_attn.sinks", [config.count("num_attention_heads")])
+        _add_gpt_oss_experts(layer.within("", "mlp."))
+    elif architecture.endswith("moe"):
+        _add_qwen_experts(layer.within("", "mlp."))
+    else:
+        _add_mlp(layer.within("", "mlp."), config.count("intermediate_size"))
 
 
-def _add_layer(layer: _Finder, is_linear: bool) -> None:
+def _add_gemma4_layer(layer: Finder, index: int) -> None:
+    config, hidden = layer.config, layer.hidden
+    is_full = config.get("layer_types")[index] == FULL
+    is_shared = index >= config.count("num_hidden_layers") - config.get("num_kv_shared_layers")
+    size = config.count("global_head_dim" if is_full else "head_dim")
+    kv_heads = config.count("num_global_key_value_heads" if is_full else "num_key_value_heads")
+    parts = "qk" if is_full and config.flag("attention_k_eq_v") else "qkv"
+    if is_shared and not layer.has("attn_qkv.weight"):
+        parts = "q"
+    _add_norms(layer)
+    _add_attention(layer.within("", "self_attn."), size, kv_heads, parts, is_shared)
+    doubles = is_shared and config.flag("use_double_wide_mlp")
+    _add_mlp(layer.within("", "mlp."), config.count("intermediate_size") * (2 if doubles else 1))
+    layer.add("layer_output_scale.weight", "layer_scalar", [1])
+    if width := config.get("hidden_size_per_layer_input"):
+        layer.add_matrix("inp_gate", "per_layer_input_gate", width, hidden)
+        layer.add_matrix("proj", "per_layer_projection", hidden, width)
+        layer.add_norm("post_norm", "post_per_layer_input_norm", hidden)
+    if config.flag("enable_moe_block"):
+        layer.add_matrix("ffn_gate_inp", "router.proj", config.count("num_experts"), hidden)
+        layer.add("ffn_gate_inp.scale", "router.scale", [hidden])
+        layer.add("ffn_down_exps.scale", "router.per_expert_scale", [config.count("num_experts")])
+        for side, number in (("pre", 2), ("post", 1), ("post", 2)):
+            layer.add_norm(f"{side}_ffw_norm_{number}", f"{side}_feedforward_layernorm_{number}", hidden)
+        _add_experts(layer)
+
+
+def _add_per_layer_inputs(body: Finder) -> None:
+    config, width = body.config, body.config.count("hidden_size_per_layer_input")
+    total = config.count("num_hidden_layers") * width
+    body.add_matrix("per_layer_token_embd", "embed_tokens_per_layer", config.count("vocab_size"), total)
+    body.add_matrix("per_layer_model_proj", "per_layer_model_projection", total, body.hidden)
+    body.add_norm("per_layer_proj_norm", "per_layer_projection_norm", width)
+
+
+def _add_norms(layer: Finder) -> None:
     architecture = layer.config.architecture
     norms = {"attn_norm": "input_layernorm"}
-    if architecture.startswith(("gemma", "qwen35")):
+    if architecture.startswith(("gemma", "qwen35", "gpt-oss")):
         norms["post_attention_norm"] = "post_attention_layernorm"
     else:
         norms["ffn_norm"] = "post_attention_layernorm"
@@ -146,40 +127,35 @@ def _add_layer(layer: _Finder, is_linear: bool) -> None:
         norms |= {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
     for stored, module in norms.items():
         layer.add_norm(stored, module, layer.hidden)
-    if is_linear:
-        _add_linear_attention(layer.within("", "linear_attn."))
-    else:
-        _add_attention(layer.within("", "self_attn."))
-    if architecture.endswith("moe"):
-        _add_experts(layer.within("", "mlp."))
-    else:
-        _add_mlp(layer.within("", "mlp."), layer.config.count("intermediate_size"))
 
 
-def _add_attention(layer: _Finder) -> None:
-    config, architecture, size = layer.config, layer.config.architecture, layer.config.count("head_dim")
-    queries, keys = config.count("num_attention_heads") * size, config.count("num_key_value_heads") * size
-    has_bias = config.flag("attention_bias")
+def _add_attention(layer: Finder, size: int, kv_heads: int, parts: str = "qkv", is_shared: bool = False) -> None:
+    """Add the matrices of these `parts`. A layer that shares another's KV cache may still hold unused ones."""
+    config, architecture = layer.config, layer.config.architecture
+    queries, keys = config.count("num_attention_heads") * size, kv_heads * size
+    has_bias, inputs = config.flag("attention_bias"), 2 * layer.hidden if architecture == EAGLE3 else layer.hidden
     layer.add_matrix("attn_output", "o_proj", layer.hidden, queries, has_bias)
-    if architecture.startswith(("qwen3", "gemma3", DRAFTER_ARCHITECTURE)):
-        layer.add_norm("attn_q_norm", "q_norm", size)
-        layer.add_norm("attn_k_norm", "k_norm", size)
+    if architecture.startswith(("qwen3", "gemma3", "gemma4", DFLASH)):
+        for part in "q" if is_shared else "qk":
+            layer.add_norm(f"attn_{part}_norm", f"{part}_norm", size)
     if architecture == "phi3":
-        layer.add_matrix("attn_qkv", "qkv_proj", queries + 2 * keys, layer.hidden)
+        layer.add_matrix("attn_qkv", "qkv_proj", queries + 2 * keys, inputs)
         return
     heights = {"q": 2 * queries if architecture.startswith("qwen35") else queries, "k": keys, "v": keys}
     for suffix in ("weight", "bias") if has_bias or architecture == "qwen2" else ("weight",):
-        stored = {f"attn_{part}.{suffix}": height for part, height in heights.items()}
-        views = layer.take_stacked(f"attn_qkv.{suffix}", stored, [layer.hidden] if suffix == "weight" else [])
-        for part, view in zip(heights, views, strict=True):
+        stored = {f"attn_{part}.{suffix}": heights[part] for part in parts}
+        views = layer.take_stacked(f"attn_qkv.{suffix}", stored, [inputs] if suffix == "weight" else [])
+        for part, view in zip(parts, views, strict=True):
             if part != "v" and architecture in _INTERLEAVED_ROPE:
                 if size % 2:
                     config.reject("head_dim", "even")
                 view = view.select(np.arange(view.shape[0]).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel())
             layer.put(f"{part}_proj.{suffix}", view)
+    for stored_part in ("k", "v", "k_norm") if is_shared else ():
+        layer.unused.pop(f"{layer.stored_prefix}attn_{stored_part}.weight", None)
 
 
-def _add_linear_attention(layer: _Finder) -> None:
+def _add_linear_attention(layer: Finder) -> None:
     """Add a Gated DeltaNet's tensors, with the value heads back in transformers' order.
 
     There, the value heads of one key head are neighbours. The file has each key head's first, then each one's second.
@@ -216,7 +192,7 @@ def _restore_a_log(stored: Floats) -> Floats:
     return np.log(np.where(stored == 0, np.finfo(np.float32).tiny, -stored))
 
 
-def _add_mlp(layer: _Finder, width: int, ending: str = "") -> None:
+def _add_mlp(layer: Finder, width: int, ending: str = "") -> None:
     has_bias = layer.config.flag("mlp_bias")
     if layer.config.architecture == "phi3":
         layer.add_matrix("ffn_up", "gate_up_proj", 2 * width, layer.hidden)
@@ -226,10 +202,9 @@ def _add_mlp(layer: _Finder, width: int, ending: str = "") -> None:
     layer.add_matrix(f"ffn_down{ending}", "down_proj", layer.hidden, width, has_bias)
 
 
-def _add_experts(layer: _Finder) -> None:
+def _add_experts(layer: Finder) -> None:
     config, hidden = layer.config, layer.hidden
     count, width = config.count("num_experts"), config.count("moe_intermediate_size")
-    layer.add_matrix("ffn_gate_inp", "gate", count, hidden)
     shapes = {"gate": [width, hidden], "up": [width, hidden], "down": [hidden, width]}
     if layer.has("mlp.experts.0.down_proj.weight"):  # as in Ollama's MTP heads
         for expert in range(count):
@@ -240,12 +215,34 @@ def _add_experts(layer: _Finder) -> None:
             shapes = {"gate_up": [2 * width, hidden], "down": [hidden, width]}
         for part, shape in shapes.items():
             layer.add(f"ffn_{part}_exps.weight", f"experts.{part}_proj", [count, *shape])
+
+
+def _add_qwen_experts(layer: Finder) -> None:
+    config, hidden = layer.config, layer.hidden
+    layer.add_matrix("ffn_gate_inp", "gate", config.count("num_experts"), hidden)
+    _add_experts(layer)
     if config.architecture == "qwen35moe":
         layer.add_matrix("ffn_gate_inp_shexp", "shared_expert_gate", 1, hidden)
         _add_mlp(layer.within("", "shared_expert."), config.count("shared_expert_intermediate_size"), "_shexp")
 
 
-def _add_mtp_head(model: _Finder) -> None:
+def _add_gpt_oss_experts(layer: Finder) -> None:
+    """Add each expert as a module of its own. Under the names of stacked ones, gpt-oss has them transposed."""
+    count, width = layer.config.count("num_local_experts"), layer.config.count("intermediate_size")
+    layer.add_matrix("ffn_gate_inp", "router", count, layer.hidden, has_bias=True)
+    for part, shape in {
+        "gate": [width, layer.hidden],
+        "up": [width, layer.hidden],
+        "down": [layer.hidden, width],
+    }.items():
+        for expert, view in enumerate(layer.take(f"ffn_{part}_exps.weight", [count, *shape]).unstack()):
+            layer.put(f"experts.{expert}.{part}_proj.weight", view)
+    gate, up = (layer.take(f"ffn_{part}_exps.bias", [count, width]) for part in ("gate", "up"))
+    layer.put("experts.gate_up_proj_bias", replace(gate, shape=[count, 2 * width], odd_columns=up))
+    layer.add("ffn_down_exps.bias", "experts.down_proj_bias", [count, layer.hidden])
+
+
+def _add_mtp_head(model: Finder) -> None:
     """Add what there is of an MTP head. A faulty one is left incomplete, and must not stop its model."""
     config, first = model.config, model.config.count("num_hidden_layers")
     modules = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
@@ -263,25 +260,3 @@ def _add_mtp_head(model: _Finder) -> None:
     for name in [name for name in model.unused if name.startswith(prefixes)]:
         tensor = model.unused.pop(name)
         model.put(MTP_PREFIX + name, TensorView(tensor, tensor.shape, range(tensor.shape[0])))
-
-
-def _add_drafter(drafter: _Finder) -> None:
-    """Add what a block drafter has beyond a decoder's tensors."""
-    config, hidden, vocab = drafter.config, drafter.hidden, drafter.config.count("vocab_size")
-    drafter.add_matrix("fc", "fc", hidden, len(config.get("target_layer_ids")) * hidden)
-    drafter.add_norm("enc.output_norm", "hidden_norm", hidden)
-    if rank := config.get("markov_rank"):
-        drafter.add_matrix("markov_w1", "markov_head.markov_w1", vocab, rank)
-        drafter.add_matrix("markov_w2", "markov_head.markov_w2", vocab, rank)
-    if not config.get("selector_rank"):
-        return
-    rank, kernel = config.count("selector_rank"), config.count("conv_kernel_size")
-    drafter.add_matrix("selector_predecessor", "candidate_selector.predecessor_codebook", vocab, rank)
-    drafter.add_matrix("selector_successor", "candidate_selector.successor_codebook", vocab, rank)
-    drafter.add_matrix("selector_hidden", "candidate_selector.hidden_projection", rank, hidden)
-    outputs = 2 * kernel * (hidden // config.count("conv_group_size"))
-    for index in range(config.count("num_hidden_layers")):
-        for stored, module in (("attn_conv", "attention_conv"), ("ffn_conv", "mlp_conv")):
-            conv = drafter.within(f"blk.{index}.{stored}_", f"layers.{index}.{module}.")
-            conv.add("base", "base_kernel", [2, kernel, hidden])
-            conv.add_matrix("proj", "kernel_projection", outputs, hidden)

@@ -9,6 +9,7 @@ from treespec_export.checkpoint.config import Config
 
 DOWNLOAD_AGAIN = "Download or copy the file again."
 USE_ANOTHER_FILE = "Download the file again, or use another GGUF file of this model."
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
 class LazyValues(Mapping[str, Any]):
@@ -51,11 +52,12 @@ class TranslatedConfig(Metadata):
     def __init__(self, file: Metadata, architecture: str) -> None:
         self.values: dict[str, Any] = {}
         self.origin, self.file, self.architecture = file.origin, file, architecture
+        self._prefix = file.get("general.architecture")  # Ollama spells one architecture in its own way
         self._own_keys: dict[str, str] = {}
 
     def own_key(self, *endings: str) -> str:
         """Return the file's first key that is the architecture's name and one of these endings, or else the first."""
-        keys = [f"{self.architecture}.{ending}" for ending in endings]
+        keys = [f"{self._prefix}.{ending}" for ending in endings]
         return next((key for key in keys if key in self.file.values), keys[0])
 
     def take(self, key: str, *endings: str, default: Any = None) -> Any:
@@ -66,6 +68,16 @@ class TranslatedConfig(Metadata):
     def translate(self, key: str, *endings: str, default: Any = None) -> None:
         """Set `key` to the value of `own_key(*endings)`. If that is None, the family's default does not apply."""
         self.values[key] = self.take(key, *endings, default=default)
+
+    def translate_layer_types(self, default_period: int | None = None) -> None:
+        """Set `layer_types` from a flag for each layer that slides, or from the period of the full layers."""
+        layers = self.count("num_hidden_layers")
+        self.translate("layer_types", "attention.sliding_window_pattern", default=default_period)
+        if not isinstance(slides := self.values["layer_types"], list) and default_period:
+            slides = [(layer + 1) % self.count("layer_types") for layer in range(layers)]
+        if not isinstance(slides, list) or len(slides) != layers:
+            self.reject("layer_types", f"a list of {layers} flags")
+        self.values["layer_types"] = [SLIDING if flag else FULL for flag in slides]
 
     def reject(self, key: str, wanted: str) -> NoReturn:
         wanted = re.sub(r"\w+", lambda word: self._own_keys.get(word[0], word[0]), wanted)

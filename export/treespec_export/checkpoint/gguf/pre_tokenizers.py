@@ -32,7 +32,7 @@ _BY_NAMES = {
     ("llama-bpe", "llama3", "llama-v3"): replace(_CL100K, ignore_merges=True, add_bos=True),
     ("smaug-bpe",): replace(_CL100K, ignore_merges=True),  # SmolLM3
     ("dbrx",): _CL100K,  # Phi-4
-    ("gpt-4o",): PreTokenizer((_cased_word_pattern(f"{CONTRACTIONS}?", _THREE_DIGITS),)),  # Phi-4-mini
+    ("gpt-4o",): PreTokenizer((_cased_word_pattern(f"{CONTRACTIONS}?", _THREE_DIGITS),)),  # Phi-4-mini, gpt-oss
     ("tekken", "pixtral"): PreTokenizer((_cased_word_pattern("", _DIGIT),), ignore_merges=True, add_bos=True),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer((QWEN2_WORDS,), nfc=True),
     ("qwen35",): PreTokenizer((QWEN3_5_WORDS,), nfc=True),
@@ -43,7 +43,7 @@ PRE_TOKENIZERS = {name: rule for names, rule in _BY_NAMES.items() for name in na
 
 # For files that name no rule, as early ones and some of Ollama's do.
 _BY_ARCHITECTURE = {"qwen2": "qwen2", "qwen3": "qwen2", "qwen3moe": "qwen2", "qwen35": "qwen35", "qwen35moe": "qwen35"}
-_BY_ARCHITECTURE["mistral3"] = "tekken"
+_BY_ARCHITECTURE |= {"mistral3": "tekken", "gpt-oss": "gpt-4o", "gptoss": "gpt-4o"}
 _LLAMA3_END_OF_TURN = 128_009
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,11 +15,12 @@ from treespec.utils.arrays import Floats
 from treespec_cpu import BLOCK
 from treespec_export.checkpoint.gguf.blocks import BLOCK_FORMATS, Bytes, dequantize, unpack
 from treespec_export.checkpoint.gguf.config import read_gguf_config
-from treespec_export.checkpoint.gguf.layout import Indices, TensorView, find_tensors
+from treespec_export.checkpoint.gguf.layout import find_tensors
 from treespec_export.checkpoint.gguf.metadata import DOWNLOAD_AGAIN, USE_ANOTHER_FILE
 from treespec_export.checkpoint.gguf.model import GgufModel
+from treespec_export.checkpoint.gguf.views import Indices, TensorView
 from treespec_export.checkpoint.reader import Checkpoint, SourceTensor, row_ranges
-from treespec_export.quantization.blocks import BlockFormat, QuantizedRows, are_finite
+from treespec_export.quantization.blocks import MXFP4_MAX_SCALE, BlockFormat, QuantizedRows, are_finite
 
 _LAYER_NORM = re.compile(r"blk\.\d+\.(attn|ffn)_norm\.weight")  # never all zeros, as a file includes any added 1
 
@@ -34,6 +36,15 @@ class GgufCheckpoint(Checkpoint):
 
     def slices(self, name: str, rows: range | None = None) -> Iterator[Floats]:
         view = self._views[name]
+        if odd := view.odd_columns:
+            halves = (
+                np.concatenate([*self._read_floats(each, rows)]) for each in (replace(view, shape=odd.shape), odd)
+            )
+            yield np.stack([*halves], axis=-1).reshape(-1, view.shape[1])
+        else:
+            yield from self._read_floats(view, rows)
+
+    def _read_floats(self, view: TensorView, rows: range | None) -> Iterator[Floats]:
         for stored in self._read_stored(view, rows):
             if _LAYER_NORM.fullmatch(view.stored.name) and not stored.any():  # a downloader reserved the space
                 raise TreespecError(
@@ -51,7 +62,7 @@ class GgufCheckpoint(Checkpoint):
         view = self._views[name]
         for stored in self._read_stored(view, rows):
             part = unpack(stored.reshape(-1, view.stored.type.nbytes(view.shape[-1])), view.stored.type)
-            if not (are_finite(part.scales) and (part.minima is None or are_finite(part.minima))):
+            if not _has_finite_weights(part):
                 self._refuse_values(view)
             integers, scales = (_reorder_columns(each, view.columns) for each in (part.integers, part.scales))
             minima = None if part.minima is None else _reorder_columns(part.minima, view.columns)
@@ -88,6 +99,12 @@ def _find_block_format(view: TensorView) -> BlockFormat | None:
         return None
     splits_blocks = view.columns is not None and width // len(view.columns) % block_format.block
     return None if splits_blocks else block_format
+
+
+def _has_finite_weights(part: QuantizedRows) -> bool:
+    if part.format.is_mxfp4:
+        return bool(part.scales.max() <= MXFP4_MAX_SCALE)
+    return are_finite(part.scales) and (part.minima is None or are_finite(part.minima))
 
 
 def _reorder_columns(rows: NDArray[Any], groups: Indices | None) -> NDArray[Any]:

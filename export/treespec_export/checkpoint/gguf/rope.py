@@ -26,7 +26,7 @@ _YARN = {
 
 def translate_rope(config: TranslatedConfig, model: GgufModel) -> None:
     """Add `rope_parameters` to a config that has its sizes."""
-    head_dim, base = config.count("head_dim"), 1e6 if config.architecture == "gemma3" else 1e4
+    head_dim, base = config.count("head_dim"), 1e6 if config.architecture.startswith(("gemma3", "gemma4")) else 1e4
     config.translate("partial_rotary_factor", "rope.dimension_count", default=head_dim)
     width = config.count("partial_rotary_factor")
     if width > head_dim or width % 2:
@@ -41,7 +41,9 @@ def translate_rope(config: TranslatedConfig, model: GgufModel) -> None:
 
 
 def _translate_scaling(config: TranslatedConfig, is_longrope: bool) -> dict[str, Any]:
-    kind = config.take("rope_type", "rope.scaling.type") or "linear"  # the oldest files have only a factor
+    is_gpt_oss = config.architecture == "gpt-oss"
+    # The oldest files have only a factor, and so have Ollama's of gpt-oss.
+    kind = config.take("rope_type", "rope.scaling.type") or ("yarn" if is_gpt_oss else "linear")
     factor = config.take("factor", "rope.scaling.factor", "rope.scale_linear")
     original = config.take("original_max_position_embeddings", "rope.scaling.original_context_length")
     config.values["original_max_position_embeddings"] = original or config.get("max_position_embeddings")
@@ -58,6 +60,8 @@ def _translate_scaling(config: TranslatedConfig, is_longrope: bool) -> dict[str,
     if kind not in ("linear", "yarn"):
         config.refuse("rope_type", "It can be none, linear or yarn, or longrope in a file that has its factors.")
     settings = {key: config.take(key, *endings) for key, endings in _YARN.items()} if kind == "yarn" else {}
+    if is_gpt_oss and settings.get("truncate", False) is None:  # only later converters store it
+        settings["truncate"] = False
     # The converter also writes vLLM's attn_factor to this key, as for DeepSeek-R1-0528-Qwen3-8B. That is a share of
     # YaRN's factor, where transformers' is the whole and at least 1. transformers and llama.cpp both ignore it.
     if type(settings.get("attention_factor")) is float and 0 < settings["attention_factor"] < 1:

@@ -26,8 +26,11 @@ _ENDS_BY_CLOSER = {
     "<|eot_id|>": ("<|eom_id|>", "<|end_of_text|>"),
     "<|end|>": ("<|endoftext|>",),
     "<end_of_turn>": ("<eos>",),
+    "<turn|>": ("<eos>", "<|tool_response>"),
+    "<|return|>": ("<|call|>", "<|endoftext|>"),
     "<|im_end|>": (),
 }
+_ALWAYS_CLOSE = ("<turn|>", "<|return|>")  # only Gemma 4 and gpt-oss have these, and Ollama's may lack a template
 _END_ON_ENDOFTEXT = ("qwen", "phi3")  # the beginnings of architectures' names
 
 logger = logging.getLogger("treespec.export")
@@ -82,7 +85,9 @@ def _read_ollama_stops(metadata: Config, params: Mapping[str, Any], added: Mappi
 def _add_usual_ends(metadata: Config, ends: set[int], template: str, added: Mapping[str, int]) -> set[int]:
     """Add the end tokens that the model's original checkpoint has, judged by the token that closes its turns."""
     usual = ["<|endoftext|>"] if str(metadata.get("general.architecture")).startswith(_END_ON_ENDOFTEXT) else []
+    is_harmony = {"<|return|>", "<|call|>", "<|end|>"} <= added.keys()
     for closer, others in _ENDS_BY_CLOSER.items():
-        if closer in added and (closer in template or added[closer] in ends):
+        if closer in added and (closer in template or added[closer] in ends or closer in _ALWAYS_CLOSE):
             usual += [closer, *others]
-    return ends | {added[each] for each in usual if each in added}
+    ends = ends | {added[each] for each in usual if each in added}
+    return ends - {added["<|end|>"]} if is_harmony else ends  # there it closes one of a reply's several messages

@@ -11,6 +11,7 @@ from treespec_export.checkpoint.gguf.tokens import (
     Tokens,
     TokenType,
     damaged,
+    is_gemma4,
     is_sentencepiece,
     read_array,
     read_token_id,
@@ -25,14 +26,14 @@ _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 def check_tokenizer(metadata: Config) -> None:
     """Raise unless the file has a tokenizer of a supported kind. It builds nothing."""
     kind = str(metadata.get("tokenizer.ggml.model", "none"))
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         found = "no tokenizer" if kind in ("none", "no_vocab") else f"a tokenizer of the kind {kind!r:.80}"
         raise TreespecError(
-            f"{metadata.origin} has {found}, and treespec reads only gpt2 (byte-level BPE) and llama (SentencePiece). "
-            "Use the model's safetensors checkpoint."
+            f"{metadata.origin} has {found}, and treespec reads only gpt2 (byte-level BPE), llama (SentencePiece) "
+            "and gemma4. Use the model's safetensors checkpoint."
         )
     read_array(metadata, "tokens", str)
-    if not is_sentencepiece(metadata):
+    if not (is_sentencepiece(metadata) or is_gemma4(metadata)):
         find_pre_tokenizer(metadata)
 
 
@@ -45,7 +46,7 @@ def build_tokenizer(metadata: Config, embedding_rows: int) -> Tokenizer:
             f"{metadata.origin} has {len(tokens.spellings)} tokens, but its embedding has {embedding_rows}. "
             f"{USE_ANOTHER_FILE}"
         )
-    if is_sentencepiece(metadata):
+    if is_sentencepiece(metadata) or is_gemma4(metadata):
         tokenizer, add_bos = _build_sentencepiece(metadata, tokens), True
     else:
         tokenizer, add_bos = _build_byte_level(metadata, tokens), find_pre_tokenizer(metadata).add_bos
@@ -60,11 +61,16 @@ def build_tokenizer(metadata: Config, embedding_rows: int) -> Tokenizer:
     return tokenizer
 
 
-def _build_byte_level(metadata: Config, tokens: Tokens) -> Tokenizer:
-    rule = find_pre_tokenizer(metadata)
-    tokenizer = build_bpe(tokens.ids, read_array(metadata, "merges", str), rule.ignore_merges)
+def _build_from_merges(metadata: Config, tokens: Tokens, ignore_merges: bool = False) -> Tokenizer:
+    tokenizer = build_bpe(tokens.ids, read_array(metadata, "merges", str), ignore_merges)
     if tokenizer is None:
         raise damaged(metadata, "merges")
+    return tokenizer
+
+
+def _build_byte_level(metadata: Config, tokens: Tokens) -> Tokenizer:
+    rule = find_pre_tokenizer(metadata)
+    tokenizer = _build_from_merges(metadata, tokens, rule.ignore_merges)
     split_into_bytes(tokenizer, rule.patterns, rule.gpt2_words)
     if metadata.flag("tokenizer.ggml.normalizer.nfc", rule.nfc):
         tokenizer.normalizer = normalizers.NFC()
@@ -72,10 +78,13 @@ def _build_byte_level(metadata: Config, tokens: Tokens) -> Tokenizer:
 
 
 def _build_sentencepiece(metadata: Config, tokens: Tokens) -> Tokenizer:
-    unknown = read_token_id(metadata, "unknown", len(tokens.spellings))
-    unk_token = None if unknown is None else tokens.spellings[unknown]
-    merges = _derive_merges(tokens)
-    tokenizer = Tokenizer(models.BPE(tokens.ids, merges, unk_token=unk_token, fuse_unk=True, byte_fallback=True))
+    if is_gemma4(metadata):
+        tokenizer = _build_from_merges(metadata, tokens)
+    else:
+        tokenizer = Tokenizer(models.BPE(tokens.ids, _derive_merges(tokens)))
+    model, unknown = tokenizer.model, read_token_id(metadata, "unknown", len(tokens.spellings))
+    model.unk_token = None if unknown is None else tokens.spellings[unknown]
+    model.fuse_unk = model.byte_fallback = True
     # Older files omit the scheme. Mistral's templates write their own space after [INST], if that is a token.
     scheme = str(metadata.get("tokenizer.ggml.metaspace.prepend_scheme", "first" if "[INST]" in tokens.ids else None))
     is_gemma = str(metadata.get("general.architecture")).startswith("gemma")  # Ollama's files lack the flag

@@ -13,6 +13,9 @@ SPACE = "\u2581"  # as SentencePiece writes it
 
 _PADDING = re.compile(r"\[PAD\d+\]")  # what converters call a row of the embedding that has no token
 _TAG = re.compile(r"<[^<>]+>")
+# Special tokens that llama.cpp stores as user-defined, so that they reach its parser as text.
+_GEMMA4_TAGS = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"}
+_GEMMA4_TAGS.add('<|"|>')
 
 
 class TokenType(IntEnum):
@@ -29,12 +32,18 @@ class Tokens(NamedTuple):
 
     spellings: list[str]
     types: list[int]
-    scores: list[float]  # SentencePiece merges the token with the highest score first. Empty for byte-level BPE
+    scores: list[float]  # SentencePiece merges the token with the highest score first. Empty if the file lists merges
     ids: dict[str, int]
 
 
 def is_sentencepiece(metadata: Config) -> bool:
-    return bool(metadata.get("tokenizer.ggml.model") == "llama")
+    """Tell whether the tokenizer has scores, from which its merges follow."""
+    return metadata.get("tokenizer.ggml.model") == "llama" and not is_gemma4(metadata)
+
+
+def is_gemma4(metadata: Config) -> bool:
+    """Tell whether the tokenizer spells as SentencePiece does, but lists its merges. Ollama calls it llama too."""
+    return "gemma4" in (metadata.get("tokenizer.ggml.model"), metadata.get("tokenizer.ggml.pre"))
 
 
 def read_tokens(metadata: Config) -> Tokens:
@@ -48,6 +57,10 @@ def read_tokens(metadata: Config) -> Tokens:
     types, scores = types[: len(spellings)], scores[: len(spellings)]
     if scores:
         _restore_user_defined(spellings, types, scores)
+    if is_gemma4(metadata):
+        types = [
+            TokenType.CONTROL if each in _GEMMA4_TAGS else kind for each, kind in zip(spellings, types, strict=True)
+        ]
     ids = dict(zip(spellings, range(len(spellings)), strict=True))
     if len(ids) < len(spellings):  # a tokenizer has one id for a spelling, which is the last
         for token, spelling in enumerate(spellings):

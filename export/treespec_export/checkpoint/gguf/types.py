@@ -8,6 +8,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from treespec.errors import TreespecError
 
 USE_A_COMMON_TYPE = "Use a file of a common type, such as Q4_K_M or Q8_0."
+_OLLAMAS_FIRST_MXFP4 = 4
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ def find_type(number: int, tensor: str, origin: str) -> TensorType:
     try:
         known = GGMLQuantizationType(number)
     except ValueError:
+        if number == _OLLAMAS_FIRST_MXFP4 and "_exps" in tensor:
+            raise TreespecError(
+                f"{origin} holds MXFP4 in the layout of Ollama's first gpt-oss files, which treespec does not read. "
+                "Run `ollama pull` for the model again."
+            ) from None
         raise TreespecError(
             f"In {origin}, the tensor {tensor!r:.80} has the type {number}, which treespec does not know. "
             + USE_A_COMMON_TYPE
