@@ -27,11 +27,13 @@ from treespec.bundle.schema import (
     GEMMA4,
     GPT_OSS,
     GPU_KERNELS,
+    GPU_RINGS,
     INT4_BLOCK_32,
     INT4_MINIMA,
     LINEAR_ATTENTION,
     MTP,
     MXFP4,
+    TARGET,
     Manifest,
     Precision,
 )
@@ -191,8 +193,10 @@ def _require_calibration_to_apply(model: str | Path, manifest: Manifest) -> None
 def _list_features(manifest: Manifest) -> list[str]:
     """Return the features that the bundle uses. Releases that know these can read it, however old they are."""
     drafter = manifest.block_drafter
+    has_programs = manifest.gpu and manifest.gpu.int8_rounding is not None
     is_used = {
-        GPU_KERNELS: manifest.gpu and manifest.gpu.int8_rounding is not None,
+        GPU_KERNELS: has_programs,
+        GPU_RINGS: has_programs and any(shape.ring for shape in manifest.kv_shapes(TARGET)),
         LINEAR_ATTENTION: any(not layer.attention or layer.attention.output_gate for layer in manifest.layers or ()),
         MTP: manifest.mtp,
         INT4_BLOCK_32: any((tensor.encoding, tensor.block) == ("int4", 32) for tensor in manifest.tensors.values()),

@@ -13,6 +13,7 @@ from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.probe import run_mtp_head
 from treespec.backends.nvidia.startup.shared_check import logits_bits
+from treespec.bundle.schema import DRAFTER
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.tree import Tree
 from treespec.utils.progress import no_progress
@@ -41,6 +42,13 @@ def next_bits(backend, cache):
     bits = logits_bits(backend.forward(Batch.causal([5], len(cache.tokens)), cache))
     cache.commit([])
     return bits
+
+
+def spoil_drafter_cache(device, backend):
+    """Fill the drafter's keys and values in the first region with NaN."""
+    group = backend._regions.groups[-1]
+    assert group.part == DRAFTER
+    device.view(backend._buffers.region + group.offset, group.shape.size).fill(0xFF)
 
 
 def block_bits(backend, cache):

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import partial
 
 from treespec.backends.forward_pass import build_part
-from treespec.backends.nvidia.buffers import slots_for
+from treespec.backends.nvidia.cache_layout import slots_for
 from treespec.backends.nvidia.registry import SPECS, CudaNativeSpec, CudaSpec, TensorRtRtxSpec, TensorRtSpec
 from treespec.backends.nvidia.spec import BackendSpec
 from treespec.backends.nvidia.startup.support import model_refusal

@@ -6,6 +6,7 @@ another.
 
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import product
 
 from treespec.backends.nvidia.registry import SPECS
@@ -16,7 +17,7 @@ from treespec.backends.nvidia.startup.memory import describe_memory_shortage, re
 from treespec.backends.nvidia.startup.prepared import find_refusal_or_shortage
 from treespec.backends.nvidia.startup.support import GpuSupport, missing_package, model_refusal, refusal, survey_machine
 from treespec.bundle.manifest import REFERENCE, Bundle
-from treespec.bundle.schema import TARGET, GpuGraphs, Manifest
+from treespec.bundle.schema import GPU_RINGS, TARGET, GpuGraphs, Manifest
 from treespec.core.options import GPU_BACKENDS
 from treespec.errors import TreespecError
 from treespec.utils.progress import Progress
@@ -80,8 +81,9 @@ class GpuExport:
         caches = {
             backend: SPECS[backend].cache_type(manifest, ATTENTION in numerics.overflowing) for backend in backends
         }
+        with_rings = replace(manifest, requires=[GPU_RINGS])  # only the programs for treespec's kernels have any
         for (backend, cache_type), part in product(caches.items(), manifest.parts):
-            contents = make_graph_writer(backend, manifest).serialize(part, cache_type, fp32_matrices)
+            contents = make_graph_writer(backend, with_rings).serialize(part, cache_type, fp32_matrices)
             (bundle.folder / SPECS[backend].program_file(part)).write_bytes(contents)
         has_programs = any(SPECS[backend].uses_own_kernels(manifest) for backend in caches)
         return GpuGraphs(

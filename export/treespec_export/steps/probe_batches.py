@@ -31,7 +31,7 @@ def flatten_probe(probe: Probe, manifest: Manifest) -> tuple[dict[str, EagerBatc
     if manifest.block_drafter:
         batches[DRAFTER] = _make_block_batch(manifest.block_drafter, drafts, positions)
     elif manifest.mtp:
-        batches[DRAFTER] = _make_mtp_batch(probe, drafts, batches[TARGET])
+        batches[DRAFTER] = _make_mtp_batch(probe, drafts, batches[TARGET], manifest.mtp.family == "assistant")
     return batches, {part: np.flatnonzero(np.array(parts) == part) for part in batches}
 
 
@@ -48,7 +48,9 @@ def _make_block_batch(drafter: BlockDrafter, blocks: list[tuple[int, Bools]], co
     )
 
 
-def _make_mtp_batch(probe: Probe, drafts: list[tuple[int, Bools]], target: EagerBatch) -> EagerBatch:
+def _make_mtp_batch(
+    probe: Probe, drafts: list[tuple[int, Bools]], target: EagerBatch, stays_at_root: bool
+) -> EagerBatch:
     """Make the MTP head's batch. Each node attends to the committed tokens and to its ancestors in its own draft."""
     roots, committed = (np.array(each) for each in zip(*drafts, strict=True))
     tree = probe.mtp_tree(0)
@@ -56,7 +58,7 @@ def _make_mtp_batch(probe: Probe, drafts: list[tuple[int, Bools]], target: Eager
     ancestors = (draft[:, None] == draft) & tree.attention_mask()[np.ix_(node, node)]
     return EagerBatch(
         tokens=np.where(node == 0, roots[draft], probe.mtp_tokens[node]),
-        positions=committed.sum(axis=1)[draft] + np.array(tree.depths)[node],
+        positions=committed.sum(axis=1)[draft] + (0 if stays_at_root else np.array(tree.depths)[node]),
         context_positions=target.positions,
         attention_mask=np.hstack([committed[draft], ancestors]),
         logits_indices=np.arange(len(node)),

@@ -10,7 +10,7 @@ from treespec.backends.base import Backend
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import choose_kernels, kernels_for
 from treespec.backends.cpu.threads import CpuThreads
-from treespec.backends.nvidia.buffers import slots_for
+from treespec.backends.nvidia.cache_layout import slots_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
 from treespec.backends.nvidia.startup.support import GpuSupport, library_of, survey_machine

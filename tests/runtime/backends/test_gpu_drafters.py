@@ -11,6 +11,7 @@ from caches import cache_of
 from checkpoints import quick_export, random_ids
 from drafter_checkpoints import make_drafter
 from gpu_models import wide_checkpoint
+from gpu_sequences import spoil_drafter_cache
 from internals import loaded_of
 from treespec import TreespecError
 from treespec.backends.base import Batch
@@ -111,7 +112,7 @@ def test_a_drafter_that_overflows_costs_no_more_than_its_drafts(drafted_story, s
     with treespec.load(bundle.folder, backend="cuda") as model:
         gpu, stream = loaded_of(model).backend, model.stream(stories[0]["prompt"], tree="dartree", budget=7)
         next(stream)
-        device.view(gpu._buffers.caches["drafter."], gpu._caches["drafter."].size).fill(0xFF)
+        spoil_drafter_cache(device, gpu)
         reply = list(stream)[-1].reply
         assert model.generate(stories[0]["prompt"], tree="chain", max_tokens=9).accepted == [8]
     assert (reply.token_ids, reply.tree_sizes[:2]) == (stories[0]["greedy_ids"], [1, 8])

@@ -13,7 +13,15 @@ from checkpoints import quick_export, random_ids, reference_model
 from dflash_checkpoints import SCALED, SLIDING, ReferenceDflash, make_dflash2, make_sliding_dflash
 from dflash_checks import block_error, cache_after_a_tree
 from gpu_models import SMALL_HYBRID, path_to, random_tree
-from gpu_sequences import assert_each_is_as_alone, interleave, mtp_bits, next_bits, opened, prefilled
+from gpu_sequences import (
+    assert_each_is_as_alone,
+    interleave,
+    mtp_bits,
+    next_bits,
+    opened,
+    prefilled,
+    spoil_drafter_cache,
+)
 from hybrid_checkpoints import FULL, ReferenceMtp, make_hybrid
 from hybrid_checks import commit_without, make_mtp_drafts, make_script, mtp_errors, script_errors
 from internals import loaded_of
@@ -197,7 +205,7 @@ def test_an_mtp_head_that_overflows_leaves_the_model_as_it_was(simulate, dense):
     device = simulate()
     with opened(dense.bundle("fp16"), "cuda") as backend:
         expected, root = next_bits(backend, cache := prefilled(backend, [1, 2, 3])), TreeBatch(Tree.root(4), 3, 1.0)
-        device.view(backend._buffers.caches["drafter."], backend._caches["drafter."].size).fill(0xFF)
+        spoil_drafter_cache(device, backend)
         assert [np.isfinite(backend.forward_mtp(root, cache).values).all() for _ in range(2)] == [False, True]
         assert next_bits(backend, cache) == expected
 

@@ -154,7 +154,7 @@ def test_a_batch_that_is_not_finite_fails_alone(gpu, bundle):
 def test_further_caches_take_memory_only_when_needed_and_only_while_there_is_room(simulate, bundle):
     device = simulate()
     with opened(bundle) as backend:
-        loaded, size = device.machine.memory - device.free_memory, sum(each.size for each in backend._caches.values())
+        loaded, size = device.machine.memory - device.free_memory, backend._buffers.region_size
     for spare, expected in [(0, 1), (int(LEAST_HEADROOM) + size * 5 // 2, 3)]:
         simulate(memory=loaded + spare)
         with opened(bundle) as backend:

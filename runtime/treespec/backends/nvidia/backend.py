@@ -11,9 +11,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from treespec.backends.base import Batch, BlockLogits, Logits, TreeBatch
+from treespec.backends.draft_tokens import DraftTokens
 from treespec.backends.embedding import Embedding
 from treespec.backends.kv_cache import FILLER_TOKEN, KVCache
-from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, cache_shape, vocabs
+from treespec.backends.nvidia.buffers import TREE_BUCKETS, Buffers, Tensor, buckets_for, host_tables, vocabs
+from treespec.backends.nvidia.cache_layout import CacheLayout
 from treespec.backends.nvidia.cuda_errors import wrap_cuda_errors
 from treespec.backends.nvidia.kv_cache import CacheSwapper, GpuKVCache
 from treespec.backends.nvidia.reduced_head import GpuReducedHead
@@ -27,7 +29,6 @@ from treespec.core.tree import parents_of
 from treespec.errors import BackendError, TreespecError
 from treespec.utils.arrays import Floats, Ints
 from treespec.utils.paths import home
-from treespec_trt.cache import CacheKernels
 from treespec_trt.driver import Device
 from treespec_trt.layout import MAX_BATCH_TOKENS
 
@@ -79,11 +80,13 @@ class GpuBackend:
         open_executor: Callable[[str, Device], Executor],
         max_sequences: int = 1,
         parts: Collection[str] = (),
+        has_rings: bool = False,
     ) -> None:
         """Load the bundle, calling `open_executor` for each of `parts`, or by default for all that it has.
 
         Every part gets a KV cache, since the target's pass writes them all.
         `max_sequences` above 1 needs a `SharingExecutor`. It is lowered to the number of KV caches that fit.
+        `has_rings` says that the executors keep the caches of sliding layers as rings.
         """
         manifest = bundle.manifest
         assert manifest.gpu
@@ -92,28 +95,30 @@ class GpuBackend:
         self._drafter = manifest.block_drafter
         self._sizes = {part: buckets_for(manifest, part) for part in parts or manifest.parts}
         self.runs_mtp = manifest.mtp is not None and DRAFTER in self._sizes
+        self._is_assistant = manifest.mtp is not None and manifest.mtp.family == "assistant"
+        self._draft_tokens = DraftTokens.of(bundle)
         self._new_reduced_heads = {part: partial(GpuReducedHead, size) for part, size in vocabs(manifest).items()}
         self.max_batch_tokens = self._sizes[TARGET][-1]
         sizes = [(part, size) for part, each in self._sizes.items() for size in each[: bisect_left(each, capacity) + 1]]
-        cache_type = manifest.gpu.caches[name]
-        self._caches = {part: cache_shape(shape, capacity, cache_type) for part, shape in manifest.parts.items()}
+        caches = CacheLayout(manifest, capacity, manifest.gpu.caches[name], has_rings)
         with wrap_cuda_errors(name), ExitStack() as owned:
             self._device = Device(home() / "kernels")
             owned.callback(self._device.close)
-            self._kernels = {
-                part: CacheKernels(cache, self._device, self.max_batch_tokens) for part, cache in self._caches.items()
-            }
             self._executors = {
                 part: owned.enter_context(closing(open_executor(part, self._device))) for part in self._sizes
             }
             owned.callback(self._device.synchronize)  # nothing may be freed while it is in use
             self.max_tree_depth = self._executors[TARGET].max_tree_depth
             names = {part: executor.names for part, executor in self._executors.items()}
-            tables = {TARGET: None, DRAFTER: self._drafter.embedding if self._drafter else None}
-            self._embed = {part: Embedding(bundle, tables[part]) for part in names if "embeddings" in names[part]}
-            self._buffers = Buffers(self._device, manifest, self._caches, names)
-            self._regions = regions = Regions(self._device, self._caches, self._buffers, self._kernels)
-            self._swapper = CacheSwapper(name, regions)
+            self._tables = {
+                part: {
+                    name: Embedding(bundle, table) for name, table in host_tables(manifest, part).items() if name in own
+                }
+                for part, own in names.items()
+            }
+            self._buffers = Buffers(self._device, manifest, caches, names)
+            self._regions = regions = Regions(self._device, caches, self._buffers, self.max_batch_tokens)
+            self._swapper = CacheSwapper(name, regions, manifest.shape.linear is not None)
             self._host = {(part, size): self._buffers.host(part, size) for part, size in sizes}
             self._tensors = {(part, size): self._buffers.tensors(part, size) for part, size in sizes}
             self._graphs: dict[tuple[str, int], Callable[[], None]] = {}
@@ -140,7 +145,7 @@ class GpuBackend:
             raise BackendError(f"The bundle's manifest does not fit its graph's {min(unknown)}. Export it again.")
         executor.bind(size, {name: tensors[name] for name in executor.names})
         if executor.needs_warm_up:
-            stage(self._host[part, size], size, ListedBatch(self.new_cache(), [0], [0], [1]), self._embed.get(part))
+            stage(self._host[part, size], size, ListedBatch(self.new_cache(), [0], [0], [1]), self._tables[part])
             self._enqueue(part, size)
             self._device.synchronize()
         if executor.can_capture(size):
@@ -168,9 +173,11 @@ class GpuBackend:
         assert size <= MAX_BATCH_TOKENS and len(set(caches)) == len(caches)
         for batch in listed:
             assert len(batch.cache.pending_tokens) + len(batch.tokens) <= self.max_batch_tokens
+            batch.cache.begin_pass(len(batch.tokens))
+        for batch in listed:
             self._swapper.bring_in(batch.cache, beside=caches)
         shared = self._shared_passes.get(size) or self._record_shared_pass(size)
-        first_rows = stage_shared(shared.host, size, listed, self._embed.get(TARGET))
+        first_rows = stage_shared(shared.host, size, listed, self._tables[TARGET])
         for batch in listed:
             self._stage_head(TARGET, shared.host, batch, wants_reduced=False)
         self._launch(shared.replay if self.replays else shared.enqueue, caches)
@@ -193,15 +200,17 @@ class GpuBackend:
         if "lattice.ids" in host and 0 < search.beams <= BEAMS:
             arrays = (host[f"lattice.{name}"].copy() for name in ("ids", "log_probs", "chosen", "scores"))
             beams = BeamSearchResult(*arrays)
-        full, hidden = (partial(self._fetch, DRAFTER + name) for name in ("logits", "hidden"))
+        full, hidden = partial(self._fetch_logits, DRAFTER), partial(self._fetch, f"{DRAFTER}hidden")
         return BlockLogits(ids, values, logsumexps[:, 0], full, hidden, beams)
 
     def forward_mtp(self, batch: TreeBatch, cache: KVCache) -> DeviceLogits:
         """Run the MTP head on at most BEAMS nodes. If it overflows, its logits are not finite."""
         assert self.runs_mtp and isinstance(cache, GpuKVCache) and not cache.pending_tokens
-        size, earlier = self._bucket(DRAFTER, batch.size), [batch.start + at for at in batch.tree.depths[: batch.first]]
+        size, (tokens, _, mask) = self._bucket(DRAFTER, batch.size), batch.as_lists()
         assert len(cache.tokens) + len(batch.tree) <= self.capacity and batch.first + size <= self.max_batch_tokens
-        listed = ListedBatch(cache, *batch.as_lists(), earlier, batch.logits_start, batch.temperature)
+        positions = [batch.start + (0 if self._is_assistant else depth) for depth in batch.tree.depths]
+        earlier, own = positions[: batch.first], positions[batch.first :]
+        listed = ListedBatch(cache, tokens, own, mask, earlier, batch.logits_start, batch.temperature)
         self._run_alone(DRAFTER, size, listed, batch.reduced_head)
         logits = self._results(DRAFTER, self._host[DRAFTER, size], listed, 0)
         if not math.isfinite(sum(logits.logsumexps)):
@@ -216,7 +225,8 @@ class GpuBackend:
         assert cache.region is not None
         with wrap_cuda_errors(self.name):
             self._regions.zero_drafter(cache.region)
-        cache.tokens[:1] = [FILLER_TOKEN] * bool(cache.tokens)
+        if not self._is_assistant:  # which has no keys and values of its own
+            cache.tokens[:1] = [FILLER_TOKEN] * bool(cache.tokens)
 
     def _bucket(self, part: str, tokens: int) -> int:
         return self._sizes[part][bisect_left(self._sizes[part], tokens)]
@@ -233,6 +243,7 @@ class GpuBackend:
         listed = self._list_batch(batch, cache)
         size = self._bucket(TARGET, len(listed.tokens))
         assert len(cache.pending_tokens) + size <= self.max_batch_tokens
+        cache.begin_pass(size)  # the padding is written too
         self._run_alone(TARGET, size, listed, batch.reduced_head)
         return self._read_logits(self._host[TARGET, size], listed, 0)
 
@@ -243,7 +254,7 @@ class GpuBackend:
         else:
             self._swapper.bring_to_first_region(batch.cache)
         host, replay = self._host[part, size], self._graphs.get((part, size)) if self.replays else None
-        stage(host, size, batch, self._embed.get(part))
+        stage(host, size, batch, self._tables[part])
         self._stage_head(part, host, batch, wants_reduced)
         self._launch(replay or partial(self._enqueue, part, size), [batch.cache])
 
@@ -280,9 +291,9 @@ class GpuBackend:
         buffers, tensors = self._buffers, self._tensors[part, size]
         buffers.upload_inputs(part, size)
         self._regions.enqueue_commit(tensors)
-        for name, mask in buffers.masks[part].items():
+        for name, mask in buffers.masks[part].items():  # such a graph has no rings, so any group's kernel serves
             output, layout, visible = (tensors[each].address for each in (name, "layout", "visible"))
-            self._kernels[part].expand_mask(output, layout, visible, size, buffers.groups[part], *mask)
+            self._regions.kernels[0].expand_mask(output, layout, visible, size, buffers.groups[part], **mask._asdict())
         self._executors[part].enqueue(size, self.replays)
         buffers.download_results(part, size)
 
@@ -303,7 +314,11 @@ class GpuBackend:
         rows = slice(first_row + batch.logits_start, first_row + len(batch.tokens))
         ids, values = host[f"{part}top_ids"][rows].copy(), host[f"{part}top_logits"][rows].copy()
         logsumexps = host[f"{part}log_totals"][rows, 0].tolist()
-        return DeviceLogits(ids, values, logsumexps, lambda row: self._fetch(f"{part}logits", rows.start + row))
+        return DeviceLogits(ids, values, logsumexps, lambda row: self._fetch_logits(part, rows.start + row))
+
+    def _fetch_logits(self, part: str, row: int) -> Floats:
+        logits = self._fetch(f"{part}logits", row)
+        return self._draft_tokens.spread(logits) if part == DRAFTER and self._draft_tokens else logits
 
     def _fetch(self, name: str, index: int = 0) -> Floats:
         with wrap_cuda_errors(self.name):
@@ -311,7 +326,7 @@ class GpuBackend:
             return self._buffers.fetch(name, index)
 
     def close(self) -> None:
-        del self._buffers, self._host, self._embed, self._shared_passes  # their pinned arrays are about to be freed
+        del self._buffers, self._host, self._tables, self._shared_passes  # their pinned arrays are about to be freed
         with wrap_cuda_errors(self.name):
             self._release()
 

@@ -15,11 +15,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
 from treespec.backends.masks import mask_specs
+from treespec.backends.nvidia.cache_layout import CacheLayout
 from treespec.backends.nvidia.state_layout import StateLayout
-from treespec.bundle.schema import DRAFTER, TARGET, BlockDrafter, FloatType, Manifest, ModelDims
+from treespec.bundle.schema import DRAFT_TOKEN_IDS, DRAFTER, TARGET, BlockDrafter, Manifest
 from treespec.core.beam_search import BEAMS, CHILDREN
-from treespec_trt.cache import CacheShape
-from treespec_trt.driver import Device, aligned, blocks_for
+from treespec_trt.driver import Device, aligned
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS, MAX_BATCH_TOKENS, MAX_SEQUENCES, MOVES_WORDS, SPAN_WORDS
 from treespec_trt.matmul import skipped_words
 from treespec_trt.replay import PATH_WORDS
@@ -27,8 +27,6 @@ from treespec_trt.replay import PATH_WORDS
 TREE_BUCKETS = (1, 4, 8, 16, 32, 64, 128)
 BUCKETS = (*TREE_BUCKETS, MAX_BATCH_TOKENS)  # a batch is padded to the next of these; each has a CUDA graph
 MTP_BUCKETS = (1, 4, 8, 16, BEAMS)  # an MTP head's batch has at most a node for each beam
-
-SPARE_SLOTS = 128  # room in the KV cache for the most padding that a batch can have
 
 _ROWS = -1  # stands for the batch size in a shape, and -n for n times the batch size
 
@@ -41,24 +39,19 @@ def buckets_for(manifest: Manifest, part: str = TARGET) -> tuple[int, ...]:
 
 
 def vocabs(manifest: Manifest) -> dict[str, int]:
-    """Return the number of each part's logits. Only a block drafter's include the vocabulary's padding."""
-    sizes, drafter = dict.fromkeys(manifest.parts, manifest.text.token_count), manifest.block_drafter
-    return sizes | ({DRAFTER: drafter.shape.vocab} if drafter else {})
+    """Return the number of each part's logits. A block drafter's, and those of a drafter's own head, have padding."""
+    sizes = dict.fromkeys(manifest.parts, manifest.text.token_count)
+    if manifest.block_drafter or (manifest.mtp and manifest.mtp.head != "head"):
+        token_ids = manifest.tensors.get(DRAFT_TOKEN_IDS)
+        sizes[DRAFTER] = token_ids.shape[0] if token_ids else manifest.parts[DRAFTER].vocab
+    return sizes
 
 
-def cache_shape(shape: ModelDims, capacity: int, cache_type: FloatType) -> CacheShape:
-    return CacheShape(
-        shape.kv_layers, shape.kv_heads, slots_for(capacity), shape.head_dim, 2 if cache_type == "fp16" else 4
-    )
-
-
-def slots_for(capacity: int) -> int:
-    """Return the slots to allocate for a KV cache of this capacity.
-
-    The number is rounded up, so that nearby capacities share an engine and even the smallest has room for the check of
-    the logits.
-    """
-    return blocks_for(max(capacity, MAX_BATCH_TOKENS), SPARE_SLOTS) * SPARE_SLOTS + SPARE_SLOTS
+def host_tables(manifest: Manifest, part: str) -> dict[str, str]:
+    """Return the tables in which the host may have to look a part's tokens up, by the input that takes their rows."""
+    drafter = manifest.block_drafter or manifest.mtp
+    embedding = (part == DRAFTER and drafter and drafter.embedding) or manifest.embedding
+    return {"embeddings": embedding} | {f"lookup.{table}": table for table in manifest.lookups(part)}
 
 
 @dataclass(frozen=True)
@@ -110,10 +103,9 @@ class _Block:
             for name, spec, offset in self._places(rows)
         }
 
-    def bytes_through(self, names: Container[str], rows: int) -> NDArray[np.uint8]:
-        """Return the pinned memory from its start to the end of the last of these tensors."""
-        ends = [offset + spec.size(rows) for name, spec, offset in self._places(rows) if name in names]
-        return self._pinned[: max(ends)]
+    def pinned_bytes(self, rows: int) -> NDArray[np.uint8]:
+        """Return the pinned memory from its start to the end of the last tensor."""
+        return self._pinned[: max(offset + spec.size(rows) for _, spec, offset in self._places(rows))]
 
 
 class Buffers:
@@ -123,47 +115,52 @@ class Buffers:
     """
 
     def __init__(
-        self, device: Device, manifest: Manifest, caches: Mapping[str, CacheShape], names: Mapping[str, Collection[str]]
+        self, device: Device, manifest: Manifest, caches: CacheLayout, names: Mapping[str, Collection[str]]
     ) -> None:
-        """Allocate everything. By part, `caches` has the KV cache's shape and `names` any executor's tensors."""
-        self._device, self._max_rows = device, {part: buckets_for(manifest, part)[-1] for part in caches}
+        """Allocate everything. `names` has the tensors of each part that has an executor."""
+        self._device, self._max_rows = device, {part: buckets_for(manifest, part)[-1] for part in names}
         self._on_device: dict[str, tuple[_Spec, int]] = {}  # tensors that are never copied, with their addresses
         self._fetched: dict[str, NDArray[np.float32]] = {}  # pinned room for one piece of such an output
         self.state_layout = StateLayout(manifest)
-        self.groups = {part: shape.heads // shape.kv_heads for part, shape in manifest.parts.items()}
+        self.groups = {part: dims.heads // dims.kv_heads for part, dims in manifest.parts.items()}
         self.masks = {
             part: {name: mask for name, mask in mask_specs(manifest, part).items() if name in names[part]}
             for part in names
         }
-        # Every pass begins with the last commit, and the full masks are expanded from `layout` and `visible`.
-        commit = ("moves", "path") if self.state_layout.size else ("moves",)
-        self._wanted = {
-            part: {*names[part], *commit, *(("layout", "visible") if self.masks[part] else ())} for part in names
-        }
-        specs = self._describe_inputs(manifest, set[str]().union(*self._wanted.values()))
-        self._inputs = {False: _Block(device, specs, self._max_rows[TARGET])}  # by whether the pass is a shared one
-        self._results = {
-            part: _Block(device, self._add_outputs(manifest, part), self._max_rows[part]) for part in names
-        }
+        self._inputs: dict[tuple[str, bool], _Block] = {}  # by part, and by whether the pass is a shared one
+        self._results: dict[str, _Block] = {}
+        cache_type = np.dtype(f"f{caches.itemsize}")
+        for part, rows in self._max_rows.items():
+            # Every pass begins with the last commit, and the full masks are expanded from `layout` and `visible`.
+            commit = ("moves", "path") if self.state_layout.size else ("moves",)
+            wanted = {*names[part], *commit, *(("layout", "visible") if self.masks[part] else ())}
+            self._inputs[part, False] = _Block(device, self._describe_inputs(manifest, part, wanted), rows)
+            self._results[part] = _Block(device, self._add_outputs(manifest, part), rows)
+            for name in self.masks[part]:
+                self._allocate(
+                    part, name, _Spec(cache_type, (1, _ROWS * self.groups[part], caches.slots), is_batched=True)
+                )
         # One allocation holds all of a sequence, so that a single offset leads from each tensor to another region's.
-        self.region_size = sum(cache.size for cache in caches.values()) + self.state_layout.size
-        address, self.caches = device.allocate(self.region_size), dict[str, int]()
-        for part, cache in caches.items():
-            self._add_cache(part, cache, address)
-            address += cache.size
-        self.state = address
+        self.region_size = caches.size + self.state_layout.size
+        self.region = device.allocate(self.region_size)
+        self.state = self.region + caches.size
+        for each in caches.groups:
+            spec = _Spec(cache_type, (each.shape.kv_heads, each.shape.slots, each.shape.head_dim), is_batched=True)
+            for name, offset in each.tensors():
+                # One address for a layer's past and present makes attention write in place.
+                self._on_device[f"past_{name}"] = self._on_device[f"present_{name}"] = spec, self.region + offset
         for name, offset, shape in self.state_layout.tensors():
             self._on_device[name] = _Spec(np.float32, shape), self.state + offset
 
     def add_shared_inputs(self) -> None:
         """Allocate the inputs of shared passes. They are apart, so that a lone sequence's upload stays small."""
-        specs = {name: spec for name, spec in self._inputs[False].specs.items() if name in self._wanted[TARGET]}
+        specs = dict(self._inputs[TARGET, False].specs)
         for name in specs.keys() & {"moves", "path", "spans", "layout"}:
             specs[name] = _Spec(np.int32, (MAX_SEQUENCES, *specs[name].shape))
         specs["temperature"] = _Spec(np.float32, (_ROWS,))
-        self._inputs[True] = _Block(self._device, specs, MAX_BATCH_TOKENS)
+        self._inputs[TARGET, True] = _Block(self._device, specs, MAX_BATCH_TOKENS)
 
-    def _describe_inputs(self, manifest: Manifest, wanted: Container[str]) -> dict[str, _Spec]:
+    def _describe_inputs(self, manifest: Manifest, part: str, wanted: Container[str]) -> dict[str, _Spec]:
         further = self._max_rows[TARGET] - MAX_BATCH_TOKENS
         specs = {
             "moves": _Spec(np.int32, (MOVES_WORDS + further,)),
@@ -175,21 +172,22 @@ class Buffers:
             "first_scored": _Spec(np.int32, (1,)),
             "temperature": _Spec(np.float32, (1,)),
             "search": _Spec(np.int32, (3,)),
-            **{f"{part}skipped": _Spec(np.int32, (skipped_words(size),)) for part, size in vocabs(manifest).items()},
+            f"{part}skipped": _Spec(np.int32, (skipped_words(vocabs(manifest)[part]),)),
             "tokens": _Spec(np.int32, (_ROWS,)),
             "positions": _Spec(np.int32, (_ROWS,)),
             "log_indices": _Spec(np.int32, (_ROWS,)),
             "visible": _Spec(np.int32, (_ROWS, MASK_WORDS + further // 32)),
-            # This is last, so that the upload can leave it out for a part that looks its tokens up on the device.
-            "embeddings": _Spec(np.float32, (_ROWS, manifest.shape.hidden), is_batched=True),
         }
+        for name, table in host_tables(manifest, part).items():
+            if name in wanted:
+                specs[name] = _Spec(np.float32, (_ROWS, manifest.tensors[table].shape[1]), is_batched=True)
         return {name: spec for name, spec in specs.items() if name in wanted}
 
     def _add_outputs(self, manifest: Manifest, part: str) -> dict[str, _Spec]:
         """Allocate the outputs that stay on the device, and describe the results that each pass copies to the host."""
         if part == DRAFTER and manifest.block_drafter:
-            return self._add_block_outputs(manifest.block_drafter)
-        return self._add_logits(part, _ROWS, manifest.text.token_count, TOP_LOGITS)
+            return self._add_block_outputs(manifest.block_drafter, vocabs(manifest)[part])
+        return self._add_logits(part, _ROWS, vocabs(manifest)[part], TOP_LOGITS)
 
     def _add_logits(self, part: str, rows: int, tokens: int, top: int) -> dict[str, _Spec]:
         self._allocate(part, f"{part}logits", _Spec(np.float32, (rows, tokens), is_batched=True))
@@ -200,9 +198,9 @@ class Buffers:
             f"{part}log_totals": _Spec(np.float32, (rows, 1), is_batched=True),
         }
 
-    def _add_block_outputs(self, drafter: BlockDrafter) -> dict[str, _Spec]:
+    def _add_block_outputs(self, drafter: BlockDrafter, vocab: int) -> dict[str, _Spec]:
         depth, hidden = drafter.depth, drafter.shape.hidden
-        results = self._add_logits(DRAFTER, depth, drafter.shape.vocab, DRAFT_LOGITS)
+        results = self._add_logits(DRAFTER, depth, vocab, DRAFT_LOGITS)
         self._allocate(DRAFTER, f"{DRAFTER}hidden", _Spec(np.float32, (depth, hidden), is_batched=True))
         self._fetched[f"{DRAFTER}hidden"] = self._device.allocate_pinned((depth, hidden), np.float32)
         if drafter.correction != "none":
@@ -212,37 +210,25 @@ class Buffers:
             results["lattice.scores"] = _Spec(np.float32, (depth, BEAMS))
         return results
 
-    def _add_cache(self, part: str, cache: CacheShape, address: int) -> None:
-        dtype, self.caches[part] = np.dtype(f"f{cache.itemsize}"), address
-        for name in self.masks.get(part, ()):
-            self._allocate(part, name, _Spec(dtype, (1, _ROWS * self.groups[part], cache.slots), is_batched=True))
-        spec = _Spec(dtype, (cache.kv_heads, cache.slots, cache.head_dim), is_batched=True)
-        for index in range(2 * cache.layers):
-            # One address for a layer's past and present makes attention write in place.
-            name, place = f"{'values' if index % 2 else 'keys'}.{part}{index // 2}", address + index * cache.tensor_size
-            self._on_device[f"past_{name}"] = self._on_device[f"present_{name}"] = spec, place
-
     def _allocate(self, part: str, name: str, spec: _Spec) -> None:
         self._on_device[name] = spec, self._device.allocate(spec.size(self._max_rows[part]))
 
     def tensors(self, part: str, rows: int, shared: bool = False) -> dict[str, Tensor]:
         """Return the tensors that the part's executor may bind for batches of `rows` tokens."""
         on_device = {name: spec.tensor(address, rows) for name, (spec, address) in self._on_device.items()}
-        return on_device | self._inputs[shared].tensors(rows) | self._results[part].tensors(rows)
+        return on_device | self._inputs[part, shared].tensors(rows) | self._results[part].tensors(rows)
 
     def host(self, part: str, rows: int, shared: bool = False) -> dict[str, NDArray[Any]]:
         """Return the pinned arrays for batches of `rows` tokens: the inputs that this part needs, and its results."""
-        arrays = self._inputs[shared].arrays(rows)
-        inputs = {name: array for name, array in arrays.items() if name in self._wanted[part]}
-        return inputs | self._results[part].arrays(rows)
+        return self._inputs[part, shared].arrays(rows) | self._results[part].arrays(rows)
 
     def upload_inputs(self, part: str, rows: int, shared: bool = False) -> None:
-        inputs = self._inputs[shared]
-        self._device.upload(inputs.address, inputs.bytes_through(self._wanted[part], rows))
+        inputs = self._inputs[part, shared]
+        self._device.upload(inputs.address, inputs.pinned_bytes(rows))
 
     def download_results(self, part: str, rows: int) -> None:
         results = self._results[part]
-        self._device.download(results.bytes_through(results.specs, rows), results.address)
+        self._device.download(results.pinned_bytes(rows), results.address)
 
     def fetch(self, name: str, index: int = 0) -> NDArray[np.float32]:
         """Download one piece of an output that stays on the device, such as one token's logits."""

@@ -5,25 +5,25 @@ from dataclasses import replace
 from functools import partial
 
 from treespec.backends.masks import mask_specs
-from treespec.backends.nvidia.buffers import buckets_for, cache_shape
+from treespec.backends.nvidia.buffers import buckets_for, host_tables
+from treespec.backends.nvidia.cache_layout import CacheLayout
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
 from treespec.backends.nvidia.state_layout import StateLayout
 from treespec.bundle.schema import BYTES_PER_NUMBER, DRAFTER, TARGET, FloatType, Manifest
 
 
-def region_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> int:
+def region_size(manifest: Manifest, cache_type: FloatType, capacity: int, has_rings: bool = False) -> int:
     """Return the size of one sequence's KV caches, recurrent state and logs."""
-    caches = sum(cache_shape(dims, capacity, cache_type).size for dims in manifest.parts.values())
-    return caches + StateLayout(manifest).size
+    return CacheLayout(manifest, capacity, cache_type, has_rings).size + StateLayout(manifest).size
 
 
-def cache_and_logits_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
+def cache_and_logits_size(manifest: Manifest, cache_type: FloatType, capacity: int, has_rings: bool = False) -> float:
     """Return the size of one region and of the logits.
 
     The logits count twice. A library keeps a copy as scratch, and tuning treespec's kernel for the head needs one too.
     """
     logits = sum(buckets_for(manifest, part)[-1] * dims.vocab * 4 for part, dims in manifest.parts.items())
-    return region_size(manifest, cache_type, capacity) + 2 * logits
+    return region_size(manifest, cache_type, capacity, has_rings) + 2 * logits
 
 
 def stored_weights_size(manifest: Manifest) -> float:
@@ -32,10 +32,10 @@ def stored_weights_size(manifest: Manifest) -> float:
     For a manifest that has no tensors, it is estimated from the dims.
     """
     if not manifest.tensors:
-        has_own_head = {TARGET: True, DRAFTER: manifest.block_drafter and manifest.block_drafter.head != "head"}
+        has_own_head = {part: part == TARGET or _head_of(manifest, part) != "head" for part in manifest.parts}
         counted = (dims if has_own_head[part] else replace(dims, vocab=0) for part, dims in manifest.parts.items())
         return sum(dims.matrices_size(manifest.precision) for dims in counted)
-    embeddings = {manifest.embedding, *([manifest.block_drafter.embedding] if manifest.block_drafter else [])}
+    embeddings = {table for part in manifest.parts for table in host_tables(manifest, part).values()}
     return sum(
         tensor.nbytes
         for name, tensor in manifest.tensors.items()
@@ -59,16 +59,20 @@ def _count_int8_weights(manifest: Manifest, part: str) -> float:
     if not manifest.tensors:
         size = partial(manifest.parts[part].matrices_size, manifest.precision)
         return size(int8_bytes=2) - size(int8_bytes=1)
-    head = manifest.block_drafter.head if manifest.block_drafter and part == DRAFTER else "head"
-    matrices = [*manifest.layer_matrices(part).values(), manifest.tensors[head]]
+    matrices = [*manifest.layer_matrices(part).values(), manifest.tensors[_head_of(manifest, part)]]
     return sum(math.prod(matrix.shape) for matrix in matrices if matrix.encoding == "int8")
+
+
+def _head_of(manifest: Manifest, part: str) -> str:
+    drafter = manifest.block_drafter or manifest.mtp
+    return drafter.head if drafter and part == DRAFTER else "head"
 
 
 def standard_attention_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:
     """Return the extra size of ONNX's attention: masks over the whole KV cache, and a copy of one layer's cache."""
-    size = 0
+    size, caches = 0, CacheLayout(manifest, capacity, cache_type, has_rings=False)
     for part, dims in manifest.parts.items():
-        cache = cache_shape(dims, capacity, cache_type)
         mask_rows = len(mask_specs(manifest, part)) * buckets_for(manifest, part)[-1] * dims.heads // dims.kv_heads
-        size += mask_rows * cache.slots * cache.itemsize + 2 * cache.tensor_size
+        largest = max((group.shape.tensor_size for group in caches.groups if group.part == part), default=0)
+        size += mask_rows * caches.slots * caches.itemsize + 2 * largest
     return size

@@ -5,6 +5,7 @@ allocated, the cache that was used longest ago is swapped out to host memory. An
 """
 
 import itertools
+import math
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,10 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec.backends.kv_cache import KVCache
+from treespec.backends.nvidia.cache_layout import CacheGroup
 from treespec.backends.nvidia.cuda_errors import wrap_cuda_errors
 from treespec.backends.nvidia.recurrent_state import HostState
 from treespec.backends.nvidia.reduced_head import GpuReducedHead
-from treespec.backends.nvidia.regions import FIRST_REGION, HostSlots, Regions
+from treespec.backends.nvidia.regions import FIRST_REGION, HostSlots, Regions, host_shape
 from treespec.backends.reduced_head import LazyReducedHead
 from treespec.errors import BackendError
 from treespec.utils.arrays import Floats
@@ -28,11 +30,11 @@ _MAX_WASTE = 1 / 8  # of a swapped-out cache's slots, against those that it uses
 
 class GpuKVCache(KVCache):
     def __init__(self, capacity: int, swapper: "CacheSwapper") -> None:
-        super().__init__(capacity, swapper.state_bytes)
+        super().__init__(capacity, swapper.state_bytes, swapper.regions.ring, swapper.has_linear_layers)
         self._swapper = swapper
         self.region: int | None = None  # while it is resident
         self.last_use = 0  # in the swapper's count of uses
-        self.swapped: HostSlots = []  # while it is not. This may be empty if the cache is
+        self.swapped: HostSlots = []  # while it is not, for all groups. This may be empty if the cache is
         # The recurrent state while it is not in the region. It is uploaded when the cache is next brought in.
         self.host_state = HostState() if self.state_bytes else None
         # What the last `commit` left to do on the device: the slots to move, and the rows of the log to replay. The
@@ -51,8 +53,8 @@ class GpuKVCache(KVCache):
 
     @property
     def nbytes(self) -> int:
-        spare = max(sum(slots.nbytes for slots in self.swapped) - len(self.tokens) * self.token_bytes, 0)
-        return super().nbytes + spare + (self.host_state.log_bytes if self.host_state else 0)
+        held = sum(slots.nbytes for slots in self.swapped) + self.state_bytes
+        return max(super().nbytes, held) + (self.host_state.log_bytes if self.host_state else 0)
 
     def commit(self, path: Sequence[int]) -> None:
         super().commit(path)
@@ -67,15 +69,32 @@ class GpuKVCache(KVCache):
 
     def read_slots(self, start: int, end: int) -> list[NDArray[Any]]:
         assert 0 <= start <= end <= len(self.tokens)
-        if self.swapped:
-            return [slots[:, start:end].copy() for slots in self.swapped]
-        return self._swapper.read(self, start, end)
+        return self._swapper.read(self, self._swapper.regions.whole_groups, start, end)
 
     def append_slots(self, tokens: list[int], slots: Sequence[NDArray[Any]]) -> None:
         """Append them on the device, since a cache is restored in order to be used. That makes it resident."""
         assert not self.pending_tokens and len(self.tokens) + len(tokens) <= self.capacity
-        self._swapper.append(self, len(tokens), slots)
+        groups = self._swapper.regions.whole_groups
+        if [(each.dtype, each.shape) for each in slots] != [(np.uint8, host_shape(at, len(tokens))) for at in groups]:
+            raise self._swapper.misfit_error()
+        self._swapper.bring_in(self)
+        self._swapper.write(self, groups, len(self.tokens), slots)
         self.tokens += tokens
+
+    def read_ring(self, start: int, end: int) -> NDArray[Any]:
+        assert self.ring
+        groups, pieces = self._swapper.regions.ring_groups, self.ring.pieces(start, end)
+        return np.concatenate([slots.ravel() for piece in pieces for slots in self._swapper.read(self, groups, *piece)])
+
+    def write_ring(self, start: int, end: int, numbers: NDArray[Any]) -> None:
+        assert self.ring and end <= len(self.tokens)
+        if (numbers.dtype, numbers.shape) != (np.uint8, ((end - start) * self.ring.token_bytes,)):
+            raise self._swapper.misfit_error()
+        groups = self._swapper.regions.ring_groups
+        for first, last in self.ring.pieces(start, end):
+            shapes = [host_shape(group, last - first) for group in groups]
+            *arrays, numbers = np.split(numbers, np.cumsum([*map(math.prod, shapes)]))
+            self._swapper.write(self, groups, first, [*map(np.reshape, arrays, shapes)])
 
     def read_state(self) -> Floats:
         if self.host_state is None or self.accepted:
@@ -100,15 +119,16 @@ class GpuKVCache(KVCache):
         moves = moves_for(len(self.tokens), path)
         if self.region is not None:
             self.moves = moves
-        for slots in self.swapped:
-            slots[:, [destination for destination, _ in moves]] = slots[:, [source for _, source in moves]]
+        for group, slots in zip(self._swapper.regions.groups, self.swapped, strict=False) if moves else ():
+            destinations, sources = np.transpose(moves) % group.shape.slots
+            slots[:, destinations] = slots[:, sources]
 
     def _copy_slots(self, source: Self, count: int) -> None:
         self._swapper.copy(self, source, count)
 
     def _trim(self) -> None:
         """Free the host memory of slots that are no longer used, if there are many."""
-        if self.swapped[0].shape[1] > (1 + _MAX_WASTE) * self.used_slots:
+        if max(slots.shape[1] for slots in self.swapped) > (1 + _MAX_WASTE) * self.used_slots:
             self.swapped = [slots[:, : self.used_slots].copy() for slots in self.swapped]
 
 
@@ -119,9 +139,10 @@ class CacheSwapper:
     making room for another.
     """
 
-    def __init__(self, backend: str, regions: Regions) -> None:
+    def __init__(self, backend: str, regions: Regions, has_linear_layers: bool) -> None:
         self._backend, self._is_closed, self.regions = backend, False, regions
-        self.token_bytes = sum(shape.planes * shape.slot_size for shape in regions.shapes.values())
+        self.token_bytes = sum(group.shape.planes * group.shape.slot_size for group in regions.whole_groups)
+        self.has_linear_layers = has_linear_layers
         self.state_bytes = regions.states.state_bytes if regions.states else 0
         # By region. Weak, so that a cache that nobody holds any more is never saved.
         self._residents = weakref.WeakValueDictionary[int, GpuKVCache]()
@@ -170,19 +191,37 @@ class CacheSwapper:
         with self._on_device():
             self._finish_moves(source)
             if (region := self._vacate(beside=[source])) is not None:
-                self.regions.copy(region, 0, source.region, 0, count)
+                self.regions.copy(region, source.region, count)
             else:  # the only region has the slots already, so it changes hands
                 region = source.region
                 self._move(source, None)
             self._attach(cache, region)
 
-    def read(self, cache: GpuKVCache, start: int, end: int) -> HostSlots:
-        """Download a range of a cache's slots."""
+    def read(self, cache: GpuKVCache, groups: Sequence[CacheGroup], start: int, end: int) -> HostSlots:
+        """Return copies of a range of these groups' memory, wherever the cache is."""
+        if cache.swapped:
+            return [cache.swapped[self.regions.groups.index(group)][:, start:end].copy() for group in groups]
         self.bring_in(cache)
         assert cache.region is not None
         with self._on_device():
             self._finish_moves(cache)
-            return self.regions.download(cache.region, start, end)
+            return self.regions.download(cache.region, groups, start, end)
+
+    def write(self, cache: GpuKVCache, groups: Sequence[CacheGroup], start: int, slots: Sequence[NDArray[Any]]) -> None:
+        """Overwrite these groups' memory from `start` on. A cache on the host must have those slots already."""
+        if cache.swapped:
+            for group, planes in zip(groups, slots, strict=True):
+                cache.swapped[self.regions.groups.index(group)][:, start : start + planes.shape[1]] = planes
+            return
+        self.bring_in(cache)
+        assert cache.region is not None
+        with self._on_device():
+            self._finish_moves(cache)
+            self.regions.upload(cache.region, groups, start, slots)
+
+    def misfit_error(self) -> BackendError:
+        """Return the error for stored slots of another size, whose copy could overrun the region."""
+        return BackendError(f"The stored keys and values do not fit this model on the {self._backend} backend.")
 
     def read_state(self, cache: GpuKVCache) -> Floats:
         """Download a cache's recurrent state, after its last commit."""
@@ -193,17 +232,6 @@ class CacheSwapper:
             numbers = self.regions.states.download(cache.region, 0).numbers
         assert numbers is not None
         return numbers
-
-    def append(self, cache: GpuKVCache, count: int, slots: Sequence[NDArray[Any]]) -> None:
-        """Upload `count` slots, to follow a cache's committed ones."""
-        expected = [(np.dtype(np.uint8), shape) for shape in self.regions.host_shapes(count)]
-        if [(each.dtype, each.shape) for each in slots] != expected:  # the copy could overrun the region
-            raise BackendError(f"The stored keys and values do not fit this model on the {self._backend} backend.")
-        self.bring_in(cache)
-        assert cache.region is not None
-        with self._on_device():
-            self._finish_moves(cache)
-            self.regions.upload(cache.region, len(cache.tokens), slots)
 
     def erase(self, caches: Collection[GpuKVCache]) -> None:
         """Empty these resident caches and zero their regions, where even unused slots and log rows must be finite."""
@@ -242,14 +270,16 @@ class CacheSwapper:
         self._move_state(cache, region)
         if region is None:
             assert cache.region is not None
-            swapped = self.regions.download(cache.region, 0, cache.used_slots)
+            swapped = self.regions.download(cache.region, self.regions.groups, 0, cache.used_slots)
             self._detach(cache)
             cache.swapped = swapped
             return
         if cache.region is not None:
-            self.regions.copy(region, 0, cache.region, 0, cache.used_slots)
+            self.regions.copy(region, cache.region, cache.used_slots)
         elif cache.swapped:
-            self.regions.upload(region, 0, [slots[:, : cache.used_slots] for slots in cache.swapped])
+            self.regions.upload(
+                region, self.regions.groups, 0, [slots[:, : cache.used_slots] for slots in cache.swapped]
+            )
         self._attach(cache, region)
 
     def _move_state(self, cache: GpuKVCache, region: int | None) -> None:
@@ -285,8 +315,7 @@ class CacheSwapper:
         """Make the moves that were left for the cache's next pass."""
         while cache.moves:
             assert cache.region is not None
-            destination, source = cache.moves[0]
-            self.regions.copy(cache.region, destination, cache.region, source, 1)
+            self.regions.move_slot(cache.region, *cache.moves[0])
             del cache.moves[0]
 
     def _attach(self, cache: GpuKVCache, region: int) -> None:

@@ -12,31 +12,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec.backends.nvidia.buffers import Buffers, Tensor
+from treespec.backends.nvidia.cache_layout import CacheGroup, CacheLayout
 from treespec.backends.nvidia.recurrent_state import RecurrentStates
 from treespec.backends.nvidia.transfer import Transfer
 from treespec.bundle.schema import DRAFTER
 from treespec_trt import CudaOutOfMemoryError
-from treespec_trt.cache import CacheKernels, CacheShape
+from treespec_trt.cache import CacheKernels
 from treespec_trt.driver import Device
 from treespec_trt.layout import MAX_SEQUENCES
 
 FIRST_REGION = 0
 LEAST_HEADROOM = 300e6  # the video memory that should stay free. Windows slows down when it runs out
 
-# A range of a cache's slots in host memory. For each part, it has [planes, slots, bytes of a slot].
+# A range of a cache's slots in host memory. For each of some groups, it has [planes, slots, bytes of a slot].
 HostSlots = list[NDArray[np.uint8]]
 
 
 class Regions:
     """Allocates regions as they are needed, and copies ranges of their slots."""
 
-    def __init__(
-        self, device: Device, shapes: Mapping[str, CacheShape], buffers: Buffers, kernels: Mapping[str, CacheKernels]
-    ) -> None:
+    def __init__(self, device: Device, caches: CacheLayout, buffers: Buffers, max_batch_tokens: int) -> None:
         """Take over the first region, which `buffers` has allocated."""
-        self.device, self.shapes, self._addresses, self._kernels = device, shapes, buffers.caches, kernels
+        self.device, self.ring, self.groups, self._start = device, caches.ring, caches.groups, buffers.region
+        self.whole_groups = [group for group in self.groups if not group.shape.ring]
+        self.ring_groups = [group for group in self.groups if group.shape.ring]
+        self.kernels = [CacheKernels(group.shape, device, max_batch_tokens) for group in self.groups]
         layout, self._size = buffers.state_layout, buffers.region_size
-        pitches = [*map(_pitch, shapes.values()), *(each.pitch for each in (layout.state | layout.logs).values())]
+        pitches = [*map(_pitch, self.groups), *(each.pitch for each in (layout.state | layout.logs).values())]
         self._transfer = Transfer(device, max(pitches), self._size)
         self.states = RecurrentStates(device, layout, buffers.state, self._transfer) if layout.size else None
         self.offsets, self.limit = [FIRST_REGION], 1
@@ -50,7 +52,7 @@ class Regions:
         """Allocate one more region if possible. If others have taken the memory since the load, lower the limit."""
         if len(self.offsets) < self.limit and self.device.free_memory() >= self._size + LEAST_HEADROOM:
             with suppress(CudaOutOfMemoryError):
-                self.offsets.append(self.device.allocate(self._size) - min(self._addresses.values()))
+                self.offsets.append(self.device.allocate(self._size) - self._start)
                 return True
         self.limit = len(self.offsets)
         return False
@@ -58,45 +60,53 @@ class Regions:
     def enqueue_commit(self, inputs: Mapping[str, Tensor], sequences: int = 1) -> None:
         """Start what the last commit of each of a pass's sequences left to do: its moves, and its replay."""
         spans = inputs["spans"].address if "spans" in inputs else 0
-        for part, kernels in self._kernels.items():
-            kernels.compact(self._addresses[part], inputs["moves"].address, spans, sequences)
+        for group, kernels in zip(self.groups, self.kernels, strict=True):
+            kernels.compact(self._start + group.offset, inputs["moves"].address, spans, sequences)
         if self.states:
             self.states.enqueue_replay(inputs["path"].address, spans, sequences)
 
     def zero(self, region: int) -> None:
-        self.device.zero(min(self._addresses.values()) + region, self._size)
+        self.device.zero(self._start + region, self._size)
 
     def zero_drafter(self, region: int) -> None:
         """Start zeroing all that a drafter's forward pass writes."""
-        self.device.zero(self._address(region, DRAFTER, 0), self.shapes[DRAFTER].size)
+        for group in self.groups:
+            if group.part == DRAFTER:
+                self.device.zero(self._address(region, group, 0), group.shape.size)
         if self.states:
             self.states.zero_hidden_log(region)
 
-    def copy(self, region: int, slot: int, source_region: int, source_slot: int, count: int) -> None:
-        """Start copying `count` slots on the device."""
-        for part, kernels in self._kernels.items() if count else ():
-            kernels.copy_slots(
-                self._address(region, part, slot), self._address(source_region, part, source_slot), count
-            )
+    def copy(self, region: int, source_region: int, count: int) -> None:
+        """Start copying the first `count` slots to another region, or all of a ring that has fewer."""
+        for group, kernels in zip(self.groups, self.kernels, strict=True) if count else ():
+            addresses = self._address(region, group, 0), self._address(source_region, group, 0)
+            kernels.copy_slots(*addresses, min(count, group.shape.slots))
 
-    def host_shapes(self, count: int) -> list[tuple[int, int, int]]:
-        """Return the shapes of the `HostSlots` for `count` slots."""
-        return [(shape.planes, count, shape.slot_size) for shape in self.shapes.values()]
+    def move_slot(self, region: int, destination: int, source: int) -> None:
+        """Start copying one slot within a region."""
+        for group, kernels in zip(self.groups, self.kernels, strict=True):
+            kernels.copy_slots(self._address(region, group, destination), self._address(region, group, source), 1)
 
-    def download(self, region: int, start: int, end: int) -> HostSlots:
-        slots = [np.empty(shape, np.uint8) for shape in self.host_shapes(end - start)]
-        for (part, shape), planes in zip(self.shapes.items(), slots, strict=True):
-            self._transfer.download(planes, self._address(region, part, start), _pitch(shape))
+    def download(self, region: int, groups: Sequence[CacheGroup], start: int, end: int) -> HostSlots:
+        """Download a range of these groups' memory, as far as each has it."""
+        slots = [np.empty(host_shape(group, min(end, group.shape.slots) - start), np.uint8) for group in groups]
+        for group, planes in zip(groups, slots, strict=True):
+            self._transfer.download(planes, self._address(region, group, start), _pitch(group))
         return slots
 
-    def upload(self, region: int, start: int, slots: Sequence[NDArray[np.uint8]]) -> None:
-        for (part, shape), planes in zip(self.shapes.items(), slots, strict=True):
-            self._transfer.upload(self._address(region, part, start), _pitch(shape), planes)
+    def upload(self, region: int, groups: Sequence[CacheGroup], start: int, slots: Sequence[NDArray[np.uint8]]) -> None:
+        for group, planes in zip(groups, slots, strict=True):
+            self._transfer.upload(self._address(region, group, start), _pitch(group), planes)
 
-    def _address(self, region: int, part: str, slot: int) -> int:
-        return self._addresses[part] + region + slot * self.shapes[part].slot_size
+    def _address(self, region: int, group: CacheGroup, slot: int) -> int:
+        return self._start + region + group.offset + slot % group.shape.slots * group.shape.slot_size
 
 
-def _pitch(shape: CacheShape) -> int:
+def host_shape(group: CacheGroup, count: int) -> tuple[int, int, int]:
+    """Return the shape of a group's array in the `HostSlots` for `count` slots."""
+    return group.shape.planes, count, group.shape.slot_size
+
+
+def _pitch(group: CacheGroup) -> int:
     """Return the bytes from one plane to the next."""
-    return shape.slots * shape.slot_size
+    return group.shape.slots * group.shape.slot_size

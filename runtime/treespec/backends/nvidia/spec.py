@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 from treespec.backends.nvidia.footprint import cache_and_logits_size, stored_weights_size
 from treespec.backends.nvidia.kernel_support import replay_refusal
 from treespec.bundle.manifest import Bundle, graph_file
-from treespec.bundle.schema import FloatType, Manifest
+from treespec.bundle.schema import GPU_RINGS, FloatType, Manifest
 
 if TYPE_CHECKING:
     from treespec.backends.nvidia.backend import Executor
@@ -60,6 +60,10 @@ class BackendSpec(ABC):
         """Tell whether the whole model runs in treespec's kernels, which take the weights as they are stored."""
         return False
 
+    def has_rings(self, manifest: Manifest) -> bool:
+        """Tell whether sliding layers keep only a ring. In the programs of earlier releases they keep every slot."""
+        return self.uses_own_kernels(manifest) and (manifest.gpu is None or GPU_RINGS in manifest.requires)
+
     def supports_gpu(self, capability: int) -> bool:
         return capability >= TURING
 
@@ -85,7 +89,9 @@ class BackendSpec(ABC):
 
         This default is for treespec's own kernels.
         """
-        return stored_weights_size(manifest) + cache_and_logits_size(manifest, "fp16", capacity)
+        return stored_weights_size(manifest) + cache_and_logits_size(
+            manifest, "fp16", capacity, self.has_rings(manifest)
+        )
 
     def build_memory(self, manifest: Manifest, part: str) -> float:
         """Return the RAM that the weights take while the part's engine is built."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from treespec.backends.embedding import Embedding
@@ -12,6 +11,7 @@ from treespec_trt.layout import Words, write_layout, write_mask_bits, write_move
 from treespec_trt.replay import write_path
 
 HostArrays = Mapping[str, NDArray[Any]]
+Tables = Mapping[str, Embedding]  # those in which the host looks a pass's tokens up, by the input that takes their rows
 
 
 class ListedBatch(NamedTuple):
@@ -26,13 +26,13 @@ class ListedBatch(NamedTuple):
     temperature: float = 1.0
 
 
-def stage(host: HostArrays, size: int, batch: ListedBatch, embed: Embedding | None) -> None:
+def stage(host: HostArrays, size: int, batch: ListedBatch, tables: Tables) -> None:
     """Write the inputs of one sequence's pass, padded to `size` tokens."""
     # Padding repeats the last token, which keeps its keys and values finite. That matters because attention
     # multiplies even a masked slot's value, by zero.
     cache, padding = batch.cache, size - len(batch.tokens)
     positions, first_slot = batch.positions + batch.positions[-1:] * padding, len(cache.tokens) + len(batch.earlier)
-    _stage_tokens(host, batch.tokens + batch.tokens[-1:] * padding, embed)
+    _stage_tokens(host, batch.tokens + batch.tokens[-1:] * padding, tables)
     write_moves(host["moves"], cache.moves)
     if "path" in host:
         write_path(host["path"], cache.accepted)
@@ -56,7 +56,7 @@ def stage(host: HostArrays, size: int, batch: ListedBatch, embed: Embedding | No
             host[name][0] = value
 
 
-def stage_shared(host: HostArrays, size: int, batches: Sequence[ListedBatch], embed: Embedding | None) -> list[int]:
+def stage_shared(host: HostArrays, size: int, batches: Sequence[ListedBatch], tables: Tables) -> list[int]:
     """Write the inputs of a shared pass of `size` tokens. Return the first row of each batch.
 
     The output head can skip only the pass's first rows. So the padding comes first, and then the batch with the most
@@ -79,17 +79,17 @@ def stage_shared(host: HostArrays, size: int, batches: Sequence[ListedBatch], em
         write_moves(host["moves"][unused], [])
     for sequence, path in enumerate(host.get("path", ())):
         write_path(path, batches[order[sequence]].cache.accepted if sequence < len(batches) else [])
-    _stage_tokens(host, tokens, embed)
+    _stage_tokens(host, tokens, tables)
     write_mask_bits(host["visible"], mask)
     host["first_scored"][0] = padding + batches[order[0]].logits_start
     return first_rows
 
 
-def _stage_tokens(host: HostArrays, tokens: list[int], embed: Embedding | None) -> None:
+def _stage_tokens(host: HostArrays, tokens: list[int], tables: Tables) -> None:
     if "tokens" in host:
         host["tokens"][:] = tokens
-    if embed:
-        embed(np.array(tokens), out=host["embeddings"])
+    for name, look_up in tables.items():
+        look_up(tokens, out=host[name])
 
 
 def _stage_layout(layout: Words, batch: ListedBatch, positions: list[int]) -> None:

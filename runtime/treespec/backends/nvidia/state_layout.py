@@ -31,7 +31,7 @@ class StateLayout:
     """The arrays of `Manifest.state_shapes` come first, and then the logs. Most models have none, and a size of 0."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self.linear, self.hidden = manifest.shape.linear, manifest.shape.hidden if manifest.mtp else 0
+        self.linear, self.hidden = manifest.shape.linear, manifest.mtp_hidden
         self.size = 0  # in bytes, of all arrays
         self.state: dict[str, LayerArrays] = {}
         for name, shape in manifest.state_shapes.items():

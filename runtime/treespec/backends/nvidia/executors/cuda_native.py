@@ -64,7 +64,7 @@ class KernelExecutor:
 
 
 def _slots_of(tensors: Mapping[str, Tensor]) -> int:
-    return next(tensor.shape[2] for name, tensor in tensors.items() if name.startswith("past_keys."))
+    return max(tensor.shape[2] for name, tensor in tensors.items() if name.startswith("past_keys."))
 
 
 def plan_scratch(program: Program, rows: int) -> tuple[dict[str, int], int]:

@@ -26,6 +26,8 @@ _PIECES = 4  # the staging buffer holds this many pieces, so that one is uploade
 
 def format_of(matrix: StoredTensor) -> Format:
     """Return the format in which the matmul kernels take a quantized or fp32 matrix."""
+    if matrix.encoding == "mxfp4":
+        return Format.MXFP4
     return Format.of(BITS[matrix.encoding], matrix.block, matrix.minima_offset is not None)
 
 

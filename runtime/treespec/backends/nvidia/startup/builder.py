@@ -22,6 +22,7 @@ from treespec.utils.paths import home
 from treespec.utils.progress import Progress
 from treespec_trt import CudaError
 from treespec_trt.driver import Device
+from treespec_trt.operation import slots_in
 
 _STAGE = "Building the engine"
 _STEPS = 100
@@ -89,8 +90,8 @@ def sized_graph(path: Path, slots: int) -> onnx.ModelProto:
     model = onnx.load(path, load_external_data=False)
     for value in (*model.graph.input, *model.graph.output):
         for dimension in value.type.tensor_type.shape.dim:
-            if dimension.denotation == "slots":
-                dimension.dim_value = slots
+            if dimension.denotation.startswith("slots"):
+                dimension.dim_value = slots_in(dimension.denotation, slots)
     return model
 
 

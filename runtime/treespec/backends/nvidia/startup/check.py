@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treespec._version import __version__
-from treespec.backends.nvidia.buffers import slots_for
+from treespec.backends.nvidia.cache_layout import slots_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.engines import can_take_valid_length
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo

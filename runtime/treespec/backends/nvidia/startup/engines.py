@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from treespec.backends.nvidia.buffers import slots_for
+from treespec.backends.nvidia.cache_layout import slots_for
 from treespec.backends.nvidia.executors.tensorrt import profiles_for
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.spec import TURING, Engine
@@ -117,7 +117,8 @@ def can_take_valid_length(backend: str, manifest: Manifest, part: str) -> bool:
 def _is_fused(backend: str, manifest: Manifest, part: str) -> bool:
     """Tell whether TensorRT-RTX has a single kernel for the part's attention."""
     assert manifest.gpu
-    return manifest.gpu.caches[backend] == "fp16" and manifest.parts[part].head_dim in _FUSED_HEAD_DIMS
+    head_dims = {group.head_dim for group in manifest.parts[part].attention_groups}
+    return manifest.gpu.caches[backend] == "fp16" and head_dims <= set(_FUSED_HEAD_DIMS)
 
 
 def bundled_engine(folder: Path, backend: str, capabilities: Sequence[int], part: str) -> Path:

@@ -1,11 +1,12 @@
 """Estimating whether a model fits in memory before anything slow begins, and confirming it after the load."""
 
 import logging
+from bisect import bisect_right
 from contextlib import closing, suppress
 
 import psutil
 
-from treespec.backends.nvidia.buffers import SPARE_SLOTS
+from treespec.backends.nvidia.cache_layout import SPARE_SLOTS
 from treespec.backends.nvidia.regions import LEAST_HEADROOM
 from treespec.backends.nvidia.registry import SPECS
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo
@@ -31,13 +32,9 @@ def describe_memory_shortage(
 
     if needed(capacity) <= gpu.free_memory:
         return None
-    smallest, per_step = needed(MAX_BATCH_TOKENS), needed(MAX_BATCH_TOKENS + SPARE_SLOTS) - needed(MAX_BATCH_TOKENS)
-    fitting = MAX_BATCH_TOKENS + int((gpu.free_memory - smallest) // per_step) * SPARE_SLOTS
-    remedy = (
-        f"--context {fitting} would fit"
-        if fitting >= MAX_BATCH_TOKENS
-        else "No context fits; use a smaller model or precision"
-    )
+    contexts = range(MAX_BATCH_TOKENS, capacity, SPARE_SLOTS)
+    fitting = contexts[: bisect_right(contexts, gpu.free_memory, key=needed)]  # a ring stops growing with the context
+    remedy = f"--context {fitting[-1]} would fit" if fitting else "No context fits; use a smaller model or precision"
     return (
         f"With a context of {capacity}, the weights and cache need about {needed(capacity) / 1e9:.1f} GB of video "
         f"memory, and the {gpu.name} has {gpu.free_memory / 1e9:.1f} GB free. {remedy}."

@@ -71,8 +71,11 @@ class PreparedBackend:
         return SPECS[self.backend].max_sequences if self.may_share else 1
 
     def open(self) -> GpuBackend:
-        opener = SPECS[self.backend].opener(self.bundle, self.programs)
-        return GpuBackend(self.backend, self.bundle, self.capacity, opener, self.max_sequences, self.programs)
+        spec = SPECS[self.backend]
+        opener, has_rings = spec.opener(self.bundle, self.programs), spec.has_rings(self.bundle.manifest)
+        return GpuBackend(
+            self.backend, self.bundle, self.capacity, opener, self.max_sequences, self.programs, has_rings
+        )
 
 
 def without_mtp(bundle: Bundle) -> Bundle:
@@ -84,8 +87,12 @@ def without_mtp(bundle: Bundle) -> Bundle:
     manifest = bundle.manifest
     if manifest.mtp is None:
         return bundle
-    layer = f"{DRAFTER}layers."
-    tensors = {name: each for name, each in manifest.tensors.items() if not name.startswith(layer) or ".kv" in name}
+    in_target_s_pass = () if manifest.mtp.family == "assistant" else (".kv", ".fuse", "norm")
+    tensors = {
+        name: tensor
+        for name, tensor in manifest.tensors.items()
+        if not name.startswith(DRAFTER) or any(each in name for each in in_target_s_pass)
+    }
     return replace(bundle, manifest=replace(manifest, mtp=None, tensors=tensors))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from treespec.backends.base import Backend, Batch, BlockDraftingBackend, Logits, MtpBackend, TreeBatch
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.nvidia.buffers import BUCKETS, MTP_BUCKETS
-from treespec.bundle.schema import Manifest
+from treespec.bundle.schema import TARGET, Manifest
 from treespec.core.beam_search import BeamSearchConfig
 from treespec.core.tree import Tree
 from treespec.utils.arrays import Bools, Ints
@@ -21,8 +21,8 @@ TEMPERATURE = 0.7  # at which the target's log-sum-exps are computed
 
 _LONGEST_PATH = 6
 _SPLIT_TREE = 7
-# Prefill chunks that take the context past 1,100 tokens, which is beyond the sliding windows of Gemma 3.
-_LONG_CHUNKS = (MAX_BATCH_TOKENS, MAX_BATCH_TOKENS, MAX_BATCH_TOKENS, 190)
+_LONG_TOKENS = 958  # further tokens that take the text past 1,100, beyond the sliding windows of Gemma 3 and 4
+_LARGEST_RING = 2048  # going round a larger one would slow the export too much
 _LOGITS_IN_LONG_CHUNK = 2
 _LONG_TREE = 18
 
@@ -83,8 +83,8 @@ class Probe:
         if manifest.shape.linear:  # such layers take pending ancestors from their log
             add_tree(_SPLIT_TREE, split=_SPLIT_TREE // 2)
         add_tree(1, draft_rows)
-        for size in _LONG_CHUNKS:
-            add_chunk(size, logits_start=size - _LOGITS_IN_LONG_CHUNK)
+        for size in _long_chunks(sum(kept), manifest):
+            add_chunk(size, logits_start=max(size - _LOGITS_IN_LONG_CHUNK, 0))
         add_tree(_LONG_TREE, draft_rows)
         add_tree(1)
         sizes, drafts, logits_start, splits = np.array(passes).T
@@ -138,6 +138,17 @@ def run_mtp_head(backend: MtpBackend, tree: Tree, cache: KVCache) -> Iterator[Lo
     starts = [tree.depths.index(depth) for depth in range(tree.depths[-1] + 1)]
     for first, end in pairwise([*starts, len(tree)]):
         yield backend.forward_mtp(TreeBatch(tree.prefix(end), len(cache.tokens), 1.0, first=first), cache)
+
+
+def _long_chunks(start: int, manifest: Manifest) -> list[int]:
+    """Return the sizes of the chunks that lengthen a text of `start` tokens.
+
+    If sliding layers have a ring, the chunks stop just before its end. The next tree and its path then wrap.
+    """
+    end, ring = start + _LONG_TOKENS, max(shape.ring for shape in manifest.kv_shapes(TARGET))
+    if 0 < ring <= _LARGEST_RING:
+        end += -(end + _LONGEST_PATH // 2) % ring
+    return [min(end - first, MAX_BATCH_TOKENS) for first in range(start, end, MAX_BATCH_TOKENS)]
 
 
 def _mtp_parents(generator: np.random.Generator) -> list[int]:
