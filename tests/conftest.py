@@ -112,6 +112,14 @@ def hybrid_story(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def ring_bundle(tmp_path_factory):
+    """Call it with a family for a tiny model with sliding layers, in int8. Tests must not change it."""
+    from ring_models import export_ring_model
+
+    return cache(lambda family: export_ring_model(tmp_path_factory.mktemp(family) / "model", family))
+
+
+@pytest.fixture(scope="session")
 def held_out_prompts():
     """The story prompts that the hybrid model was not trained on."""
     return [json.loads(line)["prompt"] for line in (DATA / "story-prompts.jsonl").read_text().splitlines()[-100:]]

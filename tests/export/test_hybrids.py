@@ -225,7 +225,7 @@ def test_the_estimate_for_warming_covers_what_its_caches_hold(tmp_path, monkeypa
         new_cache = backend.new_cache
         monkeypatch.setattr(backend, "new_cache", lambda: caches.append(new_cache()) or caches[-1])
         generate_answers(backend, [random_ids(28, seed) for seed in range(16)], 4, ())
-    held = sum(cache.nbytes for cache in caches[1:])  # the first was only asked whether it has a state
+    held = sum(cache.nbytes for cache in caches)
     estimate = memory.running_size(bundle.manifest, 16, 32, 2 if precision == "int8" else 4)
     assert held <= estimate < 1.5 * held
     monkeypatch.setattr(memory, "_MAX_RUNNING_BYTES", held)

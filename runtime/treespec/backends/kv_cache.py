@@ -16,6 +16,11 @@ SLOT_BLOCK = 32  # slots are saved and restored in blocks of this many, which no
 _MIN_WINDOW_GAP = 16  # the fewest tokens that a ring's checkpoint must save over the one before it
 
 
+def window_blocks(ring: Ring) -> int:
+    """Return the most blocks that a window touches."""
+    return -(-ring.window // SLOT_BLOCK) + 1
+
+
 class KVCache:
     """Tracks which token is in each slot. Each backend has a subclass that holds the keys and values themselves.
 
@@ -186,7 +191,7 @@ class KVCache:
     def checkpoint_bytes(self, length: int) -> int:
         """Return the memory of one checkpoint, or 0 if a text of this length needs none."""
         if self.ring and length > self.ring.slots:
-            return (self.ring.window + SLOT_BLOCK) * self.ring.token_bytes
+            return window_blocks(self.ring) * SLOT_BLOCK * self.ring.token_bytes
         return self.state_bytes if self.is_recurrent else 0
 
     def reserve(self, count: int) -> None:
@@ -235,7 +240,7 @@ class KVCache:
         checkpoint = source.checkpoints.states.get(length)
         if self.ring and length and source._needs_checkpoint(length):
             assert checkpoint is not None
-            self.write_ring(*self._window_blocks(length), checkpoint)
+            self.write_ring(*self._window_range(length), checkpoint)
             self.ring_start = self.ring.window_start(length)
         else:
             self.ring_start = source.ring_start if length else 0
@@ -248,9 +253,9 @@ class KVCache:
         """Keep a copy of the window before a point, if there is memory for one and no checkpoint lies just before."""
         if not (earlier := self.checkpoints.at_or_before(length)) or length - earlier >= _MIN_WINDOW_GAP:
             with suppress(MemoryError):
-                self.checkpoints.add(length, self.read_ring(*self._window_blocks(length)))
+                self.checkpoints.add(length, self.read_ring(*self._window_range(length)))
 
-    def _window_blocks(self, length: int) -> tuple[int, int]:
+    def _window_range(self, length: int) -> tuple[int, int]:
         assert self.ring
         return self.ring.window_start(length) // SLOT_BLOCK * SLOT_BLOCK, length
 

@@ -29,8 +29,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec.backends.checkpoints import Priority
-from treespec.backends.kv_cache import SLOT_BLOCK, KVCache
-from treespec.backends.ring import Ring
+from treespec.backends.kv_cache import SLOT_BLOCK, KVCache, window_blocks
 from treespec.core.tree import shared_length
 from treespec.errors import TreespecError
 from treespec.utils.files import error_class_for
@@ -150,7 +149,8 @@ class PrefixStore:
         """Extend a cache that has a ring to the last block that is stored together with the window before it."""
         assert cache.ring
         first = (length := cache.restorable(shared_length(cache.tokens, prompt))) // SLOT_BLOCK
-        paths, reach = self._paths(prompt, _BESIDE_RING), _ring_reach(cache.ring)
+        paths = self._paths(prompt, _BESIDE_RING)
+        reach = window_blocks(cache.ring)  # which covers the window before any point in the last block
         stop, usable_from = first, first  # the blocks from `usable_from` on have their ring's file
         for index, path in enumerate(takewhile(Path.exists, paths[first:]), first):
             if not _ring_path(path).exists():
@@ -260,11 +260,6 @@ class PrefixStore:
             self._has_warned = True
 
 
-def _ring_reach(ring: Ring) -> int:
-    """Return how many of a text's last blocks need their ring's file: its window, and one more for a short rewind."""
-    return -(-ring.window // SLOT_BLOCK) + 1
-
-
 def _ring_path(block: Path) -> Path:
     return block.with_name(block.name.removesuffix(_BESIDE_RING) + _IN_RING)
 
@@ -278,7 +273,7 @@ def _ring_files(cache: KVCache, blocks: list[Path]) -> list[tuple[int, Path]]:
         return []
     pins = sorted(pin // SLOT_BLOCK for pin in cache.checkpoints.pins) or [0]
     wanted = {*range(ring.slots // SLOT_BLOCK), *range(pins[-1], len(blocks))}
-    wanted.update(index for pin in pins for index in range(pin - _ring_reach(ring), pin))
+    wanted.update(index for pin in pins for index in range(pin - window_blocks(ring), pin))
     return [((index + 1) * SLOT_BLOCK, _ring_path(path)) for index, path in enumerate(blocks) if index in wanted]
 
 

@@ -24,6 +24,7 @@ from treespec.bundle.manifest import Bundle
 from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.bundle.weights_file import WeightsFile
 from treespec.core.beam_search import BeamSearchConfig
+from treespec.core.layers import MAX_RING_PENDING
 from treespec.core.options import MAX_BLOCK_LENGTH
 from treespec.core.tree import parents_of
 from treespec.errors import BackendError, TreespecError
@@ -64,6 +65,8 @@ class CpuBackend:
         )
         cache = self.new_cache()
         cache.reserve(capacity)  # so that a context too large for memory is refused now, and the shapes are checked
+        if cache.ring:
+            self.max_batch_tokens = MAX_RING_PENDING
         self._weights = WeightsFile(bundle)
         self._executor = self._open_executor(bundle, cache, graphs or {})
         self.max_sequences = self.prefill_chunk if isinstance(self._executor, DirectExecutor) else 1
