@@ -12,17 +12,22 @@ from treespec_trt.packing import BLOCK, Format, packed_size, repack
 
 _WARPS = 8
 # Between them, these run every format in every kernel that has it.
-_CHECKED_PAIRS = (
+_CHECKED_FORMATS = (
     (Format.INT4, Format.INT8),
     (Format.INT4_BLOCK_32_MINIMA, Format.INT8),
     (Format.INT4_BLOCK_32, Format.INT4),
     (Format.INT4_MINIMA, Format.INT4_BLOCK_32),
+    (Format.MXFP4,),
 )
+_DOUBLED_VALUES = np.outer([1, -1], [0, 1, 2, 3, 4, 6, 8, 12]).ravel()  # of MXFP4's codes
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A quantized matrix or quantized activations: integers, the scales that multiply them, and any minima."""
+    """A quantized matrix or quantized activations: integers, the scales that multiply them, and any minima.
+
+    An MXFP4 matrix has its codes for integers, and its exponents' bytes for scales.
+    """
 
     integers: Array  # int8 [rows, inputs]
     scales: Array  # [rows, blocks], or for an int8 matrix [rows, 1]; fp16 for a matrix, and fp32 for activations
@@ -32,6 +37,10 @@ class Quantized:
     @classmethod
     def random_matrix(cls, generator: np.random.Generator, outputs: int, inputs: int, encoding: Format) -> "Quantized":
         """Return a matrix whose scales are also negative and zero, if its format allows that."""
+        if encoding is Format.MXFP4:
+            middle = 127 - round(np.log2(3 * inputs**0.5))
+            exponents = generator.integers(middle - 2, middle + 2, (outputs, encoding.scales(inputs)), np.uint8)
+            return cls(generator.integers(16, size=(outputs, inputs), dtype=np.int8), exponents, encoding)
         lowest, highest = (0, 15) if encoding.has_minima else (-8, 7) if encoding.bits == 4 else (-127, 127)
         integers = generator.integers(lowest, highest, (outputs, inputs), np.int8, endpoint=True)
         scales = generator.uniform(0.5, 2, shape := (outputs, encoding.scales(inputs))) / (highest * inputs**0.5)
@@ -49,7 +58,13 @@ class Quantized:
         minima = None if self.minima is None else self.minima[rows]
         return Quantized(self.integers[rows], self.scales[rows], self.encoding, minima)
 
+    def doubled(self) -> "Quantized":
+        """Return twice this MXFP4 matrix, as integers and fp32 scales."""
+        return Quantized(_DOUBLED_VALUES[self.integers], np.exp2(self.scales - 127.0).astype(np.float32))
+
     def dequantized(self) -> Array:
+        if self.encoding is Format.MXFP4:
+            return self.doubled().dequantized() / 2
         blocks: Array = self.integers.reshape(*self.scales.shape, -1) * self.scales[..., None].astype(float)
         return (blocks if self.minima is None else blocks + self.minima[..., None]).reshape(self.integers.shape)
 
@@ -75,20 +90,22 @@ def expected_matmul(activations: Quantized, matrix: Quantized) -> Array:
 
     Each of eight warps adds its share of the blocks in order, and then the eight totals are added in order.
     """
-    blocks = activations.scales.shape[1]
+    blocks, is_mxfp4 = activations.scales.shape[1], matrix.encoding is Format.MXFP4
+    matrix = matrix.doubled() if is_mxfp4 else matrix
     result = np.zeros((len(activations.integers), len(matrix.integers)), np.float32)
     for begin, end in pairwise(warp * blocks // _WARPS for warp in range(_WARPS + 1)):
         total = np.zeros_like(result)
         for block in range(begin, end):
             terms, row_scales = _terms_of_block(activations, matrix, block), activations.scales[:, block, None]
-            if len(terms) == 1:
-                total = _fused_multiply_add(terms[0][0], row_scales * terms[0][1], total)
+            if len(terms) == 1 or is_mxfp4:
+                for dots, coefficients in terms:
+                    total = _fused_multiply_add(dots, row_scales * coefficients, total)
             else:
                 block_sum = np.zeros_like(result)
                 for dots, coefficients in terms:
                     block_sum = _fused_multiply_add(dots, coefficients, block_sum)
                 total = _fused_multiply_add(block_sum.astype(float), row_scales, total)
-        result += total
+        result += total / 2 if is_mxfp4 else total
     return result
 
 
@@ -135,16 +152,16 @@ def run_matmul(device: Device, operation: Product, tile: str, activations: Quant
 
 
 def matmul_error(device: Device) -> float:
-    """Return 1 if any tile gets any bit wrong in a matmul with two matrices of any formats, and otherwise 0."""
+    """Return 1 if any tile gets any bit wrong in a matmul with matrices of any formats, and otherwise 0."""
     generator, is_right = np.random.default_rng(0), True
-    for formats, inputs, rows in product(_CHECKED_PAIRS, (3 * BLOCK, 41 * BLOCK), (1, 37)):
-        matmul = Product(inputs, (80, 23), formats)
+    for formats, inputs, rows in product(_CHECKED_FORMATS, (3 * BLOCK, 41 * BLOCK), (1, 37)):
+        matmul = Product(inputs, (80, 23)[: len(formats)], formats)
         shapes = zip(matmul.widths, matmul.formats, strict=True)
         matrices = [Quantized.random_matrix(generator, outputs, inputs, encoding) for outputs, encoding in shapes]
         activations = Quantized.random_activations(generator, rows, inputs)
         expected = np.concatenate([expected_matmul(activations, matrix) for matrix in matrices], axis=1)
-        first, second = (matrix.pack_on(device) for matrix in matrices)
+        packed = {port: matrix.pack_on(device) for port, matrix in zip(("first", "second"), matrices, strict=False)}
         for tile in fitting_tiles(matmul, rows):
-            found = run_matmul(device, matmul, tile, activations, first=first, second=second)
+            found = run_matmul(device, matmul, tile, activations, **packed)
             is_right &= np.array_equal(found, expected)
     return float(not is_right)

@@ -1,13 +1,13 @@
 """Checks the kernels against NumPy on the GPU that is present. It needs only cuda-bindings and NVRTC."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from treespec_trt.arrays import Array, from_device, to_device
-from treespec_trt.attention import Addresses, AttentionSettings, TreeAttention
+from treespec_trt.arrays import Array, from_device, run_operation, to_device
+from treespec_trt.attention import Addresses, Attention, AttentionSettings, TreeAttention
 from treespec_trt.cache import CacheKernels, CacheShape
 from treespec_trt.deltanet import DeltaNet
 from treespec_trt.deltanet_check import deltanet_error
@@ -41,15 +41,18 @@ class BatchCase:
             mask[node] |= mask[node - 1 if chains else generator.integers(node)]
         return self.committed + mask.sum(axis=1) - 1, mask[self.pending :] | (self.kind == "block")
 
-    def full_mask(self, window: int) -> Array:
+    def full_mask(self, window: int, from_root: bool = False) -> Array:
         """Return the attention mask over all used slots, [rows, end], within a sliding window unless that is 0."""
         positions, mask = self.positions_and_mask()
-        distances = positions[self.pending :, None] - np.concatenate([np.arange(self.committed), positions])
+        attended = np.concatenate([np.arange(self.committed), positions])
+        distances = self.committed - attended if from_root else np.abs(positions[self.pending :, None] - attended)
         mask = np.pad(mask, ((0, 0), (self.committed, 0)), constant_values=True)
-        return np.asarray(mask & (np.abs(distances) < window) if window else mask)
+        return np.asarray(mask & (distances < window) if window else mask)
 
 
-def expected_attention(settings: AttentionSettings, case: BatchCase, packed: Array, past: Array) -> tuple[Array, Array]:
+def expected_attention(
+    settings: AttentionSettings, case: BatchCase, packed: Array, past: Array, sinks: Array | None = None
+) -> tuple[Array, Array]:
     """Return the KV cache with the new tokens added, and attention's output, [rows, heads, head_dim].
 
     `packed` is [rows, all heads, head_dim], and `past` is [2, kv_heads, earlier slots, head_dim].
@@ -72,9 +75,12 @@ def expected_attention(settings: AttentionSettings, case: BatchCase, packed: Arr
     key_positions = np.concatenate([np.arange(case.committed), case.positions_and_mask()[0]])
     is_later, is_first = key_positions > positions[:, None], (key_positions == 0) & (positions[:, None] > 0)
     hidden = is_later & settings.hides_later | is_first & settings.skips_first
-    scores = np.where(case.full_mask(settings.window) & ~hidden, scores, -np.inf)
-    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    return cache, (weights / weights.sum(axis=2, keepdims=True) @ values).transpose(1, 0, 2)
+    if isinstance(settings, Attention) and settings.committed_only:
+        hidden |= np.arange(case.end) >= case.committed
+    scores = np.where(case.full_mask(settings.window, settings.window_from_root) & ~hidden, scores, -np.inf)
+    # Without sinks, one far below every score gives zeros to a token that attends to nothing.
+    log_totals = np.logaddexp(np.logaddexp.reduce(scores, axis=2), -1e30 if sinks is None else sinks[:, None])
+    return cache, (np.exp(scores - log_totals[..., None]) @ values).transpose(1, 0, 2)
 
 
 def upload_layout_and_mask(device: Device, case: BatchCase) -> tuple[int, int]:
@@ -118,6 +124,43 @@ def attention_error(device: Device, settings: AttentionSettings, case: BatchCase
     return float(worst) if np.isfinite(worst) and np.isnan(found[:, :, case.end :]).all() else np.inf
 
 
+def run_layer(
+    device: Device, attention: Attention, case: BatchCase, packed: Array, cache: Array, **weights: Array
+) -> dict[str, Array]:
+    """Run attention on the logical slots of `cache`, [2, kv_heads, case.end, head_dim], and return its outputs.
+
+    The GPU gets only the slots that the batch may read, in their places in any ring. All others hold NaN.
+    """
+    oldest = max(case.committed - attention.window + 1, 0) if attention.window else 0
+    end = case.committed if attention.committed_only else case.end if attention.shares_kv else case.end - case.rows
+    stored = np.full((2, *attention.cache.dimensions(case.rows, slots := case.end + 3)[1:]), np.nan, np.float16)
+    stored[:, :, np.arange(oldest, end) % stored.shape[2]] = cache[:, :, oldest:end]
+    ports = ("keys", "values") if attention.shares_kv else ("present_keys", "present_values")
+    with device.temporary():
+        inputs = [packed, *stored, *upload_layout_and_mask(device, case)]
+        tensors = dict(zip(("packed", *ports, "layout", "visible"), inputs, strict=True))
+        return run_operation(device, attention, case.rows, tensors | weights, slots)
+
+
+def layer_error(device: Device, attention: Attention, case: BatchCase, has_sinks: bool = False) -> float:
+    """Return the largest error in what a program's attention writes. It must be gated, so that it gives floats."""
+    generator, heads, kv_heads = np.random.default_rng(case.seed), attention.heads, attention.kv_heads
+    packed = generator.standard_normal((case.rows, heads + 2 * kv_heads, attention.head_dim), np.float32)
+    past = generator.standard_normal((2, kv_heads, case.end - case.rows, attention.head_dim), np.float32)
+    weights = {"sinks": generator.normal(3, 2, heads).astype(np.float32)} if has_sinks else {}
+    normed = packed.copy()
+    if attention.value_norm:
+        values = packed[:, -kv_heads:] = 3 * packed[:, -kv_heads:]
+        normed[:, -kv_heads:] = values / np.sqrt(np.square(values).mean(2, keepdims=True) + attention.norm_epsilon)
+    cache, expected = expected_attention(attention, case, normed, past.astype(np.float16), weights.get("sinks"))
+
+    found = run_layer(device, attention, case, packed[:, : attention.packed_heads], cache, **weights)
+    errors, new = [found.pop("attended").reshape(expected.shape) - expected], np.arange(case.end - case.rows, case.end)
+    for written, whole in zip(found.values(), cache, strict=False):
+        errors.append(written[0][:, new % written.shape[2]] - whole[:, new])
+    return float(np.nan_to_num(np.max([np.abs(error).max() for error in errors]), nan=np.inf))
+
+
 def compaction_error(device: Device, shape: CacheShape, committed: int, path: list[int]) -> float:
     """Return the largest error in the KV cache after `path` is committed."""
     size = (2 * shape.layers * shape.kv_heads, shape.slots, shape.head_dim)
@@ -128,7 +171,10 @@ def compaction_error(device: Device, shape: CacheShape, committed: int, path: li
     write_moves(moves, moves_for(committed, path))
     address = to_device(device, cache)
     CacheKernels(shape, device).compact(address, to_device(device, moves))
-    cache[:, committed : committed + len(path)] = cache[:, committed + np.array(path, int)]
+    written, read = (
+        (committed + np.array(each, int)) % (shape.ring or shape.slots) for each in (range(len(path)), path)
+    )
+    cache[:, written] = cache[:, read]
     return float(np.abs(from_device(device, address, cache) - cache).max())
 
 
@@ -167,6 +213,7 @@ VARIANTS = {
     "head 96, partial rotary, window": AttentionSettings(2, 1, 96, _rotary(24), window=37),
     "head 128, groups of 4": AttentionSettings(4, 1, 128, _rotary(64)),
     "head 256, soft cap, window": AttentionSettings(2, 1, 256, _rotary(128), softcap=2.0, window=300),
+    "head 512, window": AttentionSettings(2, 1, 512, _rotary(64), window=70),
     "cache write alone": AttentionSettings(0, 2, 64, _rotary(32)),
 }
 BATCH_CASES = (
@@ -179,6 +226,17 @@ BATCH_CASES = (
     BatchCase(45, 16, kind="block", seed=6),
 )
 
+_SLIDING = Attention(4, 2, 64, _rotary(32), window=128, causal=True, is_gated=True, ring=448)
+# The layers that only programs have.
+LAYERS = {
+    "Gemma 4": Attention(8, 1, 512, _rotary(64), causal=True, norm_epsilon=0.5, is_gated=True, value_norm=True),
+    "gpt-oss": _SLIDING,
+    "shared cache": replace(_SLIDING, shares_kv=True),
+    "assistant": replace(_SLIDING, shares_kv=True, committed_only=True),
+}
+# The last two wrap around a ring of 448: within the batch, and within the window.
+LAYER_CASES = (BatchCase(0, 3), BatchCase(20, 9, 4, seed=1), BatchCase(420, 37, 9, seed=2), BatchCase(930, 1, seed=3))
+
 
 def check_kernels(device: Device) -> dict[str, float]:
     """Return the largest error of each kind of kernel. Half the attention cases are replayed from a CUDA graph."""
@@ -190,6 +248,11 @@ def check_kernels(device: Device) -> dict[str, float]:
     errors["compaction"] = max(compaction_error(device, cache, 7, [0, 1, 3, 4, 9, 40]) for cache in caches)
     errors["slot copies"] = max(slot_copy_error(device, cache, 7, 130) for cache in caches)
     errors["mask"] = max(mask_error(device, cache, BATCH_CASES[3], 3, window) for cache in caches for window in (0, 9))
+    errors["ring compaction"] = compaction_error(device, replace(caches[0], ring=200), 797, [0, 1, 3, 4, 9, 40])
+    for name, attention in LAYERS.items():
+        errors[f"attention, {name}"] = max(
+            layer_error(device, attention, case, name == "gpt-oss") for case in LAYER_CASES
+        )
     errors["product"] = matmul_error(device)
     errors["linear attention"] = deltanet_error(device, DeltaNet(1, 2, 128, 128, 4, 256, 1e-6), rows=21, pending=5)
     return errors

@@ -1,4 +1,4 @@
-"""The GPU operations of block drafters against NumPy, on the simulated GPU and on a real one if there is one."""
+"""The GPU operations of drafters against NumPy, on the simulated GPU and on a real one if there is one."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,9 @@ pytest.importorskip("cuda.bindings")
 
 from treespec.core.beam_search import DEAD, BeamSearchConfig, beam_search
 from treespec_trt.arrays import run_operation
+from treespec_trt.clusters import ClusteredHead
 from treespec_trt.elementwise import BlockConv
-from treespec_trt.matmul_check import Quantized
+from treespec_trt.matmul_check import Quantized, expected_matmul
 from treespec_trt.norm import Quantize
 from treespec_trt.packing import Format
 from treespec_trt.search import BEAMS, CHILDREN, BeamSearch, padded
@@ -26,6 +27,22 @@ def test_the_convolution_along_a_block_matches_numpy(device, rows, width, taps, 
     np.testing.assert_allclose(found["results"][0], (weights * shifted).sum(axis=1), atol=1e-5)
     quantized = run_operation(device, Quantize(width), rows, {"input.0": found["results"]})["quantized"]
     np.testing.assert_array_equal(found["quantized"], quantized)
+
+
+@pytest.mark.parametrize(
+    ("clusters", "size", "top", "rows"), [(40, 128, 3, 5), (129, 2, 7, 33), (700, 3, 300, 1), (3, 600, 1, 1)]
+)
+def test_a_clustered_head_scores_each_tokens_own_best_clusters(device, clusters, size, top, rows):
+    generator = np.random.default_rng(clusters)
+    head = Quantized.random_matrix(generator, clusters * size, 64, Format.INT8)
+    activations = Quantized.random_activations(generator, rows, 64)
+    inputs, centroids = np.float32(activations.dequantized()), generator.standard_normal((clusters, 64), np.float32)
+    is_scored = (np.argsort(np.argsort(-inputs @ centroids.T)) < top).repeat(size, axis=1)
+    tensors = {"input": inputs, "quantized": activations.as_activations(), "centroids": centroids}
+    for bits, stored in [(8, head.pack_on(device)), (32, np.float32(head.dequantized()))]:
+        found = run_operation(device, ClusteredHead(64, bits, clusters, size, top), rows, tensors | {"head": stored})
+        expected = np.where(is_scored, expected_matmul(activations, head), np.float32(-1e30))
+        np.testing.assert_allclose(found["results"][0], expected, rtol=0, atol=0 if bits == 8 else 1e-5)
 
 
 @pytest.mark.parametrize(("candidates", "rank"), [(16, 64), (5, 20), (64, 128)])

@@ -15,7 +15,7 @@ from planted_faults import plant
 from treespec_trt import CudaError, compiler
 from treespec_trt.arrays import from_device, to_device
 from treespec_trt.attention import Addresses, Attention, AttentionSettings, TreeAttention
-from treespec_trt.cache import CacheShape
+from treespec_trt.cache import CacheKernels, CacheShape
 from treespec_trt.driver import Device
 from treespec_trt.layout import LAYOUT_WORDS, MASK_WORDS
 from treespec_trt.selfcheck import (
@@ -28,6 +28,7 @@ from treespec_trt.selfcheck import (
     expected_attention,
     mask_error,
     slot_copy_error,
+    upload_layout_and_mask,
 )
 
 GROUPED = VARIANTS["head 64, groups of 3"]
@@ -91,6 +92,11 @@ def test_compaction_moves_the_path_in_every_layer(device):
         assert compaction_error(device, shape, int(generator.integers(72)), path) == 0
 
 
+def test_compaction_wraps_around_a_ring(device):
+    for committed in (190, 400, 999):
+        assert compaction_error(device, CacheShape(2, 1, 200, 8, 2, ring=200), committed, [0, 2, 9, 11, 60]) == 0
+
+
 def test_slots_are_copied_from_the_host_between_caches_and_back(device):
     for start, count, chunks in [(0, 200, 1), (199, 1, 5), (7, 130, 16)]:
         assert slot_copy_error(device, CacheShape(2, 3, 200, 8 * chunks, 2), start, count) == 0
@@ -101,6 +107,16 @@ def test_the_expanded_mask_matches_the_mask_bits(device):
         case = random_case(seed)
         cache = CacheShape(1, 1, (case.end + seed + 1) // 2 * 2, 8, 2 + 2 * (seed % 2))
         assert mask_error(device, cache, case, group=1 + seed % 3, window=[0, 5, 80][seed // 4]) == 0, case
+
+
+@pytest.mark.parametrize("rule", ["window_from_root", "committed_only"])
+def test_the_expanded_mask_follows_a_drafters_rule(device, rule):
+    case, mask = BatchCase(30, 16, 4, seed=1), np.empty((16, 50), np.float32)
+    kernels, address = CacheKernels(CacheShape(1, 1, 50, 8, 4), device), device.allocate(mask.nbytes)
+    kernels.expand_mask(address, *upload_layout_and_mask(device, case), 16, 1, 9, **{rule: True})
+    expected = case.full_mask(9, from_root=rule == "window_from_root")
+    expected[:, 30:] &= rule != "committed_only"
+    np.testing.assert_array_equal(from_device(device, address, mask) == 0, expected)
 
 
 def test_the_numpy_reference_agrees_with_torch():

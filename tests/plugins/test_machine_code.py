@@ -18,7 +18,7 @@ from treespec_trt import clusters, compiler, experts, norm, search, top_logits
 from treespec_trt.attention import HEAD_DIMS, Attention
 from treespec_trt.deltanet import KEY_DIMS, DeltaNetSizes
 from treespec_trt.driver import blocks_for
-from treespec_trt.matmul import GENERAL_TILES, TILES
+from treespec_trt.matmul import GENERAL_TILES, MXFP4_TILES, TILES
 
 # A multiprocessor's shared memory in KB, by compute capability. All have the same number of registers.
 SHARED_KB = {75: 64, 80: 164, 86: 100, 87: 164, 89: 100, 90: 228, 120: 100}
@@ -39,6 +39,17 @@ OTHER_SOURCES = {
 }
 LINEAR_SIZES = {"27B": DeltaNetSizes(16, 48, 128, 128, 4), "2B": DeltaNetSizes(16, 16, 128, 128, 4)}
 LINEAR_SIZES |= {f"keys of {size}": DeltaNetSizes(1, 3, size, 48 if size == 16 else 256, 8) for size in KEY_DIMS}
+_FULL = Attention(32, 4, 512, (0.5,) * 256, causal=True, value_norm=True)
+_SLIDING = Attention(32, 16, 256, (0.5,) * 128, window=1024, causal=True, value_norm=True, ring=1344)
+REAL_LAYERS = {
+    "31B full": _FULL,
+    "31B sliding": _SLIDING,
+    "E2B shared": replace(_FULL, heads=8, kv_heads=1, shares_kv=True),
+    "assistant full": replace(_FULL, shares_kv=True, committed_only=True),
+    "assistant sliding": replace(_SLIDING, shares_kv=True, committed_only=True),
+    "gpt-oss": Attention(64, 8, 64, (0.5,) * 32, window=128, causal=True, ring=448),
+    "EAGLE-3": Attention(32, 8, 128, (0.5,) * 64, window=2048, causal=True, skips_first=True, window_from_root=True),
+}
 QUICK_TILES = {
     75: ["32x32"],
     80: ["32x8"],
@@ -97,7 +108,7 @@ def test_the_small_kernels_compile_without_spills_or_warnings(source, capability
         lambda variant, capability: (
             QUICK_SHARED[capability] in variant
             if "shared" in variant
-            else capability != 80 or variant == "128 any-mask"
+            else (capability != 80 or variant == "128 any-mask") and ("512" not in variant or capability == 120)
         ),
     ),
 )
@@ -105,12 +116,21 @@ def test_attention_compiles_without_spills_or_warnings_and_fits_as_often_as_its_
     size, causal = int(variant.split()[0]), "causal" in variant
     # Every feature is on, which takes the most registers.
     attention = Attention(8, 2, size, (0.5,) * (size // 2), softcap=30, window=100, causal=causal)
-    attention = replace(attention, skips_first=True, hides_later=not causal)
+    attention = replace(attention, skips_first=True, hides_later=not causal, value_norm=True, ring=448)
     kernels = compile_cleanly("attention.cu", defines := attention.defines("shared" in variant), capability)
     assert kernels.keys() == {"rotate_and_store", "attend", "merge"}
     # With a multiprocessor for each KV head, each split is a thread block that should be resident on it.
     gpu = SimpleNamespace(multiprocessors=attention.kv_heads, shared_memory=1024 * SHARED_KB[capability])
     assert min(blocks_that_fit(kernels["attend"], defines["THREADS"], capability)) >= attention.splits(gpu)
+
+
+@pytest.mark.parametrize(
+    ("layer", "capability"),
+    on_every_capability(REAL_LAYERS, lambda layer, capability: (layer, capability) == ("31B full", 75)),
+)
+def test_the_attention_of_real_layers_compiles_without_spills_or_warnings(layer, capability):
+    for is_shared in (False, True):
+        assert "attend" in compile_cleanly("attention.cu", REAL_LAYERS[layer].defines(is_shared), capability)
 
 
 @pytest.mark.parametrize(
@@ -174,6 +194,14 @@ def test_the_matmuls_machine_code_is_as_designed(tile, capability):
 )
 def test_so_is_that_of_the_matmul_for_every_format(tile, capability):
     assert find_flaws(GENERAL_TILES[tile], capability) == set()
+
+
+@pytest.mark.parametrize(
+    ("tile", "capability"),
+    on_every_capability(MXFP4_TILES, lambda tile, capability: (tile, capability) in [("16x8", 75), ("32x8", 89)]),
+)
+def test_so_is_that_of_the_matmul_for_mxfp4(tile, capability):
+    assert find_flaws(MXFP4_TILES[tile], capability) == set()
 
 
 @pytest.mark.parametrize(

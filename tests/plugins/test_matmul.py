@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("cuda.bindings")
 
 from treespec_trt.driver import Device
-from treespec_trt.matmul import GENERAL_TILES, TILES, Product
+from treespec_trt.matmul import GENERAL_TILES, MXFP4_TILES, TILES, Product
 from treespec_trt.matmul_check import (
     Quantized,
     _fused_multiply_add,
@@ -27,7 +27,7 @@ def for_formats(*formats):
     return pytest.mark.parametrize("encoding", formats, ids=lambda each: each.name)
 
 
-@for_formats(*FORMATS)
+@for_formats(*FORMATS, Format.MXFP4)
 def test_the_reference_is_the_plain_matmul_up_to_rounding(encoding):
     generator = np.random.default_rng(int(encoding))
     matrix, activations = (
@@ -47,17 +47,17 @@ def test_the_reference_rounds_once_where_float64_would_round_twice():
 
 
 def assert_exact(device, generator, tile, formats, blocks):
-    """Multiply by two matrices of random widths, with any number of rows that the tile can take."""
+    """Multiply by matrices of random widths, with any number of rows that the tile can take."""
     min_rows = TILES[tile].rows if TILES[tile].rows > 8 else 1
-    rows, widths = int(generator.integers(min_rows, 70)), generator.integers(1, 90, 2).tolist()
+    rows, widths = int(generator.integers(min_rows, 70)), generator.integers(1, 90, len(formats)).tolist()
     matrices = [
         Quantized.random_matrix(generator, width, 64 * blocks, encoding)
         for width, encoding in zip(widths, formats, strict=True)
     ]
     activations = Quantized.random_activations(generator, rows, 64 * blocks)
-    first, second = (matrix.pack_on(device) for matrix in matrices)
+    packed = {port: matrix.pack_on(device) for port, matrix in zip(("first", "second"), matrices, strict=False)}
     matmul = Product(64 * blocks, tuple(widths), formats)
-    found = run_matmul(device, matmul, tile, activations, first=first, second=second)
+    found = run_matmul(device, matmul, tile, activations, **packed)
     np.testing.assert_array_equal(found, np.hstack([expected_matmul(activations, matrix) for matrix in matrices]))
 
 
@@ -85,6 +85,26 @@ def test_each_input_meets_its_own_scale_and_minimum_at_the_ends_of_their_range(d
     one_hot = Quantized(np.eye(128, dtype=np.int8), np.ones((128, 2), np.float32))
     found = run_matmul(device, Product(128, (16,), (encoding,)), "32x32", one_hot, first=matrix.pack_on(device))
     np.testing.assert_array_equal(found.T, matrix.dequantized().astype(np.float32))
+
+
+@pytest.mark.parametrize("tile", MXFP4_TILES)
+def test_mxfp4_gives_the_bits_of_numpy(device, tile):
+    generator = np.random.default_rng(0)
+    for blocks in (1, 3, 9, 45, 77):
+        assert_exact(device, generator, tile, (Format.MXFP4,), blocks)
+
+
+def test_every_mxfp4_code_meets_every_scale_exactly(device):
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    codes = np.random.default_rng(0).permuted(np.tile(np.arange(32, dtype=np.int8) % 16, (255, 2, 1)), axis=2)
+    exponents = np.stack([np.arange(255), np.arange(255)[::-1]], axis=1).astype(np.uint8)
+    packed = Quantized(codes.reshape(255, 64), exponents, Format.MXFP4).pack_on(device)
+    values, scales = codes.view(ml_dtypes.float4_e2m1fn), exponents.view(ml_dtypes.float8_e8m0fnu)
+    weights = (values.astype(float) * scales.astype(float)[..., None]).reshape(255, 64)
+    # With this activation, the largest products fit fp32, and the smallest are subnormal.
+    one_hot = Quantized(127 * np.eye(64, dtype=np.int8), np.full((64, 1), 2.0**-12, np.float32))
+    found = run_matmul(device, Product(64, (255,), (Format.MXFP4,)), "32x8", one_hot, first=packed)
+    np.testing.assert_array_equal(found.T, weights * 127 * 2.0**-12)
 
 
 @pytest.mark.parametrize(("bits", "weight"), [(4, -8), (4, 7), (8, -127)])

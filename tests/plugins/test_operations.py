@@ -27,7 +27,7 @@ from treespec_trt.layout import (
 )
 from treespec_trt.matmul import Product
 from treespec_trt.matmul_check import Quantized
-from treespec_trt.norm import Normalize, Quantize
+from treespec_trt.norm import Concat, Normalize, PerLayerGate, Quantize
 from treespec_trt.packing import Embed, Format
 from treespec_trt.selfcheck import (
     TOLERANCE,
@@ -82,7 +82,7 @@ def test_a_number_that_is_not_finite_is_not_rounded_away(device, value):
     assert np.isfinite(found).reshape(4, 64).all(axis=1).tolist() == [True, True, True, False]
 
 
-@pytest.mark.parametrize("given", [(), ("update",), ("update", "update_weights")], ids=len)
+@pytest.mark.parametrize("given", [(), ("update",), ("update", "update_weights", "scalar")], ids=len)
 @pytest.mark.parametrize("width", [64, 1344])
 def test_normalize_adds_the_update_then_normalizes_and_quantizes(device, width, given):
     generator = np.random.default_rng(0)
@@ -90,9 +90,44 @@ def test_normalize_adds_the_update_then_normalizes_and_quantizes(device, width, 
     tensors |= {name: floats(generator, width) for name in ("weights", *given[1:])}
     found, update = run_operation(device, Normalize(width, 0.1), 3, tensors), tensors.get("update", 0)
     total = tensors["input"] + (rms_norm(update, tensors["update_weights"], 0.1) if given[1:] else update)
+    total *= tensors.get("scalar", [1])[0]
     np.testing.assert_allclose(found["sum"][0], total, atol=1e-5)
     np.testing.assert_allclose(found["normed"][0], rms_norm(total, tensors["weights"], 0.1), atol=1e-5)
     np.testing.assert_array_equal(found["quantized"].ravel(), quantize(found["normed"][0]).as_activations())
+
+
+@pytest.mark.parametrize("width", [32, 1088])
+def test_concatenating_norms_the_inputs_that_have_weights(device, width):
+    generator = np.random.default_rng(0)
+    parts, weights = floats(generator, 3, 5, width), floats(generator, width)
+    tensors = {f"input.{index}": part for index, part in enumerate(parts)} | {"weights.1": weights}
+    found = run_operation(device, Concat(width, 3, 0.1), 5, tensors)
+    expected = np.hstack([parts[0], rms_norm(parts[1], weights, 0.1), parts[2]])
+    np.testing.assert_allclose(found["results"][0], expected, atol=1e-5)
+    assert_quantized_if_possible(found, width)
+
+
+def assert_quantized_if_possible(found, width):
+    assert ("quantized" in found) == (width % 64 == 0)
+    if "quantized" in found:
+        np.testing.assert_array_equal(found["quantized"].ravel(), quantize(found["results"][0]).as_activations())
+
+
+def gelu(values):
+    return values / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (values + 0.044715 * values**3)))
+
+
+@pytest.mark.parametrize("width", [12, 256, 1088])
+def test_the_per_layer_gate_reads_its_own_layers_columns(device, width):
+    generator, hidden = np.random.default_rng(0), 9
+    shapes = {"gates": (5, width), "projected": (5, 3, width), "embeddings": (5, 3, width), "weights": (width,)}
+    tensors = {name: floats(generator, *shape) for name, shape in shapes.items()}
+    tensors["embeddings"] /= np.sqrt(width)
+    found = run_operation(device, PerLayerGate(width, 1, 3, hidden, 0.1), 5, tensors)
+    normed = rms_norm(tensors["projected"][:, 1] / np.sqrt(hidden), tensors["weights"], 0.1)
+    expected = gelu(tensors["gates"]) * (normed + np.sqrt(width) * tensors["embeddings"][:, 1]) / np.sqrt(2)
+    np.testing.assert_allclose(found["results"][0], expected, atol=1e-5)
+    assert_quantized_if_possible(found, width)
 
 
 @pytest.mark.parametrize("width", [96, 576])
@@ -101,9 +136,7 @@ def test_the_sigmoid_gate_matches_numpy_and_is_quantized_if_its_width_allows(dev
     gates[0, :2] = -200, 200
     found = run_operation(device, SigmoidGate(width), 3, {"values": values, "gates": gates})
     np.testing.assert_allclose(found["results"][0], values / (1 + np.exp(-gates.astype(float))), atol=1e-6)
-    assert ("quantized" in found) == (width == 576)
-    if width == 576:
-        np.testing.assert_array_equal(found["quantized"].ravel(), quantize(found["results"][0]).as_activations())
+    assert_quantized_if_possible(found, width)
 
 
 def test_tokens_are_looked_up_in_a_packed_or_a_plain_table_and_never_outside_it(device):
@@ -137,6 +170,13 @@ def test_top_logits_are_sorted_with_ties_to_the_lower_id(device, width, top):
     np.testing.assert_array_equal(found["top_ids"][0], ids)
     np.testing.assert_array_equal(found["top_logits"][0], np.take_along_axis(logits, ids, 1))
     np.testing.assert_allclose(found["log_totals"].ravel(), np.logaddexp.reduce(logits / 0.3, 1, float), rtol=1e-5)
+
+
+def test_token_ids_take_the_place_of_the_top_logits_indices(device):
+    generator = np.random.default_rng(0)
+    logits, token_ids = floats(generator, 2, 5000), generator.permutation(MAX_VOCAB)[:5000]
+    found = run_operation(device, TopLogits(5000, 64), 2, {"logits": logits, "token_ids": np.float32(token_ids)})
+    np.testing.assert_array_equal(found["top_ids"][0], token_ids[np.argsort(-logits)[:, :64]])
 
 
 def test_logits_that_are_not_finite_affect_only_their_own_logsumexp_and_leave_valid_ids(device):
@@ -216,6 +256,51 @@ def test_experts_match_numpy_and_a_row_gets_the_same_bits_alone(device, experts)
     inputs[:20] = np.nan  # as in TensorRT's builder, which runs a plugin on whatever its buffers hold
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(mix(inputs)[20], found[20])
+
+
+@pytest.mark.parametrize(
+    "experts",
+    [
+        Experts(128, 64, 4, count=9, chosen=3, normalizes=True, activation="gelu"),
+        Experts(64, 192, Format.MXFP4, count=7, chosen=4, normalizes=True, activation="swiglu_oai", swiglu_limit=0.8),
+        Experts(12, 20, 32, count=4, chosen=2, normalizes=True, activation="swiglu_oai", swiglu_limit=0.8),
+    ],
+    ids=["gelu", "MXFP4", "fp32"],
+)
+def test_experts_take_biases_scales_another_activation_and_the_routers_own_input(device, experts):
+    generator, hidden, width, count = np.random.default_rng(0), experts.hidden, experts.width, experts.count
+    shapes = {"router": (count, hidden), "router_bias": (count,), "expert_scales": (count,)}
+    shapes |= {"gate_up_bias": (count, 2 * width), "down_bias": (count, hidden)}
+    weights, stacks = {name: floats(generator, *shape) / 4 for name, shape in shapes.items()}, {}
+    for name, (outputs, inputs) in {"gate_up": (2 * width, hidden), "down": (hidden, width)}.items():
+        if experts.bits == 32:
+            weights[name] = stacks[name] = floats(generator, count, outputs, inputs) / 4
+        else:
+            matrix = Quantized.random_matrix(generator, count * outputs, inputs, Format(experts.bits))
+            weights[name], stacks[name] = matrix.pack_on(device), matrix.dequantized().reshape(count, outputs, -1)
+
+    def mix(inputs, router_inputs):
+        tensors = {"input": inputs, "router_input": router_inputs}
+        tensors |= {} if experts.bits == 32 else {"quantized": quantize(inputs).as_activations()}
+        return run_operation(device, experts, len(inputs), weights | tensors)["mixed"][0]
+
+    def multiply(name, expert, values):
+        rounded = values if experts.bits == 32 else quantize(values[None]).dequantized()[0]
+        return stacks[name][expert] @ rounded + weights[f"{name}_bias"][expert]
+
+    inputs, router_inputs = floats(generator, 2, 21, hidden)
+    expected = np.zeros(inputs.shape)
+    for row, logits in enumerate(router_inputs @ weights["router"].T + weights["router_bias"]):
+        chosen = np.argsort(-logits)[: experts.chosen]
+        for expert, share in zip(chosen, np.exp(logits[chosen]) / np.exp(logits[chosen]).sum(), strict=True):
+            gate, up = multiply("gate_up", expert, inputs[row]).reshape(-1, 2).T
+            limited = gate.clip(max=0.8)
+            oai = (up.clip(-0.8, 0.8) + 1) * limited / (1 + np.exp(-1.702 * limited))
+            gated = gelu(gate) * up if experts.activation == "gelu" else oai
+            expected[row] += share * weights["expert_scales"][expert] * multiply("down", expert, gated)
+    found = mix(inputs, router_inputs)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    np.testing.assert_array_equal(mix(inputs[13:14], router_inputs[13:14]), found[13:14])
 
 
 CAUSAL = {
@@ -327,7 +412,7 @@ def test_a_path_gets_the_same_bits_in_a_tree_as_a_chunk_and_token_by_token(devic
         np.testing.assert_array_equal(attend(in_place, 50, packed[50:], np.tri(20, dtype=bool)), whole[50:])
 
 
-@pytest.mark.parametrize("variant", ["head 256, soft cap, window", "head 16, groups of 20"])
+@pytest.mark.parametrize("variant", ["head 256, soft cap, window", "head 512, window", "head 16, groups of 20"])
 def test_sequences_that_share_attention_get_the_bits_of_each_alone_and_padding_gets_zeros(device, variant):
     attention, generator, slots, padding = replace(CAUSAL[variant], is_fp16=True), np.random.default_rng(0), 400, 3
     cases = [BatchCase(330, 7, 20, seed=1), BatchCase(0, 33, kind="prefill"), BatchCase(70, 1), BatchCase(5, 1, 2)]

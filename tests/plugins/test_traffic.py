@@ -10,6 +10,7 @@ pytest.importorskip("cuda.bindings")
 from simulated.traffic import SECTOR_BYTES, WHOLE_SECTOR, Totals, counting
 from treespec_trt.arrays import run_operation, to_device
 from treespec_trt.attention import Attention
+from treespec_trt.clusters import ClusteredHead
 from treespec_trt.driver import Device, blocks_for
 from treespec_trt.experts import Experts
 from treespec_trt.matmul import GENERAL_TILES, TILES, Product
@@ -78,6 +79,7 @@ def split_by_panel(uses, bits, inputs):
     """Split the sector records of a packed matrix into three arrays of [panels, sectors]: weights, scales, padding."""
     encoding = Format(bits)
     integers, scales = PANEL * inputs * encoding.bits // 8 // SECTOR_BYTES, encoding.coefficients(inputs)
+    scales //= 2 if encoding is Format.MXFP4 else 1
     panels = uses.reshape(-1, packed_size(64, inputs, encoding) // 4 // SECTOR_BYTES)
     return np.split(panels, [integers, integers + scales], axis=1)
 
@@ -138,6 +140,15 @@ def test_the_head_reads_no_weights_of_skipped_panels(counted, tile):
     assert_read(launch.loads(head, size), 8, 512, np.repeat([1, 0, 1], 4))
 
 
+def test_a_clustered_head_reads_only_the_clusters_that_a_row_chose(counted):
+    size = packed_size(12 * 128, 64, Format.INT8)
+    tensors = {"head": counted.device.allocate(size), "quantized": counted.device.allocate(quantized_rows(64).size(3))}
+    tensors |= {"input": np.eye(64, dtype=np.float32)[[3, 4, 11]], "centroids": np.eye(12, 64, dtype=np.float32)}
+    launches = counted.run(ClusteredHead(64, 8, 12, 128, 1), 3, tensors)
+    (uses,) = (uses for launch in launches if (uses := launch.loads(tensors["head"], size))["bytes"].any())
+    assert_read(uses, 8, 64, np.isin(np.arange(12), [3, 4, 11]).repeat(128 // PANEL))
+
+
 def test_only_the_logits_that_are_needed_are_ranked(counted):
     logits = counted.device.allocate(4 * 5 * 8192)
     launches = counted.run(TopLogits(8192, 64), 5, {"logits": logits, "first_scored": np.int32([3])})
@@ -191,13 +202,18 @@ def test_attention_reads_no_slot_past_the_used_cache_and_writes_only_the_new_row
         assert (stores == SECTOR_BYTES * is_new[:, None]).all(), case
 
 
-def test_a_sliding_layer_reads_no_tile_before_its_window(counted):
+def test_the_warps_that_share_a_head_of_512_read_it_once_between_them(counted):
+    loads, _ = cache_traffic(counted, Attention(8, 1, 512, causal=True), BatchCase(100, 1))
+    assert (loads[:, :, :101] == SECTOR_BYTES).all() and not loads[:, :, 101:].any()
+
+
+def test_a_sliding_layer_reads_no_slot_before_its_window(counted):
     attention = Attention(8, 2, 32, window=100, causal=True)
     loads, _ = cache_traffic(counted, attention, BatchCase(700, 1))
-    assert (loads[:, :, 601:701] == SECTOR_BYTES).all() and not loads[:, :, : 601 - attention.tile_keys].any()
+    assert (loads[:, :, 601:701] == SECTOR_BYTES).all() and not loads[:, :, :601].any()
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 8, Format.MXFP4])
 @pytest.mark.parametrize("rows", [1, 19])
 def test_a_mixture_reads_only_the_chosen_experts_once_for_every_eight_of_their_rows(counted, rows, bits):
     experts, device = Experts(128, 64, bits, count=12, chosen=2), counted.device
