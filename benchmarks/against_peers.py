@@ -187,7 +187,7 @@ def _label(contender: str, rules: Sequence[str]) -> str:
 @click.argument("model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 @click.option("--work", type=click.Path(path_type=Path), required=True, help="For the peers' environment and models.")
 @click.option("--bundle", type=click.Path(path_type=Path), help="For treespec.  [default: the model's cached one]")
-@click.option("--gguf", metavar="TYPE", help="Give both treespec and llama.cpp one file of this type, such as Q4_K_M.")
+@click.option("--gguf", metavar="FILE|TYPE", help="One file for treespec and llama.cpp, or its type, such as Q4_K_M.")
 @click.option("--prompts", type=click.Path(path_type=Path), default=BUILT_IN_PROMPTS)
 @click.option(
     "--peer",
@@ -232,7 +232,9 @@ def compare(
     entries, bars, work = read_prompts(prompts), progress_bars(), work.absolute()
     draft_checkpoint, draft_name = find_checkpoint(peer_drafter, bars)
     settings = Settings(work, draft_checkpoint, draft_name, **sizes)
-    file = llama.convert(*find_checkpoint(model, bars), work, gguf) if gguf else None
+    file = Path(gguf) if gguf else None
+    if gguf and not gguf.endswith(".gguf"):
+        file = llama.convert(*find_checkpoint(model, bars), work, gguf)
     contest = Contest(model, str(bundle or file or model), settings, bars, file)
     if long_prompt:
         entries = [contest.long_prompt(each, long_prompt) for each in (entries, entries[::-1])]
@@ -249,7 +251,7 @@ def compare(
         peaks = {name: peak_bytes(engine) if memory else math.nan for name, engine in engines.items()}
     speeds = {name: groups[ALL][name].tokens_per_second for name in names}
     labels = {_label(name, rules): speed for name, speed in speeds.items()}
-    title = f"{Path(model).name} {gguf or ''}".strip()
+    title = f"{Path(model).name} {Path(gguf or '').stem}".strip()
     (work / "chart.svg").write_text(bar_chart(f"{title}: tokens a second", labels, "treespec"))
 
     divergences = contest.divergences(names) if quality else dict.fromkeys(names, math.nan)

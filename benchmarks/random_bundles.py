@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from random_checkpoints import qwen3_shapes, write_tokenizer
+from random_checkpoints import MXFP4_PARTS, list_shapes, write_tokenizer
 
 from treespec.bundle.manifest import WEIGHTS, Bundle, graph_file
 from treespec.bundle.schema import GpuGraphs, StoredTensor
@@ -50,8 +50,9 @@ def _write_random_weights(folder: Path, config: Mapping[str, Any], tokens: int) 
 def write_empty_checkpoint(folder: Path, config: Mapping[str, Any], tokens: int) -> Path:
     """Write a checkpoint with a real header, which is all that planning reads, and a sparse hole for its data."""
     header, end = {}, 0
-    for name, shape in (item for shard in qwen3_shapes(config) for item in shard.items()):
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    for name, shape in (item for shard in list_shapes(config) for item in shard.items()):
+        dtype, size = ("U8", 1) if name.endswith(MXFP4_PARTS) else ("BF16", 2)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size * math.prod(shape)]}
     text = json.dumps(header).encode()
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "model.safetensors").open("wb") as file:

@@ -60,6 +60,10 @@ def _build_programs(work: Path) -> Path:
     return build / "bin"
 
 
+def quantize(source: Path, output: Path, work: Path, kind: str, *options: str) -> None:
+    run(_build_programs(work) / "llama-quantize", *options, source, output, kind)
+
+
 def model_for(setting: str, checkpoint: Path, name: str, work: Path) -> Path:
     return convert(checkpoint, name, work, "Q4_0")
 
@@ -70,7 +74,7 @@ def convert(checkpoint: Path, name: str, work: Path, kind: str) -> Path:
     unquantized, partial = (work / f"{name}-{stage}.gguf" for stage in ("unquantized", "partial"))
     if not model.exists():
         run_converter(checkpoint, unquantized, work, "--outtype", "bf16")
-        run(_build_programs(work) / "llama-quantize", unquantized, partial, kind)
+        quantize(unquantized, partial, work, kind)
         partial.replace(model)
         unquantized.unlink()
     return model

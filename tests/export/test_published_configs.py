@@ -100,7 +100,7 @@ def test_the_benchmarks_random_models_have_the_published_shapes(data, tmp_path, 
     config = benchmarks.QWEN3_5_SHAPES[size]
     random = read_architecture(saved(tmp_path, config))
     assert (random.shape, random.tied, random.layer_specs()) == (published.shape, False, published.layer_specs())
-    shapes = (item for shard in benchmarks.qwen3_shapes(config) for item in shard.items())
+    shapes = (item for shard in benchmarks.list_shapes(config) for item in shard.items())
     checkpoint = headers_of({name: SimpleNamespace(shape=shape) for name, shape in shapes})
     assert plan_tensors(published, checkpoint, "int4") and plan_mtp_head(published, checkpoint)
 
