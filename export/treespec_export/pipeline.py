@@ -22,8 +22,11 @@ from treespec.bundle.manifest import (
     graph_file,
 )
 from treespec.bundle.schema import (
+    ASSISTANT,
     DFLASH2,
+    DRAFT_TOKEN_IDS,
     DRAFTER,
+    EAGLE3,
     GEMMA4,
     GPT_OSS,
     GPU_KERNELS,
@@ -33,6 +36,7 @@ from treespec.bundle.schema import (
     LINEAR_ATTENTION,
     MTP,
     MXFP4,
+    SPECULATORS,
     TARGET,
     Manifest,
     Precision,
@@ -204,6 +208,13 @@ def _list_features(manifest: Manifest) -> list[str]:
         GEMMA4: any(layer.has_scalar for layer in manifest.layers or ()),
         GPT_OSS: any(layer.attention and layer.attention.sinks for layer in manifest.layers or ()),
         MXFP4: any(tensor.encoding == "mxfp4" for tensor in manifest.tensors.values()),
+        EAGLE3: manifest.mtp and manifest.mtp.family == "eagle3",
+        ASSISTANT: manifest.mtp and manifest.mtp.family == "assistant",
+        SPECULATORS: drafter
+        and (
+            DRAFT_TOKEN_IDS in manifest.tensors
+            or any(layer.attention and layer.attention.window_from_root for layer in drafter.layers or ())
+        ),
         DFLASH2: drafter
         and (
             drafter.family == "dflash2"

@@ -101,7 +101,7 @@ def test_unpacking_follows_the_stream_of_bits(bits, stream):
 
 
 @pytest.mark.parametrize(
-    "name", ["gptq", "auto-round", "awq", "compressed-integers", "mlx-hybrid-experts", "fp8-experts"]
+    "name", ["gptq", "auto-round", "awq", "compressed-integers", "mlx-hybrid-experts", "mlx-gpt-oss", "fp8-experts"]
 )
 def test_a_bundle_holds_the_checkpoints_weights_and_runs_them(name, tmp_path):
     folder = copy_quantized(name, tmp_path)

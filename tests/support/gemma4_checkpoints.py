@@ -24,7 +24,7 @@ SIZES = {
     "max_position_embeddings": 4096,
     "bos_token_id": BOS,
     "eos_token_id": EOS,
-    "pad_token_id": None,
+    "pad_token_id": 0,
 }
 _K_EQ_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 # Like E2B, 26B-A4B and 31B. In the first, layers 3 and 4 read the caches of layers 2 and 1.

@@ -19,11 +19,14 @@ import transformers
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
 
-from checkpoints import edit_json, edit_tensors, make_checkpoint, random_ids
+from checkpoints import edit_json, edit_tensors, make_checkpoint, random_ids, text_config
+from gemma4_checkpoints import make_gemma4
+from gpt_oss_checkpoints import make_gpt_oss
 from hybrid_checkpoints import FULL, LINEAR, make_hybrid
 from quantized_checkpoints import LOGIT_IDS, REFERENCE, project
 
 _KEPT_FILES = ("config.json", "quantize_config.json", "hf_quant_config.json", "model*.safetensors*")
+_MXFP4 = {"bits": 4, "group_size": 32, "mode": "mxfp4"}
 _SMALL = {"hidden_size": 64, "intermediate_size": 128}
 _MOE = {**_SMALL, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
 
@@ -218,6 +221,30 @@ def _make_gemma(folder):
     return folder
 
 
+def _make_gemma4(folder):
+    """Write Gemma 4 with all its options at once, and with the keys of the released configs, which mlx-lm reads."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 32}
+    sizes |= {"layer_types": [FULL, FULL], "num_kv_shared_layers": 1, "hidden_size_per_layer_input": 64}
+    make_gemma4(folder, "experts", dtype=torch.bfloat16, num_experts=2, top_k_experts=1, global_head_dim=32, **sizes)
+    edit_json(folder / "config.json", ["per_layer_config"], global_head_dim=32, num_global_key_value_heads=1)
+    return folder
+
+
+def _make_gpt_oss(folder):
+    """Write gpt-oss with its experts in mlx-lm's own layout, which is what it makes of the published one."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    make_gpt_oss(folder, torch.bfloat16, num_local_experts=3, head_dim=32, swiglu_limit=7.0, **sizes)
+
+    def transpose(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            tensors[f"{name}.weight"] = tensors.pop(name).mT.contiguous()
+
+    edit_tensors(folder, transpose)
+    rope = text_config(folder)["rope_parameters"]
+    edit_json(folder / "config.json", ["rope_parameters"], rope_theta=rope.pop("rope_theta"), rope_scaling=rope)
+    return folder
+
+
 def with_mlx(original, folder, modules=None):
     """Also return the logits of mlx-lm's own model, which show whether its renamed and shifted tensors are undone."""
     import mlx.core as mx
@@ -234,9 +261,8 @@ def with_mlx(original, folder, modules=None):
         if "scales" in module:
             sizes = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
             values = mx.dequantize(module.weight, module.scales, module.get("biases"), dtype=mx.float32, **sizes)
-            weights[name.replace("switch_mlp", "experts") + ".weight" * (values.ndim == 2)] = torch.tensor(
-                np.array(values)
-            )
+            name = name.replace("switch_mlp", "experts").replace(".switch_glu", "") + ".weight" * (values.ndim == 2)
+            weights[name] = torch.tensor(np.array(values))
     return weights | {"logits": np.array(model(mx.array([LOGIT_IDS]))[0])}
 
 
@@ -360,6 +386,11 @@ RECIPES = {
         ),
     ),
     "mlx-hybrid-experts": (_hybrid, with_mlx),
+    "mlx-gemma4": (_make_gemma4, with_mlx),
+    "mlx-gpt-oss": (
+        _make_gpt_oss,
+        partial(with_mlx, modules=dict.fromkeys(("gate_proj", "up_proj", "down_proj"), _MXFP4)),
+    ),
 }
 
 

@@ -50,18 +50,20 @@ class MergedCheckpoint(Checkpoint):
     """A base's tensors with an adapter merged in. Every tensor of the adapter is applied, or else refused by name.
 
     `embedding` is the family's name for its embedding module, and `tied` says whether its config ties the head to it.
+    With `interleaves`, the experts are gpt-oss's, whose gate and up projections take turns in `gate_up_proj`.
     """
 
-    def __init__(self, base: Checkpoint, folder: Path, embedding: str, tied: bool) -> None:
+    def __init__(self, base: Checkpoint, folder: Path, embedding: str, tied: bool, interleaves: bool) -> None:
         self.folder, self.tensors, self.is_standard = base.folder, dict(base.tensors), False
         self.quantization, self.optional = base.quantization, base.optional
-        self._config = LoraConfig(folder)
+        self._config, self._interleaves = LoraConfig(folder), interleaves
         self._adapter = Checkpoint(folder, require_adapter_weights(list_files(folder), folder))
         self._read = lru_cache(maxsize=4)(self._adapter.read)  # enough for the factors of one layer's experts
         self._column_norms = cache(self._find_column_norms)
         self._merged = {name: _Merged(base, name) for name in base.tensors}
         self._names = {name_in_text_model(name): name for name in base.tensors}
         self._tables = (f"{embedding}.weight", f"{_HEAD}.weight")
+        self._embeddings = (self._tables[0], "embed_tokens_per_layer.weight")
         modules = self._group_by_module()
         changes_tables = any(name_in_text_model(module) in (embedding, _HEAD) for module in modules)
         is_tied = tied and changes_tables and self._separate_tables(base)
@@ -88,7 +90,7 @@ class MergedCheckpoint(Checkpoint):
             return
         magnitude = self._read(merged.magnitude) if merged.magnitude else None
         column_norms = None
-        if magnitude is not None and name_in_text_model(name) == self._tables[0]:
+        if magnitude is not None and name_in_text_model(name) in self._embeddings:
             column_norms = self._column_norms(name)
         for each in row_ranges(shape, rows):
             with np.errstate(all="ignore"):  # the result is checked
@@ -206,9 +208,9 @@ class MergedCheckpoint(Checkpoint):
             self._add_to_experts(experts, parts["A"], parts["B"])
             return
         name, a, b = self._find(f"{module}.weight", parts["A"]), parts["A"], parts["B"]
-        is_embedding = name_in_text_model(name) == self._tables[0]
+        is_embedding = name_in_text_model(name) in self._embeddings
         # PEFT reaches a router, which is no linear layer, by its parameter's name, and matches patterns against that.
-        is_parameter = module.endswith(".gate") and bool(self._config.file.get("target_parameters"))
+        is_parameter = module.endswith((".gate", ".router")) and bool(self._config.file.get("target_parameters"))
         key = f"{module}.weight" if is_parameter else module
         rank, scale, shape = self._config.rank(key), self._config.scale(key), self.tensors[name].shape
         outputs, inputs = (shape[-1], shape[0]) if is_embedding else (shape[0], shape[-1])
@@ -233,8 +235,12 @@ class MergedCheckpoint(Checkpoint):
     def _add_to_experts(self, module: str, a: str, b: str) -> None:
         """Apply one LoRA for all of a layer's gate_up_proj or down_proj, to experts that are stacked or not."""
         prefix = name_in_text_model(module)
-        if stacked := self._names.get(f"{prefix}.down_proj"):
+        suffix = "_blocks" if f"{prefix}.down_proj_blocks" in self._names else ""
+        is_fused = f"{prefix}.gate_up_proj{suffix}" in self._names
+        is_transposed = self._interleaves and is_fused and not suffix
+        if stacked := self._names.get(f"{prefix}.down_proj{suffix}"):
             count, hidden, width = (*self.tensors[stacked].shape, 0, 0)[:3]
+            hidden, width = (width, hidden) if is_transposed else (hidden, width)
         else:
             hidden, width = (*self.tensors[self._find(f"{module}.0.down_proj.weight", a)].shape, 0)[:2]
             count = sum(name.startswith(f"{prefix}.") and name.endswith(".down_proj.weight") for name in self._names)
@@ -248,20 +254,23 @@ class MergedCheckpoint(Checkpoint):
         def product(expert: int, rows: range) -> Floats:
             # A has each expert's rows together, whereas B's columns take turns among the experts.
             right = self._read(a)[expert * rank : (expert + 1) * rank]
-            return scale * (self._read(b)[rows.start : rows.stop, expert::count] @ right)
+            return scale * (self._read(b)[rows.start : rows.stop : rows.step, expert::count] @ right)
 
         def of_stack(own: range) -> Callable[[range], Floats]:
-            return lambda experts: np.stack([product(expert, own) for expert in experts])
+            axes = (0, 2, 1) if is_transposed else (0, 1, 2)
+            return lambda experts: np.stack([product(expert, own) for expert in experts]).transpose(axes)
 
         def of_expert(expert: int, own: range) -> Callable[[range], Floats]:
             return lambda rows: product(expert, own[rows.start : rows.stop])
 
         pieces = {parameter: range(outputs)}
-        if not is_down and f"{prefix}.{parameter}" not in self._names:
+        if not is_down and not is_fused:
             pieces = {"gate_proj": range(width), "up_proj": range(width, outputs)}
+            if self._interleaves:
+                pieces = {"gate_proj": range(0, outputs, 2), "up_proj": range(1, outputs, 2)}
         for piece, own in pieces.items():
             if stacked:
-                self._set_update(self._find(f"{module}.{piece}", a), of_stack(own))
+                self._set_update(self._find(f"{module}.{piece}{suffix}", a), of_stack(own))
             else:
                 for expert in range(count):
                     self._set_update(self._find(f"{module}.{expert}.{piece}.weight", a), of_expert(expert, own))

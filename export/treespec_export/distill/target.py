@@ -37,10 +37,9 @@ class FrozenTarget:
         transformers.AttentionInterface.register("treespec", _attend)
         transformers.AttentionMaskInterface.register("treespec", sdpa_mask)
         self._model = load_reference(source.checkpoint, dtype=dtype).to(device).requires_grad_(False)
-        has_softcap = any(
-            layer.attention and layer.attention.softcap for layer in source.manifest.decoder(TARGET).layers
-        )
-        self._model.set_attn_implementation("eager" if has_softcap else "treespec")
+        attentions = (layer.attention for layer in source.manifest.decoder(TARGET).layers)
+        is_beyond_sdpa = any(each and (each.softcap or each.sinks) for each in attentions)
+        self._model.set_attn_implementation("eager" if is_beyond_sdpa else "treespec")
         # Later releases of transformers call the `past_key_values` argument `cache`.
         is_renamed = "cache" in inspect.signature(self._model.forward).parameters
         self._cache_keyword = "cache" if is_renamed else "past_key_values"

@@ -153,7 +153,7 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
     """
     config = read_config(folder)
     refuse_block_drafter(config, str(folder))
-    read_quantization(folder)  # so that an unknown format is refused before its weights are downloaded
+    quantization = read_quantization(folder)  # so that an unknown format is refused before its weights are downloaded
     for name, (model_type, text_architecture) in MULTIMODAL.items():
         if config.get("architectures") == [name] or config.get("model_type") == model_type:
             text = {"model_type": FAMILIES[text_architecture].model_type, **config.section("text_config")}
@@ -162,7 +162,10 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
             config = config.with_values({**config.values, **text, "architectures": [text_architecture]})
     if vocab:
         config = config.with_values({**config.values, "vocab_size": vocab})
-    return parse_architecture(config, find_family(config), context)
+    family = find_family(config)
+    if quantization and quantization.layout == "mxfp4" and not family.interleaves_experts:
+        config.with_values({"quant_method": "mxfp4"}).refuse("quant_method", "It is read for gpt-oss alone.")
+    return parse_architecture(config, family, context)
 
 
 def refuse_block_drafter(config: Config, name: str) -> None:

@@ -86,7 +86,9 @@ class CheckpointFolder(ModelFiles):
         architecture = self.architecture()
         plan_tensors(architecture, base, "fp32")  # so that a fault of the base is not blamed on the adapter
         embedding = architecture.family.checkpoint_name("embed_tokens")
-        return MergedCheckpoint(base, self.adapter, embedding, architecture.tied)
+        return MergedCheckpoint(
+            base, self.adapter, embedding, architecture.tied, architecture.family.interleaves_experts
+        )
 
     def tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.path, self.adapter)

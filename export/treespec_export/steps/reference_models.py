@@ -1,5 +1,7 @@
 """Loading a checkpoint as a transformers model. None of the checkpoint's own code is run."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,8 @@ from treespec_export.weights.mapping import plan_tensors
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _OFF_IF_NONE = ("sliding_window", "attn_logit_softcapping", "final_logit_softcapping")  # if left out, some are on
-_FP32_MODULES = (".in_proj_a", ".in_proj_b", ".shared_expert_gate")
+_EXPERT_MODULE = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)\.(weight|bias)")
+_FP32_MODULES = (".in_proj_a", ".in_proj_b", ".shared_expert_gate", ".router.proj")
 
 
 def load_reference(
@@ -86,9 +89,8 @@ def _load_text_model(
     }:
         values, inner = weights[name] if weights else checkpoint.read(name), name_in_text_model(name)
         state[inner if inner == _HEAD else f"model.{inner}"] = torch.from_numpy(values).to(dtype)
-    for name in [name for name in state if name.endswith(".experts.gate_proj")]:  # transformers joins the two stacks
-        experts = name.removesuffix(".gate_proj")
-        state[f"{experts}.gate_up_proj"] = torch.cat([state.pop(name), state.pop(f"{experts}.up_proj")], dim=1)
+    _stack_experts(state)
+    _fuse_experts(state, architecture.family.interleaves_experts)
     config.vocab_size, config.tie_word_embeddings = architecture.shape.vocab, not {_EMBEDDING, _HEAD} <= state.keys()
     if _EMBEDDING not in state:
         state[_EMBEDDING] = state.pop(_HEAD)
@@ -97,6 +99,29 @@ def _load_text_model(
     if divisors := (getattr(config, "rope_parameters", None) or {}).get("rope_freqs"):  # only a GGUF file has them
         model.model.rotary_emb.inv_freq /= torch.tensor(divisors)
     return model
+
+
+def _stack_experts(state: dict[str, torch.Tensor]) -> None:
+    """Replace the tensors of experts that have a module each with one stack for each projection."""
+    stacks: dict[str, dict[int, torch.Tensor]] = defaultdict(dict)
+    for match in filter(None, map(_EXPERT_MODULE.fullmatch, list(state))):
+        prefix, expert, projection, kind = match.groups()
+        stacks[f"{prefix}.{projection}{'_bias' * (kind == 'bias')}"][int(expert)] = state.pop(match[0])
+    for name in list(stacks):
+        state[name] = torch.stack([tensor for _, tensor in sorted(stacks.pop(name).items())])
+
+
+def _fuse_experts(state: dict[str, torch.Tensor], interleaves: bool) -> None:
+    """Join the stacks of gate and up projections as transformers does. For gpt-oss it `interleaves` and transposes."""
+    for name in [name for name in state if name.endswith((".experts.gate_proj", ".experts.gate_proj_bias"))]:
+        pair = [state.pop(name), state.pop(name.replace("gate_proj", "up_proj"))]
+        fused = torch.stack(pair, dim=2 if interleaves else 1).flatten(1, 2)
+        state[name.replace("gate_proj", "gate_up_proj")] = fused
+        if interleaves and name.endswith("_proj"):
+            for each in (name.replace("gate_proj", kind) for kind in ("gate_up_proj", "down_proj")):
+                state[each] = state[each].mT
+    for name in [name for name in state if name.endswith("_proj_blocks")]:
+        state[name.removesuffix("_blocks")] = state.pop(name).mT
 
 
 def round_activations(model: Any) -> None:

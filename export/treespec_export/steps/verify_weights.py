@@ -42,6 +42,7 @@ def read_checked_weights(checkpoint: Checkpoint, bundle: Bundle, allow_gptq: boo
         for tensor in plan_tensors(architecture, checkpoint, manifest.requested_precision):
             stored = manifest.tensors[tensor.name]
             is_kept = kept_format(tensor, stored) is not None
+            input_axis = -2 if tensor.experts and tensor.experts.is_transposed else -1
             if stored.block and not is_kept:
                 _check_scales(tensor, reader)
             for source, values in tensor.split_into_sources(reader.whole(tensor.name)).items():
@@ -49,7 +50,7 @@ def read_checked_weights(checkpoint: Checkpoint, bundle: Bundle, allow_gptq: boo
                     weights[source] = np.empty(checkpoint.tensors[source].shape, np.float32)
                 rows = tensor.row_ranges(source)
                 weights[source][np.concatenate(rows)] = values
-                steps = _scale_steps if is_kept else partial(_rounding_steps, stored=stored)
+                steps = _scale_steps if is_kept else partial(_rounding_steps, stored=stored, axis=input_axis)
                 mean, largest = _measure_errors(checkpoint, source, rows, values, steps)
                 is_gptq = allow_gptq and stored.encoding == "int4"
                 error, limit = (mean, _MAX_MEAN_GPTQ_ERROR) if is_gptq else (largest, _MAX_ERROR)
@@ -84,16 +85,16 @@ def _measure_errors(
     return float(sum(means)), float(np.max(largest))
 
 
-def _rounding_steps(original: Floats, stored: StoredTensor) -> Floats:
-    """Return, for each weight, the largest step that a correct encoding may have there."""
+def _rounding_steps(original: Floats, stored: StoredTensor, axis: int) -> Floats:
+    """Return, for each weight, the largest step that a correct encoding may have there. Blocks run along `axis`."""
     magnitudes: Floats = np.abs(original)
     if stored.block is None:
         # The constant also covers a norm's offset, which is added and removed again in float32.
         return magnitudes * _FP16_RELATIVE_STEP + 4 * _FP16_SMALLEST_STEP
-    width = original.shape[-1]  # an expert's last block may be partly padding, which the checkpoint lacks
-    peaks = np.maximum.reduceat(magnitudes, np.arange(0, width, stored.block), axis=-1)
+    width = original.shape[axis]  # an expert's last block may be partly padding, which the checkpoint lacks
+    peaks = np.maximum.reduceat(magnitudes, np.arange(0, width, stored.block), axis=axis)
     steps: Floats = peaks / _INTEGER_RANGES[stored.encoding][1] + _FP16_SMALLEST_STEP
-    return np.repeat(steps, stored.block, axis=-1)[..., :width]
+    return steps.take(np.arange(width) // stored.block, axis=axis)
 
 
 def _scale_steps(original: Floats) -> Floats:

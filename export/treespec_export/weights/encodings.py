@@ -18,11 +18,13 @@ _TWINS = {"gate": "up", "up": "gate"}  # one kernel multiplies by both, so they 
 
 def rounding_for(checkpoint: Checkpoint, precision: Precision | None) -> Precision:
     """Return the precision of those of a checkpoint's matrices that do not keep their own integers."""
-    quantized = [tensor for tensor in checkpoint.tensors.values() if tensor.bits]
+    quantized = {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.bits}
     if precision is None:
         return "int8" if quantized else "int4"
     # Experts in MXFP4 are how a model was trained, and say nothing of how its other matrices may be rounded.
-    others = (each for each in quantized if not (each.block_format == MXFP4_FORMAT and len(each.shape) == 3))
+    others = (
+        each for name, each in quantized.items() if not (each.block_format == MXFP4_FORMAT and ".experts." in name)
+    )
     return "int8" if precision == "int4" and any(each.bits and each.bits < 8 for each in others) else precision
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import astuple
 
+from treespec.bundle.layer_validation import validate_target_layers
 from treespec.bundle.schema import (
     CORRECTION_TENSORS,
     DRAFTER,
@@ -57,6 +58,9 @@ def validate_manifest(manifest: Manifest) -> None:
         raise ValueError("logit_softcap is out of range")
     if manifest.layers is not None:
         _check_layers("layers", manifest.layers, dims, manifest.window)
+        validate_target_layers(manifest, manifest.layers)
+    elif dims.groups is not None or dims.per_layer_width:
+        raise ValueError("layers is missing")
     for name in manifest.native_matrices or ():
         stored = manifest.tensors.get(name)
         if not stored or len(stored.shape) != 2 or min(*stored.shape, stored.block or 0, stored.scales_offset or 0) < 1:
@@ -80,6 +84,8 @@ def _check_tensor(name: str, stored: StoredTensor, file_size: float) -> None:
     is_quantized = stored.encoding in ("int4", "int8", "mxfp4")
     if not is_quantized == (stored.block is not None) == (stored.scales_offset is not None):
         raise ValueError(f"the encoding of {name} does not fit its scales")
+    if stored.encoding == "mxfp4" and not (stored.block == 32 and name.endswith((".experts.gate_up", ".experts.down"))):
+        raise ValueError(f"{name} cannot be mxfp4, which is for experts, in blocks of 32")
     if stored.minima_offset is not None and stored.encoding != "int4":
         raise ValueError(f"the encoding of {name} does not fit its minima")
     if stored.block is not None and (len(stored.shape) != 2 or stored.block < 1 or stored.shape[1] % stored.block):
@@ -134,11 +140,9 @@ def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
 def _group_of(layer: LayerSpec) -> tuple[int, ...]:
     """Return a layer's values for the fields of `LayerGroup` after the count, or nothing if no group can hold it."""
     mlp, attention = layer.mlp, layer.attention
-    return (
-        (mlp.width, attention.kv_heads, attention.head_dim, attention.kv_source is not None)
-        if mlp and attention
-        else ()
-    )
+    if not (mlp and attention):
+        return ()
+    return mlp.width, attention.kv_heads, attention.head_dim, attention.kv_source is not None
 
 
 def _count_groups(groups: tuple[LayerGroup, ...]) -> Counter[tuple[int, ...]]:
