@@ -99,7 +99,9 @@ def _flatten_authors(file: Config) -> Config:
     """Return the config with the keys of any eagle_config at its top level."""
     classes = file.get("architectures", [])
     if not isinstance(classes, list) or not all(isinstance(name, str) and _CLASS.fullmatch(name) for name in classes):
-        file.refuse("architectures", "Use an EAGLE-3 drafter with a layer like Llama's, such as LlamaForCausalLMEagle3.")
+        file.refuse(
+            "architectures", "Use an EAGLE-3 drafter with a layer like Llama's, such as LlamaForCausalLMEagle3."
+        )
     nested = {key: value for key, value in file.section("eagle_config").items() if value is not None}
     return file.with_values({**file.values, **nested})
 

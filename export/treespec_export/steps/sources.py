@@ -21,10 +21,12 @@ from treespec_export.checkpoint.tokenizer import (
     read_diffusion,
 )
 from treespec_export.models.architecture import Architecture
+from treespec_export.models.assistant_config import AssistantLayout, read_assistant_layout
 from treespec_export.models.block_config import BlockLayout, read_block_layout, require_fit
 from treespec_export.models.eagle3_config import Eagle3Layout, read_eagle3_layout
 from treespec_export.steps.locating import Located, locate_model
 from treespec_export.steps.model_files import ModelFiles
+from treespec_export.weights.assistant import plan_assistant
 from treespec_export.weights.block_drafters import make_kv_views, plan_drafter
 from treespec_export.weights.eagle3 import plan_eagle3
 from treespec_export.weights.encodings import precision_of
@@ -112,17 +114,23 @@ def read_source(
             raise TreespecError(f"{name} drafts trees, which a diffusion model has none of. Use a smaller LLaDA2.")
         if isinstance(layout, BlockLayout):
             require_fit(config, layout.drafter, architecture.shape)
-        else:
+        elif isinstance(layout, Eagle3Layout):
             layout.require_fit(architecture.shape)
+        else:
+            layout.connect(architecture.shape, architecture.layer_specs())
 
     target = read_model(locate_target(check_fit, updates), precision, context)
-    if tokenizer := files.drafter_tokenizer():
+    # All of Gemma 4 has one vocabulary, so an assistant's large tokenizer need not be read.
+    if not isinstance(layout, AssistantLayout) and (tokenizer := files.drafter_tokenizer()):
         require_same_tokens(target.tokenizer, tokenizer, name)
     add = partial(target.with_plan, hub_commits=target.manifest.hub_commits | drafter_commits)
     if isinstance(layout, BlockLayout):
         block_drafter, plan = plan_drafter(layout, files.checkpoint(), target.plan)
         return add(target.plan + plan, block_drafter=block_drafter)
-    head, plan = plan_eagle3(layout, files.checkpoint(), target.manifest, target.plan)
+    if isinstance(layout, Eagle3Layout):
+        head, plan = plan_eagle3(layout, files.checkpoint(), target.manifest, target.plan)
+    else:
+        head, plan = plan_assistant(layout, files.checkpoint(), target.manifest)
     return add(target.plan + plan, mtp=head)
 
 
@@ -145,9 +153,10 @@ def _check_drafter(files: ModelFiles) -> object:
     return _read_layout(config, files.path.name) if drafter_kind(config) else files.architecture()
 
 
-def _read_layout(config: Config, name: str) -> BlockLayout | Eagle3Layout:
-    readers = {"block": read_block_layout, "eagle3": read_eagle3_layout}
-    return readers[drafter_kind(config)](config, name)
+def _read_layout(config: Config, name: str) -> BlockLayout | Eagle3Layout | AssistantLayout:
+    if (kind := drafter_kind(config)) == "block":
+        return read_block_layout(config, name)
+    return read_eagle3_layout(config, name) if kind == "eagle3" else read_assistant_layout(config, name)
 
 
 def read_model(

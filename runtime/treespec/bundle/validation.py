@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import astuple
 
 from treespec.bundle.layer_validation import validate_target_layers
+from treespec.bundle.mtp_validation import check_mtp_head
 from treespec.bundle.schema import (
     CORRECTION_TENSORS,
     DRAFTER,
@@ -71,10 +72,11 @@ def validate_manifest(manifest: Manifest) -> None:
     if manifest.block_drafter:
         _check_block_drafter(manifest.block_drafter, manifest)
     if mtp := manifest.mtp:
-        fits = (mtp.shape.layers, mtp.shape.hidden, mtp.shape.vocab) == (1, dims.hidden, dims.vocab)
-        if manifest.block_drafter or not fits or not all(0 < n <= _MAX_COUNT for n in mtp.shape.counts().values()):
+        window = max((layer.attention.window for layer in mtp.layers if layer.attention), default=0)
+        if manifest.block_drafter or not all(0 < n <= _MAX_COUNT for n in [*mtp.shape.counts().values(), window or 1]):
             raise ValueError("mtp does not fit the model")
-        _check_layers("mtp.layers", mtp.layers, mtp.shape, window=None)
+        _check_layers("mtp.layers", mtp.layers, mtp.shape, window)
+        check_mtp_head(mtp, manifest)
 
 
 def _check_tensor(name: str, stored: StoredTensor, file_size: float) -> None:
