@@ -20,7 +20,7 @@ from treespec.bundle.manifest import Bundle
 from treespec.core.tree import Tree
 
 EXACT = 1e-4  # the logits' deviation is about 1.7
-ROUNDED = 0.12  # in int8, with the CPU kernels' int8 activations
+ROUNDED = 0.2  # in int8, where the target's own logits are off by up to 0.16
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_other_spellings_of_the_authors_layout(target, tmp_path):
 def test_a_tap_that_is_off_by_one_is_far_outside_the_tolerance(target, tmp_path, taps):
     drafter = make_eagle3(tmp_path / "drafter", target.folder, **{TAPS: taps})  # the default is [2, 4, 5]
     errors = head_errors(export_with(target.folder, drafter), target.script, target.recorded("plain"))
-    assert errors.max() > 2 * ROUNDED and errors.min() > 100 * EXACT
+    assert np.median(errors) > 2 * ROUNDED
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

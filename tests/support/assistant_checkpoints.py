@@ -33,6 +33,9 @@ def make_assistant(folder, target, text=(), seed=1, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config)
     clusters, model.masked_embedding = model.masked_embedding, None
     randomize_gemma4(model)
+    for layer in model.model.layers:  # or each step would multiply the rounding errors of the one before
+        layer.post_attention_layernorm.weight.data *= 0.4
+        layer.post_feedforward_layernorm.weight.data *= 0.4
     if clusters:
         clusters.centroids.weight.data.normal_()
         clusters.token_ordering.copy_(torch.randperm(outer["vocab_size"]))

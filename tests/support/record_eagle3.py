@@ -5,6 +5,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
 from checkpoints import reference_model
 from eagle_checkpoints import VARIANTS, layer_inputs, make_deep_target, make_eagle3
@@ -26,6 +27,10 @@ class Speculator:
         config = Eagle3SpeculatorConfig.from_pretrained(folder)
         config.transformer_layer_config._attn_implementation = "eager"
         self.target, self.model = target, Eagle3DraftModel.from_pretrained(folder, config=config).float().eval()
+        # It takes the target's table only if it finds a NaN in its own, which transformers may leave uninitialized.
+        if "embed_tokens.weight" not in load_file(folder / "model.safetensors"):
+            self.model.embed_tokens.weight.fill_(torch.nan)
+            self.model.load_verifier_weights()
 
     @torch.inference_mode()
     def logits(self, text, path=()):
