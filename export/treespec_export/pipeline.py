@@ -203,8 +203,6 @@ def _list_features(manifest: Manifest) -> list[str]:
         GPU_RINGS: has_programs and any(shape.ring for shape in manifest.kv_shapes(TARGET)),
         LINEAR_ATTENTION: any(not layer.attention or layer.attention.output_gate for layer in manifest.layers or ()),
         MTP: manifest.mtp,
-        EAGLE3: manifest.mtp and manifest.mtp.family == "eagle3",
-        ASSISTANT: manifest.mtp and manifest.mtp.family == "assistant",
         INT4_BLOCK_32: any((tensor.encoding, tensor.block) == ("int4", 32) for tensor in manifest.tensors.values()),
         INT4_MINIMA: any(tensor.minima_offset is not None for tensor in manifest.tensors.values()),
         GEMMA4: any(layer.has_scalar for layer in manifest.layers or ()),
