@@ -21,6 +21,7 @@ SOURCE = Path(__file__).with_name("source") / "operators.cpp"
 PANEL, BLOCK, TILE, MAX_HEAD_DIM, MAX_SLOTS = 32, 64, 32, 512, 1 << 19  # these must match source/jobs.h
 MAX_CONV_KERNEL, STATE_DIM_STEP = 8, 16  # these too. A recurrent state's two sizes are multiples of the second
 MAX_PER_LAYER_WIDTH, ACTIVATIONS = 1024, ("silu", "gelu", "swiglu_oai")  # and these
+MAX_LANES = 16  # the floats in the widest vector of any ISA variant
 MAX_EXPERTS = 1024  # must match source/experts.h
 
 

@@ -11,6 +11,8 @@ from scipy.special import logsumexp
 import treespec
 from checkpoints import edit_tensors, make_checkpoint, quick_export, random_ids
 from drafter_checkpoints import make_drafter
+from gemma4_checkpoints import make_gemma4
+from gpt_oss_checkpoints import make_mxfp4_gpt_oss
 from gpu_models import FAMILIES, wide_checkpoint
 from treespec.backends.base import TOP_LOGITS, Batch, TreeBatch
 from treespec.backends.cpu.backend import CpuBackend
@@ -44,6 +46,34 @@ def test_a_program_computes_what_the_graph_does(tmp_path, family):
         assert np.median(np.abs(own - expected)) < 1e-6
     # Norms round differently, and now and then that moves an int8 activation by one.
     assert np.median(np.abs(own - expected)) < 0.01 * expected.std()
+
+
+@pytest.mark.parametrize("name", ["per_layer", "experts", "gpt-oss"])
+def test_the_programs_of_gemma_4_and_gpt_oss_compute_what_their_graphs_do(tmp_path, name):
+    folder = make_mxfp4_gpt_oss(tmp_path / "model")[0] if name == "gpt-oss" else make_gemma4(tmp_path / "model", name)
+    backends = open_both(quick_export(folder, "int4"), 600)
+    caches, ids = [backend.new_cache() for backend in backends], random_ids(600)
+    for start in range(0, 600, 120):  # round the ring
+        batch = Batch.causal(ids[start : start + 120], start, 3)
+        own, expected = (
+            backend.forward(batch, cache).all_logits for backend, cache in zip(backends, caches, strict=True)
+        )
+        assert np.median(np.abs(own - expected)) < 0.03 * expected.std()
+        for cache in caches:
+            cache.commit(range(120))
+
+
+def test_tokens_without_logits_skip_the_layers_that_share_a_cache_and_no_bit_changes(tmp_path, monkeypatch):
+    with closing(CpuBackend(quick_export(make_gemma4(tmp_path / "model"), "int4"), 100, 2)) as backend:
+        ids, rows, run = random_ids(70), [], backend._threads.run
+        whole, other = (prefill(backend, each)[0].all_logits for each in (ids, ids[:9]))
+        monkeypatch.setattr(backend._threads, "run", lambda *given: rows.append(given[2].rows) or run(*given))
+        for start in (1, 37, 69):
+            assert np.array_equal(prefill(backend, ids, logits_start=start)[0].all_logits, whole[start:])
+        batches = [Batch.causal(ids[:9], 0, 4), Batch.causal(ids, 0, 60)]
+        short, long = backend.forward_many([(batch, backend.new_cache()) for batch in batches])
+    assert np.array_equal(short.all_logits, other[4:]) and np.array_equal(long.all_logits, whole[60:])
+    assert rows == [70, 69, 70, 33, 70, 1, 79, 19]
 
 
 @pytest.mark.parametrize("name", ["dflash", "domino", "dspark"])

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 from treespec.backends.base import DRAFT_LOGITS, TOP_LOGITS
 from treespec.backends.cpu.executor import PassInputs
 from treespec.backends.cpu.kv_cache import CpuKVCache
-from treespec.backends.cpu.lowering import LoweredPart
+from treespec.backends.cpu.lowering import lower_part
 from treespec.backends.cpu.native import NativeKVCache, NativeOperators
 from treespec.backends.cpu.recurrent_state import NativeRecurrentState
 from treespec.backends.cpu.reduced_head import CpuReducedHead
 from treespec.backends.cpu.threads import CpuThreads
 from treespec.bundle.schema import DRAFT_TOKEN_IDS, DRAFTER, Manifest
-from treespec.utils.arrays import Floats
+from treespec.utils.arrays import Floats, Ints
 from treespec_cpu import MAX_SLOTS
-from treespec_cpu.program import Batch, Head, Pass
+from treespec_cpu.program import Batch, Head, Pass, Program
 
 _FIRST_ROWS = 128  # a part is lowered for batches of this many tokens, and again when a larger one comes
 
@@ -34,7 +34,7 @@ class DirectExecutor:
         """`floats` are the fp32 tensors. An `UnsupportedModelError` means that the model needs its ONNX graphs."""
         self._manifest, self._variant, self._threads = manifest, operators.variant_index, threads
         self._weights: dict[str, NDArray[Any]] = {**operators.matrices, **floats}
-        self._parts = {part: LoweredPart(manifest, part, self._weights, _FIRST_ROWS) for part in manifest.parts}
+        self._parts = {part: lower_part(manifest, part, self._weights, _FIRST_ROWS) for part in manifest.parts}
         self._draft_token_ids = floats[DRAFT_TOKEN_IDS].astype(np.int32) if DRAFT_TOKEN_IDS in floats else None
 
     def run(self, part: str, inputs: PassInputs, cache: CpuKVCache) -> Mapping[str, NDArray[Any]]:
@@ -47,10 +47,9 @@ class DirectExecutor:
         """
         manifest, (inputs, cache) = self._manifest, batches[0]
         assert isinstance(cache, NativeKVCache)
-        described = [_describe(*batch) for batch in batches]  # they own the memory that the pass points to
-        rows = sum([batch.rows for batch in described])
+        rows = sum([len(each.tokens) for each, _ in batches])
         if rows > self._parts[part].rows:
-            self._parts[part] = LoweredPart(manifest, part, self._weights, 1 << (rows - 1).bit_length())
+            self._parts[part] = lower_part(manifest, part, self._weights, 1 << (rows - 1).bit_length())
         lowered, drafter = self._parts[part], manifest.block_drafter if part == DRAFTER else None
         row = 0
         for each, _ in batches:
@@ -60,11 +59,16 @@ class DirectExecutor:
                 array[own] = each.lookups[table]
         if (scale := lowered.spec.embedding_scale) != 1:
             lowered.embeddings[:rows] *= scale
-        whole = Pass((Batch * len(described))(*described), len(described), rows)
 
-        first = min(drafter.first_row if drafter else inputs.logits_start, rows)
+        program, first = lowered.program, min(drafter.first_row if drafter else inputs.logits_start, rows)
+        if first and (split := lowered.split):
+            self._launch(split.before, batches, Head(lowered.head))
+            for array in split.arrays:
+                array[: rows - first] = array[first:rows]
+            batches = [(inputs._replace(tokens=inputs.tokens[first:], mask=inputs.mask[first:]), cache), *batches[1:]]
+            program, rows, first = split.after, rows - first, 0
         head, new_head = Head(lowered.head, lowered.clusters), partial(self._new_reduced_head, part)
-        token_ids = self._draft_token_ids if part == DRAFTER else None
+        token_ids: Ints | None = self._draft_token_ids if part == DRAFTER else None
         may_reduce = inputs.reduced_head and token_ids is None
         reduced = cache.reduced_head.for_pass(cache.tokens, inputs.tokens, may_reduce, new_head)
         matmul, scored = head.matmul, rows - first
@@ -81,12 +85,17 @@ class DirectExecutor:
         if drafter:
             logsumexps, head.logsumexps = _new_array((scored, 1), np.float32)
 
-        if failure := self._threads.run(self._variant, lowered.program, whole, head):
-            raise RuntimeError(failure.name.lower().replace("_", " "))
+        self._launch(program, batches, head)
         outputs = {"top_ids": ids if token_ids is None else token_ids.take(ids), "top_logits": values, "logits": logits}
         if drafter:
             outputs |= {"log_totals": logsumexps, "hidden": lowered.hidden[first:rows].copy()}
         return {part + name: array for name, array in outputs.items()}
+
+    def _launch(self, program: Program, batches: Sequence[tuple[PassInputs, CpuKVCache]], head: Head) -> None:
+        described = [_describe(*batch) for batch in batches]  # they own the memory that the pass points to
+        whole = Pass((Batch * len(described))(*described), len(described), sum([batch.rows for batch in described]))
+        if failure := self._threads.run(self._variant, program, whole, head):
+            raise RuntimeError(failure.name.lower().replace("_", " "))
 
     def _new_reduced_head(self, part: str) -> CpuReducedHead:
         lowered = self._parts[part]

@@ -1,16 +1,13 @@
 """The decoder's operations as a program for treespec's CPU kernels."""
 
-import weakref
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from ctypes import Structure
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treespec.backends.cpu.lowered_part import LoweredPart, Value
 from treespec.backends.cpu.native import format_of
 from treespec.backends.forward_pass import build_part
 from treespec.bundle.schema import DRAFTER, TARGET, BlockDrafter, Manifest
@@ -22,6 +19,7 @@ from treespec_cpu import (
     MAX_CONV_KERNEL,
     MAX_EXPERTS,
     MAX_HEAD_DIM,
+    MAX_LANES,
     MAX_PER_LAYER_WIDTH,
     STATE_DIM_STEP,
 )
@@ -36,66 +34,22 @@ from treespec_cpu.program import (
     Norm,
     PackedMatrix,
     PerLayerGate,
-    Program,
     Rotation,
     Routing,
     SigmoidGate,
     TreeAttention,
 )
 
-_LINE = 16  # floats in a cache line
-
 
 class UnsupportedModelError(Exception):
     """The model needs an operation that programs lack, such as a product with a matrix that is not quantized."""
 
 
-@dataclass
-class _Value:
-    array: Floats  # [rows, width]
-    # If these are set, the value is the RMS norm of `source`, which has not been computed. A matmul does that itself.
-    norm: int | None = None  # the address of the norm's weights
-    source: "_Value | None" = None
-
-    @property
-    def address(self) -> int:
-        return int(self.array.ctypes.data)
-
-    @property
-    def width(self) -> int:
-        return int(self.array.shape[1])
-
-
-class LoweredPart:
-    """One part's program, with the memory for a batch of up to `rows` tokens. The output head is left to the caller."""
-
-    def __init__(self, manifest: Manifest, part: str, weights: Mapping[str, NDArray[Any]], rows: int) -> None:
-        """`weights` holds the packed matrices and the fp32 tensors, by their names in the manifest."""
-        self.manifest, self.spec, self.weights, self.rows = manifest, manifest.decoder(part), weights, rows
-        self.operations: list[Structure] = []
-        self.arrays: list[NDArray[Any]] = []  # all that the operations point to, besides the weights
-        self._free: defaultdict[int, list[Floats]] = defaultdict(list)  # by width
-        self.embeddings: Floats  # the input
-        self.lookups: dict[str, Floats] = {}  # further inputs, by table
-        self.hidden: Floats  # the output
-        self.head: MatMul  # it reads `hidden`, and its results are for the caller to set
-        self.clusters, self.softcap = Clusters(), 0.0  # of the head
-        build_part(manifest, part, partial(_Lowering, self))
-        self.program = Program(self.operations)
-
-    def new_value(self, width: int) -> _Value:
-        """Return memory for a result. It is used again once the decoder drops the value, so it stays in the cache.
-
-        That follows Python's reference counts. A later collection would only take more memory.
-        """
-        free = self._free[width]
-        if not free:
-            memory = np.empty(self.rows * width + _LINE, np.float32)
-            free.append(memory[-memory.ctypes.data // 4 % _LINE :][: self.rows * width].reshape(self.rows, width))
-            self.arrays.append(memory)
-        value = _Value(free.pop())
-        weakref.finalize(value, free.append, value.array).atexit = False
-        return value
+def lower_part(manifest: Manifest, part: str, weights: Mapping[str, NDArray[Any]], rows: int) -> LoweredPart:
+    """Return one part's program, for batches of up to `rows` tokens."""
+    build_part(manifest, part, partial(_Lowering, lowered := LoweredPart(manifest, part, weights, rows)))
+    lowered.finish()
+    return lowered
 
 
 class _Lowering:
@@ -104,23 +58,23 @@ class _Lowering:
     def __init__(self, lowered: LoweredPart, part: str) -> None:
         self._lowered, self._manifest, self._spec = lowered, lowered.manifest, lowered.manifest.decoder(part)
         self._new_value, self._emit = lowered.new_value, lowered.operations.append
-        self._rotations: dict[RopeSpec, _Value] = {}
+        self._rotations: dict[RopeSpec, Value] = {}
 
-    def embed(self) -> _Value:
+    def embed(self) -> Value:
         value = self._new_value(self._manifest.tensors[self._spec.embedding].shape[1])
         self._lowered.embeddings = value.array
         return value
 
-    def look_up(self, table: str) -> _Value:
+    def look_up(self, table: str) -> Value:
         # The caller writes it before the program starts, so it cannot take memory that an earlier operation uses.
         array = np.empty((self._lowered.rows, self._manifest.tensors[table].shape[1]), np.float32)
         self._lowered.lookups[table] = array
-        return _Value(array)
+        return Value(array)
 
-    def add(self, left: _Value, right: _Value) -> _Value:
+    def add(self, left: Value, right: Value) -> Value:
         return self._add(self._computed(left), self._computed(right))
 
-    def concat(self, values: Sequence[_Value]) -> _Value:
+    def concat(self, values: Sequence[Value]) -> Value:
         width = values[0].width
         joined = self._new_value(len(values) * width)
         for index, value in enumerate(map(self._computed, values)):
@@ -128,18 +82,18 @@ class _Lowering:
             self._emit(Add(value.address, None, joined.address + 4 * index * width, width, 0, joined.width, 1))
         return joined
 
-    def norm(self, inputs: _Value, name: str) -> _Value:
+    def norm(self, inputs: Value, name: str) -> Value:
         source = self._computed(inputs)
-        return _Value(source.array, self._vector(name, source.width), source)
+        return Value(source.array, self._vector(name, source.width), source)
 
     def add_and_norm(
-        self, residual: _Value, update: _Value, name: str, update_norm: str | None, scalar: str | None = None
-    ) -> tuple[_Value, _Value]:
+        self, residual: Value, update: Value, name: str, update_norm: str | None, scalar: str | None = None
+    ) -> tuple[Value, Value]:
         update = self._computed(self.norm(update, update_norm)) if update_norm else update
         total = self._add(update, self._computed(residual), self._array(scalar, 1).item() if scalar else 1)
         return total, self.norm(total, name)
 
-    def linear(self, inputs: _Value, *names: str) -> _Value:
+    def linear(self, inputs: Value, *names: str) -> Value:
         matmul = self._matmul(inputs, *names)
         result = self._launch(matmul)
         if any(f"{name}.bias" in self._manifest.tensors for name in names):
@@ -149,25 +103,25 @@ class _Lowering:
             self._emit(Add(result.address, bias, result.address, result.width, 0, result.width, 1))
         return result
 
-    def gated_linear(self, inputs: _Value, gate: str, up: str, activation: Activation) -> _Value:
+    def gated_linear(self, inputs: Value, gate: str, up: str, activation: Activation) -> Value:
         matmul, gates = self._matmul(inputs, up), self._matrix(gate, inputs.width)
         self._require((gates.outputs, gates.format) == (matmul.matrix.outputs, matmul.matrix.format))
         self._require(not {f"{gate}.bias", f"{up}.bias"} & self._manifest.tensors.keys())
         matmul.gate, matmul.gelu = gates.packed, activation == "gelu"
         return self._launch(matmul)
 
-    def attention(self, layer: int, packed: _Value) -> _Value:
+    def attention(self, layer: int, packed: Value) -> Value:
         return self._attend(layer, packed, self._spec.attention(layer).heads)
 
-    def store_kv(self, layer: int, packed: _Value) -> None:
+    def store_kv(self, layer: int, packed: Value) -> None:
         self._attend(layer, packed, heads=0)
 
-    def sigmoid_gate(self, values: _Value, gates: _Value) -> _Value:
+    def sigmoid_gate(self, values: Value, gates: Value) -> Value:
         self._require(values.width == gates.width)
         self._emit(SigmoidGate(values.address, gates.address, None, values.width))
         return values
 
-    def linear_attention(self, layer: int, inputs: _Value, packed: _Value) -> _Value:
+    def linear_attention(self, layer: int, inputs: Value, packed: Value) -> Value:
         spec, inputs = self._spec.linear_attention(layer), self._computed(inputs)
         self._require(packed.width == spec.conv_width + spec.value_width and spec.conv_kernel <= MAX_CONV_KERNEL)
         self._require(spec.key_dim % STATE_DIM_STEP == spec.value_dim % STATE_DIM_STEP == 0)
@@ -184,7 +138,7 @@ class _Lowering:
         self._emit(GatedDeltaNet(*addresses, *weights, self._spec.cache_index(layer), *settings))
         return result
 
-    def block_conv(self, layer: int, values: _Value, kernels: _Value, base: str, side: int) -> _Value:
+    def block_conv(self, layer: int, values: Value, kernels: Value, base: str, side: int) -> Value:
         spec, values, width = self._spec.layers[layer].block_conv, self._computed(values), values.width
         assert spec
         self._require(width % spec.group_size == 0 and kernels.width == 2 * spec.kernel * width // spec.group_size)
@@ -195,16 +149,16 @@ class _Lowering:
         )
         return result
 
-    def per_layer_gate(self, layer: int, gates: _Value, projected: _Value, embeddings: _Value) -> _Value:
+    def per_layer_gate(self, layer: int, gates: Value, projected: Value, embeddings: Value) -> Value:
         width, stride = gates.width, projected.width
-        self._require(width <= MAX_PER_LAYER_WIDTH and width % _LINE == 0)
+        self._require(width <= MAX_PER_LAYER_WIDTH and width % MAX_LANES == 0)
         self._require(stride == embeddings.width == len(self._spec.layers) * width)
         own = (value.address + 4 * layer * width for value in (projected, embeddings))
         epsilon = self._spec.norm_epsilon * self._spec.hidden  # as if `projected` had been divided by sqrt(hidden)
         self._emit(PerLayerGate(gates.address, *own, self._vector("per_layer_norm", width), width, stride, epsilon))
         return gates
 
-    def experts(self, inputs: _Value, layer: int, shared: _Value | None, router_inputs: _Value | None = None) -> _Value:
+    def experts(self, inputs: Value, layer: int, shared: Value | None, router_inputs: Value | None = None) -> Value:
         spec, inputs, tensor = (
             self._spec.layers[layer].experts,
             self._computed(inputs),
@@ -238,20 +192,20 @@ class _Lowering:
             self._emit(SigmoidGate(shared.address, inputs.address, gate, shared.width))
         return result if shared is None else self._add(result, shared)
 
-    def log_hidden(self, hidden: _Value) -> None:
+    def log_hidden(self, hidden: Value) -> None:
         hidden = self._computed(hidden)
         self._require(hidden.width == self._manifest.mtp_hidden)
         self._emit(HiddenLog(hidden.address, hidden.width, reads=False))
 
-    def parent_hidden(self) -> _Value:
+    def parent_hidden(self) -> Value:
         result = self._new_value(self._manifest.mtp_hidden)
         self._emit(HiddenLog(result.address, result.width, reads=True))
         return result
 
-    def fuse_target_states(self, states: Sequence[_Value]) -> _Value:
+    def fuse_target_states(self, states: Sequence[Value]) -> Value:
         return self.linear(self.concat(states), f"{DRAFTER}fuse")
 
-    def compute_logits(self, normed: _Value) -> None:
+    def compute_logits(self, normed: Value) -> None:
         manifest, head = self._manifest, self._spec.head
         if head == "head":
             return self._output(normed, manifest.logit_softcap, manifest.text.token_count)
@@ -261,10 +215,10 @@ class _Lowering:
             self._require(0 < top <= count and self._lowered.head.matrix.outputs % count == 0)
             self._lowered.clusters = Clusters(self._vector(f"{DRAFTER}centroids", count * normed.width), count, top)
 
-    def compute_draft_logits(self, normed: _Value, drafter: BlockDrafter) -> None:
+    def compute_draft_logits(self, normed: Value, drafter: BlockDrafter) -> None:
         self._output(self._computed(normed), drafter.logit_softcap)  # a correction head reads them too
 
-    def _output(self, hidden: _Value, softcap: float, tokens: int | None = None) -> None:
+    def _output(self, hidden: Value, softcap: float, tokens: int | None = None) -> None:
         """Describe the part's output head, or its first rows for so many `tokens`."""
         matmul = self._matmul(hidden, head := self._spec.head)
         tokens = tokens or matmul.matrix.outputs
@@ -272,7 +226,7 @@ class _Lowering:
         matmul.matrix.outputs = tokens
         self._lowered.hidden, self._lowered.head, self._lowered.softcap = hidden.array, matmul, softcap
 
-    def _attend(self, layer: int, packed: _Value, heads: int) -> _Value:
+    def _attend(self, layer: int, packed: Value, heads: int) -> Value:
         spec, tensor = self._spec.attention(layer), partial(self._spec.tensor, layer)
         size, pairs = spec.head_dim, len(spec.rope.frequencies)
         new_heads = spec.kv_heads if spec.kv_source is None else 0  # of keys, and of values
@@ -280,6 +234,7 @@ class _Lowering:
         self._require(self._manifest.kv_shapes(part)[cache][:2] == (spec.kv_heads, size))
         self._require(packed.width == (heads + 2 * new_heads) * size and size <= MAX_HEAD_DIM)
         self._require(heads % spec.kv_heads == 0 and not (spec.committed_only and new_heads))
+        self._lowered.note_attention(writes_cache=new_heads > 0)
 
         def norm_heads(first: int, count: int, weights: int) -> None:
             start = packed.address + 4 * first * size
@@ -303,19 +258,19 @@ class _Lowering:
         self._emit(TreeAttention(*addresses, *sizes, *flags, spec.scale, spec.softcap))
         return result
 
-    def _matmul(self, inputs: _Value, *names: str) -> MatMul:
+    def _matmul(self, inputs: Value, *names: str) -> MatMul:
         matrices = (self._matrix(name, inputs.width) for name in names)
         matmul = MatMul(inputs.address, inputs.norm, None, None, *matrices)
         matmul.inputs, matmul.epsilon = inputs.width, self._spec.norm_epsilon
         return matmul
 
-    def _launch(self, matmul: MatMul) -> _Value:
+    def _launch(self, matmul: MatMul) -> Value:
         result = self._new_value(matmul.matrix.outputs + matmul.further.outputs)
         matmul.results = result.address
         self._emit(matmul)
         return result
 
-    def _add(self, update: _Value, other: _Value, factor: float = 1) -> _Value:
+    def _add(self, update: Value, other: Value, factor: float = 1) -> Value:
         """Compute (update + other) * factor in place. If a matmul has just made `update`, that matmul may do it."""
         self._require(update.width == other.width)
         last = self._lowered.operations[-1]
@@ -325,7 +280,7 @@ class _Lowering:
             self._emit(Add(update.address, other.address, update.address, *[update.width] * 3, factor))
         return update
 
-    def _computed(self, value: _Value) -> _Value:
+    def _computed(self, value: Value) -> Value:
         if value.norm is None:
             return value
         result, width = self._new_value(value.width), value.width
