@@ -18,6 +18,7 @@ from treespec.engine.request import Request
 from treespec.errors import ContextOverflowError, InvalidRequestError
 from treespec.text.messages import check_messages
 from treespec.text.prompts import Prompt
+from treespec.text.tags import CHANNEL_TAGS
 
 Messages = list[dict[str, Any]]
 
@@ -130,8 +131,14 @@ class Chat:
                 self._begin_turn(history, answer)
             text += event.text
             is_thinking = (is_thinking or bool(event.thinking)) and not (event.answer or continues)
+            if tags in CHANNEL_TAGS:  # these templates take thinking only from its field
+                answer["content"] += event.answer
+                if event.thinking:
+                    answer["reasoning_content"] = answer.get("reasoning_content", "") + event.thinking
+                if event.reply and event.reply.thinking and not continues:  # it may prove to be thinking only now
+                    answer.update(content=event.reply.answer, reasoning_content=event.reply.thinking)
             # Thinking that the prompt opened has no tag until it ends. As `content`, it would pass for an answer.
-            if is_thinking and not (text.lstrip().startswith(tags[0]) or tags[1] in text):
+            elif is_thinking and not (text.lstrip().startswith(tags[0]) or tags[1] in text):
                 answer["reasoning_content"] = text
             else:
                 answer["content"] = text

@@ -32,6 +32,7 @@ BACKENDS = ("auto", *GPU_BACKENDS, "cpu")
 AUTO_DRAFTER, NO_DRAFTER = "auto", "none"
 NEURAL_RULES = ("ddtree", "dominotree", "dartree")  # the tree rules that need a neural drafter
 TREE_RULES = ("auto", "off", "chain", "goose", "bastion", *NEURAL_RULES)
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def _option(default: Any, kind: type, help: str = "", **spec: Any) -> Any:
@@ -85,6 +86,12 @@ class Options:
         None,
         bool,
         "Whether the model thinks before it answers.  [default: the template's, or a named block drafter's mode]",
+    )
+    reasoning_effort: str | None = _option(
+        None,
+        str,
+        "How long a model with levels thinks. Each but none turns thinking on.  [default: the template's]",
+        choices=("none", *EFFORTS),
     )
 
     temperature: float = _option(
@@ -207,6 +214,11 @@ class Options:
         return self.must_call or any(each is not None for each in (self.schema, self.regex, self.grammar))
 
     @property
+    def may_call(self) -> bool:
+        """Whether the reply can be a tool call."""
+        return bool(self.callable_tools) and self.regex is None and self.grammar is None
+
+    @property
     def callable_tools(self) -> list[Mapping[str, Any]]:
         """The functions among which the reply may choose."""
         functions = [tool["function"] for tool in self.tools]
@@ -226,6 +238,8 @@ class Options:
             given = {name: value for name, value in layer.items() if value is not None and name not in off}
             chosen = {name: value for name, value in chosen.items() if name not in off}
             chosen |= {name: SPECS[name].check(name, value) for name, value in given.items()}
+            if "reasoning_effort" in given and "think" not in given:
+                chosen["think"], alias = given["reasoning_effort"] != "none", None
             if "chat_template_kwargs" in given:
                 alias = chosen["chat_template_kwargs"].get("enable_thinking")
             elif "think" in given:
@@ -295,6 +309,7 @@ class OptionArguments(TypedDict, total=False):
     continue_final_message: bool | None
     add_generation_prompt: bool | None
     think: bool | None
+    reasoning_effort: str | None
     tree: str | None
     budget: int | None
     temperature: float | None

@@ -1,7 +1,7 @@
 """Preparing a request: all that is worked out from a prompt and its options before the model runs."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treespec.backends.ring import find_ring
 from treespec.core.boundaries import NO_BOUNDARIES
@@ -14,13 +14,14 @@ from treespec.sampling.logit_bias import LogitBias
 from treespec.sampling.logprobs import Logprobs
 from treespec.sampling.sampler import Sampler
 from treespec.text.call_parser import CallParser
-from treespec.text.call_syntax import CALL_TAGS
+from treespec.text.call_syntax import CALL_TAGS, HARMONY
 from treespec.text.detokenizer import Detokenizer
+from treespec.text.harmony import HarmonyParser
 from treespec.text.output_parser import ReasoningAndToolParser, State
 from treespec.text.prompts import EncodedPrompt, Prompt
 from treespec.text.reply_reader import ReplyReader
 from treespec.text.stop_checker import StopChecker
-from treespec.text.tags import Tags
+from treespec.text.tags import CHANNEL_TAGS, HARMONY_THINKING, Tags, tags_in
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,10 @@ def prepare_request(loaded: LoadedModel, prompt: Prompt, options: Options) -> Re
             warnings.append(f"The schema's {', '.join(unenforced)} cannot be enforced, so the reply may not obey it.")
     if options.thinking_budget and encoder.can_think and tokenizer.token_to_id(encoder.thinking_tags[1]) is None:
         warnings.append("The thinking budget is ignored, since no single token ends this model's thinking.")
+    if options.reasoning_effort not in (None, "none") and not encoder.reads("reasoning_effort"):
+        warnings.append("reasoning_effort only switches thinking on or off, since this model has no levels.")
+    if encoded.syntax is HARMONY and encoded.has_thought:  # thinking is off, so the model may not begin anew
+        options = replace(options, thinking_budget=0)
 
     tags = _tags_of(loaded, options, encoded)
     # A special token never becomes text, and a tag is no part of the answer. So as a stop string, each goes by its id.
@@ -82,22 +87,24 @@ def _has_strict_tools(options: Options) -> bool:
 
 def _tags_of(loaded: LoadedModel, options: Options, prompt: EncodedPrompt) -> Tags:
     """Return the tags that mean something in this reply. Any other is text, or is dropped if it is a special token."""
-    names = [*loaded.encoder.thinking_tags * (not prompt.is_raw or options.is_constrained)]
-    names += CALL_TAGS * bool(options.callable_tools)
+    names = tags_in(*loaded.encoder.thinking_tags) * (not prompt.is_raw or options.is_constrained)
+    names += CHANNEL_TAGS[HARMONY_THINKING] if prompt.syntax is HARMONY else CALL_TAGS * bool(options.callable_tools)
     return Tags({name: token for name in names if (token := loaded.tokenizer.token_to_id(name)) is not None})
 
 
 def _new_parser(
     loaded: LoadedModel, options: Options, prompt: EncodedPrompt, tags: Tags, constraint: Constraint | None
-) -> ReasoningAndToolParser:
+) -> ReasoningAndToolParser | HarmonyParser:
     calls = None
     if tools := options.callable_tools:
-        is_compiled = constraint is not None and options.regex is None and options.grammar is None
+        is_compiled = constraint is not None and options.may_call
         needs_check = _has_strict_tools(options) and not options.must_call
         is_valid = loaded.grammars.call_checker(tools, is_compiled) if needs_check else None
         # Without an opening tag, an answer that fits the schema could pass for a call.
         is_enforced = is_compiled and (options.schema is None or bool(prompt.syntax.opener))
         calls = CallParser(tools, tags, prompt.syntax, is_valid, is_enforced)
+    if prompt.syntax is HARMONY:
+        return HarmonyParser(tags, not prompt.before_answer, calls)
     state: State = "start of answer"
     if constraint and options.is_constrained:
         may_think = constraint.is_free

@@ -6,9 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from treespec.errors import InvalidRequestError
+from treespec.sampling.gemma_grammar import GemmaGrammar
 from treespec.sampling.json_schema import check_schema_limits, enforceable_schema, json_rule
+from treespec.text import harmony
 from treespec.text.call_parser import Tool
 from treespec.text.call_syntax import CALL_ID, CALL_TAGS, NAME, CallSyntax
+from treespec.text.tags import CHANNEL_TAGS, GEMMA_QUOTE, HARMONY_THINKING
 from treespec.text.xml_arguments import (
     Schema,
     alternatives,
@@ -18,7 +21,7 @@ from treespec.text.xml_arguments import (
     type_names,
 )
 
-_PIECES = re.compile(f"({'|'.join(map(re.escape, (*CALL_TAGS, CALL_ID)))})")
+_PIECES = re.compile(f"({'|'.join(map(re.escape, (*CALL_TAGS, *CHANNEL_TAGS[HARMONY_THINKING], CALL_ID)))})")
 _ANY_TEXT = "/(?s:.*)/"
 _VALUE_END = json.dumps("\n</parameter>\n")
 _NO_CLOSING_TAG = r"~/(?s:.*)<\/parameter>(?s:.*)/"
@@ -43,24 +46,32 @@ class CallGrammar:
         """Return the rule of a reply that is one call, with arguments that fit the tool's schema."""
         self._add_calls(tools, enforces_all=True)
         syntax = self._syntax
-        return f"{self._literal(syntax.opener + syntax.before)} call {self._literal(syntax.after)}"
+        return f"{self.literal(syntax.opener + syntax.before)} call {self.literal(syntax.after)}"
 
     def any_reply(self, tools: Sequence[Tool], other_special_ids: Sequence[int]) -> str:
         """Return the rule of a reply that is free text, but in which a call of a strict tool must fit its schema."""
         self._add_calls(tools, enforces_all=False)
         syntax = self._syntax
-        more = "" if syntax.separator is None else f"({self._literal(syntax.separator)} call)*"
+        more = "" if syntax.separator is None else f"({self.literal(syntax.separator)} call)*"
         if not syntax.opener:
             start = _regex_escape(syntax.head.partition(NAME)[0])
             self.rules["TEXT"] = f"{_ANY_TEXT} & ~/{start}(?s:.*)/"
             return f"call {more} | TEXT {self._after_special(other_special_ids, _ANY_TEXT)}"
-        block = f"{self._literal(syntax.before)} call {more} {self._literal(syntax.after)}"
+        block = f"{self.literal(syntax.before)} call {more} {self.literal(syntax.after)}"
         if syntax.opener in self._tag_ids:
             self.rules["text"] = f"{_ANY_TEXT} {self._after_special(other_special_ids, _ANY_TEXT)}"
-            return f"text ({self._literal(syntax.opener)} {block} text)*"
+            return f"text ({self.literal(syntax.opener)} {block} text)*"
         self.rules["opener[lazy]"] = f"{_ANY_TEXT} {json.dumps(syntax.opener)}"
         special = f"| {_ANY_TEXT} {_token_set(other_special_ids)}" if other_special_ids else ""
         return f"(opener {block} {special})* {_ANY_TEXT}"
+
+    def any_messages(self, tools: Sequence[Tool], is_answering: bool) -> str:
+        """Return the same as `any_reply` for harmony. `is_answering` says that the reply begins within a message."""
+        self._add_calls(tools, enforces_all=False)
+        headers = " | ".join(self.literal(harmony.CHANNEL + name + harmony.MESSAGE) for name in harmony.CHANNELS)
+        self.rules["messages"] = f"call | ({headers}) body"
+        self.rules["body"] = f"{_ANY_TEXT} ({self.literal(harmony.NEXT_MESSAGE)} messages)?"
+        return "body" if is_answering else "messages"
 
     def _after_special(self, special_ids: Sequence[int], text: str) -> str:
         """Return the rule for further text with special tokens in it, which no regex matches."""
@@ -72,22 +83,32 @@ class CallGrammar:
             for tool in tools
         ]
         check_schema_limits(schemas)
+        write_arguments = {"json": self._json, "xml": self._xml, "gemma": self._gemma}[self._syntax.arguments]
+        heads = (self._syntax.head, *self._syntax.other_heads)
         for index, (tool, schema) in enumerate(zip(tools, schemas, strict=True)):
             strict = self._strict
             if tool.get("strict") is True:  # where the call is optional, what pydantic and zod write gets a warning
                 strict = True if enforces_all else strict or None
             try:
-                arguments = self._xml(schema, strict) if self._syntax.arguments == "xml" else self._json(schema, strict)
+                arguments = write_arguments(schema, strict)
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"In the tool {tool['name']}: {error}") from None
-            head = self._literal(self._syntax.head.replace(NAME, tool["name"]))
-            self.rules[f"call{index}"] = f"{head} {arguments} {self._literal(self._syntax.tail)}"
+            head = " | ".join(self.literal(each.replace(NAME, tool["name"])) for each in heads)
+            self.rules[f"call{index}"] = f"({head}) {arguments} {self.literal(self._syntax.tail)}"
         self.rules["call"] = " | ".join(f"call{index}" for index in range(len(tools)))
 
     def _json(self, schema: Schema, strict: bool | None) -> str:
         enforced, unenforced = enforceable_schema(schema, strict)
         self.unenforced.update(unenforced)
         return json_rule(enforced)
+
+    def _gemma(self, parameters: Schema, strict: bool | None) -> str:
+        if GEMMA_QUOTE not in self._tag_ids:  # the lexer could not find the end of a string
+            return self._json(parameters, strict)
+        root, unenforced = enforceable_schema(parameters, strict)
+        self.unenforced.update(unenforced)
+        quote = self._tag_ids[GEMMA_QUOTE]
+        return GemmaGrammar(root, self.rules, quote, lambda part: json_rule(self._as_document(part, root))).write()
 
     def _xml(self, parameters: Schema, strict: bool | None) -> str:
         """Return the rule of the `<parameter=...>` elements, in the schema's order."""
@@ -125,14 +146,18 @@ class CallGrammar:
             return name
         if schema.get("type") == "boolean" and schema.keys() <= {"type", "title", "description", "default"}:
             return f'("true" | "false" | "True" | "False") {_VALUE_END}'  # Qwen3.5's template teaches Python's spelling
-        if '"$ref"' in json.dumps(schema):  # it becomes a document of its own, so the targets must come along
+        return f"{self._json(self._as_document(schema, parameters), strict)} {_VALUE_END}"
+
+    def _as_document(self, schema: Schema, parameters: Schema) -> Schema:
+        """Return a part of a tool's schema as a schema of its own, with the targets of its references."""
+        if '"$ref"' in json.dumps(schema):
             schema = {**_move_references(schema), "$defs": {"tool": _move_references(parameters)}}
             self._copied_characters += len(json.dumps(schema))
             if self._copied_characters > _MAX_COPIED_CHARACTERS:
                 raise InvalidRequestError("Too many arguments have a $ref into a large schema. Simplify the tools.")
-        return f"{self._json(schema, strict)} {_VALUE_END}"
+        return schema
 
-    def _literal(self, text: str) -> str:
+    def literal(self, text: str) -> str:
         """Write text in Lark. A tag that is a token is matched by its id."""
         pieces, plain = [], ""
         for piece in _PIECES.split(text):

@@ -21,13 +21,16 @@ class Constraint:
         opening: Sequence[int] = (),
         starts_after: int | None = None,
         separator: Sequence[int] = (),
+        barred: Sequence[int] = (),
     ) -> None:
         """The reply is forced to begin with `opening`.
 
         The grammar applies only after the token `starts_after`, and the `separator` that is forced to follow it.
+        Until then any token is allowed but the end tokens and the `barred` ones.
         """
         self._matcher, self._end_ids, self._width = matcher, end_ids, width
         self._starts_after, self._separator = starts_after, separator
+        self._barred = [token for token in (*end_ids, *barred) if token < width]
         self._has_ended = False
         self.forced = deque(opening)  # the tokens that must come next. The matcher has consumed them already
         self._queue_forced_tokens()
@@ -36,7 +39,7 @@ class Constraint:
         """Return the mask, over the vocabulary, of the tokens that may follow the forced ones."""
         if self.is_free:
             mask = np.ones(self._width, np.bool_)
-            mask[[token for token in self._end_ids if token < self._width]] = False
+            mask[self._barred] = False
             return mask
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         mask = np.unpackbits(bits, count=self._width, bitorder="little").view(np.bool_)

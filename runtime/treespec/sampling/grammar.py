@@ -18,9 +18,11 @@ from treespec.sampling.constraint import Constraint
 from treespec.sampling.gbnf import gbnf_to_lark
 from treespec.sampling.json_schema import check_schema_limits, enforceable_schema, json_rule
 from treespec.sampling.matcher import Matcher, compile_matcher, regex_grammar
+from treespec.text import harmony
 from treespec.text.call_parser import Tool
-from treespec.text.call_syntax import CALL_TAGS
+from treespec.text.call_syntax import CALL_TAGS, HARMONY
 from treespec.text.prompts import EncodedPrompt
+from treespec.text.tags import CHANNEL_TAGS, markup_ids
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -40,8 +42,8 @@ class Grammars:
         self, tokenizer: Tokenizer, token_count: int, end_ids: Sequence[int], thinking_tags: tuple[str, str]
     ) -> None:
         self._tokenizer, self._token_count, self._end_ids = tokenizer, token_count, end_ids
-        self._thinking_ids = list(map(tokenizer.token_to_id, thinking_tags))
-        ids = {tag: tokenizer.token_to_id(tag) for tag in CALL_TAGS}
+        self._thinking_tags = thinking_tags
+        ids = {tag: tokenizer.token_to_id(tag) for tag in (*CALL_TAGS, *CHANNEL_TAGS.get(thinking_tags, ()))}
         self._tag_ids: Mapping[str, int] = {tag: token for tag, token in ids.items() if token is not None}
         self._eos = [token for token in end_ids if token < token_count] or [0]
 
@@ -64,13 +66,21 @@ class Grammars:
             grammar, unenforced = self._write_lark(options, prompt)
             subject = "tool's schema" if options.schema is None else "schema"
         matcher = compile_matcher(self._literal_vocabulary, grammar, subject)
-        start, end = self._thinking_ids
-        thinks = options.is_constrained and None not in (start, end) and (prompt.is_thinking or options.think)
-        thinks = thinks and (prompt.is_thinking or not prompt.continues_text or prompt.is_raw)
-        opening = [start] if thinks and start is not None and not prompt.is_thinking else []
-        separator = self._literal(prompt.after_thinking.encode()) if thinks and prompt.after_thinking else []
-        constraint = Constraint(matcher, self._end_ids, self._token_count, opening, end if thinks else None, separator)
-        return Format(constraint, sorted(unenforced))
+        return Format(self._constraint(matcher, options, prompt), sorted(unenforced))
+
+    def _constraint(self, matcher: Matcher, options: Options, prompt: EncodedPrompt) -> Constraint:
+        """Return the constraint that applies a grammar after any thinking."""
+        start, end = map(self._ids_of, self._thinking_tags)
+        thinks = options.is_constrained and start and end and (prompt.is_thinking or options.think)
+        header = [] if options.may_call else self._ids_of(prompt.before_answer)  # else the grammar has the choice
+        if not (thinks and (prompt.is_thinking or not prompt.continues_text or prompt.is_raw)):
+            return Constraint(matcher, self._end_ids, self._token_count, header)
+        opening, separator = [] if prompt.is_thinking else start, self._ids_of(prompt.after_thinking) + header
+        barred = self._ids_of(harmony.START + harmony.CHANNEL) if prompt.syntax is HARMONY else []  # both end a message
+        return Constraint(matcher, self._end_ids, self._token_count, opening, end[0], separator, barred)
+
+    def _ids_of(self, markup: str) -> list[int]:
+        return markup_ids(markup, self._tokenizer.token_to_id, lambda text: self._literal(text.encode()))
 
     def call_checker(self, tools: Sequence[Tool], is_compiled: bool) -> Callable[[ToolCall], bool]:
         """Return a test of whether a call fits its tool's schema, if that tool is strict.
@@ -104,16 +114,18 @@ class Grammars:
         calls, tools, choices = CallGrammar(prompt.syntax, self._tag_ids, options.strict), options.callable_tools, []
         if not options.is_constrained:
             excluded = {*self._eos, self._tag_ids.get(prompt.syntax.opener)}
+            others = [each for each in self._literal.special_token_ids if each not in excluded]
+            is_harmony = prompt.syntax is HARMONY
             choices.append(
-                calls.any_reply(tools, [each for each in self._literal.special_token_ids if each not in excluded])
+                calls.any_messages(tools, not prompt.before_answer) if is_harmony else calls.any_reply(tools, others)
             )
         elif tools:
-            choices.append(calls.one_call(tools))
+            choices.append(f"{calls.literal(prompt.before_call)} {calls.one_call(tools)}")
         if options.schema is not None and not options.must_call:
             check_schema_limits([options.schema])
             schema, unenforced = enforceable_schema(options.schema, options.strict)
             calls.unenforced.update(unenforced)
-            choices.append(json_rule(schema))
+            choices.append(f"{calls.literal(prompt.before_answer * options.may_call)} {json_rule(schema)}")
         rules = {"start": " | ".join(choices), **calls.rules}
         return "\n".join(f"{name}: {rule}" for name, rule in rules.items()), calls.unenforced
 

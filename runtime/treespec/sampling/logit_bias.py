@@ -14,6 +14,7 @@ from treespec.backends.base import Logits
 from treespec.core.option_specs import MAX_BIAS
 from treespec.core.options import Options
 from treespec.errors import OptionError
+from treespec.text.tags import CHANNEL_TAGS, HARMONY_THINKING, markup_ids
 from treespec.utils.arrays import Floats
 
 _MAX_BAD_CHARACTERS = 100_000  # of all bad words together, since each is tokenized
@@ -36,9 +37,12 @@ class LogitBias:
         self._bad_endings = _bad_endings(options.bad_words, tokenizer, width)
         self._bad_lengths = set(map(len, self._bad_endings))
         self._min_tokens, self._end_ids = options.min_tokens, [token for token in end_ids if token < width]
-        self._thinking_start, self._thinking_end = map(tokenizer.token_to_id, thinking_tags)
+        self._opening = markup_ids(
+            thinking_tags[0], tokenizer.token_to_id, lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+        )
+        self._thinking_end, self._thinking_tags = tokenizer.token_to_id(thinking_tags[1]), thinking_tags
         self._budget = options.thinking_budget if self._thinking_end is not None else None
-        self._thinking_since = 0 if is_thinking else None  # the length of the reply when the open thought began
+        self._is_thinking, self._thought = is_thinking, 0  # the tokens of all thoughts so far
         self._reply: list[int] = []
 
     @staticmethod
@@ -48,11 +52,14 @@ class LogitBias:
 
     def apply(self, output: Logits, row: int) -> Floats | None:
         """Return a row's logits with the biases added, or None if there is none just now."""
-        reply, since = self._reply, self._thinking_since
+        reply = self._reply
         banned = list(self._end_ids) if len(reply) < self._min_tokens else []
         for length in self._bad_lengths:
             banned += self._bad_endings.get(tuple(reply[-length:]) if length else (), ())
-        is_over_budget = self._budget is not None and since is not None and len(reply) - since >= self._budget
+        is_spent = self._budget is not None and self._thought >= self._budget
+        if is_spent and self._thinking_tags == HARMONY_THINKING and reply[-1:] == self._opening[:1]:
+            banned.append(self._opening[1])  # or else it could write empty analyses for ever
+        is_over_budget = is_spent and self._is_thinking
         if self._fixed is None and not banned and not is_over_budget:
             return None
         logits = output.full(row).copy() if self._fixed is None else output.full(row) + self._fixed
@@ -65,9 +72,12 @@ class LogitBias:
         """Advance past a token that the sampler has chosen."""
         self._reply.append(token)
         if token == self._thinking_end:
-            self._thinking_since = None
-        elif token == self._thinking_start and len(self._reply) <= 2:  # white space may precede it. Later it is text
-            self._thinking_since = len(self._reply)
+            self._is_thinking = False
+        elif self._is_thinking:
+            self._thought += 1
+        elif self._reply[-len(self._opening) :] == self._opening:
+            # White space may precede a tag. Later it is text, unless it opens a channel.
+            self._is_thinking = len(self._reply) <= len(self._opening) + 1 or self._thinking_tags in CHANNEL_TAGS
 
 
 def _fixed_biases(options: Options, width: int) -> Floats | None:

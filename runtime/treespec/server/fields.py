@@ -226,7 +226,7 @@ class ExtraFields:
         elif not (engine.can_think or (level and reads("reasoning_effort"))):
             self.warnings.append(f"{field} is ignored, since this model cannot think.")
         else:
-            if reads("enable_thinking"):
+            if reads("enable_thinking") or engine.loaded.encoder.is_harmony:
                 self.options["think"] = True
             if level and reads("reasoning_effort"):
                 self._add_template_variable("reasoning_effort", nearest := engine.loaded.encoder.nearest_effort(level))

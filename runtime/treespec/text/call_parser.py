@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from treespec.core.outputs import ToolCall
 from treespec.text.call_syntax import CALL_TAGS, HERMES, NAME, CallSyntax
+from treespec.text.gemma_arguments import read_gemma_value
 from treespec.text.python_calls import python_calls_as_json
 from treespec.text.tags import Tags
 from treespec.text.xml_arguments import is_plain_text, read_value, schemas_of
@@ -127,6 +128,10 @@ class CallParser:
         """Return the call that was written after this tag, or raise one of `MALFORMED` if it is not valid."""
         return self._check([(name, arguments)], self._is_enforced and opener == self.syntax.opener != "")[0]
 
+    def read_call(self, name: str, arguments: str) -> ToolCall:
+        """Return the call that a message of its own makes, or raise one of `MALFORMED` if it is not valid."""
+        return self._check([(name, arguments)], self._is_enforced)[0]
+
     def _check(self, written: list[_Call], is_enforced: bool) -> list[ToolCall]:
         calls = []
         for name, arguments in written:
@@ -183,6 +188,16 @@ class _Reader:
             self._match(TOOL_NAME)
         self._take("[ARGS]")
         return [(name, self._json())]
+
+    def gemma(self) -> list[_Call]:
+        """Read what follows `<|tool_call>`. The closing tag may be missing."""
+        self._expect("call:")
+        name = self._match(TOOL_NAME)[0]
+        if not self._sees("{"):
+            raise ValueError
+        arguments, self.at = read_gemma_value(self.text, self.at, self._tags)
+        self._take("<tool_call|>")
+        return [(name, arguments)]
 
     def phi(self) -> list[_Call]:
         calls = self.json_calls()
@@ -261,4 +276,5 @@ _READERS: dict[str, Callable[[_Reader], list[_Call]]] = {
     "<|python_tag|>": _Reader.json_or_python,
     "<|tool_call|>": _Reader.phi,
     "functools[": _Reader.functools,
+    "<|tool_call>": _Reader.gemma,
 }

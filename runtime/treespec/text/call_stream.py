@@ -24,6 +24,9 @@ from treespec.text.call_parser import (
     CallParser,
     new_call_id,
 )
+from treespec.text.call_syntax import GEMMA
+from treespec.text.gemma_arguments import BARE_KEY
+from treespec.text.tags import GEMMA_QUOTE
 from treespec.text.xml_arguments import Schema, is_plain_text, read_value, schemas_of
 from treespec.utils.json_limits import MAX_DEPTH
 
@@ -34,6 +37,7 @@ _SPACE = re.compile(r"\s*")
 _JSON_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([\w.-]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
+_BARE_KEY = re.compile(rf"({BARE_KEY.pattern})\s*(?=:)")
 _ATOM = re.compile(r"[\w.+-]+")
 # The whole characters of a JSON string. An escaped surrogate counts only together with its partner.
 _CHARACTERS = re.compile(
@@ -66,7 +70,14 @@ class CallStream:
 
     def follow(self, text: str, is_untagged: bool) -> None:
         """Read on. `text` runs from where the first call may begin, and extends the text that was given before."""
-        self._text, self._reading = text, self._reading or self._calls(is_untagged)
+        self._read_on(text, self._calls(is_untagged))
+
+    def follow_arguments(self, name: str, text: str) -> None:
+        """Read on in the JSON arguments of the reply's first call, whose name is known already."""
+        self._read_on(text, self._named_call(name))
+
+    def _read_on(self, text: str, first_reading: _Reading[None]) -> None:
+        self._text, self._reading = text, self._reading or first_reading
         try:
             next(self._reading, None)
         except MALFORMED:
@@ -132,10 +143,14 @@ class CallStream:
                 yield from self._function()
             elif opener == "[TOOL_CALLS]" and (yield from self._peek()) not in "[{":
                 yield from self._mistral()
+            elif opener == GEMMA.opener:
+                yield from self._expect("call:")
+                yield from self._named_call((yield from self._match(TOOL_NAME))[0])
+                self._check_and_complete()
             else:
                 self._at -= opener == "functools["  # the tag ends with the list's bracket
                 yield from self._json_calls()
-            yield from self._take("</tool_call>", "<|/tool_call|>")
+            yield from self._take("</tool_call>", "<|/tool_call|>", GEMMA.after)
 
     def _json_calls(self) -> _Reading[None]:
         is_list = yield from self._take("[")
@@ -157,9 +172,12 @@ class CallStream:
         if (yield from self._take("[CALL_ID]")):
             yield from self._match(TOOL_NAME)
         yield from self._take("[ARGS]")
+        yield from self._named_call(name)
+        self._check_and_complete()
+
+    def _named_call(self, name: str) -> _Reading[None]:
         self._begin(name)
         yield from self._json_arguments()
-        self._check_and_complete()
 
     def _function(self) -> _Reading[None]:
         name = (yield from self._match(TOOL_NAME))[0]
@@ -211,8 +229,7 @@ class CallStream:
             return
         while True:
             if closing == "}":
-                yield from self._expect('"')
-                yield from self._json_string()
+                yield from self._key()
                 yield from self._expect(":")
                 self._report(": ")
             yield from self._json_value(depth)
@@ -220,7 +237,34 @@ class CallStream:
                 return
             self._report(", ")
 
+    def _key(self) -> _Reading[None]:
+        if (yield from self._take('"')):
+            yield from self._json_string()
+        elif self._opener != GEMMA.opener:
+            raise ValueError
+        elif not (yield from self._gemma_string()):
+            self._report(_as_json(self._tags.spell((yield from self._match(_BARE_KEY))[1])))
+
+    def _gemma_string(self) -> _Reading[bool]:
+        """Report a string between Gemma's quotes, and tell whether one came next."""
+        if self._opener != GEMMA.opener or not (yield from self._take(GEMMA_QUOTE)):
+            return False
+        self._report('"')
+        quote = self._tags.mark(GEMMA_QUOTE)
+        while True:
+            end = self._text.find(quote, self._at)
+            certain = max(len(self._text) - len(quote) + 1, self._at) if end < 0 else end
+            if certain > self._at:
+                self._report(_as_json(self._tags.spell(self._text[self._at : certain]))[1:-1])
+            self._at = certain if end < 0 else end + len(quote)
+            if end >= 0:
+                self._report('"')
+                return True
+            yield
+
     def _json_value(self, depth: int) -> _Reading[None]:
+        if (yield from self._gemma_string()):
+            return
         match (yield from self._take('"', "{", "[")):
             case None:
                 self._report(_as_json(json.loads((yield from self._match(_ATOM))[0])))

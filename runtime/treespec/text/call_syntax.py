@@ -9,6 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from treespec.text.gemma_arguments import write_gemma_value
+from treespec.text.tags import GEMMA_QUOTE
+
 NAME = "{NAME}"  # in a syntax's `head`, the place of the function's name
 CALL_ID = "{ID}"  # and that of a call's id, which is nine letters and digits
 
@@ -18,6 +21,7 @@ CALL_TAGS = (
     *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     "<|python_tag|>",
     *("<|tool_call|>", "<|/tool_call|>"),
+    *("<|tool_call>", "<tool_call|>", GEMMA_QUOTE),
 )
 
 
@@ -29,10 +33,15 @@ class CallSyntax:
     opener: str  # the tag that tells a call from an answer. Without one, the call is the whole reply
     before: str = ""
     head: str = f'{{"name": "{NAME}", "arguments": '
-    arguments: Literal["json", "xml"] = "json"
+    arguments: Literal["json", "xml", "gemma"] = "json"
     tail: str = "}"
     after: str = ""
     separator: str | None = None  # between the calls of a block. Without one, each call has a block of its own
+    other_heads: tuple[str, ...] = ()  # that the model writes too, and that an enforced call may therefore have
+    end_tags: tuple[str, ...] = ()  # the tokens that end a reply, which not every checkpoint lists
+
+    def is_taught_by(self, template: str) -> bool:
+        return all(sign in template for sign in self.signs)
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """Write the `tool_calls` of a message."""
@@ -46,6 +55,8 @@ class CallSyntax:
             arguments = "".join(
                 f"<parameter={key}>\n{_as_text(each)}\n</parameter>\n" for key, each in arguments.items()
             )
+        elif self.arguments == "gemma" and isinstance(arguments, Mapping):
+            arguments = write_gemma_value(arguments)
         return self.head.replace(CALL_ID, call_id).replace(NAME, function["name"]) + _as_text(arguments) + self.tail
 
 
@@ -67,12 +78,38 @@ LLAMA_FUNCTION = CallSyntax(("<function=",), "<function=", head=f"{NAME}>", tail
 LLAMA_JSON = CallSyntax(('"parameters": ',), "", head=f'{{"name": "{NAME}", "parameters": ', separator="; ")
 PHI = CallSyntax(("<|tool|>",), "<|tool_call|>", "[", after="]<|/tool_call|>", separator=", ")
 PHI_FUNCTOOLS = CallSyntax(("functools[",), "functools[", after="]", separator=", ")
+GEMMA = CallSyntax(
+    ("<|tool_call>",),
+    "<|tool_call>",
+    head=f"call:{NAME}",
+    arguments="gemma",
+    tail="",
+    after="<tool_call|>",
+    end_tags=("<|tool_response>", "<eos>"),  # after its calls, the model opens the first result
+)
+# A call is a message of its own, which harmony.py reads. The recipient comes after the channel or before it.
+HARMONY = CallSyntax(
+    ("<|start|>", "<|channel|>", "<|message|>"),
+    "",
+    head=f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>",
+    tail="",
+    other_heads=(
+        f"<|channel|>commentary to=functions.{NAME} json<|message|>",
+        f"<|channel|>commentary to=functions.{NAME}<|message|>",
+        f" to=functions.{NAME}<|channel|>commentary <|constrain|>json<|message|>",
+        f" to=functions.{NAME}<|channel|>commentary json<|message|>",
+    ),
+    end_tags=("<|return|>", "<|call|>"),
+)
 
-# The first that fits a template is its model's.
-SYNTAXES = (QWEN_XML, HERMES, MISTRAL_WITH_IDS, MISTRAL, MISTRAL_LIST, PHI_FUNCTOOLS, PHI, LLAMA_FUNCTION, LLAMA_JSON)
+# The syntaxes of calls within an answer. The first that fits a template is its model's.
+SYNTAXES = (
+    *(GEMMA, QWEN_XML, HERMES, MISTRAL_WITH_IDS, MISTRAL, MISTRAL_LIST),
+    *(PHI_FUNCTOOLS, PHI, LLAMA_FUNCTION, LLAMA_JSON),
+)
 
 
 def syntax_of(template: str, shows_tools: bool) -> CallSyntax:
     """Return the syntax that a chat template teaches. One that knows nothing of tools gets Hermes'."""
-    taught = next((each for each in SYNTAXES if all(sign in template for sign in each.signs)), BARE_JSON)
+    taught = next((each for each in SYNTAXES if each.is_taught_by(template)), BARE_JSON)
     return taught if taught.opener or shows_tools else HERMES

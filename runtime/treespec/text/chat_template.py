@@ -16,13 +16,17 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from treespec.errors import InvalidRequestError, TreespecError
-from treespec.text.call_syntax import CallSyntax, syntax_of
+from treespec.text.call_syntax import GEMMA, HARMONY, CallSyntax, syntax_of
 from treespec.text.conversation import (
     REWRITES,
     Conversation,
     Rewrite,
+    attach_results,
     describe_tools,
+    pair_results,
     put_tools_in_system_message,
+    split_parallel_calls,
+    with_preamble_as_thinking,
     with_standard_names,
     with_thinking_apart,
     write_calls_as_text,
@@ -34,6 +38,7 @@ Variables = Mapping[str, Any]
 
 _MARKER = "treespec_probe"
 _NUMBERED_MARKER = re.compile(rf"{_MARKER}\d+_")
+_RESULT = "31415926"
 _QUESTION = {"role": "user", "content": "?"}
 _PARAMETERS = {"type": "object", "properties": {}}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "", "parameters": _PARAMETERS}}]
@@ -70,7 +75,7 @@ class ChatTemplate:
     @cached_property
     def call_syntax(self) -> CallSyntax:
         """The syntax in which this model writes tool calls, judged by its template."""
-        return syntax_of(self.source, self._shows_tools)
+        return HARMONY if HARMONY.is_taught_by(self.source) else syntax_of(self.source, self._shows_tools)
 
     @cached_property
     def turn_markup(self) -> tuple[str, str]:
@@ -103,8 +108,8 @@ class ChatTemplate:
         has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in conversation.messages)
         if tools or has_calls:
             conversation = replace(conversation, syntax=self.call_syntax)
-        if has_calls and not self._shows_calls:
-            conversation = write_calls_as_text(conversation)
+        if has_calls:
+            conversation = self._fit_calls(conversation)
         if tools and not self._shows_tools:
             conversation = (put_tools_in_system_message if self._takes_tools_in_system else describe_tools)(
                 conversation
@@ -113,6 +118,18 @@ class ChatTemplate:
             with suppress(InvalidRequestError):  # there is nothing that a template is known to drop
                 return self._render(conversation, variables)
         return self._render(_apply(self._choose_rewrites(conversation, variables), conversation), variables)
+
+    def _fit_calls(self, conversation: Conversation) -> Conversation:
+        """Rewrite calls for a template that would drop or misplace some of them, or of the text beside them."""
+        if not self._shows_calls:
+            return write_calls_as_text(conversation)
+        if self.call_syntax in (GEMMA, HARMONY):  # a result is shown under the name of its call
+            conversation = pair_results(conversation)
+        if self._needs_results_attached:
+            return attach_results(conversation)
+        if self._needs_preamble_as_thinking:
+            conversation = replace(conversation, messages=list(map(with_preamble_as_thinking, conversation.messages)))
+        return split_parallel_calls(conversation) if self._drops_later_calls else conversation
 
     def _choose_rewrites(self, conversation: Conversation, variables: Variables) -> list[Rewrite]:
         """Return the fewest rewrites with which the template shows the tools, all system text and all results.
@@ -169,11 +186,36 @@ class ChatTemplate:
 
     @cached_property
     def _shows_calls(self) -> bool:
-        call = {"id": "123456789", "type": "function", "function": {"name": _MARKER, "arguments": {}}}
-        result = {"role": "tool", "content": "1", "tool_call_id": call["id"]}
-        return _MARKER in self._probe(
-            [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result], _TOOLS
-        )
+        return _MARKER in self._probe_calls([_MARKER])
+
+    @cached_property
+    def _drops_later_calls(self) -> bool:
+        text = self._probe_calls(["probe", _MARKER])
+        return bool(text) and _MARKER not in text
+
+    @cached_property
+    def _needs_results_attached(self) -> bool:
+        """Whether it marks a result as one only in the field `tool_responses`."""
+        tag, results = "<|tool_response>", [{"name": "probe", "response": "1"}]
+        return tag not in self._probe_calls(["probe"]) and tag in self._probe_calls(["probe"], tool_responses=results)
+
+    @cached_property
+    def _needs_preamble_as_thinking(self) -> bool:
+        """Whether it shows thinking beside calls, but refuses further text there or shows that after the results."""
+        if _MARKER not in self._probe_calls(["probe"], thinking=_MARKER, reasoning_content=_MARKER):
+            return False
+        text = self._probe_calls(["probe"], content=_MARKER, thinking="?", reasoning_content="?")
+        return not text or _MARKER in text.partition(_RESULT)[2]
+
+    def _probe_calls(self, names: Sequence[str], **fields: object) -> str:
+        """Render an assistant's message with calls of these names and with these fields, and the calls' results."""
+        calls = [
+            {"id": f"12345678{at}", "type": "function", "function": {"name": name, "arguments": {}}}
+            for at, name in enumerate(names)
+        ]
+        results = [{"role": "tool", "content": _RESULT, "tool_call_id": call["id"]} for call in calls]
+        message = {"role": "assistant", "content": "", "tool_calls": calls, **fields}
+        return self._probe([_QUESTION, message, *results], _TOOLS)
 
     def _probe(
         self, messages: Sequence[Message], tools: Sequence[Message] = (), variables: Variables | None = None

@@ -38,7 +38,17 @@ def with_standard_names(message: Message) -> Message:
     if message["role"] in _ROLES:
         message = {**message, "role": _ROLES[message["role"]]}
     thinking = next((message[key] for key in _THINKING_KEYS if isinstance(message.get(key), str)), None)
+    if message.get("thinking", "") is None:  # gpt-oss's template would search it
+        message = {key: value for key, value in message.items() if key != "thinking"}
     return message if thinking is None else {"thinking": thinking, **message, "reasoning_content": thinking}
+
+
+def with_preamble_as_thinking(message: Message) -> Message:
+    """Move the text beside an assistant's calls to the end of its thinking."""
+    if not (message.get("tool_calls") and message["content"]):
+        return message
+    thinking = "\n\n".join(filter(None, [message.get("reasoning_content"), message["content"].strip()]))
+    return {**message, "content": "", **dict.fromkeys(_THINKING_KEYS, thinking)}
 
 
 def with_thinking_apart(message: Message) -> Message:
@@ -106,6 +116,42 @@ def shorten_call_ids(conversation: Conversation) -> Conversation:
         else _map_calls(message, lambda call: {**call, "id": shorten(call.get("id"))})
         for message in conversation.messages
     ]
+    return replace(conversation, messages=messages)
+
+
+def pair_results(conversation: Conversation) -> Conversation:
+    """Give calls distinct ids, and each result that of its call: the one with its id, or name, or else the next."""
+    messages: list[Message] = []
+    unanswered: list[tuple[Message, str]] = []  # calls as they were given, with their new ids
+    for number, message in enumerate(conversation.messages):
+        if message["role"] != "tool":
+            unanswered = [(call, f"{number}_{at}") for at, call in enumerate(message.get("tool_calls", ()))]
+            if unanswered:
+                message = {**message, "tool_calls": [{**call, "id": new_id} for call, new_id in unanswered]}
+        elif unanswered:
+            by_id = [each for each in unanswered if each[0].get("id") and each[0]["id"] == message.get("tool_call_id")]
+            by_name = [each for each in unanswered if each[0]["function"]["name"] == message.get("name")]
+            unanswered.remove(answered := (by_id or by_name or unanswered)[0])
+            message = {**message, "tool_call_id": answered[1]}
+        messages.append(message)
+    return replace(conversation, messages=messages)
+
+
+def attach_results(conversation: Conversation) -> Conversation:
+    """Put results, and the answer after them, into the message of their calls, as Gemma 4's first template wants."""
+    messages: list[Message] = []
+    for message in conversation.messages:
+        last = messages[-1] if messages and not messages[-1]["content"] else {}
+        names = {str(call.get("id")): call["function"]["name"] for call in last.get("tool_calls", ())}
+        if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
+            result = {"name": name, "response": message["content"]}
+            messages[-1] = {**last, "tool_responses": [*last.get("tool_responses", ()), result]}
+        elif message.get("tool_calls") and message["content"]:  # the template would show this text after the results
+            messages += [{"role": message["role"], "content": message["content"]}, {**message, "content": ""}]
+        elif message["role"] == "assistant" and "tool_responses" in last and not message.get("tool_calls"):
+            messages[-1] = {**last, "content": message["content"]}
+        else:
+            messages.append(message)
     return replace(conversation, messages=messages)
 
 

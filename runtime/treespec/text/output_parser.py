@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple
 from treespec.core.outputs import FinishReason, ToolCall
 from treespec.text.call_parser import CallParser, Piece
 from treespec.text.call_stream import CallStream
-from treespec.text.tags import Tags
+from treespec.text.tags import CHANNEL_TAGS, Tags
 
 # "markup" is all that belongs to neither the thinking nor the answer: tags, calls, and the white space around them.
 # "unopened" is a closing tag that shows that the answer so far was thinking, whose opening tag the model left out.
-Kind = Literal["thinking", "answer", "markup", "unopened"]
+# "more thinking" and "more answer" have no text. They show that another message of that kind begins, as a paragraph.
+Kind = Literal["thinking", "answer", "markup", "unopened", "more thinking", "more answer"]
 State = Literal["opening", "thinking", "after thinking", "start of answer", "answer", "untagged", "calls"]
 
 _BEFORE_A_QUOTE = tuple(" \"'`(")  # a closing tag after one of these is being talked about
@@ -40,7 +41,9 @@ class ReasoningAndToolParser:
         """`state` is "thinking" if the prompt has opened a thinking block, and "opening" if the model may open one."""
         self.state, self._tags, self._calls = state, tags, calls
         self.call_stream = CallStream(calls) if calls else None
-        self._start, self._end = map(tags.mark, thinking_tags)
+        self._start, self._end = map(tags.mark_all, thinking_tags)
+        # No text can hold a channel's tags, so they count anywhere in the reply.
+        self._has_channels = thinking_tags in CHANNEL_TAGS and thinking_tags[1] in tags.ids
         self._openers = calls.openers if calls else ()
         self._may_omit_opening, self._stops = may_omit_opening, stops
         self._last = ""  # the last character that was emitted
@@ -50,15 +53,16 @@ class ReasoningAndToolParser:
 
     def add(self, text: str, finish_reason: FinishReason | None = None) -> list[Span]:
         """Take the next piece of text, with its tags marked. Return the spans that are now certain."""
-        if self.state == "answer" and not (self._calls or self._may_omit_opening or self._held):
+        if self.state == "answer" and not (self._calls or self._may_omit_opening or self._has_channels or self._held):
             return [Span("answer", self._tags.spell(text))]
         self._held, self._spans, is_last = self._held + text, [], finish_reason is not None
         if self.state == "opening":
             self._read_opening(is_last)
-        if self.state == "thinking":
-            self._read_thinking(finish_reason)
-        while self._read_answer(is_last):
-            pass
+        while True:
+            if self.state == "thinking":
+                self._read_thinking(finish_reason)
+            if not self._read_answer(is_last):
+                break
         if self._calls and self.state in ("untagged", "calls"):
             self._read_calls(self._calls, is_last)
         return self._spans
@@ -89,7 +93,12 @@ class ReasoningAndToolParser:
 
     def _read_thinking(self, finish_reason: FinishReason | None) -> None:
         if not self._has_thinking:
-            self._emit("markup", len(self._held) - len(self._held.lstrip()))
+            rest = self._held.lstrip()
+            while self._has_channels and rest.startswith(self._start):  # the model repeats the prompt's tag
+                rest = rest.removeprefix(self._start).lstrip()
+            self._emit("markup", len(self._held) - len(rest))
+            if self._has_channels and self._start.startswith(self._held) and not finish_reason:
+                return
         # What looks like a call is held back. It is mere thinking if the closing tag follows, but some models go
         # straight from a thought to a call.
         is_closed = self._end in self._held
@@ -106,7 +115,7 @@ class ReasoningAndToolParser:
                 self._emit("markup", len(self._held))
 
     def _read_answer(self, is_last: bool) -> bool:
-        """Read on after any thinking. Return True if that proved to be thinking too, so that the answer starts anew."""
+        """Read on after any thinking. Return True at a tag of thinking, after which there is more to read."""
         if self.state == "after thinking":
             self._emit("markup", len(self._held) - len(self._held.lstrip("\n")))
             self.state = "start of answer" if self._held else self.state
@@ -116,11 +125,17 @@ class ReasoningAndToolParser:
                 self.state = "untagged" if is_untagged else "answer"
         if self.state != "answer":
             return False
-        thinking_tags = (self._start, self._end) if self._may_omit_opening else ()
+        thinking_tags = (self._start, self._end) if self._may_omit_opening or self._has_channels else ()
         self._emit_before("answer", (*self._openers, *thinking_tags), is_last)
         rest = self._held.lstrip()
         if rest.startswith(self._openers):
             self.state = "calls"
+        elif self._has_channels and rest.startswith(self._start if self._may_omit_opening else thinking_tags):
+            is_opening = rest.startswith(self._start)
+            self._emit("answer", len(self._held) - len(rest))
+            self._emit("markup", len(self._start if is_opening else self._end))
+            self.state, self._may_omit_opening = "thinking" if is_opening else "answer", False
+            return True
         elif rest.startswith(thinking_tags):
             self._may_omit_opening = False  # after an opening tag within the answer, both tags are mere text
             if rest.startswith(self._end) and (self._last + self._held[: -len(rest)])[-1:] not in _BEFORE_A_QUOTE:

@@ -13,14 +13,15 @@ from tokenizers import Tokenizer
 
 from treespec.bundle.schema import TextSettings
 from treespec.core.boundaries import NO_BOUNDARIES, Boundaries
-from treespec.core.options import Options
+from treespec.core.options import EFFORTS, Options
 from treespec.errors import ContextOverflowError, InvalidRequestError, OptionError, TreespecError
+from treespec.text import harmony
 from treespec.text.boundaries import find_boundaries
-from treespec.text.call_syntax import HERMES, CallSyntax
+from treespec.text.call_syntax import HARMONY, HERMES, CallSyntax
 from treespec.text.chat_template import ChatTemplate, TextTooLongError
 from treespec.text.messages import Message, calls_in, check_messages
 from treespec.text.special_tokens import Escape, SpecialTokens, map_strings
-from treespec.text.tags import THINKING_TAGS
+from treespec.text.tags import CHANNEL_TAGS, HARMONY_THINKING, THINKING_TAGS, tags_in
 from treespec.utils.files import read_text
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -30,7 +31,6 @@ MAX_COUNTED = 1 << 18  # the most tokens that are counted for a caller, unless t
 _CHUNK = 16_384  # a longer text is counted this many characters at a time, before it is tokenized whole
 _ROOM_FOR_MARKERS = 32  # characters that escaping, or a trial of the template, may add for each token
 _CONTINUATION = "TREESPEC_CONTINUES_HERE "  # with a space, which shows whether the template trims a message
-_EFFORTS = ("max", "xhigh", "high", "medium", "low", "minimal")
 
 logger = logging.getLogger(__name__)
 
@@ -55,13 +55,14 @@ class EncodedPrompt(NamedTuple):
     is_thinking: bool = False  # whether the prompt leaves a thinking block open
     has_thought: bool = False  # whether it ends with a closed one, as when thinking is switched off
     syntax: CallSyntax = HERMES
-    after_thinking: str = ""  # the line breaks that the template puts between thinking and an answer
+    after_thinking: str = ""  # what the template puts between thinking and an answer or a call
+    before_answer: str = ""  # the header that an answer needs, unless the prompt has it
+    before_call: str = ""  # what closes the message that the prompt leaves open, so that a call can follow
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, settings: TextSettings, context: int, think: bool | None = None) -> None:
         """`think` is the default for requests that do not set it."""
-        self._think = think
         self._tokenizer = tokenizer
         self._settings = settings
         self._context = context
@@ -73,8 +74,12 @@ class PromptEncoder:
         source = settings.chat_template or ""
         known = [tags for tags in THINKING_TAGS if tags[1] in source]
         known += [tags for tags in THINKING_TAGS if tokenizer.token_to_id(tags[1]) is not None]
+        has_tags = all(tokenizer.token_to_id(tag) is not None for tag in CHANNEL_TAGS[HARMONY_THINKING])
+        self.is_harmony = has_tags and HARMONY.is_taught_by(source)
+        known = [HARMONY_THINKING] if self.is_harmony else known
         self.thinking_tags = (known or THINKING_TAGS)[0]
         self.can_think = bool(known) or self.thinking_tags[0] in source or self.reads("enable_thinking")
+        self._think = None if self.is_harmony else think  # gpt-oss is trained with thinking alone, as are its drafters
 
     def reads(self, variable: str) -> bool:
         """Tell whether the chat template mentions a variable."""
@@ -82,9 +87,10 @@ class PromptEncoder:
 
     def nearest_effort(self, level: str) -> str:
         """Return the `reasoning_effort` that the template accepts and that is nearest to `level`, the higher of two."""
-        if level not in _EFFORTS or not (template := self._template):
+        if level not in EFFORTS or not (template := self._template):
             return level
-        nearest = sorted(_EFFORTS, key=lambda each: abs(_EFFORTS.index(each) - _EFFORTS.index(level)))
+        known = harmony.EFFORTS if self.is_harmony else EFFORTS
+        nearest = sorted(known, key=lambda each: (abs((up := EFFORTS.index(each)) - EFFORTS.index(level)), -up))
         return next(
             (each for each in nearest if template.accepts({"enable_thinking": True, "reasoning_effort": each})), level
         )
@@ -94,7 +100,9 @@ class PromptEncoder:
         """The checkpoint's end tokens, and the one with which its template closes a turn, which fine-tunes forget."""
         after = self._template.turn_markup[1].lstrip() if self._template else ""
         closers = [token for text, token in self._special.ids.items() if after.startswith(text)]
-        return sorted({*self._settings.end_ids, *(token for token in closers if token < self._settings.token_count)})
+        closers += self.special_ids(self._template.call_syntax.end_tags) if self._template else []
+        ends = {*self._settings.end_ids, *(token for token in closers if token < self._settings.token_count)}
+        return sorted(ends - {*self.special_ids([harmony.END] * self.is_harmony)})  # more messages follow that one
 
     def special_ids(self, texts: Sequence[str]) -> list[int]:
         """Return the ids of those texts that spell a special token."""
@@ -166,8 +174,9 @@ class PromptEncoder:
         return SpecialTokens(
             self._tokenizer,
             "".join(self._template.turn_markup if self._template else ()),
-            self.thinking_tags,
+            () if self.is_harmony else tags_in(*self.thinking_tags),
             self._context,
+            CHANNEL_TAGS.get(self.thinking_tags, ()),
         )
 
     def _messages_of(self, prompt: Prompt, options: Options) -> list[dict[str, Any]]:
@@ -199,10 +208,35 @@ class PromptEncoder:
         except TextTooLongError:
             raise self._overflow(f"at least {self._context}") from None
         encode = partial(self._tokenize, text, False) if options.parse_special else partial(self._special.encode, text)
+        if self.is_harmony:
+            return self._harmony_prompt(self._check(encode), text, bool(begun), options)
         is_thinking = text.rstrip().endswith(start) or begun.rfind(start) > begun.rfind(end)
         syntax = template.call_syntax if options.tools else HERMES
         ids, has_thought = self._check(encode), text.rstrip().endswith(end)
         return EncodedPrompt(ids, False, bool(begun), is_thinking, has_thought, syntax, template.after_thinking)
+
+    def _harmony_prompt(self, ids: list[int], text: str, continues_text: bool, options: Options) -> EncodedPrompt:
+        is_answering = options.continue_final_message or text.endswith(harmony.FINAL_HEADER)
+        return EncodedPrompt(
+            ids,
+            is_raw=False,
+            continues_text=continues_text or is_answering,
+            has_thought=self._thinks(options) is False,
+            syntax=HARMONY,
+            after_thinking=harmony.NEW_MESSAGE,
+            before_answer="" if is_answering else harmony.FINAL_HEADER,
+            before_call=harmony.NEXT_MESSAGE if is_answering else "",
+        )
+
+    def _thinks(self, options: Options) -> bool | None:
+        """Return whether the model is to think. None leaves it to the template."""
+        return (False if options.is_constrained else self._think) if options.think is None else options.think
+
+    def _effort(self, options: Options) -> str | None:
+        if self._thinks(options) is False:
+            return harmony.EFFORTS[0] if self.is_harmony else None
+        level = options.reasoning_effort
+        return self.nearest_effort(level) if level in EFFORTS and level else None
 
     def _render_safely(self, messages: list[dict[str, Any]], options: Options) -> tuple[str, ChatTemplate]:
         """Return the prompt's text, in which only the template's own special tokens are whole, and that template."""
@@ -224,14 +258,20 @@ class PromptEncoder:
         variables |= map_strings(
             escape, {key: variables[key] for key in variables.keys() - self._settings.special_tokens}
         )
-        think = (False if options.is_constrained else self._think) if options.think is None else options.think
+        think = self._thinks(options)
+        if effort := self._effort(options):
+            variables.setdefault("reasoning_effort", effort)
         variables |= {} if think is None else {"enable_thinking": think}
         variables["add_generation_prompt"] = options.add_generation_prompt and not options.continue_final_message
         if options.continue_final_message:
             if "tool_calls" in messages[-1]:
                 raise OptionError("continue_final_message", "needs a last message without tool calls. Drop one.")
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CONTINUATION}]
-        finish = _cut_at_continuation if options.continue_final_message else str
+        finish: Callable[[str], str] = str
+        if options.continue_final_message:
+            finish = _cut_at_continuation
+        elif self.is_harmony and think is False:
+            finish = partial(_skip_analysis, may_call=options.may_call)
         if tools and self._tool_use_template:
             with suppress(InvalidRequestError):  # these templates fail on many schemas. The tools are then described
                 return finish(self._tool_use_template.render(messages, tools, variables)), self._tool_use_template
@@ -284,6 +324,13 @@ class PromptEncoder:
             f"The prompt has {size} tokens, which leaves no room for a reply in a context of {self._context}. "
             "Shorten the prompt or choose a larger context."
         )
+
+
+def _skip_analysis(text: str, may_call: bool) -> str:
+    """Switch thinking off in harmony, whose template cannot: begin the reply with an empty analysis."""
+    if not text.endswith(harmony.NEW_MESSAGE):
+        return text
+    return text + HARMONY_THINKING[0] + harmony.NEXT_MESSAGE + harmony.FINAL_HEADER * (not may_call)
 
 
 def _cut_at_continuation(text: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from treespec.core.outputs import CallDelta, FinishReason, ToolCall
 from treespec.text.detokenizer import Detokenizer
+from treespec.text.harmony import HarmonyParser
 from treespec.text.output_parser import ReasoningAndToolParser, Span
 from treespec.text.stop_checker import StopChecker
 from treespec.text.tags import Tags
@@ -29,7 +30,7 @@ class ReplyReader:
         self,
         detokenizer: Detokenizer,
         tags: Tags,
-        parser: ReasoningAndToolParser,
+        parser: ReasoningAndToolParser | HarmonyParser,
         stops: StopChecker | None,
         end_ids: Collection[int],
         max_tokens: int | None,
@@ -115,10 +116,10 @@ class ReplyReader:
         return [*final, _flush(stops)] if self.finish_reason else final
 
     def _append(self, parts: Parts, span: Span) -> None:
-        if span.kind == "answer":
-            parts.answer += span.text
-        elif span.kind == "thinking":
-            parts.thinking += span.text
+        if span.kind in ("answer", "more answer"):
+            parts.answer += span.text if span.kind == "answer" else "\n\n"
+        elif span.kind in ("thinking", "more thinking"):
+            parts.thinking += span.text if span.kind == "thinking" else "\n\n"
         elif span.kind == "unopened" and parts is self.whole:  # events have been sent, so only the reply can say so
             parts.thinking, parts.answer, self.thinking_tokens = parts.answer.strip(), "", len(parts.token_ids)
         if parts is self.whole:

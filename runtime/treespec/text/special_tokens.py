@@ -26,14 +26,20 @@ _BRACKETS = "<>[]|\N{FULLWIDTH VERTICAL LINE}"
 
 
 class SpecialTokens:
-    def __init__(self, tokenizer: Tokenizer, markup: str, thinking_tags: Collection[str], context: int) -> None:
-        """An added token in `markup`, the template's text around turns, counts as special even if its file does not."""
+    def __init__(
+        self, tokenizer: Tokenizer, markup: str, thinking_tags: Collection[str], context: int, reserved: Collection[str]
+    ) -> None:
+        """An added token counts as special, whatever its file says, if it is `reserved` or in `markup`.
+
+        That is the template's text around turns.
+        """
         self._tokenizer, self._thinking_tags, self._context = tokenizer, tuple(thinking_tags), context
         self._added: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
         self.ids = {
             token.content: token_id
             for token_id, token in self._added.items()
             if token.special
+            or token.content in reserved
             or (token.content.strip() and token.content in markup and token.content not in thinking_tags)
         }
         self._id_set = set(self.ids.values())

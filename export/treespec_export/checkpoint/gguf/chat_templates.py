@@ -6,6 +6,7 @@ from collections.abc import Collection
 from treespec.errors import TreespecError
 from treespec.text.chat_template import ChatTemplate
 from treespec_export.checkpoint.config import Config
+from treespec_export.checkpoint.gguf.channel_templates import HARMONY, gemma_4_template
 
 DEFAULT_KEY, TOOL_USE_KEY = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
 
@@ -60,6 +61,10 @@ def infer_template(metadata: Config, stops: Collection[str], added: Collection[s
 
     Ollama keeps its templates beside the file, in Go's syntax. Mistral Small 3.1's converter found none to copy.
     """
+    if "<|return|>" in added and "<|channel|>" in added:
+        return HARMONY
+    if "<turn|>" in added and "<channel|>" in added:
+        return gemma_4_template(has_empty_thought=not metadata.get("gemma4.embedding_length_per_layer_input"))
     if name := next((name for stop, name in _FORMATS_BY_STOP.items() if stop in stops), None):
         return _PLAIN_TEMPLATES[name]
     is_mistral_small = "[SYSTEM_PROMPT]" in added and metadata.get("tokenizer.ggml.model") == "gpt2"

@@ -95,9 +95,12 @@ class MessagesRequest(GenerationRequest):
         extra = self.extra | {f"output_config.{name}": value for name, value in config.extra.items()}
         if self.thinking and self.thinking.type != "disabled":
             extra["thinking"] = {"enabled": True, "budget_tokens": self.thinking.budget_tokens, "effort": config.effort}
+        elif not self.thinking and config.effort and engine.loaded.encoder.is_harmony:  # its effort is all thinking
+            extra["thinking"] = {"effort": config.effort}
         else:
             extra |= {"thinking": False if self.thinking else None, "output_config.effort": config.effort}
-        if defaults.get("think") is None and engine.can_think:  # in this protocol a model thinks only when asked to
+        # In this protocol a model thinks only when asked to.
+        if defaults.get("think") is None and not defaults.get("reasoning_effort") and engine.can_think:
             defaults = {**defaults, "think": False}
         return translate(engine, defaults, [messages], options, extra, warnings)
 
