@@ -20,7 +20,8 @@ from treespec.utils.subprocesses import reporting, unwind_when_terminated
 @click.option(
     "--drafter",
     metavar="MODEL",
-    help="A DFlash, DFlash 2, Domino or DSpark drafter that was trained for the model, a small model, "
+    help="A drafter that was trained for the model (DFlash, DFlash 2, Domino, DSpark, EAGLE-3 or Gemma 4's "
+    "assistant), a small model, "
     "auto for the catalogue's choice, mtp for the model's own head, or none.  [default: mtp if it has one, else none]",
 )
 @click.option(

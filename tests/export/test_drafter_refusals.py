@@ -87,7 +87,7 @@ def test_keys_that_change_nothing_are_accepted(data):
 def test_a_rule_that_needs_a_drafter_is_refused_before_an_export_or_a_chat(data, storyteller, empty_home):
     assert_one_error(run_treespec("chat", data / "storyteller", "--tree", "dartree"), "--drafter")
     assert not empty_home.exists()
-    with pytest.raises(TreespecError, match="needs a block drafter"):
+    with pytest.raises(TreespecError, match="needs a neural drafter"):
         storyteller.chat(tree="ddtree")
 
 

@@ -152,7 +152,7 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
     config's vocab_size, for an adapter that has resized the vocabulary.
     """
     config = read_config(folder)
-    refuse_block_drafter(config, str(folder))
+    refuse_drafter(config, str(folder))
     quantization = read_quantization(folder)  # so that an unknown format is refused before its weights are downloaded
     for name, (model_type, text_architecture) in MULTIMODAL.items():
         if config.get("architectures") == [name] or config.get("model_type") == model_type:
@@ -168,8 +168,8 @@ def read_architecture(folder: Path, context: int | None = None, vocab: int | Non
     return parse_architecture(config, family, context)
 
 
-def refuse_block_drafter(config: Config, name: str) -> None:
-    """Raise if what was named as a model is a block drafter."""
+def refuse_drafter(config: Config, name: str) -> None:
+    """Raise if what was named as a model is a drafter that cannot run alone."""
     if drafter_kind(config):
         raise TreespecError(
             f"{name} is a drafter that reads another model's hidden states, so it runs only if it is exported with "

@@ -15,7 +15,7 @@ from treespec_export.checkpoint.gguf.sampling import read_sampling_defaults
 from treespec_export.checkpoint.gguf.text_settings import read_text_settings
 from treespec_export.checkpoint.gguf.tokenizer import build_tokenizer, check_tokenizer
 from treespec_export.checkpoint.reader import Checkpoint
-from treespec_export.models.architecture import Architecture, find_family, parse_architecture, refuse_block_drafter
+from treespec_export.models.architecture import Architecture, find_family, parse_architecture, refuse_drafter
 from treespec_export.steps.model_files import ModelFiles
 from treespec_export.steps.originals import original_of_file, original_of_ollama
 
@@ -50,7 +50,7 @@ class GgufFiles(ModelFiles):
         return self._checkpoint.config
 
     def architecture(self, context: int | None = None, vocab: int | None = None) -> Architecture:
-        refuse_block_drafter(config := self.config(), self.model.origin)
+        refuse_drafter(config := self.config(), self.model.origin)
         return parse_architecture(config, find_family(config), context)
 
     def checkpoint(self) -> Checkpoint:

@@ -28,7 +28,7 @@ def load(
 ) -> "Model":
     """Load a bundle, or export and cache a checkpoint folder, a GGUF file, a Hugging Face id or `ollama:NAME:TAG`.
 
-    `drafter` names a block drafter that was trained for the model, a small model, or "mtp" for the model's own MTP
+    `drafter` names a drafter that was trained for the model, a small model, or "mtp" for the model's own MTP
     head. "auto" takes a bundle's own drafter, and for a checkpoint the catalogue's choice, which it downloads, or the
     MTP head. None takes only a bundle's own drafter or the MTP head, and "none" not even those.
     `progress` is called with a stage's name, the work done and the total, during anything that takes a while.

@@ -34,7 +34,7 @@ class CachedBundle:
     model: str  # its Hugging Face id, its name in Ollama, or the name of its checkpoint's folder or file
     drafter: str | None
     precision: str | None  # None if the manifest cannot be read
-    has_mtp: bool = False
+    has_mtp: bool = False  # the model's own head
 
     @property
     def size(self) -> int:
@@ -150,8 +150,9 @@ def remove_cached(bundle: CachedBundle) -> int:
 
 def _describe(folder: Path) -> CachedBundle:
     manifest = _read(folder / "manifest.json")
-    drafter = _field(manifest, "block_drafter", "source") or _field(manifest, "draft_model")
-    has_mtp = isinstance(manifest, dict) and bool(manifest.get("mtp"))
+    paired = _field(manifest, "block_drafter", "source") or _field(manifest, "mtp", "source")
+    drafter = paired or _field(manifest, "draft_model")
+    has_mtp = isinstance(manifest, dict) and bool(manifest.get("mtp")) and not paired
     model, precision = _field(manifest, "source") or folder.name, _field(manifest, "precision")
     return CachedBundle(folder, model, drafter, precision, has_mtp)
 

@@ -59,7 +59,7 @@ class Target:
         """Tell whether a drafter is likely to pay. A block drafter is, since one pass gives its whole draft."""
         if self.manifest.diffusion:  # its drafter would change the text
             return False
-        if self.manifest.mtp:  # it costs far less than any draft model, and reads the model's hidden states
+        if self.manifest.has_own_mtp:  # it costs far less than any draft model, and reads the model's hidden states
             return drafter.is_block
         return drafter.is_block or self.pass_share(drafter.shape, precision) <= MAX_PASS_SHARE
 

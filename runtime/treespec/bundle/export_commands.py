@@ -28,7 +28,7 @@ def advise_new_export(bundle: Bundle, model: Name, drafter: Name | None) -> None
 def export_command(bundle: Bundle, model: Name, drafter: Name | None, *flags: str) -> str:
     """Return the command that replaces a bundle by a new export with these flags, and the same context and drafter."""
     manifest = bundle.manifest
-    exported_with = manifest.block_drafter.source if manifest.block_drafter else manifest.draft_model
+    exported_with = manifest.paired_drafter or manifest.draft_model
     if is_bundle(model):
         model, drafter = manifest.source, exported_with
     words = ["treespec-export", model, "-o", bundle.folder, *flags, "--context", manifest.default_context]

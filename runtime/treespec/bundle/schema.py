@@ -277,7 +277,6 @@ class MtpHead:
     layers: list[LayerSpec]
     family: Literal["mtp", "eagle3", "assistant"] = "mtp"
     source: str | None = None  # None if it is part of the model's checkpoint
-    is_automatic: bool = False  # as in `BlockDrafter`
     # Keys of the manifest's `tensors`. None stands for the target's embedding.
     embedding: str | None = None
     head: str = "head"
@@ -343,6 +342,17 @@ class Manifest:
         """The number of the target model's weights, without the few of its norms, biases and routers."""
         in_layers, in_head = self.shape.matrix_weights()
         return round(in_layers) + in_head * (1 if self.embedding == "head" else 2)
+
+    @property
+    def paired_drafter(self) -> str | None:
+        """The name of a drafter that was exported into the same weights file. The model's own MTP head has none."""
+        drafter = self.block_drafter or self.mtp
+        return drafter.source if drafter else None
+
+    @property
+    def has_own_mtp(self) -> bool:
+        """Whether it has the MTP head of the model's own checkpoint."""
+        return self.mtp is not None and self.mtp.source is None
 
     @property
     def parts(self) -> dict[str, ModelDims]:

@@ -60,7 +60,7 @@ _LOADING = [
         metavar="MODEL",
         default=AUTO_DRAFTER,
         shell_complete=complete_model,
-        help="A block drafter trained for MODEL, a small model, mtp for MODEL's own MTP head, or none.  "
+        help="A drafter trained for MODEL, a small model, mtp for MODEL's own MTP head, or none.  "
         "[default: auto, which is a bundle's own, or else the catalogue's choice]",
     ),
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="Where the model runs."),
@@ -157,7 +157,7 @@ def _may_have_drafter(model: str, drafter: str, progress: Progress) -> bool:
         return drafter != NO_DRAFTER
     on_cpu = Target.of(describe_checkpoint(model, progress), None, None)  # where the most drafters pay
     drafters = find_drafters(locate(model), on_cpu.manifest)
-    return on_cpu.manifest.mtp is not None or any(map(on_cpu.promises_gain, drafters))
+    return on_cpu.manifest.has_own_mtp or any(map(on_cpu.promises_gain, drafters))
 
 
 def load_model(arguments: dict[str, Any], rules: Sequence[str] = ()) -> "Model":

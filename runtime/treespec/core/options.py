@@ -350,7 +350,7 @@ def require_drafter_for(rule: str, has_drafter: bool) -> None:
     """Refuse a tree rule that needs a neural drafter, if the model has none."""
     if rule in NEURAL_RULES and not has_drafter:
         raise InvalidRequestError(
-            f"The tree rule {rule!r} needs a block drafter, an MTP head or a small model, and this model has none. "
+            f"The tree rule {rule!r} needs a neural drafter, and this model has none. "
             "Name one with --drafter, or choose auto."
         )
 

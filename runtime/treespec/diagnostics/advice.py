@@ -22,12 +22,11 @@ _WITH_DRAFTER = "Faster with a drafter"
 def suggest_speedups(model: str, models: Models, auto: DrafterChoice | None, support: GpuSupport) -> Iterator[Finding]:
     """Report the neural drafter in use, and all that would help. `auto` is None for a bundle that the user named."""
     (bundle, context), manifest = models[0], models[0][0].manifest
-    block_drafter = manifest.block_drafter.source if manifest.block_drafter else None
-    in_use = models[1][0].manifest.source if len(models) > 1 else block_drafter
+    in_use = models[1][0].manifest.source if len(models) > 1 else manifest.paired_drafter
     if not manifest.diffusion:
         yield Finding("Neural drafter", in_use or ("the model's own MTP head" if manifest.mtp else "none"))
         if auto:
-            yield from describe_drafters(model, auto, manifest.mtp is not None)
+            yield from describe_drafters(model, auto, manifest.has_own_mtp)
         elif not in_use:
             free_video_memory = support.gpu.free_memory if support.gpu and support.usable else None
             yield from _suggest_for_bundle(Target.of(manifest, context, free_video_memory))
@@ -70,7 +69,7 @@ def _suggest_for_bundle(target: Target) -> Iterator[Finding]:
             text = f"{_label(drafter)}, {drafter.download}. A bundle downloads nothing by itself."
             yield Finding(_WITH_DRAFTER, f"{text} {remedy} --drafter {drafter.name}")
             return
-        if not target.manifest.mtp:
+        if not target.manifest.has_own_mtp:
             yield _explain_cost(drafter, target)
 
 

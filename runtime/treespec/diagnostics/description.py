@@ -56,7 +56,7 @@ class Description:
     def of(cls, manifest: Manifest, tokenizer: Tokenizer) -> "Description":
         """Describe a model by its manifest. The fields about the disk are left empty."""
         encoder = PromptEncoder(tokenizer, manifest.text, manifest.default_context)
-        drafter = manifest.block_drafter.source if manifest.block_drafter else manifest.draft_model
+        drafter = manifest.paired_drafter or manifest.draft_model
         return cls(
             model=manifest.source,
             family=manifest.family,

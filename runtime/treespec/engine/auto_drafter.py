@@ -149,7 +149,7 @@ class DrafterChoice:
     @property
     def _has_mtp(self) -> bool:
         """Whether the model alone has an MTP head. Finding that out exports it, so other models are not asked."""
-        return self._is_hybrid and self._alone[0][0].manifest.mtp is not None
+        return self._is_hybrid and self._alone[0][0].manifest.has_own_mtp
 
     def _beats_mtp(self, drafter: Entry) -> bool:
         """Tell whether a drafter goes before any MTP head, which `target` does not show if it is from a cached pair."""
@@ -217,7 +217,7 @@ class DrafterChoice:
             action,
             drafter.name,
             "--drafter mtp uses the model's own MTP head instead"
-            if self.target.manifest.mtp
+            if self.target.manifest.has_own_mtp
             else "--drafter none does without it",
             second_copy,
         )

@@ -30,7 +30,7 @@ from treespec.profiling.ranking import Ranking, find_ranking
 from treespec.utils.cpu_info import cpu_name
 from treespec.utils.progress import Progress
 
-MtpUse = Literal["unused", "optional", "required"]  # of the target's MTP head
+MtpUse = Literal["unused", "optional", "required"]  # of the bundle's `MtpHead`, whatever its family
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +136,9 @@ class Selection:
                     self._announce(where, plan.explain(name), skipped)
                     if no_mtp:
                         self.has_dropped_mtp = True
-                        logger.warning("The model's MTP head is not used, which only costs speed. %s", no_mtp.text)
+                        paired = bundle.manifest.paired_drafter
+                        head = f"drafter {paired}" if paired else "model's MTP head"
+                        logger.warning("The %s is not used, which only costs speed. %s", head, no_mtp.text)
                     return backends, gpu_profile_key(name, bundle.manifest, capacity, gpu)
             if self._asked == name:
                 raise self._cannot_start(reason)

@@ -45,7 +45,7 @@ def open_decoder(
         neural = BlockDraftModel(backend, bundles[0], threads)
     elif uses_mtp:
         assert isinstance(backend, MtpBackend)
-        neural = MtpDraftModel(backend, manifest.text.token_count)
+        neural = MtpDraftModel(backend, manifest.shape.vocab, manifest.text.token_count)
     if neural:  # its first forward pass is slow, and its throttle would hold that against it
         with closing(neural.new_drafter(backend.new_cache())) as warm_up:
             warm_up.begin([0])

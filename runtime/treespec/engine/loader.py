@@ -75,7 +75,7 @@ class LoadedModel:
             return _start_with_auto_drafter(DrafterChoice(model, context, selection.support, backend, progress), start)
         if drafter == NO_DRAFTER:
             models = open_alone(model, context, progress, selection.wants_gpu)
-            return start(models, uses_block_drafter=False, mtp="unused")
+            return start(models, uses_paired_drafter=False, mtp="unused")
         named = None if drafter == AUTO_DRAFTER else drafter
         models = open_models(model, context, progress, selection.wants_gpu, named)
         loaded = start(models, mtp="required" if named == MTP_DRAFTER else "optional")
@@ -91,19 +91,23 @@ class LoadedModel:
         threads: int | None,
         caching: CacheSettings,
         progress: Progress,
-        uses_block_drafter: bool = True,
+        uses_paired_drafter: bool = True,
         mtp: MtpUse = "optional",
         is_automatic: bool = False,
     ) -> "LoadedModel":
-        """Start bundles that are open. `is_automatic` says that the user did not name the drafter."""
+        """Start bundles that are open. `is_automatic` says that the user did not name the drafter.
+
+        Without `uses_paired_drafter`, only a draft model or the model's own MTP head drafts.
+        """
         progress(LOADING, 0, 2)
         (bundle, context), draft_bundle = models[0], models[1][0] if len(models) > 1 else None
         manifest, tokenizer = bundle.manifest, load_tokenizer(bundle.folder / TOKENIZER)
         if draft_bundle and manifest.diffusion:
             draft_tokenizer = load_tokenizer(draft_bundle.folder / TOKENIZER)
             require_same_tokens(tokenizer, draft_tokenizer, draft_bundle.manifest.source)
-        block_drafter = manifest.block_drafter if uses_block_drafter and not draft_bundle else None
-        mtp = mtp if manifest.mtp and not draft_bundle else "unused"
+        block_drafter = manifest.block_drafter if uses_paired_drafter and not draft_bundle else None
+        if not manifest.mtp or draft_bundle or (manifest.mtp.source and not uses_paired_drafter):
+            mtp = "unused"
         name = draft_bundle.manifest.source if draft_bundle else block_drafter.source if block_drafter else None
         think = None
         if block_drafter and not (is_automatic or block_drafter.is_automatic):
@@ -112,11 +116,11 @@ class LoadedModel:
         progress(LOADING, 1, 2)
         backends, key = selection.start(models, threads, progress, name is not None, mtp)
         uses_mtp = mtp != "unused" and not selection.has_dropped_mtp
-        name = MTP_DRAFTER if uses_mtp else name
+        name = (manifest.paired_drafter or MTP_DRAFTER) if uses_mtp else name
         with ExitStack() as on_failure:
             for each in backends:
                 on_failure.callback(each.close)
-            bundles = [each if uses_block_drafter else without_block_drafter(each) for each, _ in models]
+            bundles = [each if uses_paired_drafter else without_block_drafter(each) for each, _ in models]
             decoder = open_decoder(bundles, backends, key, tokenizer, choose_threads(threads), uses_mtp)
             caching.apply(decoder, bundles, key)
             for each_bundle, _ in models:
@@ -163,9 +167,9 @@ def _start_with_auto_drafter(auto: DrafterChoice, start: Callable[..., LoadedMod
             loaded.close()
             loaded, reason = None, f"With it, the model did not start on the {auto.gpu_backend} backend."
         if loaded is None:
-            loaded = start(auto.drop(reason), uses_block_drafter=False)
+            loaded = start(auto.drop(reason), uses_paired_drafter=False)
             if auto.gpu_backend not in (None, loaded.backend.name):  # so the fault was not the drafter's
                 return loaded
-    loaded = loaded or start(models, uses_block_drafter=False)
+    loaded = loaded or start(models, uses_paired_drafter=False)
     auto.finish()
     return loaded

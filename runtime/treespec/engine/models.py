@@ -53,9 +53,9 @@ def open_models(
 def open_alone(
     model: Name, context: int | None, progress: Progress, for_gpu: bool, avoids_pair: bool = False
 ) -> Models:
-    """Open a model that will run without a block drafter or a draft model.
+    """Open a model that will run without a drafter, or with its own MTP head.
 
-    If it is cached only with a block drafter, that bundle saves an export. With `avoids_pair`, it is the last resort.
+    If it is cached only in a pair with a drafter, that bundle saves an export. With `avoids_pair`, it is the last resort.
     """
     if (paired := find_only_pair(model)) and avoids_pair:
         with suppress(TreespecError):
@@ -82,15 +82,15 @@ def without_block_drafter(bundle: Bundle) -> Bundle:
 
 def _open_for_mtp(model: Name, context: int | None, progress: Progress, for_gpu: bool) -> Models:
     """Open a model that must have an MTP head. A checkpoint without one is refused before its export."""
-    # A cached bundle with a block drafter leaves the head out, and so does not say whether the checkpoint has one.
+    # The cached bundle of a pair leaves the head out, and so does not say whether the checkpoint has one.
     planned = None if is_bundle(model) else describe_checkpoint(model, progress)
-    if planned is None or planned.mtp or planned.block_drafter:
+    if planned is None or planned.mtp or planned.paired_drafter:
         models = open_models(model, context, progress, for_gpu)[:1]
-        if models[0][0].manifest.mtp:
+        if models[0][0].manifest.has_own_mtp:
             return models
     raise TreespecError(
-        f"{model} has no MTP head. Only checkpoints with mtp.* tensors have one, and a bundle with a block drafter "
-        "leaves it out. Use --drafter auto."
+        f"{model} has no MTP head. Only checkpoints with mtp.* tensors have one, and a bundle with a drafter that "
+        "was trained for the model leaves it out. Use --drafter auto."
     )
 
 
@@ -99,5 +99,5 @@ def _pair(target: BundleWithCapacity, draft_bundle: Bundle) -> Models:
 
 
 def _has_own_bundle(model: Name, drafter: Name) -> bool:
-    """Tell whether the drafter has a bundle of its own. One that may be a block drafter is exported with the model."""
+    """Tell whether the drafter has a bundle of its own. One that may need the model is exported with it."""
     return is_bundle(model) or is_bundle(drafter) or (is_draft_model(locate(drafter)) and not is_cached(model, drafter))

@@ -34,7 +34,7 @@ class ModelCard:
 
     @classmethod
     def of(cls, name: str, manifest: Manifest, context: int, created: int, can_think: bool) -> "ModelCard":
-        """Describe a bundle. Its size and digest include any block drafter, which shares its weights file."""
+        """Describe a bundle. Its size and digest include any drafter that shares its weights file."""
         weights = manifest.files.get(WEIGHTS)
         return cls(
             name=name,

@@ -103,7 +103,7 @@ def test_a_closed_model_says_so(story_bundle):
         ({"stop": 3}, "stop"),
         ({"think": "yes"}, "True or False"),
         ({"tree": "oak"}, "'oak' is unknown.*goose"),
-        ({"tree": "dartree"}, "needs a block drafter"),
+        ({"tree": "dartree"}, "needs a neural drafter"),
         ({"raw": True, "system": "Be brief."}, "system"),
         ({"max_new_tokens": 5}, "no option 'max_new_tokens'"),
     ],

@@ -167,7 +167,7 @@ def test_a_saved_chat_goes_on(talk):
         ("/set temperature hot", "must be a number"),
         ("/set top_p 7", "from 0 to 1"),
         ("/set regex (", "cannot be enforced"),
-        ("/set tree ddtree", "needs a block drafter"),
+        ("/set tree ddtree", "needs a neural drafter"),
         ("/file absent.txt", "absent.txt"),
         ("/file long.txt", "context of 512"),
         ("/file a\0b", "null character"),

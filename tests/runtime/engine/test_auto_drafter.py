@@ -111,7 +111,7 @@ def test_a_bundles_path_downloads_nothing_and_none_switches_its_own_drafter_off(
         assert drafter_of(folder) == drafter_of(folder, drafter=None) != drafter_of(folder, drafter="none")
         with treespec.load(folder, drafter="none", backend="cpu") as model:
             assert max(model.generate(PROMPT, tree="chain", max_tokens=6).accepted) < 5
-            with pytest.raises(TreespecError, match="needs a block drafter"):
+            with pytest.raises(TreespecError, match="needs a neural drafter"):
                 model.generate(PROMPT, tree="ddtree")
 
 

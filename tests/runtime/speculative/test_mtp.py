@@ -42,7 +42,7 @@ def drafter(hybrid_story, stories):
     with closing(CpuBackend(hybrid_story(), 128, 1)) as backend:
         backend.forward(Batch.causal(text[:-1], 0), cache := backend.new_cache())
         cache.commit(range(len(text) - 1))
-        yield MtpDraftModel(backend, 504).new_drafter(cache), text
+        yield MtpDraftModel(backend, 512, 504).new_drafter(cache), text
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The checkpoint's own MTP head as the drafter. Like a draft model, it takes a forward pass for each depth."""
+"""An MTP head, EAGLE-3 or Gemma 4's assistant as the drafter. Each takes a forward pass for each depth."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -18,15 +18,16 @@ from treespec.errors import BackendError
 
 
 class MtpDraftModel(AutoregressiveModel):
-    """A model's MTP head. It runs on that model's backend, and its keys and values are in that model's caches."""
+    """A bundle's `MtpHead`. It runs on its model's backend, and any keys and values are in that model's caches."""
 
     pools: Sequence[CachePool[KVCache]] = ()
 
-    def __init__(self, backend: MtpBackend, vocab_size: int) -> None:
-        self.backend, self._vocab_size = backend, vocab_size
+    def __init__(self, backend: MtpBackend, vocab_size: int, token_count: int) -> None:
+        """A drafter's own output head may score the ids from `token_count` on, which are padding."""
+        self.backend, self._sizes = backend, (vocab_size, token_count)
 
     def new_drafter(self, target_cache: KVCache, prompt: DraftPrompt | None = None) -> "_MtpDrafter":
-        return _MtpDrafter(_MtpRunner(self, target_cache), SameTokens(self._vocab_size, self._vocab_size))
+        return _MtpDrafter(_MtpRunner(self, target_cache), SameTokens(*self._sizes))
 
 
 class _MtpDrafter(DraftModelDrafter):
@@ -74,7 +75,7 @@ class _MtpRunner:
         if pending.num_waiting:
             logits = self._model.backend.forward_mtp(pending.next_batch(len(self._cache.tokens), True), self._cache)
             if not np.isfinite(logits.values).all():
-                raise BackendError("The MTP head produced logits that are not finite.")
+                raise BackendError("It produced logits that are not finite.")
             pending.record(logits)
             self.passes += 1
 
