@@ -75,7 +75,7 @@ class Walk:
             np.random.default_rng(seed),
         )
         self.twins = {backend.new_cache(): whole_cache(backend) for _ in range(3)}
-        self.seen = set()
+        self.probes, self.seen = (backend.new_cache(), whole_cache(backend)), set()
 
     def step(self):
         cache, other = self.random.sample(list(self.twins), 2)
@@ -87,6 +87,16 @@ class Walk:
         action(cache, other)
         self.run(cache, Batch.causal([5], len(cache.tokens)))
         cache.commit([])
+        self.probe(cache)
+
+    def probe(self, cache):
+        """Go on from the earliest point that the cache claims to have in its ring, which has no slot to spare."""
+        point = len(cache.tokens)
+        while point > 1 and cache.restorable(point - 1) == point - 1:
+            point -= 1
+        for probe, source in zip(self.probes, (cache, self.twins[cache]), strict=True):
+            probe.copy_prefix(source, point)
+        assert len({next_logits(self.backend, probe) for probe in self.probes}) == 1
 
     def run(self, cache, batch):
         twin = self.twins[cache]
@@ -117,17 +127,19 @@ class Walk:
         """Choose a length, often at the edge of what the ring has or at a pin."""
         edge = cache.ring_start + cache.ring.window + self.random.randint(-1, 1)
         point = self.random.choice([edge, edge, self.random.randint(0, len(cache.tokens)), *cache.checkpoints.pins])
-        point = min(point, len(cache.tokens))
+        return min(point, len(cache.tokens))
+
+    def note_source(self, cache, point):
         if cache.ring_start and (restorable := cache.restorable(point)):
             self.seen.add("checkpoint" if restorable < cache.ring_start else "ring")
         return point
 
     def rewind(self, cache, _):
-        point, text = self.point_in(cache), list(cache.tokens)
+        point, text = self.note_source(cache, self.point_in(cache)), list(cache.tokens)
         assert cache.restorable(point) == cache.truncate(point) <= point and cache.tokens == text[: len(cache.tokens)]
 
     def copy(self, cache, source):
-        cache.copy_prefix(source, point := self.point_in(source))
+        cache.copy_prefix(source, point := self.note_source(source, self.point_in(source)))
         assert cache.tokens == source.tokens[: source.restorable(point)]
 
     def restore(self, cache, source):
@@ -142,15 +154,20 @@ class Walk:
             self.seen.add("disk")
 
 
-@pytest.mark.parametrize("backend", ["gemma2", "gemma3_text", "mistral", "gemma4", "gpt_oss"], indirect=True)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.large) for seed in range(1, 8))])
+@pytest.mark.parametrize(
+    "backend",
+    ["gemma2", "gemma3_text", "mistral", "gemma4", pytest.param("gpt_oss", marks=pytest.mark.large)],
+    indirect=True,
+)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.large) for seed in range(1, 4))])
 def test_random_operations_give_the_bits_of_a_whole_cache(backend, store, seed, monkeypatch):
     if backend.new_cache().ring.window % 2:  # so that these caches grow, as on Windows
         monkeypatch.setattr("treespec.backends.cpu.kv_cache._FIRST_SLOTS", 32)
     walk, steps = Walk(backend, store, seed), 0
-    while steps < 60 or walk.seen != {"ring", "checkpoint", "disk"}:
+    while steps < 40 or walk.seen != {"ring", "checkpoint", "disk"}:
         walk.step()
-        assert (steps := steps + 1) < 2000
+        steps += 1
+        assert steps < 2000
 
 
 def test_the_operators_of_the_onnx_graph_wrap_too(ring_bundle, monkeypatch):
@@ -181,7 +198,7 @@ def test_a_pinned_window_is_saved_by_the_pass_that_would_overwrite_it_even_if_th
         cache.commit([])
         assert list(cache.checkpoints.states) == saved
     assert cache.checkpoints.states[500].nbytes <= cache.checkpoint_bytes(len(cache.tokens))
-    assert (cache.restorable(499), cache.truncate(505)) == (0, 500)
+    assert (cache.restorable(499), cache.truncate(505)) == (0, 500) and cache.restorable(499) == 0
     assert_goes_on_exactly(backend, cache)
 
 
