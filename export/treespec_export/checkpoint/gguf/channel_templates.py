@@ -19,7 +19,8 @@ _GEMMA_4 = r"""
     {{- '<|turn>system\n' ~ ('<|think|>\n' if enable_thinking) ~ (messages[0].content | trim if has_system) }}
     {%- for tool in tools or [] %}
         {%- set function = tool.function %}
-        {%- set shown = {'description': function.description or '', 'parameters': function.parameters or {}} %}
+        {%- set parameters = {'parameters': function.parameters} if function.parameters else {} %}
+        {%- set shown = dict(parameters, description=function.description or '') %}
         {{- '<|tool>declaration:' ~ function.name ~ value(shown, true) ~ '<tool|>' }}
     {%- endfor %}
     {{- '<turn|>\n' }}
