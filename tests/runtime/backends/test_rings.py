@@ -16,6 +16,7 @@ from treespec.backends.checkpoints import Priority
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.direct import DirectExecutor
 from treespec.backends.cpu.lowering import UnsupportedModelError
+from treespec.backends.kv_cache import SLOT_BLOCK
 from treespec.backends.prefix_store import PrefixStore, open_cache_folder
 from treespec.core.tree import shared_length
 from treespec.errors import BackendError
@@ -130,8 +131,8 @@ class Walk:
         return min(point, len(cache.tokens))
 
     def note_source(self, cache, point):
-        if cache.ring_start and (restorable := cache.restorable(point)):
-            self.seen.add("checkpoint" if restorable < cache.ring_start else "ring")
+        if cache.ring_start and (start := cache.ring.window_start(cache.restorable(point))):
+            self.seen.add("checkpoint" if start < cache.ring_start - SLOT_BLOCK else "ring")
         return point
 
     def rewind(self, cache, _):

@@ -5,8 +5,11 @@ from unittest.mock import patch
 import pytest
 
 import treespec
+from assistant_checkpoints import make_assistant
 from byte_text import EOS
-from checkpoints import random_ids
+from checkpoints import quick_export, random_ids
+from eagle_checkpoints import make_deep_target, make_eagle3
+from gemma4_checkpoints import make_gemma4
 from internals import last_cache_of, loaded_of, run_at_once
 from ring_models import CONTEXT, RING
 
@@ -161,3 +164,45 @@ def test_a_draft_model_with_rings_drafts_well_past_them_and_reads_only_what_is_n
     assert starts[0] == first.prompt_tokens - 16 and "failed" not in caplog.text
     assert len(first.accepted) < RING / 3 and max(second.accepted) > 3  # it is its own drafter, so it is mostly right
     assert_as_without_rings(load, requests, [first, second])
+
+
+@pytest.mark.parametrize("family", ["eagle3", "assistant"])
+def test_a_drafters_last_hidden_state_costs_no_reuse_and_no_checkpoint(tmp_path, family):
+    make_target, make_drafter = {"eagle3": (make_deep_target, make_eagle3), "assistant": (make_gemma4, make_assistant)}[
+        family
+    ]
+    target = make_target(tmp_path / "model")
+    folder = quick_export(target, "int8", drafter=make_drafter(tmp_path / "drafter", target)).folder
+    settings, text = {"context": 1024, "threads": 1, "cache_dir": tmp_path / "prefixes"}, random_ids(100)
+    options = SHORT | {"raw": True, "system": None, "tree": "ddtree"}
+    prompts = [text, text, [*text[:37], 256, 1], [*text[:70], 256, 2]]
+    with treespec.load(folder, **settings) as model:
+        replies = [model.generate(prompt, **options) for prompt in prompts[:-1]]
+        assert last_cache_of(model).state_bytes and not last_cache_of(model).checkpoints.states
+    with treespec.load(folder, **settings) as model:
+        replies.append(model.generate(prompts[-1], **options))
+        assert [reply.cached_tokens for reply in replies] == [0, 99, 37, 64]
+        for prompt, reply in zip(prompts, replies, strict=True):
+            model.reset()
+            assert reply.logprobs == model.generate(prompt, **options | {"tree": "off"}).logprobs
+
+
+@pytest.mark.large
+def test_checkpoints_and_the_disk_serve_the_rings_of_the_simulated_gpu(simulate, tmp_path):
+    simulate()
+    target = make_gemma4(tmp_path / "model", "wide_heads", head_dim=64, global_head_dim=64)
+    folder = quick_export(target, "int8", backends=["cuda-native"]).folder
+    settings = {"backend": "cuda-native", "context": 512, "cache_dir": tmp_path / "prefixes"}
+    options, long, other = (
+        SHORT | {"system": SYSTEM[:60], "max_tokens": 2, "tree": "off"},
+        turns(SYSTEM[:400]),
+        turns("Who?"),
+    )
+    with treespec.load(folder, **settings) as model:
+        cold, from_checkpoint = (model.generate(prompt, **options) for prompt in (long, other))
+        assert len(SYSTEM[:60]) < from_checkpoint.cached_tokens < loaded_of(model).decoder.caches.caches[0].ring_start
+    with treespec.load(folder, **settings) as model:
+        stored = model.generate(long, **options)
+        model.reset()
+        assert from_checkpoint.logprobs == model.generate(other, **options).logprobs
+    assert stored.cached_tokens > RING and stored.logprobs == cold.logprobs
