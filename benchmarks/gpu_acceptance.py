@@ -22,8 +22,8 @@ SOURCES = [str(ROOT / folder) for folder in ("runtime", "export", "plugins_trt",
 sys.path[1:1] = SOURCES
 
 # Each step is a module of gpu_steps, with the seconds after which it is stopped.
-STEPS = {"kernels": 120, "bits": 60, "models": 105, "products": 55, "attention": 40, "passes": 85, "reply": 45}
-STEPS |= {"sharing": 50, "recurrent": 40}
+STEPS = {"kernels": 130, "bits": 50, "models": 120, "products": 55, "attention": 45, "passes": 75, "reply": 40}
+STEPS |= {"sharing": 45, "recurrent": 40}
 _SIMULATED_TIME_FACTOR = 10  # the simulated GPU gets this many times as long
 _LOG_LINES = 60
 

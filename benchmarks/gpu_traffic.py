@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
+import numpy as np
 from random_bundles import write_empty_checkpoint
 from random_checkpoints import QWEN3_4B, QWEN3_5_27B, QWEN3_5_TOKENS, QWEN3_TOKENS, cut
 
@@ -24,16 +25,19 @@ from treespec.bundle.schema import TARGET, Manifest
 from treespec.cli.terminal import run_program, write
 from treespec.utils.paths import home
 from treespec_export.graph.lowering.kernels import build_program
+from treespec_trt.arrays import run_operation
 from treespec_trt.attention import Attention
 from treespec_trt.deltanet import DeltaNet, WalkPlan
 from treespec_trt.driver import Device
+from treespec_trt.experts import Experts
 from treespec_trt.matmul import Product
 from treespec_trt.operation import Call
-from treespec_trt.packing import BLOCK, INT4_FORMATS, Format
+from treespec_trt.packing import BLOCK, INT4_FORMATS, Format, packed_size, quantized_rows
 from treespec_trt.program import Node
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 simulated, counted_pass = import_module("simulated"), import_module("simulated.counted_pass")
+traffic = import_module("simulated.traffic")
 
 Totals = Any  # of simulated.traffic
 
@@ -41,6 +45,10 @@ _LARGEST_TREE = 128  # a larger batch is a chunk of a prompt
 _SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 1}
 _SMALL_LINEAR = {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_EXPERTS = {
+    "gpt-oss-20b": Experts(2880, 2880, Format.MXFP4, count=32, chosen=4, activation="swiglu_oai", swiglu_limit=7),
+    "Gemma 4 26B-A4B": Experts(2816, 704, Format.INT4, count=128, chosen=8, activation="gelu"),
+}
 
 
 class CountedModel:
@@ -68,18 +76,24 @@ class CountedModel:
 
 
 @contextmanager
+def counting_gpu() -> Iterator[tuple[Any, Device]]:
+    """Yield the driver of a simulated GPU that counts its accesses, and the device."""
+    (libraries := home() / "simulated").mkdir(parents=True, exist_ok=True)  # keeps compiled kernels for the next run
+    with (
+        simulated.simulating(simulated.Machine(str(libraries), counts=True), kernels_only=True) as driver,
+        closing(Device()) as device,
+    ):
+        yield driver, device
+
+
+@contextmanager
 def counted_model(
     small: bool, config: Mapping[str, Any] = QWEN3_4B, tokens: int = QWEN3_TOKENS
 ) -> Iterator[CountedModel]:
     if small:
         config = {**config, **_SMALL, **(_SMALL_LINEAR if "linear_num_key_heads" in config else {})}
         tokens = config["vocab_size"]
-    (libraries := home() / "simulated").mkdir(parents=True, exist_ok=True)  # keeps compiled kernels for the next run
-    with (
-        TemporaryDirectory() as work,
-        simulated.simulating(simulated.Machine(str(libraries), counts=True), kernels_only=True) as driver,
-        closing(Device()) as device,
-    ):
+    with TemporaryDirectory() as work, counting_gpu() as (driver, device):
         yield CountedModel(write_empty_checkpoint(Path(work), config, tokens), driver, device)
 
 
@@ -220,6 +234,47 @@ def formats(row_counts: tuple[int, ...], small: bool) -> None:
                 total = reduce(add, (model.count(node, rows, 0) for node in layer))
                 reads = f"{total.memory_read / size:>23.4f}x{total.l2_read / size:>13.4f}x"
                 write(f"{encoding.name:<22}{rows:>4}{size:>16,}{reads}{total.int8_instructions:>21,}\n")
+
+
+@main.command()
+@click.option("--rows", "row_counts", multiple=True, default=[1, 16], show_default=True)
+@_small
+def experts(row_counts: tuple[int, ...], small: bool) -> None:
+    """Count the bytes that one layer reads of its experts' matrices, against those of the experts that are chosen.
+
+    The router and its inputs are random.
+    """
+    write("model            rows  chosen experts     their bytes  read from video memory  read from L2\n")
+    with counting_gpu() as (driver, device):
+        for name, real in _EXPERTS.items():
+            layer = replace(real, hidden=128, width=128) if small else real
+            weights = 3 * layer.hidden * layer.width
+            expert_size = weights // 2 + weights // 32  # two bytes of scales for 64 weights, in both formats
+            for rows in row_counts:
+                with device.temporary():
+                    chosen, from_memory, from_l2 = _count_experts(driver, device, layer, rows)
+                size = chosen * expert_size
+                write(
+                    f"{name:<17}{rows:>4}{chosen:>16}{size:>16,}{from_memory / size:>23.4f}x{from_l2 / size:>13.4f}x\n"
+                )
+
+
+def _count_experts(driver: Any, device: Device, layer: Experts, rows: int) -> tuple[int, int, int]:
+    """Return how many experts NumPy chooses, and the bytes of the matrices that are read from video memory and L2."""
+    generator, shapes = np.random.default_rng(0), {"gate_up": (2 * layer.width, layer.hidden)}
+    shapes["down"] = layer.hidden, layer.width
+    inputs, router = (generator.standard_normal((count, layer.hidden), np.float32) for count in (rows, layer.count))
+    router /= layer.hidden**0.5
+    sizes = {name: packed_size(layer.count * n, k, Format(layer.bits)) for name, (n, k) in shapes.items()}
+    at = {name: device.allocate(size) for name, size in sizes.items()}
+    at["quantized"] = device.allocate(quantized_rows(layer.hidden).size(rows))
+    with traffic.counting(driver) as launches:
+        run_operation(device, layer, rows, {"input": inputs, "router": router, **at})
+    readers = [launch.loads(at[name], size)["blocks"] for launch in launches for name, size in sizes.items()]
+    from_memory, from_l2 = (
+        traffic.SECTOR_BYTES * int(sum(map(total, readers))) for total in (np.count_nonzero, np.sum)
+    )
+    return len(np.unique(np.argsort(-inputs @ router.T)[:, : layer.chosen])), from_memory, from_l2
 
 
 def _figures(totals: Totals) -> tuple[float, float, float]:

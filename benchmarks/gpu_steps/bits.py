@@ -21,7 +21,7 @@ QWEN3_8B |= {"gate_up": (24576, 4096, 4), "down": (4096, 12288, 4), "head": (151
 TINY = {"qk": (128, 256, 4), "head": (75, 128, 8)}
 MODELS = {"tiny": TINY} if IS_SIMULATED else {"Qwen3-4B": QWEN3_4B, "Qwen3-8B": QWEN3_8B}
 # The formats that only imported models have.
-IMPORTED: list[Format] = [each for each in INT4_FORMATS if each is not Format.INT4]
+IMPORTED: list[Format] = [*(each for each in INT4_FORMATS if each is not Format.INT4), Format.MXFP4]
 
 _ROWS = (1, 9, 33) if IS_SIMULATED else (1, 2, 4, 7, 8, 9, 16, 17, 32, 33, 64, 128, 255, 256)
 _HEAD_ROWS = (1, 33)  # fewer cases, since the head's results are large to copy

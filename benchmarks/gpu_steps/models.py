@@ -25,6 +25,8 @@ BACKEND = "cuda-native"
 _DATA = ROOT / "tests" / "data"
 _MODELS = {"dense": (_DATA / "storyteller", _DATA / "drafters/domino"), "mixture": (_DATA / "sorters/large", None)}
 _MODELS["hybrid"] = _DATA / "hybrid", None  # it has its own MTP head
+# These have rings. Between them they have shared caches, per-layer embeddings, sinks and MXFP4.
+_MODELS |= {name: (_DATA / "gguf" / f"{name}-BF16.gguf", None) for name in ("gemma4", "gpt-oss-mxfp4")}
 _SANITIZER_FOUND_ERRORS = 86
 _USE_THE_GPU = "from treespec_trt.driver import Device; device = Device(); device.allocate(4); device.close()"
 
@@ -56,7 +58,7 @@ def run(work: Path, output: Path) -> Iterator[Result]:
 def export_tiny(name: str, work: Path) -> Bundle:
     """Export one of the tiny models. It gets no warm table, since making one needs the CPU backend."""
     model, drafter = _MODELS[name]
-    return export(model, work / name, drafter=drafter, backends=[BACKEND], warm_prompts=0)[0]
+    return export(model, work / name, drafter=drafter, precision="int4", backends=[BACKEND], warm_prompts=0)[0]
 
 
 def _export_in_every_format(work: Path) -> Bundle:

@@ -49,8 +49,13 @@ def test_every_step_runs_and_writes_its_results(run, tmp_path):
     assert all(step["card"]["simulated"] and step["results"] for step in steps.values())
     assert not any("reached" in each for step in steps.values() for each in step["results"])  # no speed is judged
     timed = {each["format"] for each in steps["4-products"]["results"] if "time_per_byte" in each}
-    assert len(timed) == 3 and timed < {each["format"] for each in steps["2-bits"]["results"]}
+    assert len(timed) == 4 and timed < {each["format"] for each in steps["2-bits"]["results"]}
     assert Profile.read(tmp_path / "out" / steps["6-passes"]["results"][-1]["profile"]).setup.backend == "cuda-native"
+
+
+def test_the_steps_limits_add_up_to_ten_minutes(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    assert sum(import_module("gpu_acceptance").STEPS.values()) == 600
 
 
 def test_it_goes_on_after_a_step_that_fails(run, tmp_path):
@@ -69,7 +74,7 @@ def test_the_models_run_again_under_a_sanitizer_and_its_findings_fail_the_step(r
     monkeypatch.setenv("PATH", f"{sanitizer.parent}{os.pathsep}{os.environ['PATH']}")
     assert run("python", SCRIPT, "-o", "out", "--step", "models").returncode == 1
     results = read_steps(tmp_path / "out")["3-models"]["results"]
-    expected = [(tool, tool != "racecheck") for tool in (None, "memcheck", "racecheck") for _ in range(4)]
+    expected = [(tool, tool != "racecheck") for tool in (None, "memcheck", "racecheck") for _ in range(6)]
     assert [(result.get("sanitizer"), result["passed"]) for result in results] == expected
 
 
