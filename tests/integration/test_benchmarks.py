@@ -72,6 +72,7 @@ def test_the_traffic_benchmark_counts_a_small_model(host_libraries):
     assert re.search(r"\n +8 +11 +49 .*%\n", output_of("gpu_traffic.py", "recurrent", "--rows=8", "--small"))
     table = re.findall(r"\nINT4\w* +1 +([\d,]+) +([\d.]+)x", output_of("gpu_traffic.py", "formats", "--small"))
     assert len({size for size, _ in table}) == 3 and all(1 <= float(read) < 1.02 for _, read in table)
+    assert output_of("gpu_traffic.py", "experts", "--rows=3", "--small").count(" 1.0000x") == 4
 
 
 def test_the_draft_passes_benchmark_gives_a_share_for_each_size(story_bundle):

@@ -9,7 +9,7 @@ from treespec.bundle.manifest import Bundle
 from treespec.bundle.schema import LinearLayers
 from treespec.core.layers import LinearAttentionSpec
 from treespec_trt import CudaError
-from treespec_trt.attention import AttentionSettings
+from treespec_trt.attention import Attention, AttentionSettings
 from treespec_trt.hidden_log import LogHidden
 from treespec_trt.operation import Tensor
 from treespec_trt.packing import Format
@@ -40,6 +40,13 @@ def test_settings_that_an_earlier_release_stored_keep_their_meaning():
     assert read("Experts", {"hidden": 64, "width": 64, "bits": 8, "count": 4, "chosen": 2}).down_bits is None
     with pytest.raises(ValueError, match="260 is not a valid Format"):
         read("Product", {"inputs": 64, "widths": [8], "bits": [260]})
+
+
+def test_a_node_stores_no_setting_that_is_at_its_default():
+    """So a release that lacks the newer settings can still read a program that needs none of them."""
+    node = Node(Attention(4, 2, 32, causal=True), {}, {})
+    assert node.to_record()["settings"] == {"heads": 4, "kv_heads": 2, "head_dim": 32, "causal": True}
+    assert Node.from_record(node.to_record()) == node
 
 
 def test_a_plugin_that_gets_a_copy_of_a_log_fails():

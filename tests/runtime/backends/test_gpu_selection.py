@@ -241,7 +241,7 @@ def test_the_self_test_reports_every_kernel_and_backend(gpu_kind, request, gpu_s
     if simulated := gpu_kind == "simulated":
         request.getfixturevalue("simulate")(faults={"tensorrt-rtx": "wrong position"})
     result = run_treespec("doctor", "--self-test", gpu_story_bundle.folder)
-    assert len(re.findall(r"Kernel .*passed", result.stdout)) == 11, result.stdout + result.stderr
+    assert len(re.findall(r"Kernel .*passed", result.stdout)) == 17, result.stdout + result.stderr
     assert result.returncode == simulated
     if simulated:
         assert re.search(
