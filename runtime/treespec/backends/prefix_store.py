@@ -19,7 +19,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, takewhile
 from pathlib import Path
@@ -111,6 +111,7 @@ class PrefixStore:
         A file is useless without the blocks before it, so they get later times and are evicted after it.
         """
         now_ns, paths = time.time_ns(), self._block_paths(cache)
+        files: list[tuple[int, Path, Callable[[Path, KVCache, int], None]]]
         files = [(index * SLOT_BLOCK, path, self._write_block) for index, path in enumerate(paths, 1)]
         files += [(end, path, self._write_ring_block) for end, path in _ring_files(cache, paths)]
         for end in cache.checkpoints.lengths(Priority.SHARED) if cache.is_recurrent else ():
