@@ -6,17 +6,21 @@ import numpy as np
 import onnx
 import pytest
 
+from assistant_checkpoints import ORDERED, ReferenceAssistant, make_assistant
 from checkpoints import quick_export, random_ids, reference_logits, reference_model
+from eagle_checkpoints import TAPS, VARIANTS, ReferenceEagle3, make_eagle3
 from gemma4_checkpoints import make_gemma4
 from gpt_oss_checkpoints import make_gpt_oss, make_mxfp4_gpt_oss
 from gpu_models import logits_on_cpu
-from hybrid_checks import make_script, script_errors
+from hybrid_checks import make_mtp_drafts, make_script, mtp_errors, script_errors
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK
 from treespec.backends.forward_pass import UNSCORED
 from treespec.backends.masks import MaskSpec
+from treespec.backends.nvidia.startup.gpu_info import find_gpu
+from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.probe import Probe
-from treespec.backends.nvidia.startup.reference import Reference
+from treespec.backends.nvidia.startup.reference import Reference, backend_error
 from treespec.utils.progress import no_progress
 from treespec_export.graph.gpu_graphs import graph_refusals
 from treespec_export.graph.lowering.cpu import CpuLowering
@@ -67,6 +71,51 @@ def test_the_gpu_graph_of_a_dense_gemma4_matches_transformers(tmp_path, variant)
     folder, ids = make_model(tmp_path / "model", variant), random_ids(40)
     found = logits_on_cpu(quick_export(folder, backends=["cuda"]), "cuda", ids)
     np.testing.assert_allclose(found, reference_logits(reference_model(folder), ids), atol=1e-3)
+
+
+DRAFTED = [("per_layer", "clusters"), ("wide_heads", "assistant"), ("per_layer", "qwen3"), ("wide_heads", "sliding")]
+
+
+def export_drafted(folder, variant, kind, precision, backend):
+    """Export Gemma 4 with an assistant or one of EAGLE-3's variants. Return the bundle, and the drafter's reference."""
+    target = make_model(folder / "model", variant)
+    if kind in VARIANTS:
+        settings = VARIANTS[kind] | {TAPS: [0, 1], "embedding": "own"}
+        drafter, reference = make_eagle3(folder / kind, target, **settings), ReferenceEagle3
+    else:
+        drafter = make_assistant(folder / kind, target, **(ORDERED if kind == "clusters" else {}))
+        reference = ReferenceAssistant
+    bundle = quick_export(target, precision, backends=[backend], drafter=drafter)
+    return bundle, reference(reference_model(target), drafter)
+
+
+def opened(backend, bundle):
+    return closing(PreparedBackend.prepare(backend, bundle, CAPACITY, find_gpu(), no_progress).open())
+
+
+@pytest.mark.parametrize(("variant", "kind"), DRAFTED)
+def test_a_drafters_gpu_graph_matches_its_reference_and_numpy_matches_the_graph(tmp_path, simulate, variant, kind):
+    bundle, reference = export_drafted(tmp_path, variant, kind, "fp32", "cuda")
+    script, drafts = make_script(reference.target, context=30, shapes=[(1, [9], 99), (2, [3, 8], 2)]), []
+    for draft in make_mtp_drafts(reference, script):
+        by_token = np.full((len(draft.tree), bundle.manifest.shape.vocab), UNSCORED, np.float32)
+        by_token[:, reference.token_ids] = draft.logits
+        drafts.append(draft._replace(logits=by_token))
+    simulate()
+    with opened("cuda", bundle) as backend:
+        assert np.concatenate(mtp_errors(backend, script, drafts)).max() < 1e-4
+        assert backend_error(backend, bundle) < 1e-4
+    assert bundle.manifest.gpu.rounding < 0.1
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("variant", "kind"), DRAFTED)
+def test_the_real_compiler_builds_gemma4_and_its_drafters(tmp_path, variant, kind):
+    pytest.importorskip("tensorrt_rtx")
+    bundle, _ = export_drafted(tmp_path, variant, kind, "int4" if variant == "per_layer" else "fp16", "tensorrt-rtx")
+    assert len(list(bundle.folder.glob("*tensorrt-rtx.engine"))) == 2 and bundle.manifest.gpu.rounding < 0.1
+    for graph in (*bundle.folder.glob("*tensorrt-rtx*.onnx"), *bundle.folder.glob("*cuda*.onnx")):
+        onnx.checker.check_model(graph, full_check=True)
 
 
 @pytest.mark.parametrize(
