@@ -12,7 +12,8 @@ from eagle_checkpoints import TAPS, VARIANTS, ReferenceEagle3, make_eagle3
 from gemma4_checkpoints import make_gemma4
 from gpt_oss_checkpoints import make_gpt_oss, make_mxfp4_gpt_oss
 from gpu_models import logits_on_cpu
-from hybrid_checks import make_mtp_drafts, make_script, mtp_errors, script_errors
+from hybrid_checks import make_mtp_drafts, make_script, mtp_errors, prefill, script_errors
+from treespec.backends.base import TreeBatch
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK
 from treespec.backends.forward_pass import UNSCORED
@@ -21,6 +22,7 @@ from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.prepared import PreparedBackend
 from treespec.backends.nvidia.startup.probe import Probe
 from treespec.backends.nvidia.startup.reference import Reference, backend_error
+from treespec.core.tree import Tree
 from treespec.utils.progress import no_progress
 from treespec_export.graph.gpu_graphs import graph_refusals
 from treespec_export.graph.lowering.cpu import CpuLowering
@@ -106,6 +108,16 @@ def test_a_drafters_gpu_graph_matches_its_reference_and_numpy_matches_the_graph(
         assert np.concatenate(mtp_errors(backend, script, drafts)).max() < 1e-4
         assert backend_error(backend, bundle) < 1e-4
     assert bundle.manifest.gpu.rounding < 0.1
+
+
+def test_with_nothing_committed_an_assistant_reads_no_stale_slot(tmp_path):
+    bundle, _ = export_drafted(tmp_path, "per_layer", "assistant", "fp32", "cpu")
+    with stock_backend(bundle) as backend:
+        prefill(backend, used := backend.new_cache(), random_ids(9))
+        used.truncate(0)
+        batch = TreeBatch(Tree.root(5), 0, 1.0)
+        fresh, stale = (backend.forward_mtp(batch, cache).full(0).copy() for cache in (backend.new_cache(), used))
+    assert np.isfinite(fresh).all() and fresh.std() > 0 and (fresh == stale).all()
 
 
 @pytest.mark.large
