@@ -167,6 +167,7 @@ class Conversation:
             raise TreespecError(f"There is no option {word!r}. The options are {', '.join(applicable)}.")
         if value:
             options: dict[str, Any] = self._options | {name: _parse_value(name, value[0])}
+            options |= {"think": None} if name == "reasoning_effort" else {}  # the level says whether to think
             self._engine.check_options(options)
             self._options = options
         in_force = self._engine.resolve_options(self._options)
@@ -179,7 +180,8 @@ class Conversation:
     def _think(self, argument: str) -> None:
         if argument.lower() not in ("", "on", "off"):
             raise TreespecError("Write it as: /think [on|off]")
-        was_on = self._options["think"] or (self._options["think"] is None and any(r.thinking for r in self._replies))
+        think = self._engine.resolve_options(self._options).think
+        was_on = think or (think is None and any(reply.thinking for reply in self._replies))
         self._options["think"] = argument.lower() == "on" if argument else not was_on
         if self._engine.can_think:
             say(f"Thinking is {'on' if self._options['think'] else 'off'}.")

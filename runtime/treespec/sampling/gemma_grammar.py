@@ -5,6 +5,7 @@ a pattern, is enforced as JSON, which the parser reads too.
 """
 
 import json
+import math
 from collections.abc import Callable, Mapping
 
 from treespec.text.gemma_arguments import BARE_KEY
@@ -17,6 +18,7 @@ _KEYWORDS = {
     "array": {"items", "minItems", "maxItems"},
     "string": {"minLength", "maxLength"},
 }
+_RANGES = (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems"))
 _ALL_TYPES = ["object", "array", "string", "number", "boolean", "null"]
 _MAX_COUNT = 1000  # a larger bound on a length is left to JSON's grammar
 _ANY_KEY = r'/[^\s:,{}\[\]"<]([^:,{}\[\]"<]*[^\s:,{}\[\]"<])?/'
@@ -28,15 +30,19 @@ class GemmaGrammar:
     def __init__(self, root: Schema, rules: dict[str, str], quote_id: int, as_json: Callable[[Schema], str]) -> None:
         """`root` comes from `enforceable_schema`, and `as_json` gives the rule of a part of it in JSON."""
         self._root, self._rules, self._quote, self._as_json = root, rules, f"<[{quote_id}]>", as_json
+        self._added: dict[str, str] = {}
         self._names: dict[str, str] = {}  # of the rules, by their schema's text
         self._pending: list[tuple[str, Schema]] = []
 
     def write(self) -> str:
-        """Return the name of the arguments' rule."""
+        """Return the arguments' rule."""
         start = self._name_of(self._root)
         while self._pending:  # references can form long chains and cycles
             name, schema = self._pending.pop()
-            self._rules[name] = self._value(schema)
+            if _contradicts_itself(schema):  # only JSON's grammar can leave out a part that nothing fits
+                return self._as_json(self._root)
+            self._added[name] = self._value(schema)
+        self._rules |= self._added
         return start
 
     def _name_of(self, schema: object) -> str:
@@ -48,7 +54,7 @@ class GemmaGrammar:
         return self._names[text]
 
     def _add(self, rule: str) -> str:
-        self._rules[name := f"value{len(self._rules)}"] = rule
+        self._added[name := f"value{len(self._rules) + len(self._added)}"] = rule
         return name
 
     def _value(self, schema: Schema) -> str:
@@ -99,6 +105,15 @@ class GemmaGrammar:
             first = self._add(member + f" | {first}" * is_optional)
             rest = self._add(f'"," {member}' + f" | {rest}" * is_optional)
         return f'"{{" {first}'
+
+
+def _contradicts_itself(schema: Schema) -> bool:
+    properties, others = schema.get("properties", {}), schema.get("additionalProperties")
+    return (
+        any(schema.get(low, -math.inf) > schema.get(high, math.inf) for low, high in _RANGES)
+        or any(properties.get(key, others) is False for key in schema.get("required", ()))
+        or (schema.get("items") is False and schema.get("minItems", 0) > len(schema.get("prefixItems", ())))
+    )
 
 
 def _has_large_count(schema: Schema) -> bool:

@@ -119,6 +119,14 @@ def test_think_reaches_the_template(capsys):
     assert capsys.readouterr().out.split() == ["True", "False", "True"]
 
 
+def test_the_later_of_an_effort_and_think_decides(capsys):
+    model = reciting_model(lambda prompt: prompt, template="{{ enable_thinking }}{{ reasoning_effort }}[assistant]")
+    conversation = Conversation(engine_of(model), {"system": None, "think": False}, interactive=False)
+    for line in ("/set reasoning-effort high", "a", "/think", "b", "/think", "c"):
+        conversation.take(line)
+    assert capsys.readouterr().out.split() == ["Truehigh", "False", "Truehigh"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_goes_with_a_message(talk, tmp_path, encoding):
     (tmp_path / "my notes.txt").write_bytes("\r\ngrüß\r\ndich\r\n\r\n".encode(encoding))

@@ -120,6 +120,19 @@ def test_a_required_call_of_random_tokens_fits_its_schema(seed):
     assert re.search(rf"list:\[{re.escape(Q)}.*,tree:\{{.*,z:\d\}}<tool_call\|>$", reply.text, re.DOTALL)
 
 
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": ["string", "null"], "minLength": 5, "maxLength": 2},
+        {"type": ["array", "null"], "minItems": 1, "items": False},
+        {"type": ["object", "null"], "properties": {"x": False}, "required": ["x"]},
+    ],
+)
+def test_a_type_that_nothing_fits_is_never_chosen(part):
+    tools = [{"name": "f", "parameters": {"properties": {"a": part}, "required": ["a"]}}]
+    assert parts(gemma_model("").generate("Hi", tools=tools, tool_choice="f"))[2] == [("f", {"a": None})]
+
+
 def test_a_strict_tool_leaves_the_model_its_own_syntax():
     arguments = {"free": {"a b": [1.5, 'say "hi"\n', None, {}], "": True}, "note": "<b>"}
     tools = [{"name": "f", "parameters": {"properties": {"note": {"type": "string"}, "free": {}}}, "strict": True}]
