@@ -11,7 +11,7 @@ import numpy as np
 from random_checkpoints import MXFP4_PARTS, list_shapes, write_tokenizer
 
 from treespec.bundle.manifest import WEIGHTS, Bundle, graph_file
-from treespec.bundle.schema import GpuGraphs, StoredTensor
+from treespec.bundle.schema import GPU_RINGS, GpuGraphs, StoredTensor
 from treespec.utils.progress import no_progress
 from treespec_export.graph.lowering.kernels import build_program
 from treespec_export.pipeline import finish_bundle
@@ -24,7 +24,7 @@ _NOISE_BYTES = 1 << 24  # one buffer of this size is written repeatedly
 def write_random_bundle(folder: Path, config: Mapping[str, Any], tokens: int) -> Bundle:
     """Write a bundle for cuda-native. It has no manifest file or reference logits, so use the returned object."""
     manifest = _write_random_weights(folder, config, tokens).manifest
-    manifest = replace(manifest, gpu=GpuGraphs({"cuda-native": "fp16"}, {}, [], 0, 0))
+    manifest = replace(manifest, gpu=GpuGraphs({"cuda-native": "fp16"}, {}, [], 0, 0), requires=[GPU_RINGS])
     for part in manifest.parts:
         (folder / graph_file("cuda-native", part)).write_text(build_program(manifest, part).to_json())
     return Bundle(folder, manifest)
@@ -73,6 +73,7 @@ def _write_random(file: BinaryIO, name: str, stored: StoredTensor, noise: bytes)
         return
     for written in range(start, end, len(noise)):
         file.write(noise[: end - written])
-    largest = 8 if stored.encoding == "int4" else 128
+    scale = 1 / ({"mxfp4": 6, "int4": 8, "int8": 128}[stored.encoding] * inputs**0.5)
+    encoded = np.uint8(127 + round(math.log2(scale))) if stored.encoding == "mxfp4" else np.float16(scale)
     file.seek(stored.scales_offset)
-    file.write(np.full(count // stored.block, 1 / (largest * inputs**0.5), np.float16).tobytes())
+    file.write(np.full(count // stored.block, encoded).tobytes())
