@@ -3,7 +3,6 @@
 import json
 import mmap
 import resource
-import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -24,9 +23,7 @@ from random_checkpoints import (
     GPT_OSS_20B,
     GPT_OSS_TOKENS,
     cut,
-    list_shapes,
     write_tokenizer,
-    write_weights,
 )
 
 from treespec.backends.base import Batch
@@ -62,20 +59,17 @@ def prepare(shape: str, layers: int | None, work: Path) -> Path:
     config, work = cut(SHAPES[shape][0], layers or SHAPES[shape][1]), work.absolute()
     folder, is_gemma = work / f"{shape}-{config['num_hidden_layers']}", shape != "gpt-oss"
     if not (folder / "model.gguf").exists():
+        work.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=work) as scratch:
-            checkpoint, unquantized, quantized = (Path(scratch, name) for name in ("model", "f16.gguf", "model.gguf"))
-            write_weights(checkpoint, config, list_shapes(config), np.float16)  # which the converter only copies
+            checkpoint = write_empty_checkpoint(Path(scratch), config, 256)
             if is_gemma:
                 _write_gemmas_tokenizer(checkpoint, work)
             else:
                 original = download_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", progress_bars())
                 write_tokenizer(checkpoint, GPT_OSS_TOKENS, original)
-            llama.run_converter(checkpoint, unquantized, work, "--outtype", "f16")
-            shutil.rmtree(checkpoint)
-            tables = ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
-            llama.quantize(unquantized, quantized, work, "Q4_0" if is_gemma else "MXFP4_MOE", *tables)
+            llama.write_random(checkpoint, checkpoint / "model.gguf", work, "Q4_0" if is_gemma else "Q8_0")
             folder.mkdir(exist_ok=True)
-            quantized.replace(folder / "model.gguf")
+            (checkpoint / "model.gguf").replace(folder / "model.gguf")
     if not (folder / "bundle").exists():
         export(folder / "model.gguf", folder / "bundle", backends=["cpu"], warm_prompts=0, progress=progress_bars())
     return folder
@@ -159,7 +153,7 @@ def main() -> None:
 @click.option("--prompts", "count", default=6, help="How many replies of 64 tokens each engine writes.")
 @click.option("--threads", default=2)
 def speed(shape: str, layers: int | None, work: Path, count: int, threads: int) -> None:
-    """Compare plain decoding with llama.cpp's. Making Gemma 26B-A4B's file takes 23 GB of disk for a while."""
+    """Compare plain decoding with llama.cpp's."""
     folder = prepare(shape, layers, work)
     shortest = sorted((prompt.text for prompt in read_prompts(BUILT_IN_PROMPTS)), key=len)[:count]
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in shortest))
@@ -171,7 +165,7 @@ def speed(shape: str, layers: int | None, work: Path, count: int, threads: int) 
     }
     options = [f"--{name}={value}" for name, value in (files | {"threads": threads, "max-tokens": 64}).items()]
     options += ["--tree=off", "--peer=llama:plain", "--no-quality", "--no-memory"]
-    compare.main([str(folder), *options], standalone_mode=False)
+    compare.main([str(files["bundle"]), *options], standalone_mode=False)
 
 
 @main.command()

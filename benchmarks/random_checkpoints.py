@@ -1,7 +1,6 @@
 """Writes checkpoints with random weights in real models' shapes, for measurements that do not depend on the weights."""
 
 import json
-import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -128,7 +127,6 @@ GPT_OSS_20B = {
 GPT_OSS_TOKENS = 200_019
 
 MXFP4_PARTS = ("_blocks", "_scales")  # the endings of the tensors that are bytes
-_MAX_DRAWN = 16_777_213  # a larger tensor repeats this many numbers. It is a prime, so that no two rows are equal
 
 Shapes = dict[str, list[int]]
 
@@ -149,7 +147,7 @@ def cut(config: Mapping[str, Any], layers: int | None = None, mtp: bool = True) 
 
 def write_qwen3(folder: Path, config: Mapping[str, Any], tokens: int, tokenizer: Path | None = None) -> Path:
     """Write a Qwen3 or a Qwen3.5. `tokenizer` is as for `write_tokenizer`."""
-    write_weights(folder, config, list_shapes(config))
+    _write(folder, config, list_shapes(config))
     return write_tokenizer(folder, tokens, tokenizer)
 
 
@@ -185,7 +183,7 @@ def write_llada2(folder: Path, config: Mapping[str, Any]) -> Path:
     for layer in range(config["num_hidden_layers"]):
         own = sparse if layer >= config["first_k_dense_replace"] else _mlp("mlp", hidden, config["intermediate_size"])
         shards.append({f"model.layers.{layer}.{name}": shape for name, shape in (common | own).items()})
-    write_weights(folder, config, shards)
+    _write(folder, config, shards)
     return write_tokenizer(folder, config["vocab_size"])
 
 
@@ -226,7 +224,7 @@ def write_domino(folder: Path, target: Mapping[str, Any], layers: int = 5, state
         "embed_proj.0.weight": [rank, hidden + state],
         "embed_proj.2.weight": [target["vocab_size"], rank],
     }
-    write_weights(folder, config | {"block_size": 16}, [own, *_backbone(config, "")])
+    _write(folder, config | {"block_size": 16}, [own, *_backbone(config, "")])
     return folder
 
 
@@ -315,25 +313,19 @@ def _weights(prefix: str, modules: Shapes) -> Shapes:
     return {f"{prefix}.{name}.weight": shape for name, shape in modules.items()}
 
 
-def write_weights(
-    folder: Path, config: Mapping[str, Any], shards: list[Shapes], dtype: Any = ml_dtypes.bfloat16
-) -> None:
-    """Write the config, and random tensors of these shapes."""
+def _write(folder: Path, config: Mapping[str, Any], shards: list[Shapes]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     generator, index = np.random.default_rng(0), dict[str, str]()
 
     norm = 0 if "linear_num_key_heads" in config else 1  # Qwen3.5's norms add the one themselves
 
     def values(name: str, shape: list[int]) -> Any:
-        count = min(math.prod(shape), _MAX_DRAWN)
-        if name.endswith(MXFP4_PARTS):
-            low, high = (0, 256) if name.endswith("_blocks") else (119, 121)
-            return np.resize(generator.integers(low, high, count, np.uint8), shape)
-        numbers = generator.random(count, np.float32)
+        numbers = generator.random(shape, np.float32)
         numbers *= 0.07
-        is_norm = len(shape) == 1 and not name.endswith("proj.bias")
-        numbers += (-3 if name.endswith("A_log") else 1 if "linear_attn.norm" in name else norm * is_norm) - 0.035
-        return np.resize(numbers.astype(dtype), shape)
+        numbers += (
+            -3 if name.endswith("A_log") else 1 if "linear_attn.norm" in name else norm * (len(shape) == 1)
+        ) - 0.035
+        return numbers.astype(ml_dtypes.bfloat16)
 
     for number, shapes in enumerate(shards):
         save_file({name: values(name, shape) for name, shape in shapes.items()}, folder / f"model-{number}.safetensors")

@@ -60,8 +60,10 @@ def _build_programs(work: Path) -> Path:
     return build / "bin"
 
 
-def quantize(source: Path, output: Path, work: Path, kind: str, *options: str) -> None:
-    run(_build_programs(work) / "llama-quantize", *options, source, output, kind)
+def write_random(checkpoint: Path, output: Path, work: Path, kind: str) -> None:
+    """Write the checkpoint's model with random weights, which in its layers have the type `kind`."""
+    options = [checkpoint, "--outfile", output, "--outtype", "f16"]
+    run(peers_python(work), FOLDER / "random_gguf_worker.py", source_folder(work), kind, *options)
 
 
 def model_for(setting: str, checkpoint: Path, name: str, work: Path) -> Path:
@@ -74,7 +76,7 @@ def convert(checkpoint: Path, name: str, work: Path, kind: str) -> Path:
     unquantized, partial = (work / f"{name}-{stage}.gguf" for stage in ("unquantized", "partial"))
     if not model.exists():
         run_converter(checkpoint, unquantized, work, "--outtype", "bf16")
-        quantize(unquantized, partial, work, kind)
+        run(_build_programs(work) / "llama-quantize", unquantized, partial, kind)
         partial.replace(model)
         unquantized.unlink()
     return model

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gguf_edits import GGUF, edited_gguf
+from gpt_oss_checkpoints import decode_mxfp4
 from stored_weights import dequantized
 from treespec import TreespecError
 from treespec_export.checkpoint import reader
@@ -52,7 +53,19 @@ def test_unpacked_integers_mean_in_onnx_what_they_mean_in_gguf(name, seed, rows,
     np.testing.assert_array_equal(dequantized(part.integers, part.scales, expected.shape, 4, part.minima), expected)
 
 
-@pytest.mark.parametrize("name", ["wide-Q4_0", "wide-Q4_1", "wide-Q4_K_M", "hybrid-Q4_0", "experts-Q4_1"])
+@settings(max_examples=15)
+@given(**_SIZES)
+def test_unpacked_mxfp4_means_in_the_standard_what_it_means_in_gguf(seed, rows, blocks):
+    stored, kind = random_rows("MXFP4", seed, rows, blocks)
+    stored[:, :: kind.block_bytes] %= 253
+    part = unpack(stored, kind)
+    found = decode_mxfp4(part.integers.reshape(rows, blocks, 16), part.scales).reshape(rows, -1)
+    np.testing.assert_array_equal(found, gguf.dequantize(stored, Type.MXFP4))
+
+
+@pytest.mark.parametrize(
+    "name", ["wide-Q4_0", "wide-Q4_1", "wide-Q4_K_M", "hybrid-Q4_0", "experts-Q4_1", "gpt-oss-mxfp4-BF16"]
+)
 def test_integers_and_floats_agree_for_any_rows(monkeypatch, name):
     checkpoint, generator = open_gguf(name), np.random.default_rng(0)
     whole = {key: checkpoint.read(key) for key in checkpoint.tensors}
@@ -61,7 +74,7 @@ def test_integers_and_floats_agree_for_any_rows(monkeypatch, name):
         start = generator.integers(tensor.shape[0])
         rows = range(start, generator.integers(start, tensor.shape[0]) + 1)
         np.testing.assert_array_equal(checkpoint.read(key, rows), whole[key][rows])
-        assert (tensor.block_format is not None) == tensor.dtype.startswith("Q4_")
+        assert (tensor.block_format is not None) == tensor.dtype.startswith(("Q4_", "MXFP4"))
         if tensor.block_format:
             parts = list(checkpoint.quantized_slices(key, rows))
             assert {part.format for part in parts} == {tensor.block_format}
@@ -113,3 +126,13 @@ def test_a_scale_that_is_not_finite_is_an_error(tmp_path, name, position, value)
     for read in (checkpoint.slices, checkpoint.quantized_slices):
         with pytest.raises(TreespecError, match=r"blk\.1\.ffn_up\.weight in .*model\.gguf holds values that are not"):
             list(read("model.layers.1.mlp.up_proj.weight"))
+
+
+def test_an_mxfp4_exponent_that_overflows_is_an_error(tmp_path):
+    def spoil(tensors):
+        tensors["blk.1.ffn_up_exps.weight"][0][2, 0, 0] = 255
+
+    checkpoint = GgufCheckpoint(GgufModel(edited_gguf("gpt-oss-mxfp4-BF16", tmp_path / "a.gguf", edit_tensors=spoil)))
+    for read in (checkpoint.slices, checkpoint.quantized_slices):
+        with pytest.raises(TreespecError, match=r"blk\.1\.ffn_up_exps\.weight in .* holds values that are not"):
+            list(read("model.layers.1.mlp.experts.2.up_proj.weight"))

@@ -1,6 +1,8 @@
 """What llama.cpp's converter makes of each family computes what transformers computes from the original."""
 
 import re
+import shutil
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
@@ -8,10 +10,14 @@ import gguf
 import numpy as np
 import pytest
 
-from checkpoints import bundle_logits, random_ids, reference_logits, reference_model
+from assistant_checkpoints import ReferenceAssistant
+from checkpoints import bundle_logits, edit_json, edit_tensors, random_ids, reference_logits, reference_model
+from eagle_checkpoints import ReferenceEagle3
 from gguf_edits import GGUF, edited_gguf
-from gguf_sources import HYBRIDS, MODELS, make_source
+from gguf_sources import DRAFTERS, HYBRIDS, MODELS, make_source
+from hybrid_checks import SHAPES, make_mtp_drafts, make_script, mtp_errors
 from stored_weights import stored_tensor
+from treespec.backends.cpu.backend import CpuBackend
 from treespec_export.checkpoint.gguf.model import GgufModel
 from treespec_export.checkpoint.gguf.reader import GgufCheckpoint
 from treespec_export.checkpoint.reader import Checkpoint
@@ -80,6 +86,74 @@ def test_quantized_weights_are_within_their_types_error_of_the_originals(tmp_pat
             stored_tensor(original, key),
         )
         assert np.linalg.norm(found - expected) <= error * np.linalg.norm(expected), key
+
+
+def assert_same_weights(found, expected):
+    assert found.manifest.tensors.keys() == expected.manifest.tensors.keys()
+    for key, stored in expected.manifest.tensors.items():
+        assert found.manifest.tensors[key].encoding == stored.encoding, key
+        np.testing.assert_array_equal(stored_tensor(found, key), stored_tensor(expected, key), key)
+
+
+def test_gpt_oss_in_mxfp4_gives_the_bundle_of_its_checkpoint(tmp_path, source):
+    original = export_to(tmp_path / "original", source("gpt-oss-mxfp4"), precision=None)
+    imported = export_to(tmp_path / "imported", GGUF / "gpt-oss-mxfp4-BF16.gguf", precision=None)
+    assert imported.manifest.tensors["layers.1.experts.down"].encoding == "mxfp4"
+    assert_same_weights(imported, original)
+    assert imported.manifest.layers[0].experts == original.manifest.layers[0].experts
+
+
+def test_other_families_keep_their_experts_in_mxfp4_too(tmp_path):
+    bundle = export_to(tmp_path / "bundle", path := GGUF / "experts-MXFP4_MOE.gguf", precision=None)
+    weights = {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors}
+    gate, up, down = (weights[f"blk.1.ffn_{part}_exps.weight"] for part in ("gate", "up", "down"))
+    for name, expected in {"gate_up": np.stack([gate, up], axis=2), "down": down}.items():
+        key = f"layers.1.experts.{name}"
+        assert bundle.manifest.tensors[key].encoding == "mxfp4"
+        np.testing.assert_array_equal(stored_tensor(bundle, key), expected.reshape(-1, 64))
+
+
+def test_ollamas_gemma_4_is_read(tmp_path, source):
+    def as_ollama(tensors):
+        for name in list(tensors):
+            if "gate_up_exps" in name:
+                data, kind = tensors.pop(name)
+                for part, half in zip(("gate", "up"), np.split(data, 2, axis=1), strict=True):
+                    tensors[name.replace("gate_up", part)] = half.copy(), kind
+            elif name.endswith("ffn_down_exps.scale"):
+                tensors[name.replace("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")] = tensors.pop(name)
+        tensors |= dict.fromkeys(["a.conv1d.weight", "model.vision_tower.std_bias"], tensors["output_norm.weight"])
+
+    values = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.pre": "gemma4",
+        "gemma4.expert_feed_forward_length": None,
+    }
+    found = export_to(tmp_path / "found", edited_gguf("gemma4-experts-BF16", tmp_path / "blob.gguf", values, as_ollama))
+    assert_same_weights(found, export_to(tmp_path / "expected", source("gemma4-experts")))
+
+
+def test_ollamas_gpt_oss_is_read(tmp_path):
+    def as_ollama(tensors):
+        names = {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks", "post_attention_norm": "ffn_norm"}
+        for usual, own in names.items():
+            tensors |= {name.replace(usual, own): tensors.pop(name) for name in [*tensors] if usual in name}
+
+    usual = GgufFiles.open(GGUF / "gpt-oss-BF16.gguf")
+    keys = [key for key in usual.model.metadata.values if key.startswith("gpt-oss.")]
+    kept = [key for key in keys if not re.search("feed_forward|scaling.type|yarn", key)]
+    values = dict.fromkeys(keys) | {key.replace("-", ""): usual.model.metadata.get(key) for key in kept}
+    path = edited_gguf("gpt-oss-BF16", tmp_path / "blob.gguf", values | {"general.architecture": "gptoss"}, as_ollama)
+    assert_same_tensors(path, usual.checkpoint())
+    assert GgufFiles.open(path).architecture().layer_specs() == usual.architecture().layer_specs()
+
+
+def test_keys_and_values_that_a_sharing_layer_still_holds_are_ignored(tmp_path, source):
+    def add_leftovers(tensors):
+        tensors |= {f"blk.3.attn_{part}.weight": tensors[f"blk.0.attn_{part}.weight"] for part in ("k", "v", "k_norm")}
+
+    path = edited_gguf("gemma4-BF16", tmp_path / "model.gguf", edit_tensors=add_leftovers)
+    assert_same_tensors(path, Checkpoint(source("gemma4")))
 
 
 def _unmerge_inputs(tensors):
@@ -192,3 +266,34 @@ def test_a_drafter_has_the_layout_of_its_original(data, source, name):
 def test_a_drafter_is_exported_with_a_gguf_model(tmp_path, name):
     bundle = export_to(tmp_path / "bundle", GGUF / "storyteller-Q4_0.gguf", None, drafter=GGUF / f"{name}.gguf")
     assert bundle.manifest.block_drafter.family == name.partition("-")[0]
+
+
+def _drafting_error(bundle, target, reference):
+    script = make_script(target, 0, 30, SHAPES[:2])
+    with closing(CpuBackend(bundle, 256, 1)) as backend:
+        return mtp_errors(backend, script, make_mtp_drafts(reference, script, size=5))[1].max()
+
+
+def test_eagle_3_drafts_as_its_reference_does(tmp_path, source):
+    bundle = export_to(tmp_path / "bundle", GGUF / "smollm3-BF16.gguf", drafter=GGUF / "eagle3-BF16.gguf")
+    target, original = reference_model(source("smollm3")), shutil.copytree(source("eagle3"), tmp_path / "original")
+    edit_tensors(original, lambda old: old.update({key: old[key].float() for key in old if key.endswith("weight")}))
+    assert bundle.manifest.mtp.taps == [-1, 0, 2]
+    assert _drafting_error(bundle, target, ReferenceEagle3(target, original)) < 2e-4
+
+
+def test_eagle_3_from_its_authors_layout_gives_the_same_bundle(tmp_path, source):
+    name, target = "eagle3-authors", source(DRAFTERS["eagle3-authors"])
+    found = export_to(tmp_path / "found", target, drafter=GGUF / f"{name}-BF16.gguf")
+    expected = export_to(tmp_path / "expected", target, drafter=source(name))
+    assert_same_weights(found, expected)
+    assert found.manifest.mtp.taps == expected.manifest.mtp.taps
+    ropes = (bundle.manifest.mtp.layers[0].attention.rope.frequencies for bundle in (found, expected))
+    np.testing.assert_allclose(*ropes, rtol=1e-6)
+
+
+def test_gemmas_assistant_drafts_as_transformers_does_without_its_clusters(tmp_path, source):
+    name, target = "gemma4-assistant", reference_model(source(DRAFTERS["gemma4-assistant"]))
+    bundle = export_to(tmp_path / "bundle", GGUF / f"{DRAFTERS[name]}-BF16.gguf", drafter=GGUF / f"{name}-BF16.gguf")
+    edit_json(shutil.copytree(source(name), tmp_path / name) / "config.json", use_ordered_embeddings=False)
+    assert _drafting_error(bundle, target, ReferenceAssistant(target, tmp_path / name)) < 1e-3

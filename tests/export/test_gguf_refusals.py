@@ -14,6 +14,7 @@ from gguf_edits import GGUF, edited_gguf
 from treespec import TreespecError
 from treespec_export.checkpoint.gguf.header import Header, read_header
 from treespec_export.checkpoint.gguf.model import GgufModel
+from treespec_export.checkpoint.gguf.types import find_type
 from treespec_export.steps.gguf_files import GgufFiles
 from treespec_export.steps.sources import _check_drafter
 
@@ -59,6 +60,17 @@ REFUSED = [
     ("qwen3", {"qwen3.pooling_type": 3}, "embedding or ranking model"),
     ("qwen3moe", {"qwen3moe.expert_used_count": 5}, "qwen3moe.expert_used_count is 5, but it must be at most 4"),
     ("qwen35", {"qwen35.ssm.group_count": 4}, r"qwen35.ssm.group_count is 4.* divisor of qwen35.ssm.time_step_rank"),
+    ("gemma4", {"gemma4.attention.sliding_window_pattern": [True] * 5}, "sliding_window_pattern to .* last layer"),
+    ("gemma4", {"gemma4.attention.shared_kv_layers": 6}, "shared_kv_layers is 6.* at most gemma4.block_count"),
+    ("gemma4", {"gemma4.feed_forward_length": [48, 48, 48, 48, 96]}, "feed_forward_length to .* same size"),
+    ("gemma4", {"gemma4.feed_forward_length": [48, 48, 48, 64, 64]}, "feed_forward_length to .* twice as wide"),
+    ("gemma4", {"gemma4.attention.head_count_kv": [2, 2, 1, 2, 1]}, "head_count_kv to .* same size"),
+    ("gemma4", {"gemma4.rope.dimension_count_swa": 8}, "gemma4.rope.dimension_count_swa to 8"),
+    ("gemma4", {"gemma4.rope.scaling.factor": 8.0}, "gemma4.rope.scaling.factor to 8"),
+    ("gemma4", {"gemma4.attention.causal": False}, "gemma4.attention.causal to false"),
+    ("gpt-oss", {"gpt-oss.attention.sliding_window": None}, "gpt-oss.attention.sliding_window is missing"),
+    ("eagle3", {}, "is a drafter.*--drafter"),
+    ("gemma4-assistant", {}, "is a drafter.*--drafter"),
     ("dflash2", {}, "is a drafter.*--drafter"),
 ]
 
@@ -74,6 +86,11 @@ def test_a_vocabulary_is_no_model():
         GgufFiles.open(GGUF / "vocabulary.gguf").check()
 
 
+def test_ollamas_first_layout_of_mxfp4_is_named():
+    with pytest.raises(TreespecError, match=r"model\.gguf holds MXFP4 .*ollama pull"):
+        find_type(4, "blk.0.ffn_gate_up_exps.weight", "model.gguf")
+
+
 def test_a_download_that_only_reserved_the_files_end_is_refused(tmp_path):
     content = (GGUF / "storyteller-Q4_0.gguf").read_bytes()
     (path := tmp_path / "model.gguf").write_bytes(content[: len(content) * 3 // 4].ljust(len(content), b"\0"))
@@ -87,6 +104,10 @@ def _keep_only_the_head(tensors):
         del tensors[name]
 
 
+def _keep_only(kept):
+    return lambda tensors: [tensors.pop(name) for name in tensors.keys() - {kept}]
+
+
 def _replace(name, values, kind):
     return lambda tensors: tensors.update({name: (values, kind)})
 
@@ -98,6 +119,10 @@ def _replace(name, values, kind):
         ("llama", lambda tensors: tensors.pop("token_embd.weight"), "lacks the tensor token_embd.weight"),
         ("llama", _replace("blk.0.attn_q.scale", np.ones(1, np.float32), Type.F32), "'blk.0.attn_q.scale', which"),
         ("llama", _replace("blk.0.attn_q.weight", np.ones((32, 32), np.int8), Type.I8), "type I8.* Q4_K_M"),
+        ("gemma4", lambda tensors: tensors.pop("per_layer_token_embd.weight"), "lacks its per-layer embeddings"),
+        ("gemma4", _keep_only("per_layer_token_embd.weight"), "only per-layer embeddings"),
+        ("gemma4", _replace("rope_freqs.weight", np.arange(1, 17, dtype=np.float32), Type.F32), "does more than stop"),
+        ("eagle3", _replace("d2t", np.ones(96, np.float32), Type.F32), "d2t has the type F32"),
         ("llama3", _replace("rope_freqs.weight", np.zeros(8, np.float32), Type.F32), "8 numbers above zero"),
         ("llama3", _replace("rope_freqs.weight", np.ones(4, np.float32), Type.F32), "8 numbers above zero"),
     ],
@@ -109,11 +134,12 @@ def test_tensors_that_do_not_make_a_model_are_named(tmp_path, name, edit, messag
 
 _ODD_VALUES = [None, 0, 1, 2, 3, -1, 2**32 - 1, 2**64 - 1, 0.5, 1.0, 1e-45, 3e38, math.inf, math.nan, True, False]
 _ODD_VALUES += ["", "yarn", "linear", "longrope", [], [0], [1, 2], [[1]], ["a"], [True] * 7]
+_MODELS = ["qwen2", "smollm3", "phi3-longrope", "gemma3", "qwen35moe", "gemma4", "gemma4-experts", "gpt-oss"]
 _OPTIONAL_KEYS = ["rope.scaling.type", "rope.scaling.factor", "rope.scaling.original_context_length", "pooling_type"]
 _OPTIONAL_KEYS += ["attention.sliding_window", "attention.sliding_window_pattern", "final_logit_softcapping"]
 
 
-@pytest.mark.parametrize("name", ["qwen2", "smollm3", "phi3-longrope", "gemma3", "qwen35moe", "dflash2"])
+@pytest.mark.parametrize("name", [*_MODELS, "dflash2", "eagle3", "gemma4-assistant"])
 def test_odd_values_are_accepted_or_refused_without_naming_a_config(name):
     header = header_of(GGUF / f"{name}-BF16.gguf")
     architecture = header.metadata.get("general.architecture")

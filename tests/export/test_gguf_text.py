@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 import treespec
 from byte_text import byte_tokenizer
+from gguf_sources import GEMMA4_TAGS, gemma4_tokenizer
 from gguf_text import check_formats, metadata_of, varied_text
 from trained_tokenizers import TEXTS, trained_tokenizer
 from treespec import TreespecError
@@ -246,6 +247,39 @@ def test_only_a_models_own_end_tokens_end_its_replies(bpe, architecture, eos, te
     assert settings_of(changed(metadata, **values)).end_ids == sorted(map(id_of, [eos, *ends]))
 
 
+@pytest.mark.parametrize(
+    ("eos", "values"),
+    [
+        ("<|return|>", {"tokenizer.chat_template": "<|start|><|end|><|return|>"}),
+        ("<|endoftext|>", {"pre": "default", "general.architecture": "gptoss"}),
+    ],
+    ids=["llama.cpp", "Ollama"],
+)
+def test_gpt_oss_ends_after_an_answer_or_a_call_and_never_after_a_message(bpe, eos, values):
+    metadata = with_tokens(bpe, ["<|end|>", *(ends := ["<|endoftext|>", "<|return|>", "<|call|>"])], 3)
+    id_of = metadata.get("tokenizer.ggml.tokens").index
+    metadata = changed(metadata, eos_token_id=id_of(eos), eot_token_id=id_of("<|end|>"), **values)
+    assert settings_of(metadata).end_ids == [*map(id_of, ends)]
+
+
+@pytest.fixture(scope="module", params=[{}, {"model": "llama", "pre": "gemma4"}], ids=["llama.cpp", "Ollama"])
+def gemma4(data, request):
+    metadata = changed(metadata_of(data / "gguf/gemma4-BF16.gguf"), **request.param)
+    return metadata, build(metadata), gemma4_tokenizer().backend_tokenizer
+
+
+@given(text=varied_text([*GEMMA4_TAGS, "word", " word", "   "]))
+def test_gemma_4_has_the_ids_and_the_special_tokens_of_its_original(gemma4, text):
+    _, own, original = gemma4
+    assert own.encode(text).ids == (ids := original.encode(text).ids)
+    assert own.decode(ids) == original.decode(ids)
+
+
+def test_gemma_4_ends_after_a_turn_or_where_a_tool_would_answer(gemma4):
+    metadata, own, _ = gemma4
+    assert [*map(own.id_to_token, settings_of(metadata).end_ids)] == ["<eos>", "<turn|>", "<|tool_response>"]
+
+
 def test_the_templates_and_their_variables_are_read(files, tokenizers):
     settings = settings_of(changed(files["gemma"], **{"tokenizer.chat_template.tool_use": "<bos>tools"}))
     assert (settings.tool_use_template, settings.special_tokens["eos_token"]) == ("<bos>tools", "<eos>")
@@ -342,8 +376,9 @@ def test_sampling_defaults_come_from_the_file_and_then_from_ollama(stored, param
 
 
 def test_sampling_defaults_that_cannot_be_followed_are_named(caplog):
-    read_sampling_defaults(Config({"general.sampling.mirostat": 2}, "model.gguf"), {"typical_p": 1})
-    assert "mirostat" in caplog.text and "typical_p" not in caplog.text
+    values = {"general.sampling.mirostat": 2, "tokenizer.ggml.suppress_tokens": [7]}
+    read_sampling_defaults(Config(values, "model.gguf"), {"typical_p": 1})
+    assert "mirostat" in caplog.text and "suppress_tokens" in caplog.text and "typical_p" not in caplog.text
     with pytest.raises(TreespecError, match=r"model\.gguf.*top.p"):
         read_sampling_defaults(Config({"general.sampling.top_p": 7.0}, "model.gguf"))
 

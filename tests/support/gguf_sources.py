@@ -12,9 +12,11 @@ import numpy as np
 import torch
 import transformers
 
+from assistant_checkpoints import ORDERED, make_assistant
 from checkpoints import edit_json, edit_tensors, make_checkpoint
 from drafter_checkpoints import make_drafter
-from gemma4_checkpoints import make_gemma4
+from eagle_checkpoints import TAPS, make_eagle3
+from gemma4_checkpoints import SLIDING, make_gemma4
 from gpt_oss_checkpoints import make_gpt_oss, make_mxfp4_gpt_oss
 from hybrid_checkpoints import FULL, LINEAR, make_hybrid
 
@@ -64,8 +66,15 @@ _GEMMA4_TOKENS += [*"▁\n<>abcdefghijklmnopqrstuvwxyz", *map("".join, reversed(
 _GEMMA4 = {"vocab_size": len(_GEMMA4_TOKENS), "vocab_size_per_layer_input": len(_GEMMA4_TOKENS), "eos_token_id": 1}
 _GEMMA4 |= {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "global_head_dim": 32, "sliding_window": 12}
 _GEMMA4 |= {"bos_token_id": 2, "final_logit_softcapping": 3.0}
+_SHARED_LAYERS = [
+    SLIDING,
+    SLIDING,
+    FULL,
+    SLIDING,
+    FULL,
+]  # llama.cpp shares the caches of the two layers before the rest
 GEMMA4S = {
-    "gemma4": _GEMMA4 | {"variant": "per_layer", "hidden_size_per_layer_input": 8},
+    "gemma4": _GEMMA4 | {"variant": "per_layer", "hidden_size_per_layer_input": 8, "layer_types": _SHARED_LAYERS},
     "gemma4-experts": _GEMMA4 | {"variant": "experts", "num_experts": 4, "moe_intermediate_size": 16},
 }
 _GPT_OSS = _TOKENS | {"head_dim": 16, "sliding_window": 12, "num_local_experts": 4, "swiglu_limit": 7.0}
@@ -75,13 +84,28 @@ GPT_OSSES = {
 }
 _MXFP4_BYTES = {"blocks": (0, 256), "scales": (121, 124)}
 MODELS = [*DECODERS, *HYBRIDS, *GEMMA4S, *GPT_OSSES]
-DRAFTERS = ["dflash2"]
+_EAGLE3_LAYER = {"intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+EAGLE3S = {
+    "eagle3": {"layer": _EAGLE3_LAYER, TAPS: [0, 1, 3], "norm_before_residual": True, "norm_before_fc": True},
+    "eagle3-authors": {"layer": _EAGLE3_LAYER | {"rope_parameters": _LLAMA3}, "authors": True, "embedding": "own"},
+}
+# Each drafter's target, where None is the storyteller.
+DRAFTERS = {"dflash2": None, "eagle3": "smollm3", "eagle3-authors": "gemma3", "gemma4-assistant": "gemma4-experts"}
+
+
+def make_target(folder, drafter):
+    return make_source(folder, DRAFTERS[drafter]) if DRAFTERS[drafter] else STORYTELLER
 
 
 def make_source(folder, name):
     """Write the checkpoint of one of the `MODELS` or `DRAFTERS`."""
     if name == "dflash2":
         _make_dflash2(folder)
+    elif name in EAGLE3S:
+        make_eagle3(folder, make_target(folder.with_name(f"{name}-target"), name), **EAGLE3S[name])
+    elif name == "gemma4-assistant":
+        target = make_target(folder.with_name(f"{name}-target"), name)
+        make_assistant(folder, target, {"hidden_size": 16, "intermediate_size": 24}, **ORDERED)
     elif name in GEMMA4S:
         make_gemma4(folder, **GEMMA4S[name])
     elif name in GPT_OSSES:

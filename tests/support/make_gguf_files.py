@@ -49,12 +49,16 @@ def main():
         unquantized = {
             name: Path(scratch if name in _ONLY_QUANTIZED else output, f"{name}-BF16.gguf") for name in sources
         }
-        jobs = [[sources[name], "--outfile", path, *_FLAGS.get(name, [])] for name, path in unquantized.items()]
+        targets = {name: sources[DRAFTERS.get(name) or "storyteller"] for name in sources}
+        jobs = [
+            [sources[name], "--outfile", path, "--target-model-dir", targets[name], *_FLAGS.get(name, [])]
+            for name, path in unquantized.items()
+        ]
         jobs += [
             [STORYTELLER, "--outfile", Path(scratch, "split.gguf"), "--split-max-tensors", 20],
             [STORYTELLER, "--outfile", output / "vocabulary.gguf", "--vocab-only"],
         ]
-        jobs = [[*map(str, job), "--outtype", "bf16", "--target-model-dir", str(STORYTELLER)] for job in jobs]
+        jobs = [[*map(str, job), "--outtype", "bf16"] for job in jobs]
         command = [arguments.python, "-B", "-c", _CONVERT]
         subprocess.run(command, input=json.dumps(jobs), text=True, cwd=arguments.source, check=True)
         for name, kinds in _QUANTIZED.items():

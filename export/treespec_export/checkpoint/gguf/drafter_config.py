@@ -38,11 +38,11 @@ def translate_dflash(config: TranslatedConfig, model: GgufModel) -> None:
 
 
 def translate_eagle3(config: TranslatedConfig, model: GgufModel) -> None:
-    """Make the config that of the speculators layout, which counts taps as the file does."""
+    """Add what EAGLE-3's config has. At its top level, taps are counted as in the file."""
     values = config.values
     _translate_vocabulary(config, model)
-    values["transformer_layer_config"] = dict(values)
-    values["speculators_model_type"] = "eagle3"
+    values["architectures"] = ["LlamaForCausalLMEagle3"]
+    values["tie_word_embeddings"] = False  # without a head of its own, it has the target's
     values["eagle_aux_hidden_state_layer_ids"] = _read_taps(config, "eagle_aux_hidden_state_layer_ids")
     config.translate("target_hidden_size", "target_hidden_size", default=config.count("hidden_size"))
     for key in ("norm_before_residual", "norm_before_fc"):

@@ -21,7 +21,9 @@ def add_drafter(drafter: Finder) -> None:
     if drafter.config.architecture != ASSISTANT and drafter.has("d2t"):
         # The file has each row's token, where the original has the token less the row's index.
         view = drafter.take("d2t", [count_head_rows(drafter.config)], is_ids=True)
-        drafter.put("d2t", replace(view, restore=lambda tokens: tokens - np.arange(len(tokens), dtype=np.float32)))
+        drafter.put(
+            "d2t", replace(view, restore=lambda tokens: tokens - np.arange(len(tokens), dtype=np.float32)[:, None])
+        )
 
 
 def _add_eagle3(drafter: Finder) -> None:
