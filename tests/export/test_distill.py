@@ -13,6 +13,8 @@ from safetensors.torch import save
 import treespec
 from caches import cache_of
 from checkpoints import make_checkpoint, random_ids, reference_model
+from gemma4_checkpoints import make_gemma4
+from gpt_oss_checkpoints import make_gpt_oss
 from gpu_models import FAMILIES
 from hybrid_checkpoints import make_hybrid
 from treespec.backends import base
@@ -92,7 +94,7 @@ def test_the_dflash_package_loads_a_headless_one_and_gives_the_same_logits(data,
         )
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_moe", "qwen3_5", "gemma4", "gpt-oss"])
 def test_a_batch_of_answers_is_what_each_prompt_gets_alone(tmp_path, monkeypatch, family):
     changes = FAMILIES.get(family, {"num_experts": 8}) | {"tie_word_embeddings": False}
     folder, end_ids = tmp_path / "model", list(range(0, 250, 9))
@@ -101,6 +103,10 @@ def test_a_batch_of_answers_is_what_each_prompt_gets_alone(tmp_path, monkeypatch
         monkeypatch.setattr(
             "treespec_export.distill.target._PREFILL_TOKENS", 40
         )  # so that the padding fills whole chunks
+    elif family in ("gemma4", "gpt-oss"):
+        {"gemma4": make_gemma4, "gpt-oss": make_gpt_oss}[family](
+            folder, eos_token_id=end_ids, tie_word_embeddings=False
+        )
     else:
         make_checkpoint(folder, family, eos_token_id=end_ids, **changes)
     source, model = read_source(folder, None, "fp32", None, no_progress), reference_model(folder)

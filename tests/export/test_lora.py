@@ -24,6 +24,8 @@ from checkpoints import (
     reference_logits,
     reference_model,
 )
+from gemma4_checkpoints import make_gemma4
+from gpt_oss_checkpoints import make_mxfp4_gpt_oss
 from mock_hub import COMMIT, files_of, serve_hub, use_environment
 from quantized_checkpoints import copy_quantized
 from stored_weights import stored_tensor
@@ -46,6 +48,7 @@ BASES = {
     "gemma": ("gemma3_text", {"head_dim": 16, "query_pre_attn_scalar": 16}),
     "experts": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
 }
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 TABLES = ["embed_tokens", "lm_head"]
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -369,3 +372,29 @@ def test_calibration_and_verification_see_the_merged_weights(bases, tmp_path, mo
         for folder in (tmp_path / "adapter", merged)
     )
     assert found.divergence == pytest.approx(expected.divergence, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        ("per_layer", {"target_modules": "all-linear"}),
+        ("per_layer", {"target_modules": ["embed_tokens_per_layer"]}),
+        ("experts", {"target_modules": ["k_proj", "proj"], "target_parameters": EXPERTS}),
+    ],
+)
+def test_a_lora_of_gemma4(tmp_path, variant, options):
+    model = train(make_gemma4(tmp_path / "base", variant), tmp_path / "adapter", **options)
+    assert_matches_peft(tmp_path / "adapter", model)
+
+
+@pytest.mark.parametrize("width", [128, 64])
+def test_a_lora_of_gpt_oss_fits_its_experts_as_floats_and_in_mxfp4(tmp_path, width):
+    quantized, floats = make_mxfp4_gpt_oss(tmp_path / "base", intermediate_size=width, num_local_experts=3)
+    parameters = [f"1.mlp.{name}" for name in (*EXPERTS, "router.weight")]
+    options = {"target_modules": ["q_proj"], "target_parameters": parameters, "alpha_pattern": {"router.weight": 2}}
+    model = train(floats, adapter := tmp_path / "adapter", **options)
+    assert_matches_peft(adapter, model)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(quantized))
+    assert_matches_peft(adapter, model)
+    tensors = quick_export(adapter, None).manifest.tensors
+    assert [tensors[f"layers.{layer}.experts.down"].encoding for layer in (0, 1)] == ["mxfp4", "int8"]

@@ -110,7 +110,9 @@ def test_a_bundle_holds_the_checkpoints_weights_and_runs_them(name, tmp_path):
     for tensor in plan_tensors(read_architecture(folder), checkpoint, "fp32"):
         weights, found = np.concatenate(list(tensor.slices())), stored_as_planned(bundle, tensor)
         stored = bundle.manifest.tensors.get(tensor.name)
-        if stored and stored.encoding == "int4":
+        if "gpt-oss" in name and tensor.name.endswith(("experts.gate_up", "experts.down")):
+            assert stored.encoding == "mxfp4" and np.array_equal(found, weights)
+        elif stored and stored.encoding == "int4":
             assert_kept(found, weights)
         else:
             np.testing.assert_allclose(found, weights, rtol=0, atol=np.abs(weights).max() / 200, err_msg=tensor.name)
@@ -120,7 +122,7 @@ def test_a_bundle_holds_the_checkpoints_weights_and_runs_them(name, tmp_path):
     assert np.median(errors) < 0.06  # activations are rounded to int8
 
 
-@pytest.mark.parametrize("name", ["mlx", "mlx-hybrid-experts"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("mlx")])
 def test_logits_equal_those_of_mlx(name, tmp_path):
     bundle = quick_export(copy_quantized(name, tmp_path), "fp32")
     np.testing.assert_allclose(bundle_logits(bundle, LOGIT_IDS), read_reference(name)["logits"], atol=2e-3)

@@ -1,4 +1,4 @@
-"""The values that decide the arithmetic in published configs of Qwen3.5, Qwen3.6 and their block drafters."""
+"""The values that decide the arithmetic in published configs of Qwen3.5, Gemma 4, gpt-oss and block drafters."""
 
 import json
 from pathlib import Path
@@ -53,6 +53,38 @@ MODELS = {
         partial_rotary_factor=0.25,
         tie_word_embeddings=False,
     ),
+}
+
+
+def _gemma4(layers, period, hidden, intermediate, heads, kv_heads, **text):
+    kinds = (["sliding_attention"] * (period - 1) + ["full_attention"]) * (layers // period)
+    sizes = {
+        "num_hidden_layers": layers,
+        "layer_types": kinds,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+    }
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 256, "global_head_dim": 512}
+    text = sizes | {"model_type": "gemma4_text", "final_logit_softcapping": 30.0} | text
+    return {"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4", "text_config": text}
+
+
+_LARGE_GEMMA4 = {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "sliding_window": 1024}
+_LARGE_GEMMA4 |= {"use_bidirectional_attention": "vision"}
+_A4B = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+GEMMA4 = {
+    "E2B": _gemma4(35, 5, 1536, 6144, 8, 1, num_kv_shared_layers=20, use_double_wide_mlp=True),
+    "26B-A4B": _gemma4(30, 6, 2816, 2112, 16, 8, num_global_key_value_heads=2, **_LARGE_GEMMA4, **_A4B),
+    "31B": _gemma4(60, 6, 5376, 21_504, 32, 16, num_global_key_value_heads=4, **_LARGE_GEMMA4),
+}
+GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "num_hidden_layers": 24,
+    "num_local_experts": 32,
+    "quantization_config": {"quant_method": "mxfp4"},
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
+    "rope_theta": 150_000,
 }
 
 _DRAFTER = {

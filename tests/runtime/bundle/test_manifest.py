@@ -12,6 +12,8 @@ import pytest
 
 import treespec
 from checkpoints import edit_json, make_checkpoint, quick_export, reference_model
+from gemma4_checkpoints import make_gemma4
+from gpt_oss_checkpoints import make_mxfp4_gpt_oss
 from treespec import TreespecError
 from treespec.bundle.manifest import Bundle, graph_file
 from treespec.bundle.schema import DRAFTER, GPU_KERNELS, TARGET
@@ -26,6 +28,9 @@ def originals(data, tmp_path_factory):
     settings = {"backends": ["cuda"], "warm_prompts": 0}
     export(data / "storyteller", folder / "drafted", drafter=data / "drafters" / "domino", **settings)
     export(data / "sorters" / "small", folder / "mixture", **settings)
+    experts = {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 64}
+    quick_export(make_gemma4(folder / "gemma4-model", **experts), None, "gemma4")
+    quick_export(make_mxfp4_gpt_oss(folder / "gpt-oss-model")[0], None, "gpt-oss")
     return folder
 
 
@@ -116,6 +121,26 @@ def test_a_bundle_of_the_first_release_has_no_layers_and_requires_nothing(data):
         ("mixture", "layers.-1.experts.count", 3, "does not fit"),
         ("mixture", "layers.-1.experts.groups", 0, "experts.groups"),
         ("mixture", "layers.-1.experts.kept_groups", 99, "experts.kept_groups"),
+        *(("gemma4", "layers.3.attention.kv_source", source, "kv_source") for source in (-3, 1, 3, 4, 99)),
+        ("gemma4", "layers.3.attention.kv_source", None, "groups"),
+        ("gemma4", "layers.3.attention.window", 0, "kv_source"),
+        ("gemma4", "layers.1.attention.head_dim", 256, "groups"),
+        ("gemma4", "layers.4.mlp.width", 64, "groups"),
+        ("gemma4", "layers.1.attention.committed_only", True, "committed_only"),
+        ("gemma4", "layers.1.attention.sinks", True, "layers.1.sinks is missing"),
+        ("gemma4", "layers.1.per_layer_width", 0, r"layers\[1\] does not fit"),
+        ("gemma4", "layers.1.post_norms", False, "per_layer_width"),
+        ("gemma4", "layers.1.experts.has_biases", True, "router.bias is missing"),
+        ("gemma4", "layers", None, "layers is missing"),
+        ("gemma4", "shape.groups", None, "does not fit"),
+        ("gemma4", "shape.groups.0.count", 3, "groups"),
+        ("gemma4", "shape.head_dim", 128, r"layers\[0\] does not fit"),
+        ("gemma4", "tensors.per_layer_embedding.shape.0", 100, "per_layer_embedding"),
+        ("gpt-oss", "layers.1.attention.kv_source", 0, "kv_source"),
+        ("gpt-oss", "layers.1.has_scalar", True, "layers.1.scalar is missing"),
+        ("gpt-oss", "layers.1.experts.own_norms", True, "own_norms"),
+        ("gpt-oss", "layers.1.experts.swiglu_limit", 0, "swiglu_limit"),
+        ("gpt-oss", "tensors.head.encoding", "mxfp4", "head cannot be mxfp4"),
     ],
 )
 def test_a_damaged_field_is_named(originals, tmp_path, name, path, value, message):
