@@ -396,5 +396,13 @@ def test_a_lora_of_gpt_oss_fits_its_experts_as_floats_and_in_mxfp4(tmp_path, wid
     assert_matches_peft(adapter, model)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(quantized))
     assert_matches_peft(adapter, model)
-    tensors = quick_export(adapter, None).manifest.tensors
-    assert [tensors[f"layers.{layer}.experts.down"].encoding for layer in (0, 1)] == ["mxfp4", "int8"]
+
+
+@pytest.mark.parametrize("changed", EXPERTS)
+def test_only_the_experts_that_a_lora_changes_lose_their_mxfp4(tmp_path, changed):
+    quantized, floats = make_mxfp4_gpt_oss(tmp_path / "base", num_local_experts=2)
+    model = train(floats, adapter := tmp_path / "adapter", target_modules=[], target_parameters=[f"1.mlp.{changed}"])
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(quantized))
+    bundle, ids = quick_export(adapter, None), random_ids(24)
+    assert sum(each.encoding == "mxfp4" for each in bundle.manifest.tensors.values()) == 3
+    np.testing.assert_allclose(bundle_logits(bundle, ids), reference_logits(model, ids), atol=0.15)

@@ -4,6 +4,7 @@ from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from checkpoints import edit_tensors, quick_export, reference_model
 from gemma4_checkpoints import make_gemma4
 from gpt_oss_checkpoints import make_gpt_oss, make_mxfp4_gpt_oss
 from hybrid_checks import SHAPES, make_script, script_errors
+from internals import loaded_of, run_at_once
 from stored_weights import model_with_stored_weights
 from treespec.backends.cpu.backend import CpuBackend
 from treespec.backends.cpu.native import STOCK
@@ -101,7 +103,6 @@ def test_quantized_bundles_differ_only_as_rounded_activations_explain(models, ki
     pairs = zip(script.rounds, rounded.rounds, strict=True)
     explained = np.median(np.concatenate([(one.logits - other.logits).std(axis=1) for one, other in pairs]))
     errors = errors_in(bundle, script, kernels)
-    print("MEASURED", kind, precision, kernels, context, explained, np.median(errors), errors.max())
     assert np.median(errors) < 2 * explained < 0.25
     experts = bundle.manifest.shape.experts
     assert errors.max() < 5 * explained or (experts and experts.chosen < experts.count)
@@ -117,22 +118,20 @@ def test_quantized_bundles_differ_only_as_rounded_activations_explain(models, ki
         large("gpt-oss", "int8"),
     ],
 )
-def test_autos_text_is_exactly_that_without_trees(models, kind, precision):
-    prompt = "One, two, three. " * 20  # so that the reply crosses the end of the ring
-    with treespec.load(models(kind).bundle(precision).folder) as model:
-        for sampling in ({"temperature": 0}, {"temperature": 0.3, "seed": 1}):
-            texts = []
-            for tree in ("off", "auto", "auto"):  # by the second time, the drafter has seen the reply
-                model.reset()
-                texts.append(model.generate(prompt, tree=tree, max_tokens=100, **sampling))
-            assert texts[0].token_ids == texts[1].token_ids == texts[2].token_ids
-            print(
-                "MEASURED",
-                kind,
-                len(texts[0].token_ids),
-                len(set(texts[0].token_ids)),
-                [max(t.accepted) for t in texts],
-            )
+def test_trees_alone_and_in_a_forest_give_exactly_the_text_of_plain_decoding(models, kind, precision):
+    # With only two likely tokens, drafts are often right. The log-probabilities would show one wrong bit.
+    options = {"max_tokens": 60, "logit_bias": {65: 15, 66: 15}, "logprobs": 2, "budget": 8}
+    prompts = ["One, two, three. " * count for count in (1, 20, 21)]  # the longer replies cross the end of the ring
+    requests = [(prompt, options | {"temperature": seed / 2, "seed": seed}) for seed, prompt in enumerate(prompts)]
+    with treespec.load(models(kind).bundle(precision).folder, threads=1) as model:
+        backend = loaded_of(model).backend
+        with patch.object(backend, "forward_many", wraps=backend.forward_many) as forward_many:
+            together = run_at_once(model, requests)
+        for (prompt, own), in_forest in zip(requests, together, strict=True):
+            plain, alone = (model.generate(prompt, tree=tree, **own) for tree in ("off", "auto"))
+            assert plain.logprobs == alone.logprobs == in_forest.logprobs and len(plain.logprobs) == 60
+            assert min(max(alone.accepted), max(in_forest.accepted)) > 1
+    assert max(len(call.args[0]) for call in forward_many.call_args_list) == len(requests)
 
 
 def in_layers(part, **changes):
