@@ -150,22 +150,18 @@ def main() -> None:
 @shape_option
 @layers_option
 @work_option
-@click.option("--prompts", "count", default=6, help="How many replies of 64 tokens each engine writes.")
+@click.option("--prompts", "count", default=6, help="How many replies each engine writes.")
+@click.option("--max-tokens", default=64)
 @click.option("--threads", default=2)
-def speed(shape: str, layers: int | None, work: Path, count: int, threads: int) -> None:
+def speed(shape: str, layers: int | None, work: Path, count: int, max_tokens: int, threads: int) -> None:
     """Compare plain decoding with llama.cpp's."""
     folder = prepare(shape, layers, work)
     shortest = sorted((prompt.text for prompt in read_prompts(BUILT_IN_PROMPTS)), key=len)[:count]
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in shortest))
-    files = {
-        "work": work,
-        "gguf": folder / "model.gguf",
-        "bundle": folder / "bundle",
-        "prompts": folder / "prompts.jsonl",
-    }
-    options = [f"--{name}={value}" for name, value in (files | {"threads": threads, "max-tokens": 64}).items()]
+    options = [f"--gguf={folder}/model.gguf", f"--bundle={folder}/bundle", f"--prompts={folder}/prompts.jsonl"]
+    options += [f"--work={work}", f"--max-tokens={max_tokens}", f"--threads={threads}"]
     options += ["--tree=off", "--peer=llama:plain", "--no-quality", "--no-memory"]
-    compare.main([str(files["bundle"]), *options], standalone_mode=False)
+    compare.main([f"{folder}/bundle", *options], standalone_mode=False)
 
 
 @main.command()
