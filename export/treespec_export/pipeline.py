@@ -213,6 +213,7 @@ def _list_features(manifest: Manifest) -> list[str]:
         SPECULATORS: drafter
         and (
             DRAFT_TOKEN_IDS in manifest.tensors
+            or drafter.taps_before_norm
             or any(layer.attention and layer.attention.window_from_root for layer in drafter.layers or ())
         ),
         DFLASH2: drafter

@@ -146,7 +146,7 @@ VARIANTS = [
     ('"qwen4_text"', dense(model_type="qwen4_text")),
     (
         "speculators_model_type",
-        {"speculators_model_type": "dflash2", "transformer_layer_config": {"model_type": "qwen3"}},
+        {"speculators_model_type": "xpress", "transformer_layer_config": {"model_type": "qwen3"}},
     ),
     ("selector_depth", dflash2(selector_depth=2)),
     ("attention_sink", variant(DRAFTERS["Qwen3.6-27B-DFlash"], "dflash_config", attention_sink=True)),

@@ -80,7 +80,7 @@ def drafter_config(target: Manifest, head: bool, layers: int | None, block_size:
     return {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
-        "dflash_config": own,
+        "dflash_config": own | ({"input_embedding_scale": 1} if target.embedding_scale != 1 else {}),  # plain rows
         "block_size": block_size or (8 if billions < 3 else 16),
         "num_target_layers": dims.layers,
         "num_hidden_layers": layers,

@@ -22,7 +22,7 @@ from treespec_export.checkpoint.tokenizer import (
 )
 from treespec_export.models.architecture import Architecture
 from treespec_export.models.assistant_config import AssistantLayout, read_assistant_layout
-from treespec_export.models.block_config import BlockLayout, read_block_layout, require_fit
+from treespec_export.models.block_config import BlockLayout, fit_to_target, read_block_layout, require_fit
 from treespec_export.models.eagle3_config import Eagle3Layout, read_eagle3_layout
 from treespec_export.steps.locating import Located, locate_model
 from treespec_export.steps.model_files import ModelFiles
@@ -125,7 +125,9 @@ def read_source(
         require_same_tokens(target.tokenizer, tokenizer, name)
     add = partial(target.with_plan, hub_commits=target.manifest.hub_commits | drafter_commits)
     if isinstance(layout, BlockLayout):
-        block_drafter, plan = plan_drafter(layout, files.checkpoint(), target.plan)
+        block_drafter, plan = plan_drafter(
+            fit_to_target(config, layout, target.manifest), files.checkpoint(), target.plan
+        )
         return add(target.plan + plan, block_drafter=block_drafter)
     if isinstance(layout, Eagle3Layout):
         head, plan = plan_eagle3(layout, files.checkpoint(), target.manifest, target.plan)

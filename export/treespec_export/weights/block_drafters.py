@@ -1,10 +1,12 @@
 """The tensors that a block drafter's checkpoint adds to a bundle."""
 
 from dataclasses import replace
+from functools import partial
 
 from treespec.bundle.schema import DRAFTER, BlockDrafter, ModelDims, Precision, StoredTensor
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.models.block_config import BlockLayout
+from treespec_export.weights.draft_vocabulary import VOCABULARY_MAPS, SpreadRows, plan_reduced_vocabulary
 from treespec_export.weights.layer_tensors import plan_layers
 from treespec_export.weights.layout import view_last_rows
 from treespec_export.weights.mapping import check_plan
@@ -26,9 +28,10 @@ def plan_drafter(
         "context_norm": ("hidden_norm.weight", [hidden], "fp32"),
         **layout.correction_tensors,
     }
-    for name, source in _OWN_TABLES.items():
-        if source in checkpoint.tensors:
-            tensors[name] = (source, [drafter.shape.vocab, hidden], "int8")
+    vocab = drafter.shape.vocab
+    for (name, source), rows in zip(_OWN_TABLES.items(), (vocab, layout.draft_vocab), strict=True):
+        if source in checkpoint.tensors or rows < vocab:
+            tensors[name] = (source, [rows, hidden], "int8")
     plan = plan_layers(layout.architecture, checkpoint, "")
     for name, (source, shape, min_precision) in tensors.items():
         # DFlash 2's codebooks are published without the suffix that save_pretrained gives them.
@@ -38,7 +41,11 @@ def plan_drafter(
     scales = {f"{DRAFTER}final_norm": layout.output_multiplier, f"{DRAFTER}markov_gate": 1 / layout.output_multiplier}
     plan = [replace(tensor, scale=scales.get(tensor.name, 1.0)) for tensor in plan]
     # DSpark's confidence head is left out, because the runtime calibrates the draft's probabilities itself.
-    check_plan(plan, checkpoint, "confidence_head.")
+    check_plan(plan, checkpoint, "confidence_head.", "verifier_", *VOCABULARY_MAPS)
+    for token_ids in plan_reduced_vocabulary(checkpoint, layout.draft_vocab, vocab):
+        # Every search looks its candidates up in `readout` by token.
+        spread = partial(SpreadRows.of, ids=token_ids.ids, vocab=vocab)
+        plan = [*(spread(each) if each.name == f"{DRAFTER}readout" else each for each in plan), token_ids]
 
     targets, tables = {tensor.name: tensor for tensor in target_plan}, {}
     for name, source in _OWN_TABLES.items():

@@ -45,6 +45,25 @@ class ReorderedRows(PlannedTensor):
         return (values[self.order[rows.start : rows.stop]] for rows in row_ranges(self.shape))
 
 
+@dataclass(frozen=True, kw_only=True)
+class SpreadRows(ReorderedRows):
+    """One source, with each row moved to its token's place among rows of zeros. In `order`, those are -1."""
+
+    @classmethod
+    def of(cls, tensor: PlannedTensor, ids: Ints, vocab: int) -> "SpreadRows":
+        order = np.full(vocab, -1, np.int32)
+        order[ids] = np.arange(len(ids))
+        return cls(tensor.name, tensor.checkpoint, tensor.sources, tensor.min_precision, order=order)
+
+    @property
+    def shape(self) -> list[int]:
+        return [len(self.order), *super().shape[1:]]
+
+    def slices(self, piece: Piece | None = None) -> Iterator[Floats]:
+        for rows, values in zip(row_ranges(self.shape), super().slices(piece), strict=True):
+            yield np.where(self.order[rows.start : rows.stop, None] < 0, np.float32(0), values)
+
+
 def plan_reduced_vocabulary(checkpoint: Checkpoint, rows: int, vocab: int) -> list[TokenIds]:
     """Plan the token ids of a head of so many `rows`, if it is smaller than the vocabulary. Row i is i + d2t[i]."""
     return [plan_token_ids(checkpoint, "d2t", rows, vocab, are_offsets=True)] if rows < vocab else []

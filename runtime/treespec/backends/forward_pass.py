@@ -287,9 +287,8 @@ def build_part(manifest: Manifest, part: str, lower: Callable[[str], Lowering[Va
         lowering.compute_logits(output.normed)
         if manifest.block_drafter:
             block = Decoder(manifest, DRAFTER, lower(DRAFTER))
-            block.store_kv(
-                block.lowering.norm(block.lowering.fuse_target_states(output.taps), f"{DRAFTER}context_norm")
-            )
+            taps = [*output.taps[:-1], output.residual] if manifest.block_drafter.taps_before_norm else output.taps
+            block.store_kv(block.lowering.norm(block.lowering.fuse_target_states(taps), f"{DRAFTER}context_norm"))
         elif manifest.mtp:
             MtpDecoder(manifest, lower(DRAFTER)).follow_target(embeddings, output)
     elif manifest.block_drafter:

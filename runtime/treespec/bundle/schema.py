@@ -28,7 +28,7 @@ MXFP4 = "mxfp4"  # experts in that encoding
 GPU_RINGS = "gpu-rings"  # the programs for the GPU kernels keep the KV caches of sliding layers as rings
 EAGLE3 = "eagle3"  # its `mtp` is an EAGLE-3 drafter
 ASSISTANT = "assistant"  # its `mtp` is Gemma 4's assistant
-SPECULATORS = "speculators"  # its block drafter has a reduced vocabulary, or windows that count from the root
+SPECULATORS = "speculators"  # its block drafter has a reduced vocabulary, `window_from_root` or `taps_before_norm`
 FEATURES = (
     *(GPU_KERNELS, LINEAR_ATTENTION, MTP, DFLASH2, INT4_BLOCK_32, INT4_MINIMA),
     *(GEMMA4, GPT_OSS, MXFP4, GPU_RINGS, EAGLE3, ASSISTANT, SPECULATORS),
@@ -246,6 +246,7 @@ class BlockDrafter:
     candidates: int | None = None  # if set, the correction head always chooses among this many of a depth's best tokens
     embedding_scale: float = 1.0
     logit_softcap: float = 0.0  # as the manifest's, and applied before the correction head
+    taps_before_norm: bool = False  # the last tap is the last layer's output, and is read before the final norm
 
     @property
     def window(self) -> int | None:

@@ -8,6 +8,7 @@ from treespec.bundle.layer_validation import validate_target_layers
 from treespec.bundle.mtp_validation import check_mtp_head
 from treespec.bundle.schema import (
     CORRECTION_TENSORS,
+    DRAFT_TOKEN_IDS,
     DRAFTER,
     MAX_BLOCK_ROWS,
     TENSOR_ALIGNMENT,
@@ -129,6 +130,7 @@ def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
             raise ValueError(f"the drafter has no usable {name}")
     if manifest.tensors[drafter.embedding].shape != [vocab, hidden]:
         raise ValueError("the drafter's embedding does not fit the shape")
+    _check_block_inputs_and_head(drafter, manifest)
     if drafter.correction != "none":
         tables = (manifest.tensors[name] for name in (drafter.correction_table, f"{DRAFTER}readout"))
         if any(table.shape[:-1] != [vocab] for table in tables):
@@ -137,6 +139,22 @@ def _check_block_drafter(drafter: BlockDrafter, manifest: Manifest) -> None:
         raise ValueError("layers and block_drafter.layers must both be present, or neither")
     if drafter.layers is not None:
         _check_layers("block_drafter.layers", drafter.layers, drafter.shape, drafter.window)
+
+
+def _check_block_inputs_and_head(drafter: BlockDrafter, manifest: Manifest) -> None:
+    dims, token_ids = manifest.shape, manifest.tensors.get(DRAFT_TOKEN_IDS)
+    if not drafter.taps or not all(-1 <= tap < dims.layers for tap in drafter.taps):
+        raise ValueError("block_drafter.taps does not fit the model")
+    if drafter.taps_before_norm and drafter.taps[-1] != dims.layers - 1:
+        raise ValueError("block_drafter.taps_before_norm does not fit its taps")
+    if token_ids and (token_ids.encoding != "fp32" or len(token_ids.shape) != 1 or drafter.head != f"{DRAFTER}head"):
+        raise ValueError(f"{DRAFT_TOKEN_IDS} does not fit block_drafter")
+    head = manifest.tensors.get(drafter.head)
+    if not head or head.shape != [token_ids.shape[0] if token_ids else dims.vocab, dims.hidden]:
+        raise ValueError("the drafter's head does not fit the shape")
+    for spec in (layer.attention for layer in drafter.layers or ()):
+        if not spec or spec.kv_source is not None or spec.committed_only or spec.skips_first or spec.sinks:
+            raise ValueError("block_drafter.layers has attention that no block drafter has")
 
 
 def _group_of(layer: LayerSpec) -> tuple[int, ...]:

@@ -35,6 +35,14 @@ def translate_dflash(config: TranslatedConfig, model: GgufModel) -> None:
         if not isinstance(slides := config.take("layer_types", "attention.sliding_window_pattern"), list):
             config.reject("layer_types", "a list with a flag for each layer")
         values["layer_types"] = ["sliding_attention" if flag else "full_attention" for flag in slides] or None
+        if values["architectures"] == ["Qwen3DSparkModel"]:
+            # Only speculators trains a DSpark with windows. The converter drops their causality, so it is the default.
+            values["sliding_window_non_causal"] = values.pop("is_causal", None) is False
+            values.setdefault("draft_vocab_size", values["vocab_size"])
+            values.setdefault("markov_rank", 0)
+            values["transformer_layer_config"] = dict(values)
+            values["speculators_model_type"] = "dspark"
+            values["aux_hidden_state_layer_ids"] = [layer + 1 for layer in values["target_layer_ids"]]
 
 
 def translate_eagle3(config: TranslatedConfig, model: GgufModel) -> None:

@@ -17,6 +17,7 @@ from treespec.backends.cpu.lowering import UnsupportedModelError
 from treespec.backends.cpu.native import KERNELS_VARIABLE, STOCK, NativeOperators, kernels_for
 from treespec.backends.cpu.stock import StockOperators
 from treespec.backends.cpu.threads import CpuThreads
+from treespec.backends.draft_tokens import DraftTokens
 from treespec.backends.embedding import Embedding
 from treespec.backends.kv_cache import KVCache
 from treespec.backends.logits import HostLogits
@@ -28,6 +29,7 @@ from treespec.core.layers import MAX_RING_PENDING
 from treespec.core.options import MAX_BLOCK_LENGTH
 from treespec.core.tree import parents_of
 from treespec.errors import BackendError, TreespecError
+from treespec.utils.arrays import Floats
 
 
 class CacheOverflowError(BackendError):
@@ -75,6 +77,7 @@ class CpuBackend:
         opened = {name: Embedding(bundle, name) for name in {*tables.values(), *manifest.lookups(TARGET)}}
         self._embed = {part: opened[name] for part, name in tables.items()}
         self._lookups = {name: opened[name] for name in manifest.lookups(TARGET)}
+        self._draft_tokens = DraftTokens.of(bundle) if self._drafter else None
         self._is_assistant = bool(manifest.mtp and manifest.mtp.family == "assistant")
 
     def _open_executor(self, bundle: Bundle, cache: CpuKVCache, graphs: Mapping[str, bytes]) -> Executor:
@@ -176,7 +179,11 @@ class CpuBackend:
         ids, values, logsumexps, full, hidden = (
             outputs[DRAFTER + name] for name in ("top_ids", "top_logits", "log_totals", "logits", "hidden")
         )
-        return BlockLogits(ids.astype(np.int32), values, logsumexps[:, 0], full.__getitem__, lambda: hidden, None)
+
+        def by_token(depth: int) -> Floats:
+            return self._draft_tokens.spread(full[depth]) if self._draft_tokens else full[depth]
+
+        return BlockLogits(ids.astype(np.int32), values, logsumexps[:, 0], by_token, lambda: hidden, None)
 
     def _run(self, part: str, inputs: PassInputs, cache: CpuKVCache) -> Mapping[str, NDArray[Any]]:
         # On a processor for which ONNX Runtime has no packed format, its matrices stay mapped from the file.
