@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 from treespec.bundle.checkpoint_files import ADAPTER_CONFIG
 from treespec.errors import TreespecError
-from treespec_export.checkpoint.config import DOWNLOAD_AGAIN, Config
+from treespec_export.checkpoint.config import DOWNLOAD_AGAIN, Config, drafter_kind
 from treespec_export.checkpoint.tensor_names import is_encoder
 
 INDEX = "model.safetensors.index.json"
@@ -53,10 +53,13 @@ def require_weights(files: Collection[str], config: Config, model: object) -> st
     elif any(map(_SHARD.fullmatch, files)):
         problem = f"and its shards lack their {INDEX}. {DOWNLOAD_AGAIN}"
     elif any(map(_PICKLE.fullmatch, files)):
-        problem = (
-            "and treespec does not read pickled weights, which can run code. "
-            "Load the model in transformers, and save it again with save_pretrained."
-        )
+        remedy = "Load the model in transformers, and save it again with save_pretrained."
+        if drafter_kind(config) == "eagle3":  # transformers would take it for a Llama, and drop its weights
+            remedy = (
+                "Use a copy in safetensors, or make one in its folder with safetensors.torch.save_file("
+                f'torch.load("pytorch_model.bin", "cpu", weights_only=True), "{SINGLE_FILE}").'
+            )
+        problem = f"and treespec does not read pickled weights, which can run code. {remedy}"
     elif any(name.lower().endswith(".gguf") for name in files):
         problem = "only GGUF files. Pass one of them."
     elif any(name.startswith("consolidated") for name in files):

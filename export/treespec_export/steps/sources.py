@@ -107,7 +107,7 @@ def read_source(
 
     if files.adapter:
         raise TreespecError(f"{name} is a LoRA of a drafter, which treespec does not merge. {MERGE_IN_PEFT}")
-    layout = _read_layout(config := files.config(), name)
+    layout, checkpoint = _read_layout(config := files.config(), name), files.checkpoint()
 
     def check_fit(target_files: ModelFiles) -> None:
         if (architecture := check_model(target_files)).family.diffusion:
@@ -125,14 +125,12 @@ def read_source(
         require_same_tokens(target.tokenizer, tokenizer, name)
     add = partial(target.with_plan, hub_commits=target.manifest.hub_commits | drafter_commits)
     if isinstance(layout, BlockLayout):
-        block_drafter, plan = plan_drafter(
-            fit_to_target(config, layout, target.manifest), files.checkpoint(), target.plan
-        )
+        block_drafter, plan = plan_drafter(fit_to_target(config, layout, target.manifest), checkpoint, target.plan)
         return add(target.plan + plan, block_drafter=block_drafter)
     if isinstance(layout, Eagle3Layout):
-        head, plan = plan_eagle3(layout, files.checkpoint(), target.manifest, target.plan)
+        head, plan = plan_eagle3(layout, checkpoint, target.manifest, target.plan)
     else:
-        head, plan = plan_assistant(layout, files.checkpoint(), target.manifest)
+        head, plan = plan_assistant(layout, checkpoint, target.manifest)
     return add(target.plan + plan, mtp=head)
 
 

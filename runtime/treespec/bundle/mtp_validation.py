@@ -72,7 +72,7 @@ def _list_shapes(head: MtpHead, manifest: Manifest, clusters: int) -> dict[str, 
         shapes |= {"layers.0.qkv": [queries + 2 * keys, 2 * hidden], "layers.0.kv": [2 * keys, 2 * hidden]}
     if f"{DRAFTER}taps_norm" in manifest.tensors:
         shapes["taps_norm"] = [taps * outer]
-    if f"{DRAFTER}tap_norm.0" in manifest.tensors:
+    if any(name.startswith(f"{DRAFTER}tap_norm.") for name in manifest.tensors):
         shapes |= {f"tap_norm.{index}": [outer] for index in range(taps)}
     if clusters or rows < manifest.shape.vocab or DRAFT_TOKEN_IDS in manifest.tensors:
         shapes["token_ids"] = [rows]
