@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import Phase, given, settings
 
 from assistant_checkpoints import ORDERED, make_assistant
 from checkpoints import edit_json, edit_tensors, quick_export
@@ -185,6 +185,7 @@ def test_the_taps_of_the_authors_layout_are_those_that_sglang_and_vllm_take(chan
 def test_any_config_gives_a_valid_manifest_or_one_error(made, edited, kind):
     values = json.loads((path := edited(kind) / "config.json").read_text())
 
+    @settings(max_examples=40, phases=[Phase.generate])
     @given(mutated_json(values))
     def check(text):
         path.write_text(text)

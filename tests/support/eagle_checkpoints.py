@@ -27,7 +27,7 @@ LAYER = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 5e4},
 }
 SLIDING = {"layer_types": ["sliding_attention"], "sliding_window": 12, "use_sliding_window": True}
-# Arguments of `make_eagle3` for the target of `make_deep_target`. tests/data/eagle3.npz has speculators' logits of each.
+# Arguments of `make_eagle3` for `make_deep_target`'s model. tests/data/eagle3.npz has speculators' logits of each.
 VARIANTS = {
     "plain": {},
     "qwen3": {

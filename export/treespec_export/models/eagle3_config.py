@@ -115,4 +115,7 @@ def _read_layer(config: Config, has_qk_norm: bool) -> Architecture:
         sliding_window_rule="always" if config.get("layer_types") else "never",
         supported_keys=("partial_rotary_factor",),
     )
-    return replace(parse_architecture(config, family), part=DRAFTER)
+    architecture = parse_architecture(config, family)
+    if (architecture.window or 0) >= 2**31:
+        config.reject("sliding_window", "below 2^31")
+    return replace(architecture, part=DRAFTER)

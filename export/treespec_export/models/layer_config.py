@@ -9,6 +9,7 @@ from treespec.bundle.schema import LayerGroup, ModelDims
 from treespec_export.checkpoint.config import Config
 from treespec_export.models.families import Family
 
+_MAX_HEAD_DIM = 4096  # a rope's frequencies are computed before any tensor has confirmed the size
 _PER_LAYER_KEYS = ("head_dim", "num_key_value_heads")
 
 
@@ -28,8 +29,9 @@ def read_heads(config: Config, heads: int, head_dim: int) -> tuple[int, int]:
     kv_heads, head_dim = config.count("num_key_value_heads", heads), config.count("head_dim", head_dim)
     if heads % kv_heads:
         config.reject("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    if head_dim % 8:
-        config.with_values({"head_dim": head_dim}).refuse("head_dim", "It must be a multiple of 8.")
+    if head_dim % 8 or head_dim > _MAX_HEAD_DIM:
+        remedy = f"It must be a multiple of 8, and at most {_MAX_HEAD_DIM}."
+        config.with_values({"head_dim": head_dim}).refuse("head_dim", remedy)
     return kv_heads, head_dim
 
 
