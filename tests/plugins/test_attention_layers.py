@@ -61,7 +61,11 @@ def test_an_assistants_token_gets_the_same_bits_in_any_batch_and_zeros_if_nothin
         np.testing.assert_array_equal(alone["attended"][0], together[-1:])
 
 
-@pytest.mark.parametrize("rule", [{}, {"causal": True, "skips_first": True}], ids=["a block", "EAGLE-3"])
+@pytest.mark.parametrize(
+    "rule",
+    [pytest.param({}, marks=pytest.mark.large), {"causal": True, "skips_first": True}],
+    ids=["a block", "EAGLE-3"],
+)
 def test_a_window_from_the_root_is_the_same_for_every_token(device, rule):
     attention = Attention(2, 1, 32, window=5, window_from_root=True, is_gated=True, **rule)
     for committed in (1, 4, 5, 130):

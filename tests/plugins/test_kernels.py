@@ -145,7 +145,7 @@ def test_the_numpy_reference_agrees_with_torch():
     ("file", "right", "wrong"),
     [
         ("attention.cu", "__syncthreads();\n        start_loading(value_tile", "start_loading(value_tile"),
-        ("attention.cu", "finish_copies();\n        __syncthreads();\n        if", "__syncthreads();\n        if"),
+        ("attention.cu", "finish_copies();\n        __syncthreads();\n        if (slot", "__syncthreads(); if (slot"),
         ("attention.cu", "first + key < end ?", "true ?"),
         ("layout.cuh", "words[index / 32]", "words[0]"),
     ],

@@ -140,6 +140,7 @@ def test_the_head_reads_no_weights_of_skipped_panels(counted, tile):
     assert_read(launch.loads(head, size), 8, 512, np.repeat([1, 0, 1], 4))
 
 
+@pytest.mark.large
 def test_a_clustered_head_reads_only_the_clusters_that_a_row_chose(counted):
     size = packed_size(12 * 128, 64, Format.INT8)
     tensors = {"head": counted.device.allocate(size), "quantized": counted.device.allocate(quantized_rows(64).size(3))}
@@ -202,6 +203,7 @@ def test_attention_reads_no_slot_past_the_used_cache_and_writes_only_the_new_row
         assert (stores == SECTOR_BYTES * is_new[:, None]).all(), case
 
 
+@pytest.mark.large
 def test_the_warps_that_share_a_head_of_512_read_it_once_between_them(counted):
     loads, _ = cache_traffic(counted, Attention(8, 1, 512, causal=True), BatchCase(100, 1))
     assert (loads[:, :, :101] == SECTOR_BYTES).all() and not loads[:, :, 101:].any()

@@ -11,8 +11,8 @@
 //
 // matmul.py defines PANELS, GROUPS, AHEAD (how many int4 tiles of each panel are being loaded at a time) and RESIDENT
 // (how many thread blocks should fit on a multiprocessor). A kernel has int4 and int8 without flags. A GENERAL one also
-// has blocks of 32 and minima, which take more registers, and one with ONLY_MXFP4 has just that format. In the comments,
-// a lane's number is 4g + t.
+// has blocks of 32 and minima, which take more registers, and one with ONLY_MXFP4 has just that format. In the
+// comments, a lane's number is 4g + t.
 
 #include "quantized.cuh"
 #include "matmul.cuh"
