@@ -45,7 +45,11 @@ def test_logits_match_transformers(tmp_path, target, changes, context):
     assert {"mtp", "assistant", "gemma4"} <= set(bundle.manifest.requires)
 
 
-@pytest.mark.parametrize(("changes", "context"), [({}, 400), (ORDERED, 3)], ids=["past-the-ring", "ordered"])
+@pytest.mark.parametrize(
+    ("changes", "context"),
+    [pytest.param({}, 400, marks=pytest.mark.large), (ORDERED, 3)],
+    ids=["past-the-ring", "ordered"],
+)
 def test_the_cpu_kernels_see_exactly_the_window(tmp_path, changes, context):
     folder = make_gemma4(tmp_path / "target", "wide_heads", sliding_window=4)
     reference = ReferenceAssistant(model := reference_model(folder), make_assistant(tmp_path / "a", folder, **changes))

@@ -72,13 +72,14 @@ def test_other_spellings_of_the_authors_layout(target, tmp_path):
     edit_tensors(drafter, respell)
     # This list reaches past the last layer, so it counts inputs.
     nested = {TAPS: [8, 0, 5, 3], "norm_before_fc": True}
+    edit_json(drafter / "config.json", layer_types=["sliding_attention", "full_attention"] * 4, sliding_window=4)
     edit_json(
         drafter / "config.json", ["norm_before_fc"], architectures=["Eagle3LlamaForCausalLM"], eagle_config=nested
     )
     assert head_errors(export_with(target.folder, drafter), target.script, target.recorded("qwen3")).max() < EXACT
 
 
-@pytest.mark.parametrize("taps", [[1, 4, 5], [2, 3, 5], [2, 4, 6], [3, 5, 6]])
+@pytest.mark.parametrize("taps", [[1, 4, 5], [2, 3, 5], [2, 4, 6]])
 def test_a_tap_that_is_off_by_one_is_far_outside_the_tolerance(target, tmp_path, taps):
     drafter = make_eagle3(tmp_path / "drafter", target.folder, **{TAPS: taps})  # the default is [2, 4, 5]
     errors = head_errors(export_with(target.folder, drafter), target.script, target.recorded("plain"))

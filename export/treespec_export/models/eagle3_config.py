@@ -108,6 +108,8 @@ def _flatten_authors(file: Config) -> Config:
 
 def _read_layer(config: Config, has_qk_norm: bool) -> Architecture:
     """Read the drafter's layer, which is Llama's or Qwen3's whatever its target model is."""
+    if isinstance(kinds := config.get("layer_types"), list) and len(kinds) > 1:  # copied from the target, and unused
+        config = config.with_values({**config.values, "layer_types": kinds[:1] if is_speculator(config) else None})
     is_gelu = config.get("hidden_act") == "gelu_pytorch_tanh"
     family = replace(
         FAMILIES["Qwen3ForCausalLM" if has_qk_norm else "LlamaForCausalLM"],

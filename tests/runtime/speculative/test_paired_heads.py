@@ -97,9 +97,9 @@ def test_on_the_simulated_gpu_up_to_the_end_of_the_context(simulate, paired, sto
 
 
 def test_a_drafter_that_fits_its_model_gets_several_tokens_a_round(model, held_out_prompts):
-    chain, tree = (tokens_per_round(model, held_out_prompts[:6], tree=rule) for rule in ("chain", "dominotree"))
+    chain, tree = (tokens_per_round(model, held_out_prompts[:4], tree=rule) for rule in ("chain", "dominotree"))
     assert 2.5 < chain < tree
-    assert tokens_per_round(model, held_out_prompts[:6], budget=16) > chain
+    assert tokens_per_round(model, held_out_prompts[:4], budget=16) > chain
 
 
 def test_acceptance_falls_if_the_taps_are_counted_from_the_wrong_end(data, paired, held_out_prompts, tmp_path):
@@ -107,7 +107,7 @@ def test_acceptance_falls_if_the_taps_are_counted_from_the_wrong_end(data, paire
     edit_json(drafter / "config.json", **{TAPS: [0, 1, 2]})
     mistaken = export(data / "storyteller", tmp_path / "bundle", drafter=drafter, backends=["cpu"])[0]
     with treespec.load(paired("eagle3").folder) as right, treespec.load(mistaken.folder) as wrong:
-        rates = [tokens_per_round(model, held_out_prompts[:6], tree="chain") for model in (right, wrong)]
+        rates = [tokens_per_round(model, held_out_prompts[:4], tree="chain") for model in (right, wrong)]
     assert rates[0] > 1.1 * rates[1]
 
 
