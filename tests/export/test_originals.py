@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from treespec.bundle.catalogue_hints import may_have_block_drafter
+from treespec.bundle.catalogue_hints import may_have_paired_drafter
 from treespec.bundle.ollama_store import OllamaModel
 from treespec_export.checkpoint.gguf.identity import Identity
 from treespec_export.checkpoint.gguf.metadata import Metadata
@@ -77,4 +77,4 @@ def test_a_quantized_checkpoint(tmp_path, name, loaded_from, card, expected, enc
     (folder / "config.json").write_text(json.dumps({"_name_or_path": loaded_from, "quantization_config": {}}))
     (folder / "README.md").write_text(f"---\n{card}\n---\nText", encoding, newline=newline)
     assert original_of_folder(folder) == expected
-    assert may_have_block_drafter(folder)  # the runtime's guess must never miss one
+    assert may_have_paired_drafter(folder)  # the runtime's guess must never miss one

@@ -17,7 +17,7 @@ _LAYER |= {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}}
 _WINDOW = {"use_sliding_window": True, "sliding_window": 12}
 # The trainer copies these from Qwen3.5, and then rotates whole heads.
 _COPIED_ROPE = {"rope_type": "default", "rope_theta": 300.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]}
-# Arguments of `make_speculator` for the target of `make_deep_target`. tests/data/speculators.npz has the logits of each.
+# Arguments of `make_speculator` for the target of `make_deep_target`. tests/data/speculators.npz has their logits.
 VARIANTS = {
     "dflash": {"algorithm": "dflash", "draft_vocab_size": 100, "layer": _WINDOW | {"layer_types": [SLIDING, FULL]}},
     "llama": {

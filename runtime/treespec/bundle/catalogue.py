@@ -25,10 +25,12 @@ from treespec.utils.files import read_json_object
 class Entry:
     """A drafter in the catalogue."""
 
-    kind: Literal["block", "model"]  # a block drafter, or a draft model
+    kind: Literal["block", "eagle3", "assistant", "model"]  # a block drafter, an autoregressive head, or a draft model
     thinking: Literal["on", "off", "both"]  # the mode of the replies that it predicts well
     download_mb: int
-    shape: ModelDims
+    shape: ModelDims  # unless it is a draft model, the vocabulary is its target's
+    draft_vocab: int | None = None  # the rows of its own output head, if that scores only some tokens
+    target_hidden: int | None = None  # the width of its target, if that is not its own
     name: str = ""  # its Hugging Face id
     has_run: bool = False  # whether it has been run with the model that it was looked up for
 
@@ -37,13 +39,29 @@ class Entry:
         return self.kind == "block"
 
     @property
+    def is_head(self) -> bool:
+        """Whether it runs as a manifest's `mtp`."""
+        return self.kind in ("eagle3", "assistant")
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether it reads its model's hidden states, and so is exported with it."""
+        return self.kind != "model"
+
+    @property
+    def dims(self) -> ModelDims:
+        """Its shape, with the rows of its output head for a vocabulary."""
+        return replace(self.shape, vocab=self.draft_vocab or self.shape.vocab)
+
+    @property
     def download(self) -> str:
         """The size of its download, for a message."""
         return f"about {self.download_mb} MB" if self.download_mb < 1000 else f"about {self.download_mb / 1000:.1f} GB"
 
     def fits(self, target: ModelDims) -> bool:
-        """Tell whether it could draft for a model of this shape. A block drafter shares the model's head."""
-        return not self.is_block or (self.shape.hidden, self.shape.vocab) == (target.hidden, target.vocab)
+        """Tell whether it could draft for a model of this shape. A draft model can for any."""
+        expected = self.target_hidden or self.shape.hidden, self.shape.vocab
+        return not self.is_paired or expected == (target.hidden, target.vocab)
 
 
 @dataclass(frozen=True)
@@ -68,7 +86,7 @@ class _Catalogue:
 def find_drafters(model: Place, manifest: Manifest | None = None) -> list[Entry]:
     """Return a checkpoint's drafters, with those first whose thinking mode is the model's default.
 
-    An adapter gets the draft models of its base. A block drafter has learned the hidden states of the base alone.
+    An adapter gets the draft models of its base. Other drafters have learned the hidden states of the base alone.
     A quantized copy gets the drafters of the original that its `manifest` names, as far as they fit its shape.
     """
     catalogue, base = _read_catalogue(), _base_name(model)
@@ -78,7 +96,7 @@ def find_drafters(model: Place, manifest: Manifest | None = None) -> list[Entry]
     names = dict.fromkeys(name for each in found for name in each.drafters)
     entries = [replace(catalogue.drafters[name], name=name, has_run=name in have_run) for name in names]
     other_mode = "off" if found and found[0].thinks else "on"
-    usable = [each for each in entries if not (base and each.is_block)]
+    usable = [each for each in entries if not (base and each.is_paired)]
     if manifest and original:
         usable = [each for each in usable if each.fits(manifest.shape)]
     return sorted(usable, key=lambda each: each.thinking == other_mode)
@@ -90,15 +108,15 @@ def drafters_for_bundle(manifest: Manifest) -> list[Entry]:
     return find_drafters(model if "/" in model.repository else Path(model.repository), manifest)
 
 
-def models_with_block_drafters() -> list[str]:
+def models_with_paired_drafters() -> list[str]:
     catalogue = _read_catalogue()
-    found = (each for each in catalogue.models if any(catalogue.drafters[name].is_block for name in each.drafters))
+    found = (each for each in catalogue.models if any(catalogue.drafters[name].is_paired for name in each.drafters))
     return [name for each in found for name in each.names]
 
 
 def is_draft_model(model: Place) -> bool:
     """Tell whether the catalogue knows this model on the hub as a draft model."""
-    names = (name.lower() for name, entry in _read_catalogue().drafters.items() if not entry.is_block)
+    names = (name.lower() for name, entry in _read_catalogue().drafters.items() if not entry.is_paired)
     return isinstance(model, HubModel) and model.repository.lower() in names
 
 
@@ -146,7 +164,7 @@ def _base_name(model: Place) -> str | None:
 def find_only_pair(model: Name) -> str | None:
     """Return the drafter whose bundle should serve for a checkpoint that is not cached alone.
 
-    That is one of the catalogue's block drafters. Once the download is gone, it is any drafter of a cached pair.
+    That is one of the catalogue's paired drafters. Once the download is gone, it is any drafter of a cached pair.
     """
     if is_bundle(model) or is_cached(model):
         return None
@@ -154,6 +172,6 @@ def find_only_pair(model: Name) -> str | None:
     pairs = [each for each in find_cached(str(place), None) if each.drafter]
     with suppress(TreespecError):
         manifest = read_manifest(pairs[0].folder) if pairs else None
-    blocks = (each.name for each in find_drafters(place, manifest) if each.is_block)
+    listed = (each.name for each in find_drafters(place, manifest) if each.is_paired)
     others = () if is_downloaded(model) else (each.drafter for each in pairs)
-    return next((name for name in blocks if is_cached(model, name)), None) or next(iter(others), None)
+    return next((name for name in listed if is_cached(model, name)), None) or next(iter(others), None)

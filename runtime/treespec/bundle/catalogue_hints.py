@@ -1,4 +1,4 @@
-"""Guessing, without the exporter, whether the catalogue has a block drafter for a checkpoint.
+"""Guessing, without the exporter, whether the catalogue has a paired drafter for a checkpoint.
 
 Such a drafter is exported with its model, so it must be chosen first. Only the exporter can tell which model a
 quantized checkpoint is a copy of, but asking it would delay the first token of every other model by a second.
@@ -7,7 +7,7 @@ quantized checkpoint is a copy of, but asking it would delay the first token of 
 import re
 from pathlib import Path
 
-from treespec.bundle.catalogue import find_drafters, models_with_block_drafters
+from treespec.bundle.catalogue import find_drafters, models_with_paired_drafters
 from treespec.bundle.catalogue_names import library_id, simplify
 from treespec.bundle.checkpoint_files import CONFIG
 from treespec.bundle.hub_cache import cached_snapshot
@@ -23,10 +23,10 @@ _NAME_KEY = re.compile(rb"general\.(?:name|base_model|source).{,200}", re.DOTALL
 _FRONT_MATTER_BYTES = 1 << 13
 
 
-def may_have_block_drafter(model: Name) -> bool:
+def may_have_paired_drafter(model: Name) -> bool:
     """Tell whether a checkpoint has one under its own name, or is not exported and mentions a model that has one."""
     place = locate(model)
-    if any(each.is_block for each in find_drafters(place)):
+    if any(each.is_paired for each in find_drafters(place)):
         return True
     if is_cached(model):
         return False
@@ -39,7 +39,7 @@ def may_have_block_drafter(model: Name) -> bool:
     else:
         text = place.resolve().name + place.name + _read_names(place)
     simple = simplify(text)
-    return any(simplify(name.rpartition("/")[2]) in simple for name in models_with_block_drafters())
+    return any(simplify(name.rpartition("/")[2]) in simple for name in models_with_paired_drafters())
 
 
 def _read_names(path: Path) -> str:

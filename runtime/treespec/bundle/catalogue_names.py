@@ -12,6 +12,7 @@ _FORMAT_WORDS = (
     r"|i?q\d[a-z]+|u?int\d|fp\d|\d-?bits?|w\d+(?:a\d+)?|gs?\d+|\d+g"
 )
 _FORMAT_SUFFIX = re.compile(rf"[-_. ](?:{GGUF_TYPE}|{_FORMAT_WORDS})$", re.IGNORECASE)
+_ACTIVE_SIZE = re.compile(r"-a\d+b\b", re.IGNORECASE)  # in a tag like 26b-a4b-it
 _TUNED = re.compile(r"-(instruct|it)$", re.IGNORECASE)
 
 
@@ -30,7 +31,7 @@ def simplify(name: str) -> str:
 
 def library_id(model: OllamaModel) -> str | None:
     """Return the id of a model from Ollama's library, if a short name says which it is. Its type does not matter."""
-    name = without_format(model.name.removeprefix(OLLAMA))
+    name = _ACTIVE_SIZE.sub("", without_format(model.name.removeprefix(OLLAMA)))
     if hub_id := hub_id_of(name):
         return hub_id
     hub_id = hub_id_of(_TUNED.sub("", name))  # a tag like 8b-instruct is the same as 8b only if that is tuned

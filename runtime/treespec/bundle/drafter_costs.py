@@ -8,7 +8,8 @@ import psutil
 from treespec.bundle.catalogue import Entry
 from treespec.bundle.schema import BYTES_PER_NUMBER, Manifest, ModelDims, Precision
 
-MAX_PASS_SHARE = 1 / 6  # of the target model's pass. A draft model that costs more is not expected to pay
+# A drafter that takes a pass for each depth is not expected to pay if one costs more than this share of the model's.
+MAX_PASS_SHARE = 1 / 6
 
 # On a GPU, a layer's ten launches of about 3 µs take as long as reading this many bytes at 500 GB/s. It is an estimate.
 _LAUNCH_BYTES = 15e6
@@ -29,7 +30,7 @@ class Target:
         """Place the model on the GPU, if there is a usable one and the model fits in its free memory."""
         context = context or manifest.default_context
         needed = _OVERHEAD + manifest.matrices_size() + manifest.cache_bytes(context) + _state_size(manifest.shape)
-        if manifest.mtp:
+        if manifest.mtp and manifest.has_own_mtp:
             needed += replace(manifest.mtp.shape, vocab=0).matrices_size(manifest.precision)  # the head is shared
         return cls(manifest, context, free_video_memory if needed <= (free_video_memory or 0) else None)
 
@@ -37,9 +38,10 @@ class Target:
     def is_on_gpu(self) -> bool:
         return self.free_video_memory is not None
 
-    def pass_share(self, drafter: ModelDims, precision: Precision, is_block: bool = False) -> float:
+    def pass_share(self, drafter: ModelDims, precision: Precision, is_paired: bool = False) -> float:
         """Estimate the time of a drafter's forward pass over one token, as a share of this model's."""
-        with_head = self.is_on_gpu or is_block  # on the CPU, a draft model's pass goes by its layers alone
+        # On the CPU, a draft model's pass goes by its layers alone. Beside a few layers, a head is most of the cost.
+        with_head = self.is_on_gpu or is_paired
 
         def cost(dims: ModelDims, width: float) -> float:
             in_layers, in_head = dims.matrix_weights(batch_size=1)
@@ -61,14 +63,14 @@ class Target:
             return False
         if self.manifest.has_own_mtp:  # it costs far less than any draft model, and reads the model's hidden states
             return drafter.is_block
-        return drafter.is_block or self.pass_share(drafter.shape, precision) <= MAX_PASS_SHARE
+        return drafter.is_block or self.pass_share(drafter.dims, precision, drafter.is_paired) <= MAX_PASS_SHARE
 
     def describe_shortage(self, drafter: Entry) -> str | None:
         """Return sentences on why the drafter does not fit in free memory beside this model, or None if it does."""
         # On the CPU, a KV cache takes memory only as it fills.
         context = self.context if self.is_on_gpu else 0
         needed = _OVERHEAD + self.manifest.matrices_size() + self.manifest.cache_bytes(context)
-        needed += _state_size(self.manifest.shape) + _size(drafter.shape, "int4", context)
+        needed += _state_size(self.manifest.shape) + _size(drafter.dims, "int4", context)
         free = psutil.virtual_memory().available if self.free_video_memory is None else self.free_video_memory
         if needed <= free:
             return None

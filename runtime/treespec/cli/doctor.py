@@ -48,8 +48,8 @@ def doctor(model: str | None, context: int | None, threads: int | None, self_tes
         name = _TEST_MODEL if model is None else model
         auto = None if is_bundle(name) else DrafterChoice(name, context, support, "auto", progress)
         models = auto.preview() if auto else None
-        if auto and auto.chosen and auto.chosen.is_block and not (models or is_cached(name) or self_test):
-            # The first run exports the model with its block drafter, so a bundle without one would go unused.
+        if auto and auto.chosen and auto.chosen.is_paired and not (models or is_cached(name) or self_test):
+            # The first run exports the model with that drafter, so a bundle without one would go unused.
             _show(advice.describe_drafters(name, auto))
             return 0
         models = models or open_models(name, context, progress, for_gpu=bool(support.usable))

@@ -65,7 +65,7 @@ def _suggest_for_bundle(target: Target) -> Iterator[Finding]:
     """Name the catalogue's drafter for a bundle, which gets none by itself."""
     for drafter in drafters_for_bundle(target.manifest):
         if target.promises_gain(drafter):
-            remedy = "Export the model with" if drafter.is_block else "Pass"
+            remedy = "Export the model with" if drafter.is_paired else "Pass"
             text = f"{_label(drafter)}, {drafter.download}. A bundle downloads nothing by itself."
             yield Finding(_WITH_DRAFTER, f"{text} {remedy} --drafter {drafter.name}")
             return
@@ -74,10 +74,11 @@ def _suggest_for_bundle(target: Target) -> Iterator[Finding]:
 
 
 def _explain_cost(drafter: Entry, target: Target) -> Finding:
+    share = target.pass_share(drafter.dims, "int4", drafter.is_paired)
     return Finding(
         "Not faster with a drafter",
         f"{drafter.name}. On the {'GPU' if target.is_on_gpu else 'CPU'}, its pass costs an estimated "
-        f"{target.pass_share(drafter.shape, 'int4'):.2f} of the model's, and the limit is {MAX_PASS_SHARE:.2f}.",
+        f"{share:.2f} of the model's, and the limit is {MAX_PASS_SHARE:.2f}.",
     )
 
 

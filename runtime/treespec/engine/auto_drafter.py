@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from treespec.backends.nvidia.startup.support import GpuSupport
 from treespec.bundle.catalogue import Entry, find_drafters
-from treespec.bundle.catalogue_hints import may_have_block_drafter
+from treespec.bundle.catalogue_hints import may_have_paired_drafter
 from treespec.bundle.drafter_costs import Target
 from treespec.bundle.drafter_record import DrafterFailure, DrafterRecord, Stage
 from treespec.bundle.places import Name, is_downloaded, locate
@@ -52,15 +52,15 @@ class DrafterChoice:
 
     @cached_property
     def target(self) -> Target:
-        # A block drafter is exported with its model, so it must be chosen before the model is exported.
-        has_block = may_have_block_drafter(self._model)
-        manifest = describe_checkpoint(self._model, self._progress) if has_block else self._alone[0][0].manifest
+        # A paired drafter is exported with its model, so it must be chosen before the model is exported.
+        has_pair = may_have_paired_drafter(self._model)
+        manifest = describe_checkpoint(self._model, self._progress) if has_pair else self._alone[0][0].manifest
         gpu = self._support.gpu if self._gpu_backends else None
         return Target.of(manifest, self._context, gpu.free_memory if gpu else None)
 
     @cached_property
     def candidates(self) -> list[Entry]:
-        """The drafters that promise a gain, in order. The model is exported with at most one block drafter."""
+        """The drafters that promise a gain, in order. The model is exported with at most one paired drafter."""
         target = self.target  # first, since its download may show that the model is an adapter
         entries = [each for each in find_drafters(locate(self._model), target.manifest) if target.promises_gain(each)]
         if home().exists() and not os.access(home(), os.W_OK):  # neither a bundle nor a failure could be stored
@@ -68,15 +68,15 @@ class DrafterChoice:
         # Beside a cached bundle in another precision, a new export would change the text.
         manifest = target.manifest
         is_default = not manifest.precision_flags if manifest.quantization else manifest.precision == "int4"
-        blocks = [each for each in entries if each.is_block and is_default]
-        if exported := [each for each in blocks if self.is_ready(each)]:
-            return exported + [each for each in entries if not each.is_block]
+        paired = [each for each in entries if each.is_paired and is_default]
+        if exported := [each for each in paired if self.is_ready(each)]:
+            return exported + [each for each in entries if not each.is_paired]
         has_checkpoint = is_downloaded(self._model)  # one that was deleted is not fetched again for a drafter's sake
-        return [each for each in entries if not each.is_block or (each in blocks and has_checkpoint)]
+        return [each for each in entries if not each.is_paired or (each in paired and has_checkpoint)]
 
     def is_ready(self, drafter: Entry) -> bool:
         """Tell whether a drafter needs no download and no export."""
-        return is_cached(self._model, drafter.name) if drafter.is_block else is_cached(drafter.name)
+        return is_cached(self._model, drafter.name) if drafter.is_paired else is_cached(drafter.name)
 
     def open(self) -> Models:
         """Open the model with the first drafter that works, downloading and exporting it if need be, or else alone."""
@@ -134,13 +134,22 @@ class DrafterChoice:
     @property
     def _alone(self) -> Models:
         # A block drafter is started with its bundle even if it is not used. So a GPU may need a bundle without it.
-        avoids_pair = bool(self._gpu_backends) or any(each.stage == "cpu" for each in self.failures.values())
+        avoids_pair = bool(self._gpu_backends) and not self._only_lacks_room_for_head
+        avoids_pair |= any(each.stage == "cpu" for each in self.failures.values())
         # That bundle also lacks the MTP head that hybrid models come with.
         avoids_pair |= bool(self.failures) and self._is_hybrid and is_downloaded(self._model)
         if avoids_pair not in self._opened:
             for_gpu = bool(self._gpu_backends)
             self._opened[avoids_pair] = open_alone(self._model, self._context, self._progress, for_gpu, avoids_pair)
         return self._opened[avoids_pair]
+
+    @property
+    def _only_lacks_room_for_head(self) -> bool:
+        """Whether the cached pair has EAGLE-3 or an assistant that does not fit. A GPU can start it without them."""
+        too_large = {name for name, failure in self.failures.items() if failure.stage == "memory"}
+        return bool(too_large) and any(
+            each.is_head and each.name in too_large and self.is_ready(each) for each in self.candidates
+        )
 
     @property
     def _is_hybrid(self) -> bool:
@@ -186,7 +195,7 @@ class DrafterChoice:
 
     def _try_to_open(self, drafter: Entry) -> Models | None:
         # The model's own bundle comes before a draft model's, so that an interruption or a failure keeps it.
-        target = None if drafter.is_block else self._alone[0]
+        target = None if drafter.is_paired else self._alone[0]
         if not self.is_ready(drafter):
             self._announce(drafter)
         for_gpu = bool(self._gpu_backends)
@@ -209,7 +218,7 @@ class DrafterChoice:
         action = "Exporting" if is_downloaded(drafter.name) else f"Downloading {drafter.download} for"
         second_copy = (
             " It is exported with the model, whose present bundle `treespec rm MODEL --drafter none` then removes."
-            if drafter.is_block and is_cached(self._model)
+            if drafter.is_paired and is_cached(self._model)
             else ""
         )
         logger.warning(
@@ -233,12 +242,12 @@ class DrafterChoice:
 
     def _passes_check(self, drafter: Entry, models: Models) -> bool:
         """Build and check the drafter for that backend. A failure in the start itself would make it fall back."""
-        if self._support.gpu and self.gpu_backend:
+        if (gpu := self._support.gpu) and self.gpu_backend:
             # This is imported late, so that a run on the CPU starts sooner.
             from treespec.backends.nvidia.startup.check import prepare_checked_backend
 
             try:
-                prepare_checked_backend(self.gpu_backend, *models[-1], self._support.gpu, self._progress)
+                prepare_checked_backend(self.gpu_backend, *models[-1], gpu, self._progress, with_mtp=drafter.is_head)
             except TreespecError as error:
                 self.failures[drafter.name] = DrafterFailure("gpu", str(error))
         return drafter.name not in self.failures

@@ -171,5 +171,7 @@ def _start_with_auto_drafter(auto: DrafterChoice, start: Callable[..., LoadedMod
             if auto.gpu_backend not in (None, loaded.backend.name):  # so the fault was not the drafter's
                 return loaded
     loaded = loaded or start(models, uses_paired_drafter=False)
+    if loaded.drafter_name is None:  # the start itself has left out a head, with a notice
+        auto.chosen = None
     auto.finish()
     return loaded

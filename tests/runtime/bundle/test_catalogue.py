@@ -3,21 +3,29 @@
 import json
 import tomllib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from treespec.bundle import catalogue
 from treespec.bundle.catalogue import default_thinking, find_drafters
+from treespec.bundle.catalogue_names import library_id
 from treespec.bundle.drafter_costs import Target
 from treespec.bundle.hub_names import HubModel, parse_hub_name
 from treespec.bundle.manifest import Bundle
-from treespec.bundle.schema import Diffusion, Experts, LinearLayers, ModelDims, MtpHead
+from treespec.bundle.schema import Diffusion, Experts, LayerGroup, LinearLayers, ModelDims, MtpHead
 from treespec.core.layers import LinearAttentionSpec
 from treespec.errors import NewerFormatError
 from treespec_export.distill.comparison import compare_with_catalogue
 from treespec_export.distill.plan import drafter_config
 
 SMOL, SIBLING = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-0.6B"
+E2B_GROUPS = (
+    LayerGroup(12, 6144, 1, 256, False),
+    LayerGroup(3, 6144, 1, 512, False),
+    LayerGroup(16, 12288, 1, 256, True),
+    LayerGroup(4, 12288, 1, 512, True),
+)
 DIMS = {
     SMOL: ModelDims(30, 576, 1536, 9, 3, 64, 49152),
     "HuggingFaceTB/SmolLM2-360M-Instruct": ModelDims(32, 960, 2560, 15, 5, 64, 49152),
@@ -25,6 +33,19 @@ DIMS = {
     "HuggingFaceTB/SmolLM3-3B": ModelDims(36, 2048, 11008, 16, 4, 128, 128256),
     "Qwen/Qwen3-1.7B": ModelDims(28, 2048, 6144, 16, 8, 128, 151936),
     "Qwen/Qwen3-4B": ModelDims(36, 2560, 9728, 32, 8, 128, 151936),
+    "google/gemma-4-E2B-it": ModelDims(35, 1536, 6144, 8, 1, 256, 262144, groups=E2B_GROUPS, per_layer_width=256),
+    "google/gemma-4-26B-A4B-it": ModelDims(
+        30,
+        2816,
+        2112,
+        16,
+        8,
+        256,
+        262144,
+        Experts(30, 128, 8, 704, 2112),
+        groups=(LayerGroup(25, 2112, 8, 256, False), LayerGroup(5, 2112, 2, 512, False)),
+    ),
+    "openai/gpt-oss-20b": ModelDims(24, 2880, 2880, 64, 8, 64, 201088, Experts(24, 32, 4, 2880, 0)),
     "acme/7B": ModelDims(32, 4096, 14336, 32, 8, 128, 32000),
     "acme/3B-A0.3B": ModelDims(24, 1024, 512, 16, 8, 64, 49152, Experts(24, 64, 4, 512, 0)),
     "Qwen/Qwen3.8-27B": ModelDims(
@@ -59,7 +80,12 @@ def test_every_drafter_is_described_and_used_and_only_two_pairs_have_been_run():
 def test_a_published_drafter_precedes_the_sibling_unless_its_thinking_mode_is_not_the_models():
     coder = HubModel("Qwen/Qwen3-Coder-30B-A3B-Instruct")
     assert names(coder) == ["z-lab/Qwen3-Coder-30B-A3B-DFlash", SIBLING, SMOL]
-    assert names(HubModel("Qwen/Qwen3-14B")) == [SIBLING, "deepseek-ai/dspark_qwen3_14b_block7", SMOL]
+    assert names(HubModel("Qwen/Qwen3-14B")) == [
+        SIBLING,
+        "deepseek-ai/dspark_qwen3_14b_block7",
+        "AngelSlim/Qwen3-14B_eagle3",
+        SMOL,
+    ]
     assert names(HubModel("acme/Qwen3-14B")) == [SMOL]
 
 
@@ -68,7 +94,7 @@ def test_a_model_is_known_in_any_case_at_any_revision_and_by_its_folder(tmp_path
     snapshot = tmp_path / "models--Qwen--Qwen3-8B" / "snapshots" / "1a2b"
     for model in (HubModel("qwen/QWEN3-8b"), HubModel("Qwen/Qwen3-8B", "v2"), snapshot, tmp_path / "qwen3-8b"):
         assert names(model) == expected
-    assert (len(expected), names(tmp_path / "checkpoint-500")) == (5, [SMOL])
+    assert (len(expected), names(tmp_path / "checkpoint-500")) == (8, [SMOL])
 
 
 def test_an_adapter_gets_the_draft_models_of_its_base(tmp_path):
@@ -90,7 +116,9 @@ def test_a_catalogue_of_a_later_format_is_refused(tmp_path, monkeypatch):
         ("HuggingFaceTB/SmolLM2-360M-Instruct", None, None),
         ("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL, None),
         ("HuggingFaceTB/SmolLM3-3B", SMOL, None),
-        ("Qwen/Qwen3-1.7B", SMOL, None),
+        ("Qwen/Qwen3-1.7B", *["AngelSlim/Qwen3-1.7B_eagle3"] * 2),
+        *((name, f"{name}-assistant", f"{name}-assistant") for name in DIMS if "gemma-4" in name),
+        ("openai/gpt-oss-20b", *["z-lab/gpt-oss-20b-DFlash"] * 2),
         ("Qwen/Qwen3-4B", SIBLING, "z-lab/Qwen3-4B-DFlash-b16"),
         ("acme/7B", SMOL, SMOL),
         ("acme/3B-A0.3B", None, None),
@@ -124,8 +152,37 @@ def test_a_model_with_an_mtp_head_takes_no_draft_model(manifest_of):
         return [each.name for each in find_drafters(HubModel(name)) if target.promises_gain(each)]
 
     name = "Qwen/Qwen3.8-27B"
-    assert promising() == ["z-lab/Qwen3.8-27B-DFlash2", "Qwen/Qwen3.5-0.8B", SMOL]
-    assert promising(mtp=MtpHead(replace(DIMS[name], layers=1, linear=None), [])) == ["z-lab/Qwen3.8-27B-DFlash2"]
+    blocks = ["z-lab/Qwen3.8-27B-DFlash2", "RedHatAI/Qwen3.8-27B-speculator.dspark"]
+    assert promising() == [*blocks, "Qwen/Qwen3.5-0.8B", SMOL]
+    assert promising(mtp=MtpHead(replace(DIMS[name], layers=1, linear=None), [])) == blocks
+
+
+@pytest.mark.parametrize("name", DIMS)
+def test_a_models_drafters_fit_its_shape_and_the_paired_ones_no_other(name):
+    for drafter in find_drafters(HubModel(name)):
+        assert (drafter.fits(DIMS[name]), drafter.fits(DIMS["acme/7B"])) == (True, not drafter.is_paired)
+
+
+def test_a_head_pays_only_while_its_output_head_is_small(manifest_of):
+    name = "openai/gpt-oss-20b"
+    eagle3 = next(each for each in find_drafters(HubModel(name)) if each.kind == "eagle3")
+    for free_video_memory in (None, 24 << 30):
+        target = Target.of(manifest_of(name), None, free_video_memory)
+        assert target.promises_gain(eagle3) and not target.promises_gain(replace(eagle3, draft_vocab=None))
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("gemma4:latest", "google/gemma-4-E4B-it"),
+        ("gemma4:26b-a4b-it-q8_0", "google/gemma-4-26B-A4B-it"),
+        ("gemma4:e2b-it-q4_K_M", "google/gemma-4-E2B-it"),
+        ("gpt-oss:20b", "openai/gpt-oss-20b"),
+        ("qwen3:30b-a3b-thinking-2507-q4_K_M", None),
+    ],
+)
+def test_ollamas_tags_name_their_originals(name, model):
+    assert library_id(SimpleNamespace(name=f"ollama:{name}")) == model
 
 
 def test_only_a_hybrids_attention_layers_count_for_its_cache(manifest_of):

@@ -31,12 +31,17 @@ models = [
     { names = ["acme/blocked"], drafters = ["acme/dflash", "acme/domino"] },
     { names = ["acme/hybrid"], drafters = ["acme/dflash", "acme/small"] },
     { names = ["acme/story", "acme/other"], drafters = ["acme/large", "acme/small", "acme/spare"] },
+    { names = ["acme/tapped"], drafters = ["acme/pickled", "acme/missing", "acme/eagle3", "acme/small"] },
+    { names = ["acme/gemma4"], drafters = ["acme/assistant"] },
 ]
 [drafters]
 """
 SHAPE = "{{ layers = {}, hidden = 64, intermediate = 8, heads = 1, kv_heads = 1, head_dim = 16, vocab = 8 }}"
 # The draft models are copies of the storyteller, which the catalogue passes off as smaller or larger.
 DRAFTERS = {"dflash": 1, "domino": 1, "large": 400, "small": 1, "spare": 1}
+DRAFTERS |= dict.fromkeys(("pickled", "missing", "eagle3", "assistant"), 1)
+KINDS = dict.fromkeys(("dflash", "domino"), "block") | dict.fromkeys(("pickled", "missing", "eagle3"), "eagle3")
+KINDS["assistant"] = "assistant"
 PROMPT = "Tell me about Ada and the cat."
 
 
@@ -44,18 +49,24 @@ PROMPT = "Tell me about Ada and the cat."
 def hub(data, tmp_path, empty_home, monkeypatch):
     """The hub. Its `exports` lists the folders that the cache has exported, in this process to save time."""
     entries = (
-        f'"acme/{name}" = {{ kind = "{"block" if name[0] == "d" else "model"}", thinking = "off", download_mb = 12, '
+        f'"acme/{name}" = {{ kind = "{KINDS.get(name, "model")}", thinking = "off", download_mb = 12, '
         f"shape = {SHAPE.format(layers)} }}"
         for name, layers in DRAFTERS.items()
     )
     (tmp_path / "catalogue.toml").write_text(CATALOGUE + "\n".join(entries))
     monkeypatch.setattr(catalogue, "PATH", tmp_path / "catalogue.toml")
     story = files_of(data / "storyteller")
-    repositories = {f"acme/{name}": story for name in ("story", "other", "large")}
+    repositories = {f"acme/{name}": story for name in ("story", "other", "large", "tapped")}
     # Its last weight differs, since the verdict of a GPU's check is remembered by the hash of the weights.
     repositories["acme/small"] = story | {"model.safetensors": story["model.safetensors"][:-2] + b"\0\0"}
-    repositories |= {f"acme/{name}": files_of(data / "drafters" / name) for name in ("dflash", "domino")}
-    repositories["acme/hybrid"] = files_of(data / "hybrid")
+    repositories |= {
+        f"acme/{name}": files_of(data / "drafters" / name) for name in ("dflash", "domino", "eagle3", "assistant")
+    }
+    repositories["acme/pickled"] = {
+        "config.json": repositories["acme/eagle3"]["config.json"],
+        "pytorch_model.bin": b"PK",
+    }
+    repositories |= {f"acme/{name}": files_of(data / name) for name in ("hybrid", "gemma4")}
     repositories["acme/blocked"] = story | {"chat_template.jinja": b"{{ enable_thinking | default('Ada') }}"}
 
     def run_exporter(destination, progress, sources, replaces=None):
@@ -203,6 +214,38 @@ def test_a_block_drafter_is_exported_once_with_its_model_and_turns_thinking_off_
     with treespec.load(chosen, backend="cpu") as model:
         assert (model.drafter, model.tokenize("Hi")) == ("acme/dflash", model.tokenize("Ada", raw=True))
     assert hub.exports == ["acme--blocked--with--acme--dflash"]
+
+
+@pytest.mark.parametrize(("name", "drafter"), [("acme/tapped", "acme/eagle3"), ("acme/gemma4", "acme/assistant")])
+def test_eagle3_and_an_assistant_are_exported_once_with_their_model(hub, empty_home, name, drafter):
+    assert "The next run downloads it" in command("doctor", name)
+    with treespec.load(name, backend="cpu") as model:
+        drafted, plain = (model.generate(PROMPT, tree=tree, max_tokens=20, temperature=0) for tree in ("chain", "off"))
+    assert (model.drafter, drafted.text, max(drafted.accepted) > 2) == (drafter, plain.text, True)
+    hub.requests = 0
+    assert (drafter_of(name), drafter_of(name, drafter="none"), hub.requests) == (drafter, None, 0)
+    assert hub.exports == [f"{name}--with--{drafter}".replace("/", "--")]
+
+
+def test_pickled_and_missing_drafters_cost_one_notice_and_the_next_is_used(hub, tmp_path, caplog):
+    assert [drafter_of("acme/tapped") for _ in range(2)] == ["acme/eagle3"] * 2
+    (notice,) = notices(caplog)
+    assert all(words in notice for words in ("acme/pickled", "pickle", "Nor is acme/missing"))
+    assert not list((tmp_path / "hf").rglob("*.bin"))
+    manifest = export("acme/tapped", tmp_path / "out", drafter="auto", backends=["cpu"], warm_prompts=0)[0].manifest
+    assert manifest.paired_drafter == "acme/eagle3"
+
+
+@pytest.mark.large
+def test_a_head_that_does_not_fit_on_the_gpu_costs_no_second_export(hub, simulate, monkeypatch, caplog):
+    monkeypatch.setattr(check, "check", lambda prepared, progress: check.Errors(0.0, 0.0))
+    monkeypatch.setattr(drafter_costs, "_LAUNCH_BYTES", 0)
+    simulate(packages={})
+    for drafter in ("acme/assistant", None):
+        with treespec.load("acme/gemma4", context=64) as loaded:
+            assert (loaded.backend, loaded.drafter) == ("cuda-native", drafter)
+        monkeypatch.setattr(drafter_costs.Target, "describe_shortage", lambda target, drafter: "It does not fit.")
+    assert (len(notices(caplog)), len(hub.exports)) == (1, 1)
 
 
 def test_adding_a_block_drafter_does_not_fetch_a_newer_model(hub):
@@ -382,11 +425,11 @@ def test_the_commands_use_the_shipped_catalogue_by_default(data, tmp_path, empty
     assert len(list((empty_home / "bundles").iterdir())) == 1
 
 
-@pytest.mark.parametrize("model", ["acme/story", "acme/blocked"])
+@pytest.mark.parametrize("model", ["acme/story", "acme/blocked", pytest.param("acme/gemma4", marks=pytest.mark.large)])
 @pytest.mark.parametrize("fault", [None, "memory", "check", "start"])
 def test_a_drafter_never_moves_the_model_off_the_gpu(hub, simulate, empty_home, monkeypatch, caplog, model, fault):
     def has_drafter(bundle):
-        return bundle.folder.name == "acme--small" or bundle.manifest.block_drafter
+        return bundle.folder.name == "acme--small" or bundle.manifest.paired_drafter
 
     def check_logits(prepared, progress):
         return check.Errors(*[99.0 if fault == "check" and has_drafter(prepared.bundle) else 0.0] * 2)
