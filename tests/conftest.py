@@ -190,6 +190,16 @@ def gpu_kind(request):
 
 
 @pytest.fixture
+def require(gpu_kind, request):
+    """Call it with a backend, to skip the test unless the GPU can run that."""
+    from treespec.backends.nvidia.startup.support import survey_machine
+
+    if gpu_kind == "simulated":
+        request.getfixturevalue("simulate")()
+    return lambda name: (reason := survey_machine().skip_reasons.get(name)) and pytest.skip(reason)
+
+
+@pytest.fixture
 def device(gpu_kind, request, tmp_path_factory):
     """A GPU for the kernels alone. FORCE_TURING=1 gives it Turing's instructions."""
     from treespec_trt.driver import Device

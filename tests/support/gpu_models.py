@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import onnxruntime
+import pytest
 
 from checkpoints import edit_tensors, make_checkpoint
 from hybrid_checkpoints import FULL, LINEAR
@@ -34,6 +35,10 @@ PRECISIONS = ("int4", "int8", "fp16", "fp32")
 SMALL_HYBRID = {"hidden_size": 64, "head_dim": 16, "layer_types": [LINEAR, LINEAR, FULL]}
 SMALL_HYBRID |= {"linear_num_key_heads": 3, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 SMALL_HYBRID["max_position_embeddings"] = 320  # which leaves out the long passes of the check
+
+
+def large(*values):
+    return pytest.param(*values, marks=pytest.mark.large)
 
 
 def wide_checkpoint(folder, family="llama", **changes):

@@ -21,9 +21,9 @@ from treespec.utils.progress import no_progress
 CAPACITY = 160
 
 
-def opened(bundle, name="cuda-native", regions=None, may_share=True):
+def opened(bundle, name="cuda-native", regions=None, may_share=True, capacity=CAPACITY):
     """Open a backend that has video memory for `regions` caches, or for as many as fit."""
-    prepared = PreparedBackend.prepare(name, bundle, CAPACITY, find_gpu(), no_progress)
+    prepared = PreparedBackend.prepare(name, bundle, capacity, find_gpu(), no_progress)
     backend = replace(prepared, may_share=may_share).open()
     if regions:
         backend._swapper.regions.limit, backend.max_sequences = regions, min(regions, backend.max_sequences)

@@ -12,10 +12,13 @@ from pathlib import Path
 import onnxruntime
 import pytest
 
+from assistant_checkpoints import ORDERED, make_assistant
 from block_formats import BLOCK_32, export_in_formats, mixed
 from checkpoints import make_checkpoint, quick_export
 from dflash_checkpoints import SCALED, make_dflash2
 from drafter_checkpoints import make_drafter
+from eagle_checkpoints import TAPS, make_eagle3
+from gemma4_checkpoints import make_gemma4
 from gpu_models import wide_checkpoint
 from hybrid_checkpoints import FULL, LINEAR, make_hybrid
 from treespec.backends.nvidia.buffers import buckets_for
@@ -118,6 +121,19 @@ def test_it_takes_blocks_of_32_and_minima(hollow_libraries, host_libraries, tmp_
 def test_it_takes_experts_with_blocks_of_32(hollow_libraries, host_libraries, tmp_path):
     folder = make_checkpoint(tmp_path / "model", "qwen3_moe", hidden_size=128, num_experts=8, moe_intermediate_size=64)
     assert_captured(export_in_formats(folder, BLOCK_32, backends=["cuda"]), hollow_libraries, host_libraries)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("variant", "precision"), [("per_layer", "int4"), ("wide_heads", "fp16")])
+def test_it_takes_gemma4_and_its_drafters(hollow_libraries, host_libraries, tmp_path, variant, precision):
+    target, folder = make_gemma4(tmp_path / "model", variant, max_position_embeddings=256), tmp_path / "drafter"
+    if variant == "per_layer":
+        make_assistant(folder, target, **ORDERED)
+    else:
+        make_eagle3(folder, target, embedding="own", **{TAPS: [0, 1]})
+    assert_captured(
+        quick_export(target, precision, backends=["cuda"], drafter=folder), hollow_libraries, host_libraries
+    )
 
 
 def assert_captured(bundle, hollow_libraries, host_libraries):

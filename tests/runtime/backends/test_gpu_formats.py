@@ -10,7 +10,7 @@ import treespec
 from block_formats import BLOCK_32, INT4_FORMATS, INT8, MINIMA_32, export_in_formats, mixed
 from checkpoints import bundle_logits, make_checkpoint, random_ids, reference_logits
 from drafter_checkpoints import make_drafter
-from gpu_models import SMALL_HYBRID, wide_checkpoint
+from gpu_models import SMALL_HYBRID, large, wide_checkpoint
 from hybrid_checkpoints import make_hybrid
 from stored_weights import model_with_stored_weights
 from treespec import TreespecError
@@ -42,10 +42,6 @@ CHECKPOINTS = {
     "hybrid": lambda folder: make_hybrid(folder, mtp=True, intermediate_size=64, **SMALL_HYBRID),
     "drafted": lambda folder: wide_checkpoint(folder, **SMALL),
 }
-
-
-def large(*values):
-    return pytest.param(*values, marks=pytest.mark.large)
 
 
 @pytest.fixture

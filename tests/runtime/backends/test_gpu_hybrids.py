@@ -12,7 +12,7 @@ import treespec
 from checkpoints import quick_export, random_ids, reference_model
 from dflash_checkpoints import SCALED, SLIDING, ReferenceDflash, make_dflash2, make_sliding_dflash
 from dflash_checks import block_error, cache_after_a_tree
-from gpu_models import SMALL_HYBRID, path_to, random_tree
+from gpu_models import SMALL_HYBRID, large, path_to, random_tree
 from gpu_sequences import (
     assert_each_is_as_alone,
     interleave,
@@ -36,7 +36,7 @@ from treespec.backends.nvidia.startup.gpu_info import find_gpu
 from treespec.backends.nvidia.startup.memory import OVERHEAD
 from treespec.backends.nvidia.startup.prepared import PreparedBackend, estimate_video_memory
 from treespec.backends.nvidia.startup.reference import backend_error, beam_search_error
-from treespec.backends.nvidia.startup.support import model_refusal, survey_machine
+from treespec.backends.nvidia.startup.support import model_refusal
 from treespec.core.options import GPU_BACKENDS
 from treespec.core.tree import Tree
 from treespec.utils.progress import no_progress
@@ -49,10 +49,6 @@ KINDS = {"dense": {"intermediate_size": 64}, "moe": EXPERTS}
 # The largest error of a node to allow, by precision. The logits' own spread is about 1.2.
 TOLERANCES = {"int4": 0.5, "int8": 0.5, "fp16": 0.03, "fp32": 0.01}
 EACH_BACKEND = [(NATIVE, "int8"), ("tensorrt", "fp16"), ("tensorrt-rtx", "fp16"), ("cuda", "fp16")]
-
-
-def large(*values):
-    return pytest.param(*values, marks=pytest.mark.large)
 
 
 class Model:
@@ -84,14 +80,6 @@ def models(tmp_path_factory):
 @pytest.fixture
 def dense(models):
     return models("dense")
-
-
-@pytest.fixture
-def require(gpu_kind, request):
-    """Call it with a backend, to skip the test unless the GPU can run that."""
-    if gpu_kind == "simulated":
-        request.getfixturevalue("simulate")()
-    return lambda name: (reason := survey_machine().skip_reasons.get(name)) and pytest.skip(reason)
 
 
 def opened_for_check(bundle, name):
