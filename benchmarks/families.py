@@ -77,7 +77,7 @@ def prepare(shape: str, layers: int | None, work: Path) -> Path:
 
 def _write_gemmas_tokenizer(folder: Path, work: Path) -> None:
     vocabulary = GgufModel(llama.source_folder(work) / "models" / "ggml-vocab-gemma-4.gguf")
-    build_tokenizer(vocabulary.metadata, GEMMA4_E2B["vocab_size"]).save(str(folder / TOKENIZER))
+    build_tokenizer(vocabulary.metadata, 1 << 18).save(str(folder / TOKENIZER))
     settings = {"tokenizer_class": "GemmaTokenizer", "bos_token": "<bos>", "eos_token": "<eos>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": _PLAIN_TEMPLATE}))
 
@@ -97,12 +97,13 @@ class ExpertPages:
         whole = self.matrices[0].base
         assert isinstance(whole, np.ndarray) and isinstance(whole.base, memoryview)
         assert isinstance(whole.base.obj, mmap.mmap)
-        self._memory, page = whole.base.obj, mmap.PAGESIZE
+        self._memory: mmap.mmap = whole.base.obj
+        page = mmap.PAGESIZE
         self._memory.madvise(mmap.MADV_NOHUGEPAGE)
         starts = [matrix.ctypes.data - whole.ctypes.data for matrix in self.matrices]
         spans = zip(starts, self.matrices, strict=True)
-        self._pages = [range(-(-start // page), (start + matrix.nbytes) // page) for start, matrix in spans]
-        self._first_page = whole.ctypes.data // page
+        self._pages: list[range] = [range(-(-start // page), (start + each.nbytes) // page) for start, each in spans]
+        self._first_page: int = whole.ctypes.data // page
 
     def drop(self) -> None:
         for pages in self._pages:

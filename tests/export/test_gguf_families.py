@@ -292,6 +292,16 @@ def test_eagle_3_from_its_authors_layout_gives_the_same_bundle(tmp_path, source)
     np.testing.assert_allclose(*ropes, rtol=1e-6)
 
 
+def test_a_dspark_from_the_speculators_layout_gives_the_same_bundle(tmp_path, source):
+    name, target = "dspark-speculators", source(DRAFTERS["dspark-speculators"])
+    found = export_to(tmp_path / "found", target, drafter=GGUF / f"{name}-BF16.gguf")
+    expected = export_to(tmp_path / "expected", target, drafter=source(name))
+    assert_same_weights(found, expected)
+    found, expected = found.manifest.block_drafter, expected.manifest.block_drafter
+    assert replace(found, source="", layers=None) == replace(expected, source="", layers=None)
+    assert [layer.attention for layer in found.layers] == [layer.attention for layer in expected.layers]
+
+
 def test_gemmas_assistant_drafts_as_transformers_does_without_its_clusters(tmp_path, source):
     name, target = "gemma4-assistant", reference_model(source(DRAFTERS["gemma4-assistant"]))
     bundle = export_to(tmp_path / "bundle", GGUF / f"{DRAFTERS[name]}-BF16.gguf", drafter=GGUF / f"{name}-BF16.gguf")

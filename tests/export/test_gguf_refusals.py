@@ -139,7 +139,7 @@ _OPTIONAL_KEYS = ["rope.scaling.type", "rope.scaling.factor", "rope.scaling.orig
 _OPTIONAL_KEYS += ["attention.sliding_window", "attention.sliding_window_pattern", "final_logit_softcapping"]
 
 
-@pytest.mark.parametrize("name", [*_MODELS, "dflash2", "eagle3", "gemma4-assistant"])
+@pytest.mark.parametrize("name", [*_MODELS, "dflash2", "eagle3", "gemma4-assistant", "dspark-speculators"])
 def test_odd_values_are_accepted_or_refused_without_naming_a_config(name):
     header = header_of(GGUF / f"{name}-BF16.gguf")
     architecture = header.metadata.get("general.architecture")

@@ -19,6 +19,7 @@ from eagle_checkpoints import TAPS, make_eagle3
 from gemma4_checkpoints import SLIDING, make_gemma4
 from gpt_oss_checkpoints import make_gpt_oss, make_mxfp4_gpt_oss
 from hybrid_checkpoints import FULL, LINEAR, make_hybrid
+from speculator_checkpoints import make_speculator
 
 STORYTELLER = Path(__file__).parents[1] / "data" / "storyteller"
 
@@ -91,10 +92,15 @@ EAGLE3S = {
 }
 # Each drafter's target, where None is the storyteller.
 DRAFTERS = {"dflash2": None, "eagle3": "smollm3", "eagle3-authors": "gemma3", "gemma4-assistant": "gemma4-experts"}
-
-
-def make_target(folder, drafter):
-    return make_source(folder, DRAFTERS[drafter]) if DRAFTERS[drafter] else STORYTELLER
+DRAFTERS["dspark-speculators"] = "gemma4-experts"
+_DSPARK = {"draft_vocab_size": 96, "markov_rank": 64, "sample_from_anchor": False, "aux_hidden_state_layer_ids": [1, 4]}
+_DSPARK["layer"] = {
+    "use_sliding_window": True,
+    "sliding_window": 12,
+    "layer_types": [SLIDING, FULL],
+    "intermediate_size": 48,
+}
+_DSPARK["layer"]["rms_norm_eps"] = 1e-6
 
 
 def make_source(folder, name):
@@ -102,9 +108,11 @@ def make_source(folder, name):
     if name == "dflash2":
         _make_dflash2(folder)
     elif name in EAGLE3S:
-        make_eagle3(folder, make_target(folder.with_name(f"{name}-target"), name), **EAGLE3S[name])
+        make_eagle3(folder, _make_target(folder, name), **EAGLE3S[name])
+    elif name == "dspark-speculators":
+        make_speculator(folder, _make_target(folder, name), "dspark", architectures=["DSparkDraftModel"], **_DSPARK)
     elif name == "gemma4-assistant":
-        target = make_target(folder.with_name(f"{name}-target"), name)
+        target = _make_target(folder, name)
         make_assistant(folder, target, {"hidden_size": 16, "intermediate_size": 24}, **ORDERED)
     elif name in GEMMA4S:
         make_gemma4(folder, **GEMMA4S[name])
@@ -118,10 +126,14 @@ def make_source(folder, name):
     edit_tensors(folder, lambda tensors: _redraw(tensors, adds_one=name.startswith(("gemma2", "gemma3", "qwen35"))))
     if name.startswith("gemma4"):
         gemma4_tokenizer().save_pretrained(folder)
-        return folder
-    for file in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(STORYTELLER / file, folder)
+    elif name != "dspark-speculators":
+        for file in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(STORYTELLER / file, folder)
     return folder
+
+
+def _make_target(folder, drafter):
+    return make_source(folder.with_name(f"{drafter}-target"), DRAFTERS[drafter])
 
 
 def gemma4_tokenizer():

@@ -1,5 +1,7 @@
 """Translating the metadata of a drafter. llama.cpp calls DFlash, DFlash 2 and DSpark all `dflash`."""
 
+import math
+
 from treespec_export.checkpoint.gguf.metadata import TranslatedConfig
 from treespec_export.checkpoint.gguf.model import GgufModel
 
@@ -20,12 +22,6 @@ def translate_dflash(config: TranslatedConfig, model: GgufModel) -> None:
     file, values = config.file, config.values
     for key, ending in _KEYS.items():
         config.translate(key, ending)
-    if markov := model.tensors.get("markov_w1.weight"):
-        values["markov_rank"] = markov.shape[-1]
-    if markov or config.get("sample_from_anchor") is not None:  # a DSpark may have no Markov head
-        values["architectures"] = ["Qwen3DSparkModel"]
-    else:
-        values["architectures"] = ["DFlash2DraftModel" if config.get("selector_rank") else "DFlashDraftModel"]
     _translate_vocabulary(config, model)
     values["mask_token_id"] = file.count("tokenizer.ggml.mask_token_id", minimum=0)
 
@@ -35,14 +31,29 @@ def translate_dflash(config: TranslatedConfig, model: GgufModel) -> None:
         if not isinstance(slides := config.take("layer_types", "attention.sliding_window_pattern"), list):
             config.reject("layer_types", "a list with a flag for each layer")
         values["layer_types"] = ["sliding_attention" if flag else "full_attention" for flag in slides] or None
-        if values["architectures"] == ["Qwen3DSparkModel"]:
-            # Only speculators trains a DSpark with windows. The converter drops their causality, so it is the default.
-            values["sliding_window_non_causal"] = values.pop("is_causal", None) is False
-            values.setdefault("draft_vocab_size", values["vocab_size"])
-            values.setdefault("markov_rank", 0)
-            values["transformer_layer_config"] = dict(values)
-            values["speculators_model_type"] = "dspark"
-            values["aux_hidden_state_layer_ids"] = [layer + 1 for layer in values["target_layer_ids"]]
+    if markov := model.tensors.get("markov_w1.weight"):
+        values["markov_rank"] = markov.shape[-1]
+    if markov or config.get("sample_from_anchor") is not None:  # a DSpark may have no Markov head
+        _translate_dspark(config)
+    else:
+        values["architectures"] = ["DFlash2DraftModel" if config.get("selector_rank") else "DFlashDraftModel"]
+
+
+def _translate_dspark(config: TranslatedConfig) -> None:
+    """Give a DSpark the speculators layout. The file does not tell its own, and the authors' has only fewer options."""
+    values = config.values
+    # The converter adds the scale of a Gemma's embeddings, which no DSpark was trained with.
+    scale = values["input_embedding_scale"]
+    if isinstance(scale, float) and math.isclose(scale, config.count("hidden_size") ** 0.5, rel_tol=1e-6):
+        values["input_embedding_scale"] = None
+    values["sliding_window_non_causal"] = values.pop("is_causal") is False
+    values.setdefault("draft_vocab_size", values["vocab_size"])
+    values.setdefault("markov_rank", 0)
+    values["transformer_layer_config"] = {"model_type": values["model_type"]}  # its other keys are at the top level
+    values["speculators_model_type"] = "dspark"
+    values["aux_hidden_state_layer_ids"] = taps = _read_taps(config, "aux_hidden_state_layer_ids")
+    if taps != sorted(taps):
+        config.refuse("aux_hidden_state_layer_ids", "Use the drafter's safetensors checkpoint.")
 
 
 def translate_eagle3(config: TranslatedConfig, model: GgufModel) -> None:

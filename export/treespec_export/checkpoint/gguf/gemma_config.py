@@ -101,10 +101,10 @@ def _split_sizes(config: TranslatedConfig, key: str, ending: str, flags: list[bo
         return config.count(key), config.count(key)
     if len(sizes) != len(flags) or not all(type(size) is int and size > 0 for size in sizes):
         config.reject(key, f"a list of {len(flags)} whole numbers above zero")
-    by_flag = dict(zip(flags, sizes, strict=True))
+    by_flag: dict[bool, int] = dict(zip(flags, sizes, strict=True))
     if [by_flag[flag] for flag in flags] != sizes:
         config.refuse(key, "Use a model in which layers of one kind have the same size.")
-    return by_flag.get(False, sizes[0]), by_flag.get(True, sizes[0])
+    return by_flag.get(False) or by_flag[True], by_flag.get(True) or by_flag[False]
 
 
 def _restore_proportional_rope(config: TranslatedConfig) -> None:
