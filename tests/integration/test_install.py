@@ -70,3 +70,8 @@ def test_an_installed_package_exports_and_answers(package, data, stories, tmp_pa
     check(site / "bin/treespec-export", roomy, "-o", "roomy-bundle", "--warm-prompts", 0, **elsewhere)
     assert "all" in check(site / "bin/treespec", "bench", "roomy-bundle", "--max-tokens", 3, **elsewhere)
     assert (site / "treespec" / "py.typed").is_file()
+
+    # The clone is gone, so the advice for an extra must not need it.
+    advise = "from treespec.utils.extras import install_advice; print(install_advice('package'))"
+    advice = check(sys.executable, "-c", advise, **elsewhere)
+    assert all(word in advice for word in (sys.executable, "pyinstaller", "uvicorn"))

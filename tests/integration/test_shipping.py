@@ -89,6 +89,14 @@ def test_a_checkpoint_is_packaged_as_a_bundle_that_needs_no_cache(package, data,
         assert "Ada" in model.generate("Tell me about Ada and the cat.", max_tokens=8, tree="off").answer
 
 
+@pytest.mark.parametrize("missing", ["PyInstaller", "fastapi", "prometheus_client", "uvicorn"])
+def test_a_missing_library_is_named_before_anything_is_built(package, tmp_path, monkeypatch, missing):
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(TreespecError, match=f"needs {missing}.*pip install"):
+        package("-o", tmp_path / "app")
+    assert not (tmp_path / "app").exists()
+
+
 def test_a_draft_model_goes_inside_the_packaged_bundle(package, story_bundle, tmp_path):
     standalone.build_standalone(tmp_path / "one", [Bundle.open(story_bundle)] * 2, False, no_progress)
     package(tmp_path / "one/model", "-o", tmp_path / "two")

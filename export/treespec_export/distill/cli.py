@@ -13,6 +13,7 @@ from treespec.bundle.schema import MAX_BLOCK_ROWS
 from treespec.cli.terminal import HELP, INTERRUPTED, progress_bars, run_program, say, write
 from treespec.core.option_specs import check_number
 from treespec.errors import TreespecError
+from treespec.utils.extras import install_advice
 from treespec.utils.progress import no_progress
 
 
@@ -44,7 +45,7 @@ def treespec_distill(model: str, output: Path, prompts: Path | None, minutes: fl
     if minutes is not None:
         check_number("minutes", minutes, float, 0.01, 1e6)
     if not all(map(find_spec, ("torch", "transformers", "accelerate"))):
-        raise TreespecError('Distilling needs torch, transformers and accelerate. Run: pip install ".[train]"')
+        raise TreespecError(f"Distilling needs torch, transformers and accelerate. {install_advice('train')}")
     from treespec_export.distill.comparison import compare_with_catalogue
     from treespec_export.distill.plan import make_plan
     from treespec_export.distill.prompts import PromptPool

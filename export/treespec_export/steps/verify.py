@@ -23,6 +23,7 @@ from treespec.errors import TreespecError
 from treespec.text.prompts import load_tokenizer
 from treespec.utils.arrays import Floats
 from treespec.utils.cpu_info import default_threads
+from treespec.utils.extras import install_advice
 from treespec.utils.progress import Progress
 from treespec_export.checkpoint.reader import Checkpoint
 from treespec_export.steps.verify_weights import read_checked_weights
@@ -56,7 +57,7 @@ class Agreement:
 def require_reference() -> None:
     """Raise unless torch and transformers are installed."""
     if not (find_spec("torch") and find_spec("transformers")):
-        raise TreespecError('--verify needs torch and transformers. Install them with: pip install ".[train]"')
+        raise TreespecError(f"--verify needs torch and transformers. {install_advice('train')}")
 
 
 def sample_ids(bundle: Bundle) -> list[int]:

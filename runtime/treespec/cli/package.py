@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 import click
 
 from treespec.cli.options import complete_model
+from treespec.cli.serve import SERVER_MODULES
 from treespec.cli.terminal import progress_bars, say, write
 from treespec.errors import TreespecError
+from treespec.utils.extras import install_advice
 from treespec.utils.progress import Progress
 
 if TYPE_CHECKING:
@@ -22,11 +24,8 @@ if TYPE_CHECKING:
 @click.option("--gpu", is_flag=True, help="Add the libraries for NVIDIA GPUs, from the gpu extra.")
 def package(model: str | None, output: Path, gpu: bool) -> None:
     """Build a folder with a server that needs no Python, and with MODEL if one is named."""
-    if missing := [
-        name for name in ("PyInstaller", "fastapi", "uvicorn", *["tensorrt_rtx"] * gpu) if not find_spec(name)
-    ]:
-        extras = "package,gpu" if gpu else "package"
-        raise TreespecError(f'Packaging needs {missing[0]}. Run pip install ".[{extras}]" in treespec\'s folder.')
+    if missing := [name for name in ("PyInstaller", *SERVER_MODULES, *["tensorrt_rtx"] * gpu) if not find_spec(name)]:
+        raise TreespecError(f"Packaging needs {missing[0]}. {install_advice('package', *['gpu'] * gpu)}")
     from treespec.server.standalone import build_standalone, check_destination
     from treespec.utils.subprocesses import unwind_when_terminated
 

@@ -14,6 +14,9 @@ from treespec.cli.options import cache_dir_option, decoding_options, optional_lo
 from treespec.cli.terminal import say, write
 from treespec.core.options import AUTO_DRAFTER, NO_DRAFTER, SPECS
 from treespec.errors import TreespecError
+from treespec.utils.extras import install_advice
+
+SERVER_MODULES = ("fastapi", "prometheus_client", "uvicorn")  # those of the serve extra
 
 _NEVER = -1
 
@@ -79,10 +82,8 @@ def serve(
     The decoding options are the defaults of each request. Once the port is open, a line of JSON on standard output
     gives its address.
     """
-    if not all(map(find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
-        raise TreespecError(
-            'The server needs FastAPI, prometheus-client and uvicorn. Run pip install ".[serve]" in treespec\'s folder.'
-        )
+    if not all(map(find_spec, SERVER_MODULES)):
+        raise TreespecError(f"The server needs FastAPI, prometheus-client and uvicorn. {install_advice('serve')}")
     _refuse_misplaced_flags(options["model"], options["drafter"])
     if exit_with_parent:  # before the slow imports, during which the parent may end
         from treespec.server import parent

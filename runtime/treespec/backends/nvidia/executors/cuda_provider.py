@@ -9,6 +9,7 @@ from typing import Any
 
 from treespec.backends.nvidia.buffers import Tensor
 from treespec.backends.ort import import_onnxruntime, open_session
+from treespec.utils.extras import install_advice
 from treespec_trt import CudaError
 from treespec_trt.driver import Device
 
@@ -35,7 +36,7 @@ class CudaExecutor:
             "use_tf32": "0",
             "arena_extend_strategy": "kSameAsRequested",
         }
-        remedy = 'Install its CUDA libraries with: pip install ".[cuda]"'
+        remedy = f"It needs its CUDA libraries. {install_advice('cuda')}"
         options = self._onnxruntime.SessionOptions()
         self._session = open_session(graph, options, "CUDAExecutionProvider", settings, remedy)
         self._inputs = [graph_input.name for graph_input in self._session.get_inputs()]

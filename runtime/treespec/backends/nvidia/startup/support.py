@@ -14,6 +14,7 @@ from treespec.backends.nvidia.spec import TURING
 from treespec.backends.nvidia.startup.gpu_info import GpuInfo, find_gpu, has_driver
 from treespec.bundle.schema import Manifest
 from treespec.core.options import GPU_BACKENDS
+from treespec.utils.extras import install_advice
 from treespec_trt import CudaError
 
 _OLDEST_CUDA = 13000
@@ -41,7 +42,7 @@ def survey_machine() -> GpuSupport:
     try:
         gpu = find_gpu()
     except ImportError:
-        reason = f"cuda-bindings is not installed. {_install_advice(_USUAL_EXTRA)}"
+        reason = f"cuda-bindings is not installed. {install_advice(_USUAL_EXTRA)}"
         is_installed = has_driver()
         return GpuSupport(None, dict.fromkeys(GPU_BACKENDS, reason) | missing, is_installed, reason, is_installed)
     except CudaError as error:
@@ -66,11 +67,11 @@ def missing_package(backend: str) -> str | None:
     spec = SPECS[backend]
     for package, oldest in spec.packages.items():
         if (version := version_of(package)) is None:
-            return f"{package} is not installed. {_install_advice(spec.extra)}"
+            return f"{package} is not installed. {install_advice(spec.extra)}"
         # A version that cannot be parsed, as of a vendor's own build, is left to the check of the logits.
         with suppress(InvalidVersion):
             if Version(version).release < oldest:
-                return f"{package} {version} is too old. {_install_advice(spec.extra)}"
+                return f"{package} {version} is too old. {install_advice(spec.extra)}"
     return None
 
 
@@ -120,9 +121,5 @@ def suggest_backend(manifest: Manifest, capability: int | None = None) -> str:
     if installed := next((spec for spec in specs if not missing_package(spec.name)), None):
         return f"Use the {installed.name} backend."
     if specs and not specs[0].builds_engine:
-        return f"Use the {specs[0].name} backend. {_install_advice(specs[0].extra)}"
+        return f"Use the {specs[0].name} backend. {install_advice(specs[0].extra)}"
     return "Use --backend cpu."
-
-
-def _install_advice(extra: str) -> str:
-    return f'Run pip install ".[{extra}]" in treespec\'s folder.'
