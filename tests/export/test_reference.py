@@ -29,7 +29,7 @@ from treespec_export.pipeline import export
 from treespec_export.steps.numerics import measure_numerics
 
 SHORT_PASSES = [130, 66, 34, 18, 10, 6, 3, 1]  # one for each bucket
-LONG_PASSES = [256, 256, 256, 190, 18, 1]
+LONG_PASSES = [256, 256, 256, 256, 158, 18, 1]  # the tree begins three slots before the end of a ring of 1,344
 
 
 @pytest.fixture(autouse=True)
@@ -118,14 +118,14 @@ def test_the_reference_of_a_block_drafter_matches_torch(tmp_path, family, change
     assert max(lengths) > 1100
 
 
-def test_the_probe_goes_past_1100_tokens_and_computes_few_logits_on_the_way(long_bundle):
+def test_the_probe_goes_round_the_ring_and_computes_few_logits_on_the_way(long_bundle):
     reference = Reference.load(long_bundle.folder / "reference.npz")
     assert reference.probe.sizes.tolist() == SHORT_PASSES + LONG_PASSES
-    assert len(reference.ids) == sum(SHORT_PASSES) + 4 * 2 + 18 + 1
+    assert len(reference.ids) == sum(SHORT_PASSES) + 5 * 2 + 18 + 1
     assert_matches(reference, reference_model(long_bundle.folder.parent / "model"))
 
 
-@pytest.mark.parametrize(("context", "long_passes"), [(64, 0), (414, 0), (415, 1), (1134, 4), (1135, 6)])
+@pytest.mark.parametrize(("context", "long_passes"), [(64, 0), (414, 0), (415, 1), (1358, 5), (1359, 7)])
 def test_the_probe_and_the_check_stop_where_the_context_ends(long_bundle, context, long_passes):
     shorter = Bundle(long_bundle.folder, replace(long_bundle.manifest, max_context=context))
     probe = measure_numerics(shorter, no_progress).reference.probe

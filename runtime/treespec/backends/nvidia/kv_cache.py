@@ -75,7 +75,8 @@ class GpuKVCache(KVCache):
         """Append them on the device, since a cache is restored in order to be used. That makes it resident."""
         assert not self.pending_tokens and len(self.tokens) + len(tokens) <= self.capacity
         groups = self._swapper.regions.whole_groups
-        if [(each.dtype, each.shape) for each in slots] != [(np.uint8, host_shape(at, len(tokens))) for at in groups]:
+        expected = [(np.dtype(np.uint8), host_shape(group, len(tokens))) for group in groups]
+        if [(each.dtype, each.shape) for each in slots] != expected:
             raise self._swapper.misfit_error()
         self._swapper.bring_in(self)
         self._swapper.write(self, groups, len(self.tokens), slots)
@@ -88,7 +89,7 @@ class GpuKVCache(KVCache):
 
     def write_ring(self, start: int, end: int, numbers: NDArray[Any]) -> None:
         assert self.ring and end <= len(self.tokens)
-        if (numbers.dtype, numbers.shape) != (np.uint8, ((end - start) * self.ring.token_bytes,)):
+        if numbers.dtype != np.uint8 or numbers.shape != ((end - start) * self.ring.token_bytes,):
             raise self._swapper.misfit_error()
         groups = self._swapper.regions.ring_groups
         for first, last in self.ring.pieces(start, end):

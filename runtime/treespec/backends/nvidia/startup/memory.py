@@ -32,8 +32,8 @@ def describe_memory_shortage(
 
     if needed(capacity) <= gpu.free_memory:
         return None
-    contexts = range(MAX_BATCH_TOKENS, capacity, SPARE_SLOTS)
-    fitting = contexts[: bisect_right(contexts, gpu.free_memory, key=needed)]  # a ring stops growing with the context
+    contexts = range(MAX_BATCH_TOKENS, capacity, SPARE_SLOTS)  # searched, since a ring stops growing on the way
+    fitting = contexts[: bisect_right(contexts, float(gpu.free_memory), key=needed)]
     remedy = f"--context {fitting[-1]} would fit" if fitting else "No context fits; use a smaller model or precision"
     return (
         f"With a context of {capacity}, the weights and cache need about {needed(capacity) / 1e9:.1f} GB of video "
