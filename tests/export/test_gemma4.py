@@ -86,6 +86,7 @@ def test_a_real_shape_has_the_tensors_of_transformers(tmp_path, name, billions):
         ({"num_kv_shared_layers": 31}, "num_kv_shared_layers"),
         ({"num_kv_shared_layers": 99}, "num_kv_shared_layers"),
         ({"global_head_dim": 100}, "head_dim"),
+        ({"global_head_dim": 2**40}, "head_dim"),
         ({"attention_k_eq_v": True, "num_global_key_value_heads": 3}, "key_value_heads"),
         ({"per_layer_config": {"04": {"sliding_window": 7}}}, "per_layer_config.04.sliding_window"),
         ({"per_layer_config": {"35": {}}}, "per_layer_config"),

@@ -94,7 +94,7 @@ def _open_floats(parts: Parts, quantization: Quantization, weight: StoredArray) 
         divisor = _take_number(parts, "weight_global_scale")
     if "weight_zero_point" in parts and parts.take("weight_zero_point", DTYPES).read().any():
         parts.refuse("holds floats, but has zero points")
-    if (bits, tile[1], scales.dtype, factor) == (4, 32, "F8_E8M0", 1) and shape[1] % 32 == 0:
+    if (bits, tile[1], scales.dtype, float(factor)) == (4, 32, "F8_E8M0", 1) and shape[1] % 32 == 0:
         return Mxfp4Matrix(parts, shape, weight.read, lambda rows: read_scales(rows).view(np.uint8))
 
     def read_both_scales(rows: range) -> Floats:
