@@ -268,6 +268,17 @@ def test_a_drafter_is_exported_with_a_gguf_model(tmp_path, name):
     assert bundle.manifest.block_drafter.family == name.partition("-")[0]
 
 
+def test_a_dspark_with_windows_gets_those_of_speculators(tmp_path):
+    keys = {"dflash.attention.sliding_window": 12, "dflash.attention.sliding_window_pattern": [True, False]}
+    edited_gguf("dspark-Q8_0", tmp_path / "drafter.gguf", keys | {"dflash.sample_from_anchor": False})
+    plain, found = (
+        read_block_layout(GgufCheckpoint(GgufModel(path)).config, "").drafter
+        for path in (GGUF / "dspark-Q8_0.gguf", tmp_path / "drafter.gguf")
+    )
+    sliding = replace(plain.layers[0].attention, window=13, window_from_root=True, causal=True)
+    assert found == replace(plain, first_row=1, layers=[replace(plain.layers[0], attention=sliding), plain.layers[1]])
+
+
 def _drafting_error(bundle, target, reference):
     script = make_script(target, 0, 30, SHAPES[:2])
     with closing(CpuBackend(bundle, 256, 1)) as backend:

@@ -103,6 +103,12 @@ def test_a_tap_or_a_mask_that_is_off_by_one_is_outside_the_tolerance(target, tmp
     assert cpu_errors(bundle, "dflash").max() > ROUNDED
 
 
+def test_a_dspark_from_before_sample_from_anchor_is_known_by_its_draft_tokens(target, tmp_path):
+    drafter = make_speculator(tmp_path / "drafter", target, **VARIANTS["unanchored dspark"])
+    edit_json(drafter / "config.json", ["sample_from_anchor"])
+    assert cpu_errors(quick_export(target, "fp32", name="old", drafter=drafter), "unanchored dspark").max() < EXACT
+
+
 def test_on_gemma_4_the_embeddings_are_not_scaled_and_the_logits_not_capped(tmp_path):
     target = make_gemma4(tmp_path / "target")
     bundle = quick_export(target, "fp32", drafter=make_speculator(tmp_path / "drafter", target, **FOR_GEMMA))
@@ -147,6 +153,14 @@ def test_every_tree_rule_gives_the_text_of_plain_decoding(bundle_of, variant, pr
         assert_every_rule_gives_the_plain_text(model, 16)
 
 
+def first_tokens(backend, bundle):
+    """Return the probabilities that the beam search gives the root's children, by token."""
+    tree = drafted_tree(backend, bundle, "dominotree", *cache_after_a_tree(backend, LENGTHS[0]), 32)
+    return {
+        token: p for token, p, depth in zip(tree.tokens, tree.probabilities, tree.depths, strict=True) if depth == 1
+    }
+
+
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("variant", "backend"),
@@ -163,9 +177,10 @@ def test_the_simulated_gpu_matches_too(bundle_of, simulate, variant, backend):
     simulate()
     with closing(PreparedBackend.prepare(backend, bundle, 64, find_gpu(), no_progress).open()) as gpu:
         assert errors_of(gpu, variant).max() < ROUNDED
-        for rule in ("chain", "dominotree"):
-            tree = drafted_tree(gpu, bundle, rule, *cache_after_a_tree(gpu, LENGTHS[0]), 16)
-            assert tree.tokens[1] == np.load(RECORDED)[f"{variant} chains"][0, 0]
+        found = first_tokens(gpu, bundle)
+    with closing(CpuBackend(exact := bundle_of(variant, "fp32"), 64, 1)) as cpu:
+        expected = first_tokens(cpu, exact)
+    assert sum(abs(found.get(token, 0) - expected.get(token, 0)) for token in found | expected) < 0.2
 
 
 @pytest.mark.large

@@ -71,7 +71,8 @@ def make_speculator(folder, target, algorithm, layer=(), has_copies=False, **cha
         stored = load_file(target / "model.safetensors")
         tensors["embed_tokens.weight"] = stored["model.embed_tokens.weight"]
         tensors["lm_head.weight"] = stored.get("lm_head.weight", tensors["embed_tokens.weight"].clone())
-    proposal = {"proposal_type": "greedy", "speculative_tokens": 4}
+    depth = config["block_size"] - (not config.get("sample_from_anchor", algorithm == "dspark"))
+    proposal = {"proposal_type": "greedy", "speculative_tokens": depth}
     settings = {"algorithm": algorithm, "default_proposal_method": "greedy", "proposal_methods": [proposal]}
     settings["verifier"] = {"name_or_path": str(target), "architectures": []}
     config |= {"speculators_model_type": algorithm, "speculators_config": settings, "transformer_layer_config": layer}

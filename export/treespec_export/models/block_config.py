@@ -170,13 +170,21 @@ def _read_family(config: Config) -> BlockFamily:
 def _read_first_row(config: Config, family: BlockFamily) -> int:
     """Return the row of the block that predicts the next token. A wrong one would silently give poor drafts."""
     if family == "dspark" or is_speculator(config):
-        shifted = config.flag("sample_from_anchor", family == "dspark")
+        shifted = config.flag("sample_from_anchor", family == "dspark" and not _predates_anchor_sampling(config))
     else:
         shifted = family == "domino" and config.flag("shift_label")
     for key in ("shift_label", "sample_from_anchor"):
         if config.flag(key, shifted) != shifted:
             config.refuse(key, f"It does not go with this {family} drafter.")
     return 0 if shifted else 1
+
+
+def _predates_anchor_sampling(config: Config) -> bool:
+    """Tell whether speculators recorded one draft token less than the block holds, as it did for its first DSparks."""
+    match config.section("speculators_config").get("proposal_methods"):
+        case [{"speculative_tokens": int(tokens)}, *_]:
+            return bool(tokens + 1 == config.get("block_size"))
+    return False
 
 
 def _read_draft_vocab(config: Config, family: BlockFamily, vocab: int) -> int:
