@@ -8,6 +8,7 @@ import pytest
 from scipy.special import log_softmax
 
 import treespec
+from acceptance import tokens_per_round
 from checkpoints import reference_model
 from hybrid_checkpoints import ReferenceMtp
 from internals import loaded_of
@@ -55,14 +56,6 @@ def wrap_head(model, monkeypatch, wrapper):
     backend = loaded_of(model).backend
     run = backend.forward_mtp
     monkeypatch.setattr(backend, "forward_mtp", lambda batch, cache: wrapper(run, batch, cache))
-
-
-def tokens_per_round(model, prompts, **options):
-    accepted = []
-    for prompt in prompts:
-        model.reset()  # or the n-gram drafter would remember the earlier stories
-        accepted += model.generate(prompt, max_tokens=100, **options).accepted
-    return np.mean(accepted)
 
 
 def assert_predicts(reference, text, path, ids, log_probs):

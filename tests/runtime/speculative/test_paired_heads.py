@@ -10,9 +10,12 @@ import pytest
 from click.testing import CliRunner
 
 import treespec
+from acceptance import tokens_per_round
 from checkpoints import edit_json
 from eagle_checkpoints import TAPS, make_eagle3
 from internals import loaded_of
+from treespec.backends.nvidia.startup.memory import OVERHEAD
+from treespec.backends.nvidia.startup.prepared import estimate_video_memory
 from treespec.bundle.bundle_cache import cached_bundles, find_cached
 from treespec.bundle.export_commands import export_command
 from treespec.cli.doctor import doctor
@@ -48,14 +51,6 @@ def _model(paired, request):
 def model(_model):
     _model.reset()
     return _model
-
-
-def tokens_per_round(model, prompts, **options):
-    accepted = []
-    for prompt in prompts:
-        model.reset()  # or the n-gram drafter would remember the earlier stories
-        accepted += model.generate(prompt, max_tokens=60, **options).accepted
-    return np.mean(accepted)
 
 
 def assert_rules_give_the_plain_text(model, prompts, **sampling):
@@ -96,10 +91,21 @@ def test_on_the_simulated_gpu_up_to_the_end_of_the_context(simulate, paired, sto
     assert "only costs speed" not in caplog.text
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_drafter_that_does_not_fit_on_the_gpu_costs_a_notice(simulate, paired, name, empty_home, caplog):
+    bundle = paired(name, "int4", "cuda-native")
+    simulate(memory=int(OVERHEAD + estimate_video_memory("cuda-native", bundle.manifest, 64)) - 1000, packages={})
+    with treespec.load(bundle.folder, context=64) as model:
+        assert (model.backend, model.drafter) == ("cuda-native", None)
+        assert f"The drafter {name} is not used" in caplog.text
+        assert len(model.generate("a", raw=True, max_tokens=2).token_ids) == 2
+
+
 def test_a_drafter_that_fits_its_model_gets_several_tokens_a_round(model, held_out_prompts):
-    chain, tree = (tokens_per_round(model, held_out_prompts[:4], tree=rule) for rule in ("chain", "dominotree"))
+    chain, tree = (tokens_per_round(model, held_out_prompts[:4], 60, tree=rule) for rule in ("chain", "dominotree"))
     assert 2.5 < chain < tree
-    assert tokens_per_round(model, held_out_prompts[:4], budget=16) > chain
+    assert tokens_per_round(model, held_out_prompts[:4], 60, budget=16) > chain
 
 
 def test_acceptance_falls_if_the_taps_are_counted_from_the_wrong_end(data, paired, held_out_prompts, tmp_path):
@@ -107,7 +113,7 @@ def test_acceptance_falls_if_the_taps_are_counted_from_the_wrong_end(data, paire
     edit_json(drafter / "config.json", **{TAPS: [0, 1, 2]})
     mistaken = export(data / "storyteller", tmp_path / "bundle", drafter=drafter, backends=["cpu"])[0]
     with treespec.load(paired("eagle3").folder) as right, treespec.load(mistaken.folder) as wrong:
-        rates = [tokens_per_round(model, held_out_prompts[:4], tree="chain") for model in (right, wrong)]
+        rates = [tokens_per_round(model, held_out_prompts[:4], 60, tree="chain") for model in (right, wrong)]
     assert rates[0] > 1.1 * rates[1]
 
 
