@@ -55,7 +55,7 @@ def open_alone(
 ) -> Models:
     """Open a model that will run without a drafter, or with its own MTP head.
 
-    If it is cached only in a pair with a drafter, that bundle saves an export. With `avoids_pair`, it is the last resort.
+    If it is cached only with a drafter, that bundle saves an export. With `avoids_pair`, it is the last resort.
     """
     if (paired := find_only_pair(model)) and avoids_pair:
         with suppress(TreespecError):
