@@ -83,7 +83,7 @@ def test_a_published_drafter_precedes_the_sibling_unless_its_thinking_mode_is_no
     assert names(HubModel("Qwen/Qwen3-14B")) == [
         SIBLING,
         "deepseek-ai/dspark_qwen3_14b_block7",
-        "AngelSlim/Qwen3-14B_eagle3",
+        "RedHatAI/Qwen3-14B-speculator.eagle3",
         SMOL,
     ]
     assert names(HubModel("acme/Qwen3-14B")) == [SMOL]
@@ -94,7 +94,7 @@ def test_a_model_is_known_in_any_case_at_any_revision_and_by_its_folder(tmp_path
     snapshot = tmp_path / "models--Qwen--Qwen3-8B" / "snapshots" / "1a2b"
     for model in (HubModel("qwen/QWEN3-8b"), HubModel("Qwen/Qwen3-8B", "v2"), snapshot, tmp_path / "qwen3-8b"):
         assert names(model) == expected
-    assert (len(expected), names(tmp_path / "checkpoint-500")) == (8, [SMOL])
+    assert (len(expected), names(tmp_path / "checkpoint-500")) == (7, [SMOL])
 
 
 def test_an_adapter_gets_the_draft_models_of_its_base(tmp_path):
@@ -116,7 +116,7 @@ def test_a_catalogue_of_a_later_format_is_refused(tmp_path, monkeypatch):
         ("HuggingFaceTB/SmolLM2-360M-Instruct", None, None),
         ("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL, None),
         ("HuggingFaceTB/SmolLM3-3B", SMOL, None),
-        ("Qwen/Qwen3-1.7B", *["AngelSlim/Qwen3-1.7B_eagle3"] * 2),
+        ("Qwen/Qwen3-1.7B", SMOL, None),
         *((name, f"{name}-assistant", f"{name}-assistant") for name in DIMS if "gemma-4" in name),
         ("openai/gpt-oss-20b", *["z-lab/gpt-oss-20b-DFlash"] * 2),
         ("Qwen/Qwen3-4B", SIBLING, "z-lab/Qwen3-4B-DFlash-b16"),
