@@ -91,7 +91,7 @@ def export(
     check_destination(destination)
     gpu = GpuExport(backends, engines)
     if drafter == AUTO_DRAFTER:
-        source = read_with_auto_drafter(model, precision, context, gpu.free_video_memory, progress)
+        source = read_with_auto_drafter(model, precision, context, gpu, progress)
     else:
         named = None if drafter in (NO_DRAFTER, MTP_DRAFTER) else drafter
         with_mtp = on_first_use or drafter != NO_DRAFTER  # a cached bundle serves later runs with any --drafter

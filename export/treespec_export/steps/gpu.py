@@ -61,6 +61,14 @@ class GpuExport:
             if shortage := describe_memory_shortage(backend, manifest, cache_type, manifest.default_context, gpu):
                 logger.warning("%s", shortage)
 
+    def require_same_backends(self, alone: Manifest, drafted: Manifest) -> None:
+        """Raise if a drafter would cost the model the graphs of a named backend, or of the first that it can use."""
+        own, refusals = (graph_refusals(manifest, overflowing=()) for manifest in (alone, drafted))
+        served = [backend for backend in self._wanted if backend not in own]
+        for backend in served:
+            if backend in refusals and backend in (served[0], *self._named):
+                raise TreespecError(f"With it, there can be no graph for the {backend} backend. {refusals[backend]}")
+
     def write_graphs(self, bundle: Bundle, progress: Progress) -> GpuGraphs | None:
         """Write the reference logits and each backend's graphs, and return the manifest's record of them."""
         if not self._wanted:

@@ -1,7 +1,6 @@
 """Reading the multi-token prediction head that a checkpoint holds beside its model."""
 
 import logging
-from collections import deque
 from dataclasses import replace
 
 from treespec.bundle.schema import DRAFTER, MtpHead
@@ -11,7 +10,7 @@ from treespec_export.checkpoint.tensor_names import MTP_PREFIX, is_mtp
 from treespec_export.models.architecture import Architecture
 from treespec_export.weights.layer_tensors import plan_layers
 from treespec_export.weights.mapping import check_plan
-from treespec_export.weights.planned import PlannedTensor
+from treespec_export.weights.planned import PlannedTensor, require_readable
 
 _LEFT_OUT = "The model's MTP head is left out, which only costs speed. %s"
 
@@ -50,8 +49,7 @@ def plan_mtp_head(model: Architecture, checkpoint: Checkpoint) -> list[PlannedTe
 def is_readable(head: list[PlannedTensor]) -> bool:
     """Tell whether all of a head's values can be read and are finite. If not, say that the head is left out."""
     try:
-        for tensor in head:
-            deque(tensor.slices(), maxlen=0)
+        require_readable(head)
     except TreespecError as error:
         logger.warning(_LEFT_OUT, error)
         return False

@@ -1,6 +1,7 @@
 """One tensor of a bundle, and how its values follow from a checkpoint's."""
 
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -102,3 +103,9 @@ class PlannedTensor:
             yield np.ascontiguousarray(values.T if self.is_transposed else values).reshape(self.reshaped)
         else:
             yield from self.checkpoint.slices(*piece)
+
+
+def require_readable(tensors: Iterable[PlannedTensor]) -> None:
+    """Read all of these tensors' values, which raises if a file is damaged or a value is not finite."""
+    for tensor in tensors:
+        deque(tensor.slices(), maxlen=0)

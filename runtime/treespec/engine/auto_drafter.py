@@ -26,7 +26,7 @@ from treespec.engine.models import (
     without_block_drafter,
 )
 from treespec.engine.skip_reasons import find_skip_reason
-from treespec.errors import HubUnreachableError, InvalidRequestError, TreespecError
+from treespec.errors import HubUnreachableError, InvalidRequestError, ResourceError, TreespecError
 from treespec.utils.paths import home
 from treespec.utils.progress import Progress
 
@@ -210,7 +210,8 @@ class DrafterChoice:
             self.failures[drafter.name] = DrafterFailure(
                 self._device if self.is_ready(drafter) else "export", str(error)
             )
-            if isinstance(error, HubUnreachableError):  # each further try would wait for its own timeout
+            # Each further try would wait for its own timeout, or fetch gigabytes for an export that has no room.
+            if isinstance(error, HubUnreachableError | ResourceError):
                 self._no_download = str(error)
             return None
 

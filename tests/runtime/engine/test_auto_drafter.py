@@ -10,7 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 import treespec
+from assistant_checkpoints import make_assistant
 from commands import run_treespec, succeeded
+from gemma4_checkpoints import make_gemma4
 from gguf_edits import edited_gguf
 from internals import loaded_of
 from mock_hub import files_of, serve_hub, use_environment
@@ -21,7 +23,11 @@ from treespec.backends.nvidia.startup.prepared import PreparedBackend, estimate_
 from treespec.bundle import catalogue, drafter_costs, resolve
 from treespec.bundle.manifest import Bundle
 from treespec.errors import BackendError, ResourceError
+from treespec.utils.progress import no_progress
 from treespec_export.pipeline import export
+from treespec_export.steps import staging
+from treespec_export.steps.auto_drafter import read_with_auto_drafter
+from treespec_export.steps.gpu import GpuExport
 from treespec_export.steps.sources import read_source
 
 CATALOGUE = """
@@ -368,6 +374,41 @@ def test_an_export_takes_the_catalogues_drafter_or_names_it(hub, tmp_path, caplo
     hub.repositories["acme/spare"] = hub.repositories["acme/small"]
     hub.commit, hub.repositories["acme/small"] = "2" * 40, {"config.json": b"{}"}
     assert (exported(drafter="auto").draft_model, len(notices(caplog))) == ("acme/spare", 1)
+
+
+@pytest.mark.parametrize(("model", "damaged"), [("acme/gemma4", "acme/assistant"), ("acme/story", "acme/small")])
+def test_an_export_passes_over_a_drafter_whose_weights_are_not_finite(hub, tmp_path, caplog, model, damaged):
+    files = hub.repositories[damaged]
+    hub.repositories[damaged] = files | {"model.safetensors": files["model.safetensors"][:-4] + b"\xff" * 4}
+    manifest = export(model, tmp_path / "out", drafter="auto", backends=["cpu"], warm_prompts=0)[0].manifest
+    assert (manifest.paired_drafter, manifest.draft_model) == (None, None)
+    assert damaged in (notice := notices(caplog)[0]) and "finite" in notice
+
+
+def test_an_export_passes_over_a_drafter_that_a_named_backend_cannot_run(hub, tmp_path, caplog):
+    """The TreeAttention plugin cannot read another layer's cache, as an assistant does and this model does not."""
+    model = make_gemma4(tmp_path / "model", "wide_heads")
+    assistant = make_assistant(tmp_path / "assistant", model)
+    hub.repositories |= {"acme/gemma4": files_of(model), "acme/assistant": files_of(assistant)}
+
+    def drafter_for(backend):
+        gpu = GpuExport([backend], engines=False)
+        return read_with_auto_drafter("acme/gemma4", "fp16", None, gpu, no_progress).manifest.paired_drafter
+
+    assert drafter_for("cuda") and not notices(caplog)
+    assert not drafter_for("tensorrt") and "no graph for the tensorrt backend" in notices(caplog)[0]
+
+
+def test_no_further_drafter_is_downloaded_after_an_export_has_run_out_of_room(hub, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(staging, "shutil", SimpleNamespace(disk_usage=lambda path: SimpleNamespace(free=0)))
+        with pytest.raises(ResourceError, match="Free some space"):
+            drafter_of("acme/blocked")
+    assert {path.name for path in (tmp_path / "hf").rglob("models--*")} == {
+        "models--acme--blocked",
+        "models--acme--dflash",
+    }
+    assert drafter_of("acme/blocked") == "acme/dflash"
 
 
 def test_list_and_rm_know_which_models_share_a_drafter(hub, empty_home):
