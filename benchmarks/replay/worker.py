@@ -50,7 +50,6 @@ class CostedBudget(AdaptiveBudget):
         return RoundPlan(Limits(limits.nodes, limits.depth, 0.0, limits.branches, limits.noise, plan.costs), *plan[1:])
 
     def size(self, plan: RoundPlan, draft: Draft) -> int:
-        self._rounds_since_plain = 0
         super().size(plan, draft)
         return len(draft.tree)
 

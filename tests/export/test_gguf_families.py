@@ -38,9 +38,9 @@ def export_to(folder, model, precision="fp32", **settings):
     return export(model, folder, precision=precision, backends=["cpu"], warm_prompts=0, **settings)[0]
 
 
-def assert_same_tensors(path, expected, ignored="^$"):
+def assert_same_tensors(path, expected):
     found = GgufCheckpoint(GgufModel(path))
-    assert found.tensors.keys() == {name for name in expected.tensors if not re.search(ignored, name)}
+    assert found.tensors.keys() == expected.tensors.keys()
     for name in found.tensors:
         np.testing.assert_allclose(found.read(name), expected.read(name), atol=1e-6, err_msg=name, strict=True)
 

@@ -137,10 +137,10 @@ def test_a_stated_embedding_scale_takes_the_place_of_gemma_4s(tmp_path):
     assert quick_export(target, "fp32", drafter=drafter).manifest.block_drafter.embedding_scale == 1
 
 
-def assert_every_rule_gives_the_plain_text(model, max_tokens, rules=("auto", *RULES)):
+def assert_every_rule_gives_the_plain_text(model, max_tokens):
     settings = {"prompt": "Once upon a time, there was", "max_tokens": max_tokens, "temperature": 0}
     expected = model.generate(tree="off", **settings).token_ids
-    for rule in rules:
+    for rule in ("auto", *RULES):
         reply = model.generate(tree=rule, budget=7, **settings)
         assert len(expected) == max_tokens and reply.token_ids == expected and max(reply.tree_sizes) > 1
 

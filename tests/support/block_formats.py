@@ -96,11 +96,11 @@ def quantized_as(formats, drafter=None, drafter_formats=None):
     return mock.patch.object(model_files, "open_checkpoint", open_checkpoint)
 
 
-def export_in_formats(folder, formats, destination=None, drafter=None, drafter_formats=..., **settings):
+def export_in_formats(folder, formats, destination=None, drafter=None, **settings):
     """Export a checkpoint with its matrices in `formats`, by default to a folder beside it, and for the CPU alone.
 
-    A drafter has the same formats unless it is given others. None leaves it unquantized.
+    A drafter has the same formats.
     """
     settings = {"backends": ["cpu"], "warm_prompts": 0, "drafter": drafter} | settings
-    with quantized_as(formats, drafter, formats if drafter_formats is ... else drafter_formats):
+    with quantized_as(formats):
         return export(folder, destination or folder.parent / "bundle", **settings)[0]

@@ -54,8 +54,9 @@ def without_own_kernels():
     return mock.patch("treespec.backends.nvidia.registry.kernel_refusal", return_value="The kernels are left out.")
 
 
-def logits_on_cpu(bundle, backend, ids, chunks=(7, 1, 20), slots=96):
+def logits_on_cpu(bundle, backend, ids):
     """Run the graph as it is handed to the backend, with masks that are worked out here."""
+    slots = 96
     manifest, model = bundle.manifest, sized_graph(bundle.folder / graph_file(backend), slots)
     if SPECS[backend].builds_engine:
         rewrite_for_tensorrt(model, fp32_sums=True)
@@ -72,7 +73,7 @@ def logits_on_cpu(bundle, backend, ids, chunks=(7, 1, 20), slots=96):
         for kind in ("keys", "values")
     }
     logits = []
-    for size in (*chunks, len(ids)):
+    for size in (7, 1, 20, len(ids)):
         positions = np.arange(len(ids), dtype=np.int32)[len(logits) : len(logits) + size]
         distances = np.tile(positions[:, None] - np.arange(slots), (1, 1, dims.heads // dims.kv_heads, 1))
         inputs = {

@@ -135,9 +135,9 @@ class MtpDraft(NamedTuple):
     logits: np.ndarray  # [nodes, vocab]
 
 
-def make_mtp_drafts(reference, script, seed=0, size=9):
+def make_mtp_drafts(reference, script, size=9):
     """Draw a tree after the script's prompt and after each of its rounds. `reference` is a ReferenceMtp."""
-    generator, text, drafts = np.random.default_rng(seed), list(script.prompt), []
+    generator, text, drafts = np.random.default_rng(0), list(script.prompt), []
     for accepted in [[], *([each.tokens[node] for node in each.accepted] for each in script.rounds)]:
         text += accepted
         tree = Tree.root(int(generator.integers(256)))

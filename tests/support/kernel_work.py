@@ -14,14 +14,13 @@ _TILE_KEYS = 64  # slots that a split takes at a time, so a short cache leaves s
 class KernelWork(NamedTuple):
     """What a pass in treespec's kernels does. Bytes are those read plus those written, as if no launch found any in L2.
 
-    Tests hold all but the operations of attention to counts under emulation.
+    Tests hold these to counts under emulation.
     """
 
     launches: int
     product_bytes: float  # of everything but attention
     attention_bytes: float
     int8_operations: float
-    fp16_operations: float
 
 
 def kernel_work(shape: ModelDims, precision: str, rows: int, context: int) -> KernelWork:
@@ -51,5 +50,4 @@ def kernel_work(shape: ModelDims, precision: str, rows: int, context: int) -> Ke
         product_bytes=shape.matrices_size(precision, batch_size=rows) + routers + rows * row_bytes,
         attention_bytes=shape.layers * (2 * 2 * keys * (context + rows) + rows * attention_row),
         int8_operations=2 * max(rows * sum(shape.matrix_weights(1)), _LEAST_ROWS * sum(shape.matrix_weights(rows))),
-        fp16_operations=4 * shape.layers * queries * (context + rows) * rows,
     )

@@ -79,8 +79,8 @@ class HybridCache(KVCache):
 
     token_bytes = 1024
 
-    def __init__(self, capacity, state_bytes=100 * 1024):
-        super().__init__(capacity, state_bytes)
+    def __init__(self, capacity):
+        super().__init__(capacity, 100 * self.token_bytes)
         self.state, self.slots, self.log_bytes = 0, [], 0
 
     @property

@@ -87,8 +87,8 @@ def hub(data, tmp_path, empty_home, monkeypatch):
         yield server
 
 
-def drafter_of(model, backend="cpu", **settings):
-    with treespec.load(model, backend=backend, **settings) as loaded:
+def drafter_of(model, **settings):
+    with treespec.load(model, backend="cpu", **settings) as loaded:
         return loaded.drafter
 
 

@@ -16,18 +16,18 @@ from treespec.sampling.json_schema import check_schema_limits
 INTEGER = {"type": "integer"}
 
 
-def fields(count, schema=INTEGER):
-    return {"type": "object", "properties": {f"f{index}": schema for index in range(count)}}
+def fields(count):
+    return {"type": "object", "properties": {f"f{index}": INTEGER for index in range(count)}}
 
 
 def required(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-def chain(length, link, end=INTEGER):
+def chain(length, link):
     """Return a schema of definitions, each of which `link` makes from a reference to the next."""
     definitions = {str(index): link({"$ref": f"#/$defs/{index + 1}"}) for index in range(length)}
-    return {"$defs": {**definitions, str(length): end}, "$ref": "#/$defs/0"}
+    return {"$defs": {**definitions, str(length): INTEGER}, "$ref": "#/$defs/0"}
 
 
 def nested(depth, wrap):
