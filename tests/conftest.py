@@ -190,6 +190,13 @@ def gpu_kind(request):
 
 
 @pytest.fixture
+def gpu(gpu_kind, request):
+    """Provide a GPU of each kind, with all of NVIDIA's packages if it is simulated."""
+    if gpu_kind == "simulated":
+        request.getfixturevalue("simulate")()
+
+
+@pytest.fixture
 def require(gpu_kind, request):
     """Call it with a backend, to skip the test unless the GPU can run that."""
     from treespec.backends.nvidia.startup.support import survey_machine

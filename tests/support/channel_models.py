@@ -1,10 +1,7 @@
 """Scripted models that speak as Gemma 4 and gpt-oss do, with small templates that have the published ones' rules."""
 
-from functools import cache
-
 from byte_text import EOS, byte_tokenizer
-from internals import loaded_of
-from scripted import babble, peak, scripted_model
+from scripted import replying_model
 
 GEMMA_TAGS = [
     "<|channel>",
@@ -80,21 +77,9 @@ def _model(reply, template, special, added, otherwise=None, **settings):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(special)
     tokenizer.add_tokens(added)
-    size, starts = tokenizer.get_vocab_size(), []
-    otherwise = otherwise or babble(size)
 
-    @cache
     def wanted_after(prompt):
         text = reply(tokenizer.decode(list(prompt), skip_special_tokens=False)) if callable(reply) else reply
         return [*tokenizer.encode(text).ids, EOS]
 
-    def script(text):
-        wanted, written = wanted_after(tuple(text[: starts[-1]])), text[starts[-1] :]
-        is_on_track = len(written) < len(wanted) and written == wanted[: len(written)]
-        return otherwise(text) + (peak(wanted[len(written)], size) if is_on_track else 0)
-
-    model = scripted_model(script, tokenizer=tokenizer, template=template, **{"context": 4096, **settings})
-    decoder = loaded_of(model).decoder
-    new_sequence = decoder.new_sequence
-    decoder.new_sequence = lambda spec: starts.append(len(spec.prompt)) or new_sequence(spec)
-    return model
+    return replying_model(tokenizer, wanted_after, otherwise, template=template, **settings)

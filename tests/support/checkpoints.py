@@ -52,6 +52,13 @@ def edit_json(path, drop=(), **changes):
     path.write_text(json.dumps(values | changes))
 
 
+def write_checkpoint(folder, config, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 def edit_tensors(folder, change):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     change(tensors)

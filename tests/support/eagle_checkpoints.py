@@ -6,10 +6,10 @@ import zlib
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from checkpoints import edit_tensors, make_checkpoint, text_config
+from checkpoints import edit_tensors, make_checkpoint, text_config, write_checkpoint
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 DRAFT_VOCAB = 96
@@ -93,10 +93,7 @@ def make_eagle3(folder, target, authors=False, layer=(), embedding=None, seed=1,
         settings["verifier"] = {"name_or_path": str(target), "architectures": ["LlamaForCausalLM"]}
         config = {"architectures": ["Eagle3DraftModel"], "speculators_model_type": "eagle3", **own}
         config |= {"speculators_config": settings, "transformer_layer_config": layer}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
+    return write_checkpoint(folder, config, tensors)
 
 
 def _list_shapes(layer, own):

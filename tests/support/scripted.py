@@ -299,13 +299,19 @@ def saying_model(*pieces, added=(), special=(), otherwise=None, **settings):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(list(added))
     tokenizer.add_special_tokens(list(special))
-    size, spell = tokenizer.get_vocab_size(), byte_tokenizer().encode
+    spell = byte_tokenizer().encode
     said = [[tokenizer.token_to_id(each)] if each in (*added, *special) else spell(each).ids for each in pieces]
-    wanted, starts = [*(token for ids in said for token in ids), EOS], []
-    otherwise = otherwise or babble(size)
+    wanted = [*(token for ids in said for token in ids), EOS]
+    return replying_model(tokenizer, lambda prompt: wanted, otherwise, **settings)
+
+
+def replying_model(tokenizer, reply, otherwise=None, **settings):
+    """A scripted model that tries to write the ids `reply(prompt)`. Once it has strayed, its logits are `otherwise`."""
+    size, starts = tokenizer.get_vocab_size(), []
+    otherwise, reply = otherwise or babble(size), cache(reply)
 
     def script(text):
-        written = text[starts[-1] :]
+        wanted, written = reply(tuple(text[: starts[-1]])), text[starts[-1] :]
         is_on_track = len(written) < len(wanted) and written == wanted[: len(written)]
         return otherwise(text) + (peak(wanted[len(written)], size) if is_on_track else 0)
 

@@ -1,12 +1,10 @@
 """Tiny random block drafters in the layout of the speculators library."""
 
-import json
-
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from checkpoints import text_config
+from checkpoints import text_config, write_checkpoint
 from eagle_checkpoints import draw
 
 TAPS = "aux_hidden_state_layer_ids"
@@ -76,10 +74,7 @@ def make_speculator(folder, target, algorithm, layer=(), has_copies=False, **cha
     settings = {"algorithm": algorithm, "default_proposal_method": "greedy", "proposal_methods": [proposal]}
     settings["verifier"] = {"name_or_path": str(target), "architectures": []}
     config |= {"speculators_model_type": algorithm, "speculators_config": settings, "transformer_layer_config": layer}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    return folder
+    return write_checkpoint(folder, config, tensors)
 
 
 def _list_shapes(algorithm, layer, config):

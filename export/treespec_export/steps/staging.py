@@ -24,21 +24,21 @@ from treespec.bundle.hashing import StoredFile
 from treespec.bundle.manifest import DRAFT_MODEL, MANIFEST, WEIGHTS, read_raw_manifest
 from treespec.bundle.schema import DRAFTER, TARGET
 from treespec.bundle.verification import FileStamp, record_verdict
-from treespec.errors import NewerFormatError, ResourceError, TreespecError
-from treespec.utils.files import copy_permissions, error_class_for, retry_rename
+from treespec.errors import NewerFormatError, TreespecError
+from treespec.utils.files import copy_permissions, retry_rename, wrap_write_errors
 from treespec.utils.records import parse_record
 
 
 def check_destination(destination: Path) -> None:
     """Raise unless the destination is a new name, an empty folder or a bundle."""
-    with _wrap_errors(destination):
+    with wrap_write_errors(destination):
         _files_to_carry_over(destination.resolve())
 
 
 @contextmanager
 def staged(destination: Path, size: int) -> Iterator[Path]:
     """Yield an empty folder with room for `size` bytes. It becomes `destination` if the block raises nothing."""
-    with _wrap_errors(destination):
+    with wrap_write_errors(destination):
         destination = destination.resolve()
         destination.parent.mkdir(parents=True, exist_ok=True)
         prefix = f".{destination.name}.partial-"
@@ -62,16 +62,6 @@ def _describe_shortage(size: int, free: int) -> str:
         (unit, scale) for unit, scale in units if size - free >= scale and (size >= 10 * scale or scale == 1)
     )
     return f"it needs {-(-size // scale):,} {unit}, and the disk has {free // scale:,} {unit} free"
-
-
-@contextmanager
-def _wrap_errors(destination: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kind = error_class_for(error)
-        remedy = "Free some space or choose" if kind is ResourceError else "Choose"
-        raise kind(f"Cannot write {destination}: {error.strerror or error}. {remedy} another folder.") from None
 
 
 def _files_to_carry_over(destination: Path) -> list[Path]:

@@ -280,7 +280,7 @@ def build_part(manifest: Manifest, part: str, lower: Callable[[str], Lowering[Va
     since it also writes the drafter's KV cache, from the target hidden states. So those states never leave the
     device, and committing or truncating the target's tokens does the same to the drafter's.
     """
-    lowering, drafter = lower(part), manifest.block_drafter or manifest.mtp
+    lowering, drafter = lower(part), manifest.drafter_part
     embeddings = lowering.embed()
     if part == TARGET:
         output = Decoder(manifest, part, lowering).run_layers(embeddings, drafter.taps if drafter else ())

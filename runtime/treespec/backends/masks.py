@@ -55,7 +55,7 @@ def mask_spec(manifest: Manifest, part: str, attention: AttentionSpec) -> MaskSp
 
 def mask_specs(manifest: Manifest, part: str) -> dict[str, MaskSpec]:
     """Return the masks that a part's graph may take, by name."""
-    drafter = manifest.block_drafter or manifest.mtp
+    drafter = manifest.drafter_part
     if part == TARGET:
         specs = [MaskSpec(), MaskSpec(manifest.window or 0)]
     elif drafter and drafter.layers:

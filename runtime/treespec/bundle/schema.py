@@ -345,10 +345,22 @@ class Manifest:
         return round(in_layers) + in_head * (1 if self.embedding == "head" else 2)
 
     @property
+    def drafter_part(self) -> BlockDrafter | MtpHead | None:
+        """The record of the part `DRAFTER`, if there is one."""
+        return self.block_drafter or self.mtp
+
+    def head_of(self, part: str) -> str:
+        """Return the name of a part's output head."""
+        return self.drafter_part.head if part == DRAFTER and self.drafter_part else "head"
+
+    def embedding_of(self, part: str) -> str:
+        """Return the name of a part's embedding table."""
+        return (part == DRAFTER and self.drafter_part and self.drafter_part.embedding) or self.embedding
+
+    @property
     def paired_drafter(self) -> str | None:
         """The name of a drafter that was exported into the same weights file. The model's own MTP head has none."""
-        drafter = self.block_drafter or self.mtp
-        return drafter.source if drafter else None
+        return self.drafter_part.source if self.drafter_part else None
 
     @property
     def has_own_mtp(self) -> bool:
@@ -358,8 +370,7 @@ class Manifest:
     @property
     def parts(self) -> dict[str, ModelDims]:
         """The dims of the target model and of any block drafter or MTP head, by part."""
-        drafter = self.block_drafter or self.mtp
-        return {TARGET: self.shape} | ({DRAFTER: drafter.shape} if drafter else {})
+        return {TARGET: self.shape} | ({DRAFTER: self.drafter_part.shape} if self.drafter_part else {})
 
     @property
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -436,26 +447,19 @@ class Manifest:
         dims = self.parts[part]
         if not self.tensors:
             return dims.matrices_size(self.precision, batch_size=batch_size)
-        drafter = self.block_drafter or self.mtp
-        head = drafter.head if drafter and part == DRAFTER else "head"
         read = dims.experts.share_read(batch_size) if dims.experts else 1
         sizes = (each.nbytes * (read if ".experts." in name else 1) for name, each in self.layer_matrices(part).items())
-        return sum(sizes) + self.tensors[head].nbytes
+        return sum(sizes) + self.tensors[self.head_of(part)].nbytes
 
     def decoder(self, part: str) -> DecoderSpec:
         """Return the description of one part. The manifest must have `layers`."""
-        layers, scale, embedding, head = self.layers, self.embedding_scale, self.embedding, "head"
+        layers, scale = self.layers, self.embedding_scale
         if part == DRAFTER and (block := self.block_drafter):
-            layers, scale, embedding, head = block.layers, block.embedding_scale, block.embedding, block.head
+            layers, scale = block.layers, block.embedding_scale
         elif part == DRAFTER and (mtp := self.mtp):
-            layers, scale, embedding, head = (
-                mtp.layers,
-                1 if mtp.embedding else scale,
-                mtp.embedding or embedding,
-                mtp.head,
-            )
+            layers, scale = mtp.layers, 1 if mtp.embedding else scale
         assert layers is not None
-        return DecoderSpec(part, self.parts[part].hidden, layers, scale, embedding, head)
+        return DecoderSpec(part, self.parts[part].hidden, layers, scale, self.embedding_of(part), self.head_of(part))
 
     def to_json(self) -> str:
         # The first release ignores `requires`, so only a higher version makes it refuse the bundle.

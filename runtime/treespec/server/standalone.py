@@ -10,7 +10,7 @@ from pathlib import Path
 
 from treespec.bundle.manifest import DRAFT_MODEL, MANIFEST, Bundle
 from treespec.errors import TreespecError
-from treespec.utils.files import error_class_for, retry_rename
+from treespec.utils.files import retry_rename, wrap_write_errors
 from treespec.utils.paths import digest, file_lock
 from treespec.utils.progress import Progress
 from treespec.utils.subprocesses import run_child
@@ -23,7 +23,7 @@ _RECIPE = Path(__file__).parents[1] / "__pyinstaller" / "server.spec"
 
 def check_destination(destination: Path) -> None:
     """Raise unless the destination is a new name or an empty folder."""
-    with _wrap_errors(destination):
+    with wrap_write_errors(destination):
         if os.path.lexists(destination) and (not destination.is_dir() or any(destination.iterdir())):
             raise TreespecError(f"{destination} is not an empty folder, so it was left as it is. Choose another.")
         if destination.resolve() == Path.cwd():
@@ -32,7 +32,7 @@ def check_destination(destination: Path) -> None:
 
 def build_standalone(destination: Path, bundles: Sequence[Bundle], for_gpu: bool, progress: Progress) -> Path:
     """Write the folder, and return its program. `bundles` are the model's, if there is one, and any draft model's."""
-    with _wrap_errors(destination), _workspace_beside(target := destination.resolve()) as workspace:
+    with wrap_write_errors(destination), _workspace_beside(target := destination.resolve()) as workspace:
         check_destination(destination)
         if bundles:  # first, since this is what may not fit on the disk
             progress("Copying the model", 0, 1)
@@ -87,12 +87,3 @@ def _workspace_beside(destination: Path) -> Iterator[Path]:
             yield workspace
         finally:
             shutil.rmtree(workspace, ignore_errors=True)
-
-
-@contextmanager
-def _wrap_errors(destination: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        remedy = "Check the permissions and the free space, or choose another folder."
-        raise error_class_for(error)(f"Cannot write {destination}: {error.strerror or error}. {remedy}") from None

@@ -151,6 +151,17 @@ def error_class_for(error: OSError) -> type[TreespecError]:
     return ResourceError if error.errno in _RESOURCE_ERRNOS else TreespecError
 
 
+@contextmanager
+def wrap_write_errors(destination: Path) -> Iterator[None]:
+    """Turn an OSError into a TreespecError that names a folder which the user chose."""
+    try:
+        yield
+    except OSError as error:
+        kind = error_class_for(error)
+        remedy = "Free some space or choose" if kind is ResourceError else "Choose"
+        raise kind(f"Cannot write {destination}: {error.strerror or error}. {remedy} another folder.") from None
+
+
 def retry_rename(rename: Callable[[], object]) -> None:
     """Call `rename`, and for about a second call it again if something else is briefly in its way.
 

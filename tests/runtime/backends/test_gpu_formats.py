@@ -44,12 +44,6 @@ CHECKPOINTS = {
 }
 
 
-@pytest.fixture
-def gpu(gpu_kind, request):
-    if gpu_kind == "simulated":
-        request.getfixturevalue("simulate")()
-
-
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """Call it with a kind of model and its formats, to get the bundle. The checkpoint is `model`, beside it."""

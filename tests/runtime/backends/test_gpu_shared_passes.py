@@ -32,12 +32,6 @@ def bundle(tmp_path_factory):
     return quick_export(target, "int4", drafter=make_drafter(folder / "drafter", target, "dflash"), backends=[NATIVE])
 
 
-@pytest.fixture
-def gpu(gpu_kind, request):
-    if gpu_kind == "simulated":
-        request.getfixturevalue("simulate")()
-
-
 @pytest.mark.parametrize(("seed", "regions", "may_share"), [(0, 8, True), (1, 3, True), (2, 3, False), (3, 1, False)])
 def test_any_interleaving_gives_each_sequence_the_bits_that_it_gets_alone(gpu, bundle, seed, regions, may_share):
     with opened(bundle, regions=regions, may_share=may_share) as backend:

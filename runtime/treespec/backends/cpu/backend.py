@@ -72,8 +72,7 @@ class CpuBackend:
         self._weights = WeightsFile(bundle)
         self._executor = self._open_executor(bundle, cache, graphs or {})
         self.max_sequences = self.prefill_chunk if isinstance(self._executor, DirectExecutor) else 1
-        drafter = manifest.block_drafter or manifest.mtp
-        tables = {TARGET: manifest.embedding, DRAFTER: (drafter and drafter.embedding) or manifest.embedding}
+        tables = {part: manifest.embedding_of(part) for part in manifest.parts}
         opened = {name: Embedding(bundle, name) for name in {*tables.values(), *manifest.lookups(TARGET)}}
         self._embed = {part: opened[name] for part, name in tables.items()}
         self._lookups = {name: opened[name] for name in manifest.lookups(TARGET)}

@@ -49,9 +49,7 @@ def vocabs(manifest: Manifest) -> dict[str, int]:
 
 def host_tables(manifest: Manifest, part: str) -> dict[str, str]:
     """Return the tables in which the host may have to look a part's tokens up, by the input that takes their rows."""
-    drafter = manifest.block_drafter or manifest.mtp
-    embedding = (part == DRAFTER and drafter and drafter.embedding) or manifest.embedding
-    return {"embeddings": embedding} | {f"lookup.{table}": table for table in manifest.lookups(part)}
+    return {"embeddings": manifest.embedding_of(part)} | {f"lookup.{table}": table for table in manifest.lookups(part)}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from treespec.backends.nvidia.buffers import buckets_for, host_tables
 from treespec.backends.nvidia.cache_layout import CacheLayout
 from treespec.backends.nvidia.kernel_support import is_looked_up_on_gpu
 from treespec.backends.nvidia.state_layout import StateLayout
-from treespec.bundle.schema import BYTES_PER_NUMBER, DRAFTER, TARGET, FloatType, Manifest
+from treespec.bundle.schema import BYTES_PER_NUMBER, TARGET, FloatType, Manifest
 
 
 def region_size(manifest: Manifest, cache_type: FloatType, capacity: int, has_rings: bool = False) -> int:
@@ -32,7 +32,7 @@ def stored_weights_size(manifest: Manifest) -> float:
     For a manifest that has no tensors, it is estimated from the dims.
     """
     if not manifest.tensors:
-        has_own_head = {part: part == TARGET or _head_of(manifest, part) != "head" for part in manifest.parts}
+        has_own_head = {part: part == TARGET or manifest.head_of(part) != "head" for part in manifest.parts}
         counted = (dims if has_own_head[part] else replace(dims, vocab=0) for part, dims in manifest.parts.items())
         return sum(dims.matrices_size(manifest.precision) for dims in counted)
     embeddings = {table for part in manifest.parts for table in host_tables(manifest, part).values()}
@@ -59,13 +59,8 @@ def _count_int8_weights(manifest: Manifest, part: str) -> float:
     if not manifest.tensors:
         size = partial(manifest.parts[part].matrices_size, manifest.precision)
         return size(int8_bytes=2) - size(int8_bytes=1)
-    matrices = [*manifest.layer_matrices(part).values(), manifest.tensors[_head_of(manifest, part)]]
+    matrices = [*manifest.layer_matrices(part).values(), manifest.tensors[manifest.head_of(part)]]
     return sum(math.prod(matrix.shape) for matrix in matrices if matrix.encoding == "int8")
-
-
-def _head_of(manifest: Manifest, part: str) -> str:
-    drafter = manifest.block_drafter or manifest.mtp
-    return drafter.head if drafter and part == DRAFTER else "head"
 
 
 def standard_attention_size(manifest: Manifest, cache_type: FloatType, capacity: int) -> float:

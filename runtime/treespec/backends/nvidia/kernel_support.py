@@ -51,7 +51,7 @@ def is_looked_up_on_gpu(table: str, manifest: Manifest) -> bool:
     """
     drafter = manifest.block_drafter
     corrects = drafter is not None and drafter.correction != "none" and table == drafter.correction_table
-    is_head = table in ("head", *(each.head for each in (drafter, manifest.mtp) if each))
+    is_head = table in map(manifest.head_of, manifest.parts)
     is_scaled = table == manifest.embedding and manifest.embedding_scale != 1
     is_scaled |= drafter is not None and table == drafter.embedding and drafter.embedding_scale != 1
     return corrects or is_head or is_scaled
