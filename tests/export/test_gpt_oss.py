@@ -28,6 +28,8 @@ from published_configs import GPT_OSS_20B, headers_of, saved
 from stored_weights import stored_tensor
 from treespec import TreespecError
 from treespec.bundle.manifest import Bundle
+from treespec.diagnostics.description import describe_model
+from treespec.utils.progress import no_progress
 from treespec_export.models.architecture import read_architecture
 from treespec_export.pipeline import export
 from treespec_export.quantization.blocks import MXFP4_FORMAT, MXFP4_MAX_SCALE, QuantizedRows
@@ -64,6 +66,12 @@ def test_experts_keep_the_weights_that_transformers_decodes(folders, precision, 
         padding = [(0, size - own) for size, own in zip(found.shape, expected.shape, strict=True)]
         np.testing.assert_array_equal(found, np.pad(expected, padding))
         assert manifest.tensors[f"layers.1.experts.{name}"].encoding == "mxfp4"
+
+
+def test_an_original_in_mxfp4_is_not_shown_as_a_copy_of_itself(tmp_path):
+    bundle = quick_export(make_mxfp4_gpt_oss(tmp_path / "gpt-oss-20b")[0], None)
+    assert bundle.manifest.base_model == "gpt-oss-20b"  # which finds its drafters
+    assert describe_model(str(bundle.folder), no_progress).base_model is None
 
 
 def test_every_layout_of_the_experts_gives_the_same_bundle(folders, tmp_path):

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from tokenizers import Tokenizer
 
@@ -74,9 +74,14 @@ class Description:
             drafter=drafter or (MTP_DRAFTER if manifest.mtp else None),
             suggested_drafter=None if drafter else _suggest_drafter(manifest),
             quantization=manifest.quantization,
-            base_model=manifest.base_model,
+            base_model=None if _is_own_original(manifest) else manifest.base_model,
             matrices=_count_weights(manifest),
         )
+
+
+def _is_own_original(manifest: Manifest) -> bool:
+    """Tell whether `base_model` only repeats the model's name, as it does for one that was published quantized."""
+    return manifest.base_model in (manifest.source, PureWindowsPath(manifest.source).name)  # with either separator
 
 
 def describe_model(model: str, progress: Progress) -> Description:
