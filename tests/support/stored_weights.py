@@ -48,9 +48,9 @@ def stored_tensor(bundle, name):
 
 
 def stored_as_planned(bundle, tensor):
-    """Return a tensor of a plan for fp32, whether the bundle has it whole, or as `qk` and `v`."""
-    parts = [tensor.name.replace(".qkv", part) for part in (".qk", ".v")]
-    names = [tensor.name] if tensor.name in bundle.manifest.tensors else parts
+    """Return a tensor of a plan for fp32, whether the bundle has it whole or in two parts."""
+    parts = dict.fromkeys(tensor.name.replace(".qkv", part) for part in (".qkv", ".qk", ".v", ".q", ".kv"))
+    names = [name for name in parts if name in bundle.manifest.tensors]
     return np.concatenate([stored_tensor(bundle, name) for name in names]).astype(np.float32)
 
 

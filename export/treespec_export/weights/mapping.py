@@ -55,7 +55,10 @@ def plan_tensors(
 
     plan = plan_layers(architecture, checkpoint, prefix)
     if precision in ("int4", None):
-        plan = _store_values_apart(plan, architecture, checkpoint, precision)
+        is_rounded = rounding_for(checkpoint, precision) == "int4"
+        plan = _store_values_apart(plan, architecture, checkpoint, is_rounded)
+        if is_rounded:  # these small matrices bring each layer its embedding, and int8 adds 1% to the bytes of a pass
+            plan = [replace(each, min_precision="int8") if ".per_layer_" in each.name else each for each in plan]
     plan += _plan_per_layer_inputs(architecture, checkpoint, prefix)
     untied = [plan_table("embedding", embedding), plan_table("head", head)]
     present = [name for name in (embedding, head) if name in checkpoint.tensors]
@@ -95,38 +98,39 @@ def _plan_per_layer_inputs(architecture: Architecture, checkpoint: Checkpoint, p
 
 
 def _store_values_apart(
-    plan: list[PlannedTensor], architecture: Architecture, checkpoint: Checkpoint, precision: Precision | None
+    plan: list[PlannedTensor], architecture: Architecture, checkpoint: Checkpoint, is_rounded: bool
 ) -> list[PlannedTensor]:
     """Split each `qkv` whose value matrix needs an encoding of its own, and its bias, into `qk` and `v`.
 
     Rounded to int4, the value matrices would cause a quarter or more of the error, though they are a few percent of the
     weights. So they become int8. In a checkpoint that keeps its integers, they are apart only if their format differs.
-    Where one matrix gives both the keys and the values, its two copies stay equal.
+    Where one matrix gives both the keys and the values, its two copies stay equal, so the parts are `q` and `kv`.
     """
     width = architecture.shape.kv_heads * architecture.shape.head_dim
-    is_rounded = rounding_for(checkpoint, precision) == "int4"
     formats = {name: tensor.block_format for name, tensor in checkpoint.tensors.items()}
     apart = {
         tensor.name
         for tensor in plan
         if tensor.name.endswith(".qkv") and (is_rounded or len(set(map(formats.get, tensor.sources))) > 1)
-    } - {f"layers.{index}.qkv" for index, layer in enumerate(architecture.layer_configs) if layer.k_eq_v}
+    }
+    k_eq_v = {f"layers.{index}.qkv" for index, layer in enumerate(architecture.layer_configs) if layer.k_eq_v}
 
     def split(tensor: PlannedTensor) -> list[PlannedTensor]:
-        if tensor.name.removesuffix(".bias") not in apart:
+        if (name := tensor.name.removesuffix(".bias")) not in apart:
             return [tensor]
-        return _split_off_values(tensor, width, "int8" if is_rounded else "int4")
+        parts = (".q", ".kv") if name in k_eq_v else (".qk", ".v")
+        first, last = (replace(tensor, name=tensor.name.replace(".qkv", part)) for part in parts)
+        return _share_out_rows(first, replace(last, min_precision="int8" if is_rounded else "int4"), width)
 
     return [part for tensor in plan for part in split(tensor)]
 
 
-def _split_off_values(tensor: PlannedTensor, width: int, min_precision: Precision) -> list[PlannedTensor]:
-    first = replace(tensor, name=tensor.name.replace(".qkv", ".qk"))
-    last = replace(tensor, name=tensor.name.replace(".qkv", ".v"), min_precision=min_precision)
-    *others, values = tensor.sources.items()
+def _share_out_rows(first: PlannedTensor, last: PlannedTensor, width: int) -> list[PlannedTensor]:
+    """Of two copies of a tensor, leave `last` the last source, or the last `width` rows of the only one."""
+    *others, values = first.sources.items()
     if others:
-        return [replace(first, sources=dict(others)), replace(last, sources=dict([values]), rows={})]
-    rows = range(tensor.shape[0])
+        return [replace(first, sources=dict(others)), replace(last, sources=dict([values]))]
+    rows = range(first.shape[0])
     return [replace(first, rows={values[0]: [rows[:-width]]}), replace(last, rows={values[0]: [rows[-width:]]})]
 
 

@@ -193,9 +193,13 @@ class Decoder(Generic[Value]):
 
     def _attention(self, inputs: Value, layer: int) -> Value:
         spec, lowering, tensor = self.spec.attention(layer), self.lowering, partial(self.spec.tensor, layer)
-        whole, *parts = map(tensor, ("qkv", "qk", "v"))  # `v` is stored apart if its encoding differs
-        names = [tensor("q")] if spec.kv_source is not None else [whole] if whole in self._tensors else parts
-        attended = lowering.attention(layer, lowering.linear(inputs, *names))
+        if spec.kv_source is not None:
+            names = ["q"]
+        elif tensor("qkv") in self._tensors:
+            names = ["qkv"]
+        else:  # the values' matrix has an encoding of its own, which the keys' shares if the two are one
+            names = ["q", "kv"] if tensor("q") in self._tensors else ["qk", "v"]
+        attended = lowering.attention(layer, lowering.linear(inputs, *map(tensor, names)))
         if spec.output_gate:
             attended = lowering.sigmoid_gate(attended, lowering.linear(inputs, tensor("attention_gate")))
         return lowering.linear(attended, tensor("attention_out"))
