@@ -1,5 +1,6 @@
 """Gemma 4 is read from every form of checkpoint, every export option works, and other variants are refused."""
 
+import json
 import math
 
 import numpy as np
@@ -7,11 +8,14 @@ import pytest
 import torch
 import transformers
 
+import treespec
 from checkpoints import assert_matches_transformers, edit_json, edit_tensors, quick_export, text_config
 from gemma4_checkpoints import FULL, SLIDING, make_gemma4
+from gguf_sources import gemma4_tokenizer
 from published_configs import GEMMA4, headers_of, saved
 from treespec import TreespecError
 from treespec.bundle.manifest import Bundle
+from treespec_export.checkpoint.tokenizer import read_tokenizer
 from treespec_export.models.architecture import read_architecture
 from treespec_export.pipeline import export
 from treespec_export.steps import calibrate, verify
@@ -64,6 +68,8 @@ def test_a_real_shape_has_the_tensors_of_transformers(tmp_path, name, billions):
     assert round(model.num_parameters() / 1e9, 1) == billions
     matrices = {name: each for name, each in tensors.items() if len(each.shape) == 2 and ".router" not in name}
     assert all(each.block for each in matrices.values())
+    small = [each for name, each in matrices.items() if name.endswith((".v", ".kv")) or "per_layer" in name]
+    assert {each.encoding for each in small} == {"int8"} and not any(name.endswith(".qkv") for name in matrices)
     in_layers = sum(math.prod(each.shape) for name, each in matrices.items() if name.startswith("layers."))
     assert dims.matrix_weights()[0] == pytest.approx(in_layers, rel=0.01)
 
@@ -127,6 +133,22 @@ def test_a_bundle_passes_verification(tmp_path, monkeypatch, form, precision):
     settings = {"precision": precision, "backends": ["cpu"], "warm_prompts": 0}
     _, agreement = export(make_gemma4(tmp_path / "model", **form), tmp_path / "out", verify=True, **settings)
     assert agreement.divergence < {"int4": 1, "int8": 0.1, "fp16": 1e-3, "fp32": 1e-6}[precision]
+
+
+def test_a_reply_never_has_the_checkpoints_suppressed_tokens(tmp_path):
+    folder = make_gemma4(tmp_path / "model", "experts")
+    with treespec.load(quick_export(folder, "int8").folder, backend="cpu") as model:
+        usual = model.generate("Once", max_tokens=8, tree="off").token_ids
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [*usual, 10**6]}))
+    with treespec.load(quick_export(folder, "int8").folder, backend="cpu") as model:
+        reply = model.generate("Once", max_tokens=8, tree="off").token_ids
+    assert reply and set(reply).isdisjoint(usual)
+
+
+def test_a_raw_prompt_begins_with_bos_though_the_tokenizer_adds_none(tmp_path):
+    gemma4_tokenizer().save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer.json", post_processor=None)
+    assert read_tokenizer(tmp_path).encode("a").tokens == ["<bos>", "a"]
 
 
 @pytest.mark.large

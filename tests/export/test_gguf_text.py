@@ -280,6 +280,18 @@ def test_gemma_4_ends_after_a_turn_or_where_a_tool_would_answer(gemma4):
     assert [*map(own.id_to_token, settings_of(metadata).end_ids)] == ["<eos>", "<turn|>", "<|tool_response>"]
 
 
+def test_gemma_4_begins_with_bos_though_its_file_denies_it(gemma4):
+    assert build(changed(gemma4[0], add_bos_token=False)).encode("a").tokens == ["<bos>", "a"]
+
+
+def test_suppressed_tokens_are_those_of_the_file_or_else_those_of_gemma_4(gemma4, bpe):
+    metadata, count = with_tokens(gemma4[0], ["<audio|>"], 3), gemma4[1].get_vocab_size()
+    metadata = changed(metadata, scores=[0.0] * (count + 1))
+    assert settings_of(metadata).suppressed_ids == [count]
+    assert settings_of(changed(metadata, suppress_tokens=[9, 7, ROWS])).suppressed_ids == [7, 9]
+    assert settings_of(with_tokens(bpe, ["<audio|>"], 3)).suppressed_ids is None
+
+
 def test_the_templates_and_their_variables_are_read(files, tokenizers):
     settings = settings_of(changed(files["gemma"], **{"tokenizer.chat_template.tool_use": "<bos>tools"}))
     assert (settings.tool_use_template, settings.special_tokens["eos_token"]) == ("<bos>tools", "<eos>")
@@ -376,9 +388,9 @@ def test_sampling_defaults_come_from_the_file_and_then_from_ollama(stored, param
 
 
 def test_sampling_defaults_that_cannot_be_followed_are_named(caplog):
-    values = {"general.sampling.mirostat": 2, "tokenizer.ggml.suppress_tokens": [7]}
+    values = {"general.sampling.mirostat": 2}
     read_sampling_defaults(Config(values, "model.gguf"), {"typical_p": 1})
-    assert "mirostat" in caplog.text and "suppress_tokens" in caplog.text and "typical_p" not in caplog.text
+    assert "mirostat" in caplog.text and "typical_p" not in caplog.text
     with pytest.raises(TreespecError, match=r"model\.gguf.*top.p"):
         read_sampling_defaults(Config({"general.sampling.top_p": 7.0}, "model.gguf"))
 

@@ -46,7 +46,6 @@ _NOT_APPLIED = {
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "stop_strings": [],
-    "suppress_tokens": [],
     "typical_p": 1,
 }
 
@@ -81,6 +80,9 @@ def read_tokenizer(folder: Path, adapter: Path | None = None) -> Tokenizer:
         _add_start_and_end_tokens(tokenizer, config)
     if config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
         _mark_spaces_as_transformers_does(tokenizer, config)
+    # Gemma 4 repeats itself without its start token, which only the tokenizers of Google's base models add.
+    if added >= {"<bos>", "<turn|>"} and not tokenizer.encode("").ids:
+        add_start_and_end(tokenizer, ["<bos>"], [])
     return tokenizer
 
 
@@ -158,18 +160,26 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer, embedding_rows: int) 
 
     # Any of the three files may name an end token that the others omit, so all of them count.
     config = Config.read(folder / "config.json")
-    end_ids = _read_end_ids(Config.read(folder / "generation_config.json")) | _read_end_ids(config)
-    end_ids |= _read_end_ids(Config(config.section("text_config"), config.origin))
+    generation = Config.read(folder / "generation_config.json")
+    configs = generation, config, Config(config.section("text_config"), config.origin)
+    end_ids = {token for each in configs for token in _read_token_ids(each, "eos_token_id")}
     if (end_token := special_tokens.get("eos_token")) in vocabulary:
         end_ids.add(vocabulary[end_token])
+    token_count = min(max([*vocabulary.values(), *end_ids]) + 1, embedding_rows)
     return TextSettings(
         chat_template=templates.get("default"),
         special_tokens=special_tokens,
         end_ids=sorted(end_ids),
-        token_count=min(max([*vocabulary.values(), *end_ids]) + 1, embedding_rows),
+        token_count=token_count,
         longest_token=max(1, *map(len, vocabulary)),
         tool_use_template=templates.get("tool_use"),
+        suppressed_ids=read_suppressed_ids(generation, "suppress_tokens", token_count),
     )
+
+
+def read_suppressed_ids(config: Config, key: str, token_count: int) -> list[int] | None:
+    """Return the tokens that a reply must never have, if there are any. Ids that no token has are ignored."""
+    return sorted(token for token in _read_token_ids(config, key) if 0 <= token < token_count) or None
 
 
 def override_text_settings(base: TextSettings, adapter: TextSettings) -> TextSettings:
@@ -179,6 +189,7 @@ def override_text_settings(base: TextSettings, adapter: TextSettings) -> TextSet
         special_tokens=base.special_tokens | adapter.special_tokens,
         end_ids=sorted({*base.end_ids, *adapter.end_ids}),
         token_count=max(base.token_count, adapter.token_count),
+        suppressed_ids=adapter.suppressed_ids or base.suppressed_ids,
     )
 
 
@@ -255,9 +266,9 @@ def _read_chat_templates(folder: Path, tokenizer_config: Config) -> dict[str, st
     return templates
 
 
-def _read_end_ids(config: Config) -> set[int]:
-    value = config.get("eos_token_id", [])
+def _read_token_ids(config: Config, key: str) -> set[int]:
+    value = config.get(key, [])
     ids = value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in ids):
-        config.reject("eos_token_id", "a token id or a list of them")
+        config.reject(key, "a token id or a list of them")
     return set(ids)

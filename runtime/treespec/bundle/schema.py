@@ -208,6 +208,7 @@ class TextSettings:
     longest_token: int  # in characters
     tool_use_template: str | None = None  # takes the place of `chat_template` in a request that has tools
     default_system: str | None = None  # the system message of a conversation that has none
+    suppressed_ids: list[int] | None = None  # tokens that a reply never has
 
 
 @dataclass(frozen=True)

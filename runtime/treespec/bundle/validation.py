@@ -41,6 +41,8 @@ def validate_manifest(manifest: Manifest) -> None:
         raise ValueError("token_count is larger than the vocabulary")
     if not all(0 <= token <= _MAX_COUNT for token in text.end_ids):
         raise ValueError("a token of end_ids is out of range")
+    if not all(0 <= token < text.token_count for token in text.suppressed_ids or ()):
+        raise ValueError("a token of suppressed_ids is out of range")
     weights = manifest.files.get("weights.bin")
     for name, tensor in manifest.tensors.items():
         _check_tensor(name, tensor, weights.size if weights else math.inf)

@@ -60,7 +60,7 @@ def prepare_request(loaded: LoadedModel, prompt: Prompt, options: Options) -> Re
     bias = None
     if LogitBias.is_needed(options):
         bias = LogitBias(options, tokenizer, text.token_count, end_ids, encoder.thinking_tags, encoded.is_thinking)
-    sampler = Sampler(options, encoded.ids, constraint, logprobs, bias)
+    sampler = Sampler(options, encoded.ids, constraint, logprobs, bias, text.suppressed_ids)
 
     reader = ReplyReader(
         Detokenizer(tokenizer, encoded.ids if encoded.continues_text else ()),

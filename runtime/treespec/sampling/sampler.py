@@ -19,6 +19,7 @@ from treespec.core.options import Options
 from treespec.sampling.constraint import Constraint
 from treespec.sampling.logit_bias import LogitBias
 from treespec.sampling.logprobs import Logprobs
+from treespec.sampling.suppression import suppress
 from treespec.utils.arrays import Bools, Floats, Ints
 
 _TAIL_BUCKET = -1  # the id under which the tail gets its noise. No token has it
@@ -38,8 +39,10 @@ class Sampler:
         constraint: Constraint | None = None,
         logprobs: Logprobs | None = None,
         bias: LogitBias | None = None,
+        suppressed_ids: list[int] | None = None,
     ) -> None:
         self._options, self.constraint, self._logprobs, self._bias = options, constraint, logprobs, bias
+        self._suppressed_ids = suppressed_ids
         self._greedy = options.temperature < _MIN_TEMPERATURE
         self.temperature = 1.0 if self._greedy else options.temperature
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
@@ -58,7 +61,10 @@ class Sampler:
     def choose(self, output: Logits, row: int) -> int:
         """Choose the reply's next token from a row of logits, and add it to the history."""
         biased, at = output, row
-        if self._bias and (logits := self._bias.apply(output, row)) is not None:
+        if self._suppressed_ids:
+            takes_best = self._greedy and not (self.constraint or self._penalizes)
+            biased, at = suppress(output, row, self._suppressed_ids, self.temperature, 1 if takes_best else None)
+        if self._bias and (logits := self._bias.apply(biased, at)) is not None:
             biased, at = HostLogits.of_row(logits, self.temperature), 0
         if constraint := self.constraint:
             token = (

@@ -27,8 +27,6 @@ def read_sampling_defaults(metadata: Config, ollama_params: Mapping[str, Any] | 
     """
     stored = {key.removeprefix(_PREFIX): value for key, value in metadata.values.items() if key.startswith(_PREFIX)}
     defaults = _translate(stored, _GGUF_OPTIONS, metadata.origin)
-    if metadata.get("tokenizer.ggml.suppress_tokens"):
-        logger.warning("treespec does not apply suppress_tokens, which is set in %s.", metadata.origin)
     if ollama_params is not None:
         params = _translate(ollama_params, _OLLAMA_OPTIONS, "the model's parameters in Ollama")
         defaults = (defaults or _OLLAMA_DEFAULTS) | params

@@ -15,7 +15,8 @@ from treespec_export.checkpoint.gguf.chat_templates import (
     infer_template,
     read_template,
 )
-from treespec_export.checkpoint.gguf.tokens import damaged, read_array, read_token_id
+from treespec_export.checkpoint.gguf.tokens import damaged, is_gemma4, read_array, read_token_id
+from treespec_export.checkpoint.tokenizer import read_suppressed_ids
 
 # A template's variables, by GGUF's names for them, spelling included.
 _VARIABLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "seperator": "sep", "padding": "pad", "mask": "mask"}
@@ -32,6 +33,7 @@ _ENDS_BY_CLOSER = {
 }
 _ALWAYS_CLOSE = ("<turn|>", "<|return|>")  # only Gemma 4 and gpt-oss have these, and Ollama's may lack a template
 _END_ON_ENDOFTEXT = ("qwen", "phi3")  # the beginnings of architectures' names
+_GEMMA4_SUPPRESSED = ("<image|>", "<audio|>")  # 12B writes them unasked, and not every converter records that
 
 logger = logging.getLogger("treespec.export")
 
@@ -61,7 +63,13 @@ def read_text_settings(
         longest_token=max(1, max(map(len, spellings))),
         tool_use_template=begin_with_bos(read_template(metadata, TOOL_USE_KEY), bos),
         default_system=system or None,
+        suppressed_ids=_read_suppressed(metadata, added, count),
     )
+
+
+def _read_suppressed(metadata: Config, added: Mapping[str, int], count: int) -> list[int] | None:
+    usual = sorted(added[each] for each in _GEMMA4_SUPPRESSED if each in added and is_gemma4(metadata))
+    return read_suppressed_ids(metadata, "tokenizer.ggml.suppress_tokens", count) or usual or None
 
 
 def _read_end_ids(metadata: Config, count: int) -> set[int]:

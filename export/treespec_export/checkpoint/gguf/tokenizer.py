@@ -55,6 +55,7 @@ def build_tokenizer(metadata: Config, embedding_rows: int) -> Tokenizer:
     def added_around(name: str, default: bool) -> list[str]:
         token = read_token_id(metadata, name, len(tokens.spellings))
         is_added = metadata.flag(f"tokenizer.ggml.add_{name}_token", default)
+        is_added |= name == "bos" and is_gemma4(metadata)  # as llama.cpp does, since many files wrongly deny it
         return [tokens.spellings[token]] if is_added and token is not None else []
 
     add_start_and_end(tokenizer, added_around("bos", add_bos), added_around("eos", False))
