@@ -28,6 +28,8 @@ _FENCES = ("```json", "```tool_code", "```tool_call", "```")
 LONGEST_ATOM = 12  # an error this near the end of JSON may be only an unfinished literal or escape
 _SPACE = re.compile(r"\s*")
 TOOL_NAME = re.compile(r"[\w.-]+", re.ASCII)
+# Gemma 4 may invent namespaces before a name, as in google:mcp:search.
+GEMMA_NAME = re.compile(r"(?:[\w.-]++:)*+([\w.-]++)(?=\s*\{)", re.ASCII)
 XML_KEY = re.compile(r"([^>\n]+)>\n?")
 # A value may contain the closing tag, so that ends it only where the call goes on.
 XML_VALUE_END = re.compile(r"\n?</parameter>(?=\s*(?:<parameter=|</function>))")
@@ -192,9 +194,7 @@ class _Reader:
     def gemma(self) -> list[_Call]:
         """Read what follows `<|tool_call>`. The closing tag may be missing."""
         self._expect("call:")
-        name = self._match(TOOL_NAME)[0]
-        if not self._sees("{"):
-            raise ValueError
+        name = self._match(GEMMA_NAME)[1]
         arguments, self.at = read_gemma_value(self.text, self.at, self._tags)
         self._take("<tool_call|>")
         return [(name, arguments)]

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from treespec.core.outputs import CallDelta, ToolCall
 from treespec.text.call_parser import (
+    GEMMA_NAME,
     LENIENT_JSON,
     LONGEST_ATOM,
     MALFORMED,
@@ -145,7 +146,7 @@ class CallStream:
                 yield from self._mistral()
             elif opener == GEMMA.opener:
                 yield from self._expect("call:")
-                yield from self._named_call((yield from self._match(TOOL_NAME))[0])
+                yield from self._named_call((yield from self._match(GEMMA_NAME))[1])
                 self._check_and_complete()
             else:
                 self._at -= opener == "functools["  # the tag ends with the list's bracket

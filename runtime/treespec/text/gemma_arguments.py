@@ -1,6 +1,6 @@
 """The arguments of a call in Gemma 4's syntax: JSON with bare keys, and with unescaped strings between two tags.
 
-JSON's own strings and Python's constants are read too. Models fall into them, and early templates write `None`.
+JSON's and Python's strings and constants are read too. Models fall into them, and early templates write `None`.
 """
 
 import json
@@ -14,6 +14,8 @@ BARE_KEY = re.compile(r'[^\s:,{}\[\]"](?:[^:,{}\[\]"]*[^\s:,{}\[\]"])?')
 
 _SPACE = re.compile(r"\s*")
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+_PYTHON_STRING = re.compile(r"'((?:[^'\\]|\\.)*+)'", re.DOTALL)
+_AS_IN_JSON = {"\\'": "'", '"': '\\"'}
 _JSON = json.JSONDecoder(strict=False)
 
 
@@ -39,6 +41,9 @@ def read_gemma_value(text: str, at: int, tags: Tags) -> tuple[Any, int]:
         return tags.spell(text[at + len(quote) : end]), end + len(quote)
     if text.startswith(("{", "["), at):
         return _read_members(text, at, tags)
+    if found := _PYTHON_STRING.match(text, at):
+        escaped = re.sub(r'\\.|"', lambda each: _AS_IN_JSON.get(each[0], each[0]), tags.spell(found[1]))
+        return _JSON.decode(f'"{escaped}"'), found.end()
     if word := next((word for word in _PYTHON_CONSTANTS if text.startswith(word, at)), None):
         return _PYTHON_CONSTANTS[word], at + len(word)
     end = _JSON.raw_decode(text, at)[1]

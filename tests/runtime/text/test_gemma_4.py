@@ -38,6 +38,8 @@ def parts(reply):
         (f"So. {THOUGHT}Hi.<channel|>", ("Hm.", "So. Hi.", [])),
         (f"<|channel>thought\n<channel|>{THOUGHT}Hi.", ("Hm.", "Hi.", [])),
         ('<|tool_call>call:weather{ "city": "Oslo", n: None, }', ("", "", [("weather", {"city": "Oslo", "n": None})])),
+        (CALL.replace("weather", "google:mcp:weather"), ("", "", [OSLO])),
+        (r"""<|tool_call>call:weather{city:'O\'s, "lo"}'}""", ("", "", [("weather", {"city": """O's, "lo"}"""})])),
         (f"<|tool_call>call:weather{{city:{Q}Oslo}}", ("", f"<|tool_call>call:weather{{city:{Q}Oslo}}", [])),
     ],
 )
