@@ -74,6 +74,8 @@ _LARGE_GEMMA4 |= {"use_bidirectional_attention": "vision"}
 _A4B = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 GEMMA4 = {
     "E2B": _gemma4(35, 5, 1536, 6144, 8, 1, num_kv_shared_layers=20, use_double_wide_mlp=True),
+    "E4B": _gemma4(42, 6, 2560, 10_240, 8, 2, num_kv_shared_layers=18),
+    "12B": _gemma4(48, 6, 3840, 15_360, 16, 8, num_global_key_value_heads=1, **_LARGE_GEMMA4),
     "26B-A4B": _gemma4(30, 6, 2816, 2112, 16, 8, num_global_key_value_heads=2, **_LARGE_GEMMA4, **_A4B),
     "31B": _gemma4(60, 6, 5376, 21_504, 32, 16, num_global_key_value_heads=4, **_LARGE_GEMMA4),
 }
