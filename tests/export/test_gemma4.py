@@ -57,7 +57,9 @@ def test_a_released_config_and_its_leftovers_give_the_same_bundle(tmp_path, vari
     assert quick_export(folder).manifest == expected
 
 
-@pytest.mark.parametrize(("name", "billions"), [("E2B", 4.6), ("E4B", 7.5), ("12B", 11.9), ("26B-A4B", 25.2), ("31B", 30.7)])
+@pytest.mark.parametrize(
+    ("name", "billions"), [("E2B", 4.6), ("E4B", 7.5), ("12B", 11.9), ("26B-A4B", 25.2), ("31B", 30.7)]
+)
 def test_a_real_shape_has_the_tensors_of_transformers(tmp_path, name, billions):
     architecture = read_architecture(saved(tmp_path, GEMMA4[name]))
     config, dims = transformers.AutoConfig.from_pretrained(tmp_path).text_config, architecture.shape
