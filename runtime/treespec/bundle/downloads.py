@@ -80,6 +80,16 @@ def downloads_only_for(bundles: list[CachedBundle]) -> list[Download]:
     return [each for each in downloads() if each.name in names]
 
 
+def unrecorded_copies(bundles: list[CachedBundle]) -> list[str]:
+    """Return the bundles' repositories that are in the Hugging Face cache without a download of treespec's.
+
+    Another program fetched those, or the first release, which kept no record.
+    """
+    recorded = {each.model.repository for each in downloads()}
+    models = (HubModel.of(name) for each in bundles for name in each.hub_models)
+    return sorted({model.repository for model in models if repository_folder(model).is_dir()} - recorded)
+
+
 def free_download(download: Download) -> int:
     """Delete a download's files, and return the bytes freed. A child process does it, since it needs the library."""
     if getattr(sys, "frozen", False) or find_spec("treespec_export") is None:

@@ -123,7 +123,7 @@ def _format_bundles(entries: Entries, download_sizes: dict[str, int]) -> list[li
 def rm(models: tuple[str, ...], drafter: str | None, frees: bool, keeps_bundles: bool) -> None:
     """Remove a model's cached bundles and their engines. Your own files, Ollama's and LM Studio's always stay."""
     from treespec.bundle.bundle_cache import find_cached
-    from treespec.bundle.downloads import downloads_only_for, find_download, free_download
+    from treespec.bundle.downloads import downloads_only_for, find_download, free_download, unrecorded_copies
 
     frees = frees or keeps_bundles
     found = {model: (find_cached(model, drafter), find_download(model)) for model in models}
@@ -135,10 +135,14 @@ def rm(models: tuple[str, ...], drafter: str | None, frees: bool, keeps_bundles:
     bundles = list(dict.fromkeys(each for named, _ in found.values() for each in named))
     own = [download for _, download in found.values() if download]
     downloads = {each.name: each for each in (*own, *downloads_only_for(bundles))}
+    unrecorded = unrecorded_copies(bundles) if frees else []
     if not keeps_bundles:
         _remove_bundles(bundles)
     if frees and not downloads:
         say("There is no download of treespec's own to free.")
+    for repository in unrecorded:
+        reason = "since treespec has no record of fetching them"
+        say(f"The files of {repository} stay, {reason}. `hf cache rm model/{repository}` deletes them.")
     for name, download in downloads.items():
         if frees:
             say(f"Freed the download of {name} ({format_megabytes(free_download(download))}).")

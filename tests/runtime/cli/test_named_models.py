@@ -186,6 +186,15 @@ def test_a_listing_of_an_earlier_release_counts_the_files_that_an_export_reads(h
     assert [path.name for path in hub.snapshot.iterdir()] == ["README.md"]
 
 
+def test_a_download_of_the_first_release_stays_and_the_command_that_deletes_it_is_named(hub):
+    command("pull", "acme/story")
+    assert "hf cache rm" not in command("rm", "acme/story", "--only-downloads").stderr
+    download()
+    shutil.rmtree(hub.cache / ".treespec")
+    assert "hf cache rm model/acme/story" in command("rm", "acme/story", "--downloads").stderr
+    assert list(hub.cache.glob("snapshots/*/model.safetensors"))
+
+
 def test_nothing_outside_the_repository_is_deleted(hub, tmp_path):
     download()
     (outside := tmp_path / "notes.txt").write_text("mine")
