@@ -433,11 +433,12 @@ class Manifest:
         return 4 * sum(map(math.prod, self.state_shapes.values()))
 
     def layer_matrices(self, part: str) -> dict[str, StoredTensor]:
-        """Return the matrices of one part's layers, by name. A `kv` is left out, since it is a view of a `qkv`."""
+        """Return the matrices of one part's layers, by name. A `kv` is left out if it is a view of a `qkv`."""
+        views = {name.replace(".qkv", ".kv") for name in self.tensors if ".qkv" in name}
         return {
             name: tensor
             for name, tensor in self.tensors.items()
-            if name.startswith(f"{part}layers.") and len(tensor.shape) == 2 and ".kv" not in name
+            if name.startswith(f"{part}layers.") and len(tensor.shape) == 2 and name not in views
         }
 
     def matrices_size(self, part: str = TARGET, batch_size: int | None = None) -> float:

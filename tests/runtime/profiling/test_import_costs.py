@@ -6,6 +6,7 @@ import pytest
 
 from block_formats import BLOCK_32, INT8, MINIMA_32, SIX_BITS, quantized_as
 from checkpoints import make_checkpoint
+from gemma4_checkpoints import make_gemma4
 from treespec.bundle.drafter_costs import Target
 from treespec.bundle.schema import TARGET
 from treespec.engine.backend_selection import cpu_profile_key
@@ -53,6 +54,13 @@ def test_the_matrices_size_follows_the_encodings(manifest_of, formats, bits, has
     in_layers, in_head = manifest.shape.matrix_weights(batch_size)
     routers = has_experts * 2 * 8 * 256 * 4
     assert manifest.matrices_size(TARGET, batch_size) == in_layers * bits / 8 + in_head + 2 * 258 + routers
+
+
+def test_the_matrices_size_counts_a_key_matrix_that_gives_the_values_too(tmp_path):
+    manifest = read_source(make_gemma4(tmp_path / "model", "experts"), None, None, None, no_progress).manifest
+    matrices = {name: each for name, each in manifest.tensors.items() if len(each.shape) == 2}
+    assert any(name.endswith(".kv") for name in matrices)
+    assert manifest.matrices_size() == sum(each.nbytes for name, each in matrices.items() if name != "embedding")
 
 
 def test_an_import_needs_more_memory_than_our_own_int4_and_affords_a_larger_drafter(manifest_of):
