@@ -8,6 +8,7 @@
 // - `dot_nibbles` (int4) and `dot_bytes` (int8) add to each lane the dot product of its four weights with four
 //   activations, which all lanes share.
 // - `look_up_mxfp4` replaces each byte, which holds a nibble, by its entry of MXFP4_VALUES.
+// - READS_TWO_PANELS says that a matmul of one or two rows may read two panels side by side.
 // - LIMITS_PAIRS says that `dot_bytes` needs the sum of two neighbouring activations to fit int8 too.
 // - Weights are stored with an offset, which makes them unsigned. `start_nibbles` and `start_bytes` return
 //   the initial sum that cancels this offset, and `finish_nibbles` turns an int4 sum into one int32 for each lane.
@@ -42,12 +43,24 @@ struct Prefetcher {
     // moves on by 1 / sweeps of a line, so the prefetches are spread over all the sweeps.
     Prefetcher(const void* first, size_t ahead, int sweeps) : next(uintptr_t(first) + ahead), step(blocks_for(64, sweeps)) {}
     void advance() { __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2), next += step; }
-    // Advances, and also moves the line that is `behind` bytes back from L2, where it has arrived by now, into L1.
-    void advance_and_promote(size_t behind) { __builtin_prefetch(reinterpret_cast<const void*>(next - behind), 0, 3), advance(); }
+};
+
+// Prefetches the weights of a matmul that reads so many panels side by side.
+template <int PANELS>
+struct WeightPrefetcher : Prefetcher {
+    // One panel's lines go to L2, and from there to L1. For two, the CPU's own prefetcher fills L2 faster than we can.
+    static constexpr int L2_AHEAD = 16384, L1_AHEAD = PANELS == 1 ? 4096 : 1024;
+
+    WeightPrefetcher(const void* first, int sweeps) : Prefetcher(first, L2_AHEAD, sweeps) {}
+    void advance() {
+        __builtin_prefetch(reinterpret_cast<const void*>(next - (L2_AHEAD - L1_AHEAD)), 0, 3);
+        PANELS == 1 ? Prefetcher::advance() : void(next += step);
+    }
 };
 
 namespace plain {
 constexpr char NAME[] = "plain";
+constexpr bool READS_TWO_PANELS = false;
 constexpr int TILE_VECTORS = 2, TILE_ROWS = 4, FLOAT_TILE_ROWS = 4;
 VECTORS_OF(4)
 inline bool is_supported() { return true; }
@@ -90,6 +103,7 @@ inline __m128i mxfp4_table() { return _mm_load_si128(reinterpret_cast<const __m1
 
 namespace avx2 {
 constexpr char NAME[] = "avx2";
+constexpr bool READS_TWO_PANELS = true;
 constexpr int TILE_VECTORS = 2, TILE_ROWS = 5, FLOAT_TILE_ROWS = 6;
 VECTORS_OF(8)
 inline bool is_supported() { return X86().avx2; }
@@ -120,6 +134,7 @@ END_TARGET
 
 namespace avx_vnni {
 constexpr char NAME[] = "avx-vnni";
+constexpr bool READS_TWO_PANELS = false;
 constexpr int TILE_VECTORS = 2, TILE_ROWS = 6, FLOAT_TILE_ROWS = 6;
 VECTORS_OF(8)
 inline bool is_supported() { return X86().avx_vnni; }
@@ -142,6 +157,7 @@ END_TARGET
 
 namespace avx512 {  // the same method as AVX2, with vectors twice as wide
 constexpr char NAME[] = "avx512";
+constexpr bool READS_TWO_PANELS = false;
 constexpr int TILE_VECTORS = 2, TILE_ROWS = 8, FLOAT_TILE_ROWS = 12;
 VECTORS_OF(16)
 inline bool is_supported() { return X86().avx512; }
@@ -168,6 +184,7 @@ END_TARGET
 
 namespace avx512_vnni {
 constexpr char NAME[] = "avx512-vnni";
+constexpr bool READS_TWO_PANELS = false;
 constexpr int TILE_VECTORS = 2, TILE_ROWS = 8, FLOAT_TILE_ROWS = 12;
 VECTORS_OF(16)
 inline bool is_supported() { return X86().avx512_vnni; }
@@ -196,6 +213,7 @@ extern "C" __declspec(dllimport) int IsProcessorFeaturePresent(unsigned long fea
 
 namespace neon {
 constexpr char NAME[] = "neon";
+constexpr bool READS_TWO_PANELS = false;
 constexpr int TILE_VECTORS = 4, TILE_ROWS = 5, FLOAT_TILE_ROWS = 8;
 VECTORS_OF(4)
 inline bool is_supported() {
@@ -226,6 +244,7 @@ END_TARGET
 
 namespace i8mm {
 constexpr char NAME[] = "i8mm";
+constexpr bool READS_TWO_PANELS = false;
 constexpr int TILE_VECTORS = 4, TILE_ROWS = 6, FLOAT_TILE_ROWS = 8;
 VECTORS_OF(4)
 inline bool is_supported() {

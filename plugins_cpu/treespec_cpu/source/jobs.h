@@ -197,7 +197,7 @@ struct Kernels {
     const char* name;
     bool (*is_supported)();
     void (*quantize_row)(const QuantizedMatMul&, int row);
-    void (*multiply_panel)(const QuantizedMatMul&, int panel);
+    void (*multiply_panels)(const QuantizedMatMul&, int begin, int end);
     float (*dot_floats)(const float*, const float*, int count);  // `count` is a multiple of BLOCK
     void (*normalize)(const float* values, const float* weights, int count, float epsilon, float* results);
     void (*apply_gates)(float* values, const float* gates, int count);

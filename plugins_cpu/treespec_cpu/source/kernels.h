@@ -5,4 +5,4 @@
 #include "linear_attention.h"
 #include "logits.h"
 
-constexpr Kernels KERNELS = {NAME, is_supported, quantize_row, multiply_panel, dot_floats, normalize, apply_gates, activate_pairs, store_head, attend, replay_head, walk_head, cap_logits, find_top, logsumexp};
+constexpr Kernels KERNELS = {NAME, is_supported, quantize_row, multiply_panels, dot_floats, normalize, apply_gates, activate_pairs, store_head, attend, replay_head, walk_head, cap_logits, find_top, logsumexp};

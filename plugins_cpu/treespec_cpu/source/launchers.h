@@ -29,7 +29,7 @@ void for_each_if(bool in_parallel, Threads& threads, int count, Task task) {
 
 // Runs a matmul. In each row, a second matrix's outputs follow the first's. It may have another format, as the values'
 // projection does beside that of the queries and keys. If their formats agree, the two share the quantized activations.
-// If `is_wanted` has a flag for each panel of the first matrix, the others' results are not written.
+// If `is_wanted` has a flag for each panel, the others' results are not written.
 template <typename Threads>
 Failure launch_matmul(Threads& threads, const Kernels& kernels, QuantizedMatMul job, const PackedMatrix& further, const bool* is_wanted = nullptr) {
     if (!job.rows) return NO_FAILURE;
@@ -46,9 +46,12 @@ Failure launch_matmul(Threads& threads, const Kernels& kernels, QuantizedMatMul 
         if (formats_differ) kernels.quantize_row(second, row);
     });
     threads.start_matmul();
-    threads.for_each(job.panels() + second.panels(), [&](int task) {
-        if (task >= job.panels()) kernels.multiply_panel(second, task - job.panels());
-        else if (!is_wanted || is_wanted[task]) kernels.multiply_panel(job, task);
+    // A kernel may read two panels side by side, so a task gets two if that leaves every thread several tasks.
+    const int size = job.rows <= 2 && !is_wanted && job.panels() >= 8 * threads.size() ? 2 : 1, own_tasks = blocks_for(job.panels(), size);
+    threads.for_each(own_tasks + blocks_for(second.panels(), size), [&](int task) {
+        const QuantizedMatMul& own = task < own_tasks ? job : second;
+        const int begin = size * (task < own_tasks ? task : task - own_tasks);
+        if (!is_wanted || is_wanted[task]) kernels.multiply_panels(own, begin, min_of(begin + size, own.panels()));
     });
     return NO_FAILURE;
 }
@@ -142,7 +145,7 @@ void multiply_by_experts(Threads& threads, const Kernels& kernels, const Quantiz
     });
     threads.for_each(used * pieces, [&](int task) {
         const QuantizedMatMul job = job_of(spans[task / pieces]);
-        for (int panel = task % pieces * job.panels() / pieces; panel < (task % pieces + 1) * job.panels() / pieces; ++panel) kernels.multiply_panel(job, panel);
+        kernels.multiply_panels(job, task % pieces * job.panels() / pieces, (task % pieces + 1) * job.panels() / pieces);
     });
 }
 

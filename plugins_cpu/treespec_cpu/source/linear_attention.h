@@ -60,7 +60,7 @@ void replay_head(const LinearAttention& job, int key_head) {
     for (int head = key_head * sizes.group(); head < (key_head + 1) * sizes.group(); ++head) {
         for (int first = 0; first < sizes.key_dim; first += ROWS) {
             const Rows block = {job.state_of(head) + first * sizes.value_dim, size_t(sizes.value_dim)};
-            Prefetcher prefetcher(block.first, L1_AHEAD, 1);
+            Prefetcher prefetcher(block.first, WeightPrefetcher<1>::L1_AHEAD, 1);
             for (int line = 0; line < ROWS * sizes.value_dim / 16; ++line) prefetcher.advance();
             for (const int32_t* token = job.accepted; token < job.accepted + job.accepted_count; ++token) {
                 const float decay = decay_of(job.log_decays(*token)[head]);

@@ -6,7 +6,6 @@
 
 constexpr int GROUP_INPUTS = 256;  // all rows go through their weights before the next ones are read; those fit in L1
 constexpr int CHUNK_ROWS = 32;  // rows that are multiplied together; their totals fit in L1
-constexpr int L2_AHEAD = 16384, L1_AHEAD = 4096;  // how many bytes ahead the weights are prefetched into each cache
 using Totals = float[CHUNK_ROWS * PANEL];
 
 float dot_floats(const float* left, const float* right, int count) {
@@ -75,10 +74,10 @@ template <int F>
 using Activations = QuantizedBlock<FORMATS[F].block>;
 
 // Loads the weights of LANES outputs for the four inputs of one word, a byte each. `words` is at the tile's first output.
-template <int F>
-__attribute__((always_inline)) inline Ints load_weights(const uint8_t* words, int word, int column, Prefetcher& prefetcher) {
+template <int F, int PANELS>
+__attribute__((always_inline)) inline Ints load_weights(const uint8_t* words, int word, int column, WeightPrefetcher<PANELS>& prefetcher) {
     constexpr int BITS = FORMATS[F].bits;
-    if (column * LANES % 16 == 0 && word * BITS % 8 == 0) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
+    if (column * LANES % 16 == 0 && word * BITS % 8 == 0) prefetcher.advance();
     const Ints weights = load<Ints>(words + FORMATS[F].word_offset(word * BITS / 8, column * LANES));
     const Ints nibbles = weights >> word % 2 * 4 & 0x0F0F0F0F;
     return BITS == 8 ? weights : FORMATS[F].is_mxfp4 ? look_up_mxfp4(nibbles) : nibbles;
@@ -92,8 +91,8 @@ inline Floats load_scales(const uint8_t* header, int first) {
 }
 
 // Adds one block's integer dot products to `sums`. Each weight is unpacked once for all the rows.
-template <int F, int ROWS>
-__attribute__((always_inline)) inline void dot_tile(const uint8_t* words, const Activations<F>* rows, Ints (&sums)[ROWS][TILE_VECTORS], Prefetcher& prefetcher) {
+template <int F, int ROWS, int PANELS>
+__attribute__((always_inline)) inline void dot_tile(const uint8_t* words, const Activations<F>* rows, Ints (&sums)[ROWS][TILE_VECTORS], WeightPrefetcher<PANELS>& prefetcher) {
 #ifdef DOT_TILE_IN_PAIRS
     if constexpr (ROWS > 1) return dot_tile_in_pairs(rows, sums, [&](int word, int column) { return load_weights<F>(words, word, column, prefetcher); });
 #endif
@@ -110,8 +109,8 @@ __attribute__((always_inline)) inline void dot_tile(const uint8_t* words, const 
 }
 
 // Adds one block's contribution to `totals` [ROWS, PANEL], for TILE_VECTORS vectors of outputs from `first` on.
-template <int F, int ROWS>
-__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const Activations<F>* rows, float* totals, Prefetcher& prefetcher) {
+template <int F, int ROWS, int PANELS>
+__attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, int first, const Activations<F>* rows, float* totals, WeightPrefetcher<PANELS>& prefetcher) {
     constexpr BlockFormat FORMAT = FORMATS[F];
     Ints sums[ROWS][TILE_VECTORS];
     UNROLLED for (int row = 0; row < ROWS; ++row) {
@@ -135,36 +134,38 @@ __attribute__((always_inline)) inline void multiply_tile(const uint8_t* block, i
 
 // Multiplies `count` rows by consecutive blocks of one panel, whose activations are `stride` apart. The template recurses
 // until ROWS equals `count`, so that the loops unroll and the sums stay in registers.
-template <int F, int ROWS = TILE_ROWS>
-void multiply_blocks(const uint8_t* block, int blocks, const Activations<F>* rows, int count, int stride, float* totals, Prefetcher& shared) {
+template <int F, int ROWS, int PANELS>
+void multiply_blocks(const uint8_t* block, int blocks, const Activations<F>* rows, int count, int stride, float* totals, WeightPrefetcher<PANELS>& shared) {
     if constexpr (ROWS > 1) {
         if (count < ROWS) return multiply_blocks<F, ROWS - 1>(block, blocks, rows, count, stride, totals, shared);
     }
-    Prefetcher prefetcher = shared;
+    WeightPrefetcher<PANELS> prefetcher = shared;
     _Pragma("nounroll") for (int index = 0; index < blocks; ++index, block += FORMATS[F].block_bytes(), rows += stride) {
-        for (int line = 0; line < blocks_for(FORMATS[F].header_bytes(), 64); ++line) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD);
+        for (int line = 0; line < blocks_for(FORMATS[F].header_bytes(), 64); ++line) prefetcher.advance();
         _Pragma("nounroll") for (int first = 0; first < PANEL; first += TILE_VECTORS * LANES) multiply_tile<F, ROWS>(block, first, rows, totals, prefetcher);
     }
     shared = prefetcher;
 }
 
-// Multiplies up to CHUNK_ROWS rows by one panel. The outer loop is over a few blocks at a time, so the weights are read
-// from memory once, at an even pace, while the arithmetic for all the rows goes on. The template recurses until F is
-// the job's format.
-template <int F = FORMAT_COUNT - 1>
-void multiply_rows(const QuantizedMatMul& job, const uint8_t* matrix, int panel, int first_row, int rows, float* totals) {
+// Multiplies up to CHUNK_ROWS rows by one panel, or up to two rows by two consecutive panels. The outer loop is over a
+// few blocks at a time, so the weights are read from memory once, at an even pace, while the arithmetic for all the rows
+// goes on. The template recurses until F is the job's format.
+template <int PANELS, int F = FORMAT_COUNT - 1>
+void multiply_rows(const QuantizedMatMul& job, const uint8_t* matrix, int panel, int first_row, int rows, Totals* totals) {
     if constexpr (F > 0) {
-        if (job.format < F) return multiply_rows<F - 1>(job, matrix, panel, first_row, rows, totals);
+        if (job.format < F) return multiply_rows<PANELS, F - 1>(job, matrix, panel, first_row, rows, totals);
     }
-    constexpr int GROUP = GROUP_INPUTS / FORMATS[F].block;
+    constexpr int GROUP = (PANELS == 1 ? GROUP_INPUTS : BLOCK) / FORMATS[F].block, ROWS = PANELS == 1 ? TILE_ROWS : 2;
     const int blocks = job.inputs / FORMATS[F].block, sweeps = blocks_for(rows, TILE_ROWS), height = blocks_for(rows, sweeps);
-    clear(totals, rows * PANEL);
+    for (int own = 0; own < PANELS; ++own) clear(totals[own], rows * PANEL);
     for (int index = 0; index < blocks; index += GROUP) {
-        const uint8_t* block = matrix + (size_t(panel) * blocks + index) * FORMATS[F].block_bytes();
         const auto* quantized = reinterpret_cast<const Activations<F>*>(job.quantized) + size_t(index) * job.rows + first_row;
-        Prefetcher prefetcher(block, L2_AHEAD, sweeps);
-        for (int row = 0; row < rows; row += height) {
-            multiply_blocks<F>(block, min_of(GROUP, blocks - index), quantized + row, min_of(height, rows - row), job.rows, totals + row * PANEL, prefetcher);
+        for (int own = 0; own < PANELS; ++own) {
+            const uint8_t* block = matrix + (size_t(panel + own) * blocks + index) * FORMATS[F].block_bytes();
+            WeightPrefetcher<PANELS> prefetcher(block, sweeps);
+            for (int row = 0; row < rows; row += height) {
+                multiply_blocks<F, ROWS>(block, min_of(GROUP, blocks - index), quantized + row, min_of(height, rows - row), job.rows, totals[own] + row * PANEL, prefetcher);
+            }
         }
     }
 }
@@ -177,18 +178,30 @@ inline void write_results(const QuantizedMatMul& job, const float* totals, size_
     for (; at < count; ++at) job.results[place + at] = totals[at] + (job.addend ? job.addend[place + at] : 0);
 }
 
-// Computes PANEL outputs of every row, with the gate and the addend. The rows must have been quantized.
-void multiply_panel(const QuantizedMatMul& job, int panel) {
-    alignas(64) Totals totals, gates;
+// Computes PANELS * PANEL outputs of every row, with the gate and the addend.
+template <int PANELS>
+void compute_outputs(const QuantizedMatMul& job, int panel) {
+    alignas(64) Totals totals[PANELS], gates[PANELS];
     for (int first = 0; first < job.rows; first += CHUNK_ROWS) {
-        const int rows = min_of(CHUNK_ROWS, job.rows - first), output = panel * PANEL;
-        multiply_rows(job, job.matrix, panel, first, rows, totals);
-        if (job.gate) multiply_rows(job, job.gate, panel, first, rows, gates);
-        for (int at = 0; job.gate && at < rows * PANEL; at += LANES) {
-            store(totals + at, load<Floats>(totals + at) * activate(load<Floats>(gates + at), job.gelu ? GELU : SILU));
-        }
-        for (int row = 0; row < rows; ++row) {
-            write_results(job, totals + row * PANEL, size_t(first + row) * job.stride + output, min_of(PANEL, job.outputs - output));
+        const int rows = min_of(CHUNK_ROWS, job.rows - first);
+        multiply_rows<PANELS>(job, job.matrix, panel, first, rows, totals);
+        if (job.gate) multiply_rows<PANELS>(job, job.gate, panel, first, rows, gates);
+        for (int own = 0, output = panel * PANEL; own < PANELS; ++own, output += PANEL) {
+            for (int at = 0; job.gate && at < rows * PANEL; at += LANES) {
+                store(totals[own] + at, load<Floats>(totals[own] + at) * activate(load<Floats>(gates[own] + at), job.gelu ? GELU : SILU));
+            }
+            for (int row = 0; row < rows; ++row) {
+                write_results(job, totals[own] + row * PANEL, size_t(first + row) * job.stride + output, min_of(PANEL, job.outputs - output));
+            }
         }
     }
+}
+
+// Computes the outputs of the panels in [begin, end). The rows must have been quantized.
+void multiply_panels(const QuantizedMatMul& job, int begin, int end) {
+    if constexpr (READS_TWO_PANELS) {
+        // Two streams come from memory faster than one. That pays while only memory counts: for one row, or two in int8.
+        for (; job.rows <= FORMATS[job.format].bits / 4 && begin + 1 < end; begin += 2) compute_outputs<2>(job, begin);
+    }
+    for (; begin < end; ++begin) compute_outputs<1>(job, begin);
 }

@@ -114,7 +114,7 @@ def test_output_is_utf8_whatever_the_locale(story_bundle, storyteller):
     [
         (["run", "Hi", "--top-p", 2], ["top-p", "from 0 to 1"]),
         (["run", "Hi", "--budget", 128], ["budget", "127"]),
-        (["run", "Hi", "--tree", "ddtree"], ["block drafter"]),
+        (["run", "Hi", "--tree", "ddtree"], ["neural drafter"]),
         (["run", "Hi", "--context", 9999], ["context", "512"]),
         (["run", "Hi " * 99, "--context", 64], ["context of 64", "Shorten"]),
         (["run", "--file", "absent.txt"], ["absent.txt"]),

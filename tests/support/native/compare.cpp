@@ -45,11 +45,11 @@ double matmul_error(const Kernels& kernels, int format, int rows, int inputs, in
     pack_panels(format, integers, is_mxfp4 ? exponents.items : reinterpret_cast<uint8_t*>(scales.items), reinterpret_cast<uint8_t*>(minima.items), outputs, inputs, block, packed);
     const QuantizedMatMul job = {rows, inputs, outputs, format, activations, packed, gated ? packed.items : nullptr, quantized, results, outputs};
     for (int row = 0; row < rows; ++row) kernels.quantize_row(job, row);
-    for (int panel = 0; panel < job.panels(); ++panel) kernels.multiply_panel(job, panel);
+    kernels.multiply_panels(job, 0, job.panels());
     Array<float> alone(outputs);
     const QuantizedMatMul last = {1, inputs, outputs, format, activations + (rows - 1) * inputs, packed, job.gate, quantized, alone, outputs};
     kernels.quantize_row(last, 0);
-    for (int panel = 0; panel < last.panels(); ++panel) kernels.multiply_panel(last, panel);
+    kernels.multiply_panels(last, 0, last.panels());
     if (memcmp(alone, results + (rows - 1) * outputs, sizeof(float) * outputs)) return HUGE_VAL;
     double worst = 0;
     for (int row = 0; row < rows; ++row) {
