@@ -23,11 +23,15 @@ float activations[MAX_ROWS * 3 * INPUTS], results[MAX_ROWS * OUTPUTS];
 volatile int32_t unknown = 1;  // keeps the compiler from working a loop out
 
 double read_memory() {
-    const size_t share = MEMORY / pool.size() / 64 * 64;
+    const size_t share = MEMORY / pool.size() / 128 * 128;
     pool.for_each(pool.size(), [&](int thread) {
         Ints sums = 0;
-        Prefetcher prefetcher(memory + thread * share, L2_AHEAD, 1);
-        for (size_t at = 0; at < share; at += 64) prefetcher.advance_and_promote(L2_AHEAD - L1_AHEAD), sums += load<Ints>(memory + thread * share + at);
+        constexpr int STREAMS = 1 + READS_TWO_PANELS;  // as the matmul reads
+        const uint8_t* own = memory + thread * share;
+        WeightPrefetcher<STREAMS> prefetchers[] = {{own, 1}, {own + share / 2, 1}};
+        for (size_t at = 0; at < share / STREAMS; at += 64) {
+            UNROLLED for (int stream = 0; stream < STREAMS; ++stream) prefetchers[stream].advance(), sums += load<Ints>(own + stream * share / 2 + at);
+        }
         unknown = __builtin_reduce_or(sums) | 1;
     });
     return MEMORY;
