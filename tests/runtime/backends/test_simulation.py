@@ -135,7 +135,9 @@ def kernel_past_the_end(device):
     moves = device.allocate(2000)
     device.synchronize()
     device.api.array(moves, np.int32, [3])[:] = 1, 1, 0
-    device.kernel("cache.cu", {}, "compact", 32)((1, 1, 1), [device.allocate(16), moves, 0], [1, 1, 1, 0], device.stream)
+    device.kernel("cache.cu", {}, "compact", 32)(
+        (1, 1, 1), [device.allocate(16), moves, 0], [1, 1, 1, 0], device.stream
+    )
 
 
 @pytest.mark.parametrize(
